@@ -8,12 +8,7 @@ from graphrun.version import __version__
 
 if TYPE_CHECKING:
     from graphrun import backend, testing
-    from graphrun.differentiate import check_gradients, grad
-    from graphrun.ir.builder import Builder, Var
-    from graphrun.limits import Limits
-    from graphrun.model import Model, load
-    from graphrun.plugins import load_plugin, op
-    from graphrun.session import (
+    from graphrun.compat.session import (
         ExecutionMode,
         GraphOptimizationLevel,
         InferenceSession,
@@ -23,6 +18,11 @@ if TYPE_CHECKING:
         get_device,
         set_default_logger_severity,
     )
+    from graphrun.ir.builder import Builder, Var
+    from graphrun.limits import Limits
+    from graphrun.model import Model, load
+    from graphrun.model.differentiate import check_gradients, grad
+    from graphrun.ops.plugins import load_plugin, op
     from graphrun.validation import Report, validate
 
 __all__ = [
@@ -58,22 +58,22 @@ _HOMES = {
     "Limits": "limits",
     "Model": "model",
     "backend": "backend",
-    "check_gradients": "differentiate",
-    "grad": "differentiate",
+    "check_gradients": "model.differentiate",
+    "grad": "model.differentiate",
     "load": "model",
-    "load_plugin": "plugins",
-    "op": "plugins",
+    "load_plugin": "ops.plugins",
+    "op": "ops.plugins",
     "Report": "validation",
     "testing": "testing",
     "validate": "validation",
-    "ExecutionMode": "session",
-    "GraphOptimizationLevel": "session",
-    "InferenceSession": "session",
-    "SessionOptions": "session",
-    "disable_telemetry_events": "session",
-    "get_available_providers": "session",
-    "get_device": "session",
-    "set_default_logger_severity": "session",
+    "ExecutionMode": "compat.session",
+    "GraphOptimizationLevel": "compat.session",
+    "InferenceSession": "compat.session",
+    "SessionOptions": "compat.session",
+    "disable_telemetry_events": "compat.session",
+    "get_available_providers": "compat.session",
+    "get_device": "compat.session",
+    "set_default_logger_severity": "compat.session",
 }
 
 

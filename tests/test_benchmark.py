@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphrun
-from graphrun.benchmark import ROUNDS, Rival, Times, benchmark, take_turns
+from graphrun.validation.benchmark import ROUNDS, Rival, Times, benchmark, take_turns
 from tests.validation.graphs import model
 
 

@@ -6,9 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 import graphrun
-from graphrun import plugins
 from graphrun.cli import main
-from graphrun.ops import registry
+from graphrun.ops import plugins, registry
 from tests.export.support import assert_all_close, in_onnxruntime, loaded
 
 PLUGIN = """

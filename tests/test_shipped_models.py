@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import graphrun
-from graphrun.formats.random_feeds import random_feeds
-from graphrun.formats.tensor_files import read_values
+from graphrun.formats.inputs.random_feeds import random_feeds
+from graphrun.formats.inputs.tensor_files import read_values
 from graphrun.model import loaded
 from tests.export.support import assert_all_close, in_onnxruntime
 

@@ -13,8 +13,8 @@ from distributed import Client, KilledWorker, WorkerPlugin, get_worker
 
 from graphrun.batch.task import Job, Recipe, Runner, WorkerDiedError
 from graphrun.errors import GraphrunError, located
-from graphrun.formats.atomic import write_bytes
-from graphrun.plugins import load_plugin
+from graphrun.formats.storage.atomic import write_bytes
+from graphrun.ops.plugins import load_plugin
 
 _CONNECT_SECONDS = 10
 # Bounds on the jobs under way. The least leaves room for workers that join later.

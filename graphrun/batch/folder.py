@@ -12,9 +12,9 @@ from typing import Literal, TypeAlias
 from graphrun.batch.ledger import Ledger, ledger_in
 from graphrun.batch.task import Job, Pool, WorkerDiedError
 from graphrun.errors import GraphrunError, require
-from graphrun.formats.atomic import make_folder
-from graphrun.formats.files import nearest_file
-from graphrun.formats.tensor_files import SUFFIXES
+from graphrun.formats.inputs.tensor_files import SUFFIXES
+from graphrun.formats.storage.atomic import make_folder
+from graphrun.formats.storage.files import nearest_file
 
 Outcome: TypeAlias = Literal["done", "skipped", "failed"]
 

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from graphrun.errors import cause_of
-from graphrun.formats.tensor_files import read_values, write_values
+from graphrun.formats.inputs.tensor_files import read_values, write_values
 from graphrun.ir.dtypes import STRING
 from graphrun.ir.pickling import PackedProgram
 from graphrun.model import Model, loaded

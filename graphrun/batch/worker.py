@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from graphrun.batch.task import Runner
 from graphrun.errors import GraphrunError
-from graphrun.plugins import load_plugin
+from graphrun.ops.plugins import load_plugin
 
 
 def serve(requests: BinaryIO, answers: BinaryIO) -> None:

@@ -88,7 +88,7 @@ def command(
 
 def _result_suffix(model: Model, names: tuple[str, ...], kind: str | None) -> str:
     """Also refuses what would fail for every input."""
-    from graphrun.formats.tensor_files import output_kind
+    from graphrun.formats.inputs.tensor_files import output_kind
     from graphrun.ir import TensorType
     from graphrun.model import loaded
     from graphrun.passes.interface import check_names

@@ -12,7 +12,7 @@ from graphrun.cli.terminal import say, table
 from graphrun.errors import counted, listing, require
 
 if TYPE_CHECKING:
-    from graphrun.benchmark import Rival, Times
+    from graphrun.validation.benchmark import Rival, Times
 
 
 @click.command(
@@ -37,7 +37,7 @@ def command(path: str, inputs: Inputs, seconds: float, loader: Loader) -> None:
     Both get the same inputs and as many threads, and onnxruntime has all its optimizations on.
     Inputs that are not given are generated.
     """
-    from graphrun.benchmark import Rival, benchmark
+    from graphrun.validation.benchmark import Rival, benchmark
 
     require(math.isfinite(seconds), f"--seconds must be a finite number, not {seconds}.")
     model = loader.load(path)
@@ -71,7 +71,7 @@ def _duration(seconds: float) -> str:
 
 
 def _agreement(rival: Rival, is_random: bool) -> str:
-    from graphrun.validation.words import amount
+    from graphrun.validation.report.words import amount
 
     if not rival.error:
         return "The outputs agree exactly."

@@ -53,8 +53,8 @@ def command(
     TARGET (.onnx or .json) has standard ops only. Its outputs are the value of --of, and then
     NAME_grad for each name after --wrt.
     """
-    from graphrun.differentiate import grad
     from graphrun.formats import model_suffix
+    from graphrun.model.differentiate import grad
 
     model_suffix(target)
     with warnings.catch_warnings(record=True) as caught:

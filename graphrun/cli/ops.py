@@ -15,7 +15,7 @@ def command(name: str | None, plugins: tuple[str, ...]) -> None:
     The list gives the opsets at which each op changed, whether it has a lowering to standard ONNX
     ops, and whether the compiled engine has a kernel for it.
     """
-    from graphrun import catalog
+    from graphrun.cli import catalog
 
     if name is None:
         table(catalog.COLUMNS, [entry.row for entry in catalog.entries()])

@@ -67,7 +67,7 @@ class Loader:
     def read(self, path: str, *, weights: bool = True) -> Program:
         """The file's contents, whether or not we can run its ops."""
         from graphrun.formats import read_program
-        from graphrun.plugins import InstalledOps
+        from graphrun.ops.plugins import InstalledOps
 
         with located(path), self.limits.enforced():
             return read_program(path, InstalledOps(strict=False), weights=weights)
@@ -88,7 +88,7 @@ class Inputs:
 
     def given(self, model: Model) -> dict[str, Value]:
         """The inputs that -i names, read and checked."""
-        from graphrun.formats.sources import read_sources
+        from graphrun.formats.inputs.sources import read_sources
         from graphrun.model import loaded
 
         with model.limits.enforced():
@@ -96,7 +96,7 @@ class Inputs:
 
     def feeds(self, model: Model, *, generate: bool = False) -> dict[str, Value]:
         """The inputs for a run. With `generate`, missing ones are made up even without --random."""
-        from graphrun.formats.random_feeds import random_feeds
+        from graphrun.formats.inputs.random_feeds import random_feeds
         from graphrun.ir import describe
         from graphrun.model import loaded
 
@@ -131,7 +131,7 @@ def _dimension(text: str) -> tuple[str, int]:
 
 def _load_plugins(_context: click.Context, _option: object, paths: tuple[str, ...]) -> Any:
     for path in paths:
-        from graphrun.plugins import load_plugin
+        from graphrun.ops.plugins import load_plugin
 
         load_plugin(path)
     return paths

@@ -7,18 +7,18 @@ from typing import Any
 
 from graphrun.cli.terminal import heading, say, table
 from graphrun.errors import printable
-from graphrun.formats.dimensions import USUAL_SIZE, decided_sizes, free_dims
-from graphrun.formats.input_roles import Roles
-from graphrun.formats.json_writer import type_to_json
-from graphrun.formats.raw import raw_size
+from graphrun.formats.inputs.dimensions import USUAL_SIZE, decided_sizes, free_dims
+from graphrun.formats.inputs.roles import Roles
+from graphrun.formats.json.writer import type_to_json
+from graphrun.formats.tensors.raw import raw_size
 from graphrun.ir import Graph, Program, Tensor, TensorType, Type
 from graphrun.ir.dtypes import STRING, dtype_name
 from graphrun.limits import byte_size
 from graphrun.ops.binding import unknown_nodes
+from graphrun.ops.plugins import load_installed
 from graphrun.passes.costs import flops, stored_tensors
 from graphrun.passes.infer import inferred
 from graphrun.passes.inline import inlined
-from graphrun.plugins import load_installed
 
 Facts = dict[str, Any]
 

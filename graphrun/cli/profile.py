@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Hashable, Sequence
 
 from graphrun.cli.terminal import say, table
-from graphrun.formats.atomic import write_text
+from graphrun.formats.storage.atomic import write_text
 from graphrun.interpreter import Timing
 
 _NODES_SHOWN = 25

@@ -58,8 +58,8 @@ def command(
     """Run a model, and print or save its outputs."""
     from graphrun.cli.profile import show_profile, write_trace
     from graphrun.cli.summary import show_values
-    from graphrun.formats.feeds import size_conflicts
-    from graphrun.formats.tensor_files import SUFFIXES, output_kind, write_values
+    from graphrun.formats.inputs.feeds import size_conflicts
+    from graphrun.formats.inputs.tensor_files import SUFFIXES, output_kind, write_values
     from graphrun.model import loaded, profile
 
     model = loader.load(path)

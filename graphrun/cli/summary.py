@@ -7,7 +7,7 @@ import numpy as np
 
 from graphrun.cli.terminal import heading, say
 from graphrun.errors import printable
-from graphrun.formats.arrays import widened
+from graphrun.formats.tensors.arrays import widened
 from graphrun.ir import Tensor, Value, describe
 
 _ELEMENTS_SHOWN, _ITEMS_SHOWN = 120, 4

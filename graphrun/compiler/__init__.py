@@ -19,8 +19,8 @@ from graphrun.kernels.cpu import target_cpu
 from graphrun.kernels.jit import jit_for
 from graphrun.kernels.workers import usable_cpus
 from graphrun.ops import find_op
+from graphrun.ops.plugins import is_built_in
 from graphrun.passes.simplify import simplified
-from graphrun.plugins import is_built_in
 
 
 def compiled_engine(graph: Graph, threads: int | None) -> CompiledEngine | Interpreter:

@@ -24,7 +24,7 @@ from graphrun.compiler.strides import (
     merged,
     reshaped_strides,
 )
-from graphrun.formats.mapping import release
+from graphrun.formats.storage.mapping import release
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import DType
 from graphrun.kernels.elementwise import STRIDED_BLOCK, elementwise

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrun.formats.mapping import mapped_file, resident
+from graphrun.formats.storage.mapping import mapped_file, resident
 from graphrun.ir import Tensor
 
 ALIGNMENT = 64

@@ -8,7 +8,7 @@ import numpy as np
 from graphrun.compiler.arrays import FLOAT, Array, constant, empty
 from graphrun.compiler.recorder import WORTH_SHARING, launch, target
 from graphrun.compiler.strides import Ints
-from graphrun.formats.mapping import release
+from graphrun.formats.storage.mapping import release
 from graphrun.ir import Tensor
 from graphrun.kernels import gemm
 from graphrun.kernels.formulas import Formula

@@ -7,7 +7,7 @@ from graphrun.export.absorb import absorbed
 from graphrun.export.checking import check_nodes, check_standard, checked
 from graphrun.export.opsets import converted, in_first_opsets, newest_opset
 from graphrun.export.tidying import tidied
-from graphrun.formats.onnx_writer import least_ir_version
+from graphrun.formats.onnx.writer import least_ir_version
 from graphrun.ir import Graph, Program, pruned
 from graphrun.ir.builder import OPSET
 from graphrun.passes.inline import inlined

@@ -10,7 +10,7 @@ import onnx
 
 from graphrun.errors import GraphrunError
 from graphrun.export.tidying import tidied, with_nominal_ranks
-from graphrun.formats.onnx_writer import least_ir_version, to_proto
+from graphrun.formats.onnx.writer import least_ir_version, to_proto
 from graphrun.ir import Graph, Program, SparseTensor, Tensor, TensorType
 from graphrun.ir.builder import OPSET
 from graphrun.ir.schemas import schema_of

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import onnx
 
-from graphrun.formats.onnx_reader import from_proto
-from graphrun.formats.onnx_writer import node_proto, type_proto
+from graphrun.formats.onnx.reader import from_proto
+from graphrun.formats.onnx.writer import node_proto, type_proto
 from graphrun.ir import Graph, Node, Program
 from graphrun.ir.builder import OPSET, Builder
 from graphrun.ir.schemas import attribute_default, schema_of

@@ -4,15 +4,15 @@ import os
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import onnx
+from onnx import ModelProto
 
 from graphrun.errors import GraphrunError, LimitError
-from graphrun.formats.files import file_data
-from graphrun.formats.lookup import OpLookup
-from graphrun.formats.onnx_reader import from_proto, read_binary
+from graphrun.formats.json.lookup import OpLookup
+from graphrun.formats.onnx.reader import from_proto, read_binary
+from graphrun.formats.storage.files import file_data
 from graphrun.ir import Program
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | dict[str, Any]
+Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | dict[str, Any]
 
 # Nearly every binary model starts with the key of `ir_version`, which no text does.
 _BINARY_START = b"\x08"
@@ -29,7 +29,7 @@ def read_program(source: Source, ops: OpLookup | None = None, *, weights: bool =
             return _read_data(file_data(Path(source)), Path(source), ops, weights)
         if isinstance(source, bytes | bytearray | memoryview):
             return _read_data(memoryview(bytes(source)), None, ops, weights)
-        if isinstance(source, onnx.ModelProto):
+        if isinstance(source, ModelProto):
             return from_proto(source, weights=weights)
         if isinstance(source, dict):
             from graphrun.formats.text_models import read_document
@@ -58,11 +58,11 @@ def write_program(program: Program, path: str | os.PathLike[str]) -> None:
     """Save a program as it is, in the format of the path's suffix, whole or not at all."""
     match model_suffix(path):
         case ".json":
-            from graphrun.formats.json_writer import write_json as write
+            from graphrun.formats.json.writer import write_json as write
         case ".onnxtxt":
-            from graphrun.formats.onnx_file import write_onnx_text as write
+            from graphrun.formats.onnx.saving import write_onnx_text as write
         case _:
-            from graphrun.formats.onnx_file import write_onnx as write
+            from graphrun.formats.onnx.saving import write_onnx as write
     write(program, Path(path))
 
 

@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 
 from graphrun.gradients.transform import Derivative, differentiated
+from graphrun.interpreter.visiting import Replay, Visit
 from graphrun.ir import Graph, Node, Tensor, Value, pruned
 from graphrun.ir.dtypes import FLOATS, code_of_dtype
 from graphrun.ops import BoundOp
-from graphrun.visiting import Replay, Visit
 
 _STEP = 1e-6
 _DIRECTIONS = 2

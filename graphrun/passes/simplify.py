@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphrun.errors import GraphrunError
-from graphrun.formats.mapping import release
+from graphrun.formats.storage.mapping import release
 from graphrun.ir import Graph, Node, Tensor, pruned
 from graphrun.limits import check_deadline, memory_narrowed
 from graphrun.ops import BoundOp, is_random

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from graphrun.interpreter.visiting import Replay, Visit, Visitor
 from graphrun.ir import Graph, Node, Value
-from graphrun.visiting import Replay, Visit, Visitor
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,20 +13,20 @@ from graphrun.errors import counted, require
 from graphrun.formats import Source
 from graphrun.ir import Node, Program, describe
 from graphrun.model import Model, as_model, loaded
-from graphrun.validation.against import Rivalry
-from graphrun.validation.alone import Alone
 from graphrun.validation.case import Case
-from graphrun.validation.deploy import Deployer, Deployment, deploying
-from graphrun.validation.distance import Tolerance
-from graphrun.validation.nodes import NodeChecker
-from graphrun.validation.oracle import Oracle
+from graphrun.validation.checks.against import Rivalry
+from graphrun.validation.checks.nodes import NodeChecker
+from graphrun.validation.checks.whole import WholeChecker
+from graphrun.validation.compare.distance import Tolerance
+from graphrun.validation.diagnose.reproducer import check_folder, write_reproducers
 from graphrun.validation.progress import Progress, ProgressCallback
+from graphrun.validation.references.deploy import Deployer, Deployment, deploying
+from graphrun.validation.references.oracle import Oracle
+from graphrun.validation.references.single_node import Alone
 from graphrun.validation.report import Note, Report
-from graphrun.validation.reproducer import check_folder, write_reproducers
+from graphrun.validation.report.table import Table
+from graphrun.validation.report.words import named
 from graphrun.validation.samples import Sampler
-from graphrun.validation.table import Table
-from graphrun.validation.whole import WholeChecker
-from graphrun.validation.words import named
 
 # onnxruntime is taken to hang after this long, plus a share for each node.
 _PATIENCE, _PATIENCE_PER_NODE = 120, 0.02

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from graphrun.errors import require, tolerating_failure
-from graphrun.formats.feeds import checked_feeds
-from graphrun.formats.random_feeds import random_feeds
+from graphrun.formats.inputs.feeds import checked_feeds
+from graphrun.formats.inputs.random_feeds import random_feeds
 from graphrun.ir import Graph, TensorType, Value
 from graphrun.passes.interface import specialized
 from graphrun.validation.case import Case

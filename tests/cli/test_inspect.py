@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from graphrun.cli import main
-from graphrun.formats import external
+from graphrun.formats.storage import external
 from tests.formats.support import adding, node, rich_model, saved, tensor_type
 
 

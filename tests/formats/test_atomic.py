@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from graphrun import GraphrunError
-from graphrun.formats import onnx_file, read_program, write_program
-from graphrun.formats.atomic import replacing, write_text
+from graphrun.formats import read_program, write_program
+from graphrun.formats.onnx import saving as onnx_file
+from graphrun.formats.storage.atomic import replacing, write_text
 from tests.formats.support import adding
 
 DISK_CALLS = ("fsync", "replace", "link", "unlink")

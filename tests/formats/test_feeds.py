@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphrun import GraphrunError
-from graphrun.formats.arrays import as_array
-from graphrun.formats.feeds import checked_feeds, size_conflicts
+from graphrun.formats.inputs.feeds import checked_feeds, size_conflicts
+from graphrun.formats.tensors.arrays import as_array
 from graphrun.ir.dtypes import INTEGERS, STRING, dtype_named
 from tests.formats.support import assert_same, graph_of, passing_through, tensor_type
 

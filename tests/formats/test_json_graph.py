@@ -12,9 +12,9 @@ from hypothesis.extra import numpy as arrays
 import graphrun
 from graphrun import GraphrunError
 from graphrun.formats import read_program, write_program
-from graphrun.formats.json_spec import json_schema
-from graphrun.formats.json_values import flat_data, tensor_from_json
-from graphrun.formats.onnx_writer import to_proto
+from graphrun.formats.json.spec import json_schema
+from graphrun.formats.onnx.writer import to_proto
+from graphrun.formats.tensors.json_values import flat_data, tensor_from_json
 from graphrun.ir import Graph, Program
 from graphrun.ir.dtypes import DTYPES, FLOATS, dtype_name
 from graphrun.model import loaded
@@ -117,7 +117,7 @@ def test_the_file_has_a_line_for_each_node_and_is_stable(tmp_path):
 
 
 def test_the_committed_schema_is_current_and_fits_what_we_write(tmp_path):
-    assert SCHEMA.read_text().strip() == json_schema(), "python -m graphrun.formats.json_spec"
+    assert SCHEMA.read_text().strip() == json_schema(), "python -m graphrun.formats.json.spec"
     validator = jsonschema.Draft202012Validator(json.loads(SCHEMA.read_text()))
     write_program(read_program(rich_model()), tmp_path / "rich.json")
     validator.validate(json.loads((tmp_path / "rich.json").read_text()))

@@ -14,8 +14,10 @@ from onnx import TensorProto, helper, numpy_helper
 
 import graphrun
 from graphrun import GraphrunError, Limits
-from graphrun.formats import files, onnx_file, read_program, write_program
-from graphrun.formats.mapping import mapped_file
+from graphrun.formats import read_program, write_program
+from graphrun.formats.onnx import saving as onnx_file
+from graphrun.formats.storage import files
+from graphrun.formats.storage.mapping import mapped_file
 from graphrun.ir.dtypes import DTYPES, code_of_dtype
 from tests.formats.support import adding, assert_same, rich_model, sample
 
@@ -244,5 +246,9 @@ def test_loading_onnx_imports_no_other_format(tmp_path):
     path = written(tmp_path / "m.onnx", adding(WEIGHT))
     code = "import sys, graphrun; graphrun.load(sys.argv[1]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code, path], text=True).split()
-    assert "graphrun.formats.onnx_reader" in loaded
-    assert {"msgspec", "graphrun.formats.json_text", "graphrun.formats.csv_file"}.isdisjoint(loaded)
+    assert "graphrun.formats.onnx.reader" in loaded
+    assert {
+        "msgspec",
+        "graphrun.formats.storage.json_text",
+        "graphrun.formats.tables.csv_file",
+    }.isdisjoint(loaded)

@@ -3,7 +3,7 @@ import pytest
 
 import graphrun
 from graphrun import GraphrunError
-from graphrun.formats.random_feeds import random_feeds
+from graphrun.formats.inputs.random_feeds import random_feeds
 from graphrun.ir.dtypes import DTYPES, dtype_name
 from graphrun.model import loaded
 from tests.formats.support import graph_of, node, passing_through, tensor_type

@@ -9,8 +9,8 @@ import safetensors.numpy
 from onnx import numpy_helper
 
 from graphrun import GraphrunError, Limits
-from graphrun.formats.sources import read_sources
-from graphrun.formats.tensor_files import SUFFIXES, read_value, read_values, write_values
+from graphrun.formats.inputs.sources import read_sources
+from graphrun.formats.inputs.tensor_files import SUFFIXES, read_value, read_values, write_values
 from graphrun.ir import TensorType
 from graphrun.ir.dtypes import DTYPES, STRING, dtype_name, dtype_named
 from tests.formats.support import (

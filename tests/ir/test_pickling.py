@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import graphrun
-from graphrun.formats import files, onnx_reader
+from graphrun.formats.onnx import reader as onnx_reader
+from graphrun.formats.storage import files
 from graphrun.ir.pickling import PackedProgram
 from graphrun.model import loaded
 from tests.formats.support import node, tensor_type

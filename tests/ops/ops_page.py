@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from graphrun import catalog
-from graphrun.plugins import is_built_in
+from graphrun.cli import catalog
+from graphrun.ops.plugins import is_built_in
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 HEAD = """# Ops

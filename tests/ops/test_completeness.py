@@ -4,8 +4,8 @@ import pytest
 
 from graphrun.ir import Node
 from graphrun.ops import families, find_op, registered_ops
+from graphrun.ops.plugins import is_built_in
 from graphrun.ops.signature import python_parameters
-from graphrun.plugins import is_built_in
 from tests.ops.table import drawers, standard_schemas
 
 # It is no function of its inputs: a pass expands it, and the conformance cases show that.

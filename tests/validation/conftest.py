@@ -5,7 +5,7 @@ import pytest
 
 from graphrun.ir import Node
 from graphrun.ops import find_op
-from graphrun.validation import oracle
+from graphrun.validation.references import oracle
 
 
 @pytest.fixture

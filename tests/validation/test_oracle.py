@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import graphrun
-from graphrun.validation import oracle
+from graphrun.validation.references import oracle
 from tests.validation.graphs import model, named
 
 CHAIN = model("g (float[4] x) => (float[4] y) { a = Abs(x) b = Sinh(a) y = Neg(b) }")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from onnx import numpy_helper
 
 import graphrun
-from graphrun.validation.shrink import fewest
+from graphrun.validation.diagnose.shrink import fewest
 from tests.validation.graphs import backward_slice, double_quantization, model, normal
 
 WITHOUT_OTHER_PACKAGES = (

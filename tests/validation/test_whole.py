@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphrun
-from graphrun.validation import deploy
+from graphrun.validation.references import deploy
 from tests.validation.graphs import deep_network, double_quantization, model, named, normal, notes
 
 PAIRS = ["q1", "d1", "q2", "d2"]

@@ -6,8 +6,8 @@ from typing import Any
 
 from onnx import shape_inference
 
-from graphrun.formats.onnx_reader import read_type
-from graphrun.formats.onnx_writer import node_proto, tensor_proto, type_proto
+from graphrun.formats.onnx.reader import read_type
+from graphrun.formats.onnx.writer import node_proto, tensor_proto, type_proto
 from graphrun.ir import Node, TensorType, Type
 from graphrun.ir.dtypes import DTYPES, schema_name
 from graphrun.ir.schemas import formal_at, schema_of

@@ -1,0 +1,1 @@
+"""Other runtimes' interfaces, so that programs written for them run on graphrun."""

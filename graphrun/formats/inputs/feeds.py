@@ -1,0 +1,145 @@
+"""What a caller passes as inputs, checked against what the graph declares."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from graphrun.errors import GraphrunError, listing, located, require, suggestion
+from graphrun.formats.tensors.arrays import as_array
+from graphrun.ir import (
+    Dim,
+    Graph,
+    MapType,
+    OptionalType,
+    SequenceType,
+    Tensor,
+    TensorType,
+    Type,
+    Value,
+    describe,
+)
+from graphrun.ir.dtypes import STRING
+
+
+def checked_feeds(graph: Graph, given: Mapping[str, Any]) -> dict[str, Value]:
+    """Each of `given` as a value of its declared type. Missing inputs are the caller's concern.
+
+    Sizes that share a symbolic name may differ, as real files reuse names freely.
+    """
+    if type(given) is not dict and not isinstance(given, Mapping):
+        raise GraphrunError(
+            f"the inputs must be a dict by name, not {type(given).__name__}. "
+            f"The names are {listing(graph.required_inputs)}."
+        )
+    types, feeds = graph.input_types, {}
+    for name, value in given.items():
+        declared = types.get(name)
+        if (  # This is on the path of every run.
+            type(value) is np.ndarray
+            and type(declared) is TensorType
+            and declared.dtype is not None
+            and value.dtype == declared.dtype != STRING
+            and (flags := value.flags).c_contiguous
+            and flags.aligned
+            and _fits(value.shape, declared.shape)
+        ):
+            feeds[name] = value
+        else:
+            check_input_name(graph, name)
+            with located(f"input {name!r}"):
+                feeds[name] = as_value(value, declared or _type_of_default(graph, name))
+    return feeds
+
+
+def check_input_name(graph: Graph, name: str) -> None:
+    if name not in graph.input_types:
+        raise GraphrunError(
+            f"there is no input {name!r}; the inputs are {listing(graph.required_inputs)}."
+            + suggestion(str(name), graph.inputs)
+        )
+
+
+def as_value(value: Any, declared: Type | None) -> Value:
+    """`value` as the engines take it, converted where that changes nothing but rounding."""
+    match declared:
+        case OptionalType(element):
+            return None if value is None else as_value(value, element)
+        case SequenceType(element):
+            require(isinstance(value, list | tuple), f"it must be a list, as it is a {declared}.")
+            return [_as_item(at, item, element) for at, item in enumerate(value)]
+        case MapType(key, element):
+            require(isinstance(value, Mapping), f"it must be a dict, as it is a {declared}.")
+            keys = as_array(list(value), key).tolist()
+            items = (_as_item(name, item, element) for name, item in value.items())
+            return {name: _plain(item) for name, item in zip(keys, items, strict=True)}
+        case TensorType():
+            require(value is not None, f"it is None, but must be {declared}.")
+            return _shaped(as_array(value, declared.dtype), declared)
+    is_sequence = isinstance(value, list) and all(type(item) is np.ndarray for item in value)
+    if value is None or isinstance(value, dict):
+        return value
+    return [as_array(item, None) for item in value] if is_sequence else as_array(value, None)
+
+
+def size_conflicts(graph: Graph, feeds: Mapping[str, Value]) -> list[str]:
+    """A sentence for each input that gives a symbolic dimension another size than it first had."""
+    first: dict[str, tuple[int, str]] = {}
+    conflicts = []
+    for name, value in feeds.items():
+        for dim, size in symbolic_sizes(graph.types.get(name), value):
+            known, where = first.setdefault(dim, (size, name))
+            if known != size and where != name:
+                conflicts.append(f"{dim!r} is {known} in {where!r} but {size} in {name!r}.")
+    return conflicts
+
+
+def symbolic_sizes(declared: Type | None, value: Value) -> list[tuple[str, int]]:
+    if not (isinstance(declared, TensorType) and isinstance(value, np.ndarray)):
+        return []
+    pairs = zip(declared.shape or (), value.shape, strict=False)
+    return [(dim, size) for dim, size in pairs if isinstance(dim, str) and dim != "?"]
+
+
+@lru_cache(maxsize=1024)
+def _fits(shape: tuple[int, ...], declared: tuple[Dim, ...] | None) -> bool:
+    if declared is None:
+        return True
+    pairs = zip(shape, declared, strict=False)
+    return len(shape) == len(declared) and all(
+        size == dim or not isinstance(dim, int) for size, dim in pairs
+    )
+
+
+def _shaped(array: Tensor, declared: TensorType) -> Tensor:
+    shape = declared.shape
+    if shape is None or _fits(array.shape, shape):
+        return array
+    if not shape and array.shape == (1,):
+        return array.reshape(())
+    if array.ndim != len(shape):
+        cause = f"It has rank {array.ndim}, not {len(shape)}."
+        if _fits((1, *array.shape), shape):
+            cause += " Add an axis of size 1 in front."
+    else:
+        axis = next(at for at, dim in enumerate(shape) if not _fits((array.shape[at],), (dim,)))
+        cause = f"Axis {axis} has size {array.shape[axis]}, not {shape[axis]}."
+    raise GraphrunError(f"its shape must fit {declared}, but it is {describe(array)}. {cause}")
+
+
+def _as_item(key: object, item: Any, declared: Type | None) -> Value:
+    """The shapes declared for items are often only those of the first, so they are not checked."""
+    if isinstance(declared, TensorType):
+        declared = TensorType(declared.dtype)
+    with located(f"item {key!r}"):
+        return as_value(item, declared)
+
+
+def _plain(item: Value) -> Value:
+    return item[()] if isinstance(item, np.ndarray) and not item.ndim else item
+
+
+def _type_of_default(graph: Graph, name: str) -> Type | None:
+    default = graph.constants.get(name)
+    return TensorType(default.dtype) if isinstance(default, np.ndarray) else None

@@ -1,0 +1,63 @@
+"""The forms of `-i`: FILE, NAME=FILE and NAME=JSON."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from graphrun.errors import GraphrunError, located
+from graphrun.formats.inputs.feeds import as_value, check_input_name
+from graphrun.formats.inputs.tensor_files import SUFFIXES, read_value, read_values, values_from_json
+from graphrun.formats.storage.json_text import parse_json
+from graphrun.formats.tensors.json_values import value_from_json
+from graphrun.ir import Graph, Value
+
+_JSON_START = re.compile(r'\s*([\[{"]|(-?[\d.][\d.eE+-]*|true|false|null|NaN|-?Infinity)\s*$)')
+
+
+def read_sources(sources: Iterable[str], graph: Graph) -> dict[str, Value]:
+    """The inputs that `sources` give. One given by name overrides the same in a file of many."""
+    unnamed: dict[str, Value] = {}
+    named: dict[str, Value] = {}
+    for source in sources:
+        name, text = _split(source, graph)
+        values = _read_unnamed(text, graph) if name is None else _read_named(name, text, graph)
+        group = unnamed if name is None else named
+        for repeated in values.keys() & group.keys():
+            raise GraphrunError(f"the input {repeated!r} is given twice. Leave one out.")
+        group |= values
+    return unnamed | named
+
+
+def _split(source: str, graph: Graph) -> tuple[str | None, str]:
+    """Names, paths and JSON may all hold an equals sign."""
+    for sign in re.finditer("=", source):
+        if (name := source[: sign.start()].strip()) in graph.input_types:
+            return name, source[sign.end() :]
+    name, equals, text = source.partition("=")
+    if not equals or os.path.lexists(source) or _is_json(source):
+        return None, source
+    check_input_name(graph, name)
+    return name, text
+
+
+def _is_json(text: str) -> bool:
+    is_file = os.path.lexists(text) or text.lower().endswith(SUFFIXES)
+    return not is_file and bool(_JSON_START.match(text))
+
+
+def _read_unnamed(text: str, graph: Graph) -> dict[str, Value]:
+    if not _is_json(text):
+        return read_values(os.path.expanduser(text), graph)  # noqa: PTH111
+    with located("the text after -i"):
+        return values_from_json(parse_json(text), graph)
+
+
+def _read_named(name: str, text: str, graph: Graph) -> dict[str, Value]:
+    declared = graph.types.get(name)
+    with located(f"input {name!r}"):
+        if _is_json(text):
+            return {name: as_value(value_from_json(parse_json(text), declared), declared)}
+        if not text or ("," in text and not os.path.lexists(text) and _is_json(f"[{text}]")):
+            raise GraphrunError(f"give a file, or JSON in brackets, as in {name}=[1,2,3].")
+        # A shell does not expand a ~ that follows NAME=.
+        return {name: read_value(os.path.expanduser(text), declared, name)}  # noqa: PTH111

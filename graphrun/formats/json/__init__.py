@@ -1,0 +1,1 @@
+"""The JSON graph format. See docs/json-format.md."""

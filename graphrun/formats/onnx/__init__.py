@@ -1,0 +1,1 @@
+"""ONNX's protobuf messages, in binary and as text."""

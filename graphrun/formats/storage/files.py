@@ -1,0 +1,127 @@
+"""Reading a file's bytes and text, and telling what it is when it is not what we were promised."""
+
+import codecs
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from graphrun.errors import GraphrunError, require, suggestion
+from graphrun.formats.storage.mapping import MappedFile
+from graphrun.limits import check_deadline, reserve
+
+# Smaller files are read whole, so that nothing depends on them afterwards.
+MAP_FILES_FROM = 16 << 20
+
+_EXPORT = "Export the model to ONNX first"
+_INPUTS = "which holds tensors but no graph. Pass it with -i, after the model"
+# What downloads hold in place of any file.
+_PLACEHOLDERS = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml|!--)": "a web page, not the file itself. "
+    'Download it again by its "raw" or "download" link',
+    rb"\x1f\x8b\x08|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar": "an archive. Unpack it first",
+}
+_OTHER_FORMATS = {
+    rb"PK\x03\x04.*(data|constants)\.pkl|\x80\x02\x8a\x0a": "a PyTorch checkpoint, which graphrun "
+    f"never unpickles. {_EXPORT}, with torch.onnx.export",
+    rb"\x80[\x02-\x05]": f"a Python pickle or PyTorch checkpoint, which is never opened. {_EXPORT}",
+    rb"PK\x03\x04.*\.npy": f"a NumPy archive, {_INPUTS}",
+    rb"PK\x03\x04": "a zip archive. Unpack it first",
+    rb"\x93NUMPY": f"a NumPy array, {_INPUTS}",
+    rb'.{4}\x00{4}\{"': f"a safetensors file, {_INPUTS}",
+    rb"\x89HDF": f"an HDF5 or Keras file. {_EXPORT}",
+    rb".{4}TFL3": f"a TensorFlow Lite model. {_EXPORT}",
+    rb".{4}ORTM": "in onnxruntime's own .ort format. Use the ONNX file that it was made from",
+    rb"GGUF": f"a GGUF file, which holds weights but no graph. {_EXPORT}",
+}
+
+
+def file_data(path: Path) -> memoryview:
+    """A file's contents: read if it is small, and mapped if it is large."""
+    with _explained(path):
+        status = path.stat()
+        if stat.S_ISFIFO(status.st_mode):
+            return _drained(path)
+        if stat.S_ISDIR(status.st_mode):
+            inside = next(path.glob("*.onnx"), None)
+            hint = f" Did you mean {str(inside)!r}?" if inside else ""
+            raise GraphrunError(f"it is a folder, not a file.{hint}")
+        require(stat.S_ISREG(status.st_mode), "it is a device or a socket, not a file.")
+        small = status.st_size < MAP_FILES_FROM
+        return memoryview(path.read_bytes() if small else MappedFile.open(path))
+
+
+def _drained(pipe: Path) -> memoryview:
+    data = bytearray()
+    with pipe.open("rb") as stream:
+        while chunk := stream.read(1 << 20):
+            check_deadline()
+            reserve([len(data) + len(chunk)])
+            data += chunk
+    return memoryview(data).toreadonly()
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise GraphrunError(f"there is no such file.{nearest_file(path)}") from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise GraphrunError(f"it cannot be read: {cause}.") from None
+
+
+def nearest_file(path: Path) -> str:
+    try:
+        return suggestion(path.name, os.listdir(path.parent)[:2000])  # noqa: PTH208
+    except (OSError, ValueError):
+        return ""
+
+
+def refuse_placeholder(data: memoryview) -> None:
+    """Explain a file that stands in for the real one: an LFS pointer, a web page, an archive."""
+    require(len(data), "it is empty. If it was downloaded, download it again.")
+    _refuse(data, _PLACEHOLDERS)
+
+
+def refuse_foreign(data: memoryview) -> None:
+    """Explain a file that has failed to read as a model, if we can tell what it is."""
+    refuse_placeholder(data)
+    _refuse(data, _OTHER_FORMATS)
+
+
+def _refuse(data: memoryview, kinds: dict[bytes, str]) -> None:
+    for pattern, kind in kinds.items():
+        if re.match(pattern, bytes(data[:1024]), re.DOTALL):
+            raise GraphrunError(f"it is {kind}.")
+
+
+def decoded(data: bytes | memoryview) -> str:
+    """Text as editors and spreadsheets save it: UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    reserve([len(data)])
+    try:
+        text = str(data, _encoding(bytes(data[:4])))
+    except UnicodeDecodeError:
+        text = str(data, "cp1252", "replace")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
+
+
+def opening_text(data: memoryview) -> str:
+    """How a file starts, if it is text."""
+    return str(data[:1024], _encoding(bytes(data[:4])), "replace").lstrip("\ufeff \t\r\n")
+
+
+def _encoding(start: bytes) -> str:
+    """Where there is no byte-order mark, the zeros around the first characters tell."""
+    zeros = tuple(not byte for byte in start)
+    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if zeros[:2] == (False, True):
+        return "utf-16-le"
+    return "utf-16-be" if zeros[:2] == (True, False) else "utf-8"

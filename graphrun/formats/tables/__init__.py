@@ -1,0 +1,1 @@
+"""Rows and columns, as inputs and as outputs."""

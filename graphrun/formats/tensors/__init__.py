@@ -1,0 +1,1 @@
+"""One tensor, in each encoding that a file may hold it in."""

@@ -1,0 +1,101 @@
+"""The safetensors format: a JSON header, then each tensor's bytes.
+
+Its own library copies what it reads, and has no small floats for NumPy. Here tensors are views of
+the file. A dtype that the format lacks is stored as bytes, with its name and shape in the metadata.
+The bytes of strings are a JSON list.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from graphrun.errors import GraphrunError, located, require
+from graphrun.formats.storage.json_text import parse_json
+from graphrun.formats.tensors.json_values import flat_data, tensor_from_json
+from graphrun.formats.tensors.raw import checked_shape, from_raw, raw_chunks, raw_size
+from graphrun.ir import Tensor
+from graphrun.ir.dtypes import STRING, dtype_name, dtype_named
+
+METADATA = "__metadata__"
+_AS_BYTES = "graphrun.as_bytes"
+_LARGEST_HEADER = 100_000_000
+_CODES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e8m0fnu": "F8_E8M0",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+# Only newer versions of the library know the last two, so we read them but do not write them.
+_NAMES = {code: name for name, code in _CODES.items()} | {
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+}
+
+
+def read_safetensors(data: memoryview) -> dict[str, Tensor]:
+    size = int.from_bytes(data[:8], "little")
+    require(
+        bytes(data[8:9]) == b"{" and size <= min(len(data) - 8, _LARGEST_HEADER),
+        "it is cut short, or is not a safetensors file.",
+    )
+    with located("its header"):
+        header = parse_json(str(data[8 : 8 + size], "utf-8", "replace"))
+    body, tensors = data[8 + size :], {}
+    try:
+        as_bytes = parse_json((header.pop(METADATA, None) or {}).get(_AS_BYTES, "{}"))
+        spans = (entry["data_offsets"] for entry in header.values())
+        total = sum(max(0, end - start) for start, end in spans)
+        require(total <= len(body), "it is cut short, or its tensors overlap.")
+        for name, entry in header.items():
+            with located(f"the tensor {name!r}"):
+                tensors[name] = _tensor(body, entry, as_bytes.get(name))
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise GraphrunError("its header is damaged.") from None
+    return tensors
+
+
+def _tensor(body: memoryview, entry: Mapping[str, Any], as_bytes: list[Any] | None) -> Tensor:
+    name, shape = as_bytes or (_NAMES.get(entry["dtype"], entry["dtype"]), entry["shape"])
+    start, end = entry["data_offsets"]
+    require(0 <= start <= end <= len(body), "its data lies past the end. The file is cut short.")
+    if name == dtype_name(STRING):
+        return tensor_from_json(parse_json(str(body[start:end], "utf-8")), STRING, shape)
+    return from_raw(body[start:end], dtype_named(name), checked_shape(shape))
+
+
+def write_safetensors(file: BinaryIO, tensors: Mapping[str, Tensor]) -> None:
+    require(METADATA not in tensors, f"safetensors cannot hold a tensor named {METADATA!r}.")
+    header: dict[str, Any] = {}
+    as_bytes, end = {}, 0
+    stored = {name: _storable(array) for name, array in tensors.items()}
+    # The format allows no gaps. With the widest elements first, all are aligned without any.
+    names = sorted(tensors, key=lambda name: -stored[name].itemsize)
+    for name in names:
+        array = tensors[name]
+        dtype, size = dtype_name(array.dtype), raw_size(stored[name].dtype, stored[name].shape)
+        code, shape = (_CODES[dtype], array.shape) if dtype in _CODES else ("U8", (size,))
+        if dtype not in _CODES:
+            as_bytes[name] = dtype, array.shape
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": (end, end + size)}
+        end += size
+    header = {name: header[name] for name in tensors}
+    if as_bytes:
+        header[METADATA] = {_AS_BYTES: json.dumps(as_bytes)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in names:
+        file.writelines(raw_chunks(stored[name]))
+
+
+def _storable(array: Tensor) -> Tensor:
+    if array.dtype != STRING:
+        return array
+    return np.frombuffer(json.dumps(flat_data(array)).encode(), np.uint8)

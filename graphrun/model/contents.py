@@ -1,0 +1,68 @@
+"""What a model holds, whichever engine runs it. `model.loaded` gives it to the layers above."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from graphrun.errors import GraphrunError, located
+from graphrun.formats.storage.mapping import MappedFile, mapped_file
+from graphrun.ir import Graph, Program, SparseTensor
+from graphrun.limits import Limits
+from graphrun.ops import check_ops, unknown_nodes
+from graphrun.ops.gradient import GRADIENT
+from graphrun.ops.plugins import load_installed
+from graphrun.passes.inline import inlined
+
+
+class Loaded:
+    """A program whose ops are all known.
+
+    `program` is as it was read from `origin`, which is a path or empty. `graph` is what runs: its
+    functions are inlined, and its Gradient nodes expanded. `exportable` has no such nodes either.
+    """
+
+    def __init__(self, program: Program, origin: str, limits: Limits) -> None:
+        self.origin, self.limits = origin, limits
+        self.program = self.exportable = program
+        with located(origin), limits.enforced():
+            self.graph = inlined(program)
+            _check_ops(self.graph)
+            if any(node.full_op == GRADIENT for node in self.graph.all_nodes()):
+                from graphrun.gradients import without_gradient_ops
+
+                self.graph = without_gradient_ops(self.graph)
+                self.exportable = replace(program, graph=self.graph, functions=())
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Hold the enclosed work to the limits, on sound weights. Its errors name the file."""
+        with located(self.origin), self.limits.enforced():
+            self.check_weights()
+            yield
+
+    def check_weights(self) -> None:
+        """Large weights stay in their file until they are needed, and it may have changed."""
+        for file in self.files:
+            file.check_unchanged()
+
+    @cached_property
+    def files(self) -> list[MappedFile]:
+        graph = self.graph
+        values = [value for part in graph.walk() for value in part.constants.values()]
+        values += [value for node in graph.all_nodes() for value in node.attributes.values()]
+        values += [x for v in values if isinstance(v, SparseTensor) for x in (v.values, v.indices)]
+        files = (mapped_file(value) for value in values if isinstance(value, np.ndarray))
+        return list({id(file): file for file in files if file is not None}.values())
+
+
+def _check_ops(graph: Graph) -> None:
+    """Installed plugins are imported only if an op is missing."""
+    try:
+        check_ops(graph)
+    except GraphrunError:
+        if unknown_nodes(graph):
+            load_installed()
+        check_ops(graph)

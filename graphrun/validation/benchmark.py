@@ -1,0 +1,137 @@
+"""Time a model beside onnxruntime, on the same inputs and as many threads."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from graphrun.ir import Value
+from graphrun.kernels.workers import usable_cpus
+from graphrun.model import Model, loaded
+from graphrun.ops import is_random
+from graphrun.validation.compare.distance import distance, is_surprising
+from graphrun.validation.references.deploy import Deployment, deploying
+from graphrun.validation.references.oracle import OPTIMIZED, Failure, Oracle, is_foreign, packed
+
+ROUNDS = 5
+_NAP, _MOST_NAPS = 0.02, 50
+_FATAL_ONLY = 4
+
+Run = Callable[[], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Times:
+    """The seconds that each run took, by round."""
+
+    rounds: Sequence[Sequence[float]]
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.rounds))
+
+    def percentile(self, percent: float) -> float:
+        return float(np.percentile(np.concatenate(self.rounds), percent))
+
+    def ratio_to(self, other: "Times") -> tuple[float, float, float]:
+        """The ratio of the medians, then the least and the greatest that one round gave."""
+        pairs = zip(self.rounds, other.rounds, strict=True)
+        each = [float(np.median(ours) / np.median(theirs)) for ours, theirs in pairs]
+        return self.percentile(50) / other.percentile(50), min(each), max(each)
+
+
+@dataclass(frozen=True, slots=True)
+class Rival:
+    """How onnxruntime did. `error` is the largest in any output, and `differing` names those
+    where it is more than rounding usually makes."""
+
+    version: str
+    times: Times
+    error: float
+    differing: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Benchmark:
+    threads: int
+    times: Times
+    rival: Rival | Failure
+    is_random: bool
+
+
+def benchmark(model: Model, feeds: Mapping[str, Value], seconds: float) -> Benchmark:
+    """Run each runtime for about `seconds`, once it is warm. They take turns."""
+    graph, threads = loaded(model).graph, model.threads or usable_cpus()
+    ours = partial(model.run, feeds)
+    outputs = ours()
+    random = any(is_random(node, graph.constants) for node in graph.all_nodes())
+
+    def alone(reason: Failure) -> Benchmark:
+        return Benchmark(threads, take_turns([ours], seconds)[0], reason, random)
+
+    oracle = Oracle()
+    with deploying(oracle, threads) as deployer, threadpool_limits(threads):
+        source = Deployment(model, deployer).onnx
+        if isinstance(source, Failure):
+            return alone(source)
+        # A first run in a child process shows that onnxruntime neither crashes nor hangs.
+        theirs = oracle.run(source, feeds, OPTIMIZED, threads)
+        if isinstance(theirs, Failure):
+            return alone(theirs)
+        times, rival_times = take_turns([ours, _session(source, feeds, threads)], seconds)
+    agreement = _agreement(outputs, dict(zip(graph.outputs, theirs, strict=True)))
+    return Benchmark(threads, times, Rival(oracle.version, rival_times, *agreement), random)
+
+
+def _agreement(
+    ours: Mapping[str, Value], theirs: Mapping[str, Value]
+) -> tuple[float, tuple[str, ...]]:
+    with np.errstate(all="ignore"):
+        errors = {name: distance(value, theirs[name]).largest for name, value in ours.items()}
+    differing = tuple(name for name, x in errors.items() if x and is_surprising(x, ours[name]))
+    return max(errors.values(), default=0), differing
+
+
+def take_turns(runs: Sequence[Run], seconds: float) -> list[Times]:
+    """In alternating rounds, so that a busy spell of the machine slows all alike."""
+    for run in runs:
+        run()
+    rounds = [[_one_round(run, seconds / ROUNDS) for run in runs] for _ in range(ROUNDS)]
+    return [Times(own) for own in zip(*rounds, strict=True)]
+
+
+def _one_round(run: Run, seconds: float) -> list[float]:
+    _wait_until_idle()
+    moments = [time.perf_counter()]
+    while len(moments) < 2 or moments[-1] - moments[0] < seconds:
+        run()
+        moments.append(time.perf_counter())
+    return np.diff(moments).tolist()
+
+
+def _wait_until_idle() -> None:
+    """A runtime's workers spin for a while after its last run, on CPUs that the next one needs."""
+    for _ in range(_MOST_NAPS):
+        used = time.process_time()
+        time.sleep(_NAP)
+        if time.process_time() - used < _NAP / 10:
+            return
+
+
+def _session(source: bytes | str, feeds: Mapping[str, Value], threads: int) -> Run:
+    """One run in onnxruntime, with its defaults: all optimizations, and its memory arena."""
+    import onnxruntime
+
+    from graphrun.validation.references import child
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
+    session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+    given = {name: packed(value) for name, value in feeds.items()}
+    gives_foreign = any(child.lacks_numpy_type(output.type) for output in session.get_outputs())
+    if gives_foreign or any(map(is_foreign, feeds.values())):
+        return partial(child.run, session, given)
+    return partial(session.run, None, given)

@@ -1,0 +1,235 @@
+"""Check each node alone, on the inputs that it had in our run.
+
+A node also runs on what onnxruntime made of the nodes before it. The first comparison gives the
+node's own error, and the second the error that has accumulated up to it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from graphrun.errors import counted
+from graphrun.interpreter.visiting import Visit
+from graphrun.ir import Node, Tensor, Value, describe
+from graphrun.ops import is_random
+from graphrun.validation.case import Case
+from graphrun.validation.compare.distance import (
+    INCOMPARABLE,
+    Tolerance,
+    distance,
+    flat,
+    form,
+    gaps,
+    is_continuous,
+)
+from graphrun.validation.compare.rounding import is_cast, is_exact, rounding, rounds_to_codes
+from graphrun.validation.compare.sensitivity import Judge, node_spreads
+from graphrun.validation.diagnose.blame import SATURATION, may_saturate
+from graphrun.validation.diagnose.evidence import ANOTHER_RESULT, Fault
+from graphrun.validation.diagnose.health import Health
+from graphrun.validation.references.deploy import is_custom
+from graphrun.validation.references.oracle import UNOPTIMIZED, Failure, Outcome
+from graphrun.validation.references.single_node import Alone, Attempt
+from graphrun.validation.report import Finding
+from graphrun.validation.report.table import Table
+
+# In a loop, a node is checked on this many first runs, and then on each power of two.
+_FIRST_RUNS = 8
+
+
+@dataclass
+class Trace:
+    """What one run of the graph leaves for the checks of the whole model."""
+
+    ours: list[Value] = field(default_factory=list)
+    chained: list[Value] = field(default_factory=list)
+    random_nodes: set[Node] = field(default_factory=set)
+    draws: dict[str, Value] = field(default_factory=dict)
+
+
+class NodeChecker:
+    def __init__(
+        self, table: Table, alone: Alone, tolerance: Tolerance, advance: Callable[[], object]
+    ) -> None:
+        self.health = Health()
+        self.older_opsets: dict[Node, int] = {}
+        self._table, self._alone, self._tolerance, self._advance = table, alone, tolerance, advance
+        self._faults: dict[tuple[str, str], Fault] = {}
+        self._runs: Counter[Node] = Counter()
+        self._checks_every_run = False
+        # By name: our value and onnxruntime's, for the live values on which the two are apart.
+        self._chain: dict[str, tuple[Value, Value]] = {}
+        self._trace = Trace()
+        self._sample = 0
+
+    def check(self, case: Case, sample: int) -> Trace:
+        trace = self._trace = Trace()
+        self._sample = sample
+        self._runs.clear()
+        self.health.next_sample()
+        trace.ours = case.run(self._visit)
+        trace.chained = list(map(self._chained, case.graph.outputs, trace.ours))
+        self._chain.clear()
+        return trace
+
+    def faults(self) -> list[Fault]:
+        """One for each op and way of failing, with all the nodes that show it."""
+        for fault in self._faults.values():
+            if more := len(fault.nodes) - 1:
+                fault.finding.details.append(f"The same goes for {counted(more, 'more node')}.")
+        return list(self._faults.values())
+
+    def _visit(self, visit: Visit) -> Sequence[Value]:
+        node, outputs = visit.node, visit.outputs()
+        self.health.watch(node, visit.inputs, outputs)
+        count = self._runs[node] = self._runs[node] + 1
+        if count == 1:
+            self._advance()
+        if self._checks_every_run or count <= _FIRST_RUNS or count.bit_count() == 1:
+            self._check(visit, [y for name, y in zip(node.outputs, outputs, strict=True) if name])
+        for name in visit.finished:
+            self._chain.pop(name, None)
+        return outputs
+
+    def _check(self, visit: Visit, ours: list[Value]) -> None:
+        node, table = visit.node, self._table
+        table[node].output = table[node].output or ", ".join(map(describe, ours[:3]))
+        if self._is_random(visit):
+            self._trace.random_nodes.add(node)
+            self._trace.draws |= zip(filter(None, node.outputs), ours, strict=True)
+            table.mark(node, "unchecked", "it draws random numbers")
+            return
+        case = self._alone.case(node, visit.scope)
+        chained = {name: self._chained(name, value) for name, value in case.feeds.items()}
+        inherits = any(chained[name] is not value for name, value in case.feeds.items())
+        attempt = self._alone.run(case, [chained] * inherits)
+        theirs = attempt.outcomes[0]
+        if isinstance(theirs, Failure):
+            if theirs.fatal and not self._excused_by_inner_node(node):
+                self._record(attempt, ours)
+            else:
+                table.mark(node, "unchecked", f"onnxruntime {theirs}")
+            return
+        if attempt.opset is not None:
+            self.older_opsets[node] = attempt.opset
+        own = max((distance(*pair).largest for pair in zip(ours, theirs, strict=True)), default=0.0)
+        accumulated = self._extend_chain(
+            case, ours, attempt.outcomes[-1], None if inherits else own
+        )
+        table.measure(node, own, accumulated)
+        if not own and form(ours) == form(theirs):
+            table.mark(node, "agree")
+        elif node.subgraphs:
+            self._compare_control_flow(attempt, ours, theirs)
+        else:
+            self._compare(visit, attempt, ours, theirs)
+
+    def _is_random(self, visit: Visit) -> bool:
+        node = visit.node
+        if node.subgraphs:
+            return not self._trace.random_nodes.isdisjoint(_inner_nodes(node))
+        return is_random(node, visit.scope)
+
+    def _chained(self, name: str, ours: Value) -> Value:
+        then, theirs = self._chain.get(name, (None, None))
+        return theirs if then is ours else ours  # One from an earlier iteration does not count.
+
+    def _extend_chain(
+        self, case: Case, ours: list[Value], theirs: Outcome, known: float | None
+    ) -> float:
+        """Gives the accumulated error. After a value of another shape, the chain starts afresh."""
+        if isinstance(theirs, Failure):
+            return INCOMPARABLE.largest
+        worst = 0.0
+        for name, mine, other in zip(case.graph.outputs, ours, theirs, strict=True):
+            error = distance(mine, other).largest if known is None else known
+            if error and form(mine) == form(other):
+                self._chain[name] = mine, other
+            worst = max(worst, error)
+        return worst
+
+    def _compare(
+        self, visit: Visit, attempt: Attempt, ours: list[Value], theirs: list[Value]
+    ) -> None:
+        for at, name in enumerate(attempt.case.graph.outputs):
+            if form(ours[at]) != form(theirs[at]):
+                return self._record(attempt, ours, at)
+            position = visit.node.outputs.index(name)
+            outside = self._outside(visit, position, flat(ours[at]), flat(theirs[at]))
+            if outside.any():
+                return self._record(attempt, ours, at, outside)
+        return self._table.mark(visit.node, "agree")
+
+    def _outside(self, visit: Visit, at: int, ours: Tensor, theirs: Tensor) -> Tensor:
+        """The elements whose difference rounding does not explain."""
+        node, apart = visit.node, gaps(ours, theirs)
+        if self._tolerance:
+            return np.asarray(apart > self._tolerance.allowance(ours))
+        continuous = is_continuous(ours)
+        may_round = continuous or rounds_to_codes(node)
+        if is_exact(node) or is_cast(node) or not may_round or not apart.any():
+            return np.asarray(apart > 0)
+        allowance = rounding(visit.op, visit.inputs, ours).allowance(ours) if continuous else 0
+        outside = apart > allowance
+        spreads = node_spreads(visit, at, ours)
+        while outside.any() and (spread := next(spreads, None)) is not None:
+            outside = apart > allowance + spread
+        return np.asarray(outside)
+
+    def _compare_control_flow(
+        self, attempt: Attempt, ours: list[Value], theirs: list[Value]
+    ) -> None:
+        """Errors build up inside it, so it is judged as a whole model is."""
+        case = attempt.case
+        node = case.graph.nodes[0]
+        wrong = Judge(case, ours, self._tolerance).wrong(theirs)
+        if not wrong:
+            return self._table.mark(node, "agree")
+        if not self._checks_every_run and not self._differing_inner_node(node):
+            # The fault may lie in an iteration that was passed over.
+            self._checks_every_run = True
+            case.run(lambda visit: visit.outputs() if visit.node is node else self._visit(visit))
+            self._checks_every_run = False
+        if not self._excused_by_inner_node(node):
+            self._record(attempt, ours, wrong[0])
+        return None
+
+    def _differing_inner_node(self, node: Node) -> Node | None:
+        return next((n for n in _inner_nodes(node) if self._table[n].status == "differ"), None)
+
+    def _excused_by_inner_node(self, node: Node) -> bool:
+        if inner := self._differing_inner_node(node):
+            self._table.mark(node, "unchecked", f"it holds {inner}, which differs")
+        return inner is not None
+
+    def _record(
+        self, attempt: Attempt, ours: list[Value], at: int = 0, outside: Tensor | None = None
+    ) -> None:
+        case, theirs = attempt.case, attempt.outcomes[0]
+        node = case.graph.nodes[0]
+        what = theirs.what if isinstance(theirs, Failure) else ANOTHER_RESULT
+        is_new = self._table[node].status != "differ"
+        self._table.mark(node, "differ", f"onnxruntime {what}")
+        if known := self._faults.get((node.full_op, what)):
+            known.nodes += [node] * is_new
+            return
+        finding = Finding("node", f"onnxruntime {what} in {node}.", [], sample=self._sample)
+        fault = Fault(finding, [node], case, ours, theirs, [at], UNOPTIMIZED, opset=attempt.opset)
+        fault.explain(outside)
+        if self._runs[node] > 1 and not self._checks_every_run:
+            finding.details.append(f"It shows on the node's run {self._runs[node]}.")
+        if outside is not None and may_saturate(case):
+            finding.details.append(f"A likely cause: {SATURATION}")
+        if is_custom(node):
+            finding.details.append(
+                "onnxruntime ran the op's lowering: compare it with the function."
+            )
+        self._faults[node.full_op, what] = fault
+
+
+def _inner_nodes(node: Node) -> list[Node]:
+    return [inner for body in node.subgraphs.values() for inner in body.all_nodes()]

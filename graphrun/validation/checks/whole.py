@@ -1,0 +1,176 @@
+"""Check the whole model as it is deployed, in onnxruntime and in our compiled engine."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from graphrun.ir import Value
+from graphrun.validation.case import Case, downstream
+from graphrun.validation.checks.nodes import Trace
+from graphrun.validation.compare.comparison import Comparison
+from graphrun.validation.compare.distance import Tolerance, distance, flat, is_continuous
+from graphrun.validation.compare.sensitivity import Judge, in_float64
+from graphrun.validation.diagnose.amplification import Amplification
+from graphrun.validation.diagnose.evidence import ANOTHER_RESULT, Fault
+from graphrun.validation.diagnose.isolate import Isolator
+from graphrun.validation.diagnose.shrink import stretches
+from graphrun.validation.references.deploy import Deployer, Deployment, type_of
+from graphrun.validation.references.oracle import OPTIMIZED, UNOPTIMIZED, Failure, Setting
+from graphrun.validation.report import Finding, Kind, RunResult
+from graphrun.validation.report.table import Table, greatest, merge_run
+
+RUNS: dict[Setting | None, str] = {
+    UNOPTIMIZED: "onnxruntime, unoptimized",
+    OPTIMIZED: "onnxruntime, optimized",
+    None: "graphrun, compiled",
+}
+_SECONDS_FOR_STRETCHES = 15
+
+
+class WholeChecker:
+    def __init__(
+        self,
+        table: Table,
+        deployer: Deployer,
+        tolerance: Tolerance,
+        announce: Callable[[str], None],
+    ) -> None:
+        self.faults: list[Fault] = []
+        self.runs: dict[str, RunResult] = {}
+        self.amplification = Amplification()
+        self._table, self._deployer, self._tolerance = table, deployer, tolerance
+        self._isolator = Isolator(deployer, tolerance)
+        self._announce = announce
+        self._faulted: set[Setting | None] = set()
+        self._stretched: set[Setting | None] = {UNOPTIMIZED}
+        self._sample = 0
+
+    def check(self, case: Case, trace: Trace, deployment: Deployment, sample: int) -> None:
+        self._sample = sample
+        self._announce("Computing in float64")
+        comparison = self._comparison(case, trace, deployment)
+        referee = in_float64(comparison.judge.case)
+        for setting, name in RUNS.items():
+            self._announce(f"Running {name}")
+            result, outcome = self._result(comparison, setting), comparison.outcome(setting)
+            if not isinstance(outcome, Failure):
+                result.error = _largest(trace.ours, outcome, comparison.judged)
+                result.error_from_float64 = _from_referee(referee, outcome, comparison.judged)
+                if result.status == "agree" and self._hides_fault(comparison, setting, outcome):
+                    result.status, result.reason = "differ", ANOTHER_RESULT
+                if result.status == "agree":
+                    self.amplification.watch(comparison.judge, outcome, comparison.judged)
+            merge_run(self.runs, result)
+        ours = RunResult("graphrun, numpy", "agree", "the reference")
+        ours.error_from_float64 = _from_referee(referee, trace.ours, comparison.judged)
+        merge_run(self.runs, ours)
+
+    def _comparison(self, case: Case, trace: Trace, deployment: Deployment) -> Comparison:
+        pinned = _pinned(case, trace) if trace.random_nodes else case
+        comparison = Comparison(
+            Judge(pinned, trace.ours, self._tolerance),
+            partial(deployment.run, case),
+            trace.chained,
+            lambda node: self._table[node].status == "differ",
+        )
+        if not trace.random_nodes:
+            return comparison
+        # Noise may be scaled by zero. If it is not, every runtime is given our random numbers.
+        unjudged = downstream(pinned.graph, trace.random_nodes.__contains__)
+        outcomes = map(comparison.outcome, RUNS)
+        if unjudged or any(isinstance(x, Failure) or comparison.wrong(x) for x in outcomes):
+            return replace(comparison, run=partial(self._deployer.run, pinned), unjudged=unjudged)
+        return comparison
+
+    def _result(self, comparison: Comparison, setting: Setting | None) -> RunResult:
+        name, outcome = RUNS[setting], comparison.outcome(setting)
+        wrong = [] if isinstance(outcome, Failure) else comparison.wrong(outcome)
+        if not wrong and not isinstance(outcome, Failure):
+            return _passed(name, comparison)
+        what = outcome.what if isinstance(outcome, Failure) else ANOTHER_RESULT
+        sources, unoptimized = comparison.faulty_sources, comparison.outcome(UNOPTIMIZED)
+        if setting == OPTIMIZED and not isinstance(unoptimized, Failure):
+            if not comparison.is_like_unoptimized(outcome):
+                found = self._isolate("optimizer", comparison, setting)
+                return RunResult(name, "differ", what) if found else _passed(name, comparison)
+            if not (self._tolerance or comparison.wrong(unoptimized)):
+                return _passed(name, comparison)
+        if sources and all(at in sources for at in wrong):
+            source = sources[wrong[0]] if wrong else next(iter(sources.values()))
+            return RunResult(name, "differ", f"follows from {source}")
+        if setting and isinstance(outcome, Failure) and not outcome.fatal:
+            return RunResult(name, "unchecked", str(outcome))
+        is_known = setting == OPTIMIZED and UNOPTIMIZED in self._faulted
+        found = is_known or self._isolate("model" if setting else "engine", comparison, setting)
+        return RunResult(name, "differ", what) if found else _passed(name, comparison)
+
+    def _hides_fault(
+        self, comparison: Comparison, setting: Setting | None, outputs: Sequence[Value]
+    ) -> bool:
+        """Amplified rounding can drown a fault. In a short stretch it has no room to grow."""
+        if setting in self._stretched or self._tolerance or not comparison.is_far(outputs):
+            return False
+        self._stretched.add(setting)
+        self._announce(f"Looking closer at {RUNS[setting]}")
+        deadline = time.thread_time() + _SECONDS_FOR_STRETCHES
+        for case in stretches(comparison.judge.case, deadline):
+            if any(self._table[node].status != "agree" for node in case.graph.all_nodes()):
+                continue
+            near = Comparison(
+                Judge(case, case.run(), Tolerance()), partial(self._deployer.run, case)
+            )
+            outcome = near.outcome(setting)
+            if isinstance(outcome, Failure) or not near.wrong(outcome):
+                continue
+            kind: Kind = "optimizer" if setting else "engine"
+            if not near.is_like_unoptimized(outcome) and self._isolate(kind, near, setting, False):
+                return True
+        return False
+
+    def _isolate(
+        self, kind: Kind, comparison: Comparison, setting: Setting | None, is_whole: bool = True
+    ) -> bool:
+        """Whether there is a fault. After a runtime's first, later samples would only repeat it."""
+        if setting not in self._faulted:
+            self._announce(f"Isolating a fault of {RUNS[setting]}")
+            finding = Finding(kind, "", [], sample=self._sample)
+            if faults := self._isolator.faults(finding, comparison, setting, is_whole):
+                self.faults += faults
+                self._faulted.add(setting)
+        return setting in self._faulted
+
+
+def _passed(name: str, comparison: Comparison) -> RunResult:
+    for output in comparison.judge.case.graph.outputs:
+        if source := comparison.unjudged.get(output):
+            return RunResult(name, "unchecked", f"{output!r} depends on the random {source}")
+    return RunResult(name, "agree")
+
+
+def _pinned(case: Case, trace: Trace) -> Case:
+    """With the results of its random nodes as inputs. Those inside subgraphs stay."""
+    graph = case.graph
+    pinned = {node for node in graph.nodes if node in trace.random_nodes and not node.subgraphs}
+    draws = {name: trace.draws[name] for node in pinned for name in node.outputs if name}
+    types = {name: kind for name, value in draws.items() if (kind := type_of(value))}
+    graph = replace(
+        graph,
+        nodes=tuple(node for node in graph.nodes if node not in pinned),
+        inputs=(*graph.inputs, *draws),
+        types={**graph.types, **types},
+    )
+    return Case(graph, {**case.feeds, **draws})
+
+
+def _largest(ours: Sequence[Value], theirs: Sequence[Value], at: Iterable[int]) -> float | None:
+    return greatest(distance(ours[each], theirs[each]).largest for each in at)
+
+
+def _from_referee(
+    referee: Sequence[Value] | None, theirs: Sequence[Value], judged: Iterable[int]
+) -> float | None:
+    floats = (at for at in judged if is_continuous(flat(theirs[at])))
+    return None if referee is None else _largest(referee, theirs, floats)

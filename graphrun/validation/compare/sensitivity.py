@@ -1,0 +1,234 @@
+"""Bug or rounding? Rerun with rounding errors of our own making, and in float64, and see."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphrun.errors import GraphrunError, LimitError, tolerating_failure
+from graphrun.interpreter.visiting import Visit
+from graphrun.ir import Tensor, Value
+from graphrun.ir.dtypes import NARROW_FLOATS
+from graphrun.ops import BoundOp
+from graphrun.validation.case import Case
+from graphrun.validation.compare.distance import (
+    INCOMPARABLE,
+    Distance,
+    Tolerance,
+    distance,
+    epsilon,
+    flat,
+    form,
+    gaps,
+    is_continuous,
+    magnitudes,
+    wide,
+)
+from graphrun.validation.compare.rounding import (
+    is_cast,
+    is_exact,
+    is_sum,
+    rounding,
+    rounds_to_codes,
+)
+
+# A difference is rounding if it is at most this many times what simulated rounding does.
+MARGIN = 4
+_FEWEST_TRIALS, _MOST_TRIALS = 2, 10
+_MOST_NODE_TRIALS = 16
+_ALWAYS_ROUNDING = 4  # Epsilons.
+
+
+class Noise:
+    """Each odd trial is the mirror image of the one before, so a near tie tips in one of them."""
+
+    def __init__(self, trial: int, worst: bool = False) -> None:
+        self._worst = worst
+        self._random = np.random.default_rng(trial // 2)
+        self._sign = -1 if trial % 2 else 1
+
+    def nudged(self, x: Tensor, size: Tensor, spare_exact: bool = True) -> Tensor:
+        """`x` with each element moved by up to `size`, but never across zero."""
+        # Approximations err on the same side everywhere, so a part of the noise is shared.
+        shift = self._random.random(x.shape, np.float32) * 1.5 + (self._random.random() / 2 - 1)
+        widened = wide(x)
+        moved = np.copysign(widened + self._sign * shift * size, widened).astype(x.dtype)
+        kept = ~np.isfinite(moved) | (spare_exact and _looks_exact(x))
+        return np.where(kept, x, moved)
+
+    def __call__(self, visit: Visit) -> Sequence[Value]:
+        """A node's outputs, as another correct runtime might round them."""
+        node = visit.node
+        if is_exact(node) or node.subgraphs:
+            return visit.outputs()
+        if rounds_to_codes(node):
+            visit.inputs = self.inputs(visit)
+        outputs = [self._result(visit, y) for y in visit.outputs()]
+        return _with_ties_tipped(visit.op, visit.inputs, outputs)
+
+    def _result(self, visit: Visit, y: Value) -> Value:
+        if not is_continuous(y) or not y.size:
+            return y
+        if is_cast(visit.node) and _is_wider(y, visit.inputs[0]):
+            return y
+        # Rounded terms can cancel to a round number, which then only looks exact.
+        cancels = is_sum(visit.node) and not _looks_exact(visit.inputs[0]).all()
+        bound = rounding(visit.op, visit.inputs, y)
+        size = bound.usual(y)
+        if self._worst:
+            size = np.maximum(size, bound.allowance(y) / MARGIN)
+        return self.nudged(y, size, not cancels)
+
+    def inputs(self, visit: Visit) -> list[Value]:
+        """A node's inputs, each off by a few roundings."""
+        spare_first = rounds_to_codes(visit.node)
+        return [
+            self.nudged(x, _few_roundings(x), spare_first or at > 0) if is_continuous(x) else x
+            for at, x in enumerate(visit.inputs)
+        ]
+
+
+def _few_roundings(x: Tensor) -> Tensor:
+    return (1 if x.dtype in NARROW_FLOATS else 4) * epsilon(x.dtype) * magnitudes(x)
+
+
+def _is_wider(result: Tensor, source: Tensor) -> bool:
+    return is_continuous(source) and epsilon(result.dtype) <= epsilon(source.dtype)
+
+
+def _looks_exact(x: Tensor) -> Tensor:
+    """Numbers such as 0.5 and 640 are sizes, masks and exact ties. No runtime rounds them."""
+    unit = epsilon(x.dtype)
+    bits = x.view(f"u{x.itemsize}")
+    is_short = bits & (int(unit**-0.5) - 1) == 0
+    widened = wide(x)
+    return is_short | ((np.rint(widened) == widened) & (np.abs(widened) < 0.25 / unit))
+
+
+def _with_ties_tipped(op: BoundOp, inputs: Sequence[Value], outputs: list[Value]) -> list[Value]:
+    """A classifier's label is the runner-up's wherever rounding decides between the two."""
+    classes = next((v for k, v in op.attributes.items() if k.startswith("classlabels") and v), ())
+    if not op.node.op.endswith("Classifier") or len(classes) < 2:
+        return outputs
+    labels, scores = outputs
+    if scores is None or not scores.size or scores.shape != (labels.size, len(classes)):
+        return outputs
+    slack = rounding(op, inputs, scores).allowance(scores)
+    names = np.array(classes, labels.dtype)
+    rivals = (scores + slack >= scores.max(1, keepdims=True)) & (names != labels.reshape(-1, 1))
+    tipped = np.where(rivals.any(1), names[rivals.argmax(1)], labels.ravel())
+    return [tipped.reshape(labels.shape), scores]
+
+
+def node_spreads(visit: Visit, at: int, ours: Tensor) -> Iterator[Tensor]:
+    """Ever better measures of how far each element of one output moves when inputs are rounded.
+
+    Two nudged runs are compared with each other, not with `ours`. So a fault that strikes only
+    the exact input does not pass for sensitivity.
+    """
+    spread = np.zeros(ours.shape)
+    for trial in range(0, _MOST_NODE_TRIALS, 2):
+        inputs, mirrored = Noise(trial).inputs(visit), Noise(trial + 1).inputs(visit)
+        try:
+            one = flat(visit.op(inputs)[at])
+            other = flat(_with_ties_tipped(visit.op, mirrored, list(visit.op(mirrored)))[at])
+        except GraphrunError:
+            continue
+        if one.shape == other.shape == ours.shape:
+            apart = gaps(one, other)
+            spread = np.maximum(spread, np.where(np.isfinite(apart), apart, 0))
+            yield spread
+
+
+def in_float64(case: Case) -> list[Value] | None:
+    """The referee's outputs. None if the graph cannot run on them."""
+    with tolerating_failure():
+        return case.run(_visit_in_float64)
+    return None
+
+
+def _visit_in_float64(visit: Visit) -> Sequence[Value]:
+    if visit.node.op == "BitCast":
+        return visit.outputs()
+    try:
+        return visit.op.compute([_cast(x, np.float64) for x in visit.inputs], visit.bodies)
+    except LimitError:
+        raise
+    except Exception:  # Some ops, such as DequantizeLinear, have no meaning in float64.
+        return visit.op([_cast(x, np.float32) for x in visit.inputs], visit.bodies)
+
+
+def _cast(value: Value, dtype: type[np.floating[Any]]) -> Value:
+    if isinstance(value, list):
+        return [_cast(item, dtype) for item in value]
+    return value.astype(dtype, copy=False) if is_continuous(value) else value
+
+
+class Judge:
+    """Decides whether other results for a case are within what rounding does to its outputs.
+
+    With `worst`, each node is granted all that it would be alone, and not just its usual error.
+    """
+
+    def __init__(
+        self, case: Case, ours: Sequence[Value], tolerance: Tolerance, worst: bool = False
+    ) -> None:
+        self._worst = worst
+        self.case, self.ours, self.tolerance = case, ours, tolerance
+        self.sensitivity = [Distance()] * len(ours)
+        self.reshaped: set[int] = set()
+        self.trials = 0
+
+    def wrong(self, theirs: Sequence[Value], *also_right: Sequence[Value]) -> list[int]:
+        """The outputs that are far from ours, and from each of `also_right`."""
+        references = (self.ours, *also_right)
+        return [
+            at
+            for at, value in enumerate(theirs)
+            if not self.accepts(at, value, [reference[at] for reference in references])
+        ]
+
+    def accepts(self, at: int, theirs: Value, references: Sequence[Value]) -> bool:
+        """Trials are run only until they explain the difference."""
+        if self.tolerance:
+            return any(_within(each, theirs, self.tolerance) for each in references)
+        apart = [distance(ours, theirs) for ours in references if form(ours) == form(theirs)]
+        while not self._explains(at, apart):
+            if self.trials >= _MOST_TRIALS:
+                return False
+            self._trial()
+        return True
+
+    def measured_sensitivity(self) -> list[Distance]:
+        """For each output, the furthest that simulated rounding has moved it."""
+        while self.trials < _FEWEST_TRIALS:
+            self._trial()
+        return self.sensitivity
+
+    def _explains(self, at: int, apart: Sequence[Distance]) -> bool:
+        if not apart:
+            return at in self.reshaped
+        noise, floor = self.sensitivity[at], _ALWAYS_ROUNDING * epsilon(flat(self.ours[at]).dtype)
+        return any(
+            each.largest <= MARGIN * noise.largest + floor
+            and each.rms <= MARGIN * noise.rms + floor
+            for each in apart
+        )
+
+    def _trial(self) -> None:
+        self.trials += 1
+        with tolerating_failure():
+            moved = self.case.run(Noise(self.trials - 1, self._worst))
+            for at, (ours, value) in enumerate(zip(self.ours, moved, strict=True)):
+                if (apart := distance(ours, value)) == INCOMPARABLE:
+                    self.reshaped.add(at)
+                else:
+                    self.sensitivity[at] |= apart
+
+
+def _within(ours: Value, theirs: Value, tolerance: Tolerance) -> bool:
+    if form(ours) != form(theirs):
+        return False
+    return bool((gaps(flat(ours), flat(theirs)) <= tolerance.allowance(flat(ours))).all())

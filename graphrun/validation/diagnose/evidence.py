@@ -1,0 +1,157 @@
+"""A fault while it is being worked on, and what a finding says about its values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphrun.errors import counted
+from graphrun.ir import Node, Tensor, Value
+from graphrun.ir.dtypes import INTEGERS
+from graphrun.validation.case import Case
+from graphrun.validation.compare.distance import (
+    INCOMPARABLE,
+    contrast,
+    distance,
+    epsilon,
+    errors,
+    flat,
+    form,
+    gaps,
+    is_continuous,
+    magnitudes,
+    wide,
+)
+from graphrun.validation.compare.sensitivity import in_float64
+from graphrun.validation.references.oracle import Failure, Outcome, Setting
+from graphrun.validation.report import Element, Finding
+from graphrun.validation.report.words import amount
+
+ANOTHER_RESULT = "gives another result"
+_WORST_SHOWN = 8
+# One side is further from the referee if it is this many times as far as the other.
+_CLEARLY = 3
+
+
+@dataclass
+class Fault:
+    """A finding with the case that shows it. `setting` is None for our compiled engine.
+
+    `wrong` holds the positions of the outputs that differ, and `cure` a setting that avoids it.
+    """
+
+    finding: Finding
+    nodes: list[Node]
+    case: Case
+    ours: list[Value]
+    theirs: Outcome
+    wrong: list[int]
+    setting: Setting | None
+    cure: Setting | None = None
+    opset: int | None = None
+
+    def explain(self, outside: Tensor | None = None) -> None:
+        """Describe the first wrong output. `outside` marks its wrong elements, if known."""
+        finding = self.finding
+        if isinstance(self.theirs, Failure):
+            if self.theirs.cause:
+                finding.details.append(f"Cause: {self.theirs.cause}.")
+            return
+        at = self.wrong[0]
+        referee = in_float64(self.case)
+        name = self.case.graph.outputs[at]
+        describe_difference(
+            finding, name, self.ours[at], self.theirs[at], referee and referee[at], outside
+        )
+
+
+def describe_difference(
+    finding: Finding,
+    name: str,
+    ours: Value,
+    theirs: Value,
+    referee: Value = None,
+    outside: Tensor | None = None,
+) -> None:
+    first, second = finding.sides
+    if form(ours, dtypes=finding.kind != "accuracy") != form(theirs, finding.kind != "accuracy"):
+        expected, actual = contrast(ours, theirs)
+        finding.details.append(f"{name!r} is {actual} in {second}, but {expected} in {first}.")
+        return
+    has_referee = is_continuous(flat(ours)) and distance(ours, referee) != INCOMPARABLE
+    ours, theirs, referee = flat(ours), flat(theirs), flat(referee) if has_referee else None
+    each = errors(ours, theirs)
+    if outside is None:
+        outside = each > each.max(initial=0) / 100
+    if is_continuous(theirs) and outside.any() and np.isinf(wide(theirs)[outside]).all():
+        size = ", which are infinite"
+    elif is_continuous(ours):
+        size = f", by up to {amount(float(each[outside].max(initial=0)))}"
+    else:
+        size = f", by up to {gaps(ours, theirs).max(initial=0):,.12g}" * (ours.dtype in INTEGERS)
+    finding.details.append(
+        f"{name!r} differs in {np.count_nonzero(outside):,} of {counted(ours.size, 'element')}"
+        f"{size}.{_pattern(ours, theirs, outside)}"
+    )
+    finding.worst_elements = _worst(ours, theirs, referee, outside)
+    if referee is not None:
+        _add_ruling(finding, distance(referee, ours).largest, distance(referee, theirs).largest)
+
+
+def _add_ruling(finding: Finding, ours: float, theirs: float) -> None:
+    first, second = finding.sides
+    if max(ours, theirs) > _CLEARLY * min(ours, theirs):
+        finding.further_from_float64 = first if ours > theirs else second
+    further = finding.further_from_float64
+    ruling = f"{further} is further" if further else "Neither is much further"
+    finding.details.append(
+        f"{ruling} from the float64 result: {second} by {amount(theirs)}, "
+        f"{first} by {amount(ours)}."
+    )
+
+
+def _pattern(ours: Tensor, theirs: Tensor, outside: Tensor) -> str:
+    """A sentence on what the wrong elements have in common, which often tells the cause."""
+    if np.count_nonzero(outside) < 4 or ours.dtype.kind in "OUbc":
+        return ""
+    for axis, size in enumerate(outside.shape):
+        others = tuple(other for other in range(outside.ndim) if other != axis)
+        hit = np.flatnonzero(outside.any(others))
+        if others and size > 2 * len(hit) and len(hit) <= 2:
+            return f" All are at index {' or '.join(map(str, hit))} of axis {axis}."
+    expected, actual = ours[outside].astype(np.float64), theirs[outside].astype(np.float64)
+    if np.isnan(actual).all():
+        return " All have become NaN."
+    if not actual.any():
+        return " All have become 0."
+    if np.array_equal(np.sort(expected), np.sort(actual)):
+        return " They are the same numbers in other places."
+    if len(np.unique(expected)) < 3:
+        return ""
+    slack = 0.02 * np.abs(actual - expected).max() + epsilon(ours.dtype) * magnitudes(expected)
+    factor, offset = np.median(actual / expected), np.median(actual - expected)
+    if (np.abs(actual - factor * expected) <= slack).all():
+        return f" All are scaled by {factor:.6g}."
+    if (np.abs(actual - expected - offset) <= slack).all():
+        return f" All are off by {offset:+.3g}."
+    return ""
+
+
+def _worst(ours: Tensor, theirs: Tensor, referee: Tensor | None, outside: Tensor) -> list[Element]:
+    places = np.flatnonzero(outside)
+    order = np.argsort(-gaps(ours, theirs).ravel()[places], kind="stable")[:_WORST_SHOWN]
+    indices = (np.unravel_index(place, ours.shape) for place in places[order])
+    return [
+        Element(
+            [int(at) for at in index],
+            _text(ours[index]),
+            _text(theirs[index]),
+            None if referee is None else f"{float(referee[index]):.12g}",
+        )
+        for index in indices
+    ]
+
+
+def _text(element: object) -> str:
+    return repr(element[:80]) if isinstance(element, str) else str(element)

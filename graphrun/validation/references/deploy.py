@@ -1,0 +1,214 @@
+"""Hand a model, or a part of one, to onnxruntime or to our compiled engine."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from onnx import IR_VERSION, defs
+
+from graphrun.errors import GraphrunError, LimitError
+from graphrun.export import at_opset
+from graphrun.formats import write_program
+from graphrun.formats.onnx.writer import least_ir_version, to_proto
+from graphrun.ir import Graph, MapType, Node, Program, SequenceType, TensorType, Type, Value
+from graphrun.ir.dtypes import STRING
+from graphrun.model import Model, loaded
+from graphrun.ops import find_op
+from graphrun.ops.lowering import has_lowering
+from graphrun.ops.plugins import is_built_in
+from graphrun.passes.inline import inlined
+from graphrun.passes.lower import lowered
+from graphrun.validation.case import Case
+from graphrun.validation.compare.distance import flat
+from graphrun.validation.references.oracle import Failure, Oracle, Outcome, Setting
+
+_NATIVE_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
+_SENT_UP_TO = 256 << 20  # Bytes of weights. A larger model goes by file.
+_SAFE_OPSET, _SAFE_IR_VERSION = 21, 10
+
+
+def is_custom(node: Node) -> bool:
+    """Whether onnxruntime must be given the node's lowering in its place."""
+    return node.domain not in _NATIVE_DOMAINS and has_lowering(node)
+
+
+def _lacks_lowering(node: Node) -> bool:
+    """Whether it is a user's op that onnxruntime could only refuse."""
+    definition = None if node.domain in _NATIVE_DOMAINS else find_op(node)
+    return definition is not None and definition.lower is None and not is_built_in(definition)
+
+
+def type_of(value: Value, sized: bool = True) -> Type | None:
+    """Without `sized`, a tensor's type has only its rank."""
+    if isinstance(value, np.ndarray):
+        return TensorType(value.dtype, value.shape if sized else (None,) * value.ndim)
+    if isinstance(value, list) and value:
+        first = value[0]
+        is_tensor = isinstance(first, np.ndarray)
+        return SequenceType(TensorType(first.dtype) if is_tensor else type_of(first))
+    if isinstance(value, dict) and value:
+        keys = STRING if isinstance(next(iter(value)), str) else np.dtype(np.int64)
+        items = flat(value).dtype
+        return MapType(keys, TensorType(STRING if items.kind == "U" else items, ()))
+    return None
+
+
+class Deployer:
+    """`folder` is for models that are too large to send."""
+
+    def __init__(self, oracle: Oracle, folder: Path, threads: int | None) -> None:
+        self.oracle, self.threads = oracle, threads
+        self._folder = folder
+        # Set if the model loads only at an older opset than its own.
+        self.older_opset: int | None = None
+
+    @cached_property
+    def newest_opset(self) -> int:
+        versions = range(defs.onnx_opset_version(), _SAFE_OPSET, -1)
+        return next((v for v in versions if self.oracle.loads(self.probe(opset=v))), _SAFE_OPSET)
+
+    @cached_property
+    def newest_ir_version(self) -> int:
+        versions = range(IR_VERSION, _SAFE_IR_VERSION, -1)
+        loadable = (v for v in versions if self.oracle.loads(self.probe(ir_version=v)))
+        return next(loadable, _SAFE_IR_VERSION)
+
+    @staticmethod
+    def probe(opset: int = _SAFE_OPSET, ir_version: int = _SAFE_IR_VERSION) -> bytes:
+        """The smallest of models."""
+        types = {"x": TensorType(np.dtype(np.float32), (1,))}
+        graph = Graph((Node("Neg", ("x",), ("y",), opset=opset),), ("x",), ("y",), {}, types)
+        return to_proto(Program(graph, {}, ir_version=ir_version)).SerializeToString()
+
+    def is_too_new(self, program: Program) -> bool:
+        return (
+            program.opsets.get("", 0) > self.newest_opset
+            or (program.ir_version or 0) > self.newest_ir_version
+        )
+
+    def deployable(self, program: Program, opset: int | None = None) -> Program:
+        """As it is, but for custom ops and for versions that onnxruntime does not know."""
+        graph = inlined(program)
+        if node := next(filter(_lacks_lowering, graph.all_nodes()), None):
+            raise GraphrunError(f"{node} has no lowering to standard ops.")
+        if any(map(is_custom, graph.all_nodes())):
+            program = replace(program, graph=lowered(graph, is_custom), functions=())
+        declared = {} if not program.functions else program.opsets
+        opsets = {node.opset for node in program.graph.all_nodes() if not node.domain}
+        opsets = opsets or {declared.get("", _SAFE_OPSET)}
+        target = opset or min(max(opsets), self.newest_opset)
+        program = replace(program, opsets={**declared, "": max(opsets)})
+        if opsets != {target}:
+            program = at_opset(program, target)
+        ir_version = max(program.ir_version or 0, least_ir_version(program))
+        return replace(program, ir_version=min(ir_version, self.newest_ir_version))
+
+    def serialized(self, program: Program, opset: int | None = None) -> bytes | str:
+        """The deployable model's bytes or, if it is large, a path that is good until the next."""
+        return self.packed(self.deployable(program, opset), "part.onnx")
+
+    def packed(self, program: Program, name: str) -> bytes | str:
+        if _weight(program.graph) <= _SENT_UP_TO:
+            return to_proto(program).SerializeToString()
+        write_program(program, self._folder / name)
+        return str(self._folder / name)
+
+    def run(self, case: Case, setting: Setting | None) -> Outcome:
+        """In onnxruntime with that setting or, given None, in our compiled engine."""
+        program = Program(case.graph, {})
+        if setting is None:
+            return run_compiled(Model(program, engine="compiled", threads=self.threads), case)
+        try:
+            model = self.serialized(program, self.older_opset)
+        except LimitError:
+            raise
+        except GraphrunError as error:
+            return not_exported(error)
+        return self.oracle.run(model, case.feeds, setting, self.threads or 0)
+
+
+@contextmanager
+def deploying(oracle: Oracle, threads: int | None) -> Iterator[Deployer]:
+    """Afterwards, the oracle's process has ended and the scratch files are gone."""
+    with tempfile.TemporaryDirectory(prefix="graphrun-") as folder, oracle:
+        yield Deployer(oracle, Path(folder), threads)
+
+
+class Deployment:
+    """The user's whole model. An ONNX file that onnxruntime can take reaches it untouched."""
+
+    def __init__(self, model: Model, deployer: Deployer) -> None:
+        self._model, self._deployer = model, deployer
+
+    def run(self, case: Case, setting: Setting | None) -> Outcome:
+        if setting is None:
+            return run_compiled(self._compiled, case)
+        if isinstance(self.onnx, Failure):
+            return self.onnx
+        return self._deployer.oracle.run(self.onnx, case.feeds, setting, self._model.threads or 0)
+
+    def fall_back_to(self, opset: int) -> None:
+        """Some nodes ran only at this opset. If the model does not load, it goes there too."""
+        deployer = self._deployer
+        if deployer.older_opset or isinstance(self.onnx, Failure):
+            return
+        if not deployer.oracle.loads(self.onnx):
+            deployer.older_opset = opset
+            del self.onnx
+
+    @cached_property
+    def _compiled(self) -> Model:
+        model = self._model
+        if model.engine == "compiled":
+            return model
+        return Model(
+            loaded(model).program, engine="compiled", threads=model.threads, limits=model.limits
+        )
+
+    @cached_property
+    def onnx(self) -> bytes | str | Failure:
+        """What onnxruntime is given: the model's bytes, or a path."""
+        source = loaded(self._model)
+        program, path = source.program, Path(source.origin)
+        is_ready = not (
+            self._deployer.is_too_new(program)
+            or self._deployer.older_opset
+            or any(is_custom(n) or _lacks_lowering(n) for n in source.graph.all_nodes())
+        )
+        if is_ready and path.suffix.lower() == ".onnx" and path.is_file():
+            return str(path.absolute())
+        try:
+            program = self._deployer.deployable(program, self._deployer.older_opset)
+        except LimitError:
+            raise
+        except GraphrunError as error:
+            return not_exported(error)
+        return self._deployer.packed(program, "model.onnx")
+
+
+def run_compiled(model: Model, case: Case) -> Outcome:
+    try:
+        outputs = model.run(case.feeds)
+    except LimitError:
+        raise
+    except Exception as error:  # The numpy engine ran the same case, so this is a fault of ours.
+        return Failure("fails", (str(error) or type(error).__name__).rstrip("."))
+    return [outputs[name] for name in case.graph.outputs]
+
+
+def not_exported(error: GraphrunError | str) -> Failure:
+    return Failure("cannot take it", str(error).rstrip("."))
+
+
+def _weight(graph: Graph) -> int:
+    tensors = (
+        *(constant for each in graph.walk() for constant in each.constants.values()),
+        *(attribute for node in graph.all_nodes() for attribute in node.attributes.values()),
+    )
+    return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, np.ndarray))

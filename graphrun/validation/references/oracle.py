@@ -1,0 +1,228 @@
+"""onnxruntime in a child process, where its crash or hang is an answer like any other."""
+
+from __future__ import annotations
+
+import math
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
+
+from graphrun.errors import GraphrunError
+from graphrun.formats.onnx.writer import raw_data
+from graphrun.ir import Value
+from graphrun.ir.dtypes import code_of_dtype
+from graphrun.limits import check_deadline, current_limits
+
+CHILD = Path(__file__).with_name("child.py")
+_SECONDS_TO_START = 120
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """How a session optimizes. `level` is a member of onnxruntime's GraphOptimizationLevel."""
+
+    level: str
+    disabled: tuple[str, ...] = ()
+    switch: str = ""  # A session configuration entry to set to 1.
+
+
+UNOPTIMIZED = Setting("ORT_DISABLE_ALL")
+OPTIMIZED = Setting("ORT_ENABLE_ALL")
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why there are no outputs. `fatal` tells a crash or a hang from an orderly refusal."""
+
+    what: str
+    cause: str = ""
+    fatal: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.cause}" if self.cause else self.what
+
+
+Outcome: TypeAlias = list[Value] | Failure
+
+
+class Oracle:
+    """Use it in a `with` statement. A child that has died is replaced on the next request."""
+
+    def __init__(self, patience: float = 60) -> None:
+        self.patience = patience
+        self.version = ""
+        self._child: subprocess.Popen[bytes] | None = None
+        self._greeted = False
+        self._deadline = math.inf
+        self._expired = False
+        self._closed = threading.Event()
+
+    def __enter__(self) -> Oracle:
+        self._log = tempfile.TemporaryFile("a+b")
+        self._spawn()  # It imports onnxruntime while the caller prepares.
+        threading.Thread(target=self._watch, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._stop()
+        self._log.close()
+
+    def run(
+        self, model: bytes | str, feeds: Mapping[str, Value], setting: Setting, threads: int = 0
+    ) -> Outcome:
+        """The outputs of a serialized model, or of the one at a path."""
+        return self.run_each(model, [feeds], setting, threads)[0]
+
+    def run_each(
+        self,
+        model: bytes | str,
+        runs: Sequence[Mapping[str, Value]],
+        setting: Setting,
+        threads: int = 0,
+    ) -> list[Outcome]:
+        """Several runs in one session. An array that they share is sent once."""
+        requests = [{name: packed(value) for name, value in feeds.items()} for feeds in runs]
+        reply = self._ask((model, *astuple(setting), threads, False), requests)
+        if isinstance(reply, str):
+            reply = Failure("fails to load", _cause(reply))
+        if isinstance(reply, Failure):
+            return [reply] * len(runs)
+        return [
+            Failure("fails to run", _cause(result))
+            if isinstance(result, str)
+            else [_unpacked(value) for value in result]
+            for result in reply
+        ]
+
+    def loads(self, model: bytes | str) -> bool:
+        return self._ask((model, *astuple(UNOPTIMIZED), 1, False), []) == []
+
+    def loading_log(self, model: bytes) -> str:
+        """All that onnxruntime logs while it optimizes `model`."""
+        self._log.truncate(0)
+        self._ask((model, *astuple(OPTIMIZED), 1, True), [])
+        return self._logged()
+
+    def _ask(self, *request: object) -> Any:
+        child = self._ready_child()
+        assert child.stdin and child.stdout
+        patience = min(self.patience, current_limits().timeout or math.inf)
+        self._deadline = time.monotonic() + patience
+        try:
+            pickle.dump(request, child.stdin, pickle.HIGHEST_PROTOCOL)
+            child.stdin.flush()
+            return pickle.load(child.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            hung, status = self._expired, self._stop(grace=5)
+            check_deadline()
+            if hung:
+                return Failure("hangs", f"no answer after {patience:.3g} s", fatal=True)
+            return Failure("crashes", _ending(status), fatal=True)
+        finally:
+            self._deadline = math.inf
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        # The child must find the onnxruntime that the caller would, wherever that came from.
+        paths = os.pathsep.join(os.fspath(path) for path in sys.path if path)
+        self._greeted = self._expired = False
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", CHILD],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={**os.environ, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
+        )
+        return self._child
+
+    def _ready_child(self) -> subprocess.Popen[bytes]:
+        child = self._child or self._spawn()
+        assert child.stdout
+        if not self._greeted:
+            self._deadline = time.monotonic() + _SECONDS_TO_START
+            try:
+                self.version = pickle.load(child.stdout)
+            except (EOFError, pickle.UnpicklingError):
+                ending = _ending(self._stop(grace=5))
+                last_words = self._logged().strip().rpartition("\n")[2] or ending
+                raise GraphrunError(
+                    f"onnxruntime does not start: {last_words}. Try `pip install onnxruntime`."
+                ) from None
+            self._greeted = True
+        return child
+
+    def _stop(self, grace: float = 0) -> int:
+        child, self._child = self._child, None
+        if child is None:
+            return 0
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(grace)
+        child.kill()
+        for pipe in filter(None, (child.stdin, child.stdout)):
+            with suppress(OSError):
+                pipe.close()
+        return child.wait()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(0.1):
+            if time.monotonic() > self._deadline and (child := self._child):
+                self._expired = True
+                child.kill()
+
+    def _logged(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
+
+
+def _ending(status: int) -> str:
+    with suppress(ValueError):
+        return f"its process was ended by {signal.Signals(-status).name}"
+    return f"its process ended with status {status}"
+
+
+def _cause(error: str) -> str:
+    """onnxruntime's message without its status codes, paths and C++ signatures."""
+    text = " ".join(error.split())
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
+    text = re.sub(r"^Load model from .*? failed: ?", "", text)
+    text = re.sub(
+        r"^(Exception during initialization|Non-zero status .*? Status Message): ", "", text
+    )
+    text = re.sub(
+        r"\S+\.(cc|h|cpp):\d+ [^()]*\((?:[^()]|\([^()]*\))*\)( const)?( \[with .*?\])? ", "", text
+    )
+    return text[:400].rstrip(". ")
+
+
+def is_foreign(value: Value) -> bool:
+    """Whether it is a tensor of one of ml_dtypes' types, which onnxruntime takes only as bytes."""
+    return isinstance(value, np.ndarray) and value.dtype.isbuiltin == 2
+
+
+def packed(value: Value) -> Any:
+    if isinstance(value, dict):
+        return {key: np.asarray(item).item() for key, item in value.items()}
+    if is_foreign(value):
+        return code_of_dtype(value.dtype), list(value.shape), bytes(raw_data(value))
+    return value
+
+
+def _unpacked(value: Any) -> Value:
+    if not isinstance(value, tuple):
+        return value
+    code, shape, data = value
+    return numpy_helper.to_array(TensorProto(data_type=code, dims=shape, raw_data=data))

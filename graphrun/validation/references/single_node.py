@@ -1,0 +1,143 @@
+"""Run one node by itself in onnxruntime."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from graphrun.errors import GraphrunError, LimitError
+from graphrun.ir import Graph, Node, OptionalType, Program, Type, Value
+from graphrun.ops import find_op
+from graphrun.ops.signature import find_schema
+from graphrun.passes.infer import inferred
+from graphrun.validation.case import Case
+from graphrun.validation.references.deploy import Deployer, not_exported, type_of
+from graphrun.validation.references.oracle import UNOPTIMIZED, Failure, Outcome
+
+_MOST_KEPT = 1024
+_KEPT_UP_TO = 1 << 16
+_OLDEST_OPSET = 7  # onnxruntime supports none before.
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """The form in which a node ran, and the opset if that is not its own."""
+
+    case: Case
+    opset: int | None
+    outcomes: list[Outcome]
+
+
+class Alone:
+    """Nodes that are equal but for names and sizes become the same model, and share a session."""
+
+    def __init__(self, graph: Graph, deployer: Deployer) -> None:
+        self._graph = graph
+        self._deployer = deployer
+        self._models: dict[Hashable, bytes | str] = {}
+
+    def case(self, node: Node, scope: Mapping[str, Value]) -> Case:
+        """The node under its own names, with the inputs that it has in `scope`."""
+        feeds = {name: scope[name] for name in node.reads}
+        types = {name: kind for name in feeds if (kind := self._type(node, name, feeds[name]))}
+        return Case(Graph((node,), node.reads, tuple(filter(None, node.outputs)), {}, types), feeds)
+
+    def run(self, case: Case, others: Sequence[Mapping[str, Value]]) -> Attempt:
+        """Run the node on the case's inputs and on `others`, in the first form that works."""
+        refusals = []
+        for opset in self._opsets(case.graph.nodes[0]):
+            for form in _forms(case):
+                attempt = Attempt(form, opset, self._run(form, others, opset))
+                outcome = attempt.outcomes[0]
+                if not isinstance(outcome, Failure) or outcome.fatal:
+                    return attempt
+                refusals.append(attempt)
+        return refusals[0]
+
+    def _run(
+        self, case: Case, others: Sequence[Mapping[str, Value]], opset: int | None
+    ) -> list[Outcome]:
+        graph = case.graph
+        node = graph.nodes[0]
+        numbered = enumerate(() if node.subgraphs else (*node.reads, *graph.outputs))
+        names = {name: f"value_{at}" for at, name in numbered}
+        runs = [{names.get(k, k): feeds[k] for k in case.feeds} for feeds in (case.feeds, *others)]
+        key = None if graph.constants else (_key(graph, names), opset)
+        model = self._models.get(key)
+        if model is None:
+            plain = replace(graph, nodes=(replace(node, name=""),)).renamed(names)
+            try:
+                model = self._deployer.serialized(Program(plain, {}), opset)
+            except LimitError:
+                raise
+            except GraphrunError as error:
+                # The names in the message are the shared model's, not the user's.
+                cause = re.sub(r"node '.*?' \((.*?)\)", r"\1", str(error))
+                return [not_exported(cause.partition(" Its inputs: ")[0])]
+            self._keep(key, model)
+        return self._deployer.oracle.run_each(model, runs, UNOPTIMIZED, 1)
+
+    def _opsets(self, node: Node) -> Iterator[int | None]:
+        """None for the node's own, then one for each earlier version with the same meaning."""
+        if node.domain:
+            yield None
+            return
+        opset = min(node.opset, self._deployer.newest_opset)
+        yield None if opset == node.opset else opset
+        while (schema := find_schema(node.op, opset)) and schema.since_version > _OLDEST_OPSET:
+            opset = schema.since_version - 1
+            if find_op(replace(node, opset=opset)) is not find_op(node):
+                return
+            yield opset
+
+    def _keep(self, key: Hashable, model: bytes | str) -> None:
+        if key and isinstance(model, bytes) and len(model) <= _KEPT_UP_TO:
+            if len(self._models) >= _MOST_KEPT:
+                del self._models[next(iter(self._models))]
+            self._models[key] = model
+
+    def _type(self, node: Node, name: str, value: Value) -> Type | None:
+        """A value does not show that it is optional, nor what an empty sequence would hold."""
+        kind = type_of(value, sized=bool(node.domain or node.subgraphs))
+        if isinstance(value, np.ndarray) and not (node.subgraphs or node.op.startswith("Optional")):
+            return kind
+        known = self._inferred_types.get(name)
+        if isinstance(known, OptionalType) and kind:
+            return OptionalType(kind)
+        return kind or known
+
+    @cached_property
+    def _inferred_types(self) -> dict[str, Type]:
+        return {k: v for graph in inferred(self._graph).walk() for k, v in graph.types.items()}
+
+
+def _forms(case: Case) -> Iterator[Case]:
+    """With all values as inputs, then with all but the first as constants, as some ops demand."""
+    yield case
+    rest = list(case.feeds.items())[1:]
+    if constants := {name: value for name, value in rest if isinstance(value, np.ndarray)}:
+        feeds = {name: value for name, value in case.feeds.items() if name not in constants}
+        types = {name: kind for name, kind in case.graph.types.items() if name in feeds}
+        yield Case(
+            replace(case.graph, inputs=tuple(feeds), constants=constants, types=types), feeds
+        )
+
+
+def _key(graph: Graph, names: Mapping[str, str]) -> Hashable:
+    node = graph.nodes[0]
+    types = tuple(graph.types.get(name) for name in graph.inputs)
+    attributes = tuple(node.attributes.items())
+    if not all(_is_plain(value) for _, value in attributes):
+        return node, types
+    wiring = tuple(names.get(name) for name in (*node.inputs, "", *node.outputs))
+    return node.full_op, node.opset, repr(attributes), wiring, types
+
+
+def _is_plain(attribute: object) -> bool:
+    if isinstance(attribute, tuple):
+        return len(attribute) <= 64 and all(map(_is_plain, attribute))
+    return isinstance(attribute, int | float | str)

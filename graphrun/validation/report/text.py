@@ -1,0 +1,151 @@
+"""The report for a terminal: the verdict first, then each finding in a few lines."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from graphrun.errors import counted, printable
+from graphrun.validation.report import Finding, NodeResult, Report
+from graphrun.validation.report.words import amount, joined
+
+_WIDTH = 100
+_ELEMENTS_SHOWN = 3
+_MOST_SHOWN = 8
+
+
+def headline(report: Report) -> str:
+    counts = report.nodes
+    agree = counts["agree"]
+    parts = [f"{counted(agree, 'node')} agree{'s' * (agree == 1)}"]
+    if differ := counts["differ"]:
+        parts.append(f"{differ:,} differ{'s' * (differ == 1)}")
+    if unchecked := counts["unchecked"]:
+        parts.append(f"{unchecked:,} {'is' if unchecked == 1 else 'are'} unchecked")
+    if not report.findings:
+        return joined(parts)
+    alone = " when run alone" * (not differ and report.findings[0].kind != "accuracy")
+    return f"{counted(len(report.findings), 'finding')}; {joined(parts)}{alone}"
+
+
+def inputs_line(report: Report) -> str:
+    shapes = [f"{name!r} {kind}" for name, kind in report.samples[0].items()]
+    first = joined(shapes, 4) or "no inputs"
+    if report.seed is None:
+        return first
+    if len(report.samples) == 1:
+        return f"{first}, generated from seed {report.seed}"
+    return f"{len(report.samples)} samples generated from seed {report.seed}, the first {first}"
+
+
+def unchecked_groups(report: Report) -> list[tuple[str, list[NodeResult]]]:
+    """The unchecked nodes, under the first reason for each op."""
+    groups: dict[str, list[NodeResult]] = {}
+    for row in report.table:
+        if row.status == "unchecked":
+            groups.setdefault(row.op, []).append(row)
+    return [(rows[0].reason, rows) for rows in groups.values()]
+
+
+def text(report: Report) -> str:
+    sections = [
+        [
+            f"{report.verdict.upper()}: {headline(report)}.",
+            *_wrapped(f"{report.model} against {report.against}, on {inputs_line(report)}.", ""),
+        ],
+        *(
+            list(_finding(number, finding, report))
+            for number, finding in enumerate(report.findings[:_MOST_SHOWN], 1)
+        ),
+        _rest(report.findings, "findings"),
+        list(_unchecked(report)),
+        list(_runs(report)),
+        [line for note in report.notes for line in _wrapped(note.message, "Note: ")],
+    ]
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+
+
+def _finding(number: int, finding: Finding, report: Report) -> Iterator[str]:
+    yield from _wrapped(finding.message, f"{number}. ")
+    for detail in finding.details:
+        yield from _wrapped(detail, "   ")
+    if finding.sample:
+        shapes = [f"{name!r} {kind}" for name, kind in report.samples[finding.sample].items()]
+        yield from _wrapped(f"First seen on sample {finding.sample + 1}: {joined(shapes)}.", "   ")
+    if elements := finding.worst_elements[:_ELEMENTS_SHOWN]:
+        has_referee = elements[0].float64 is not None
+        rows = [(str(e.index), e.expected, e.actual, e.float64 or "") for e in elements]
+        header = ("index", *finding.sides, "float64" * has_referee)
+        yield from (f"     {line}" for line in _columns([header, *rows]))
+    if finding.remedy:
+        yield "   This avoids it (checked):"
+        yield f"     {finding.remedy}"
+    if finding.reproducer:
+        yield f"   Reproducer: python {finding.reproducer}"
+
+
+def _unchecked(report: Report) -> Iterator[str]:
+    groups = unchecked_groups(report)
+    for reason, rows in groups[:_MOST_SHOWN]:
+        names = joined([repr(row.name) for row in rows], 3)
+        yield from _wrapped(f"{names} ({rows[0].op}): {reason}.", "Unchecked: ")
+    yield from _rest(groups, "unchecked ops")
+
+
+def _runs(report: Report) -> Iterator[str]:
+    header = (runs_title(report), "error", "from float64" * has_referee(report), "")
+    rows = [
+        (
+            run.name,
+            amount(run.error),
+            amount(run.error_from_float64) * has_referee(report),
+            run_status(run.status, run.reason),
+        )
+        for run in report.runs
+    ]
+    for line in _columns([header, *rows]):
+        yield line if len(line) <= 2 * _WIDTH else f"{line[: 2 * _WIDTH]}..."
+    if report.sensitivity:
+        yield sensitivity_line(report)
+
+
+def sensitivity_line(report: Report) -> str:
+    return f"Simulated rounding moves the outputs by up to {amount(report.sensitivity)}."
+
+
+def runs_title(report: Report) -> str:
+    return "Whole model" if report.against.startswith("onnxruntime ") else "Output"
+
+
+def has_referee(report: Report) -> bool:
+    return any(run.error_from_float64 is not None for run in report.runs)
+
+
+def run_status(status: str, reason: str) -> str:
+    if status == "agree":
+        return reason or "agrees"
+    return f"{'differs' if status == 'differ' else status}: {reason}".removesuffix(": ")
+
+
+def _rest(items: Sequence[object], noun: str) -> list[str]:
+    more = len(items) - _MOST_SHOWN
+    return [f"--json and --html show {more:,} more {noun}."] if more > 0 else []
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True) if n).rstrip()
+        for row in rows
+    ]
+
+
+def _wrapped(paragraph: str, lead: str) -> list[str]:
+    return textwrap.wrap(
+        printable(paragraph),
+        _WIDTH,
+        initial_indent=lead,
+        subsequent_indent=" " * min(len(lead), 3),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
