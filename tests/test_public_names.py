@@ -10,8 +10,7 @@ import graphrun
 from graphrun.validation.report import Finding, NodeResult, Note, RunResult
 
 DOCS = Path(__file__).parents[1] / "docs"
-PAGES = ("python", "validate", "convert", "gradients", "adding-an-op")
-TEXT = "".join((DOCS / f"{page}.md").read_text() for page in PAGES)
+TEXT = "".join(page.read_text() for page in DOCS.glob("*.md"))
 NAMES_IN_CODE = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", TEXT))))
 
 

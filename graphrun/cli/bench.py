@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from graphrun.cli.options import Inputs, Loader, engine_options, examples, input_options
+from graphrun.cli.inputs import Inputs, input_options
+from graphrun.cli.options import Loader, engine_options, examples
 from graphrun.cli.terminal import say, table
 from graphrun.errors import counted, listing, require
 

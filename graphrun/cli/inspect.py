@@ -2,7 +2,8 @@
 
 import click
 
-from graphrun.cli.options import Loader, dim_option, examples, limit_options
+from graphrun.cli.inputs import dim_option
+from graphrun.cli.options import Loader, examples, limit_options
 from graphrun.cli.terminal import say, say_json
 from graphrun.errors import located
 

@@ -1,21 +1,20 @@
-"""The options that commands share: how a model is loaded, and where its inputs come from."""
+"""What commands share, and the options that say how a model is loaded."""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphrun.cli.terminal import note
-from graphrun.errors import GraphrunError, located, printable
+from graphrun.errors import located
 from graphrun.limits import Limits
 
 if TYPE_CHECKING:
-    from graphrun.ir import Program, Value
+    from graphrun.ir import Program
     from graphrun.model import Model
 
 Command = Callable[..., None]
@@ -48,6 +47,7 @@ class Loader:
 
     engine: str | None = None
     threads: int | None = None
+    exact: bool = False
     plugins: tuple[str, ...] = ()
     max_memory: int | None = None
     timeout: float | None = None
@@ -62,7 +62,9 @@ class Loader:
     def load(self, path: str) -> Model:
         from graphrun.model import load
 
-        return load(path, engine=self.engine, threads=self.threads, limits=self.limits)
+        return load(
+            path, engine=self.engine, threads=self.threads, exact=self.exact, limits=self.limits
+        )
 
     def read(self, path: str, *, weights: bool = True) -> Program:
         """The file's contents, whether or not we can run its ops."""
@@ -73,60 +75,12 @@ class Loader:
             return read_program(path, InstalledOps(strict=False), weights=weights)
 
 
-@dataclass(frozen=True)
-class Inputs:
-    """The `[inputs]` of a command."""
-
-    sources: tuple[str, ...] = ()
-    random: bool = False
-    seed: int = 0
-    sizes: tuple[tuple[str, int], ...] = ()
-
-    @property
-    def dims(self) -> Mapping[str, int]:
-        return dict(self.sizes)
-
-    def given(self, model: Model) -> dict[str, Value]:
-        """The inputs that -i names, read and checked."""
-        from graphrun.formats.inputs.sources import read_sources
-        from graphrun.model import loaded
-
-        with model.limits.enforced():
-            return read_sources(self.sources, loaded(model).graph)
-
-    def feeds(self, model: Model, *, generate: bool = False) -> dict[str, Value]:
-        """The inputs for a run. With `generate`, missing ones are made up even without --random."""
-        from graphrun.formats.inputs.random_feeds import random_feeds
-        from graphrun.ir import describe
-        from graphrun.model import loaded
-
-        given = self.given(model)
-        if not (self.random or generate):
-            if self.sizes:
-                raise GraphrunError("--dim sets the size of generated inputs. Add --random.")
-            return given
-        graph = loaded(model).graph
-        with loaded(model).in_use():
-            feeds = random_feeds(graph, given, seed=self.seed, dims=self.dims, trial=model.run)
-        made = [f"{printable(name)} {describe(feeds[name])}" for name in feeds if name not in given]
-        if made:
-            note(f"Generated random inputs (seed {self.seed}): {', '.join(made)}")
-        return feeds
-
-
 def _byte_count(text: str) -> int:
     match = re.fullmatch(r"(\d{1,20}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
     if not match:
         raise click.BadParameter(f"{text!r} is not a size such as 500MB or 8GiB.")
     number, prefix, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
-
-
-def _dimension(text: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(.+?) *= *(\d{1,18})", text.strip())
-    if not match:
-        raise click.BadParameter(f"{text!r} is not a name and a size, such as batch=4.")
-    return match[1], int(match[2])
 
 
 def _load_plugins(_context: click.Context, _option: object, paths: tuple[str, ...]) -> Any:
@@ -137,7 +91,7 @@ def _load_plugins(_context: click.Context, _option: object, paths: tuple[str, ..
     return paths
 
 
-def _gathered(
+def gathered(
     parameter: str, kind: type[Any], *options: Callable[[Command], Command]
 ) -> Callable[[Command], Command]:
     """A decorator that adds `options` to a command, and hands them to it as one dataclass."""
@@ -191,9 +145,9 @@ _LIMITS = (
     ),
 )
 
-limit_options = _gathered("loader", Loader, plugin_option, *_LIMITS)
+limit_options = gathered("loader", Loader, plugin_option, *_LIMITS)
 
-engine_options = _gathered(
+engine_options = gathered(
     "loader",
     Loader,
     click.option(
@@ -202,32 +156,12 @@ engine_options = _gathered(
         help="Default: $GRAPHRUN_ENGINE, or else compiled.",
     ),
     click.option("--threads", **_POSITIVE, help="Default: one for each CPU that may be used."),
+    click.option(
+        "--exact",
+        is_flag=True,
+        help="Round as the standard says after every node, and use no fast method "
+        "that rounds otherwise.",
+    ),
     plugin_option,
     *_LIMITS,
-)
-
-dim_option = click.option(
-    "--dim",
-    "sizes",
-    type=_dimension,
-    metavar="NAME=N",
-    multiple=True,
-    help="The size of a dimension that varies. One with no name is called INPUT:AXIS.",
-)
-
-input_options = _gathered(
-    "inputs",
-    Inputs,
-    click.option(
-        "-i",
-        "--input",
-        "sources",
-        metavar="[NAME=]FILE",
-        multiple=True,
-        help="All inputs, from .npz, .safetensors, .json or a test_data_set folder; or one, from "
-        ".npy, .pb, .json or .csv, or typed as JSON: x=[[1,2],[3,4]].",
-    ),
-    click.option("--random", is_flag=True, help="Generate the inputs that are not given."),
-    click.option("--seed", type=click.IntRange(min=0), metavar="N", default=0, help="Default: 0."),
-    dim_option,
 )

@@ -2,14 +2,8 @@
 
 import click
 
-from graphrun.cli.options import (
-    Inputs,
-    Loader,
-    engine_options,
-    examples,
-    explaining_extra_arguments,
-    input_options,
-)
+from graphrun.cli.inputs import Inputs, input_options
+from graphrun.cli.options import Loader, engine_options, examples, explaining_extra_arguments
 from graphrun.cli.terminal import note
 from graphrun.errors import GraphrunError
 

@@ -7,14 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from graphrun.cli.options import (
-    Inputs,
-    Loader,
-    engine_options,
-    examples,
-    explaining_extra_arguments,
-    input_options,
-)
+from graphrun.cli.inputs import Inputs, input_options
+from graphrun.cli.options import Loader, engine_options, examples, explaining_extra_arguments
 from graphrun.cli.terminal import bold, note, progress_bar, say, say_json
 from graphrun.errors import require
 

@@ -23,7 +23,9 @@ from graphrun.ops.plugins import is_built_in
 from graphrun.passes.simplify import simplified
 
 
-def compiled_engine(graph: Graph, threads: int | None) -> CompiledEngine | Interpreter:
+def compiled_engine(
+    graph: Graph, threads: int | None, exact: bool = False
+) -> CompiledEngine | Interpreter:
     """An engine for a graph whose functions have been inlined."""
     cpu = target_cpu()
     try:
@@ -31,7 +33,7 @@ def compiled_engine(graph: Graph, threads: int | None) -> CompiledEngine | Inter
     except (OSError, RuntimeError) as error:
         _warn_once(str(error))
         return Interpreter(graph)
-    target, lowered = Target(cpu, threads or usable_cpus()), _with_own_ops_lowered(graph)
+    target, lowered = Target(cpu, threads or usable_cpus(), exact), _with_own_ops_lowered(graph)
     as_written = None if lowered is graph else graph
     return CompiledEngine(simplified(lowered, _should_fold), target, as_written)
 

@@ -68,6 +68,7 @@ class Target:
 
     cpu: Cpu
     threads: int
+    exact: bool = False
     uses_workers: bool = False
     prepared: dict[Hashable, Any] = field(default_factory=dict)
     slabs: Slabs = field(default_factory=Slabs)

@@ -23,7 +23,7 @@ def best_side(batch: int, window: Window, weights: Array) -> int | None:
     """The side of a patch's output, or None if the direct way is best."""
     outputs, inputs = weights.shape[:2]
     is_plain = window.kernel == (3, 3) and window.strides == window.dilations == (1, 1)
-    if not is_plain or not weights.buffer.is_weight or min(inputs, outputs) < 16:
+    if target().exact or not is_plain or not weights.buffer.is_weight or min(inputs, outputs) < 16:
         return None
     lanes = target().cpu.lanes
 

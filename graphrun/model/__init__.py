@@ -39,18 +39,20 @@ def load(
     *,
     engine: str | None = None,
     threads: int | None = None,
+    exact: bool = False,
     limits: Limits | None = None,
 ) -> Model:
     """Load a model from a path, bytes, a ModelProto, or a JSON graph as a dict.
 
     `engine` is "compiled" or "numpy"; the variable GRAPHRUN_ENGINE changes the default.
-    `threads` is by default the number of CPUs that this process may use.
+    `threads` is by default the number of CPUs that this process may use. With `exact`, the compiled
+    engine rounds as the standard says after every node.
     """
     origin = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
     limits = limits or Limits()
     with located(origin), limits.enforced():
         program = read_program(source, InstalledOps())
-    return Model(program, engine=engine, threads=threads, limits=limits, origin=origin)
+    return Model(program, engine=engine, threads=threads, exact=exact, limits=limits, origin=origin)
 
 
 class Model:
@@ -62,13 +64,14 @@ class Model:
         *,
         engine: str | None = None,
         threads: int | None = None,
+        exact: bool = False,
         limits: Limits | None = None,
         origin: str = "",
     ) -> None:
         self.engine = engine or os.environ.get("GRAPHRUN_ENGINE") or ENGINES[0]
         require(self.engine in ENGINES, f"the engine {self.engine!r} is not {listing(ENGINES)}.")
         require(threads is None or threads > 0, f"threads must be at least 1, not {threads}.")
-        self.threads = threads
+        self.threads, self.exact = threads, exact
         self._loaded = Loaded(program, origin, limits or Limits())
         self._graph = self._loaded.graph
         self._engines: dict[tuple[tuple[str, ...], frozenset[str]], _Engine] = {}
@@ -155,10 +158,10 @@ class Model:
 
     def __getstate__(self) -> tuple[PackedProgram, dict[str, Any]]:
         """The weights go along, wherever they lie. Engines are made anew."""
-        settings = {"engine": self.engine, "threads": self.threads, "limits": self.limits}
+        settings = {"engine": self.engine, "threads": self.threads, "exact": self.exact}
         with self._loaded.in_use():
             packed = PackedProgram.of(self._loaded.program)
-        return packed, {**settings, "origin": self._loaded.origin}
+        return packed, {**settings, "limits": self.limits, "origin": self._loaded.origin}
 
     def __setstate__(self, state: tuple[PackedProgram, dict[str, Any]]) -> None:
         packed, settings = state
@@ -182,7 +185,7 @@ class Model:
             return Interpreter(graph)
         from graphrun.compiler import compiled_engine  # Loads LLVM.
 
-        return compiled_engine(graph, self.threads)
+        return compiled_engine(graph, self.threads, self.exact)
 
 
 def as_model(model: Model | Source) -> Model:

@@ -1,0 +1,93 @@
+"""The options that say where a run's inputs come from."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import click
+
+from graphrun.cli.options import gathered
+from graphrun.cli.terminal import note
+from graphrun.errors import GraphrunError, printable
+
+if TYPE_CHECKING:
+    from graphrun.ir import Value
+    from graphrun.model import Model
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The `[inputs]` of a command."""
+
+    sources: tuple[str, ...] = ()
+    random: bool = False
+    seed: int = 0
+    sizes: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def dims(self) -> Mapping[str, int]:
+        return dict(self.sizes)
+
+    def given(self, model: Model) -> dict[str, Value]:
+        """The inputs that -i names, read and checked."""
+        from graphrun.formats.inputs.sources import read_sources
+        from graphrun.model import loaded
+
+        with model.limits.enforced():
+            return read_sources(self.sources, loaded(model).graph)
+
+    def feeds(self, model: Model, *, generate: bool = False) -> dict[str, Value]:
+        """The inputs for a run. With `generate`, missing ones are made up even without --random."""
+        from graphrun.formats.inputs.random_feeds import random_feeds
+        from graphrun.ir import describe
+        from graphrun.model import loaded
+
+        given = self.given(model)
+        if not (self.random or generate):
+            if self.sizes:
+                raise GraphrunError("--dim sets the size of generated inputs. Add --random.")
+            return given
+        graph = loaded(model).graph
+        with loaded(model).in_use():
+            feeds = random_feeds(graph, given, seed=self.seed, dims=self.dims, trial=model.run)
+        made = [f"{printable(name)} {describe(feeds[name])}" for name in feeds if name not in given]
+        if made:
+            note(f"Generated random inputs (seed {self.seed}): {', '.join(made)}")
+        return feeds
+
+
+def _dimension(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(.+?) *= *(\d{1,18})", text.strip())
+    if not match:
+        raise click.BadParameter(f"{text!r} is not a name and a size, such as batch=4.")
+    return match[1], int(match[2])
+
+
+dim_option = click.option(
+    "--dim",
+    "sizes",
+    type=_dimension,
+    metavar="NAME=N",
+    multiple=True,
+    help="The size of a dimension that varies. One with no name is called INPUT:AXIS.",
+)
+
+input_options = gathered(
+    "inputs",
+    Inputs,
+    click.option(
+        "-i",
+        "--input",
+        "sources",
+        metavar="[NAME=]FILE",
+        multiple=True,
+        help="All inputs, from .npz, .safetensors, .json or a test_data_set folder; or one, from "
+        ".npy, .pb, .json or .csv, or typed as JSON: x=[[1,2],[3,4]].",
+    ),
+    click.option("--random", is_flag=True, help="Generate the inputs that are not given."),
+    click.option("--seed", type=click.IntRange(min=0), metavar="N", default=0, help="Default: 0."),
+    dim_option,
+)
