@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,8 @@ from graphrun.errors import located
 from graphrun.limits import Limits
 
 if TYPE_CHECKING:
-    from graphrun.ir import Program
+    from graphrun.importers.request import Request
+    from graphrun.ir import Dim, Program
     from graphrun.model import Model
 
 Command = Callable[..., None]
@@ -45,6 +46,9 @@ def explaining_extra_arguments(advice: str) -> type[click.Command]:
 class Loader:
     """Loads models as the command line asks."""
 
+    shapes: tuple[tuple[str, tuple[Dim, ...]], ...] = ()
+    outputs: tuple[str, ...] = ()
+    weights_file: str | None = None
     engine: str | None = None
     threads: int | None = None
     exact: bool = False
@@ -59,20 +63,49 @@ class Loader:
         chosen = {field.name: getattr(self, field.name) for field in fields(Limits)}
         return Limits(**{name: value for name, value in chosen.items() if value is not None})
 
-    def load(self, path: str) -> Model:
-        from graphrun.model import load
+    def load(self, path: str, sources: Sequence[str] | None = None) -> Model:
+        """`sources` are those of -i. They give their shapes to a format that stores none."""
+        from graphrun.model import load_requested
 
-        return load(
-            path, engine=self.engine, threads=self.threads, exact=self.exact, limits=self.limits
-        )
+        settings = {"engine": self.engine, "threads": self.threads, "exact": self.exact}
+        return load_requested(path, self._request(sources), self.limits, **settings)
 
     def read(self, path: str, *, weights: bool = True) -> Program:
         """The file's contents, whether or not we can run its ops."""
-        from graphrun.formats import read_program
+        from graphrun.importers import read_model
         from graphrun.ops.plugins import InstalledOps
 
         with located(path), self.limits.enforced():
-            return read_program(path, InstalledOps(strict=False), weights=weights)
+            return read_model(path, self._request(), InstalledOps(strict=False), weights=weights)
+
+    def _request(self, sources: Sequence[str] | None = None) -> Request:
+        from graphrun.formats.inputs.sources import read_sources
+        from graphrun.importers.request import Request
+
+        sample = None if sources is None else functools.partial(read_sources, sources)
+        return Request.of(dict(self.shapes), self.outputs or None, self.weights_file, sample)
+
+
+def _named_shape(text: str) -> tuple[str, tuple[Dim, ...]]:
+    """NAME=1,3,224,224, also with brackets, spaces or an x between numbers, as shapes are shown."""
+    name, _, listed = text.rpartition("=")
+    listed = listed.strip().strip("[]()").rstrip(", ")
+    is_product = re.fullmatch(r"\d+(x\d+)+", listed)
+    words = [word.strip(" '\"") for word in listed.split("x" if is_product else ",") if listed]
+    if not name.strip() or not all(re.fullmatch(r"\d{1,18}|-1|\?|[^\W\d]\w*", w) for w in words):
+        raise click.BadParameter(
+            f"{text!r} is not a name and sizes, such as image=batch,3,224,224."
+        )
+    free = ("-1", "?", "None")
+    return name.strip(), tuple(int(w) if w.isdecimal() else None if w in free else w for w in words)
+
+
+def _each_input_once(_context: click.Context, _option: object, shapes: Any) -> Any:
+    names = [name for name, _ in shapes]
+    for name in names:
+        if names.count(name) > 1:
+            raise click.BadParameter(f"{name!r} is given twice. Leave one out.")
+    return shapes
 
 
 def _byte_count(text: str) -> int:
@@ -120,6 +153,32 @@ plugin_option = click.option(
     callback=_load_plugins,
     help="Run this Python file first, for the ops that it adds.",
 )
+# Above `limit_options` or `engine_options`, it fills the loader's `outputs`.
+output_option = click.option(
+    "--output",
+    "outputs",
+    metavar="NAME",
+    multiple=True,
+    help="Take this value, from anywhere in the graph, in place of the outputs.",
+)
+_READING = (
+    click.option(
+        "--shape",
+        "shapes",
+        type=_named_shape,
+        metavar="NAME=SIZES",
+        multiple=True,
+        callback=_each_input_once,
+        help="Declare or fix an input's shape, such as image=1,3,224,224. "
+        "A name in place of a number leaves that size free.",
+    ),
+    click.option(
+        "--weights",
+        "weights_file",
+        metavar="FILE",
+        help="The weights of a BigDL model that keeps them apart. Default: the .bin beside it.",
+    ),
+)
 _LIMITS = (
     click.option(
         "--max-memory",
@@ -145,11 +204,12 @@ _LIMITS = (
     ),
 )
 
-limit_options = gathered("loader", Loader, plugin_option, *_LIMITS)
+limit_options = gathered("loader", Loader, *_READING, plugin_option, *_LIMITS)
 
 engine_options = gathered(
     "loader",
     Loader,
+    *_READING,
     click.option(
         "--engine",
         type=click.Choice(["compiled", "numpy"], case_sensitive=False),

@@ -26,9 +26,9 @@ def read_program(source: Source, ops: OpLookup | None = None, *, weights: bool =
     """
     try:
         if isinstance(source, str | os.PathLike):
-            return _read_data(file_data(Path(source)), Path(source), ops, weights)
+            return read_data(file_data(Path(source)), Path(source), ops, weights)
         if isinstance(source, bytes | bytearray | memoryview):
-            return _read_data(memoryview(bytes(source)), None, ops, weights)
+            return read_data(memoryview(bytes(source)), None, ops, weights)
         if isinstance(source, ModelProto):
             return from_proto(source, weights=weights)
         if isinstance(source, dict):
@@ -45,7 +45,8 @@ def read_program(source: Source, ops: OpLookup | None = None, *, weights: bool =
     )
 
 
-def _read_data(data: memoryview, path: Path | None, ops: OpLookup | None, weights: bool) -> Program:
+def read_data(data: memoryview, path: Path | None, ops: OpLookup | None, weights: bool) -> Program:
+    """As `read_program`, from the contents of a file."""
     if data[:1] != _BINARY_START:
         from graphrun.formats.text_models import read_text
 

@@ -11,11 +11,13 @@ import numpy as np
 import onnx
 
 from graphrun.errors import GraphrunError, listing, located, require
-from graphrun.formats import Source, model_suffix, read_program, write_program
+from graphrun.formats import Source, model_suffix, write_program
 from graphrun.formats.inputs.feeds import checked_feeds
+from graphrun.importers import read_model
+from graphrun.importers.request import Request
 from graphrun.interpreter import Interpreter, Timing
 from graphrun.interpreter.stepping import Stepper
-from graphrun.ir import Graph, Program, Type, Value
+from graphrun.ir import Dim, Graph, Program, Type, Value
 from graphrun.ir.pickling import PackedProgram
 from graphrun.limits import Limits, hold
 from graphrun.model.contents import Loaded
@@ -37,6 +39,9 @@ class _Engine(Protocol):
 def load(
     source: Source,
     *,
+    shapes: Mapping[str, Sequence[Dim]] | None = None,
+    outputs: Sequence[str] | None = None,
+    weights: str | os.PathLike[str] | None = None,
     engine: str | None = None,
     threads: int | None = None,
     exact: bool = False,
@@ -44,15 +49,27 @@ def load(
 ) -> Model:
     """Load a model from a path, bytes, a ModelProto, or a JSON graph as a dict.
 
+    The content tells the format; see docs/formats.md. `shapes` declares or fixes the shapes of
+    inputs, where a name leaves a size free. `outputs` become the model's outputs, and what they do
+    not need is dropped. `weights` is the separate weights file of a BigDL model.
+
     `engine` is "compiled" or "numpy"; the variable GRAPHRUN_ENGINE changes the default.
     `threads` is by default the number of CPUs that this process may use. With `exact`, the compiled
     engine rounds as the standard says after every node.
     """
+    request = Request.of(shapes, outputs, weights)
+    return load_requested(source, request, limits, engine=engine, threads=threads, exact=exact)
+
+
+def load_requested(
+    source: Source, request: Request, limits: Limits | None = None, **settings: Any
+) -> Model:
+    """`load` for the rest of graphrun, whose request may hold a sample of the inputs."""
     origin = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
     limits = limits or Limits()
     with located(origin), limits.enforced():
-        program = read_program(source, InstalledOps())
-    return Model(program, engine=engine, threads=threads, exact=exact, limits=limits, origin=origin)
+        program = read_model(source, request, InstalledOps())
+    return Model(program, limits=limits, origin=origin, **settings)
 
 
 class Model:
@@ -188,8 +205,11 @@ class Model:
         return compiled_engine(graph, self.threads, self.exact)
 
 
-def as_model(model: Model | Source) -> Model:
-    return model if isinstance(model, Model) else load(model)
+def as_model(model: Model | Source, inputs: Mapping[str, Any] | None = None) -> Model:
+    """`inputs` give their shapes to a format that stores none."""
+    if isinstance(model, Model):
+        return model
+    return load_requested(model, Request(sample=lambda _: inputs or {}))
 
 
 def loaded(model: Model) -> Loaded:

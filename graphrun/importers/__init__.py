@@ -1,0 +1,78 @@
+"""The way in for every model: tell its format by content, and read it as the caller asks.
+
+Each importer is a subpackage with two functions, `recognizes(file)` and `read(file, request)`. Its
+`__init__` imports the rest only in `read`, so that asking costs nothing.
+"""
+
+import os
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from graphrun.errors import GraphrunError, cause_of, require
+from graphrun.formats import Source, read_data, read_program
+from graphrun.formats.json.lookup import OpLookup
+from graphrun.formats.storage.files import file_data
+from graphrun.importers.request import ModelFile, Request
+from graphrun.ir import Program
+
+# Those with the surest signs come first.
+FORMATS = {
+    "tflite": "TFLite",
+    "bigdl": "BigDL",
+    "tensorflow": "TensorFlow",
+    "samediff": "SameDiff",
+}
+
+
+def read_model(
+    source: Source, request: Request, ops: OpLookup | None = None, *, weights: bool = True
+) -> Program:
+    """A model in any format. `ops` and `weights` are as for `formats.read_program`."""
+    file = _opened(source)
+    package = file and format_of(file)
+    require(
+        request.weights is None or package == "bigdl",
+        "only a BigDL model has its weights in a file that must be named. Leave out --weights.",
+    )
+    if file and package:
+        return _imported(package, file, request)
+    if file and not file.is_folder:
+        return request.applied(read_data(file.data, file.path, ops, weights))
+    return request.applied(read_program(source, ops, weights=weights))
+
+
+def format_of(file: ModelFile) -> str | None:
+    """The importer for `file`, or None if it is left to ONNX and the JSON graph."""
+    if _is_plain_onnx(file.data):
+        return None
+    packages = (name for name in FORMATS if find_spec(f"{__name__}.{name}"))
+    return next((n for n in packages if import_module(f"{__name__}.{n}").recognizes(file)), None)
+
+
+def _is_plain_onnx(data: memoryview) -> bool:
+    """It starts with an `ir_version` from 3 on. A SavedModel has 1 there, and a FlatBuffer a 0."""
+    return len(data) > 2 and data[0] == 8 and data[1] >= 3 and data[2] != 0
+
+
+def _opened(source: Source) -> ModelFile | None:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return ModelFile(memoryview(bytes(source)))
+    if not isinstance(source, str | os.PathLike):
+        return None
+    path = Path(source)
+    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises for some bad names.
+        return ModelFile(memoryview(b""), path, is_folder=True)
+    return ModelFile(file_data(path), path)
+
+
+def _imported(package: str, file: ModelFile, request: Request) -> Program:
+    try:
+        return import_module(f"{__name__}.{package}").read(file, request)
+    except (GraphrunError, MemoryError, RecursionError, ImportError):
+        raise
+    except Exception as error:  # A FlatBuffer is not checked until a field is read.
+        raise GraphrunError(
+            f"it is a {FORMATS[package]} model that is cut short or damaged "
+            f"({cause_of(error)[:200]!r}). Save or download it again."
+        ) from error

@@ -1,0 +1,186 @@
+"""Turn a source's nodes into a clean program that keeps the source's names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from graphrun.errors import GraphrunError, LimitError, cause_of, require
+from graphrun.formats.onnx.reader import check_depth
+from graphrun.importers.folding import FoldingScope
+from graphrun.importers.request import Request
+from graphrun.importers.source import SourceGraph, SourceNode
+from graphrun.importers.table import OpTable
+from graphrun.ir import Graph, Node, Program, Tensor, Type, pruned
+from graphrun.ir.builder import OPSET, Builder, Var
+from graphrun.ir.names import Names
+from graphrun.limits import check_deadline, current_limits
+from graphrun.passes.infer import Scope, inferred
+from graphrun.passes.simplify import simplified
+
+
+def converted(graph: SourceGraph, table: OpTable, request: Request) -> Program:
+    """The part of `graph` that the request's outputs need, or else its own."""
+    outputs = request.outputs or tuple(dict.fromkeys(graph.outputs))
+    require(outputs, "it has no outputs. Name a value with --output.")
+    nodes = graph.needed(outputs)
+    table.check(nodes)
+    types = request.input_types(graph.inputs)
+    if request.outputs and not request.keeps_inputs:
+        read = {*outputs, *(name for node in nodes for name in node.inputs)}
+        types = {name: kind for name, kind in types.items() if name in read}
+    b = Converter(table, types)
+    results = b.inline(replace(graph, inputs=types, outputs=outputs), *map(b.var, types))
+    defaults = {name: graph.constants[name] for name in types if name in graph.constants}
+    return b.program(dict(zip(outputs, results, strict=True)), defaults)
+
+
+class Converter(Builder):
+    """The builder that an op's function gets. A Var's `constant` is known whatever its size."""
+
+    def __init__(self, table: OpTable, inputs: Mapping[str, Type | None]) -> None:
+        self._folder = FoldingScope(Scope().nested(inputs), {})
+        super().__init__(self._folder, Names(inputs))
+        self._table, self._inputs = table, inputs
+        self._depth = self._applied = 0
+        # By the name that the builder gave a value: the source's name for it, and for its node.
+        self._value_names: dict[str, str] = {}
+        self._node_names: dict[str, str] = {}
+
+    def inline(self, graph: SourceGraph, *arguments: Any) -> list[Any]:
+        """Convert `graph` here, with `arguments` as its inputs, and give its outputs.
+
+        For a branch or a loop's body, call it inside `subgraph`.
+        """
+        count = len(graph.inputs)
+        require(len(arguments) == count, f"its body takes {count} values, not {len(arguments)}.")
+        values: dict[str, Any] = {"": None, **dict(zip(graph.inputs, arguments, strict=True))}
+
+        def value(name: str) -> Any:
+            if name not in values:
+                values[name] = self.named(self.Constant(value=graph.constants[name]), name)
+            return values[name]
+
+        for node in graph.needed(graph.outputs):
+            result = self.apply(node, *map(value, node.inputs))
+            results = result if isinstance(result, tuple) else (result,)
+            for name, x in zip(node.outputs, results, strict=False):
+                values[name] = self.named(x, name) if name else None
+            missing = [name for name in node.outputs[len(results) :] if name]
+            require(not missing, f"{node} has {len(node.outputs)} outputs, not {len(results)}.")
+        return [value(name) for name in graph.outputs]
+
+    def apply(self, node: SourceNode, *inputs: Any) -> Any:
+        """Convert one node, such as a container's child, and give what its function returns."""
+        check_deadline()
+        check_depth(self._depth)
+        self._applied += 1
+        if self._applied > (most := current_limits().max_nodes):
+            raise LimitError(f"it has over {most:,} nodes. If that is intended, raise --max-nodes.")
+        outer, start = self.prefix, len(self.nodes)
+        self.prefix, self._depth = f"{node.name}/", self._depth + 1
+        try:
+            result = self._table.call(self, node, inputs)
+        except (LimitError, MemoryError, RecursionError, _NodeError):
+            raise
+        except Exception as error:
+            kinds = ", ".join(str(x.type or "?") for x in inputs[:12] if isinstance(x, Var))
+            given = f" Its inputs: {kinds}." if kinds else ""
+            cause = cause_of(error).rstrip(".")
+            raise _NodeError(f"{node} cannot be imported: {cause}.{given}") from error
+        finally:
+            self.prefix, self._depth = outer, self._depth - 1
+        self._name_node(self.nodes[start:], node.name)
+        return result
+
+    def named(self, value: Any, name: str) -> Any:
+        """Give `value` the source's `name` in the program, unless it already has one."""
+        if isinstance(value, Var) and value.name not in self._inputs:
+            self._value_names.setdefault(value.name, name)
+        return value
+
+    def program(
+        self, outputs: Mapping[str, Any], defaults: Mapping[str, Tensor] | None = None
+    ) -> Program:
+        """All that was built, cleaned up. An input that has a default may be left out."""
+        for name, value in outputs.items():
+            require(isinstance(value, Var), f"{name!r} is not a tensor, so it cannot be an output.")
+        graph = self._with_source_names(outputs)
+        graph = simplified(replace(graph, constants=defaults or {}))
+        found = inferred(graph).types
+        edges = {name: found[name] for name in (*graph.inputs, *graph.outputs) if name in found}
+        graph = _finished(replace(graph, types=edges))
+        opsets = {node.domain: node.opset for node in graph.all_nodes()} | {"": OPSET}
+        return Program(graph, opsets, producer_name=self._table.system)
+
+    def _name_node(self, nodes: Iterable[Node], name: str) -> None:
+        """A layer that became one node names it. Several nodes are each `name/Op`."""
+        made = [node.outputs[0] for node in nodes if node.op != "Transpose"]
+        made = [output for output in made if self._folder.constant(output) is None]
+        if len(made) == 1:
+            self._node_names.setdefault(made[0], name)
+
+    def _with_source_names(self, outputs: Mapping[str, Var]) -> Graph:
+        renames = {name: name for name in self._inputs}
+        for name, value in outputs.items():
+            if name not in self._inputs:
+                renames[(self.Identity(value) if value.name in renames else value).name] = name
+        types = {name: kind for name, kind in self._inputs.items() if kind}
+        graph = Graph(tuple(self.nodes), tuple(self._inputs), (), types=types)
+        graph = _labelled(self._folder.folded(graph), self._node_names, Names())
+        names = Names(renames.values())
+        # The source's names go first, so that one of the builder's never displaces them.
+        for old in (*self._value_names, *sorted(graph.all_names())):
+            if old not in renames:
+                renames[old] = names.fresh(self._value_names.get(old, old))
+        return pruned(graph.renamed(renames), tuple(outputs))
+
+
+class _NodeError(GraphrunError):
+    """Its message already names the innermost node."""
+
+
+def _labelled(graph: Graph, wanted: Mapping[str, str], names: Names) -> Graph:
+    nodes = (
+        replace(
+            node.map_subgraphs(lambda body: _labelled(body, wanted, names)),
+            name=names.fresh(wanted.get(node.outputs[0], node.outputs[0])),
+        )
+        for node in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _finished(graph: Graph) -> Graph:
+    """With each weight laid out as its shape says, and read-only."""
+    constants = dict(graph.constants)
+    for name, value in constants.items():
+        if isinstance(value, np.ndarray):
+            constants[name] = ready = np.require(value, requirements=["C", "A"]).view()
+            ready.flags.writeable = False
+    nodes = tuple(node.map_subgraphs(_finished) for node in graph.nodes)
+    return replace(graph, nodes=nodes, constants=constants)
+
+
+def fixed(value: Var, what: str) -> Tensor:
+    """An operand that ONNX takes as an attribute, and that must therefore be a constant."""
+    if value.constant is None:
+        raise GraphrunError(f"its {what} must be constant, but is computed at run time.")
+    return value.constant
+
+
+def rank_of(value: Var) -> int:
+    if value.rank is None:
+        raise GraphrunError("the rank of its input is unknown. Give the inputs' with --shape.")
+    return value.rank
+
+
+def sizes(b: Builder, x: Var, axes: Sequence[int] | None = None) -> list[Any]:
+    """Sizes of `x`: an int where it is fixed, and else an int64 Var of one element."""
+    rank = rank_of(x)
+    dims = x.shape or ()
+    chosen = range(rank) if axes is None else [axis % rank for axis in axes]
+    return [dims[a] if isinstance(dims[a], int) else b.Shape(x, start=a, end=a + 1) for a in chosen]

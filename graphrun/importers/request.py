@@ -1,0 +1,171 @@
+"""What is to be loaded: the file, and the shapes and outputs that the caller asks for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphrun.errors import GraphrunError, listing, require, suggestion
+from graphrun.ir import Dim, Graph, Program, TensorType, Type, Value, pruned
+from graphrun.ir.types import MAX_RANK
+from graphrun.passes.inline import inlined
+from graphrun.passes.interface import check_names
+
+# Gives the user's inputs. It is handed a graph with no nodes, for the inputs' names and dtypes.
+Sample = Callable[[Graph], Mapping[str, Value]]
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """`path` is None for a model given as bytes, and `data` is empty for a folder."""
+
+    data: memoryview
+    path: Path | None = None
+    is_folder: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    """`load`'s keywords. A caller that has inputs at hand also gives a `sample`."""
+
+    shapes: Mapping[str, Sequence[Dim]] = field(default_factory=dict)
+    outputs: tuple[str, ...] | None = None
+    weights: Path | None = None
+    sample: Sample | None = None
+
+    @classmethod
+    def of(cls, shapes: Any, outputs: Any, weights: Any, sample: Sample | None = None) -> "Request":
+        """From the keywords as a user gave them."""
+        require(
+            shapes is None or isinstance(shapes, Mapping),
+            "shapes must be a dict by input name, such as {'image': (1, 3, 224, 224)}.",
+        )
+        if outputs is not None:
+            outputs = (outputs,) if isinstance(outputs, str) else tuple(dict.fromkeys(outputs))
+            require(outputs, "outputs is empty. Name a value, or leave it out.")
+        checked = {name: _checked_shape(name, shape) for name, shape in (shapes or {}).items()}
+        return cls(checked, outputs, None if weights is None else Path(weights), sample)
+
+    @property
+    def keeps_inputs(self) -> bool:
+        """Whether inputs that the outputs do not need stay, since the user may be giving them."""
+        return self.sample is not None
+
+    def input_types(self, declared: Mapping[str, Type | None]) -> dict[str, Type | None]:
+        """`declared` with the shapes asked for. One that has no rank takes the sample's shape."""
+        types = self._with_shapes(declared)
+        unranked = {n: t for n, t in types.items() if isinstance(t, TensorType) and t.shape is None}
+        if unranked and self.sample:
+            known = {name: kind for name, kind in types.items() if kind}
+            for name, value in self.sample(Graph((), tuple(types), (), types=known)).items():
+                if name in unranked:
+                    types[name] = replace(unranked[name], shape=np.shape(value))
+        return types
+
+    def applied(self, program: Program) -> Program:
+        """A program that was read as it is, from ONNX or JSON, with the shapes and outputs."""
+        if not self.shapes and self.outputs is None:
+            return program
+        graph = program.graph
+        if self.shapes:
+            graph = _reshaped(graph, self._with_shapes(graph.input_types))
+        if self.outputs is not None:
+            check_names(graph, self.outputs)
+            graph = pruned(graph, self.outputs)
+            if not self.keeps_inputs:
+                needed = {*graph.consumers, *graph.outputs}
+                graph = pruned(replace(graph, inputs=tuple(n for n in graph.inputs if n in needed)))
+            graph = replace(
+                graph, types={n: t for n, t in graph.types.items() if n in graph.defined}
+            )
+        program = replace(program, graph=graph)
+        return _with_output_shapes(program) if self.shapes else program
+
+    def _with_shapes(self, declared: Mapping[str, Type | None]) -> dict[str, Type | None]:
+        types = dict(declared)
+        for name, shape in self.shapes.items():
+            if name not in types:
+                raise GraphrunError(
+                    f"a shape is given for {name!r}, but the inputs are {listing(types)}."
+                    + suggestion(str(name), types)
+                )
+            kind = types[name] or TensorType(None)
+            if not isinstance(kind, TensorType):
+                raise GraphrunError(f"the input {name!r} is a {kind}, which has no shape.")
+            require(
+                kind.shape is None or len(kind.shape) == len(shape),
+                f"the input {name!r} is {kind}, so its shape cannot be {list(shape)}. "
+                "Give one size for each axis.",
+            )
+            types[name] = replace(kind, shape=tuple(shape))
+        return types
+
+
+def require_shapes(types: Mapping[str, Type | None], reason: str) -> None:
+    """For a format that cannot be read without its inputs' ranks. `reason` says why."""
+    missing = [name for name, kind in types.items() if getattr(kind, "shape", ()) is None]
+    if missing:
+        raise GraphrunError(
+            f"{reason}. Give the shape of {listing(missing)}, with --shape NAME=batch,3,224,224 "
+            "or, in Python, shapes={NAME: ('batch', 3, 224, 224)}."
+        )
+
+
+def _checked_shape(name: str, shape: Any) -> tuple[Dim, ...]:
+    def is_size(dim: Any) -> bool:
+        if isinstance(dim, Integral):
+            return 0 <= int(dim) < 1 << 63
+        return dim is None or (isinstance(dim, str) and dim != "")
+
+    is_list = isinstance(shape, list | tuple | np.ndarray) and len(shape) <= MAX_RANK
+    require(
+        is_list and all(map(is_size, shape)),
+        f"the shape of {name!r} cannot be {shape!r}. "
+        "List its sizes, with a name for one that is free: ('batch', 3, 224, 224).",
+    )
+    return tuple(int(dim) if isinstance(dim, Integral) else dim for dim in shape)
+
+
+def _reshaped(graph: Graph, inputs: Mapping[str, Type | None]) -> Graph:
+    """If a size that was fixed changes, the sizes that the file declares no longer hold."""
+    changes = (
+        isinstance(old, int) and old != new
+        for name, kind in graph.input_types.items()
+        for old, new in zip(_dims(kind), _dims(inputs[name]), strict=False)
+    )
+    if any(changes):
+        graph = _without_sizes(graph)
+    return replace(graph, types={**graph.types, **{n: t for n, t in inputs.items() if t}})
+
+
+def _without_sizes(graph: Graph) -> Graph:
+    types = {
+        name: replace(kind, shape=(None,) * len(kind.shape))
+        if isinstance(kind, TensorType) and kind.shape
+        else kind
+        for name, kind in graph.types.items()
+        if name in graph.inputs or name in graph.outputs
+    }
+    nodes = tuple(node.map_subgraphs(_without_sizes) for node in graph.nodes)
+    return replace(graph, nodes=nodes, types=types)
+
+
+def _with_output_shapes(program: Program) -> Program:
+    """The outputs take the sizes that follow from the inputs' new shapes."""
+    from graphrun.passes.infer import inferred
+
+    found, types = inferred(inlined(program)).types, dict(program.graph.types)
+    for name in program.graph.outputs:
+        kind, dims = types.get(name), _dims(found.get(name))
+        if isinstance(kind, TensorType) and kind.shape and len(kind.shape) == len(dims):
+            pairs = zip(kind.shape, dims, strict=True)
+            shape = tuple(new if isinstance(new, int) or old is None else old for old, new in pairs)
+            types[name] = replace(kind, shape=shape)
+    return replace(program, graph=replace(program.graph, types=types))
+
+
+def _dims(kind: Type | None) -> tuple[Dim, ...]:
+    return kind.shape or () if isinstance(kind, TensorType) else ()
