@@ -36,17 +36,23 @@ def test_values_are_freed_after_their_last_use():
 def test_a_value_changed_between_steps_is_what_later_nodes_read():
     interpreter = Interpreter(CHAIN)
     values = interpreter.initial_values(X)
-    for step in interpreter.steps(values):
-        if step.node.op == "Sqrt":
+    for node in interpreter.steps(values):
+        if node.op == "Sqrt":
             values["a"] = np.array([3.0])
     assert values["y"].tolist() == [7]
 
 
-def test_an_observer_sees_inside_subgraphs():
-    steps = []
-    Interpreter(BRANCHING).run(X, steps.append)
-    assert [(step.node.op, step.within) for step in steps] == [("Neg", (IF,)), ("If", ())]
-    assert steps[0].outputs[0].tolist() == [-1, -4]
+def test_a_visitor_replaces_results_inside_subgraphs():
+    def doubled(visit):
+        return [2 * y for y in visit.outputs()] if visit.node.op == "Neg" else visit.outputs()
+
+    assert Interpreter(BRANCHING).run(X, doubled)[0].tolist() == [-2, -8]
+
+
+def test_a_weight_that_is_not_held_lives_only_while_it_is_needed():
+    interpreter = Interpreter(CHAIN, hold_weights=False)
+    values = interpreter.initial_values(X)
+    assert ["w" in values for _ in interpreter.steps(values)] == [False, False, True]
 
 
 def test_a_profile_counts_the_time_in_a_subgraph_once():

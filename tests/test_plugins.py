@@ -76,7 +76,7 @@ def test_a_broken_plugin_gives_its_line(plugin):
         (None, "has no lowering"),
         (lambda b, x, by: b.Sine(x), r"'Sin'\? Its inputs"),
         (lambda b, x, by: np.sin(x), r"write b.Sin\(x\)"),
-        (lambda b, x: x, "does not take the attribute 'by'"),
+        (lambda b, x: x, "does not support its attribute 'by'"),
         (lambda b, x, *, by: 3, "returns int"),
         (lambda b, x, *, by: b.emit("mylab.Scaled", x), "built from itself"),
     ],

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from graphrun.gradients.transform import Derivative, differentiated
-from graphrun.interpreter.visiting import Replay, Visit
+from graphrun.interpreter import Interpreter, Visit
 from graphrun.ir import Graph, Node, Tensor, Value, pruned
 from graphrun.ir.dtypes import FLOATS, code_of_dtype
 from graphrun.ops import BoundOp
@@ -124,7 +124,8 @@ def _evaluated(
         replaced = moved if node in own_nodes else {}
         return [replaced.get(n, _widened(x)) for n, x in zip(node.outputs, outputs, strict=True)]
 
-    return list(map(_widened, Replay(graph).run({**feeds, **moved}, visitor)))
+    interpreter = Interpreter(graph, hold_weights=False)
+    return list(map(_widened, interpreter.run({**feeds, **moved}, visitor)))
 
 
 def _widened(value: Value) -> Value:

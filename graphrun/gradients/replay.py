@@ -6,7 +6,7 @@ from graphrun.errors import require
 from graphrun.interpreter import loaded_constant
 from graphrun.ir import Graph, Node
 from graphrun.ir.builder import Builder, Var
-from graphrun.ops import find_op
+from graphrun.ops import Trait, has_trait
 
 
 def replayed(b: Builder, graph: Graph, given: Mapping[str, Var]) -> list[Var]:
@@ -34,8 +34,7 @@ def replayed(b: Builder, graph: Graph, given: Mapping[str, Var]) -> list[Var]:
 
 
 def _draws_anew(node: Node) -> bool:
-    definition = find_op(node)
-    if definition is None or not definition.random or "seed" in node.attributes:
+    if not has_trait(node, Trait.RANDOM) or "seed" in node.attributes:
         return False
     return node.op != "Dropout" or may_train(node)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,15 +16,25 @@ from graphrun.limits import check_deadline
 from graphrun.ops import Body, BoundOp
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
-    """A node that has just run. `within` holds the control-flow nodes around it."""
+@dataclass(slots=True)
+class Visit:
+    """A node that is about to run.
 
-    node: Node
+    `scope` holds the live values of its graph, and `finished` those that die once it has run.
+    """
+
+    op: BoundOp
     inputs: list[Value]
-    outputs: tuple[Value, ...]
-    within: tuple[Node, ...]
-    seconds: float
+    bodies: Mapping[str, Body]
+    scope: Mapping[str, Value]
+    finished: tuple[str, ...]
+
+    @property
+    def node(self) -> Node:
+        return self.op.node
+
+    def outputs(self) -> Sequence[Value]:
+        return self.op(self.inputs, self.bodies)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +47,8 @@ class Timing:
     seconds: float
 
 
-Observer = Callable[[Step], None]
+# Gives the outputs of each node, so it may time, inspect or replace them.
+Visitor = Callable[[Visit], Sequence[Value]]
 
 
 def loaded_constant(constant: Tensor | SparseTensor) -> Tensor:
@@ -49,59 +60,69 @@ def loaded_constant(constant: Tensor | SparseTensor) -> Tensor:
 
 
 class Interpreter:
-    """Runs a graph whose functions have been inlined."""
+    """Runs a graph whose functions have been inlined.
 
-    def __init__(self, graph: Graph, within: tuple[Node, ...] = ()) -> None:
+    Without `hold_weights`, a weight is in memory only while nodes need it, which leaves room for
+    another copy of the model, such as onnxruntime's.
+    """
+
+    def __init__(self, graph: Graph, *, hold_weights: bool = True) -> None:
         self.graph = graph
-        self._within = within
         self._ops = [BoundOp(node) for node in graph.nodes]
+        nested = partial(Interpreter, hold_weights=hold_weights)
         self._bodies = [
-            {key: Interpreter(pruned(g), (*within, node)) for key, g in node.subgraphs.items()}
+            {key: nested(pruned(body)) for key, body in node.subgraphs.items()}
             for node in graph.nodes
         ]
-        self._last_uses = last_uses(graph.nodes, keep=graph.outputs)
-        self._constants = {name: loaded_constant(value) for name, value in graph.constants.items()}
+        self._last_uses = last_uses(graph.nodes, keep=(*graph.outputs, *graph.captures))
+        self._held: dict[str, Value] = {}
+        self._load(graph.constants if hold_weights else (), self._held)
 
-    def run(self, feeds: Mapping[str, Value], observer: Observer | None = None) -> list[Value]:
-        """The graph's outputs. `observer` sees each node as it runs, in subgraphs too."""
+    def run(self, feeds: Mapping[str, Value], visitor: Visitor = Visit.outputs) -> list[Value]:
+        """The graph's outputs. `visitor` gives each node's, in subgraphs too."""
         values = self.initial_values(feeds)
         with np.errstate(all="ignore"):
-            for _ in self.steps(values, observer):
+            for _ in self.steps(values, visitor):
                 pass
         return [values[name] for name in self.graph.outputs]
 
     def profile(self, feeds: Mapping[str, Value]) -> list[Timing]:
         timings = []
 
-        def record(step: Step) -> None:
-            if not step.node.subgraphs:  # Their time is that of the nodes inside them.
-                start = time.perf_counter() - step.seconds
-                timings.append(Timing((step.node,), "numpy", start, step.seconds))
+        def timed(visit: Visit) -> Sequence[Value]:
+            start = time.perf_counter()
+            outputs = visit.outputs()
+            if not visit.bodies:  # Their time is that of the nodes inside them.
+                timings.append(Timing((visit.node,), "numpy", start, time.perf_counter() - start))
+            return outputs
 
-        self.run(feeds, record)
+        self.run(feeds, timed)
         return timings
 
     def initial_values(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
-        return {**self._constants, **feeds}
+        return {**self._held, **feeds}
 
-    def steps(self, values: dict[str, Value], observer: Observer | None = None) -> Iterator[Step]:
+    def steps(self, values: dict[str, Value], visitor: Visitor = Visit.outputs) -> Iterator[Node]:
         """Run one node at a time on `values`, which the caller may read and change in between."""
-        for bound, bodies, finished in zip(self._ops, self._bodies, self._last_uses, strict=True):
+        for op, nested, finished in zip(self._ops, self._bodies, self._last_uses, strict=True):
             check_deadline()
-            node = bound.node
+            node = op.node
+            self._load(node.reads, values)
             inputs = [values[name] if name else None for name in node.inputs]
-            callables = {key: body._as_body(values, observer) for key, body in bodies.items()}
-            began = time.perf_counter()
-            outputs = bound(inputs, callables)
-            step = Step(node, inputs, outputs, self._within, time.perf_counter() - began)
+            bodies = {key: body._as_body(values, visitor) for key, body in nested.items()}
+            outputs = visitor(Visit(op, inputs, bodies, values, finished))
             values.update(zip(node.outputs, outputs, strict=True))
-            if observer:
-                observer(step)
-            yield step
-            del inputs, outputs, step
+            del inputs, bodies, outputs
+            yield node
             for name in finished:
                 del values[name]
+        self._load(self.graph.outputs, values)
 
-    def _as_body(self, outer: Mapping[str, Value], observer: Observer | None) -> Body:
+    def _load(self, names: Iterable[str], values: dict[str, Value]) -> None:
+        for name in names:
+            if name not in values:
+                values[name] = loaded_constant(self.graph.constants[name])
+
+    def _as_body(self, outer: Mapping[str, Value], visitor: Visitor) -> Body:
         captured = {name: outer[name] for name in self.graph.captures}
-        return Body(self.graph, partial(self.run, observer=observer), captured)
+        return Body(self.graph, partial(self.run, visitor=visitor), captured)

@@ -11,8 +11,8 @@ import numpy as np
 
 from graphrun.errors import GraphrunError, located, suggestion
 from graphrun.formats.inputs.feeds import as_value
-from graphrun.interpreter import Interpreter, Step
-from graphrun.ir import Graph, TensorType, Value, describe
+from graphrun.interpreter import Interpreter
+from graphrun.ir import Graph, Node, TensorType, Value, describe
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -44,7 +44,7 @@ class Stepper:
         self._graph, self._guard = graph, guard
         self._values = Interpreter(replace(graph, nodes=())).initial_values(feeds)
         self._done = 0
-        self._steps: Iterator[Step] | None = None
+        self._steps: Iterator[Node] | None = None
 
     def __iter__(self) -> Stepper:
         return self
@@ -56,7 +56,7 @@ class Stepper:
         steps, self._steps = self._steps, None
         with self._guard(), np.errstate(all="ignore"):
             steps = steps or self._remaining_steps()
-            node = next(steps).node
+            node = next(steps)
         self._steps, self._done = steps, self._done + 1
         inputs = {name: self[name] for name in node.reads}
         outputs = {name: self[name] for name in node.outputs if name}
@@ -94,7 +94,7 @@ class Stepper:
         upcoming = f"; next is {nodes[self._done]}" if self._done < len(nodes) else ""
         return f"<Stepper: {self._done} of {len(nodes)} nodes have run{upcoming}>"
 
-    def _remaining_steps(self) -> Iterator[Step]:
+    def _remaining_steps(self) -> Iterator[Node]:
         # With every value an output, the interpreter frees none.
         nodes, everything = self._graph.nodes[self._done :], tuple(self._graph.defined)
         return Interpreter(Graph(nodes, inputs=(), outputs=everything)).steps(self._values)

@@ -2,15 +2,26 @@
 
 from graphrun.ops.binding import Body, BoundOp, check_ops, unknown_nodes
 from graphrun.ops.random import is_random
-from graphrun.ops.registry import Op, find_op, op, registered_ops
+from graphrun.ops.registry import (
+    Op,
+    Trait,
+    find_op,
+    has_trait,
+    leaves_order_open,
+    op,
+    registered_ops,
+)
 
 __all__ = [
     "Body",
     "BoundOp",
     "Op",
+    "Trait",
     "check_ops",
     "find_op",
+    "has_trait",
     "is_random",
+    "leaves_order_open",
     "op",
     "registered_ops",
     "unknown_nodes",

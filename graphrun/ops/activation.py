@@ -10,10 +10,10 @@ from graphrun.ir import Tensor
 from graphrun.ops.binary import aligned
 from graphrun.ops.common import choose, scalar
 from graphrun.ops.error_function import normal_cdf
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 
-@op("Relu", widen=True)
+@op("Relu", Trait.ELEMENTWISE, Trait.EXACT, widen=True)
 def relu(x: Tensor) -> Tensor:
     return x.clip(0, np.inf) if x.dtype.kind == "f" else np.maximum(x, 0)
 
@@ -22,12 +22,12 @@ def _negative_part(x: Tensor) -> Tensor:
     return x.clip(-np.inf, 0)
 
 
-@op("LeakyRelu", widen=True)
+@op("LeakyRelu", Trait.ELEMENTWISE, widen=True)
 def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
     return prelu(x, np.array(alpha, x.dtype))
 
 
-@op("PRelu", since=7, widen=True)
+@op("PRelu", Trait.ELEMENTWISE, since=7, widen=True)
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     slope = aligned(slope, x)
     if x.dtype.kind == "f" and np.isfinite(slope).all():
@@ -42,63 +42,63 @@ def prelu_by_channel(x: Tensor, slope: Tensor) -> Tensor:
     return prelu(x, aligned(slope, x, axis=1) if by_channel else slope)
 
 
-@op("ThresholdedRelu", since=10, widen=True)
+@op("ThresholdedRelu", Trait.ELEMENTWISE, Trait.EXACT, since=10, widen=True)
 def thresholded_relu(x: Tensor, *, alpha: float) -> Tensor:
     return np.where(x > alpha, x, 0)
 
 
-@op("Elu", widen=True)
+@op("Elu", Trait.ELEMENTWISE, widen=True)
 def elu(x: Tensor, *, alpha: float) -> Tensor:
     return relu(x) + alpha * np.expm1(_negative_part(x))
 
 
-@op("Selu", widen=True)
+@op("Selu", Trait.ELEMENTWISE, widen=True)
 def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
     return gamma * elu(x, alpha=alpha)
 
 
-@op("Celu", since=12, widen=True)
+@op("Celu", Trait.ELEMENTWISE, since=12, widen=True)
 def celu(x: Tensor, *, alpha: float) -> Tensor:
     require(alpha != 0, "its alpha cannot be 0")
     return relu(x) + alpha * np.expm1(_negative_part(x) / alpha)
 
 
-@op("Sigmoid", widen=True)
+@op("Sigmoid", Trait.ELEMENTWISE, widen=True)
 def sigmoid(x: Tensor) -> Tensor:
     return 1 / (1 + np.exp(-x))
 
 
-@op("HardSigmoid", widen=True)
+@op("HardSigmoid", Trait.ELEMENTWISE, widen=True)
 def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
     return (alpha * x + beta).clip(0, 1)
 
 
-@op("HardSwish", since=14, widen=True)
+@op("HardSwish", Trait.ELEMENTWISE, since=14, widen=True)
 def hard_swish(x: Tensor) -> Tensor:
     return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
 
 
-@op("Swish", since=24, widen=True)
+@op("Swish", Trait.ELEMENTWISE, since=24, widen=True)
 def swish(x: Tensor, *, alpha: float) -> Tensor:
     return x / (1 + np.exp(-alpha * x))
 
 
-@op("Softplus", widen=True)
+@op("Softplus", Trait.ELEMENTWISE, widen=True)
 def softplus(x: Tensor) -> Tensor:
     return relu(x) + np.log1p(np.exp(-np.abs(x)))
 
 
-@op("Softsign", widen=True)
+@op("Softsign", Trait.ELEMENTWISE, widen=True)
 def softsign(x: Tensor) -> Tensor:
     return x / (1 + np.abs(x))
 
 
-@op("Mish", since=18, widen=True)
+@op("Mish", Trait.ELEMENTWISE, since=18, widen=True)
 def mish(x: Tensor) -> Tensor:
     return x * np.tanh(softplus(x))
 
 
-@op("Gelu", since=20, widen=True)
+@op("Gelu", Trait.ELEMENTWISE, since=20, widen=True)
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return x * choose("approximate", approximate, {"none": normal_cdf, "tanh": _tanh_cdf})(x)
 
@@ -108,12 +108,12 @@ def _tanh_cdf(x: Tensor) -> Tensor:
     return sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
 
 
-@op("SwiGLU", since=28, widen=True)
+@op("SwiGLU", Trait.ELEMENTWISE, since=28, widen=True)
 def swiglu(gate: Tensor, value: Tensor, *, alpha: float) -> Tensor:
     return _gated(swish(gate, alpha=alpha), value)
 
 
-@op("GeGLU", since=29, widen=True)
+@op("GeGLU", Trait.ELEMENTWISE, since=29, widen=True)
 def geglu(gate: Tensor, value: Tensor, *, approximate: str) -> Tensor:
     return _gated(gelu(gate, approximate=approximate), value)
 
@@ -123,7 +123,7 @@ def _gated(gate: Tensor, value: Tensor) -> Tensor:
     return gate * value
 
 
-@op("Shrink", since=9, widen=True)
+@op("Shrink", Trait.ELEMENTWISE, since=9, widen=True)
 def shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
     if x.dtype.kind == "f":
         return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0))
@@ -138,7 +138,7 @@ def _plus(x: Tensor, amount: float) -> Tensor:
     return floored + ((x < -whole) & (whole != amount))
 
 
-@op("Clip", since=11)
+@op("Clip", Trait.ELEMENTWISE, Trait.EXACT, since=11)
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     """A bound that is left out is the dtype's last finite value, so infinities are clipped."""
     info = np.iinfo(x.dtype) if x.dtype.kind in "iu" else ml_dtypes.finfo(x.dtype)

@@ -8,13 +8,13 @@ import numpy as np
 from graphrun.errors import GraphrunError, require
 from graphrun.ir import Tensor
 from graphrun.ops.common import broadcast_shape, choose, normal_axis
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 
 
 def _binary(name: str, function: Binary, since: int) -> None:
-    @op(name, since=since, widen=True)
+    @op(name, Trait.ELEMENTWISE, since=since, widen=True)
     def apply(a: Tensor, b: Tensor) -> Tensor:
         broadcast_shape(a, b)
         return function(a, b)
@@ -95,7 +95,7 @@ _binary("BitwiseOr", np.bitwise_or, since=18)
 _binary("BitwiseXor", np.bitwise_xor, since=18)
 
 
-@op("Mod", since=28, widen=True)
+@op("Mod", Trait.ELEMENTWISE, since=28, widen=True)
 def mod(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     require(fmod in (0, 1), "its fmod must be 0 or 1")
     broadcast_shape(a, b)
@@ -109,7 +109,7 @@ def mod_without_floored_floats(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     return mod(a, b, fmod=fmod)
 
 
-@op("BitShift", since=11)
+@op("BitShift", Trait.ELEMENTWISE, since=11)
 def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
     """As in the standard, NumPy shifts every bit out if the amount is negative or too large."""
     broadcast_shape(x, amount)
@@ -117,14 +117,14 @@ def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
     return choose("direction", direction, shifts)(x, amount)
 
 
-@op("Where", since=9)
+@op("Where", Trait.ELEMENTWISE, Trait.MOVES, since=9)
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     broadcast_shape(condition, x, y)
     return np.where(condition, x, y)
 
 
-def _variadic(name: str, function: Callable[[tuple[Tensor, ...]], Tensor]) -> None:
-    @op(name, since=8, widen=True)
+def _variadic(name: str, function: Callable[[tuple[Tensor, ...]], Tensor], trait: Trait) -> None:
+    @op(name, Trait.ELEMENTWISE, trait, since=8, widen=True)
     def apply(*inputs: Tensor) -> Tensor:
         broadcast_shape(*inputs)
         return function(inputs)
@@ -135,7 +135,7 @@ def _variadic(name: str, function: Callable[[tuple[Tensor, ...]], Tensor]) -> No
         return function(inputs)
 
 
-_variadic("Max", lambda inputs: reduce(np.maximum, inputs))
-_variadic("Min", lambda inputs: reduce(np.minimum, inputs))
-_variadic("Sum", lambda inputs: reduce(np.add, inputs))
-_variadic("Mean", lambda inputs: reduce(np.add, inputs) / len(inputs))
+_variadic("Max", lambda inputs: reduce(np.maximum, inputs), Trait.EXACT)
+_variadic("Min", lambda inputs: reduce(np.minimum, inputs), Trait.EXACT)
+_variadic("Sum", lambda inputs: reduce(np.add, inputs), Trait.SUMS)
+_variadic("Mean", lambda inputs: reduce(np.add, inputs) / len(inputs), Trait.SUMS)

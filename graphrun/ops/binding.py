@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,6 @@ from graphrun.ir.dtypes import NARROW_FLOATS, STRING, DType, dtype_name, schema_
 from graphrun.limits import COUNTED_BYTES, hold
 from graphrun.ops.registry import find_op, registered_ops
 from graphrun.ops.signature import (
-    CACHE,
     OUTPUT_COUNT,
     Signature,
     check_opset,
@@ -50,7 +50,7 @@ class Body:
 class BoundOp:
     """`attributes` holds the node's own, and the defaults of the rest."""
 
-    __slots__ = ("_accepted", "_keywords", "_padding", "attributes", "node", "op", "signature")
+    __slots__ = ("_accepted", "_function", "attributes", "node", "op", "signature")
 
     def __init__(self, node: Node) -> None:
         check_opset(node.domain, node.opset)
@@ -62,39 +62,50 @@ class BoundOp:
         try:
             _check_counts(node, self.signature)
             self.attributes = _attributes(node, self.signature)
-            self._fit_function()
+            self._function = self.bind(definition.function, cache={})
         except GraphrunError as error:
             raise GraphrunError(f"{node}: {error}") from None
         self._accepted: set[tuple[DType | None, ...]] = set()
 
-    def _fit_function(self) -> None:
-        """Work out the arguments. What the function cannot take is refused, never ignored."""
-        formals = python_parameters(self.op)
-        kinds = [formal.kind for formal in formals.values()]
-        takes_any = any(kind.name == "VAR_KEYWORD" for kind in kinds)
-        self._keywords: dict[str, Any] = {}
+    def bind(
+        self,
+        function: Callable[..., Any],
+        /,
+        leading: int = 0,
+        owner: str = "graphrun",
+        **offered: Any,
+    ) -> Callable[..., Any]:
+        """`function`, ready for `leading` arguments of the caller's own and then the node's inputs.
+
+        Ops, decompositions, gradient rules and the compiler's rules all get their arguments here.
+        It is given the attributes, and those of `offered` that it names. An attribute that it
+        cannot take is refused, never ignored.
+        """
+        formals = python_parameters(function)
+        takes_any = any(formal.kind == formal.VAR_KEYWORD for formal in formals.values())
+        offered[OUTPUT_COUNT] = len(self.node.outputs)
+        keywords = {name: value for name, value in offered.items() if name in formals}
         for name, value in self.attributes.items():
             formal = formals.get(name)
             if formal is not None and formal.kind != formal.POSITIONAL_ONLY:
                 if value is not None or formal.default is formal.empty:
-                    self._keywords[name] = value
+                    keywords[name] = value
             elif takes_any:
-                self._keywords[name] = value
-            elif name != "consumed_inputs":  # In opset 1, a hint about memory with no effect.
+                keywords[name] = value
+            else:
                 default = self.signature.attributes[name].default
                 is_default = value is default or np.array_equal(value, default)
-                require(is_default, f"graphrun does not support its attribute {name!r}.")
-        if OUTPUT_COUNT in formals:
-            self._keywords[OUTPUT_COUNT] = len(self.node.outputs)
-        if CACHE in formals:
-            self._keywords[CACHE] = {}
+                require(is_default, f"{owner} does not support its attribute {name!r}.")
         needed = sum(
             formal.kind <= formal.POSITIONAL_OR_KEYWORD
             and formal.default is formal.empty
-            and name not in self._keywords
+            and name not in keywords
             for name, formal in formals.items()
         )
-        self._padding = (None,) * (needed - len(self.node.inputs))
+        bound = partial(function, **keywords)
+        if padding := (None,) * (needed - leading - len(self.node.inputs)):
+            return lambda *arguments, **more: bound(*arguments, *padding, **more)
+        return bound
 
     def __call__(self, inputs: Sequence[Value], bodies: Mapping[str, Body] | None = None) -> Any:
         """The node's outputs, as a tuple."""
@@ -110,10 +121,9 @@ class BoundOp:
 
     def compute(self, inputs: Sequence[Value], bodies: Mapping[str, Body] | None = None) -> Any:
         """Like a call, but for any dtype that the function can handle, and with its raw errors."""
-        keywords = {**self._keywords, **bodies} if bodies else self._keywords
         narrow = self.op.widen and any(map(_is_narrow, inputs))
         given = [x.astype(np.float32) if _is_narrow(x) else x for x in inputs] if narrow else inputs
-        result = self.op.function(*given, *self._padding, **keywords)
+        result = self._function(*given, **bodies) if bodies else self._function(*given)
         if type(result) is np.ndarray and len(self.node.outputs) == 1 and not narrow:
             return (result,)
         outputs = self._as_outputs(result)
@@ -151,6 +161,7 @@ class BoundOp:
             formal = self.signature.input(at)
             if formal.types is None or not self.node.inputs[at]:
                 continue
+            require(formal.types, f"graphrun does not support its input {formal.name!r}")
             if dtype is None:
                 only_tensors = all(kind.startswith("tensor") for kind in formal.types)
                 require(not only_tensors, f"its input {formal.name} must be a tensor")
@@ -241,6 +252,8 @@ def _attributes(node: Node, accepted: Signature) -> dict[str, Any]:
             )
     values = {}
     for name, formal in accepted.attributes.items():
+        if name == "consumed_inputs":  # In opset 1, a hint about memory with no effect.
+            continue
         if name in node.attributes:
             with located(f"attribute {name!r}"):
                 values[name] = typed_attribute(node.attributes[name], formal.kind)

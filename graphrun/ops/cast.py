@@ -20,7 +20,7 @@ from graphrun.ir.dtypes import (
 from graphrun.limits import check_deadline, reserve
 from graphrun.ops import half
 from graphrun.ops.common import choose
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 _BYTES_PER_STRING = 64
 _POWERS_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
@@ -29,12 +29,12 @@ _WITHOUT_SIGNED_ZERO = frozenset(dtype for dtype in FLOATS if dtype.name.endswit
 _NARROW_INTEGERS = frozenset(dtype for dtype in INTEGERS if dtype.kind not in "iu")
 
 
-@op("Cast", since=24)
+@op("Cast", Trait.ELEMENTWISE, Trait.CONVERTS, since=24)
 def cast(x: Tensor, *, to: int, saturate: int, round_mode: str) -> Tensor:
     return cast_to(x, dtype_of_code(to), saturate=saturate, round_mode=round_mode)
 
 
-@op("CastLike", since=24)
+@op("CastLike", Trait.CONVERTS, since=24)
 def cast_like(x: Tensor, like: Tensor, *, saturate: int, round_mode: str) -> Tensor:
     return cast_to(x, like.dtype, saturate=saturate, round_mode=round_mode)
 
@@ -62,7 +62,7 @@ def cast_by_name(x: Tensor, *, to: str) -> Tensor:
     return cast_to(x, dtype_of_code(choose("to", to, dict(TensorProto.DataType.items()))))
 
 
-@op("BitCast", since=26)
+@op("BitCast", Trait.ELEMENTWISE, Trait.EXACT, since=26)
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
     dtype = dtype_of_code(to)
     same_width = dtype != STRING and _bits(dtype) == _bits(x.dtype)

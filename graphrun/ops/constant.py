@@ -11,12 +11,12 @@ from graphrun.ir.dtypes import FLOATS, NARROW_FLOATS, STRING, dtype_of_code
 from graphrun.limits import reserve
 from graphrun.ops.caching import Cache, once
 from graphrun.ops.common import filled, scalar, sizes, zero_of
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 _LITERAL_DTYPES: dict[str, Any] = {"float": np.float32, "int": np.int64, "string": STRING}
 
 
-@op("Constant")
+@op("Constant", Trait.MOVES)
 def constant(*, cache: Cache | None = None, **attributes: Any) -> Tensor:
     return once(cache, _read_only_value, attributes=attributes)
 
@@ -38,7 +38,7 @@ def _value_of(attributes: dict[str, Any]) -> Tensor:
     return np.array(value, _LITERAL_DTYPES[name.removeprefix("value_").removesuffix("s")])
 
 
-@op("ConstantOfShape", since=9)
+@op("ConstantOfShape", Trait.MOVES, since=9)
 def constant_of_shape(shape: Tensor, *, value: Tensor | None) -> Tensor:
     value = np.zeros((), np.float32) if value is None else value
     scalar("value", value)
@@ -65,7 +65,7 @@ def _counting(count: int) -> Tensor:
     return np.arange(max(count, 0), dtype=np.int64)
 
 
-@op("EyeLike", since=9)
+@op("EyeLike", Trait.MOVES, Trait.SHAPE_ONLY, since=9)
 def eye_like(x: Tensor, *, dtype: int | None, k: int) -> Tensor:
     require(x.ndim == 2, "its input must have rank 2")
     result = filled(x.shape, zero_of(x.dtype if dtype is None else dtype_of_code(dtype)))

@@ -12,7 +12,7 @@ from graphrun.ops.activation import swish
 from graphrun.ops.common import choose, ints, sizes
 from graphrun.ops.operands import check_rank, check_shape, per_channel
 from graphrun.ops.patches import overlap_add, padded, patches
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 from graphrun.ops.windows import Sizes, Window, conv_transpose_window, conv_window, sliding_window
 
 # Patches are copied out a block at a time, so that the product finds them in the cache.
@@ -21,7 +21,7 @@ _BLOCK_BYTES = 1 << 19
 _FEWEST_COLUMNS = 1024
 
 
-@op("Conv", widen=True)
+@op("Conv", Trait.SUMS, widen=True)
 def conv(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int = 1, **geometry: Any
 ) -> Tensor:
@@ -73,7 +73,7 @@ def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     return y
 
 
-@op("ConvTranspose", widen=True)
+@op("ConvTranspose", Trait.SUMS, widen=True)
 def conv_transpose(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int = 1, **geometry: Any
 ) -> Tensor:

@@ -9,7 +9,7 @@ from graphrun.ir import Tensor
 from graphrun.limits import check_deadline, reserve
 from graphrun.ops.common import choose, scalar
 from graphrun.ops.operands import check_indices, check_rank, check_shape
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 # How many values RoiAlign gathers at a time, and how many boxes are compared at a time.
 _VALUES_AT_ONCE = 1 << 18
@@ -83,7 +83,7 @@ def _weighted_max(values: Tensor, weights: Tensor) -> Tensor:
     return (values * weights[..., None]).max(axis=-2)
 
 
-@op("MaxRoiPool", widen=True)
+@op("MaxRoiPool", Trait.EXACT, widen=True)
 def max_roi_pool(
     x: Tensor, rois: Tensor, *, pooled_shape: tuple[int, ...], spatial_scale: float
 ) -> Tensor:
@@ -138,7 +138,7 @@ def _roi_buffers(
     return np.ascontiguousarray(x.transpose(0, 2, 3, 1)), np.zeros(shape, x.dtype)
 
 
-@op("NonMaxSuppression", since=10)
+@op("NonMaxSuppression", Trait.CLASSIFIES, since=10)
 def non_max_suppression(
     boxes: Tensor,
     scores: Tensor,

@@ -12,7 +12,7 @@ from graphrun.errors import GraphrunError, require
 from graphrun.ir import Tensor
 from graphrun.limits import check_deadline, reserve
 from graphrun.ops.linalg import matmul
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 # One label for each axis: a letter, or `...1`, `...2` for those of an ellipsis, from its end.
 Term: TypeAlias = list[str]
@@ -20,7 +20,7 @@ Term: TypeAlias = list[str]
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
-@op("Einsum", since=12, widen=True)
+@op("Einsum", Trait.SUMS, since=12, widen=True)
 def einsum(*operands: Tensor, equation: str) -> Tensor:
     terms, output = parse_equation(equation, [x.ndim for x in operands])
     sizes = _sizes(operands, terms)

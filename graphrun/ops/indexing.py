@@ -9,7 +9,7 @@ from graphrun.errors import GraphrunError, require
 from graphrun.ir import Tensor
 from graphrun.limits import reserve
 from graphrun.ops.common import choose, filled, normal_axis, scalar, subscript
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 # One array of coordinates for each of a tensor's leading axes.
 Places = tuple[Tensor, ...]
@@ -23,7 +23,7 @@ def check_indices(indices: Tensor, size: int) -> None:
             raise GraphrunError(f"the index {index} is out of range for an axis of length {size}")
 
 
-@op("Gather")
+@op("Gather", Trait.MOVES)
 def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     axis = normal_axis(axis, x.ndim)
     check_indices(indices, x.shape[axis])
@@ -32,12 +32,12 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return x.take(indices, axis)
 
 
-@op("GatherElements", since=11)
+@op("GatherElements", Trait.MOVES, since=11)
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return x[_element_places(x, indices, axis)]
 
 
-@op("GatherND", since=11)
+@op("GatherND", Trait.MOVES, since=11)
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     places = _slice_places(x, indices, batch_dims)
     reserve((*indices.shape[:-1], *x.shape[len(places) :]), x.itemsize)
@@ -74,7 +74,7 @@ def _coordinates(shape: tuple[int, ...]) -> Places:
     return np.indices(shape, sparse=True)
 
 
-@op("Scatter", since=9, widen=True)
+@op("Scatter", Trait.MOVES, since=9, widen=True)
 @op("ScatterElements", since=11, widen=True)
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
@@ -134,7 +134,7 @@ def _averaged(x: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
     return (quotients + remainders // counts).astype(x.dtype)
 
 
-@op("TensorScatter", since=24)
+@op("TensorScatter", Trait.MOVES, since=24)
 def tensor_scatter(
     past: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str
 ) -> Tensor:
@@ -157,7 +157,7 @@ def tensor_scatter(
     return result
 
 
-@op("OneHot", since=11)
+@op("OneHot", Trait.MOVES, since=11)
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Tensor:
     classes = _as_classes(indices)
     classes = np.where(classes < 0, classes + int(scalar("depth", depth)), classes)
@@ -185,7 +185,7 @@ def _as_classes(indices: Tensor) -> Tensor:
     return np.where(fits, indices.astype(np.int64), 2**62)
 
 
-@op("Compress", since=9)
+@op("Compress", Trait.MOVES, since=9)
 def compress(x: Tensor, condition: Tensor, *, axis: int | None) -> Tensor:
     require(condition.ndim == 1, "its condition must have rank 1")
     if axis is None:

@@ -9,7 +9,7 @@ from graphrun.ir import Tensor
 from graphrun.limits import check_deadline, reserve
 from graphrun.ops.common import joint_shape
 from graphrun.ops.operands import check_broadcasts, check_indices, check_rank, check_shape
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 
 def matmul_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
@@ -23,7 +23,7 @@ def matmul_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     return joint_shape(a[:-2], b[:-2]) + a[-2:-1] + b[-1:]
 
 
-@op("MatMul", widen=True)
+@op("MatMul", Trait.SUMS, widen=True)
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     shape = matmul_shape(a.shape, b.shape)
     reserve(shape, a.itemsize)
@@ -32,7 +32,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return np.asarray(a @ b)
 
 
-@op("Gemm", since=29, widen=True)
+@op("Gemm", Trait.SUMS, since=29, widen=True)
 def gemm(
     a: Tensor,
     b: Tensor,

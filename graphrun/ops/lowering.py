@@ -1,7 +1,5 @@
 """Call an op's lowering for one node."""
 
-import inspect
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,7 +8,6 @@ from graphrun.ir import Node
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.binding import BoundOp
 from graphrun.ops.registry import find_op
-from graphrun.ops.signature import OUTPUT_COUNT
 
 _under_way: ContextVar[tuple[str, ...]] = ContextVar("lowerings", default=())
 _MOST_NESTED = 16
@@ -29,7 +26,8 @@ def apply_lowering(b: Builder, node: Node) -> dict[str, Var]:
     token = _under_way.set((*callers, node.full_op))
     try:
         require(len(callers) < _MOST_NESTED, "its lowering uses the op itself")
-        return _outputs(node, _call(bound.op.lower, b, bound))
+        lower = bound.bind(bound.op.lower, leading=1, owner="its lowering")
+        return _outputs(node, lower(b, *(b.var(name) if name else None for name in node.inputs)))
     except Exception as error:
         given = ", ".join(f"{x!r} {b.var(x).type or '?'}" for x in node.inputs[:12] if x)
         raise GraphrunError(
@@ -44,25 +42,6 @@ def _sentence(error: Exception) -> str:
     if isinstance(error, TypeError) and "'Var' does not support ufuncs" in cause:
         return "a lowering builds nodes, so write b.Sin(x), not np.sin(x)."
     return cause if cause.endswith("?") else f"{cause}."
-
-
-def _call(lower: Callable[..., Any], b: Builder, bound: BoundOp) -> Any:
-    """The lowering gets what the op's function gets, but need not name all of it."""
-    formals = inspect.signature(lower).parameters
-    keywords = dict(bound.attributes)
-    if not any(formal.kind == formal.VAR_KEYWORD for formal in formals.values()):
-        for name in keywords.keys() - formals.keys():
-            is_default = keywords.pop(name) == bound.signature.attributes[name].default
-            require(is_default, f"its lowering does not take the attribute {name!r}")
-    if OUTPUT_COUNT in formals:
-        keywords[OUTPUT_COUNT] = len(bound.node.outputs)
-    inputs = [b.var(name) if name else None for name in bound.node.inputs]
-    needed = sum(
-        formal.kind <= formal.POSITIONAL_OR_KEYWORD and formal.default is formal.empty
-        for name, formal in list(formals.items())[1:]
-        if name not in keywords
-    )
-    return lower(b, *inputs, *[None] * (needed - len(inputs)), **keywords)
 
 
 def _outputs(node: Node, result: Any) -> dict[str, Var]:

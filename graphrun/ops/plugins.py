@@ -16,7 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 from graphrun.errors import GraphrunError, cause_of, require
 from graphrun.ops import registry
 from graphrun.ops.lookup import KnownOps
-from graphrun.ops.registry import Op
+from graphrun.ops.registry import Op, Trait
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,13 +41,13 @@ def op(
     """
     is_named = isinstance(name, str) and all(name.split("."))
     require(is_named, 'an op needs a name, as in @graphrun.op("mylab.Name").')
-    meanings = registry.registered_ops().get(name, {}).values()
+    meanings = registry.meanings_of(name).values()
     if any(map(is_built_in, meanings)):
         raise GraphrunError(
             f"{name!r} is one of graphrun's own ops, and cannot be replaced. "
             f"Put yours in a domain of its own, such as 'mylab.{name.rpartition('.')[2]}'."
         )
-    return registry.op(name, since=since, widen=widen, random=random)
+    return registry.op(name, *[Trait.RANDOM] * bool(random), since=since, widen=widen)
 
 
 def is_built_in(definition: Op[..., Any]) -> bool:
@@ -99,6 +99,6 @@ class InstalledOps(KnownOps):
     """The known ops, which installed packages join as soon as one is missing."""
 
     def attribute_kinds(self, op: str, opset: int) -> Mapping[str, str | None] | None:
-        if op not in registry.registered_ops():
+        if not registry.meanings_of(op):
             load_installed()
         return super().attribute_kinds(op, opset)

@@ -12,7 +12,7 @@ from graphrun.limits import check_deadline, reserve
 from graphrun.ops.common import sizes
 from graphrun.ops.operands import check_indices, check_shape
 from graphrun.ops.patches import padded, patches
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 from graphrun.ops.windows import Sizes, Window, sliding_window, transposed_window
 
 
@@ -41,7 +41,7 @@ def _combine_taps(taps: Tensor, combine: np.ufunc) -> Tensor:
     return result
 
 
-@op("MaxPool", widen=True)
+@op("MaxPool", Trait.EXACT, widen=True)
 def max_pool(
     x: Tensor,
     *,
@@ -74,7 +74,7 @@ def _argmax_indices(x: Tensor, y: Tensor, window: Window, column_major: int) -> 
     return np.where(found < 0, found, found + planes * area)
 
 
-@op("AveragePool", widen=True)
+@op("AveragePool", Trait.SUMS, widen=True)
 def average_pool(
     x: Tensor, *, kernel_shape: Sizes, count_include_pad: int = 0, **geometry: Any
 ) -> Tensor:
@@ -113,17 +113,17 @@ def _powers(x: Tensor, p: float) -> Tensor:
     return np.abs(x) ** p
 
 
-@op("GlobalMaxPool", widen=True)
+@op("GlobalMaxPool", Trait.EXACT, Trait.REDUCES, widen=True)
 def global_max_pool(x: Tensor) -> Tensor:
     return x.max(_spatial_axes(x), keepdims=True, initial=-np.inf)
 
 
-@op("GlobalAveragePool", widen=True)
+@op("GlobalAveragePool", Trait.SUMS, Trait.REDUCES, widen=True)
 def global_average_pool(x: Tensor) -> Tensor:
     return x.sum(_spatial_axes(x), keepdims=True) / math.prod(x.shape[2:])
 
 
-@op("GlobalLpPool", widen=True)
+@op("GlobalLpPool", Trait.REDUCES, widen=True)
 def global_lp_pool(x: Tensor, *, p: float) -> Tensor:
     return _powers(x, p).sum(_spatial_axes(x), keepdims=True) ** (1 / p)
 
@@ -134,7 +134,7 @@ def _spatial_axes(x: Tensor) -> Sizes:
     return tuple(range(2, x.ndim))
 
 
-@op("MaxUnpool", since=9)
+@op("MaxUnpool", Trait.MOVES, since=9)
 def max_unpool(
     x: Tensor,
     indices: Tensor,

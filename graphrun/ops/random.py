@@ -14,7 +14,7 @@ from graphrun.limits import reserve
 from graphrun.ops.cast import cast_to
 from graphrun.ops.common import Ints, scalar, sizes
 from graphrun.ops.control_flow import current_passes
-from graphrun.ops.registry import find_op, op
+from graphrun.ops.registry import Trait, has_trait, op
 
 
 def is_random(node: Node, constants: Mapping[str, Value] | None = None) -> bool:
@@ -30,8 +30,7 @@ def is_random(node: Node, constants: Mapping[str, Value] | None = None) -> bool:
         inside |= {k: v for k, v in graph.constants.items() if k not in graph.inputs}
         if any(is_random(inner, inside) for inner in graph.nodes):
             return True
-    definition = find_op(node)
-    return definition is not None and definition.random
+    return has_trait(node, Trait.RANDOM)
 
 
 def _may_train(dropout: Node, constants: Mapping[str, Value]) -> bool:
@@ -56,8 +55,8 @@ def _float_dtype(code: int | None, like: Tensor | None = None) -> DType:
     return dtype
 
 
-@op("RandomNormal", random=True)
-@op("RandomNormalLike", random=True)
+@op("RandomNormal", Trait.RANDOM)
+@op("RandomNormalLike", Trait.SHAPE_ONLY, Trait.RANDOM)
 def random_normal(
     like: Tensor | None = None,
     *,
@@ -72,8 +71,8 @@ def random_normal(
     return np.asarray(mean + scale * draws).astype(_float_dtype(dtype, like))
 
 
-@op("RandomUniform", random=True)
-@op("RandomUniformLike", random=True)
+@op("RandomUniform", Trait.RANDOM)
+@op("RandomUniformLike", Trait.SHAPE_ONLY, Trait.RANDOM)
 def random_uniform(
     like: Tensor | None = None,
     *,
@@ -91,7 +90,7 @@ def random_uniform(
     return np.minimum(draws, np.nextafter(top, bottom))
 
 
-@op("Bernoulli", since=15, random=True)
+@op("Bernoulli", Trait.STEPWISE, Trait.RANDOM, since=15)
 def bernoulli(chances: Tensor, *, dtype: int | None, seed: float | None) -> Tensor:
     wide = chances.astype(np.float64)
     require(((wide >= 0) & (wide <= 1)).all(), "its probabilities must lie between 0 and 1")
@@ -99,7 +98,7 @@ def bernoulli(chances: Tensor, *, dtype: int | None, seed: float | None) -> Tens
     return cast_to(hits, chances.dtype if dtype is None else dtype_of_code(dtype))
 
 
-@op("Multinomial", since=7, widen=True, random=True)
+@op("Multinomial", Trait.RANDOM, since=7, widen=True)
 def multinomial(logits: Tensor, *, dtype: int, sample_size: int, seed: float | None) -> Tensor:
     require(logits.ndim == 2 and logits.shape[1], "its input must have the shape [batch, classes]")
     require(dtype_of_code(dtype) in (np.int32, np.int64), "its dtype must be int32 or int64")
@@ -115,7 +114,7 @@ def multinomial(logits: Tensor, *, dtype: int, sample_size: int, seed: float | N
     return (found % logits.shape[1]).astype(dtype_of_code(dtype))
 
 
-@op("Dropout", since=12, widen=True, random=True)
+@op("Dropout", Trait.RANDOM, since=12, widen=True)
 def dropout(
     x: Tensor,
     ratio: Tensor | None = None,
@@ -142,7 +141,7 @@ def dropout_with_float_mask(x: Tensor, *, ratio: float) -> tuple[Tensor, Tensor]
     return dropout_unless_testing(x, ratio=ratio, is_test=True)
 
 
-@op("Dropout", widen=True, random=True)
+@op("Dropout", widen=True)
 def dropout_unless_testing(x: Tensor, *, ratio: float, is_test: int) -> tuple[Tensor, Tensor]:
     y, kept = dropout(x, np.array(ratio), np.array(not is_test))
     return y, kept.astype(x.dtype)

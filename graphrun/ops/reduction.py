@@ -10,7 +10,7 @@ from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.limits import reserve
 from graphrun.ops.common import Ints, along, ints, normal_axes, normal_axis, scalar
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 Axes = tuple[int, ...]
 Reducer = Callable[[Tensor, Axes], Tensor]
@@ -18,11 +18,11 @@ Reducer = Callable[[Tensor, Axes], Tensor]
 _MANY_LANES = 128
 
 
-def _reduction(name: str) -> Callable[[Reducer], Reducer]:
+def _reduction(name: str, *traits: Trait) -> Callable[[Reducer], Reducer]:
     """Register a function that reduces the given axes to length 1."""
 
     def register(reducer: Reducer) -> Reducer:
-        @op(name, widen=True)
+        @op(name, Trait.REDUCES, *traits, widen=True)
         def apply(
             x: Tensor, axes: Ints = (), *, keepdims: int, noop_with_empty_axes: int = 0
         ) -> Tensor:
@@ -39,7 +39,7 @@ def _reduction(name: str) -> Callable[[Reducer], Reducer]:
     return register
 
 
-@_reduction("ReduceSum")
+@_reduction("ReduceSum", Trait.SUMS)
 def _sum(x: Tensor, axes: Axes) -> Tensor:
     return np.add.reduce(x, axes, keepdims=True)
 
@@ -49,12 +49,12 @@ def _product(x: Tensor, axes: Axes) -> Tensor:
     return np.multiply.reduce(x, axes, keepdims=True)
 
 
-@_reduction("ReduceMax")
+@_reduction("ReduceMax", Trait.EXACT)
 def _max(x: Tensor, axes: Axes) -> Tensor:
     return np.maximum.reduce(x, axes, keepdims=True, initial=_extremes(x)[0])
 
 
-@_reduction("ReduceMin")
+@_reduction("ReduceMin", Trait.EXACT)
 def _min(x: Tensor, axes: Axes) -> Tensor:
     return np.minimum.reduce(x, axes, keepdims=True, initial=_extremes(x)[1])
 
@@ -65,7 +65,7 @@ def _extremes(x: Tensor) -> tuple[Any, Any]:
     return (False, True) if x.dtype == bool else (-np.inf, np.inf)
 
 
-@_reduction("ReduceMean")
+@_reduction("ReduceMean", Trait.SUMS)
 def _mean(x: Tensor, axes: Axes) -> Tensor:
     count = math.prod(x.shape[axis] for axis in axes)
     if x.dtype.kind == "f":
@@ -77,12 +77,12 @@ def _mean(x: Tensor, axes: Axes) -> Tensor:
     return floored + ((floored < 0) & (remainders % divisor != 0))
 
 
-@_reduction("ReduceSumSquare")
+@_reduction("ReduceSumSquare", Trait.SUMS)
 def _sum_of_squares(x: Tensor, axes: Axes) -> Tensor:
     return _sum(x * x, axes)
 
 
-@_reduction("ReduceL1")
+@_reduction("ReduceL1", Trait.SUMS)
 def _l1_norm(x: Tensor, axes: Axes) -> Tensor:
     return _sum(np.abs(x), axes)
 
@@ -109,7 +109,7 @@ def _real(x: Tensor) -> Tensor:
 
 
 def _arg_reduction(name: str, find: Callable[..., Tensor]) -> None:
-    @op(name, widen=True)
+    @op(name, Trait.REDUCES, widen=True)
     def apply(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
         axis = normal_axis(axis, x.ndim)
         require(x.shape[axis], "the axis is empty, so there is no index to give")
@@ -133,8 +133,8 @@ def _accumulate(ufunc: np.ufunc, source: Tensor, target: Tensor) -> None:
         ufunc(target[step - 1], source[step], out=target[step])
 
 
-def _accumulation(name: str, ufunc: np.ufunc, since: int) -> None:
-    @op(name, since=since, widen=True)
+def _accumulation(name: str, ufunc: np.ufunc, *traits: Trait, since: int) -> None:
+    @op(name, *traits, since=since, widen=True)
     def apply(x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
         at = normal_axis(scalar("axis", axis), x.ndim)
         result = np.full(x.shape, ufunc.identity, x.dtype)
@@ -145,7 +145,7 @@ def _accumulation(name: str, ufunc: np.ufunc, since: int) -> None:
         return result
 
 
-_accumulation("CumSum", np.add, since=11)
+_accumulation("CumSum", np.add, Trait.SUMS, since=11)
 _accumulation("CumProd", np.multiply, since=26)
 
 

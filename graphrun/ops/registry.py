@@ -4,14 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
+from functools import lru_cache
+from importlib import import_module
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from graphrun.ir import Node
-from graphrun.ops import families
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+
+# The modules that define ops. Start-up time counts, so they are imported in this order until the
+# op that a model needs has turned up. All meanings of one op are in one module.
+FAMILIES = """
+    shape slicing binary unary activation cast constant indexing linalg reduction softmax pooling
+    convolution normalization random control_flow resize quantization.linear quantization.integer
+    sorting recurrent attention einsum sequence signal sampling detection
+    ml.linear ml.preprocessing ml.encoding ml.trees ml.svm
+    microsoft.fused microsoft.normalization microsoft.quantized_products microsoft.qlinear
+    microsoft.block_quantized microsoft.attention microsoft.group_query_attention
+    microsoft.quantized_lstm microsoft.tokenizer
+    text ngrams image losses optimizers gradient linear_attention quantization.packing
+    quantization.gguf microsoft.lowerings athena bigdl libnd4j
+""".split()  # noqa: SIM905
+
+
+class Trait(Enum):
+    """What the passes, the compiler and the validator may assume of an op."""
+
+    ELEMENTWISE = auto()  # Each element comes from the same place of its broadcast inputs.
+    MOVES = auto()  # Its outputs hold copies of its inputs' elements, or of constants.
+    EXACT = auto()  # It picks or compares, and so never rounds.
+    SUMS = auto()  # Each element is a sum of products of its inputs.
+    REDUCES = auto()  # It reads every element once, and gives one for many.
+    CONVERTS = auto()  # It changes only the dtype.
+    QUANTIZES = auto()  # It rounds real numbers to codes, so a near tie can tip.
+    CLASSIFIES = auto()  # It chooses by scores that it computes, so a near tie can tip.
+    SHAPE_ONLY = auto()  # It reads none of its inputs' elements.
+    STEPWISE = auto()  # Its slope is 0 wherever it has one.
+    RANDOM = auto()  # See `is_random`, which knows when a Dropout is not.
+    OPEN_ORDER = auto()  # See `leaves_order_open`.
 
 
 @dataclass(eq=False)
@@ -21,8 +54,8 @@ class Op(Generic[P, R]):
     name: str
     since: int
     function: Callable[P, R]
+    traits: frozenset[Trait]
     widen: bool
-    random: bool
     lower: Callable[..., Any] | None = None
 
     def __call__(self, *inputs: P.args, **attributes: P.kwargs) -> R:
@@ -38,7 +71,7 @@ _OPS: dict[str, dict[int, Op[..., Any]]] = {}
 
 
 def op(
-    name: str, *, since: int = 1, widen: bool = False, random: bool = False
+    name: str, *traits: Trait, since: int = 1, widen: bool = False
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
     """Register a NumPy function as the op `name`: `domain.Name`, or a bare name for ONNX's own.
 
@@ -48,12 +81,12 @@ def op(
     that is given one dict for each node, in which to keep what it builds from the attributes.
 
     With `widen`, floats of 16 bits or fewer come in as float32, and results are rounded back once.
-    With `random`, the op is never folded into a constant, nor compared with another runtime.
+    `traits` are stated on one meaning of an op, and hold for all.
     """
 
     def register(function: Callable[P, R]) -> Op[P, R]:
         plain = function.function if isinstance(function, Op) else function
-        definition = Op(name, since, plain, widen, random)
+        definition = Op(name, since, plain, frozenset(traits), widen)
         _OPS.setdefault(name, {})[since] = definition
         return definition
 
@@ -62,13 +95,37 @@ def op(
 
 def find_op(node: Node) -> Op[..., Any] | None:
     """The meaning that `node` has at its opset."""
-    families.load_for(node.full_op)
-    meanings = _OPS.get(node.full_op, {})
+    meanings = meanings_of(node.full_op)
     since = max((version for version in meanings if version <= node.opset), default=None)
     return None if since is None else meanings[since]
 
 
+def has_trait(node: Node, *traits: Trait) -> bool:
+    """Whether the node's op has any of these traits."""
+    return any(not each.traits.isdisjoint(traits) for each in meanings_of(node.full_op).values())
+
+
+def leaves_order_open(node: Node) -> bool:
+    """Whether the standard lets the node give its results in any order."""
+    return has_trait(node, Trait.OPEN_ORDER) and not node.attributes.get("sorted", 1)
+
+
+def meanings_of(name: str) -> Mapping[int, Op[..., Any]]:
+    """An op's meanings, by the opset that brought them."""
+    _import_family_of(name)
+    return _OPS.get(name, {})
+
+
 def registered_ops() -> Mapping[str, Mapping[int, Op[..., Any]]]:
-    """Each op's meanings, by the opset that brought them."""
-    families.load_all()
+    _import_family_of("")
     return _OPS
+
+
+@lru_cache(maxsize=1024)
+def _import_family_of(name: str) -> None:
+    for family in FAMILIES:
+        module = import_module(f"graphrun.ops.{family}")
+        # Its name alone would not do: another thread may be half way through a later family.
+        homes = [each.function.__module__ for each in list(_OPS.get(name, {}).values())]
+        if module.__name__ in homes and ".microsoft." not in module.__name__:
+            return

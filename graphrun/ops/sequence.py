@@ -7,19 +7,19 @@ from graphrun.ir import Tensor, Type, Value
 from graphrun.ir.dtypes import dtype_name, dtype_of_code
 from graphrun.limits import current_limits, reserve
 from graphrun.ops.common import normal_axis, scalar, sizes
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 from graphrun.ops.shape import concat, cut, unsqueeze
 
 _BYTES_PER_ITEM = 128  # What an array takes besides its elements.
 
 
-@op("SequenceEmpty", since=11)
+@op("SequenceEmpty", Trait.MOVES, since=11)
 def sequence_empty(*, dtype: int = 1) -> list[Tensor]:
     dtype_of_code(dtype)
     return []
 
 
-@op("SequenceConstruct", since=11)
+@op("SequenceConstruct", Trait.MOVES, since=11)
 def sequence_construct(*items: Tensor) -> list[Tensor]:
     return list(items)
 
@@ -29,12 +29,12 @@ def sequence_length(sequence: list[Tensor]) -> Tensor:
     return np.array(len(sequence), np.int64)
 
 
-@op("SequenceAt", since=11)
+@op("SequenceAt", Trait.MOVES, since=11)
 def sequence_at(sequence: list[Tensor], position: Tensor) -> Tensor:
     return sequence[_index(position, sequence, last=len(sequence) - 1)]
 
 
-@op("SequenceInsert", since=11)
+@op("SequenceInsert", Trait.MOVES, since=11)
 def sequence_insert(
     sequence: list[Tensor], item: Tensor, position: Tensor | None = None
 ) -> list[Tensor]:
@@ -49,7 +49,7 @@ def sequence_insert(
     return result
 
 
-@op("SequenceErase", since=11)
+@op("SequenceErase", Trait.MOVES, since=11)
 def sequence_erase(sequence: list[Tensor], position: Tensor | None = None) -> list[Tensor]:
     result = sequence.copy()
     del result[_index(position, sequence, last=len(sequence) - 1)]
@@ -63,14 +63,14 @@ def _index(position: Tensor | None, sequence: list[Tensor], last: int) -> int:
     return index
 
 
-@op("ConcatFromSequence", since=11)
+@op("ConcatFromSequence", Trait.MOVES, since=11)
 def concat_from_sequence(sequence: list[Tensor], *, axis: int, new_axis: int) -> Tensor:
     require(sequence, "its sequence is empty")
     parts = [unsqueeze(item, [axis]) for item in sequence] if new_axis else sequence
     return concat(*parts, axis=axis)
 
 
-@op("SplitToSequence", since=11)
+@op("SplitToSequence", Trait.MOVES, since=11)
 def split_to_sequence(
     x: Tensor, split: Tensor | None = None, *, axis: int, keepdims: int
 ) -> list[Tensor]:
@@ -84,7 +84,7 @@ def split_to_sequence(
     return [part.squeeze(axis) for part in parts] if split is None and not keepdims else parts
 
 
-@op("Optional", since=15)
+@op("Optional", Trait.MOVES, since=15)
 def optional(value: Value = None, *, type: Type | None) -> Value:
     require(value is not None or type is not None, "it needs an input or the attribute type")
     return value
@@ -95,7 +95,7 @@ def optional_has_element(value: Value = None) -> Tensor:
     return np.array(value is not None)
 
 
-@op("OptionalGetElement", since=15)
+@op("OptionalGetElement", Trait.MOVES, since=15)
 def optional_get_element(value: Value) -> Value:
     require(value is not None, "its optional is empty")
     return value

@@ -20,25 +20,25 @@ from graphrun.ops.common import (
     scalar,
     sizes,
 )
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 
-@op("Identity")
+@op("Identity", Trait.ELEMENTWISE, Trait.MOVES)
 def identity(x: Value) -> Value:
     return x
 
 
-@op("Shape")
+@op("Shape", Trait.SHAPE_ONLY)
 def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     return np.array(x.shape[start:end], np.int64)
 
 
-@op("Size")
+@op("Size", Trait.SHAPE_ONLY)
 def size_of(x: Tensor) -> Tensor:
     return np.array(x.size, np.int64)
 
 
-@op("Reshape")
+@op("Reshape", Trait.MOVES)
 def reshape(x: Tensor, shape: Ints = (), *, allowzero: int = 0) -> Tensor:
     dims = ints(shape)
     if not allowzero and 0 in dims:
@@ -52,14 +52,14 @@ def reshape(x: Tensor, shape: Ints = (), *, allowzero: int = 0) -> Tensor:
         raise GraphrunError(f"{x.size} elements cannot take the shape {dims}") from None
 
 
-@op("Flatten")
+@op("Flatten", Trait.MOVES)
 def flatten(x: Tensor, *, axis: int) -> Tensor:
     if axis != x.ndim:
         axis = normal_axis(axis, x.ndim)
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@op("Squeeze")
+@op("Squeeze", Trait.MOVES)
 def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
     if axes is None:
         return x.squeeze()
@@ -70,7 +70,7 @@ def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
     return x.squeeze(chosen)
 
 
-@op("Unsqueeze")
+@op("Unsqueeze", Trait.MOVES)
 def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
     new, dims = ints(axes), list(x.shape)
     for axis in sorted(normal_axes(new, x.ndim + len(new))):
@@ -78,21 +78,21 @@ def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
     return x.reshape(dims)
 
 
-@op("Transpose")
+@op("Transpose", Trait.MOVES)
 def transpose(x: Tensor, *, perm: Sequence[int] | None) -> Tensor:
     if perm is not None and sorted(perm) != list(range(x.ndim)):
         raise GraphrunError(f"its perm {list(perm)} must list each of the {x.ndim} axes once")
     return x.transpose(perm)
 
 
-@op("Expand", since=8)
+@op("Expand", Trait.MOVES, since=8)
 def expand(x: Tensor, shape: Tensor) -> Tensor:
     dims = joint_shape(x.shape, sizes("shape", shape))
     reserve(dims, x.itemsize)
     return x if dims == x.shape else np.broadcast_to(x, dims)
 
 
-@op("Tile", since=6)
+@op("Tile", Trait.MOVES, since=6)
 def tile(x: Tensor, repeats: Ints) -> Tensor:
     counts = sizes("repeats", repeats)
     require(len(counts) == x.ndim, "its repeats must hold one count for each axis")
@@ -109,7 +109,7 @@ def tile_one_axis(x: Tensor, tiles: Tensor, axis: Tensor) -> Tensor:
     return tile(x, counts)
 
 
-@op("Concat")
+@op("Concat", Trait.MOVES)
 def concat(*parts: Tensor, axis: int = 1) -> Tensor:
     first = parts[0]
     axis = normal_axis(axis, first.ndim)
@@ -124,7 +124,7 @@ def concat(*parts: Tensor, axis: int = 1) -> Tensor:
     return np.concatenate(parts, axis)
 
 
-@op("Split", since=18)
+@op("Split", Trait.MOVES, since=18)
 def split_maybe_unevenly(
     x: Tensor, lengths: Tensor | None, *, axis: int, num_outputs: int | None, output_count: int
 ) -> tuple[Tensor, ...]:
@@ -171,7 +171,7 @@ def cut(x: Tensor, lengths: Sequence[int], axis: int) -> list[Tensor]:
     return [x[along(axis, slice(*ends))] for ends in pairwise(accumulate(lengths, initial=0))]
 
 
-@op("DepthToSpace")
+@op("DepthToSpace", Trait.MOVES)
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     batch, channels, height, width = _image_shape(x, blocksize)
     depth, rest = divmod(channels, blocksize**2)
@@ -185,7 +185,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     return blocks.reshape(batch, depth, height * blocksize, width * blocksize)
 
 
-@op("SpaceToDepth")
+@op("SpaceToDepth", Trait.MOVES)
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     batch, depth, height, width = _image_shape(x, blocksize)
     fits = height % blocksize == width % blocksize == 0

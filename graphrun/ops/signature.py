@@ -3,33 +3,46 @@
 from __future__ import annotations
 
 import inspect
-import re
 import sys
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, Optional, get_args, get_origin
 
+import numpy as np
 import onnx
-from onnx import AttributeProto, defs
+from numpy.typing import NDArray
+from onnx import defs
 
 from graphrun.errors import GraphrunError
+from graphrun.ir import Tensor
+from graphrun.ir.schemas import attribute_default, schema_of
 from graphrun.ops.registry import Op
 
 MANY = sys.maxsize
 OUTPUT_COUNT = "output_count"
 CACHE = "cache"
 
-_KINDS_BY_ANNOTATION = {
+_KINDS_BY_CLASS_NAME = {
     "int": "INT",
     "bool": "INT",
     "float": "FLOAT",
     "str": "STRING",
-    "Tensor": "TENSOR",
-    "NDArray": "TENSOR",
     "ndarray": "TENSOR",
+    "NDArray": "TENSOR",
     "Body": "GRAPH",
 }
+# For annotations whose names a plugin imports only while types are checked.
+_USUAL_NAMES = dict(np=np, NDArray=NDArray, Tensor=Tensor, Sequence=Sequence, Optional=Optional)  # noqa: C408
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """As in `Annotated[Tensor, Constraint("uint8 int8", "T")]`, with a schema's dtype names."""
+
+    dtypes: str
+    group: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,12 +81,9 @@ class Signature:
         return self.outputs[min(at, len(self.outputs) - 1)]
 
 
-def find_schema(full_op: str, opset: int) -> defs.OpSchema | None:
+def find_schema(full_op: str, opset: int) -> Any:
     domain, _, name = full_op.rpartition(".")
-    try:
-        return defs.get_schema(name, opset, domain)
-    except (defs.SchemaError, TypeError):
-        return None
+    return schema_of(domain, name, opset)
 
 
 def check_opset(domain: str, opset: int) -> None:
@@ -94,12 +104,12 @@ def _newest_opsets() -> dict[str, int]:
 @cache
 def signature(definition: Op[..., Any], opset: int) -> Signature:
     schema = find_schema(definition.name, opset)
-    return _from_function(definition) if schema is None else _from_schema(schema)
+    return _from_function(definition.function) if schema is None else _from_schema(schema)
 
 
-@cache
-def python_parameters(definition: Op[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(definition.function).parameters
+@lru_cache(maxsize=4096)
+def python_parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
 
 
 def _from_schema(schema: Any) -> Signature:
@@ -114,47 +124,64 @@ def _from_schema(schema: Any) -> Signature:
         range(schema.min_input, schema.max_input + 1),
         range(schema.min_output, schema.max_output + 1),
         {
-            name: Attribute(formal.type.name, formal.required, _default(formal.default_value))
+            name: Attribute(formal.type.name, formal.required, attribute_default(formal))
             for name, formal in schema.attributes.items()
         },
     )
 
 
-def _default(proto: AttributeProto) -> Any:
-    if proto.type == AttributeProto.UNDEFINED:
-        return None
-    value = onnx.helper.get_attribute_value(proto)
-    if isinstance(value, list):
-        return tuple(item.decode() if isinstance(item, bytes) else item for item in value)
-    return value.decode() if isinstance(value, bytes) else value
-
-
-def _from_function(definition: Op[..., Any]) -> Signature:
+def _from_function(function: Callable[..., Any]) -> Signature:
     inputs, attributes = [], {}
     fewest = most = 0
-    for name, formal in python_parameters(definition).items():
+    for name, formal in python_parameters(function).items():
         required = formal.default is formal.empty
+        annotation = _evaluated(formal.annotation, function)
         if formal.kind == formal.KEYWORD_ONLY:
             if name not in (OUTPUT_COUNT, CACHE):
-                default = None if required else formal.default
-                attributes[name] = Attribute(_kind(formal), required, default)
+                kind = _kind(type(formal.default) if annotation is formal.empty else annotation)
+                attributes[name] = Attribute(kind, required, None if required else formal.default)
         elif formal.kind == formal.VAR_POSITIONAL:
-            inputs.append(Parameter(name))
+            inputs.append(_parameter(name, annotation))
             fewest, most = max(fewest, 1), MANY
         elif formal.kind != formal.VAR_KEYWORD:
-            takes_none = re.search(r"\b(None|Optional)\b", str(formal.annotation)) is not None
-            inputs.append(Parameter(name, not required or takes_none))
+            takes_none = type(None) in _parts(annotation)
+            inputs.append(_parameter(name, annotation, optional=not required or takes_none))
             fewest, most = fewest + required, most + 1
-    outputs = (Parameter("output"),)
+    returned = _evaluated(inspect.signature(function).return_annotation, function)
+    results = get_args(returned) if get_origin(returned) is tuple else ()
+    outputs = tuple(_parameter("output", result) for result in results or [returned])
     return Signature(tuple(inputs), outputs, range(fewest, most + 1), range(1, MANY), attributes)
 
 
-def _kind(formal: inspect.Parameter) -> str | None:
-    """The attribute type that an annotation or, failing that, a default stands for."""
-    annotation = type(formal.default) if formal.annotation is formal.empty else formal.annotation
-    words = re.findall(r"\w+", str(annotation))
-    kind = next(
-        (_KINDS_BY_ANNOTATION[word] for word in words if word in _KINDS_BY_ANNOTATION), None
-    )
-    is_list = kind != "TENSOR" and not {"tuple", "list", "Sequence"}.isdisjoint(words)
+def _evaluated(annotation: Any, function: Callable[..., Any]) -> Any:
+    """An annotation that cannot be evaluated allows anything."""
+    if not isinstance(annotation, str):
+        return annotation
+    names = ChainMap(getattr(inspect.unwrap(function), "__globals__", {}), _USUAL_NAMES)
+    try:
+        return eval(annotation, {}, names)
+    except Exception:
+        return object | None
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    """The classes and constraints in an annotation, from the outside in."""
+    yield get_origin(annotation) or annotation
+    for argument in get_args(annotation):
+        yield from _parts(argument)
+
+
+def _parameter(name: str, annotation: Any, optional: bool = False) -> Parameter:
+    for part in _parts(annotation):
+        if isinstance(part, Constraint):
+            types = frozenset(f"tensor({dtype})" for dtype in part.dtypes.split())
+            return Parameter(name, optional, part.group, types)
+    return Parameter(name, optional)
+
+
+def _kind(annotation: Any) -> str | None:
+    """The attribute type that an annotation stands for."""
+    names = [getattr(part, "__name__", "") for part in _parts(annotation)]
+    kind = next(filter(None, map(_KINDS_BY_CLASS_NAME.get, names)), None)
+    is_list = kind != "TENSOR" and not {"tuple", "list", "Sequence"}.isdisjoint(names)
     return f"{kind}S" if kind and is_list else kind

@@ -18,13 +18,13 @@ from graphrun.ops.common import (
     subscript,
     zero_of,
 )
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 # For each axis, the elements to add before and after. A negative number crops.
 Margins = Sequence[tuple[int, int]]
 
 
-@op("Slice")
+@op("Slice", Trait.MOVES)
 def slice_tensor(
     x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
 ) -> Tensor:
@@ -41,7 +41,7 @@ def slice_tensor(
     return x[subscript(index)]
 
 
-@op("Pad", since=11)
+@op("Pad", Trait.MOVES, since=11)
 def pad(
     x: Tensor, pads: Ints, value: Tensor | None = None, axes: Ints | None = None, *, mode: str
 ) -> Tensor:
@@ -69,7 +69,7 @@ def pad_by_paddings(x: Tensor, *, paddings: Ints, value: float, mode: str) -> Te
     return pad_by_attributes(x, pads=paddings, value=value, mode=mode)
 
 
-@op("CenterCropPad", since=18)
+@op("CenterCropPad", Trait.MOVES, since=18)
 def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Ints | None) -> Tensor:
     wanted, chosen = sizes("shape", shape), _axes_or_all(axes, x)
     require(len(wanted) == len(chosen), f"its shape must hold {len(chosen)} sizes")
@@ -133,7 +133,7 @@ _SOURCES: dict[str, Callable[[Tensor, int], Tensor] | None] = {
 }
 
 
-@op("Trilu", since=14)
+@op("Trilu", Trait.MOVES, since=14)
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
     require(x.ndim >= 2, "its input must have rank 2 or more")
     if x.size == 0:
@@ -145,7 +145,7 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
     return np.where(kept, x, zero_of(x.dtype))
 
 
-@op("ReverseSequence", since=10)
+@op("ReverseSequence", Trait.MOVES, since=10)
 def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
     require({batch_axis, time_axis} == {0, 1}, "its batch_axis and time_axis must be 0 and 1")
     require(x.ndim >= 2, "its input must have rank 2 or more")

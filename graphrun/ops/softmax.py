@@ -7,7 +7,7 @@ import numpy as np
 
 from graphrun.ir import Tensor
 from graphrun.ops.common import normal_axis
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 
 @op("Softmax", since=13, widen=True)
@@ -36,7 +36,7 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     return y
 
 
-@op("Hardmax", since=13, widen=True)
+@op("Hardmax", Trait.STEPWISE, since=13, widen=True)
 def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axis = normal_axis(axis, x.ndim)
     y = np.zeros_like(x)

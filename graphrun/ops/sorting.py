@@ -5,12 +5,12 @@ import numpy as np
 from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.ops.common import normal_axis, scalar
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 _LONG_ROW = 64  # From here on, it pays to pick the winners first and sort only them.
 
 
-@op("TopK", widen=True)
+@op("TopK", Trait.EXACT, Trait.OPEN_ORDER, widen=True)
 def top_k(
     x: Tensor, k: Tensor | int, *, axis: int, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
@@ -48,7 +48,7 @@ def _winners(rows: Tensor, count: int, largest: int) -> Tensor:
     return (np.flatnonzero(chosen) % rows.shape[-1]).reshape(*rows.shape[:-1], count)
 
 
-@op("Unique", since=11, widen=True)
+@op("Unique", Trait.EXACT, since=11, widen=True)
 def unique(x: Tensor, *, axis: int | None, sorted: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     if axis is None:
         keys = x = x.reshape(-1)

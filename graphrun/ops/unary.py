@@ -6,51 +6,45 @@ import numpy as np
 
 from graphrun.ir import Tensor
 from graphrun.ops.error_function import erf
-from graphrun.ops.registry import op
-
-# Each op's function, and the opset that brought it.
-_FUNCTIONS: dict[str, tuple[Callable[[Tensor], Tensor], int]] = {
-    "Abs": (np.abs, 1),
-    "Acos": (np.arccos, 7),
-    "Acosh": (np.arccosh, 9),
-    "Asin": (np.arcsin, 7),
-    "Asinh": (np.arcsinh, 9),
-    "Atan": (np.arctan, 7),
-    "Atanh": (np.arctanh, 9),
-    "BitwiseNot": (np.invert, 18),
-    "Ceil": (np.ceil, 1),
-    "Cos": (np.cos, 7),
-    "Cosh": (np.cosh, 9),
-    "Erf": (erf, 9),
-    "Exp": (np.exp, 1),
-    "Expm1": (np.expm1, 29),
-    "Floor": (np.floor, 1),
-    "IsNaN": (np.isnan, 9),
-    "Log": (np.log, 1),
-    "Log1p": (np.log1p, 29),
-    "Neg": (np.negative, 1),
-    "Not": (np.logical_not, 1),
-    "Reciprocal": (np.reciprocal, 1),
-    "Round": (np.rint, 11),
-    "Sign": (np.sign, 9),
-    "Sin": (np.sin, 7),
-    "Sinh": (np.sinh, 9),
-    "Sqrt": (np.sqrt, 1),
-    "Tan": (np.tan, 7),
-    "Tanh": (np.tanh, 1),
-}
+from graphrun.ops.registry import Trait, op
 
 
-def _register(name: str, function: Callable[[Tensor], Tensor], since: int) -> None:
-    @op(name, since=since, widen=True)
+def _unary(name: str, function: Callable[[Tensor], Tensor], *traits: Trait, since: int = 1) -> None:
+    @op(name, Trait.ELEMENTWISE, *traits, since=since, widen=True)
     def apply(x: Tensor) -> Tensor:
         return function(x)
 
 
-for _name, (_function, _since) in _FUNCTIONS.items():
-    _register(_name, _function, _since)
+_unary("Abs", np.abs, Trait.EXACT)
+_unary("Acos", np.arccos, since=7)
+_unary("Acosh", np.arccosh, since=9)
+_unary("Asin", np.arcsin, since=7)
+_unary("Asinh", np.arcsinh, since=9)
+_unary("Atan", np.arctan, since=7)
+_unary("Atanh", np.arctanh, since=9)
+_unary("BitwiseNot", np.invert, since=18)
+_unary("Ceil", np.ceil, Trait.EXACT, Trait.STEPWISE)
+_unary("Cos", np.cos, since=7)
+_unary("Cosh", np.cosh, since=9)
+_unary("Erf", erf, since=9)
+_unary("Exp", np.exp)
+_unary("Expm1", np.expm1, since=29)
+_unary("Floor", np.floor, Trait.EXACT, Trait.STEPWISE)
+_unary("IsNaN", np.isnan, since=9)
+_unary("Log", np.log)
+_unary("Log1p", np.log1p, since=29)
+_unary("Neg", np.negative, Trait.EXACT)
+_unary("Not", np.logical_not)
+_unary("Reciprocal", np.reciprocal)
+_unary("Round", np.rint, Trait.EXACT, Trait.STEPWISE, since=11)
+_unary("Sign", np.sign, Trait.EXACT, Trait.STEPWISE, since=9)
+_unary("Sin", np.sin, since=7)
+_unary("Sinh", np.sinh, since=9)
+_unary("Sqrt", np.sqrt)
+_unary("Tan", np.tan, since=7)
+_unary("Tanh", np.tanh)
 
 
-@op("IsInf", since=10, widen=True)
+@op("IsInf", Trait.ELEMENTWISE, since=10, widen=True)
 def is_inf(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
     return (x == -np.inf) & bool(detect_negative) | (x == np.inf) & bool(detect_positive)

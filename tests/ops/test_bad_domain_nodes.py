@@ -63,7 +63,7 @@ INVALID = [
     (node("MelWeightMatrix", i64(4), i64(16), i64(8000), ONE, f32(9000)), "half of the sample"),
     (node("ai.onnx.preview.training.Adagrad", ONE, i64(0), X, X), "3 inputs for each"),
     (node(MS + "BiasGelu", X, np.ones(3, np.float16)), "mixes float32 with float16"),
-    (node(MS + "Gelu", i64([1])), "must be float32"),
+    (node(MS + "Gelu", i64([1])), "cannot be int64"),
     (node(MS + "FusedGemm", X, X, transB=1, activation="Swish"), "'Relu'"),
     (node(MS + "FusedGemm", X, X, transB=1, activation="Elu"), "activation_alpha"),
     (node(MS + "QLinearAdd", CODES, ONE, ZERO, CODES.view("i1"), ONE, None, ONE), "mixes uint8"),

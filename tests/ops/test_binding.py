@@ -96,7 +96,9 @@ def test_an_op_with_no_schema_takes_its_signature_from_its_function():
         BoundOp(node("test.Affine", scale="big"))
 
 
-@pytest.mark.parametrize("annotation", ["Tensor | None", "typing.Optional[Tensor]"])
+@pytest.mark.parametrize(
+    "annotation", ["Tensor | None", "typing.Optional[Tensor]", "Unknown | None"]
+)
 def test_an_input_that_takes_none_may_be_left_out(annotation):
     @op("test.Either")
     def either(first: annotation, second):

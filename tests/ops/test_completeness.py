@@ -3,7 +3,7 @@
 import pytest
 
 from graphrun.ir import Node
-from graphrun.ops import families, find_op, registered_ops
+from graphrun.ops import find_op, registered_ops
 from graphrun.ops.plugins import is_built_in
 from graphrun.ops.signature import python_parameters
 from tests.ops.table import drawers, standard_schemas
@@ -19,7 +19,7 @@ def test_every_version_is_implemented_with_all_its_attributes(op):
         node = Node(schema.name, (), (), opset=schema.since_version, domain=schema.domain)
         definition = find_op(node)
         assert definition, f"opset {schema.since_version} has no implementation"
-        formals = python_parameters(definition)
+        formals = python_parameters(definition.function)
         if not any(formal.kind == formal.VAR_KEYWORD for formal in formals.values()):
             assert set(schema.attributes) - {"consumed_inputs"} <= set(formals), node.opset
 
@@ -36,11 +36,7 @@ def test_every_op_has_cases():
     assert [op for op in OPS if op not in drawers()] == []
 
 
-def test_each_standard_op_is_found_without_importing_every_family():
+def test_all_meanings_of_an_op_are_in_one_family():
     for name, meanings in registered_ops().items():
-        if name.rpartition(".")[0] in ("", "ai.onnx.ml") and all(
-            map(is_built_in, meanings.values())
-        ):
-            homes = {meaning.function.__module__ for meaning in meanings.values()}
-            homes |= {meaning.lower.__module__ for meaning in meanings.values() if meaning.lower}
-            assert homes <= set(families.modules_naming(name)), name
+        homes = {each.function.__module__ for each in meanings.values() if is_built_in(each)}
+        assert len(homes) <= 1, name

@@ -17,8 +17,8 @@ from graphrun.ops.microsoft.typed import (
     OtherCodes,
     Real,
     Unsupported,
+    microsoft_op,
     refuse,
-    typed_op,
 )
 from graphrun.ops.operands import check_broadcasts, check_rank, check_shape
 
@@ -77,7 +77,7 @@ def _unstacked(past: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     return past[0], past[1]
 
 
-@typed_op("Attention")
+@microsoft_op("Attention")
 def attention(
     x: Real,
     weights: Real,
@@ -109,7 +109,7 @@ def attention(
     return y, np.stack([k, v])
 
 
-@typed_op("QAttention")
+@microsoft_op("QAttention")
 def quantized_attention(
     x: Codes,
     weights: OtherCodes,
@@ -151,7 +151,7 @@ def _unpacked(query: Tensor, key: Tensor | None, value: Tensor | None) -> list[T
     return parts
 
 
-@typed_op("MultiHeadAttention")
+@microsoft_op("MultiHeadAttention")
 def multi_head_attention(
     query: Real,
     key: Real | None = None,
@@ -186,7 +186,7 @@ def multi_head_attention(
     )
 
 
-@typed_op("RotaryEmbedding")
+@microsoft_op("RotaryEmbedding")
 def rotary_embedding(
     x: Real,
     position_ids: Integers,

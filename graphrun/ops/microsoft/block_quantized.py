@@ -10,7 +10,7 @@ from graphrun.ir.dtypes import dtype_name
 from graphrun.limits import check_deadline, reserve
 from graphrun.ops.common import normal_axis
 from graphrun.ops.microsoft.fused import biased
-from graphrun.ops.microsoft.typed import Bytes, Integers, Real, refuse, typed_op
+from graphrun.ops.microsoft.typed import Bytes, Integers, Real, microsoft_op, refuse
 from graphrun.ops.operands import check_indices, check_shape
 
 # Weights are unpacked about this many at a time, so that they never exist whole as floats.
@@ -45,7 +45,7 @@ def _zero_points(given: Tensor | None, rows: int, blocks: int, bits: int) -> Ten
     return _as_rows("zero_points", given, rows, blocks)
 
 
-@typed_op("MatMulNBits")
+@microsoft_op("MatMulNBits")
 def matmul_n_bits(
     a: Real,
     b: Bytes,
@@ -97,7 +97,7 @@ def matmul_n_bits(
     return biased(y.reshape(*a.shape[:-1], N), bias)
 
 
-@typed_op("GatherBlockQuantized")
+@microsoft_op("GatherBlockQuantized")
 def gather_block_quantized(
     data: Tensor,
     indices: Integers,

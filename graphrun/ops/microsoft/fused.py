@@ -10,8 +10,9 @@ from graphrun.ops import activation as standard
 from graphrun.ops.common import choose
 from graphrun.ops.convolution import conv
 from graphrun.ops.linalg import gemm, matmul
-from graphrun.ops.microsoft.typed import Real, typed_op
+from graphrun.ops.microsoft.typed import Real, microsoft_op
 from graphrun.ops.operands import check_broadcasts, check_rank, check_shape
+from graphrun.ops.registry import Trait
 
 # Each activation, and the names of its parameters in order.
 ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
@@ -47,7 +48,7 @@ def gemm_activation(activation: str, **given: float | None) -> dict[str, float]:
     return parameters
 
 
-@typed_op("FusedConv")
+@microsoft_op("FusedConv")
 def fused_conv(
     x: Real,
     w: Real,
@@ -70,7 +71,7 @@ def fused_conv(
     return ACTIVATIONS[activation][0](y if addend is None else y + addend, **parameters)
 
 
-@typed_op("FusedGemm")
+@microsoft_op("FusedGemm")
 def fused_gemm(
     a: Real,
     b: Real,
@@ -100,7 +101,7 @@ def transposed_axes(rank: int, matrices: int, batch: int) -> list[int]:
     return axes[:-2] + axes[-2:][::-1] if matrices else axes
 
 
-@typed_op("FusedMatMul")
+@microsoft_op("FusedMatMul")
 def fused_matmul(
     a: Real,
     b: Real,
@@ -122,21 +123,21 @@ def biased(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + bias
 
 
-@typed_op("Gelu")
+@microsoft_op("Gelu", Trait.ELEMENTWISE)
 def gelu(x: Real) -> Real:
     return standard.gelu(x)
 
 
-@typed_op("BiasGelu")
+@microsoft_op("BiasGelu", Trait.ELEMENTWISE)
 def bias_gelu(x: Real, bias: Real) -> Real:
     return standard.gelu(biased(x, bias))
 
 
-@typed_op("FastGelu")
+@microsoft_op("FastGelu", Trait.ELEMENTWISE)
 def fast_gelu(x: Real, bias: Real | None = None) -> Real:
     return standard.gelu(biased(x, bias), approximate="tanh")
 
 
-@typed_op("QuickGelu")
+@microsoft_op("QuickGelu", Trait.ELEMENTWISE)
 def quick_gelu(x: Real, *, alpha: float = 1.702) -> Real:
     return standard.swish(x, alpha=alpha)

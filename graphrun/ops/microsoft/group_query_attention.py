@@ -17,11 +17,11 @@ from graphrun.ops.attention import (
 from graphrun.ops.common import scalar
 from graphrun.ops.microsoft.attention import rotary_embedding
 from graphrun.ops.microsoft.normalization import root_mean_normalized
-from graphrun.ops.microsoft.typed import Integers, Real, Unsupported, refuse, typed_op
+from graphrun.ops.microsoft.typed import Integers, Real, Unsupported, microsoft_op, refuse
 from graphrun.ops.operands import check_broadcasts, check_indices, check_rank, check_shape
 
 
-@typed_op("GroupQueryAttention")
+@microsoft_op("GroupQueryAttention")
 def group_query_attention(
     query: Real,
     key: Real | None,

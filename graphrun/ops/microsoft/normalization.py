@@ -11,7 +11,7 @@ from graphrun.ir import Tensor
 from graphrun.limits import reserve
 from graphrun.ops.common import normal_axis
 from graphrun.ops.microsoft.fused import biased
-from graphrun.ops.microsoft.typed import Codes, Integers, OtherReal, Real, typed_op
+from graphrun.ops.microsoft.typed import Codes, Integers, OtherReal, Real, microsoft_op
 from graphrun.ops.normalization import layer_normalization
 from graphrun.ops.operands import (
     at_least,
@@ -22,6 +22,7 @@ from graphrun.ops.operands import (
     float_type,
 )
 from graphrun.ops.quantization.integer import dequantized
+from graphrun.ops.registry import op
 
 
 def root_mean_normalized(
@@ -35,7 +36,7 @@ def root_mean_normalized(
     return x * inverse * scale, inverse
 
 
-@typed_op("SimplifiedLayerNormalization", domain="")
+@op("SimplifiedLayerNormalization", widen=True)
 def simplified_layer_normalization(
     x: OtherReal, scale: Real, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Real, Tensor]:
@@ -50,7 +51,7 @@ def _skip_sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
     return biased(x + skip, bias)
 
 
-@typed_op("SkipLayerNormalization")
+@microsoft_op("SkipLayerNormalization")
 def skip_layer_normalization(
     x: Real,
     skip: Real,
@@ -64,7 +65,7 @@ def skip_layer_normalization(
     return *layer_normalization(total, gamma, beta, epsilon=epsilon), total
 
 
-@typed_op("SkipSimplifiedLayerNormalization")
+@microsoft_op("SkipSimplifiedLayerNormalization")
 def skip_simplified_layer_normalization(
     x: Real, skip: Real, gamma: Real, bias: Real | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Real, Tensor, Tensor, Real]:
@@ -110,7 +111,7 @@ def _token_counts(input_ids: Tensor, mask: Tensor | None) -> Tensor:
     return np.zeros(len(input_ids), np.int32) if mask is None else (mask == 1).sum(1, np.int32)
 
 
-@typed_op("EmbedLayerNormalization")
+@microsoft_op("EmbedLayerNormalization")
 def embed_layer_normalization(
     input_ids: Integers,
     segment_ids: Integers | None,
@@ -132,7 +133,7 @@ def embed_layer_normalization(
     return y, _token_counts(input_ids, mask), total
 
 
-@typed_op("QEmbedLayerNormalization")
+@microsoft_op("QEmbedLayerNormalization")
 def quantized_embed_layer_normalization(
     input_ids: Integers,
     segment_ids: Integers | None,

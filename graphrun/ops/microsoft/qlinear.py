@@ -12,20 +12,21 @@ from graphrun.ir import Tensor
 from graphrun.ir.dtypes import INTEGERS
 from graphrun.ops.activation import leaky_relu, sigmoid
 from graphrun.ops.common import broadcast_shape
-from graphrun.ops.microsoft.typed import Codes, Flags, Real, typed_op
+from graphrun.ops.microsoft.typed import Codes, Flags, Real, microsoft_op
 from graphrun.ops.pooling import average_pool, global_average_pool
 from graphrun.ops.quantization.integer import dequantized, quantized
 from graphrun.ops.quantization.linear import dequantize_linear, quantize_linear
+from graphrun.ops.registry import Trait
 from graphrun.ops.shape import concat
 from graphrun.ops.softmax import softmax, softmax_flattened
 
 
-@typed_op("QuantizeLinear")
+@microsoft_op("QuantizeLinear", Trait.QUANTIZES)
 def quantize(x: Real, scale: Real, zero_point: Tensor | None = None, *, axis: int = 1) -> Tensor:
     return quantize_linear(x, scale, zero_point, axis=axis)
 
 
-@typed_op("DequantizeLinear")
+@microsoft_op("DequantizeLinear")
 def dequantize(x: Tensor, scale: Real, zero_point: Tensor | None = None, *, axis: int = 1) -> Real:
     require(x.dtype in INTEGERS and x.itemsize <= 4, "its input must be integers of up to 32 bits")
     require(zero_point is None or zero_point.dtype == x.dtype, "its zero point has another dtype")
@@ -33,7 +34,7 @@ def dequantize(x: Tensor, scale: Real, zero_point: Tensor | None = None, *, axis
 
 
 def _register_binary(name: str, function: np.ufunc) -> None:
-    @typed_op(name)
+    @microsoft_op(name, Trait.QUANTIZES)
     def binary(
         a: Codes,
         a_scale: Real,
@@ -53,7 +54,7 @@ _register_binary("QLinearAdd", np.add)
 _register_binary("QLinearMul", np.multiply)
 
 
-@typed_op("QLinearSigmoid")
+@microsoft_op("QLinearSigmoid", Trait.QUANTIZES)
 def qlinear_sigmoid(
     x: Codes,
     x_scale: Real,
@@ -64,7 +65,7 @@ def qlinear_sigmoid(
     return quantized(sigmoid(dequantized(x, x_scale, x_zero_point)), y_scale, y_zero_point, x.dtype)
 
 
-@typed_op("QLinearLeakyRelu")
+@microsoft_op("QLinearLeakyRelu", Trait.QUANTIZES)
 def qlinear_leaky_relu(
     x: Codes,
     x_scale: Real,
@@ -78,7 +79,7 @@ def qlinear_leaky_relu(
     return quantized(y, y_scale, y_zero_point, x.dtype)
 
 
-@typed_op("QLinearSoftmax")
+@microsoft_op("QLinearSoftmax", Trait.QUANTIZES)
 def qlinear_softmax(
     x: Codes,
     x_scale: Real,
@@ -99,7 +100,7 @@ def _pooled(pool: Callable[[Tensor], Tensor], x: Tensor, channels_last: int) -> 
     return np.moveaxis(pool(np.moveaxis(x, -1, 1)), 1, -1) if channels_last else pool(x)
 
 
-@typed_op("QLinearGlobalAveragePool")
+@microsoft_op("QLinearGlobalAveragePool", Trait.QUANTIZES)
 def qlinear_global_average_pool(
     x: Codes,
     x_scale: Real,
@@ -113,7 +114,7 @@ def qlinear_global_average_pool(
     return quantized(y, y_scale, y_zero_point, x.dtype)
 
 
-@typed_op("QLinearAveragePool")
+@microsoft_op("QLinearAveragePool", Trait.QUANTIZES)
 def qlinear_average_pool(
     x: Codes,
     x_scale: Real,
@@ -142,7 +143,7 @@ def qlinear_average_pool(
     return quantized(y, y_scale, y_zero_point, x.dtype)
 
 
-@typed_op("QLinearConcat")
+@microsoft_op("QLinearConcat", Trait.QUANTIZES)
 def qlinear_concat(y_scale: Real, y_zero_point: Codes, *inputs: Tensor, axis: int) -> Codes:
     require(inputs and len(inputs) % 3 == 0, "each of its tensors needs a scale and a zero point")
     codes, scales, zero_points = inputs[::3], inputs[1::3], inputs[2::3]
@@ -152,7 +153,7 @@ def qlinear_concat(y_scale: Real, y_zero_point: Codes, *inputs: Tensor, axis: in
     return quantized(y, y_scale, y_zero_point, y_zero_point.dtype)
 
 
-@typed_op("QLinearWhere")
+@microsoft_op("QLinearWhere", Trait.QUANTIZES)
 def qlinear_where(
     condition: Flags,
     x: Codes,

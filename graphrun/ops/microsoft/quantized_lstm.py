@@ -10,11 +10,12 @@ from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.limits import check_deadline, reserve
 from graphrun.ops.common import choose
-from graphrun.ops.microsoft.typed import Codes, Real, Unsupported, refuse, typed_op
+from graphrun.ops.microsoft.typed import Codes, Real, Unsupported, microsoft_op, refuse
 from graphrun.ops.operands import check_rank, check_shape
 from graphrun.ops.quantization.integer import dequantized
 from graphrun.ops.quantization.linear import centred, dynamic_quantize_linear
 from graphrun.ops.recurrent import lstm
+from graphrun.ops.registry import Trait
 
 # For each pass, its step through time.
 _DIRECTIONS = {"forward": (1,), "reverse": (-1,), "bidirectional": (1, -1)}
@@ -34,7 +35,7 @@ def _as_if_quantized(x: Tensor) -> Tensor:
     return dequantized(*dynamic_quantize_linear(x))
 
 
-@typed_op("DynamicQuantizeLSTM")
+@microsoft_op("DynamicQuantizeLSTM", Trait.QUANTIZES)
 def dynamic_quantize_lstm(
     x: Real,
     w: Codes,

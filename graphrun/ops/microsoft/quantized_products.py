@@ -5,13 +5,21 @@ import numpy as np
 from graphrun.errors import GraphrunError
 from graphrun.ir import Tensor
 from graphrun.ops.microsoft.fused import biased
-from graphrun.ops.microsoft.typed import Codes, Integers, OtherCodes, OutputCodes, Real, typed_op
+from graphrun.ops.microsoft.typed import (
+    Codes,
+    Integers,
+    OtherCodes,
+    OutputCodes,
+    Real,
+    microsoft_op,
+)
 from graphrun.ops.operands import check_broadcasts, check_rank
 from graphrun.ops.quantization.integer import matmul_integer, quantized, scaled_sums
 from graphrun.ops.quantization.linear import dynamic_quantize_linear
+from graphrun.ops.registry import Trait
 
 
-@typed_op("MatMulIntegerToFloat")
+@microsoft_op("MatMulIntegerToFloat")
 def matmul_integer_to_float(
     a: Codes,
     b: OtherCodes,
@@ -28,7 +36,7 @@ def matmul_integer_to_float(
     return biased(scaled_sums(sums, a, a_scale, b, b_scale), bias)
 
 
-@typed_op("DynamicQuantizeMatMul")
+@microsoft_op("DynamicQuantizeMatMul", Trait.QUANTIZES)
 def dynamic_quantize_matmul(
     a: Real,
     b: Codes,
@@ -40,7 +48,7 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(codes, b, scale, b_scale, zero_point, b_zero_point, bias)
 
 
-@typed_op("QGemm")
+@microsoft_op("QGemm", Trait.QUANTIZES)
 def quantized_gemm(
     a: Codes,
     a_scale: Real,

@@ -5,7 +5,7 @@ from typing import Any
 
 from graphrun.errors import require
 from graphrun.limits import check_deadline
-from graphrun.ops.microsoft.typed import Strings, typed_op
+from graphrun.ops.microsoft.typed import Strings, microsoft_op
 from graphrun.ops.text import compiled_regex, padded_rows
 
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
@@ -27,7 +27,7 @@ def _matches(token: Any, text: str) -> Iterator[str]:
         yield match.group().decode()
 
 
-@typed_op("Tokenizer")
+@microsoft_op("Tokenizer")
 def tokenizer(
     x: Strings,
     *,

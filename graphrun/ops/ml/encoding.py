@@ -14,7 +14,7 @@ from graphrun.ops.caching import Cache, once
 from graphrun.ops.common import choose
 from graphrun.ops.key_index import ABSENT, KeyIndex
 from graphrun.ops.ml.scores import feature_rows, label_list
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 _LIST_DTYPES: dict[str, Any] = {
     "strings": STRING,
@@ -64,7 +64,7 @@ def _label_table(**attributes: Any) -> _Table:
     return _table(keys, values, default)
 
 
-@op("ai.onnx.ml.LabelEncoder", since=2)
+@op("ai.onnx.ml.LabelEncoder", Trait.EXACT, since=2)
 def label_encoder(x: Tensor, *, cache: Cache | None = None, **attributes: Any) -> Tensor:
     return once(cache, _label_table, **attributes)(x)
 
@@ -99,7 +99,7 @@ def _label_index(integers: Sequence[int] | None, strings: Sequence[str] | None) 
     return KeyIndex(label_list(integers, strings))
 
 
-@op("ai.onnx.ml.OneHotEncoder")
+@op("ai.onnx.ml.OneHotEncoder", Trait.EXACT)
 def one_hot_encoder(
     x: Tensor,
     *,
@@ -121,7 +121,7 @@ def one_hot_encoder(
     return encoded.reshape(*x.shape, len(index.keys))
 
 
-@op("ai.onnx.ml.ZipMap")
+@op("ai.onnx.ml.ZipMap", Trait.MOVES)
 def zip_map(
     x: Tensor,
     *,

@@ -9,7 +9,7 @@ from graphrun.ir import Tensor
 from graphrun.limits import reserve
 from graphrun.ops.caching import Cache, once
 from graphrun.ops.ml.scores import classified, feature_rows, label_list, transformed
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 
 def _vector(values: Sequence[float] | None) -> Tensor:
@@ -44,7 +44,7 @@ def linear_regressor(
     return transformed(scores, post_transform)
 
 
-@op("ai.onnx.ml.LinearClassifier")
+@op("ai.onnx.ml.LinearClassifier", Trait.CLASSIFIES)
 def linear_classifier(
     x: Tensor,
     *,

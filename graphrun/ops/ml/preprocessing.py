@@ -10,7 +10,7 @@ from graphrun.ir import Tensor
 from graphrun.limits import reserve
 from graphrun.ops.common import choose
 from graphrun.ops.ml.scores import feature_rows
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 _NORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "MAX": lambda x: x.max(-1, keepdims=True, initial=-np.inf),
@@ -42,12 +42,12 @@ def normalizer(x: Tensor, *, norm: str) -> Tensor:
     return (rows / np.where(divisor == 0, 1, divisor)).astype(np.float32).reshape(x.shape)
 
 
-@op("ai.onnx.ml.Binarizer")
+@op("ai.onnx.ml.Binarizer", Trait.EXACT)
 def binarizer(x: Tensor, *, threshold: float) -> Tensor:
     return (x > threshold).astype(x.dtype)
 
 
-@op("ai.onnx.ml.Imputer")
+@op("ai.onnx.ml.Imputer", Trait.EXACT)
 def imputer(
     x: Tensor,
     *,
@@ -65,7 +65,7 @@ def imputer(
     return np.where(missing, imputed, x)
 
 
-@op("ai.onnx.ml.ArrayFeatureExtractor")
+@op("ai.onnx.ml.ArrayFeatureExtractor", Trait.MOVES)
 def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
     """A vector counts as one row, as converters expect."""
     require(x.ndim > 0, "its input cannot be a scalar")
@@ -75,7 +75,7 @@ def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
     return np.atleast_2d(x).take(indices.reshape(-1), axis=-1)
 
 
-@op("ai.onnx.ml.FeatureVectorizer")
+@op("ai.onnx.ml.FeatureVectorizer", Trait.MOVES)
 def feature_vectorizer(*inputs: Tensor, inputdimensions: Sequence[int] | None = None) -> Tensor:
     """Each input is cut, or padded with zeros, to its width in `inputdimensions`."""
     parts = [feature_rows(x) for x in inputs]

@@ -13,7 +13,7 @@ from graphrun.ops.caching import Cache, once
 from graphrun.ops.common import choose
 from graphrun.ops.ml.linear import linear_scores
 from graphrun.ops.ml.scores import classified, feature_rows, label_list, logistic, transformed
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 _MOST_ITERATIONS = 100
 _LEAST_PROBABILITY = 1e-7
@@ -81,7 +81,7 @@ def svm_regressor(
     return transformed(np.where(scores > 0, 1.0, -1.0) if one_class else scores, post_transform)
 
 
-@op("ai.onnx.ml.SVMClassifier")
+@op("ai.onnx.ml.SVMClassifier", Trait.CLASSIFIES)
 def svm_classifier(
     x: Tensor,
     *,

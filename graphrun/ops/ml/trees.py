@@ -15,7 +15,7 @@ from graphrun.ops.common import choose
 from graphrun.ops.ml.forest import Aggregate, Forest
 from graphrun.ops.ml.forest_attributes import Attributes, column, forest_by_ids, forest_by_positions
 from graphrun.ops.ml.scores import TRANSFORMS, classified, feature_rows, label_list, transformed
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +118,7 @@ def tree_ensemble_regressor(
     return once(cache, regressor_model, **attributes)(x)
 
 
-@op("ai.onnx.ml.TreeEnsembleClassifier")
+@op("ai.onnx.ml.TreeEnsembleClassifier", Trait.CLASSIFIES)
 def tree_ensemble_classifier(
     x: Tensor, *, cache: Cache | None = None, **attributes: Any
 ) -> tuple[Tensor, ...]:

@@ -14,7 +14,7 @@ from graphrun.ir.dtypes import FLOATS, DType
 from graphrun.ops.convolution import conv, with_bias
 from graphrun.ops.linalg import matmul, matmul_shape
 from graphrun.ops.quantization.linear import centred, encoded
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 _EXACT_IN_FLOAT32 = 2**24
 
@@ -103,7 +103,7 @@ def scaled_sums(sums: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Te
     return np.multiply(sums, scale, dtype=np.float32)
 
 
-@op("QLinearMatMul", since=10)
+@op("QLinearMatMul", Trait.QUANTIZES, since=10)
 def qlinear_matmul(
     a: Tensor,
     a_scale: Tensor,
@@ -149,7 +149,7 @@ def conv_integer(
     return sums.astype(np.int64).astype(np.int32)
 
 
-@op("QLinearConv", since=10)
+@op("QLinearConv", Trait.QUANTIZES, since=10)
 def qlinear_conv(
     x: Tensor,
     x_scale: Tensor,

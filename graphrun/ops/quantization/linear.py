@@ -8,7 +8,7 @@ from graphrun.ir import Tensor
 from graphrun.ir.dtypes import FLOATS, INTEGERS, DType, dtype_name, dtype_of_code
 from graphrun.ops.cast import cast_to
 from graphrun.ops.common import normal_axis
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 _FLOAT32, _FLOAT64, _UINT8 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.uint8)
 _REAL_DTYPES = (_FLOAT32, np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
@@ -39,7 +39,7 @@ def encoded(steps: Tensor, zero_point: Tensor | None, dtype: DType, saturate: in
     return codes.astype(dtype)
 
 
-@op("QuantizeLinear", since=23)
+@op("QuantizeLinear", Trait.QUANTIZES, since=23)
 def quantize_linear(
     x: Tensor,
     scale: Tensor,
@@ -90,7 +90,7 @@ def dequantize_linear(
     return real.astype(dtype, copy=False)
 
 
-@op("DynamicQuantizeLinear", since=11)
+@op("DynamicQuantizeLinear", Trait.QUANTIZES, since=11)
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = x.min(initial=0), x.max(initial=0)
     scale = np.array(1 if high == low else (high - low) / np.float32(255), np.float32)
