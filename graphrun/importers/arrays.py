@@ -1,0 +1,170 @@
+"""Building, padding and reducing tensors, as TensorFlow and TFLite both mean it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphrun.importers.converter import fixed, rank_of, sizes
+from graphrun.importers.layout import channels_first, channels_last
+from graphrun.importers.slicing import int64, vector
+from graphrun.ir.builder import Builder, Var
+from graphrun.ir.dtypes import INTEGERS, STRING
+from graphrun.ops.portable import carried
+
+
+def reshape(b: Builder, x: Var, shape: Any) -> Var:
+    """`shape` is a Var or a list, in which 0 is a size like any other."""
+    shape = vector(b, shape) if isinstance(shape, Var) else b.Identity(shape)
+    may_be_empty = shape.constant is None or not shape.constant.all()
+    return b.Reshape(x, shape, allowzero=1 if may_be_empty else None)
+
+
+def pack(b: Builder, values: Sequence[Var], axis: int) -> Var:
+    parts = [b.Unsqueeze(x, [axis]) for x in values]
+    return b.Concat(*parts, axis=axis) if len(parts) > 1 else parts[0]
+
+
+def fill(b: Builder, shape: Var, value: Var) -> Var:
+    if value.constant is None or value.dtype == STRING:
+        return b.Expand(value, vector(b, shape))
+    return b.ConstantOfShape(vector(b, shape), value=value.constant.reshape(1))
+
+
+def select(b: Builder, condition: Var, x: Var, y: Var) -> Var:
+    """Where, for the dtypes that onnxruntime's lacks too."""
+    if x.dtype is None or x.dtype in (np.float16, STRING):
+        return b.Where(condition, x, y)
+    return b.Where(condition, carried(x), carried(y)).astype(x.dtype)
+
+
+def select_rows(b: Builder, condition: Var, x: Var, y: Var) -> Var:
+    """The older select, whose condition may be a vector that picks along the first axis."""
+    if rank_of(condition) == 1 and rank_of(x) > 1:
+        condition = b.Unsqueeze(condition, list(range(1, rank_of(x))))
+    return select(b, condition, x, y)
+
+
+def one_hot(b: Builder, indices: Var, depth: Var, on: Var, off: Var, axis: int) -> Var:
+    """Unlike ONNX's, a negative index gives a row that is all `off`."""
+    classes = b.Range(0, int64(depth), 1)
+    if axis != -1 and (behind := rank_of(indices) - axis):
+        classes = b.Unsqueeze(classes, list(range(1, behind + 1)))
+    return select(b, b.Equal(b.Unsqueeze(int64(indices), [axis]), classes), on, off)
+
+
+def pad(b: Builder, x: Var, paddings: Var, value: Var | None = None) -> Var:
+    """`paddings` has a row for each axis: before, and after."""
+    if paddings.constant is not None and not paddings.constant.any():
+        return x
+    return b.Pad(x, _flat_pads(b, paddings), value)
+
+
+def mirror_pad(b: Builder, x: Var, paddings: Var, *, repeats_edge: bool) -> Var:
+    """`repeats_edge` is the mode SYMMETRIC, which ONNX lacks, and its opposite is REFLECT."""
+    if not repeats_edge:
+        return b.Pad(x, _flat_pads(b, paddings), mode="reflect")
+    for axis in range(rank_of(x)):
+        amounts = b.Gather(int64(paddings), axis)
+        if amounts.constant is None or amounts.constant.any():
+            size = b.Gather(b.Shape(x), axis)
+            at = b.Range(-b.Gather(amounts, 0), size + b.Gather(amounts, 1), 1)
+            x = b.Gather(x, b.Min(b.Max(at, -1 - at), 2 * size - 1 - at), axis=axis)
+    return x
+
+
+def _flat_pads(b: Builder, paddings: Var) -> Var:
+    return b.Reshape(b.Transpose(int64(paddings), perm=[1, 0]), [-1])
+
+
+def reduce(b: Builder, op: str, x: Var, axes: Var, keep: bool) -> Var:
+    """By an ONNX op such as `ReduceSum`. No axes is no reduction, and an axis may come twice."""
+    axes = vector(b, axes)
+    if axes.constant is None:
+        return b.emit(op, x, axes, keepdims=keep, noop_with_empty_axes=1)
+    listed = sorted({axis % x.rank if x.rank else axis for axis in axes.constant.tolist()})
+    if not listed or x.rank == 0:
+        return x
+    if x.dtype == np.bool_ or x.dtype in INTEGERS:
+        return b.emit(op, carried(x), listed, keepdims=keep).astype(x.dtype)
+    return b.emit(op, x, listed, keepdims=keep)
+
+
+def floor_div(b: Builder, x: Var, y: Var) -> Var:
+    return (x - x % y) / y if x.dtype in INTEGERS else b.Floor(x / y)
+
+
+def floor_mod(b: Builder, x: Var, y: Var) -> Var:
+    """The remainder, with the sign of `y`."""
+    if x.dtype in INTEGERS:
+        return x % y
+    rest = b.Mod(x, y, fmod=1)
+    return b.Where(b.Sign(rest) * b.Sign(y) < 0, rest + y, rest)
+
+
+def batch_matmul(b: Builder, x: Var, y: Var, flip_x: bool, flip_y: bool) -> Var:
+    return (flipped(b, x) if flip_x else x) @ (flipped(b, y) if flip_y else y)
+
+
+def flipped(b: Builder, x: Var) -> Var:
+    """With its last two axes swapped."""
+    rank = rank_of(x)
+    return b.Transpose(x, perm=[*range(rank - 2), rank - 1, rank - 2])
+
+
+def space_to_batch(b: Builder, x: Var, block_shape: Var, paddings: Var) -> Var:
+    blocks = fixed(block_shape, "block shape").tolist()
+    count = len(blocks)
+    x = b.Pad(x, _flat_pads(b, paddings), None, list(range(1, count + 1)))
+    dims = sizes(b, x)
+    rest = dims[count + 1 :]
+    outer = [_quotient(size, block) for size, block in zip(dims[1:], blocks, strict=False)]
+    pairs = [size for pair in zip(outer, blocks, strict=True) for size in pair]
+    x = reshape(b, x, [dims[0], *pairs, *rest])
+    end = 2 * count + 1
+    perm = [*range(2, end, 2), 0, *range(1, end, 2), *range(end, end + len(rest))]
+    return reshape(b, b.Transpose(x, perm=perm), [dims[0] * math.prod(blocks), *outer, *rest])
+
+
+def batch_to_space(b: Builder, x: Var, block_shape: Var, crops: Var) -> Var:
+    blocks = fixed(block_shape, "block shape").tolist()
+    count, dims = len(blocks), sizes(b, x)
+    batch, rest = _quotient(dims[0], math.prod(blocks)), dims[count + 1 :]
+    x = reshape(b, x, [*blocks, batch, *dims[1:]])
+    pairs = [axis for at in range(count) for axis in (count + 1 + at, at)]
+    x = b.Transpose(x, perm=[count, *pairs, *range(2 * count + 1, count + len(dims))])
+    whole = [size * block for size, block in zip(dims[1:], blocks, strict=False)]
+    x = reshape(b, x, [batch, *whole, *rest])
+    starts, cut = (b.Gather(int64(crops), side, axis=1) for side in (0, 1))
+    return b.Slice(x, starts, b.Sub(whole, cut), list(range(1, count + 1)))
+
+
+def _quotient(size: int | Var, divisor: int) -> int | Var:
+    return size // divisor if isinstance(size, int) else size / divisor
+
+
+def resize(b: Builder, x: Var, size: Var, mode: str, align_corners: bool, half_pixel: bool) -> Var:
+    """Images whose channels are last. `mode` is `nearest` or `linear`."""
+    grid = "half_pixel" if half_pixel else "align_corners" if align_corners else "asymmetric"
+    rounding = "floor" if grid == "asymmetric" else "round_prefer_ceil"
+    y = b.Resize(
+        channels_first(b, x, 4),
+        None,
+        None,
+        vector(b, size),
+        axes=[2, 3],
+        mode=mode,
+        coordinate_transformation_mode=grid,
+        nearest_mode=rounding if mode == "nearest" else None,
+    )
+    return channels_last(b, y, 4)
+
+
+def local_response_norm(
+    b: Builder, x: Var, radius: int, bias: float, alpha: float, beta: float
+) -> Var:
+    """Over the last axis of four. ONNX divides its `alpha` by the window's size."""
+    size = 2 * radius + 1
+    y = b.LRN(channels_first(b, x, 4), size=size, bias=bias, alpha=alpha * size, beta=beta)
+    return channels_last(b, y, 4)

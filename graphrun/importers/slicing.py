@@ -1,0 +1,133 @@
+"""Taking tensors apart by index, as TensorFlow and TFLite both mean it. Sizes may be free."""
+
+from typing import Any
+
+import numpy as np
+
+from graphrun.errors import GraphrunError, require
+from graphrun.importers.converter import fixed, rank_of, sizes
+from graphrun.ir.builder import Builder, Var
+
+_FAR = np.iinfo(np.int64).max
+
+
+def int64(x: Var) -> Var:
+    """Indices and sizes, in the dtype that ONNX wants."""
+    return x.astype(np.int64)
+
+
+def vector(b: Builder, x: Var) -> Var:
+    """A size or several, as an int64 vector."""
+    return int64(x) if x.rank == 1 else b.Reshape(int64(x), [-1])
+
+
+def axis_of(axis: Var) -> int:
+    return int(fixed(axis, "axis").item())
+
+
+def length_of(x: Var) -> int:
+    """How many entries a list of sizes or indices has along its first axis."""
+    if not x.shape or not isinstance(x.shape[0], int):
+        raise GraphrunError("the length of a list of sizes is unknown. Give --shape.")
+    return x.shape[0]
+
+
+def strided_slice(
+    b: Builder,
+    x: Var,
+    begin: Var,
+    end: Var,
+    strides: Var,
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> Var:
+    """NumPy's `x[...]`. Bit i of a mask tells the kind of the i-th index."""
+    steps = fixed(strides, "strides").tolist()
+    require(all(steps), "a stride is 0.")
+    split_at = ellipsis_mask.bit_length() - 1 if ellipsis_mask else len(steps)
+    new = [at for at in range(len(steps)) if new_axis_mask >> at & 1 and at != split_at]
+    read = [at for at in range(len(steps)) if at not in new and at != split_at]
+    dropped = [at for at in read if shrink_axis_mask >> at & 1]
+
+    def axis(at: int, among: list[int]) -> int:
+        """Those behind an ellipsis count from the end, so that the rank need not be known."""
+        return among.index(at) - len(among) * (at > split_at)
+
+    def bound(given: Var, at: int) -> Any:
+        return b.Gather(int64(given), at) if given.constant is None else int(given.constant[at])
+
+    parts = []
+    for at in (at for at in read if at not in dropped):
+        first, last = (0, _FAR) if steps[at] > 0 else (-1, -_FAR)
+        start = first if begin_mask >> at & 1 else bound(begin, at)
+        stop = last if end_mask >> at & 1 else bound(end, at)
+        size = x.shape and x.shape[axis(at, read)]
+        if steps[at] < 0 and isinstance(start, int) and isinstance(size, int) and start < -size:
+            start = stop = 0  # ONNX would start at the first element.
+        if (start, stop, steps[at]) != (0, _FAR, 1):
+            parts.append((start, stop, axis(at, read), steps[at]))
+    if parts:
+        x = b.Slice(x, *map(list, zip(*parts, strict=True)))
+    # From the inside out, so that the axes that are still to go keep their numbers.
+    for place, at in sorted(((axis(at, read), at) for at in dropped), key=lambda p: -abs(p[0])):
+        x = b.Gather(x, bound(begin, at), axis=place)
+    kept = sorted({*new, *read} - {*dropped})
+    return b.Unsqueeze(x, [axis(at, kept) for at in new]) if new else x
+
+
+def slice_(b: Builder, x: Var, begin: Var, size: Var) -> Var:
+    """A size of -1 takes the rest."""
+    begin, size = int64(begin), int64(size)
+    return b.Slice(x, begin, b.Where(size < 0, _FAR, begin + size), list(range(length_of(begin))))
+
+
+def reverse(b: Builder, x: Var, axes: Var) -> Var:
+    count = length_of(axes := vector(b, axes))
+    return b.Slice(x, [-1] * count, [-_FAR] * count, axes, [-1] * count) if count else x
+
+
+def split(b: Builder, x: Var, axis: int, count: int) -> tuple[Var, ...]:
+    """Into equal parts."""
+    require(0 < count <= 1 << 16, f"it cannot make {count} parts.")
+    return b.Split(x, axis=axis, num_outputs=count, outputs=count) if count > 1 else (x,)
+
+
+def split_sizes(b: Builder, x: Var, lengths: Var, axis: int) -> tuple[Var, ...]:
+    """A length of -1 takes the rest."""
+    lengths = int64(lengths)
+    if lengths.constant is None or (lengths.constant < 0).any():
+        rest = sizes(b, x, [axis])[0] - (b.ReduceSum(lengths) + 1)
+        lengths = b.Where(lengths < 0, rest, lengths)
+    return b.Split(x, lengths, axis=axis, outputs=length_of(lengths))
+
+
+def unpack(b: Builder, x: Var, axis: int, count: int) -> tuple[Var, ...]:
+    # Gather, as inference follows a shape's sizes through it.
+    require(0 <= count <= 1 << 16, f"it cannot make {count} parts.")
+    return tuple(b.Gather(x, at, axis=axis) for at in range(count))
+
+
+def gather(b: Builder, x: Var, indices: Var, axis: int = 0, batch_dims: int = 0) -> Var:
+    if not batch_dims:
+        return b.Gather(x, indices if indices.dtype == np.int32 else int64(indices), axis=axis)
+    rank, index_rank = rank_of(x), rank_of(indices)
+    axis, batch_dims = axis % rank, batch_dims + index_rank * (batch_dims < 0)
+    batch, between = list(range(batch_dims)), axis - batch_dims
+    if between:
+        x = b.Transpose(x, perm=[*batch, axis, *range(batch_dims, axis), *range(axis + 1, rank)])
+    y = b.GatherND(x, b.Unsqueeze(int64(indices), [-1]), batch_dims=batch_dims)
+    if not between:
+        return y
+    rest = range(index_rank + between, index_rank + rank - batch_dims - 1)
+    moved = range(index_rank, index_rank + between)
+    return b.Transpose(y, perm=[*batch, *moved, *range(batch_dims, index_rank), *rest])
+
+
+def scatter_nd(b: Builder, indices: Var, updates: Var, shape: Var) -> Var:
+    """Updates of the same place add up."""
+    empty = b.ConstantOfShape(int64(shape), value=np.zeros(1, updates.dtype))
+    return b.ScatterND(empty, int64(indices), updates, reduction="add")
