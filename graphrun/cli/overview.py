@@ -1,19 +1,22 @@
-"""The facts that `graphrun inspect` gives about a model: gathered as plain data, then printed."""
+"""The facts that `graphrun inspect` gives about a model, as plain data."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
-from graphrun.cli.terminal import heading, say, table
-from graphrun.errors import printable
+import numpy as np
+
+from graphrun.errors import GraphrunError, listing, suggestion
 from graphrun.formats.inputs.dimensions import USUAL_SIZE, decided_sizes, free_dims
 from graphrun.formats.inputs.roles import Roles
 from graphrun.formats.json.writer import type_to_json
+from graphrun.formats.tensors.json_values import value_to_json
 from graphrun.formats.tensors.raw import raw_size
-from graphrun.ir import Graph, Program, Tensor, TensorType, Type
+from graphrun.ir import Graph, Node, Program, SparseTensor, Tensor, TensorType, Type, describe
 from graphrun.ir.dtypes import STRING, dtype_name
-from graphrun.limits import byte_size
+from graphrun.ir.schemas import attribute_default, schema_of
 from graphrun.ops.binding import unknown_nodes
 from graphrun.ops.plugins import load_installed
 from graphrun.passes.costs import flops, stored_tensors
@@ -21,6 +24,9 @@ from graphrun.passes.infer import inferred
 from graphrun.passes.inline import inlined
 
 Facts = dict[str, Any]
+
+# Of a longer list or tensor, only the size is given.
+_MOST_ITEMS = 16
 
 
 def typed_graph(program: Program, dims: Mapping[str, int]) -> Graph:
@@ -106,8 +112,15 @@ def _nodes(
         yield {
             "name": node.label,
             "op": node.full_op,
+            "opset": node.opset,
             "within": within,
-            "inputs": [_value(name, types) for name in node.inputs if name],
+            "attributes": {key: _plain(value) for key, value in node.attributes.items()},
+            "defaults": _defaults(node),
+            "inputs": [
+                _value(name, types) | _role(node, at) | _content(stored.get(name))
+                for at, name in enumerate(node.inputs)
+                if name
+            ],
             "outputs": [_value(name, types) for name in node.outputs if name],
             "parameters": sum(stored[name].size for name in set(node.inputs) if name in stored),
             "flops": flops(node, types),
@@ -116,53 +129,94 @@ def _nodes(
             yield from _nodes(body, types, stored, (*within, f"{node.label}.{key}"))
 
 
-def show_overview(facts: Facts) -> None:
-    """The long table comes first, so that the summary is what stays on the screen."""
-    if facts.get("nodes"):
-        header = ("node", "op", "parameters", "FLOPs", "outputs")
-        table(header, map(_node_row, facts["nodes"]), right=(2, 3))
-        say()
-    unsupported = set(facts["unsupported_ops"])
-    rows = ((op, f"{n:,}", "cannot run" * (op in unsupported)) for op, n in facts["ops"].items())
-    table(("op", "count", ""), rows, right=(1,))
-    for side in ("inputs", "outputs"):
-        say()
-        table((side, "", ""), map(_edge_row, facts[side]))
-    say()
-    heading("model")
-    for label, text in _summary(facts):
-        if text:
-            say(f"{printable(label):<12}  {printable(str(text))}")
+def _defaults(node: Node) -> Facts:
+    """The attributes that the node leaves to the standard."""
+    schema = schema_of(node.domain, node.op, node.opset)
+    formals = sorted(schema.attributes.items()) if schema else []
+    unset = {
+        key: attribute_default(formal) for key, formal in formals if key not in node.attributes
+    }
+    return {key: _plain(value) for key, value in unset.items() if value is not None}
 
 
-def _node_row(node: Facts) -> tuple[str, ...]:
-    return (
-        "  " * len(node["within"]) + node["name"],
-        node["op"],
-        f"{node['parameters']:,}",
-        "?" if node["flops"] is None else f"{node['flops']:,}",
-        ", ".join(f"{value['name']} {value['type']}" for value in node["outputs"]),
-    )
+def _role(node: Node, at: int) -> Facts:
+    schema = schema_of(node.domain, node.op, node.opset)
+    return {"role": schema.inputs[at].name} if schema and at < len(schema.inputs) else {}
 
 
-def _edge_row(value: Facts) -> tuple[str, ...]:
-    return value["name"], value["type"], "" if value.get("required", True) else "has a default"
+def _content(tensor: Tensor | None) -> Facts:
+    if tensor is None:
+        return {}
+    return {"constant": True} | ({"value": _plain(tensor)} if tensor.size <= _MOST_ITEMS else {})
 
 
-def _summary(facts: Facts) -> Iterator[tuple[str, object]]:
-    weights = facts["weights"]
-    dtypes = f" ({', '.join(weights['by_dtype'])})" if weights["tensors"] else ""
-    yield "name", facts["name"]
-    yield "producer", facts["producer"]
-    yield "IR version", facts["ir_version"]
-    yield "opsets", ", ".join(f"{domain} {version}" for domain, version in facts["opsets"].items())
-    yield "functions", ", ".join(facts["functions"])
-    for key, text in {"doc": facts["doc"], **facts["metadata"]}.items():
-        yield key, text if len(text) <= 80 else f"{text[:77]}..."
-    yield "nodes", f"{sum(facts['ops'].values()):,}"
-    size = byte_size(weights["bytes"])
-    yield "parameters", f"{weights['parameters']:,}{dtypes}, {size}"
-    sizes = ", ".join(f"{dim}={size}" for dim, size in facts["flops_at"].items())
-    yield "FLOPs", f"{facts['flops']:,}" + f" at {sizes} (--dim sets these)" * bool(sizes)
-    yield "not counted", facts["uncounted_nodes"] and f"{facts['uncounted_nodes']:,} of the nodes"
-    yield "cannot run", ", ".join(facts["unsupported_ops"])
+def _plain(value: Any) -> Any:
+    """An attribute as JSON can hold it. What is large is described, in angle brackets."""
+    match value:
+        case np.ndarray() if value.size <= _MOST_ITEMS:
+            return value_to_json(value)
+        case np.ndarray():
+            return f"<{describe(value)}>"
+        case SparseTensor():
+            return f"<sparse {TensorType(value.values.dtype, value.shape)}>"
+        case Graph():
+            return f"<graph of {len(value.nodes):,}>"
+        case tuple():
+            return (
+                list(map(_plain, value)) if len(value) <= _MOST_ITEMS else f"<{len(value):,} items>"
+            )
+        case float():  # The shortest number that gives the same float32, which is what ONNX holds.
+            with np.errstate(over="ignore"):
+                return value_to_json(np.array(float(str(np.float32(value)))))
+    return value if isinstance(value, int | str) else str(value)
+
+
+def matching(nodes: list[Facts], patterns: Collection[str]) -> list[Facts]:
+    """The nodes of such an op or, if a pattern names no op, those with it in their name."""
+
+    def fit(key: str, pattern: str) -> list[Facts]:
+        return [node for node in nodes if fnmatchcase(node[key].lower(), pattern)]
+
+    found = set()
+    for pattern in patterns:
+        wanted = pattern.lower().replace("[", "[[]")
+        fitting = fit("op", wanted) or fit("op", f"*.{wanted}") or fit("name", f"*{wanted}*")
+        if not fitting:
+            ops = dict.fromkeys(node["op"] for node in nodes)
+            hint = suggestion(pattern, ops) or f" Its ops: {listing(ops)}."
+            raise GraphrunError(f"no node has {pattern!r} as its op or in its name.{hint}")
+        found.update(map(id, fitting))
+    return [node for node in nodes if id(node) in found]
+
+
+def with_neighbours(nodes: list[Facts], name: str) -> list[Facts]:
+    """The node of that name or, for a value's name, what makes it or else what reads it.
+
+    Each input gets the node that it comes `from`, and each output those that it goes `to`.
+    """
+
+    def at(side: str, value: str) -> list[Facts]:
+        return [node for node in nodes if any(each["name"] == value for each in node[side])]
+
+    def linked(node: Facts, side: str, key: str, other_side: str) -> list[Facts]:
+        return [
+            value | {key: [x for x in at(other_side, value["name"]) if _can_meet(node, x)]}
+            for value in node[side]
+        ]
+
+    found = [node for node in nodes if node["name"] == name] or at("outputs", name)
+    found = found or at("inputs", name)
+    if not found:
+        hint = suggestion(name, (node["name"] for node in nodes))
+        raise GraphrunError(f"there is no node {name!r}.{hint} --filter finds a part of a name.")
+    return [
+        node
+        | {"inputs": linked(node, "inputs", "from", "outputs")}
+        | {"outputs": linked(node, "outputs", "to", "inputs")}
+        for node in found
+    ]
+
+
+def _can_meet(node: Facts, other: Facts) -> bool:
+    """Two branches may each have a value of the same name."""
+    return all(a == b for a, b in zip(node["within"], other["within"], strict=False))

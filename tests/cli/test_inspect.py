@@ -80,3 +80,71 @@ def test_names_stay_inside_dot_labels(tmp_path):
     outside_strings = re.sub(r'"(?:[^"\\\n]|\\.)*"', "", dot)
     assert "evil" not in outside_strings and outside_strings.count("->") == 2
     assert "&amp;lt;" in dot and "\x1b" not in dot
+
+
+RESIZING = {
+    "inputs": {"x": tensor_type("float32", 1, 1, 2, 2)},
+    "constants": {"scales": {"dtype": "float32", "data": [1, 1, 2, 2]}},
+    "nodes": [
+        node("Relu", "x", "positive") | {"name": "first"},
+        node("Resize", "positive", "big", mode="linear")
+        | {"name": "up[0]", "inputs": ["positive", "", "scales"]},
+        node("LeakyRelu", "big", "y", alpha=0.1) | {"name": "last"},
+    ],
+    "outputs": ["y", "big"],
+}
+
+
+def test_it_shows_attributes(tmp_path):
+    path = saved(tmp_path / "g.json", RESIZING)
+    assert "mode=linear" in inspect(path) and "alpha=0.1\n" in inspect(path)
+    assert json.loads(inspect(path, "--json"))["nodes"][1]["attributes"] == {"mode": "linear"}
+
+
+@pytest.mark.parametrize("name", ["up[0]", "big", "scales"])
+def test_a_node_comes_with_its_neighbours_defaults_and_constants(tmp_path, name):
+    text = inspect(saved(tmp_path / "g.json", RESIZING), "--node", name)
+    assert text.startswith("up[0]: Resize")
+    assert re.search(r"coordinate_transformation_mode +half_pixel +by default", text)
+    assert re.search(r"X +positive .* first \(Relu\)", text)
+    assert "constant [1.0,1.0,2.0,2.0]" in text
+    assert re.search(r"big .* last \(LeakyRelu\)\n +the graph's outputs", text)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("relu", ["first"]),
+        ("*relu", ["first", "last"]),
+        ("st", ["first", "last"]),
+        ("[0]", ["up[0]"]),
+    ],
+)
+def test_a_filter_takes_an_op_or_a_part_of_a_name(tmp_path, pattern, names):
+    facts = json.loads(inspect(saved(tmp_path / "g.json", RESIZING), "--json", "--filter", pattern))
+    assert [each["name"] for each in facts["nodes"]] == names
+
+
+@pytest.mark.parametrize(
+    ("option", "hint"), [("--node=frist", "mean 'first'"), ("--filter=Resise", "mean 'Resize'")]
+)
+def test_a_mistyped_name_gets_a_suggestion(tmp_path, option, hint):
+    result = CliRunner().invoke(
+        main, ["inspect", str(saved(tmp_path / "g.json", RESIZING)), option]
+    )
+    assert result.exit_code == 2 and hint in result.stderr
+
+
+def test_a_big_model_fits_a_screen(tmp_path):
+    graph = {
+        "inputs": {
+            f"past.{i}": tensor_type("float32", i + 1 if i == 150 else 2) for i in range(200)
+        },
+        "nodes": [node("Neg", f"past.{i}", f"present.{i}") for i in range(200)],
+        "outputs": [f"present.{i}" for i in range(200)],
+    }
+    path = saved(tmp_path / "g.json", graph)
+    lines = inspect(path).splitlines()
+    assert len(lines) < 40 and lines[1].startswith("present.150")
+    assert any(line.startswith("past.# (199 of these)") for line in lines)
+    assert len(inspect(path, "--all").splitlines()) > 600
