@@ -177,7 +177,7 @@ def matching(nodes: list[Facts], patterns: Collection[str]) -> list[Facts]:
     def fit(key: str, pattern: str) -> list[Facts]:
         return [node for node in nodes if fnmatchcase(node[key].lower(), pattern)]
 
-    found = set()
+    found: set[int] = set()
     for pattern in patterns:
         wanted = pattern.lower().replace("[", "[[]")
         fitting = fit("op", wanted) or fit("op", f"*.{wanted}") or fit("name", f"*{wanted}*")

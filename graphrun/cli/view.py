@@ -1,6 +1,7 @@
 """`graphrun view`: open a model in Netron."""
 
 import re
+import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -50,7 +51,7 @@ def command(path: str, port: int, no_browser: bool, loader: Loader) -> None:
         try:
             say(f"http://{host}:{port}")
             note("Press Ctrl-C to stop.")
-            click.get_text_stream("stdout").flush()
+            sys.stdout.flush()
             threading.Event().wait()
         except KeyboardInterrupt:
             netron.stop((host, port))
