@@ -15,24 +15,31 @@ from graphrun.errors import GraphrunError, require
 from graphrun.formats.inputs.tensor_files import SUFFIXES
 from graphrun.formats.storage.atomic import make_folder
 from graphrun.formats.storage.files import nearest_file
+from graphrun.formats.storage.protection import check_writable
 
 Outcome: TypeAlias = Literal["done", "skipped", "failed"]
 
 _INPUT_SUFFIXES = (*SUFFIXES, ".tsv")
 
 
-@contextmanager
-def open_batch(source: Path, target: Path, suffix: str) -> Iterator["Batch"]:
-    """The inputs in `source`, each to get a result with that suffix in `target`."""
+def first_input(source: Path) -> Path:
+    """Also explains a folder that is missing, or holds no inputs."""
     if not os.path.isdir(source):  # noqa: PTH112 - Path.is_dir raises for some bad names.
         is_file = os.path.exists(source)  # noqa: PTH110
         require(not is_file, f"{str(source)!r} is not a folder. For one input, use `graphrun run`.")
         raise GraphrunError(f"there is no folder {str(source)!r}.{nearest_file(source)}")
+    first = min((name for name, stem in _entries(source) if stem), default="")
     require(
-        any(stem for _, stem in _entries(source)),
+        first,
         f"{str(source)!r} holds no inputs. They are {', '.join(_INPUT_SUFFIXES)} files, "
         "or folders with an input_0.pb.",
     )
+    return source / first
+
+
+@contextmanager
+def open_batch(source: Path, target: Path, suffix: str) -> Iterator["Batch"]:
+    """The inputs in `source`, each to get a result with that suffix in `target`."""
     make_folder(target)
     require(not target.samefile(source), "the results need another folder than the inputs.")
     with ledger_in(target) as ledger:
@@ -54,6 +61,7 @@ class Batch:
         with ThreadPoolExecutor(pool.width) as threads, closing(pool):
             for name, stem in self._ledger.inputs():
                 job = Job(self._source / name, self._target / f"{stem}{self._suffix}")
+                check_writable(job.target)  # The workers know nothing of the model's files.
                 try:
                     origin = _origin(job, fingerprint)
                 except OSError as error:

@@ -59,13 +59,16 @@ class _Worker:
                 process.stdin.close()
 
     def end_by(self, deadline: float) -> int | None:
-        """The exit status. A process that is still there at the deadline is killed."""
+        """The exit status. A process that is still there at the deadline is ended."""
         process, self._process = self._process, None
         if process is None:
             return None
         with suppress(OSError), process:  # Closes the pipes, and waits.
             with suppress(subprocess.TimeoutExpired):
                 process.wait(max(0, deadline - time.monotonic()))
+            process.terminate()  # Lets it remove a file that it has begun.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_GRACE_SECONDS)
             process.kill()
         return process.returncode
 

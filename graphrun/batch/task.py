@@ -48,25 +48,25 @@ class Recipe:
     """All that a worker needs. The model stays pickled, as it cannot load before its plugins."""
 
     model: bytes
-    outputs: tuple[str, ...]
     plugins: dict[Path, bytes]
     # Changes when the results could.
     fingerprint: bytes
 
     @classmethod
-    def of(cls, model: Model, outputs: Sequence[str], plugins: Sequence[str]) -> "Recipe":
+    def of(cls, model: Model, plugins: Sequence[str]) -> "Recipe":
         sources = {Path(path).resolve(): Path(path).read_bytes() for path in plugins}
         pickled = pickle.dumps(model, protocol=5)
         packed = PackedProgram.of(loaded(model).program)
         digest = hashlib.sha256(packed.structure)
-        digest.update(repr((model.engine, *outputs, *sources.values())).encode())
+        engine = f"{model.engine}, exact" if model.exact else model.engine
+        digest.update(repr((engine, *model.outputs, *sources.values())).encode())
         for tensor in packed.tensors:
             digest.update(repr(tensor.shape).encode())
             is_text = tensor.dtype == STRING
             digest.update(
                 repr(tensor.tolist()).encode() if is_text else tensor.ravel().view(np.uint8).data
             )
-        return cls(pickled, tuple(outputs), sources, digest.digest())
+        return cls(pickled, sources, digest.digest())
 
 
 class Runner:
@@ -76,7 +76,6 @@ class Runner:
         """The recipe's plugins have been loaded. `threads` serves if the model names no number."""
         self._model: Model = pickle.loads(recipe.model)
         self._model.threads = self._model.threads or threads
-        self._outputs = recipe.outputs
 
     def run(self, job: Job) -> str | None:
         """Why the job failed, if it did."""
@@ -84,7 +83,7 @@ class Runner:
         try:
             with model.limits.enforced():
                 feeds = read_values(job.source, graph)
-            write_values(job.target, model.run(feeds, self._outputs), graph.types)
+            write_values(job.target, model.run(feeds), graph.types)
         except Exception as error:  # Whatever one input sets off, the others go on.
             return cause_of(error).removeprefix(f"{job.source}: ")
         return None

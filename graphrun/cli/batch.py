@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from graphrun.cli.options import Loader, engine_options, examples
+from graphrun.cli.guard import protecting_model
+from graphrun.cli.options import Loader, engine_options, examples, output_option
 from graphrun.cli.terminal import note, progress_bar, say
 from graphrun.errors import GraphrunError, printable, require
 
@@ -43,13 +44,7 @@ if TYPE_CHECKING:
     type=click.Choice(["npz", "safetensors", "json", "npy", "pb", "csv"], case_sensitive=False),
     help="Of the results. Default: npz, or json if an output is not a tensor.",
 )
-@click.option(
-    "--output",
-    "names",
-    metavar="NAME",
-    multiple=True,
-    help="Save this value, from anywhere in the graph, in place of the outputs.",
-)
+@output_option
 @engine_options
 def command(
     path: str,
@@ -58,21 +53,21 @@ def command(
     workers: int | None,
     scheduler: str | None,
     kind: str | None,
-    names: tuple[str, ...],
     loader: Loader,
 ) -> None:
     """Run a model on each input file in a folder. A rerun skips what is done."""
-    from graphrun.batch.folder import open_batch
+    from graphrun.batch.folder import first_input, open_batch
     from graphrun.batch.task import Recipe
+    from graphrun.formats.storage.termination import unwinding_on_termination
 
     if workers is not None and scheduler is not None:
         raise click.UsageError("Give --workers or --scheduler, not both.")
-    model = loader.load(path)
-    names = tuple(dict.fromkeys(names or model.outputs))
-    suffix = _result_suffix(model, names, kind)
-    recipe = Recipe.of(model, names, loader.plugins)
+    with protecting_model():
+        model = loader.load(path, [str(first_input(source))])
+    suffix = _result_suffix(model, kind)
+    recipe = Recipe.of(model, loader.plugins)
     del model  # The workers load their own.
-    with open_batch(source, target, suffix) as batch:
+    with unwinding_on_termination(), open_batch(source, target, suffix) as batch:
         if scheduler is None:
             pool = _local_pool(recipe, workers, loader.threads, batch.size)
         else:
@@ -86,23 +81,18 @@ def command(
         raise GraphrunError(f"{batch.counts['failed']:,} of {batch.size:,} inputs failed.")
 
 
-def _result_suffix(model: Model, names: tuple[str, ...], kind: str | None) -> str:
+def _result_suffix(model: Model, kind: str | None) -> str:
     """Also refuses what would fail for every input."""
     from graphrun.formats.inputs.tensor_files import output_kind
     from graphrun.ir import TensorType
-    from graphrun.model import loaded
-    from graphrun.passes.interface import check_names
 
-    graph = loaded(model).graph
-    check_names(graph, names)
-    types = {**graph.types, **model.outputs}
-    all_tensors = all(isinstance(types.get(name), TensorType | None) for name in names)
+    all_tensors = all(isinstance(kind, TensorType | None) for kind in model.outputs.values())
     kind = kind or ("npz" if all_tensors else "json")
     require(
         all_tensors or kind in ("json", "pb"),
         f"a .{kind} file holds only tensors. Use --format json, or pick values with --output.",
     )
-    return output_kind(f"result.{kind}", len(names))
+    return output_kind(f"result.{kind}", len(model.outputs))
 
 
 def _local_pool(recipe: Recipe, workers: int | None, threads: int | None, inputs: int) -> Pool:

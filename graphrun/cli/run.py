@@ -1,9 +1,18 @@
 """`graphrun run`"""
 
+from dataclasses import replace
+
 import click
 
+from graphrun.cli.guard import protecting_model
 from graphrun.cli.inputs import Inputs, input_options
-from graphrun.cli.options import Loader, engine_options, examples, explaining_extra_arguments
+from graphrun.cli.options import (
+    Loader,
+    engine_options,
+    examples,
+    explaining_extra_arguments,
+    output_option,
+)
 from graphrun.cli.terminal import note
 from graphrun.errors import GraphrunError
 
@@ -28,13 +37,7 @@ from graphrun.errors import GraphrunError
     help="Save the outputs in place of printing them: .npz, .safetensors, .json or FOLDER/; "
     "for one output, also .npy, .pb or .csv.",
 )
-@click.option(
-    "--output",
-    "names",
-    metavar="NAME",
-    multiple=True,
-    help="Compute this value, from anywhere in the graph, in place of the outputs.",
-)
+@output_option
 @click.option(
     "--profile", "shows_profile", is_flag=True, help="Show the time by op type and by node."
 )
@@ -44,7 +47,6 @@ def command(
     path: str,
     inputs: Inputs,
     target: str | None,
-    names: tuple[str, ...],
     shows_profile: bool,
     trace: str | None,
     loader: Loader,
@@ -56,30 +58,35 @@ def command(
     from graphrun.formats.inputs.tensor_files import SUFFIXES, output_kind, write_values
     from graphrun.model import loaded, profile
 
-    model = loader.load(path)
-    graph = loaded(model).graph
-    for name in names:
-        if name not in graph.defined and name.lower().endswith(tuple(SUFFIXES)):
+    for name in loader.outputs:
+        if name.lower().endswith(SUFFIXES) and not _defines(loader, path, name):
             raise GraphrunError(f"--output names a value of the graph. To save, use -o {name}.")
+    with protecting_model(target, trace):
+        model = loader.load(path, inputs.sources)
+    graph = loaded(model).graph
     if target is not None:
-        output_kind(target, len(set(names or graph.outputs)))
+        output_kind(target, len(set(graph.outputs)))
     feeds = inputs.feeds(model)
     for conflict in size_conflicts(graph, feeds):
         note(f"warning: the dimension {conflict}")
-    if not names and not feeds and model.inputs:
+    if not loader.outputs and not feeds and model.inputs:
         wanted = ", ".join(f"{name!r} {kind or ''}".strip() for name, kind in model.inputs.items())
         raise GraphrunError(
             f"{path}: these inputs are missing: {wanted}. Give them with -i, or add --random."
         )
-    values = model.run(feeds, names or None)
+    values = model.run(feeds)
     if target is None:
         show_values(values)
     else:
         write_values(target, values, graph.types)
     if shows_profile or trace:
         # A second run, so that compiling is not part of what is timed.
-        timings = profile(model, feeds, names or None)
+        timings = profile(model, feeds)
         if shows_profile:
             show_profile(timings, apart=target is None)
         if trace:
             write_trace(trace, timings)
+
+
+def _defines(loader: Loader, path: str, name: str) -> bool:
+    return name in replace(loader, outputs=()).read(path, weights=False).graph.defined

@@ -2,6 +2,9 @@ import errno
 import itertools
 import os
 import shutil
+import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -103,3 +106,27 @@ def test_links_and_permissions_survive(tmp_path):
 def test_a_missing_folder_is_explained(tmp_path):
     with pytest.raises(GraphrunError, match="its folder does not exist"):
         write_text(tmp_path / "no" / "f", "")
+
+
+@pytest.mark.parametrize("files_written", [1, 2])
+def test_sigterm_leaves_only_the_old_model(tmp_path, files_written):
+    write_program(model(1), path := tmp_path / "m.json")
+    before = names(tmp_path)
+    program = f"""
+import itertools, os, signal, sys
+from graphrun.formats import read_program, write_program
+calls = itertools.count(1)
+os.fsync = lambda _: next(calls) == {files_written} and signal.raise_signal(signal.SIGTERM)
+write_program(read_program(sys.argv[1]), sys.argv[1])
+"""
+    assert subprocess.run([sys.executable, "-c", program, path]).returncode == -signal.SIGTERM
+    assert names(tmp_path) == before and fill_of(path) == 1
+
+
+@pytest.mark.parametrize("handler", [signal.SIG_DFL, signal.SIG_IGN, print])
+def test_a_programs_own_handler_is_kept(tmp_path, handler):
+    previous = signal.signal(signal.SIGTERM, handler)
+    with replacing(tmp_path / "f"):
+        during = signal.getsignal(signal.SIGTERM)
+    assert signal.signal(signal.SIGTERM, previous) == handler
+    assert (during == handler) == (handler != signal.SIG_DFL)

@@ -59,6 +59,23 @@ def read_value(path: AnyPath, declared: Type | None, name: str = "") -> Value:
         return as_value(value, declared)
 
 
+def read_named(path: AnyPath) -> dict[str, Value]:
+    """All the values of a file that holds them by name, with no graph to check them against."""
+    with located(os.fspath(path)):
+        data, kind = _opened(Path(path))
+        require(kind not in _ONE_VALUE, "it holds one value, with no name.")
+        if kind != ".json":
+            return _read_archive(data, kind)
+        document = parse_json(decoded(data))
+        require(_is_by_name(document, None, ""), "it must be an object of values by name.")
+        return {name: _from_json(name, value) for name, value in document.items()}
+
+
+def _from_json(name: str, value: object) -> Value:
+    with located(repr(name)):
+        return as_value(value_from_json(value, None), None)
+
+
 def values_from_json(document: object, graph: Graph) -> dict[str, Value]:
     """From an object of inputs by name, or from the value of the graph's only input."""
     first = next(iter(graph.required_inputs), "")

@@ -4,12 +4,15 @@ import itertools
 import mmap
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from graphrun.errors import GraphrunError
+from graphrun.formats.storage.protection import check_writable
+from graphrun.formats.storage.termination import unwinding_on_termination
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 Writer: TypeAlias = Callable[[BinaryIO], object]
@@ -18,7 +21,8 @@ Writer: TypeAlias = Callable[[BinaryIO], object]
 @contextmanager
 def replacing(path: AnyPath) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is complete and on the disk."""
-    with _explained(path):
+    check_writable(path)
+    with _explained(path), unwinding_on_termination():
         if Path(path).exists() and not Path(path).is_file():  # A pipe or a device.
             with Path(path).open("wb") as stream:
                 yield stream
@@ -32,7 +36,7 @@ def replacing(path: AnyPath) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(target)
+            _replace(draft, target)
         finally:
             draft.unlink(missing_ok=True)
 
@@ -60,6 +64,7 @@ def write_with_weights(
     take over the old weights' name only once the model no longer needs those. A file that the old
     model did not use is never written over.
     """
+    check_writable(path)
     with _explained(path):
         path = Path(os.path.realpath(path))
         names = (
@@ -69,19 +74,56 @@ def write_with_weights(
         old = None
         while os.path.lexists(free := next(names)):
             old = old or (free if _mentions(path, free.name) else None)
-    with replacing(free) as file:
-        write_weights(file)
-    try:
-        write_bytes(path, model_naming(free.name))
-    except GraphrunError:
-        free.unlink()
-        raise
+    previous, is_saved = _inode(path), False
+    with unwinding_on_termination():
+        try:
+            with replacing(free) as file:
+                write_weights(file)
+            write_bytes(path, model_naming(free.name))
+            is_saved = True
+        finally:
+            # A signal may also come just after the model has been replaced.
+            if not is_saved and _inode(path) == previous:
+                with suppress(OSError):
+                    free.unlink()
     if old:
         with suppress(OSError, GraphrunError):  # The model is saved. What follows only tidies up.
-            old.unlink()
+            _remove(old)
             old.hardlink_to(free)
             write_bytes(path, model_naming(old.name))
             free.unlink()
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
+
+
+def _replace(draft: Path, target: Path) -> None:
+    try:
+        draft.replace(target)
+    except PermissionError:
+        if sys.platform != "win32" or not os.access(target, os.W_OK):
+            raise
+        # Windows cannot replace a file that is mapped, but can move it out of the way.
+        aside = target.rename(_draft_name(target))
+        try:
+            draft.replace(target)
+        except BaseException:
+            aside.replace(target)
+            raise
+        with suppress(OSError):
+            _remove(aside)
+
+
+def _remove(path: Path) -> None:
+    if sys.platform == "win32":
+        # A mapped file cannot be deleted, but can be marked to go once it is closed.
+        os.close(os.open(path.rename(_draft_name(path)), os.O_RDONLY | os.O_TEMPORARY))
+    else:
+        path.unlink()
 
 
 def _mentions(path: Path, name: str) -> bool:

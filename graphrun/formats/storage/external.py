@@ -8,6 +8,8 @@ from graphrun.errors import GraphrunError, located, require
 from graphrun.formats.storage.files import file_data, refuse_placeholder
 from graphrun.limits import reserve
 
+_SHARED_STORE_MARK = ".huggingface-shared-blobs"
+
 
 class ExternalFiles:
     """`model` is the path of the file that names them, or None if it came from memory."""
@@ -64,7 +66,8 @@ class ExternalFiles:
         path = Path(os.path.realpath(folder.joinpath(*relative.parts)))
         # Download caches link a model and its data to files that lie side by side elsewhere.
         beside = path.parent == Path(os.path.realpath(self._model)).parent
-        if relative.anchor or ".." in relative.parts or not (beside or path.is_relative_to(folder)):
+        is_near = path.is_relative_to(folder) or beside or _is_hub_blob(path, folder)
+        if relative.anchor or ".." in relative.parts or not is_near:
             raise GraphrunError(
                 f"its external data {location!r} leads outside the model's folder, which is not "
                 "allowed. Put the file itself beside the model, and name it by a relative path."
@@ -75,3 +78,18 @@ class ExternalFiles:
                 "there: copy or download that file into the model's folder."
             )
         return path
+
+
+def _is_hub_blob(path: Path, folder: Path) -> bool:
+    """Whether `path` is a download in the Hugging Face cache that `folder` is part of.
+
+    A small file lies in its repository's `blobs`, and a large one in a store that all share.
+    """
+    for snapshots in folder.parents:
+        if snapshots.name == "snapshots":
+            repository = snapshots.parent
+            store = repository.parent / "blobs"
+            is_shared = path.parent.parent == store and (store / _SHARED_STORE_MARK).is_file()
+            if is_shared or path.parent == repository / "blobs":
+                return True
+    return False

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from graphrun.errors import GraphrunError, require, suggestion
 from graphrun.formats.storage.mapping import MappedFile
+from graphrun.formats.storage.protection import record_read
 from graphrun.limits import check_deadline, reserve
 
 # Smaller files are read whole, so that nothing depends on them afterwards.
@@ -50,6 +51,7 @@ def file_data(path: Path) -> memoryview:
             hint = f" Did you mean {str(inside)!r}?" if inside else ""
             raise GraphrunError(f"it is a folder, not a file.{hint}")
         require(stat.S_ISREG(status.st_mode), "it is a device or a socket, not a file.")
+        record_read(path)
         small = status.st_size < MAP_FILES_FROM
         return memoryview(path.read_bytes() if small else MappedFile.open(path))
 

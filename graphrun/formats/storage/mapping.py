@@ -1,7 +1,12 @@
-"""Files mapped into memory, so that weights cost nothing until they are read."""
+"""Files mapped into memory, so that weights take no room until they are used.
+
+A map shows what its file holds now. So whoever reads one calls `check_unchanged` before, as a
+file that was cut short would kill the process, and `release` after, which checks again.
+"""
 
 import mmap
 import os
+import sys
 import weakref
 from pathlib import Path
 
@@ -9,36 +14,102 @@ import numpy as np
 
 from graphrun.errors import GraphrunError
 from graphrun.ir import Tensor
-from graphrun.limits import reserve
+from graphrun.limits import check_deadline, reserve
+
+_PIECE_BYTES = 4 << 20
+# Small enough to stay in the CPU's cache between being read and being summed.
+_CHECKSUM_PIECE_BYTES = 256 << 10
 
 
 class MappedFile(mmap.mmap):
-    """A read-only map that can tell whether its file was since written over."""
+    """A read-only map that can tell whether its file was since written over.
+
+    `status` is the file's when it was mapped. `checksum` is taken by the first `check_unchanged`,
+    so that a file that is only inspected is never read through.
+    """
 
     path: Path
+    status: os.stat_result
+    checksum: bytes | None
     _descriptor: int
-    _stamp: tuple[int, int]
+    # The last stamp that was seen, and whether the contents were then still the first ones.
+    _verdict: tuple[tuple[int, int, int], bool]
 
     @classmethod
     def open(cls, path: Path) -> "MappedFile":
-        with path.open("rb") as file:
-            mapped = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with open(path, "rb", opener=_open_renamable) as file:
+            status = os.fstat(file.fileno())
+            mapped = cls(file.fileno(), status.st_size, access=mmap.ACCESS_READ)
             mapped._descriptor = os.dup(file.fileno())
         weakref.finalize(mapped, os.close, mapped._descriptor)
-        mapped.path, mapped._stamp = path, mapped._current_stamp()
+        mapped.path, mapped.status, mapped.checksum = path, status, None
+        mapped._verdict = _stamp(status), True
         return mapped
 
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
-
     def check_unchanged(self) -> None:
-        """Reading a map whose file has changed would give other weights, or crash."""
-        if self._current_stamp() != self._stamp:
-            raise GraphrunError(
-                f"{str(self.path)!r} was written over while the model still needed its weights. "
-                "Load the model again."
-            )
+        """Costs one `fstat`, unless the file's stamp is new.
+
+        `touch`, `chmod` and a rename change the stamp as a write does. Only the contents tell.
+        """
+        stamp = _stamp(os.fstat(self._descriptor))
+        known, is_intact = self._verdict
+        if stamp != known:
+            is_intact = stamp[0] == len(self) and self._summed() == self.checksum
+            self._verdict = stamp, is_intact
+        elif is_intact and self.checksum is None:
+            checksum = self._summed()
+            is_intact = _stamp(os.fstat(self._descriptor)) == stamp
+            self.checksum = checksum if is_intact else None
+        if not is_intact:
+            raise self._written_over()
+
+    def read_into(self, target: Tensor, offset: int) -> None:
+        """Fill a vector of bytes. Unlike the map, this survives a file that is cut short."""
+        if not hasattr(os, "preadv"):  # Windows, which lets nobody shorten a mapped file.
+            target[:] = np.frombuffer(self, np.uint8, len(target), offset)
+        elif os.preadv(self._descriptor, [target.data], offset) < len(target):
+            raise self._written_over()
+
+    def bounds(self, array: Tensor) -> tuple[int, int]:
+        """Where in the file a view of it starts and ends."""
+        origin = np.frombuffer(self, np.uint8).ctypes.data
+        low, high = np.lib.array_utils.byte_bounds(array)
+        return low - origin, high - origin
+
+    def _summed(self) -> bytes:
+        import xxhash
+
+        checksum, room = xxhash.xxh3_128(), np.empty(_CHECKSUM_PIECE_BYTES, np.uint8)
+        for offset in range(0, len(self), len(room)):
+            check_deadline()
+            self.read_into(piece := room[: len(self) - offset], offset)
+            checksum.update(piece.data)
+        return checksum.digest()
+
+    def _written_over(self) -> GraphrunError:
+        return GraphrunError(
+            f"{str(self.path)!r} was written over while the model still needed its weights. "
+            "Load the model again."
+        )
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    """`cp -p` restores the time of modification, but nothing restores the time of change."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _open_renamable(path: str, flags: int) -> int:
+    """Windows lets an open file be renamed only if all who have it open agree."""
+    if sys.platform != "win32":
+        return os.open(path, flags)
+    import _winapi
+    import msvcrt
+
+    share_read_write_delete = 7
+    handle = _winapi.CreateFile(
+        path, _winapi.GENERIC_READ, share_read_write_delete, 0, _winapi.OPEN_EXISTING, 0, 0
+    )
+    return msvcrt.open_osfhandle(handle, flags)
 
 
 def mapped_file(array: Tensor) -> MappedFile | None:
@@ -50,29 +121,38 @@ def mapped_file(array: Tensor) -> MappedFile | None:
 
 
 def release(array: Tensor) -> None:
-    """Hand back the pages under a mapped array. They are read again if they are needed."""
+    """Call after reading a mapped array: it vouches for what was read, and hands back the pages."""
     file = mapped_file(array)
-    if file is None or not array.size or not hasattr(mmap, "MADV_DONTNEED"):
+    if file is None or not array.size:
         return
-    origin = np.frombuffer(file, np.uint8).ctypes.data
-    low, high = (bound - origin for bound in np.lib.array_utils.byte_bounds(array))
-    # The system maps whole blocks around each page that is touched.
-    block = 2 << 20
-    low -= low % block
-    file.madvise(mmap.MADV_DONTNEED, low, min(high + -high % block, len(file)) - low)
+    file.check_unchanged()
+    if hasattr(mmap, "MADV_DONTNEED"):
+        low, high = file.bounds(array)
+        # The system maps whole blocks around each page that is touched.
+        block = 2 << 20
+        low -= low % block
+        file.madvise(mmap.MADV_DONTNEED, low, min(high + -high % block, len(file)) - low)
 
 
 def resident(array: Tensor) -> Tensor:
     """`array` in aligned memory of our own, moved in pieces so that it is never held twice."""
-    if array.flags.aligned and mapped_file(array) is None:
+    file = mapped_file(array)
+    if file is None and array.flags.aligned:
         return array
     reserve(array.shape, array.itemsize)
     copy = np.empty(array.shape, array.dtype)
-    flat = array.flags.c_contiguous
-    source, target = (array.reshape(-1), copy.reshape(-1)) if flat else (array, copy)
-    step = max(1, len(source) * (4 << 20) // max(1, source.nbytes))
-    for start in range(0, len(source), step):
-        target[start : start + step] = source[start : start + step]
-        release(source[start : start + step])
+    if file is None:
+        copy[...] = array
+    elif array.flags.c_contiguous:
+        start, target = file.bounds(array)[0], copy.reshape(-1).view(np.uint8)
+        for at in range(0, len(target), _PIECE_BYTES):
+            file.read_into(target[at : at + _PIECE_BYTES], start + at)
+        file.check_unchanged()
+    else:
+        file.check_unchanged()
+        step = max(1, len(array) * _PIECE_BYTES // array.nbytes)
+        for at in range(0, len(array), step):
+            copy[at : at + step] = array[at : at + step]
+            release(array[at : at + step])
     copy.flags.writeable = False
     return copy

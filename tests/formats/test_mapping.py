@@ -1,0 +1,104 @@
+import os
+
+import numpy as np
+import pytest
+
+import graphrun
+from graphrun.formats import read_program
+from graphrun.formats.onnx import reader
+from graphrun.formats.storage import files
+from graphrun.formats.storage.mapping import mapped_file, release, resident
+from tests.formats.support import adding
+
+SIZE = 100_000
+X = {"x": np.zeros(SIZE, np.float32)}
+
+
+def model_bytes(last):
+    """Two of these differ in a single weight, which no sample of the file would find."""
+    weight = np.arange(SIZE, dtype=np.float32)
+    weight[-1] = last
+    return adding(weight).SerializeToString()
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    for module in (files, reader):
+        monkeypatch.setattr(module, "MAP_FILES_FROM", 1)
+    (tmp_path / "m.onnx").write_bytes(model_bytes(1))
+    return tmp_path / "m.onnx"
+
+
+def same_size(path):
+    path.write_bytes(model_bytes(2))
+
+
+def same_size_and_time(path):
+    status = path.stat()
+    while path.stat().st_ctime_ns == status.st_ctime_ns:  # A file system's clock is coarse.
+        same_size(path)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def cut_short(path):
+    path.write_bytes(b"short")
+
+
+def touched(path):
+    os.utime(path, (1, 1))
+
+
+def written_again(path):
+    path.write_bytes(model_bytes(1))
+
+
+def replaced(path):
+    (other := path.with_name("other")).write_bytes(model_bytes(2))
+    other.replace(path)
+
+
+@pytest.mark.parametrize("change", [same_size, same_size_and_time, cut_short])
+@pytest.mark.parametrize("read", [resident, lambda w: resident(w[::2]), release])
+def test_no_way_to_read_a_weight_gives_the_new_files(path, change, read):
+    weight = read_program(path).graph.constants["w"]
+    mapped_file(weight).check_unchanged()
+    change(path)
+    with pytest.raises(graphrun.GraphrunError, match="written over"):
+        read(weight)
+
+
+@pytest.mark.parametrize("change", [same_size, cut_short])
+def test_a_warm_model_goes_on_with_its_own_weights(path, engine, change):
+    model = graphrun.load(path, engine=engine, threads=1)
+    model.run(X)
+    change(path)
+    assert model.run(X)["y"][-1] == 1
+    with pytest.raises(graphrun.GraphrunError, match="written over"):
+        model.save(path.with_name("copy.onnx"))
+
+
+@pytest.mark.parametrize("change", [touched, written_again, replaced, os.unlink])
+def test_what_leaves_the_weights_as_they_were_does_no_harm(path, engine, change):
+    model = graphrun.load(path, engine=engine, threads=1)
+    model.run(X)
+    change(path)
+    model.save(path.with_name("copy.onnx"))
+    assert model.run({"x": X["x"][:1]})["y"][-1] == 1
+
+
+def test_reading_alone_does_not_go_through_the_file(path):
+    assert mapped_file(read_program(path).graph.constants["w"]).checksum is None
+
+
+def test_a_resident_copy_has_the_views_elements(path):
+    weight = read_program(path).graph.constants["w"]
+    for view in (
+        weight,
+        weight[7:],
+        weight[::-3],
+        weight.reshape(100, -1).T,
+        weight[3:4].reshape(()),
+    ):
+        copy = resident(view)
+        assert mapped_file(copy) is None
+        np.testing.assert_array_equal(copy, view, strict=True)
