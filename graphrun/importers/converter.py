@@ -20,6 +20,7 @@ from graphrun.ir.names import Names
 from graphrun.limits import check_deadline, current_limits
 from graphrun.passes.infer import Scope, inferred
 from graphrun.passes.simplify import simplified
+from graphrun.passes.transposes import without_transposes
 
 
 def converted(graph: SourceGraph, table: OpTable, request: Request) -> Program:
@@ -109,7 +110,7 @@ class Converter(Builder):
         for name, value in outputs.items():
             require(isinstance(value, Var), f"{name!r} is not a tensor, so it cannot be an output.")
         graph = self._with_source_names(outputs)
-        graph = simplified(replace(graph, constants=defaults or {}))
+        graph = without_transposes(simplified(replace(graph, constants=defaults or {})))
         found = inferred(graph).types
         edges = {name: found[name] for name in (*graph.inputs, *graph.outputs) if name in found}
         graph = _finished(replace(graph, types=edges))

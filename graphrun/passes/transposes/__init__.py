@@ -1,0 +1,69 @@
+"""Cancel transposes, such as those around each convolution of a model with channels last.
+
+Many ops work on their tensors' axes in any order (`rules`). Each connected region of such ops takes
+the order that leaves the fewest transposes at its border (`regions`). Transposes that then meet are
+merged, and those of weights are carried out (`rewriter`). Some others move no data (`reshapes`).
+"""
+
+from dataclasses import replace
+
+from graphrun.ir import Graph, TensorType
+from graphrun.ir.names import Names
+from graphrun.passes.infer import inferred
+from graphrun.passes.transposes.layouts import Layouts
+from graphrun.passes.transposes.regions import planned
+from graphrun.passes.transposes.reshapes import with_reshapes
+from graphrun.passes.transposes.rewriter import Rewriter
+from graphrun.passes.transposes.rules import Shapes
+
+# A round moves all the regions that share no border.
+_MOST_ROUNDS = 16
+
+
+def without_transposes(graph: Graph) -> Graph:
+    """`graph`, which has been `simplified`, with the same inputs and outputs.
+
+    An inner value whose axes now have another order is called `NAME/transposed`.
+    """
+    if not any(node.full_op == "Transpose" for node in graph.all_nodes()):
+        return graph
+    result = _cancelled(inferred(graph), {}, Names(graph.all_names()))
+    return replace(result, types={n: t for n, t in graph.types.items() if n in result.defined})
+
+
+def _cancelled(graph: Graph, outer: Shapes, names: Names) -> Graph:
+    # A name of this graph's own hides an outer one, even if its shape is unknown.
+    shapes = {name: outer[name] for name in graph.captures if name in outer}
+    for name, kind in graph.types.items():
+        if isinstance(kind, TensorType) and kind.shape is not None:
+            shapes[name] = kind.shape
+    nodes = (
+        node.map_subgraphs(lambda body: _cancelled(body, shapes, names)) for node in graph.nodes
+    )
+    layouts = Layouts(replace(graph, nodes=tuple(nodes)), shapes)
+    layouts = Layouts(Rewriter(layouts, names).rewritten({}), shapes)
+    for _ in range(_MOST_ROUNDS):
+        if not (plan := planned(layouts)):
+            break
+        moved = Layouts(Rewriter(layouts, names).rewritten(plan), shapes)
+        if moved.total_cost > layouts.total_cost:
+            break
+        layouts = moved
+    result = _without_final_copies(with_reshapes(layouts, names))
+    edges = (*result.inputs, *result.outputs)
+    return replace(result, types={name: graph.types[name] for name in edges if name in graph.types})
+
+
+def _without_final_copies(graph: Graph) -> Graph:
+    """Where a pair cancelled just before an output, the node before it makes that output."""
+    renames: dict[str, str] = {}
+    inner = {name for body in list(graph.walk())[1:] for name in body.defined}
+    for name in graph.outputs:
+        node = graph.producers.get(name)
+        source = node.inputs[0] if node and node.full_op == "Identity" else ""
+        is_inner = source in graph.producers and source not in graph.outputs
+        if is_inner and inner.isdisjoint((source, name)):
+            renames.setdefault(source, name)
+    copies = {graph.producers[name] for name in renames.values()}
+    nodes = (node.renamed(renames) for node in graph.nodes if node not in copies)
+    return replace(graph, nodes=tuple(nodes)) if renames else graph

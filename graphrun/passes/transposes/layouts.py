@@ -1,0 +1,65 @@
+"""A graph's values: their shapes, which are weights, and what transposing one costs."""
+
+from collections.abc import MutableMapping
+from functools import cached_property
+
+import numpy as np
+
+from graphrun.ir import Dim, Graph, Node
+from graphrun.passes.transposes.rules import Axes, Constants
+
+# So that fewer transposes always win, and among as many, those of a lower rank.
+_COST_OF_A_COPY = 1000
+
+
+class Layouts:
+    def __init__(self, graph: Graph, shapes: MutableMapping[str, tuple[Dim, ...]]) -> None:
+        self.graph, self.shapes = graph, shapes
+
+    @cached_property
+    def constants(self) -> Constants:
+        inputs = set(self.graph.inputs)
+        pairs = self.graph.constants.items()
+        return {n: x for n, x in pairs if isinstance(x, np.ndarray) and n not in inputs}
+
+    def perm(self, node: Node | None) -> Axes | None:
+        """If the node is a valid Transpose, of a value whose rank is known."""
+        if node is None or node.full_op != "Transpose" or len(node.inputs) != 1:
+            return None
+        if len(node.outputs) != 1 or not {*node.inputs, *node.outputs} <= self.shapes.keys():
+            return None
+        every = range(len(self.shapes[node.inputs[0]]))
+        perm = tuple(node.attributes.get("perm", reversed(every)))
+        return perm if sorted(perm) == list(every) else None
+
+    def decoder(self, name: str) -> Node | None:
+        """The node that makes `name` from a constant in a smaller type, element by element."""
+        node = self.graph.producers.get(name)
+        if node is None or node.full_op not in ("Cast", "DequantizeLinear"):
+            return None
+        is_constant = node.inputs and all(name in self.constants for name in node.reads)
+        return node if is_constant and not node.attributes.get("block_size") else None
+
+    def is_weight(self, name: str) -> bool:
+        return name in self.constants or self.decoder(name) is not None
+
+    def cost(self, name: str, have: Axes, want: Axes) -> int:
+        """Of getting one transposition of `name` from another."""
+        if have == want or self.is_weight(name):
+            return 0
+        shape = self.shapes[name]
+        moves = [a for a in have if shape[a] != 1] != [a for a in want if shape[a] != 1]
+        return _COST_OF_A_COPY + len(shape) if moves else 1
+
+    @cached_property
+    def total_cost(self) -> int:
+        perms = ((node, self.perm(node)) for node in self.graph.nodes)
+        return sum(self.cost(n.inputs[0], identity(len(p)), p) for n, p in perms if p)
+
+
+def identity(rank: int) -> Axes:
+    return tuple(range(rank))
+
+
+def inverse(perm: Axes) -> Axes:
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))

@@ -1,0 +1,85 @@
+"""Choose the order of axes in which each region of order-free ops needs the fewest transposes."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import TypeAlias
+
+from graphrun.ir import Node
+from graphrun.limits import check_deadline
+from graphrun.passes.transposes.layouts import Layouts, identity, inverse
+from graphrun.passes.transposes.rules import Axes, Rule, ports, restricted, rule_for
+
+Region: TypeAlias = Mapping[Node, Rule]
+# The nodes that are to work on transposed tensors.
+Plan: TypeAlias = dict[Node, tuple[Rule, Axes]]
+
+
+def planned(layouts: Layouts) -> Plan:
+    """Regions that share a border are not both moved, as each counts on the other staying."""
+    plan: Plan = {}
+    settled: set[str] = set()
+    for region in _regions(layouts):
+        check_deadline()
+        values = {name: axes for node, rule in region.items() for name, axes in ports(node, rule)}
+        values = {name: axes for name, axes in values.items() if not layouts.is_weight(name)}
+        border = {*values, *(x for name in values for x, _ in _neighbours(layouts, name))}
+        rank = next(iter(region.values())).rank
+        perms = [p for name in values for _, p in _neighbours(layouts, name) if len(p) == rank]
+        choices = dict.fromkeys([identity(rank), *perms])
+        best = min(choices, key=partial(_score, layouts, region, values))
+        if best != identity(rank) and settled.isdisjoint(border):
+            settled |= border
+            plan |= {node: (rule, best) for node, rule in region.items()}
+    return plan
+
+
+def _regions(layouts: Layouts) -> Iterator[Region]:
+    """Order-free nodes, grouped by the tensors of full rank that they share."""
+    rules, links = {}, {}
+    users: dict[str, list[Node]] = {}
+    for node in layouts.graph.nodes:
+        rule = rule_for(node, layouts.shapes, layouts.constants)
+        if rule and not layouts.is_weight(node.outputs[0]):
+            whole = (name for name, axes in ports(node, rule) if len(axes) == rule.rank)
+            rules[node], links[node] = rule, [name for name in whole if not layouts.is_weight(name)]
+            for name in links[node]:
+                users.setdefault(name, []).append(node)
+    for first in list(rules):
+        region, reached = {}, [first]
+        while reached:
+            if (node := reached.pop()) in rules:
+                region[node] = rules.pop(node)
+                reached += [user for name in links[node] for user in users.pop(name, ())]
+        if region:
+            yield region
+
+
+def _neighbours(layouts: Layouts, name: str) -> Iterator[tuple[str, Axes]]:
+    """The values that are `name` transposed, and how."""
+    producer = layouts.graph.producers.get(name)
+    if producer and (perm := layouts.perm(producer)):
+        yield producer.inputs[0], inverse(perm)
+    for reader in layouts.graph.consumers.get(name, ()):
+        if perm := layouts.perm(reader):
+            yield reader.outputs[0], perm
+
+
+def _score(
+    layouts: Layouts, region: Region, values: Mapping[str, Axes], perm: Axes
+) -> tuple[int, int]:
+    """At equal cost, a transpose goes after the region. An activation then stays by its Conv."""
+    costs = {n: _cost(layouts, region, n, restricted(perm, axes)) for n, axes in values.items()}
+    entries = (name for name in values if layouts.graph.producers.get(name) not in region)
+    return sum(costs.values()), sum(costs[name] for name in entries)
+
+
+def _cost(layouts: Layouts, region: Region, name: str, inside: Axes) -> int:
+    """Of giving each reader of `name` its own order, if the region has the order `inside`."""
+    graph, as_is = layouts.graph, identity(len(inside))
+    producer = graph.producers.get(name)
+    have = inside if producer in region else inverse(layouts.perm(producer) or as_is)
+    wanted = {as_is} if name in graph.outputs else set()
+    for reader in graph.consumers.get(name, ()):
+        if reader.full_op != "Shape":
+            wanted.add(inside if reader in region else layouts.perm(reader) or as_is)
+    return sum(layouts.cost(name, have, want) for want in wanted)
