@@ -10,8 +10,10 @@ from typing import Any
 from onnx import defs
 
 from graphrun.errors import GraphrunError, listing, suggestion
+from graphrun.ir import Node
 from graphrun.ir.schemas import schema_of
 from graphrun.ops import Op, registered_ops
+from graphrun.ops.lowering import has_lowering
 from graphrun.ops.plugins import load_installed
 from graphrun.ops.signature import MANY, Attribute, Parameter, signature
 
@@ -29,8 +31,13 @@ class Entry:
     has_kernel: bool
 
     @property
+    def _has_lowering(self) -> bool:
+        domain, _, name = self.name.rpartition(".")
+        return has_lowering(Node(name, (), (), opset=self.versions[-1], domain=domain))
+
+    @property
     def row(self) -> tuple[str, str, str, str]:
-        lowering = "standard" if self.is_standard else "yes" if self.definition.lower else "no"
+        lowering = "standard" if self.is_standard else "yes" if self._has_lowering else "no"
         versions = ", ".join(map(str, self.versions))
         return self.name, versions, lowering, "yes" if self.has_kernel else "no"
 

@@ -4,6 +4,7 @@ import warnings
 
 import click
 
+from graphrun.cli.guard import protecting_model
 from graphrun.cli.options import Loader, examples, limit_options
 from graphrun.cli.terminal import note, table
 
@@ -57,7 +58,7 @@ def command(
     from graphrun.model.differentiate import grad
 
     model_suffix(target)
-    with warnings.catch_warnings(record=True) as caught:
+    with protecting_model(target), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         gradients = grad(loader.load(path), of, wrt or None, upstream=upstream)
     for warning in caught:

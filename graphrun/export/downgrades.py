@@ -6,7 +6,13 @@ import numpy as np
 from onnx import TensorProto
 
 from graphrun.errors import require
-from graphrun.export.adapters import (
+from graphrun.ir import Node, SequenceType, TensorType
+from graphrun.ir.builder import Builder, Var
+from graphrun.ir.dtypes import FLOATS, NARROW_FLOATS, STRING, DType
+from graphrun.ir.schemas import schema_of
+from graphrun.ops.common import ints, normal_axes
+from graphrun.ops.portable import rank_of, size_of
+from graphrun.passes.opsets.adapters import (
     GRID_SAMPLE_MODES,
     REDUCTIONS,
     Adapters,
@@ -15,16 +21,8 @@ from graphrun.export.adapters import (
     constant_of,
     first_input,
     input_at,
-    rank_of,
 )
-from graphrun.export.substitutes import standardized
-from graphrun.export.upgrades import same_saturation
-from graphrun.ir import Node, SequenceType, TensorType
-from graphrun.ir.builder import Builder, Var
-from graphrun.ir.dtypes import FLOATS, NARROW_FLOATS, STRING, DType
-from graphrun.ir.schemas import schema_of
-from graphrun.ops.common import ints, normal_axes
-from graphrun.ops.portable import carried, size_of
+from graphrun.passes.opsets.upgrades import same_saturation
 
 DOWNGRADES = Adapters()
 at = DOWNGRADES.at
@@ -96,18 +94,6 @@ def _division_in_float32(b: Builder, node: Node) -> Node:
 @at(v21="QuantizeLinear")
 def _dtype_by_zero_point(b: Builder, node: Node) -> Node:
     return changed(node, output_dtype=None) if any(node.inputs[2:]) else node
-
-
-@at(v21="GroupNormalization")
-def _instance_normalization(b: Builder, node: Node) -> Var:
-    """Opset 18's version of the op is deprecated, and has one scale for each group."""
-    x, scale, bias = map(b.var, node.inputs)
-    groups, wide = node.attributes["num_groups"], carried(x)
-    grouped = b.Reshape(wide, [0, groups, b.ReduceProd(b.Shape(x, start=1)) / groups])
-    normal = b.Reshape(standardized(b, grouped, [2], attribute(node, "epsilon"))[0], b.Shape(x))
-    by_channel = [-1] + [1] * (rank_of(x) - 2)
-    y = normal * b.Reshape(carried(scale), by_channel) + b.Reshape(carried(bias), by_channel)
-    return y.astype(x.dtype)
 
 
 @at(v20="GridSample")

@@ -1,25 +1,24 @@
 """The backward pass: it walks the nodes in reverse, sums fan-out and undoes broadcasting."""
 
-import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
 from graphrun.errors import GraphrunError, located, require
-from graphrun.export.function_bodies import function_body
 from graphrun.gradients import rules  # noqa: F401 (fills the table)
 from graphrun.gradients.activity import active_values, carriers, is_discrete
-from graphrun.gradients.registry import Composite, Rule, find_rule
-from graphrun.gradients.replay import replayed
-from graphrun.gradients.tensors import filled, unbroadcast
+from graphrun.gradients.registry import Rule, find_rule
+from graphrun.gradients.tensors import unbroadcast
 from graphrun.ir import Graph, Node, pruned
 from graphrun.ir.builder import Builder, Var
-from graphrun.ir.schemas import schema_of
+from graphrun.ir.schemas import is_standard_op
 from graphrun.limits import check_deadline
-from graphrun.ops import BoundOp
-from graphrun.ops.lowering import apply_lowering, has_lowering
-from graphrun.ops.signature import OUTPUT_COUNT
+from graphrun.ops import BoundOp, is_random
+from graphrun.ops.portable import filled
+from graphrun.passes.decompose import decompose, has_decomposition
+from graphrun.passes.expand import by_output
+from graphrun.passes.settle import is_settled, settle
 
 # Values by name, each with a part of its gradient. A name may come more than once.
 Shares: TypeAlias = Iterable[tuple[str, Var]]
@@ -61,12 +60,11 @@ def _through(b: Builder, node: Node, upstream: dict[str, Var], wanted: list[str]
             not is_discrete(b.var(name)),
             f"its input {name!r} is quantized, and so has no gradient. Use the model in floats.",
         )
-    found = find_rule(node)
-    if isinstance(found, Rule):
+    if found := find_rule(node):
         return _by_rule(b, node, found, upstream, wanted)
     if node.full_op == "If":
         return _by_branch(b, node, upstream, wanted)
-    return _by_parts(b, partial(_expanded, b, node, found), upstream, wanted).items()
+    return _by_parts(b, partial(_in_parts, b, node), upstream, wanted).items()
 
 
 def _by_rule(
@@ -100,16 +98,10 @@ def _check_covered(needed: Iterable[str], covered: Collection[str]) -> None:
 
 
 def _call(function: Callable[..., Any], b: Builder, node: Node, *leading: Any) -> Any:
-    """Attributes with no value are left out, so that one function serves many opsets."""
     inputs = [b.var(name) if name else None for name in node.inputs]
-    attributes = {
-        key: value for key, value in BoundOp(node).attributes.items() if value is not None
-    }
-    attributes.pop("consumed_inputs", None)
-    if OUTPUT_COUNT in inspect.signature(function).parameters:
-        attributes[OUTPUT_COUNT] = len(node.outputs)
+    bound = BoundOp(node).bind(function, leading=1 + len(leading))
     try:
-        return function(b, *leading, *inputs, **attributes)
+        return bound(b, *leading, *inputs)
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         given = ", ".join(f"{x.name!r} {x.type or '?'}" for x in inputs[:12] if x is not None)
         raise GraphrunError(f"its attributes do not fit its inputs, {given}: {error}.") from error
@@ -133,23 +125,30 @@ def _by_parts(
     return {name: gradients[name] for name in wanted if name in gradients}
 
 
-def _expanded(b: Builder, node: Node, composite: Composite | None) -> dict[str, Var]:
-    if composite:
-        result = _call(composite.function, b, node)
-        return dict(
-            zip(node.outputs, [result] if isinstance(result, Var) else result, strict=False)
-        )
-    if has_lowering(node):
-        return apply_lowering(b, node)
-    body = function_body(b, node)
-    if body is None:
-        is_standard = schema_of(node.domain, node.op, node.opset) is not None
+def _in_parts(b: Builder, node: Node) -> Mapping[str, Var]:
+    if not is_settled(node) and (newer := settle(b, node)) is not None:
+        if isinstance(newer, Node):
+            outputs = tuple(filter(None, newer.outputs))
+            return dict(zip(outputs, b.include(Graph((newer,), (), outputs)), strict=True))
+        return by_output(node, newer)
+    if not has_decomposition(node):
+        is_standard = is_standard_op(node.domain, node.op)
         way_out = "Replace the op, or" if is_standard else "Give the op a lowering, or"
         raise GraphrunError(
             f"graphrun has no gradient rule for it. {way_out} take the gradient with respect to a "
             "value that comes after it."
         )
-    return dict(zip(body.outputs, replayed(b, body, {}), strict=True))
+    return decompose(b, node)
+
+
+def run_again(b: Builder, graph: Graph, given: Mapping[str, Var] | None = None) -> list[Var]:
+    """The outputs of a copy of `graph`, which must come out as they did the first time."""
+    for node in graph.nodes:
+        require(
+            node.subgraphs or "seed" in node.attributes or not is_random(node, graph.constants),
+            f"{node} would have to run again, and would draw other random numbers. Give it a seed.",
+        )
+    return b.include(graph, given)
 
 
 def _by_branch(b: Builder, node: Node, upstream: dict[str, Var], wanted: list[str]) -> Shares:
@@ -157,7 +156,7 @@ def _by_branch(b: Builder, node: Node, upstream: dict[str, Var], wanted: list[st
 
     def gradients(branch: Graph) -> list[Var]:
         def build() -> dict[str, Var]:
-            return dict(zip(node.outputs, replayed(b, branch, {}), strict=False))
+            return dict(zip(node.outputs, run_again(b, branch), strict=False))
 
         return or_zeros(b, _by_parts(b, build, upstream, wanted), wanted)
 

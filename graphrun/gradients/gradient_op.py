@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphrun.errors import GraphrunError, located, require
-from graphrun.gradients.backward import backward, or_zeros
-from graphrun.gradients.replay import replayed
-from graphrun.gradients.tensors import filled
+from graphrun.gradients.backward import backward, or_zeros, run_again
 from graphrun.gradients.transform import (
     cautious_builder,
     check_differentiable,
@@ -16,13 +14,15 @@ from graphrun.gradients.transform import (
 from graphrun.ir import Graph, Node, pruned, sorted_graph
 from graphrun.ops import BoundOp
 from graphrun.ops.gradient import GRADIENT
+from graphrun.ops.portable import filled
 from graphrun.passes.interface import check_names
+from graphrun.passes.settle import settled
 
 
 def without_gradient_ops(graph: Graph) -> Graph:
     """`graph`, whose functions have been inlined, with each Gradient node spelt out."""
     nodes = tuple(node.map_subgraphs(without_gradient_ops) for node in graph.nodes)
-    graph = with_dropout_masks(replace(graph, nodes=nodes))
+    graph = with_dropout_masks(settled(replace(graph, nodes=nodes)))
     while waiting := _gradient_nodes(graph):
         # One may be the gradient of another's output.
         ready = (node for node in waiting if not _gradient_nodes(_function(graph, node)))
@@ -71,7 +71,7 @@ def _nodes(graph: Graph, node: Node) -> list[Node]:
     forward: Sequence[Node] = function.nodes
     if node.inputs != tuple(arguments):  # The gradient at another point than the graph's own.
         point = {x: b.Identity(b.var(at)) for x, at in zip(arguments, node.inputs, strict=True)}
-        y = replayed(b, function, point)[0].name
+        y = run_again(b, function, point)[0].name
         forward, wrt = list(b.nodes), {output: point[x].name for output, x in wrt.items()}
     gradients = backward(b, forward, [(y, filled(b, b.var(y), 1))], wrt.values())
     nodes = finished(b, dict(zip(wrt, or_zeros(b, gradients, wrt.values()), strict=True)))

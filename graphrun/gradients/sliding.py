@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphrun.gradients.tensors import reshaped, size_of
+from graphrun.gradients.tensors import size_of
 from graphrun.ir.builder import Builder, Var
+from graphrun.ops.portable import reshaped
 from graphrun.ops.windows import Sizes
 
 
@@ -75,12 +76,12 @@ def sliding(
     rank: int,
     *,
     auto_pad: str = "NOTSET",
-    pads: Sizes = (),
-    strides: Sizes = (),
-    dilations: Sizes = (),
+    pads: Sizes | None = None,
+    strides: Sizes | None = None,
+    dilations: Sizes | None = None,
     group: int = 1,
-    output_padding: Sizes = (),
-    output_shape: Sizes = (),
+    output_padding: Sizes | None = None,
+    output_shape: Sizes | None = None,
 ) -> Sliding:
     """The geometry of a node with these attributes, and `kernel` as its kernel's sizes."""
     strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
@@ -91,7 +92,7 @@ def sliding(
         before = both / 2 if auto_pad == "SAME_UPPER" else both - both / 2
         return Sliding(b, b.Concat(before, total - before, axis=0), strides, dilations, group)
     pads = pads if pads and auto_pad != "VALID" else (0,) * (2 * rank)
-    if set(strides) == {1} and not any(output_padding):  # Then the sizes do not matter.
+    if set(strides) == {1} and not any(output_padding or ()):  # Then the sizes do not matter.
         return Sliding(b, b.constant(pads, np.int64), strides, dilations, group)
     margins = b.Concat(pads[:rank], total - pads[:rank], axis=0)
     return Sliding(b, margins, strides, dilations, group)

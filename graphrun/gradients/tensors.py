@@ -2,24 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
-from graphrun.errors import GraphrunError
-from graphrun.gradients.registry import IntsOrVar
 from graphrun.ir import Dim
 from graphrun.ir.builder import Builder, Var
-from graphrun.ir.dtypes import NARROW_FLOATS
+from graphrun.ops.portable import cast_like, filled, flat, shaped_like, widened
 
 Shape = tuple[Dim, ...] | None
-
-
-def rank_of(x: Var) -> int:
-    if x.rank is None:
-        raise GraphrunError(
-            f"the rank of {x.name!r} is not known before running. Declare that value's shape, or "
-            "those of the model's inputs; the sizes may be symbolic."
-        )
-    return x.rank
 
 
 def fixed_size(x: Var, axis: int) -> int | None:
@@ -32,33 +19,6 @@ def size_of(b: Builder, x: Var, axis: int) -> Var:
     return b.Shape(x, start=axis, end=axis + 1 or None)
 
 
-def integers(b: Builder, values: IntsOrVar) -> Var:
-    return values.astype(np.int64) if isinstance(values, Var) else b.constant(values, np.int64)
-
-
-def cast_like(b: Builder, x: Var, like: Var) -> Var:
-    return b.CastLike(x, like) if like.dtype is None else x.astype(like.dtype)
-
-
-def filled(b: Builder, like: Var, value: float, shape: object = None) -> Var:
-    """`value` in the dtype of `like`, and in its shape unless another is given."""
-    scalar = cast_like(b, b.constant(value, like.dtype), like)
-    return b.Expand(scalar, b.Shape(like) if shape is None else shape)
-
-
-def reshaped(b: Builder, x: Var, shape: object) -> Var:
-    """Here a size of 0 means 0."""
-    return b.Reshape(x, shape, allowzero=1)
-
-
-def shaped_like(b: Builder, x: Var, like: Var) -> Var:
-    return reshaped(b, x, b.Shape(like))
-
-
-def flat(b: Builder, x: Var) -> Var:
-    return b.Reshape(x, [-1])
-
-
 def positions(b: Builder, x: Var) -> Var:
     """Each element's index in the flattened `x`."""
     return shaped_like(b, b.Range(0, b.Size(x), 1), x)
@@ -69,13 +29,9 @@ def nonzero(b: Builder, x: Var) -> Var:
     return b.Where(b.Equal(x, 0), 1, x)
 
 
-def scaled(x: Var, factor: float) -> Var:
-    return x if factor == 1 else x * factor
-
-
 def scatter_sum(b: Builder, g: Var, indices: Var, shape: object, axis: int = 0) -> Var:
     """Zeros of `shape` with `g` added at `indices`. Narrow floats are summed in float32."""
-    wide = g.astype(np.float32) if g.dtype in NARROW_FLOATS else g
+    wide = widened(g)
     sums = b.ScatterElements(filled(b, wide, 0, shape), indices, wide, axis=axis, reduction="add")
     return sums if wide is g else cast_like(b, sums, g)
 

@@ -7,16 +7,17 @@ from itertools import count
 from graphrun.errors import GraphrunError
 from graphrun.gradients.activity import is_discrete
 from graphrun.gradients.backward import backward, or_zeros
-from graphrun.gradients.replay import may_train
-from graphrun.gradients.tensors import filled, shaped_like
 from graphrun.ir import Graph, Node, TensorType, Type, pruned
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import dtype_name
 from graphrun.ir.names import Names
+from graphrun.ops import is_random
+from graphrun.ops.portable import filled, shaped_like
 from graphrun.passes.infer import builder_for, inferred
 from graphrun.passes.inference.facts import constant_fact
 from graphrun.passes.interface import check_names
 from graphrun.passes.lower import lowered
+from graphrun.passes.settle import settled
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,7 @@ def differentiated(
 ) -> Derivative:
     """`graph`, whose functions have been inlined, with the outputs `of` and `NAME_grad`."""
     check_names(graph, [of, *wrt])
-    graph = pruned(_with_weights_as_inputs(graph, wrt), [of, *wrt])
+    graph = settled(pruned(_with_weights_as_inputs(graph, wrt), [of, *wrt]))
     seed, outputs = _new_names(graph, of, wrt)
     graph = with_dropout_masks(_with_names_freed(graph, [seed, *outputs]))
     known = inferred(graph).types
@@ -88,7 +89,7 @@ def with_dropout_masks(graph: Graph) -> Graph:
     names = Names(graph.all_names())
 
     def with_mask(node: Node) -> Node:
-        if node.full_op != "Dropout" or not may_train(node) or any(node.outputs[1:]):
+        if node.full_op != "Dropout" or not is_random(node) or any(node.outputs[1:]):
             return node
         return replace(node, outputs=(node.outputs[0], names.fresh(f"{node.label}/mask")))
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -102,9 +103,12 @@ class Interpreter:
     def initial_values(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
         return {**self._held, **feeds}
 
-    def steps(self, values: dict[str, Value], visitor: Visitor = Visit.outputs) -> Iterator[Node]:
-        """Run one node at a time on `values`, which the caller may read and change in between."""
-        for op, nested, finished in zip(self._ops, self._bodies, self._last_uses, strict=True):
+    def steps(
+        self, values: dict[str, Value], visitor: Visitor = Visit.outputs, start: int = 0
+    ) -> Iterator[Node]:
+        """Run one node at a time, from `start`. In between, `values` may be read and changed."""
+        plan = zip(self._ops, self._bodies, self._last_uses, strict=True)
+        for op, nested, finished in islice(plan, start, None):
             check_deadline()
             node = op.node
             self._load(node.reads, values)

@@ -42,7 +42,9 @@ class Stepper:
         guard: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._graph, self._guard = graph, guard
-        self._values = Interpreter(replace(graph, nodes=())).initial_values(feeds)
+        # With every value an output, the interpreter frees none.
+        self._interpreter = Interpreter(replace(graph, outputs=tuple(graph.defined)))
+        self._values = self._interpreter.initial_values(feeds)
         self._done = 0
         self._steps: Iterator[Node] | None = None
 
@@ -55,7 +57,7 @@ class Stepper:
         # An error ends the generator. The next call starts another, at the node that failed.
         steps, self._steps = self._steps, None
         with self._guard(), np.errstate(all="ignore"):
-            steps = steps or self._remaining_steps()
+            steps = steps or self._interpreter.steps(self._values, start=self._done)
             node = next(steps)
         self._steps, self._done = steps, self._done + 1
         inputs = {name: self[name] for name in node.reads}
@@ -93,11 +95,6 @@ class Stepper:
         nodes = self._graph.nodes
         upcoming = f"; next is {nodes[self._done]}" if self._done < len(nodes) else ""
         return f"<Stepper: {self._done} of {len(nodes)} nodes have run{upcoming}>"
-
-    def _remaining_steps(self) -> Iterator[Node]:
-        # With every value an output, the interpreter frees none.
-        nodes, everything = self._graph.nodes[self._done :], tuple(self._graph.defined)
-        return Interpreter(Graph(nodes, inputs=(), outputs=everything)).steps(self._values)
 
     def _check_known(self, name: str) -> None:
         if name not in self._graph.defined:

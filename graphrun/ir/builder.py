@@ -13,7 +13,7 @@ from onnx import defs
 
 from graphrun.errors import GraphrunError, suggestion
 from graphrun.ir.dtypes import DType, code_of_dtype
-from graphrun.ir.graph import Graph, Node
+from graphrun.ir.graph import Graph, Node, SparseTensor
 from graphrun.ir.literals import literal, literal_dtype
 from graphrun.ir.names import Names
 from graphrun.ir.schemas import formal_at, schema_of
@@ -179,10 +179,16 @@ class Builder:
         finally:
             self.nodes, self._scope, self._constants = outer
 
-    def include(self, graph: Graph) -> list[Var]:
-        """Add a copy of the nodes of `graph`, which reads only values that already exist."""
-        made = (name for part in graph.walk() for name in sorted(part.defined))
-        copy = graph.renamed({name: self._names.fresh(name) for name in made})
+    def include(self, graph: Graph, given: Mapping[str, Var] | None = None) -> list[Var]:
+        """Add a copy of `graph`, and give its outputs. It reads `given` in place of those names."""
+        values = {
+            name: self.constant(value.dense() if isinstance(value, SparseTensor) else value)
+            for name, value in graph.constants.items()
+        } | dict(given or {})
+        made = {name for part in graph.walk() for name in part.defined}
+        made -= {*graph.captures, *values}
+        names = {name: self._names.fresh(name) for name in sorted(made)}
+        copy = graph.renamed(names | {name: value.name for name, value in values.items()})
         for node in copy.nodes:
             self.nodes.append(node)
             self._scope.add(node)

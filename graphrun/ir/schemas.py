@@ -1,5 +1,6 @@
 """ONNX's definitions of its ops."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +14,18 @@ def schema_of(domain: str, op: str, opset: int) -> Any:
         return defs.get_schema(op, opset, domain)
     except (defs.SchemaError, TypeError):
         return None
+
+
+def is_standard_op(domain: str, op: str) -> bool:
+    """Whether any opset has it."""
+    return schema_of(domain, op, 1 << 30) is not None
+
+
+@lru_cache(maxsize=4096)
+def attribute_defaults(domain: str, op: str, opset: int) -> Mapping[str, Any]:
+    """Each of the op's attributes at `opset`, with its default or None."""
+    formals = schema_of(domain, op, opset).attributes
+    return {name: attribute_default(formal) for name, formal in formals.items()}
 
 
 def formal_at(formals: list[Any], at: int) -> Any:

@@ -1,11 +1,14 @@
-"""Call an op's lowering for one node."""
+"""Find and call an op's decomposition. For an op outside the standard, that is its lowering."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
+from importlib import import_module
 from typing import Any
 
 from graphrun.errors import GraphrunError, cause_of, require
 from graphrun.ir import Node
 from graphrun.ir.builder import Builder, Var
+from graphrun.ir.schemas import is_standard_op
 from graphrun.ops.binding import BoundOp
 from graphrun.ops.registry import find_op
 
@@ -13,25 +16,39 @@ _under_way: ContextVar[tuple[str, ...]] = ContextVar("lowerings", default=())
 _MOST_NESTED = 16
 
 
-def has_lowering(node: Node) -> bool:
+def find_decomposition(node: Node) -> Callable[..., Any] | None:
     definition = find_op(node)
-    return definition is not None and definition.lower is not None
+    if definition is None:
+        return None
+    if definition.decomposition is None:  # Few runs need these, so they are imported late.
+        kind = "standard" if is_standard_op(node.domain, node.op) else "microsoft"
+        import_module(f"graphrun.ops.decompositions.{kind}")
+    return definition.decomposition
+
+
+def has_lowering(node: Node) -> bool:
+    """Whether the node's op is not the standard's, but can be built from those."""
+    return not is_standard_op(node.domain, node.op) and find_decomposition(node) is not None
 
 
 def apply_lowering(b: Builder, node: Node) -> dict[str, Var]:
-    """Build `node` from other ops. Gives the value that stands for each of its outputs."""
-    bound = BoundOp(node)
-    assert bound.op.lower is not None
+    """Build `node` by its decomposition. Gives the value that stands for each of its outputs."""
+    bound, decomposition = BoundOp(node), find_decomposition(node)
+    assert decomposition is not None
     callers = _under_way.get()
     token = _under_way.set((*callers, node.full_op))
     try:
         require(len(callers) < _MOST_NESTED, "its lowering uses the op itself")
-        lower = bound.bind(bound.op.lower, leading=1, owner="its lowering")
-        return _outputs(node, lower(b, *(b.var(name) if name else None for name in node.inputs)))
+        inputs = [b.var(name) if name else None for name in node.inputs]
+        if all(x is None or x.dtype is not None for x in inputs):
+            bound.check_dtypes(tuple(None if x is None else x.dtype for x in inputs))
+        lower = bound.bind(decomposition, leading=1, owner="its lowering")
+        return _outputs(node, lower(b, *inputs))
     except Exception as error:
         given = ", ".join(f"{x!r} {b.var(x).type or '?'}" for x in node.inputs[:12] if x)
+        simpler = "standard" if has_lowering(node) else "simpler"
         raise GraphrunError(
-            f"{node} cannot be lowered to standard ops: {_sentence(error)} Its inputs: {given}."
+            f"{node} cannot be lowered to {simpler} ops: {_sentence(error)} Its inputs: {given}."
         ) from error
     finally:
         _under_way.reset(token)

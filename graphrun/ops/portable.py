@@ -1,4 +1,4 @@
-"""What lowerings share, to hold for every dtype and shape, and on onnxruntime too."""
+"""What decompositions and gradient rules share. It holds for every dtype, shape and runtime."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from graphrun.errors import GraphrunError, require
 from graphrun.ir import Dim, Tensor, TensorType
 from graphrun.ir.builder import Builder, Var
-from graphrun.ir.dtypes import DType, dtype_name, dtype_named
+from graphrun.ir.dtypes import NARROW_FLOATS, DType, dtype_name, dtype_named
 
 # onnxruntime lacks Where or ReduceSum for most dtypes, so each is carried by one that it has.
 # uint64 keeps its bits in int64.
@@ -88,3 +88,54 @@ def shape_faults(b: Builder, shape: Var, wanted: Var) -> Var:
 
 def zeros(b: Builder, shape: Any, dtype: Any) -> Var:
     return b.ConstantOfShape(shape, value=np.zeros(1, dtype))
+
+
+def rank_of(x: Var) -> int:
+    if x.rank is None:
+        raise GraphrunError(
+            f"the rank of {x.name!r} is not known before running. Declare that value's shape, or "
+            "those of the model's inputs; the sizes may be symbolic."
+        )
+    return x.rank
+
+
+def cast_like(b: Builder, x: Var, like: Var) -> Var:
+    return b.CastLike(x, like) if like.dtype is None else x.astype(like.dtype)
+
+
+def filled(b: Builder, like: Var, value: float, shape: object = None) -> Var:
+    """`value` in the dtype of `like`, and in its shape unless another is given."""
+    scalar = cast_like(b, b.constant(value, like.dtype), like)
+    return b.Expand(scalar, b.Shape(like) if shape is None else shape)
+
+
+def reshaped(b: Builder, x: Var, shape: object) -> Var:
+    """Here a size of 0 means 0."""
+    return b.Reshape(x, shape, allowzero=1)
+
+
+def shaped_like(b: Builder, x: Var, like: Var) -> Var:
+    return reshaped(b, x, b.Shape(like))
+
+
+def flat(b: Builder, x: Var) -> Var:
+    return b.Reshape(x, [-1])
+
+
+def scaled(x: Var, factor: float) -> Var:
+    return x if factor == 1 else x * factor
+
+
+def widened(x: Var) -> Var:
+    """Floats of 16 bits or fewer as float32."""
+    return x.astype(np.float32) if x.dtype in NARROW_FLOATS else x
+
+
+def plus(x: Var, bias: Var | None) -> Var:
+    return x if bias is None else x + bias
+
+
+def swapped(b: Builder, x: Var) -> Var:
+    """With its last two axes exchanged."""
+    *batch, rows, columns = range(rank_of(x))
+    return b.Transpose(x, perm=[*batch, columns, rows])

@@ -26,7 +26,7 @@ FAMILIES = """
     microsoft.block_quantized microsoft.attention microsoft.group_query_attention
     microsoft.quantized_lstm microsoft.tokenizer
     text ngrams image losses optimizers gradient linear_attention quantization.packing
-    quantization.gguf microsoft.lowerings athena bigdl libnd4j
+    quantization.gguf athena bigdl libnd4j
 """.split()  # noqa: SIM905
 
 
@@ -56,15 +56,23 @@ class Op(Generic[P, R]):
     function: Callable[P, R]
     traits: frozenset[Trait]
     widen: bool
-    lower: Callable[..., Any] | None = None
+    decomposition: Callable[..., Any] | None = None
 
     def __call__(self, *inputs: P.args, **attributes: P.kwargs) -> R:
         return self.function(*inputs, **attributes)
 
     def lowering(self, lower: Lowering) -> Lowering:
-        """Decorate the function that builds this op from standard ONNX ops."""
-        self.lower = lower
+        """Decorate the function that builds this op from other, standard ONNX ops."""
+        self.decomposition = lower
         return lower
+
+    @property
+    def lower(self) -> Callable[..., Any] | None:
+        from graphrun.ops.lowering import has_lowering
+
+        domain, _, name = self.name.rpartition(".")
+        node = Node(name, (), (), opset=self.since, domain=domain)
+        return self.decomposition if has_lowering(node) else None
 
 
 _OPS: dict[str, dict[int, Op[..., Any]]] = {}
@@ -127,5 +135,5 @@ def _import_family_of(name: str) -> None:
         module = import_module(f"graphrun.ops.{family}")
         # Its name alone would not do: another thread may be half way through a later family.
         homes = [each.function.__module__ for each in list(_OPS.get(name, {}).values())]
-        if module.__name__ in homes and ".microsoft." not in module.__name__:
+        if module.__name__ in homes:
             return

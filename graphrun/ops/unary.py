@@ -6,13 +6,17 @@ import numpy as np
 
 from graphrun.ir import Tensor
 from graphrun.ops.error_function import erf
-from graphrun.ops.registry import Trait, op
+from graphrun.ops.registry import Op, Trait, op
 
 
-def _unary(name: str, function: Callable[[Tensor], Tensor], *traits: Trait, since: int = 1) -> None:
+def _unary(
+    name: str, function: Callable[[Tensor], Tensor], *traits: Trait, since: int = 1
+) -> Op[[Tensor], Tensor]:
     @op(name, Trait.ELEMENTWISE, *traits, since=since, widen=True)
-    def apply(x: Tensor) -> Tensor:
+    def apply(x: Tensor, /) -> Tensor:
         return function(x)
+
+    return apply
 
 
 _unary("Abs", np.abs, Trait.EXACT)
@@ -28,11 +32,11 @@ _unary("Cos", np.cos, since=7)
 _unary("Cosh", np.cosh, since=9)
 _unary("Erf", erf, since=9)
 _unary("Exp", np.exp)
-_unary("Expm1", np.expm1, since=29)
+expm1 = _unary("Expm1", np.expm1, since=29)
 _unary("Floor", np.floor, Trait.EXACT, Trait.STEPWISE)
 _unary("IsNaN", np.isnan, since=9)
 _unary("Log", np.log)
-_unary("Log1p", np.log1p, since=29)
+log1p = _unary("Log1p", np.log1p, since=29)
 _unary("Neg", np.negative, Trait.EXACT)
 _unary("Not", np.logical_not)
 _unary("Reciprocal", np.reciprocal)

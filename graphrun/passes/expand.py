@@ -1,26 +1,74 @@
 """Replace single nodes with what a rule builds for them, knowing the types of their inputs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from graphrun.errors import require
-from graphrun.ir import Graph, Node, pruned
+from graphrun.ir import Graph, Node, Tensor, Type, pruned
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.names import Names
-from graphrun.passes.infer import Scope
 
-# Gives the value that stands for each of the node's outputs, or a node that writes them itself.
-Rule: TypeAlias = Callable[[Builder, Node], Mapping[str, Var] | Node]
+if TYPE_CHECKING:
+    from graphrun.passes.infer import Scope
+
+# A node that writes the same outputs, or the values that stand for them: by name, or in order.
+Replacement: TypeAlias = Node | Var | Sequence[Var] | Mapping[str, Var]
+# It gives None to leave the node as it is.
+Rule: TypeAlias = Callable[[Builder, Node], Replacement | None]
 
 _MOST_ROUNDS = 32
 
 
-def expanded(graph: Graph, wanted: Callable[[Node], bool], rule: Rule) -> Graph:
-    """`graph` with no `wanted` node left, in subgraphs or in what `rule` builds."""
+def expanded(
+    graph: Graph,
+    wanted: Callable[[Node], bool],
+    rule: Rule,
+    *,
+    infer: bool = True,
+    trust_declared: bool = True,
+) -> Graph:
+    """`graph` with `rule` applied to each `wanted` node, in subgraphs and in what it builds too.
+
+    Without `infer`, the rule knows no types, which is far quicker. Without `trust_declared`, it
+    knows those that follow from the inputs', as what files declare for others can be out of date.
+    """
     if not any(map(wanted, graph.all_nodes())):
         return graph
-    return _Expander(Names(graph.all_names()), wanted, rule).graph(graph, Scope())
+    expander = _Expander(Names(graph.all_names()), wanted, rule, trust_declared)
+    if not infer:
+        return expander.graph(graph, _Untyped())
+    from graphrun.passes.infer import Scope  # Slow to import.
+
+    return expander.graph(graph, Scope())
+
+
+def by_output(node: Node, values: Var | Sequence[Var] | Mapping[str, Var]) -> Mapping[str, Var]:
+    if isinstance(values, Mapping):
+        return values
+    listed = [values] if isinstance(values, Var) else values
+    return {name: value for name, value in zip(node.outputs, listed, strict=False) if name}
+
+
+class _Untyped:
+    """A scope in which nothing is known."""
+
+    def type(self, name: str) -> Type | None:
+        return None
+
+    def constant(self, name: str) -> Tensor | None:
+        return None
+
+    def enter(self, graph: Graph) -> None:
+        pass
+
+    def add(self, node: Node, declared: object = None) -> Node:
+        return node
+
+    def nested(self, inputs: Mapping[str, Type | None]) -> _Untyped:
+        return self
 
 
 @dataclass
@@ -28,15 +76,17 @@ class _Expander:
     names: Names
     wanted: Callable[[Node], bool]
     rule: Rule
+    trust_declared: bool
 
-    def graph(self, graph: Graph, scope: Scope) -> Graph:
+    def graph(self, graph: Graph, scope: Scope | _Untyped) -> Graph:
         scope.enter(graph)
         nodes: list[Node] = []
         for node in graph.nodes:
-            nodes += self._node(self._with_bodies(node, scope.add(node, graph.types), scope), scope)
+            typed = scope.add(node, graph.types if self.trust_declared else None)
+            nodes += self._node(self._with_bodies(node, typed, scope), scope)
         return replace(graph, nodes=tuple(nodes))
 
-    def _with_bodies(self, node: Node, typed: Node, scope: Scope) -> Node:
+    def _with_bodies(self, node: Node, typed: Node, scope: Scope | _Untyped) -> Node:
         bodies = {}
         for key, body in node.subgraphs.items():
             types = typed.subgraphs[key].types
@@ -44,14 +94,17 @@ class _Expander:
             bodies[key] = self.graph(body, inner)
         return replace(node, attributes={**node.attributes, **bodies}) if bodies else node
 
-    def _node(self, node: Node, scope: Scope, rounds: int = 0) -> Iterator[Node]:
-        if not self.wanted(node):
+    def _node(self, node: Node, scope: Scope | _Untyped, rounds: int = 0) -> Iterator[Node]:
+        b = Builder(scope, self.names, prefix=f"{node.label}/")
+        if not self.wanted(node) or (result := self.rule(b, node)) is None:
             yield node
             return
         require(rounds < _MOST_ROUNDS, f"{node} is built from itself, without end.")
-        b = Builder(scope, self.names, prefix=f"{node.label}/")
-        result = self.rule(b, node)
-        for new in (*b.nodes, result) if isinstance(result, Node) else _writing(node, b, result):
+        if isinstance(result, Node):
+            nodes = [*b.nodes, result]
+        else:
+            nodes = _writing(node, b, by_output(node, result))
+        for new in nodes:
             if new.subgraphs and new is not result:
                 new = self._with_bodies(new, scope.nested({}).add(new), scope)
             yield from self._node(new, scope, rounds + 1)

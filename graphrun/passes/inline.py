@@ -8,7 +8,7 @@ from graphrun.errors import GraphrunError, suggestion
 from graphrun.ir import AttributeRef, Function, Graph, Node, Program
 from graphrun.ir.names import Names
 from graphrun.limits import check_deadline
-from graphrun.passes.expansion import call_key, check_expansion, functions_by_key
+from graphrun.passes.call_limits import call_key, check_expansion, functions_by_key
 
 
 def inlined(program: Program) -> Graph:

@@ -5,8 +5,8 @@ import pytest
 
 from graphrun import GraphrunError
 from graphrun.export.downgrades import DOWNGRADES
-from graphrun.export.upgrades import UPGRADES
 from graphrun.ops import registered_ops
+from graphrun.passes.opsets.upgrades import UPGRADES
 from tests.export.support import (
     assert_all_close,
     floats,

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 import graphrun
 from graphrun.gradients.registry import ops_with_rules
+from graphrun.ir import Node
 from graphrun.ir.dtypes import FLOATS
 from graphrun.model import loaded
-from graphrun.ops import registered_ops
+from graphrun.ops.lowering import find_decomposition, has_lowering
 from graphrun.ops.signature import find_schema
 from tests.gradients.helpers import in_onnxruntime
 from tests.ops.case import assert_same
@@ -36,10 +37,14 @@ BY_FUNCTION_BODY = [
     "Swish",
     "ai.onnx.preview.FlexAttention",
 ]
-BY_LOWERING = [
-    op for op in drawers() if any(x.lower for x in registered_ops().get(op, {}).values())
-]
-OPS = sorted({*ops_with_rules(), *BY_FUNCTION_BODY, *BY_LOWERING})
+NEWEST = {
+    op: Node(op.rpartition(".")[2], (), (), opset=29, domain=op.rpartition(".")[0])
+    for op in drawers()
+}
+BY_DECOMPOSITION = [op for op, node in NEWEST.items() if find_decomposition(node)]
+BY_LOWERING = [op for op in BY_DECOMPOSITION if has_lowering(NEWEST[op])]
+BY_SETTLING = ["Scatter", "Upsample"]
+OPS = sorted({*ops_with_rules(), *BY_FUNCTION_BODY, *BY_DECOMPOSITION, *BY_SETTLING})
 # Of these ops' float inputs, only the first has a gradient. The rest are settings.
 WITH_SETTINGS = {"Dropout", "Reshape", "Resize", "Split", "Tile", "Upsample"}
 # ONNX's shape inference or function body for these needs the sizes from that axis on.

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from onnx import numpy_helper, parser
 
 import graphrun
+from graphrun.ir import Node
 from graphrun.ops import registered_ops
+from graphrun.ops.lowering import has_lowering
 from graphrun.ops.signature import find_schema
 from tests.ops.case import assert_same, f32, run_op
 from tests.ops.table import case_strategy
@@ -81,7 +83,8 @@ def test_half_precision_is_rounded_once_and_statistics_stay_float32(name):
 LOWERED = [
     name
     for name, meanings in registered_ops().items()
-    if 1 in meanings and meanings[1].lower and ".microsoft." in meanings[1].lower.__module__
+    if ".microsoft." in meanings[min(meanings)].function.__module__
+    and has_lowering(Node(name.rpartition(".")[2], (), (), domain=name.rpartition(".")[0]))
 ]
 
 

@@ -1,8 +1,13 @@
-"""The gradient of each op, by family."""
+"""The gradient of each op, by family. Importing a family registers its rules."""
 
-import pkgutil
-from importlib import import_module
-
-# Importing a family registers its rules.
-for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
-    import_module(_module.name)
+from graphrun.gradients.rules import (  # noqa: F401
+    activation,
+    convolution,
+    elementwise,
+    indexing,
+    linalg,
+    pooling,
+    reduction,
+    resize,
+    shape,
+)

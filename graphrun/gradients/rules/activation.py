@@ -1,10 +1,8 @@
 """Activations and softmax. Those not here get their gradient from ONNX's function body."""
 
 import math
-from collections.abc import Callable
 
-from graphrun.gradients.registry import Gradients, composite, rule
-from graphrun.gradients.tensors import fixed_size, rank_of, shaped_like
+from graphrun.gradients.registry import Gradients, rule
 from graphrun.ir.builder import Builder, Var
 
 
@@ -19,17 +17,9 @@ def leaky_relu(b: Builder, g: Var, y: Var, x: Var, *, alpha: float) -> Var:
     return b.Where(x > 0, g, g * alpha)
 
 
-@rule("PRelu", since=7, broadcasts=True)
+@rule("PRelu", broadcasts=True)
 def prelu(b: Builder, g: Var, y: Var, x: Var, slope: Var) -> Gradients:
     return b.Where(x > 0, g, g * slope), b.Where(x > 0, 0, g * x)
-
-
-@composite("PRelu")
-def prelu_by_channel(b: Builder, x: Var, slope: Var) -> Var:
-    """Before opset 7, a vector holds one slope for each channel."""
-    if rank_of(slope) == 1 and rank_of(x) > 2 and fixed_size(x, 1) in (None, fixed_size(slope, 0)):
-        slope = b.Unsqueeze(slope, list(range(1, rank_of(x) - 1)))
-    return b.PRelu(x, slope)
 
 
 @rule("ThresholdedRelu")
@@ -73,41 +63,20 @@ def shrink(b: Builder, g: Var, y: Var, x: Var, *, bias: float, lambd: float) -> 
 
 
 @rule("Clip", broadcasts=True)
-def clip(
-    b: Builder,
-    g: Var,
-    y: Var,
-    x: Var,
-    min: Var | float | None = None,
-    max: Var | float | None = None,
-) -> Gradients:
-    """At a bound, `x` gets the gradient. Where the bounds cross, `max` wins."""
+def clip(b: Builder, g: Var, y: Var, x: Var, low: Var | None, high: Var | None) -> Gradients:
+    """At a bound, `x` gets the gradient. Where the bounds cross, `high` wins."""
     passed = b.Equal(y, x)
-    rest, capped = b.Where(passed, 0, g), b.Equal(y, math.inf if max is None else max)
+    rest, capped = b.Where(passed, 0, g), b.Equal(y, math.inf if high is None else high)
     return b.Where(passed, g, 0), b.Where(capped, 0, rest), b.Where(capped, rest, 0)
 
 
-@rule("Softmax", since=13)
+@rule("Softmax")
 def softmax(b: Builder, g: Var, y: Var, x: Var, *, axis: int) -> Var:
     """A row that is wholly masked out is NaN, which attention then replaces by zeros."""
     y = b.Where(b.IsNaN(y), 0, y)
     return y * (g - b.ReduceSum(g * y, [axis]))
 
 
-@rule("LogSoftmax", since=13)
+@rule("LogSoftmax")
 def log_softmax(b: Builder, g: Var, y: Var, x: Var, *, axis: int) -> Var:
     return g - b.Exp(y) * b.ReduceSum(g, [axis])
-
-
-def _before_opset_13(name: str, modern: Callable[..., Var]) -> None:
-    @rule(name)
-    def flattened(b: Builder, g: Var, y: Var, x: Var, *, axis: int) -> Var:
-        """All axes from `axis` on are taken together."""
-        if axis == -1 or axis + 1 == x.rank:
-            return modern(b, g, y, x, axis=-1)
-        rows = [b.Flatten(value, axis=axis) for value in (g, y, x)]
-        return shaped_like(b, modern(b, *rows, axis=1), x)
-
-
-_before_opset_13("Softmax", softmax)
-_before_opset_13("LogSoftmax", log_softmax)

@@ -4,8 +4,8 @@ from typing import Any
 
 from graphrun.gradients.registry import Gradients, rule
 from graphrun.gradients.sliding import Sliding, sliding
-from graphrun.gradients.tensors import rank_of
 from graphrun.ir.builder import Builder, Var
+from graphrun.ops.portable import rank_of
 
 
 @rule("Conv")
@@ -25,7 +25,7 @@ def conv_transpose(
 def _sliding(
     b: Builder, wide: Var, narrow: Var, w: Var, kernel_shape: object = None, **geometry: Any
 ) -> Sliding:
-    rank = len(geometry.get("strides", ())) or rank_of(wide if w.rank is None else w) - 2
+    rank = len(geometry["strides"] or ()) or rank_of(wide if w.rank is None else w) - 2
     return sliding(b, wide, narrow, b.Shape(w, start=2), rank, **geometry)
 
 

@@ -1,15 +1,14 @@
 """Arithmetic and the other elementwise ops."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
 from graphrun.errors import require
-from graphrun.gradients.registry import Gradients, composite, rule
-from graphrun.gradients.tensors import cast_like, filled, nonzero, rank_of
+from graphrun.gradients.registry import Gradients, rule
+from graphrun.gradients.tensors import nonzero
 from graphrun.ir.builder import Builder, Var
-from graphrun.ops.common import normal_axis
+from graphrun.ops.portable import cast_like, filled
 
 Unary = Callable[[Builder, Var, Var, Var], Var]
 
@@ -41,8 +40,7 @@ for _name, _function in _UNARY.items():
     rule(_name)(_function)
 
 
-@rule("Add", since=7, broadcasts=True)
-@rule("Sum", broadcasts=True)
+@rule("Add", "Sum", broadcasts=True)
 def add(b: Builder, g: Var, y: Var, *terms: Var) -> Gradients:
     return [g] * len(terms)
 
@@ -52,23 +50,23 @@ def mean(b: Builder, g: Var, y: Var, *terms: Var) -> Gradients:
     return [g / len(terms)] * len(terms)
 
 
-@rule("Sub", since=7, broadcasts=True)
+@rule("Sub", broadcasts=True)
 def subtract(b: Builder, g: Var, y: Var, left: Var, right: Var) -> Gradients:
     return g, -g
 
 
-@rule("Mul", since=7, broadcasts=True)
+@rule("Mul", broadcasts=True)
 def multiply(b: Builder, g: Var, y: Var, left: Var, right: Var) -> Gradients:
     return g * right, g * left
 
 
-@rule("Div", since=7, broadcasts=True)
+@rule("Div", broadcasts=True)
 def divide(b: Builder, g: Var, y: Var, top: Var, bottom: Var) -> Gradients:
     share = g / bottom
     return share, -share * y
 
 
-@rule("Pow", since=7, broadcasts=True)
+@rule("Pow", broadcasts=True)
 def power(b: Builder, g: Var, y: Var, base: Var, exponent: Var) -> Gradients:
     """x⁰ and 0ᵖ are constant, where the formulas would give 0 times infinity."""
     p = cast_like(b, exponent, base)
@@ -106,7 +104,7 @@ def cast_as(b: Builder, g: Var, y: Var, x: Var, like: Var, **_: Any) -> Gradient
     return cast_like(b, g, x), filled(b, like, 0)
 
 
-@rule("Dropout", since=12, all_outputs=True)
+@rule("Dropout", all_outputs=True)
 def dropout(
     b: Builder,
     g: list[Var],
@@ -121,34 +119,3 @@ def dropout(
     require(len(y) > 1 and y[1].name, "the gradient needs its mask. Name its second output.")
     kept = 0.5 if ratio is None else cast_like(b, 1 - ratio, x)
     return b.Where(training, b.Where(y[1], g[0] / kept, 0), g[0])
-
-
-@rule("Dropout", since=7)
-def dropout_for_inference(b: Builder, g: Var, y: Var, x: Var, *, ratio: float) -> Var:
-    return g
-
-
-@rule("Dropout", all_outputs=True)
-def dropout_unless_testing(
-    b: Builder, g: list[Var | None], y: list[Var], x: Var, *, ratio: float, is_test: int
-) -> Var:
-    if g[0] is None:  # Only the mask is used.
-        return x * 0
-    return g[0] if is_test else g[0] * y[1] / (1 - ratio)
-
-
-def _from_opset_1(name: str, combine: Callable[[Var, Var], Var]) -> None:
-    @composite(name)
-    def aligned(b: Builder, x: Var, other: Var, *, broadcast: int, axis: int | None = None) -> Var:
-        """Before opset 7, the second input's axes may match those from `axis` on."""
-        if broadcast and axis is not None:
-            trailing = rank_of(x) - normal_axis(axis, rank_of(x)) - rank_of(other)
-            other = b.Unsqueeze(other, list(range(-trailing, 0))) if trailing > 0 else other
-        return combine(x, other)
-
-
-_from_opset_1("Add", operator.add)
-_from_opset_1("Sub", operator.sub)
-_from_opset_1("Mul", operator.mul)
-_from_opset_1("Div", operator.truediv)
-_from_opset_1("Pow", operator.pow)

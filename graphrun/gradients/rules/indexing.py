@@ -4,22 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from graphrun.errors import require
 from graphrun.gradients.registry import Gradients, rule
-from graphrun.gradients.tensors import (
-    cast_like,
-    filled,
-    flat,
-    integers,
-    positions,
-    rank_of,
-    reshaped,
-    scatter_sum,
-    sent_back,
-    size_of,
-)
+from graphrun.gradients.tensors import positions, scatter_sum, sent_back, size_of
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.common import normal_axis
+from graphrun.ops.portable import cast_like, filled, flat, rank_of, reshaped
 
 Op = Callable[..., Var]
 
@@ -45,7 +37,7 @@ def gather_elements(b: Builder, g: Var, y: Var, x: Var, indices: Var, *, axis: i
 
 @rule("GatherND")
 def gather_nd(b: Builder, g: Var, y: Var, x: Var, indices: Var, **attributes: int) -> Var:
-    return sent_back(b, g, b.GatherND(positions(b, x), integers(b, indices), **attributes), x)
+    return sent_back(b, g, b.GatherND(positions(b, x), indices.astype(np.int64), **attributes), x)
 
 
 @rule("Compress")
@@ -58,7 +50,7 @@ def top_k(b: Builder, g: list[Var], y: list[Var], x: Var, *_: Var, axis: int, **
     return scatter_sum(b, g[0], y[1], b.Shape(x), axis)
 
 
-@rule("Scatter", "ScatterElements")
+@rule("ScatterElements")
 def scatter_elements(
     b: Builder, g: Var, y: Var, *inputs: Var, axis: int, reduction: str = "none"
 ) -> Gradients:
@@ -80,7 +72,7 @@ def _scattered(
     gather: Op,
     reduction: str,
 ) -> Gradients:
-    x, indices, updates = inputs[0], integers(b, inputs[1]), inputs[2]
+    x, indices, updates = inputs[0], inputs[1].astype(np.int64), inputs[2]
     require(
         reduction in ("none", "add", "mean", "max", "min"),
         f"graphrun has no gradient rule for its reduction {reduction!r}.",

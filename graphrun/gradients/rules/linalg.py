@@ -4,17 +4,10 @@ import string
 from collections import Counter
 
 from graphrun.errors import require
-from graphrun.gradients.registry import Gradients, composite, rule
-from graphrun.gradients.tensors import (
-    Shape,
-    filled,
-    fixed_size,
-    rank_of,
-    scaled,
-    size_of,
-    unbroadcast,
-)
+from graphrun.gradients.registry import Gradients, rule
+from graphrun.gradients.tensors import Shape, fixed_size, size_of, unbroadcast
 from graphrun.ir.builder import Builder, Var
+from graphrun.ops.portable import filled, rank_of, scaled, swapped
 
 
 @rule("MatMul")
@@ -34,21 +27,16 @@ def _matrices(b: Builder, g: Var, left: Var, right: Var) -> tuple[Var, Var]:
         to_row, to_right = _matrices(b, b.Unsqueeze(g, [-2]), b.Unsqueeze(left, [0]), right)
         return b.Squeeze(to_row, [0]), to_right
     return (
-        unbroadcast(b, g @ _swapped(b, right), left, [_batch(right)]),
-        unbroadcast(b, _swapped(b, left) @ g, right, [_batch(left)]),
+        unbroadcast(b, g @ swapped(b, right), left, [_batch(right)]),
+        unbroadcast(b, swapped(b, left) @ g, right, [_batch(left)]),
     )
-
-
-def _swapped(b: Builder, x: Var) -> Var:
-    *batch, rows, columns = range(rank_of(x))
-    return b.Transpose(x, perm=[*batch, columns, rows])
 
 
 def _batch(x: Var) -> Shape:
     return None if x.shape is None else (*x.shape[:-2], 1, 1)
 
 
-@rule("Gemm")
+@rule("Gemm", until=29)
 def gemm(
     b: Builder,
     g: Var,
@@ -61,7 +49,6 @@ def gemm(
     beta: float,
     transA: int,
     transB: int,
-    broadcast: int = 1,
 ) -> Gradients:
     def product(first: Var, second: Var, *turned: int) -> Var:
         return b.Gemm(first, second, alpha=alpha, transA=turned[0], transB=turned[1])
@@ -71,23 +58,6 @@ def gemm(
         product(g, left, 1, transA) if transB else product(left, g, not transA, 0),
         None if bias is None else unbroadcast(b, scaled(g, beta), bias, [y.shape]),
     )
-
-
-@composite("Gemm", since=29)
-def gemm_of_any_rank(
-    b: Builder,
-    left: Var,
-    right: Var,
-    bias: Var | None = None,
-    *,
-    alpha: float,
-    beta: float,
-    transA: int,
-    transB: int,
-) -> Var:
-    left = _swapped(b, left) if transA and rank_of(left) > 1 else left
-    y = scaled(left @ (b.Transpose(right) if transB else right), alpha)
-    return y if bias is None else y + scaled(bias, beta)
 
 
 @rule("AffineGrid")

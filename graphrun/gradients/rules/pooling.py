@@ -6,20 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.gradients.registry import composite, rule
+from graphrun.gradients.registry import rule
 from graphrun.gradients.rules.indexing import last_written
 from graphrun.gradients.sliding import Sliding, sliding
-from graphrun.gradients.tensors import (
-    filled,
-    flat,
-    nonzero,
-    rank_of,
-    reshaped,
-    sent_back,
-    shaped_like,
-    size_of,
-)
+from graphrun.gradients.tensors import nonzero, sent_back, size_of
 from graphrun.ir.builder import Builder, Var
+from graphrun.ops.portable import filled, flat, reshaped, shaped_like
 from graphrun.ops.windows import Sizes
 
 
@@ -74,16 +66,6 @@ def _spread(b: Builder, g: Var, x: Var, slide: Sliding, taps: Var) -> Var:
     return shaped_like(b, slide.to_wide(planes, taps), x)
 
 
-@composite("GlobalAveragePool")
-def global_average_pool(b: Builder, x: Var) -> Var:
-    return _over_space(b, "ReduceMean", x)
-
-
-@composite("GlobalMaxPool")
-def global_max_pool(b: Builder, x: Var) -> Var:
-    return _over_space(b, "ReduceMax", x)
-
-
 @rule("GlobalLpPool")
 def global_lp_pool(b: Builder, g: Var, y: Var, x: Var, *, p: float) -> Var:
     return g / nonzero(b, y) ** (p - 1) * _signed_power(b, x, p - 1)
@@ -91,7 +73,3 @@ def global_lp_pool(b: Builder, g: Var, y: Var, x: Var, *, p: float) -> Var:
 
 def _signed_power(b: Builder, x: Var, power: float) -> Var:
     return x if power == 1 else b.Sign(x) * abs(nonzero(b, x)) ** power
-
-
-def _over_space(b: Builder, op: str, x: Var) -> Var:
-    return b.emit(op, x, list(range(2, rank_of(x))), noop_with_empty_axes=1)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.gradients.registry import IntsOrVar, rule
-from graphrun.gradients.tensors import cast_like, nonzero
+from graphrun.gradients.registry import rule
+from graphrun.gradients.tensors import nonzero
 from graphrun.ir.builder import Builder, Var
+from graphrun.ops.portable import cast_like
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Reducer:
     """Reduces over the axes that a node does, and keeps them."""
 
     b: Builder
-    axes: IntsOrVar | None
+    axes: Var | None
     noop_with_empty_axes: int
 
     def __call__(self, x: Var, op: str = "ReduceSum") -> Var:
@@ -70,12 +71,12 @@ def _register(name: str, formula: Formula) -> None:
         g: Var,
         y: Var,
         x: Var,
-        axes: IntsOrVar | None = None,
+        axes: Var | None = None,
         *,
         keepdims: int,
         noop_with_empty_axes: int = 0,
     ) -> Var:
-        if axes == () or (isinstance(axes, Var) and axes.shape == (0,)):
+        if axes is not None and axes.shape == (0,):
             axes = None
         if axes is not None and not keepdims:
             g, y = b.Unsqueeze(g, axes), b.Unsqueeze(y, axes)

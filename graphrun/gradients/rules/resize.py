@@ -1,6 +1,6 @@
-"""Resize and Upsample.
+"""Resize.
 
-Each is linear, and works on one axis at a time. So resizing an identity matrix in the same way
+It is linear, and works on one axis at a time. So resizing an identity matrix in the same way
 gives the weights along an axis, in every mode, and for sizes that are known only at run time.
 """
 
@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.gradients.registry import composite, rule
+from graphrun.gradients.registry import rule
 from graphrun.gradients.rules.indexing import summed_along
-from graphrun.gradients.tensors import cast_like, fixed_size, flat, rank_of, size_of
+from graphrun.gradients.tensors import fixed_size, size_of
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.common import normal_axes
+from graphrun.ops.portable import cast_like, flat, rank_of
 
 # Resizes the last axis of a tensor of rank 4, as the node does one axis of its input.
 Probe = Callable[[Var], Var]
 
 
-@rule("Resize", since=11)
+@rule("Resize")
 def resize(
     b: Builder,
     g: Var,
@@ -60,31 +61,6 @@ def resize(
         if roi is not None or not _keeps(x, y, axis, scales if sizes is None else None, at):
             g = _along(b, g, x, axis, partial(probe, at), copies)
     return g
-
-
-@rule("Resize", since=10)
-@rule("Upsample", since=9)
-def resize_by_scales(b: Builder, g: Var, y: Var, x: Var, scales: Var, *, mode: str) -> Var:
-    def probe(axis: int, line: Var) -> Var:
-        return b.Resize(line, _probe_scales(b, x, y, scales, axis), mode=mode, opset=10)
-
-    for axis in range(rank_of(x)):
-        if not _keeps(x, y, axis, scales, axis):
-            g = _along(b, g, x, axis, partial(probe, axis), mode == "nearest")
-    return g
-
-
-@composite("Upsample", since=7)
-def upsample_by_attribute(b: Builder, x: Var, *, scales: tuple[float, ...], mode: str) -> Var:
-    return b.Resize(x, np.array(scales, np.float32), mode=mode, opset=10)
-
-
-@composite("Upsample")
-def upsample_image(
-    b: Builder, x: Var, *, height_scale: float, width_scale: float, mode: str
-) -> Var:
-    scales = (1, 1, height_scale, width_scale)
-    return upsample_by_attribute(b, x, scales=scales, mode=mode.removeprefix("bi"))
 
 
 def _given(x: Var | None) -> Var | None:

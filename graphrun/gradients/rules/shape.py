@@ -4,18 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.gradients.registry import Gradients, IntsOrVar, composite, rule
-from graphrun.gradients.tensors import (
-    filled,
-    integers,
-    positions,
-    reshaped,
-    sent_back,
-    shaped_like,
-    size_of,
-    unbroadcast,
-)
+from graphrun.gradients.registry import Gradients, rule
+from graphrun.gradients.tensors import positions, sent_back, size_of, unbroadcast
 from graphrun.ir.builder import Builder, Var
+from graphrun.ops.portable import filled, reshaped, shaped_like
 
 
 @rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -44,7 +36,7 @@ def tile(b: Builder, g: Var, y: Var, x: Var, *_: Var) -> Var:
 
 
 @rule("Concat")
-def concat(b: Builder, g: Var, y: Var, *parts: Var, axis: int = 1) -> Gradients:
+def concat(b: Builder, g: Var, y: Var, *parts: Var, axis: int) -> Gradients:
     return b.Split(g, [size_of(b, x, axis) for x in parts], axis=axis, outputs=len(parts))
 
 
@@ -60,21 +52,21 @@ def slice_tensor(
     g: Var,
     y: Var,
     x: Var,
-    starts: IntsOrVar,
-    ends: IntsOrVar,
-    axes: IntsOrVar | None = None,
+    starts: Var,
+    ends: Var,
+    axes: Var | None = None,
     steps: Var | None = None,
 ) -> Var:
     if steps is not None and (steps.constant is None or (steps.constant != 1).any()):
         return sent_back(b, g, b.Slice(positions(b, x), starts, ends, axes, steps), x)
-    starts = integers(b, starts)
-    axes = b.Range(0, b.Size(starts), 1) if axes is None else integers(b, axes)
+    starts = starts.astype(np.int64)
+    axes = b.Range(0, b.Size(starts), 1) if axes is None else axes.astype(np.int64)
     sizes, kept = b.Gather(b.Shape(x), axes), b.Gather(b.Shape(y), axes)
     before = b.Min(b.Max(b.Where(starts < 0, starts + sizes, starts), 0), sizes)
     return b.Pad(g, b.Concat(before, sizes - before - kept, axis=0), None, axes)
 
 
-@rule("Pad", since=11)
+@rule("Pad")
 def pad(
     b: Builder,
     g: Var,
@@ -95,13 +87,6 @@ def pad(
     if value is None:
         return [inner]
     return inner, None, b.Expand(b.ReduceSum(g * margin, keepdims=0), b.Shape(value))
-
-
-@composite("Pad")
-def pad_by_attributes(
-    b: Builder, x: Var, *, value: float, mode: str, pads: IntsOrVar = (), paddings: IntsOrVar = ()
-) -> Var:
-    return b.Pad(x, pads or paddings, value, mode=mode)
 
 
 @rule("CenterCropPad")

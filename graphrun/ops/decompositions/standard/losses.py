@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.gradients.registry import composite
-from graphrun.gradients.tensors import filled
 from graphrun.ir.builder import Builder, Var
+from graphrun.ops import losses
+from graphrun.ops.portable import filled
 
 
-@composite("NegativeLogLikelihoodLoss")
+@losses.negative_log_likelihood_loss.lowering
 def negative_log_likelihood_loss(
     b: Builder,
     x: Var,
@@ -27,14 +27,14 @@ def negative_log_likelihood_loss(
     classes = counted(target)
     picked = b.Squeeze(b.GatherElements(x, b.Unsqueeze(classes, [1]), axis=1), [1])
     weights = counted(filled(b, picked, 1) if weight is None else b.Gather(weight, classes))
-    losses = -counted(picked) * weights
+    each = -counted(picked) * weights
     if reduction == "none":
-        return losses
-    total = b.ReduceSum(losses, keepdims=0)
+        return each
+    total = b.ReduceSum(each, keepdims=0)
     return total if reduction == "sum" else total / b.ReduceSum(weights, keepdims=0)
 
 
-@composite("SoftmaxCrossEntropyLoss")
+@losses.softmax_cross_entropy_loss.lowering
 def softmax_cross_entropy_loss(b: Builder, x: Var, *rest: Any, **attributes: Any) -> list[Var]:
     log_probabilities = b.LogSoftmax(x, axis=1)
     loss = negative_log_likelihood_loss(b, log_probabilities, *rest, **attributes)

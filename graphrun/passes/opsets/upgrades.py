@@ -1,23 +1,28 @@
 """Adapters from one version of an op to the next."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import numpy as np
 from onnx import TensorProto
 
 from graphrun.errors import GraphrunError, require
-from graphrun.export.adapters import (
+from graphrun.ir import Node
+from graphrun.ir.builder import Builder, Var
+from graphrun.ir.dtypes import NARROW_FLOATS, dtype_of_code
+from graphrun.ir.schemas import schema_of
+from graphrun.ops.portable import cast_like, rank_of
+from graphrun.passes.opsets.adapters import (
     GRID_SAMPLE_MODES,
     REDUCTIONS,
+    Adapter,
     Adapters,
     attribute,
     changed,
     constant_of,
     first_input,
     input_at,
-    rank_of,
 )
-from graphrun.ir import Node
-from graphrun.ir.builder import Builder, Var
-from graphrun.ir.dtypes import NARROW_FLOATS, dtype_of_code
 
 UPGRADES = Adapters()
 at = UPGRADES.at
@@ -32,6 +37,13 @@ _BECAME_INPUTS = {
     ("ReduceSum", 13): ("axes",),
     **{(op, 18): ("axes",) for op in REDUCTIONS.split()},
 }
+
+
+def upgrades(node: Node, target: int) -> Iterator[tuple[int, Adapter | None]]:
+    """Each opset at which the op changes on the way to `target`, and the adapter for that."""
+    for version in range(node.opset + 1, target + 1):
+        if schema_of(node.domain, node.op, version).since_version == version:
+            yield version, UPGRADES.get((node.full_op, version))
 
 
 def _as_inputs(b: Builder, node: Node) -> Node:
@@ -70,9 +82,37 @@ def _slope_by_channel(b: Builder, node: Node) -> Node:
     return changed(node, x, _aligned(b, slope, x, 1)) if by_channel else node
 
 
-@at(v7="Gemm BatchNormalization Dropout RNN GRU LSTM")
+@at(v7="Gemm BatchNormalization RNN GRU LSTM")
 def _without_hints(b: Builder, node: Node) -> Node:
     return changed(node, broadcast=None, is_test=None, output_sequence=None)
+
+
+@at(v7="Dropout")
+def _training_by_input(b: Builder, node: Node) -> Node | tuple[Var, Var]:
+    if attribute(node, "is_test"):
+        return changed(node, is_test=None)
+    y, mask = b.Dropout(first_input(b, node), attribute(node, "ratio"), True, outputs=2)
+    return y, cast_like(b, mask, y)
+
+
+@at(v2="Split")
+def _whole_lengths(b: Builder, node: Node) -> Node | tuple[Var, ...]:
+    x, lengths, axis = first_input(b, node), input_at(b, node, 1), node.attributes.get("axis", 0)
+    if lengths is None:
+        return changed(node, axis=axis)
+    return b.Split(x, lengths.astype(np.int64), axis=axis, outputs=len(node.outputs))
+
+
+@at(v6="Clip")
+def _open_bounds(b: Builder, node: Node) -> Node:
+    return replace(node, attributes={"min": -np.inf, "max": np.inf, **node.attributes})
+
+
+@at(v7="Upsample")
+def _scales_for_all_axes(b: Builder, node: Node) -> Var:
+    scales = 1.0, 1.0, float(attribute(node, "height_scale")), float(attribute(node, "width_scale"))
+    mode = attribute(node, "mode").removeprefix("bi")
+    return b.Upsample(first_input(b, node), scales=scales, mode=mode, opset=7)
 
 
 @at(v4="Concat")
@@ -120,7 +160,7 @@ def _mask_as_bool(b: Builder, node: Node) -> Node | tuple[Var, Var]:
     if not any(node.outputs[1:]):
         return node
     y, mask = b.Dropout(first_input(b, node), outputs=2, opset=10)
-    return y, b.CastLike(mask, y) if y.dtype is None else mask.astype(y.dtype)
+    return y, cast_like(b, mask, y)
 
 
 @at(v12="Dropout")
@@ -137,6 +177,8 @@ def _scales_as_input(b: Builder, node: Node) -> Node:
 
 @at(v10="Upsample")
 def _upsample_as_resize(b: Builder, node: Node) -> Var:
+    scales = b.var(node.inputs[1]).constant
+    require(scales is None or (scales >= 1).all(), "its scales must be at least 1")
     return _asymmetric_resize(b, node, "floor")
 
 

@@ -4,21 +4,24 @@ ONNX's function bodies for them take the variance in one pass, or compute float6
 """
 
 import numpy as np
+from onnx import TensorProto
 
-from graphrun.gradients.registry import composite
-from graphrun.gradients.tensors import cast_like, rank_of, reshaped, shaped_like, size_of
 from graphrun.ir.builder import Builder, Var
-from graphrun.ir.dtypes import NARROW_FLOATS, dtype_of_code
+from graphrun.ops import normalization as ops
 from graphrun.ops.common import normal_axis
+from graphrun.ops.operands import float_type
+from graphrun.ops.portable import cast_like, plus, rank_of, reshaped, shaped_like, size_of, widened
 
 
-def _widened(x: Var) -> Var:
-    return x.astype(np.float32) if x.dtype in NARROW_FLOATS else x
+def stashed(x: Var, stash_type: int = TensorProto.FLOAT) -> Var:
+    """`x` in the precision that its statistics are taken in."""
+    is_double = float_type("stash_type", stash_type) == np.float64
+    return x.astype(np.float64) if is_double else widened(x)
 
 
 def _moments(b: Builder, x: Var, axes: list[int]) -> tuple[Var, Var, Var]:
     """The deviations, mean and variance."""
-    x = _widened(x)
+    x = widened(x)
     mean = b.ReduceMean(x, axes)
     deviations = x - mean
     return deviations, mean, b.ReduceMean(deviations * deviations, axes)
@@ -28,10 +31,10 @@ def _standardized(b: Builder, x: Var, axes: list[int], epsilon: float) -> tuple[
     """With mean 0 and variance 1; the old mean; the inverse standard deviation."""
     deviations, mean, variance = _moments(b, x, axes)
     inverse = 1 / b.Sqrt(variance + epsilon)
-    return cast_like(b, deviations * inverse, x), mean, inverse
+    return deviations * inverse, mean, inverse
 
 
-def _axes_from(axis: int, x: Var) -> list[int]:
+def axes_from(axis: int, x: Var) -> list[int]:
     return list(range(axis, 0) if axis < 0 else range(normal_axis(axis, rank_of(x)), rank_of(x)))
 
 
@@ -42,7 +45,7 @@ def _by_channel(b: Builder, parameter: Var, x: Var) -> Var:
     return b.Unsqueeze(parameter, list(range(-trailing, 0))) if trailing > 0 else parameter
 
 
-@composite("LayerNormalization")
+@ops.layer_normalization.lowering
 def layer_normalization(
     b: Builder,
     x: Var,
@@ -53,49 +56,43 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Var]:
-    y, mean, inverse = _standardized(b, x, _axes_from(axis, x), epsilon)
-    stash = dtype_of_code(stash_type)
-    y = y * scale if bias is None else y * scale + bias
-    return [y, mean.astype(stash), inverse.astype(stash)]
+    y, mean, inverse = _standardized(b, stashed(x, stash_type), axes_from(axis, x), epsilon)
+    y = plus(y * cast_like(b, scale, y), None if bias is None else cast_like(b, bias, y))
+    return [cast_like(b, y, x), b.Cast(mean, to=stash_type), b.Cast(inverse, to=stash_type)]
 
 
-@composite("RMSNormalization")
+@ops.rms_normalization.lowering
 def rms_normalization(
     b: Builder, x: Var, scale: Var, *, axis: int, epsilon: float, stash_type: int
 ) -> Var:
-    x = _widened(x)
-    y = x / b.Sqrt(b.ReduceMean(x * x, _axes_from(axis, x)) + epsilon)
-    return cast_like(b, y, scale) * scale
+    x = stashed(x, stash_type)
+    y = x / b.Sqrt(b.ReduceMean(x * x, axes_from(axis, x)) + epsilon)
+    return cast_like(b, y * cast_like(b, scale, y), scale)
 
 
-def _grouped(b: Builder, x: Var, count: int) -> Var:
-    size = size_of(b, x, 1) / count * b.ReduceProd(b.Shape(x, start=2))
-    return reshaped(b, x, [size_of(b, x, 0), count, size])
-
-
-@composite("GroupNormalization", since=21)
+@ops.group_normalization.lowering
 def group_normalization(
     b: Builder, x: Var, scale: Var, bias: Var, *, num_groups: int, epsilon: float, stash_type: int
 ) -> Var:
-    y = shaped_like(b, _standardized(b, _grouped(b, x, num_groups), [2], epsilon)[0], x)
-    return y * _by_channel(b, scale, x) + _by_channel(b, bias, x)
+    size = b.ReduceProd(b.Shape(x, start=1)) / num_groups
+    groups = reshaped(b, stashed(x, stash_type), [size_of(b, x, 0), num_groups, size])
+    y = shaped_like(b, _standardized(b, groups, [2], epsilon)[0], x)
+    return _scaled_by_channel(b, y, x, scale, bias)
 
 
-@composite("GroupNormalization")
-def group_normalization_scaled_by_group(
-    b: Builder, x: Var, scale: Var, bias: Var, *, num_groups: int, epsilon: float
-) -> Var:
-    y = instance_normalization(b, _grouped(b, x, num_groups), scale, bias, epsilon=epsilon)
-    return shaped_like(b, y, x)
-
-
-@composite("InstanceNormalization")
+@ops.instance_normalization.lowering
 def instance_normalization(b: Builder, x: Var, scale: Var, bias: Var, *, epsilon: float) -> Var:
-    y = _standardized(b, x, _axes_from(2, x), epsilon)[0]
-    return y * _by_channel(b, scale, x) + _by_channel(b, bias, x)
+    return _scaled_by_channel(b, _standardized(b, x, axes_from(2, x), epsilon)[0], x, scale, bias)
 
 
-@composite("BatchNormalization")
+def _scaled_by_channel(b: Builder, y: Var, x: Var, *parameters: Var) -> Var:
+    """`y` scaled and shifted, in the dtype of `x`."""
+    scale, bias = (cast_like(b, _by_channel(b, p, widened(x)), y) for p in parameters)
+    return cast_like(b, y * scale + bias, x)
+
+
+@ops.batch_normalization.lowering
+@ops.batch_normalization_by_outputs.lowering
 def batch_normalization(
     b: Builder,
     x: Var,
@@ -108,7 +105,7 @@ def batch_normalization(
     spatial: int = 1,
 ) -> list[Var]:
     """Before opset 14, it trains if the node has outputs for the statistics."""
-    wide = _widened(x)
+    wide = widened(x)
     scale, bias, mean, variance = (_by_channel(b, parameter, wide) for parameter in parameters)
     statistics = []
     if (output_count > 1 and not is_test) if training_mode is None else training_mode:
@@ -124,14 +121,14 @@ def batch_normalization(
     return [cast_like(b, y, x), *statistics]
 
 
-@composite("LpNormalization")
+@ops.lp_normalization.lowering
 def lp_normalization(b: Builder, x: Var, *, axis: int, p: int) -> Var:
     norm = b.ReduceL1(x, [axis]) if p == 1 else b.ReduceL2(x, [axis])
     is_zero = b.Equal(norm, 0)
     return b.Where(is_zero, 0, x / b.Where(is_zero, 1, norm))
 
 
-@composite("MeanVarianceNormalization")
+@ops.mean_variance_normalization.lowering
 def mean_variance_normalization(
     b: Builder, x: Var, *, axes: tuple[int, ...], epsilon: float = 1e-9
 ) -> Var:
@@ -139,7 +136,7 @@ def mean_variance_normalization(
     return cast_like(b, deviations / (b.Sqrt(variance) + epsilon), x)
 
 
-@composite("LRN")
+@ops.lrn.lowering
 def lrn(b: Builder, x: Var, *, size: int, alpha: float, beta: float, bias: float) -> Var:
     planes = reshaped(
         b, x * x, [size_of(b, x, 0), 1, size_of(b, x, 1), b.ReduceProd(b.Shape(x, start=2))]

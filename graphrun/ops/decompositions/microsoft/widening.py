@@ -1,0 +1,35 @@
+"""Like these ops, their lowerings compute 16-bit floats in float32, and round once."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+from graphrun.ir.builder import Builder, Var
+from graphrun.ir.dtypes import NARROW_FLOATS
+from graphrun.ops.portable import widened
+from graphrun.ops.registry import Op
+from graphrun.ops.signature import signature
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+
+
+def lowering(op: Op[..., Any]) -> Callable[[Lowering], Lowering]:
+    def register(lower: Lowering) -> Lowering:
+        @wraps(lower)
+        def in_float32(b: Builder, *inputs: Var | None, **attributes: Any) -> list[Var]:
+            formals = signature(op, op.since)
+            narrow = {
+                formals.input(at).group: x.dtype
+                for at, x in enumerate(inputs)
+                if x is not None and x.dtype in NARROW_FLOATS and formals.input(at).group
+            }
+            result = lower(b, *(None if x is None else widened(x) for x in inputs), **attributes)
+            return [
+                y.astype(narrow[group]) if (group := formals.output(at).group) in narrow else y
+                for at, y in enumerate([result] if isinstance(result, Var) else result)
+            ]
+
+        op.lowering(in_float32)
+        return lower
+
+    return register

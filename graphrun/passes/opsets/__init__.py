@@ -1,0 +1,1 @@
+"""Taking a node from one version of its op to the next."""

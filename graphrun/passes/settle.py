@@ -1,0 +1,46 @@
+"""Rewrite nodes of old opsets, so that the compiler and the gradients know one meaning of each op.
+
+That is the op's meaning in the builder's opset. A node goes up only as far as the last version
+that changed it, so most nodes of most files stay as they are.
+"""
+
+from contextlib import suppress
+
+from graphrun.errors import tolerating_failure
+from graphrun.ir import Graph, Node
+from graphrun.ir.builder import OPSET, Builder
+from graphrun.ops import BoundOp
+from graphrun.passes.expand import expanded
+from graphrun.passes.opsets.adapters import Adapted, adapted
+from graphrun.passes.opsets.upgrades import UPGRADES, upgrades
+
+# These versions only forbid what the one before allowed, and the engines allow it still.
+_ONLY_STRICTER = {("GlobalLpPool", 2), ("LpPool", 2), ("Resize", 13), ("Split", 18)}
+_SETTLED_FROM = {op: at for op, at in sorted(UPGRADES.keys() - _ONLY_STRICTER) if at <= OPSET}
+
+
+def is_settled(node: Node) -> bool:
+    return node.opset >= _SETTLED_FROM.get(node.full_op, 0)
+
+
+def settled(graph: Graph) -> Graph:
+    """`graph` with the same values under the same names. A node that cannot be settled stays."""
+    old = [node for node in graph.all_nodes() if not is_settled(node)]
+    if not old:
+        return graph
+    infer = any(map(_needs_types, old))
+    return expanded(graph, lambda n: not is_settled(n), settle, infer=infer, trust_declared=False)
+
+
+def settle(b: Builder, node: Node) -> Adapted | None:
+    """A faulty node is left for whatever runs it to report."""
+    with tolerating_failure(), suppress(LookupError, ValueError):
+        BoundOp(node)
+        return adapted(b, node, upgrades(node, _SETTLED_FROM[node.full_op]))
+    return None
+
+
+def _needs_types(node: Node) -> bool:
+    """For opsets from 11 on, only Softmax and its kin are better off with a rank."""
+    is_flattening = UPGRADES.get((node.op, 13)) is UPGRADES["Softmax", 13]
+    return node.opset < 11 or (is_flattening and node.attributes.get("axis") != -1)

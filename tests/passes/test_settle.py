@@ -1,0 +1,60 @@
+"""Settling changes no value, whatever the op, its opset and what the file declares."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+import graphrun
+from graphrun.interpreter import Interpreter
+from graphrun.model import loaded
+from graphrun.passes.opsets.upgrades import UPGRADES
+from graphrun.passes.settle import is_settled, settled
+from tests.export.support import floats, graph_of
+from tests.ops.case import assert_same
+from tests.ops.table import case_strategy, versions
+
+CHANGES = [(op, at) for op, at in sorted(UPGRADES) if at <= 21]
+# These versions have forms that no later one has.
+MAY_STAY = {"BatchNormalization", "Scan", "Tile"}
+
+
+@pytest.mark.parametrize(("op", "change"), CHANGES)
+def test_a_settled_node_gives_the_same_values(op, change):
+    @settings(max_examples=settings().max_examples // 5)
+    @given(case_strategy(op, max(at for at in versions(op) if at < change)))
+    def check(case):
+        graph = settled(loaded(graphrun.load(case.model(), engine="numpy")).graph)
+        assert op in MAY_STAY or all(map(is_settled, graph.all_nodes()))
+        assert_same(Interpreter(graph).run(case.feeds), case.run(), 1e-6, 1e-6)
+
+    check()
+
+
+def test_a_graph_with_nothing_to_settle_is_not_copied():
+    graph = graph_of("g (float[2] x) => (y) { a = Relu(x) y = Softmax(a) }", 13)
+    assert settled(graph) is graph
+
+
+def test_labels_and_names_stay_in_subgraphs_too():
+    graph = graph_of(
+        """g (float[2] x, bool c) => (y) { y = If(c) <
+        then_branch = yes () => (a) { [widen] a = Unsqueeze<axes=[0]>(x) },
+        else_branch = no () => (b) { b = ReduceMax(x) }> }""",
+        opset=11,
+    )
+    nodes = [node for node in settled(graph).all_nodes() if node.op != "Constant"]
+    assert all(map(is_settled, nodes))
+    assert {node.label for node in nodes} == {"y", "widen", "b"}
+
+
+def test_a_rank_that_is_declared_wrongly_is_not_believed():
+    text = """g (float[2, 3, 4] x, int64[n] s) => (y) <float[6, 4] a>
+        { a = Reshape(x, s) y = Softmax(a) }"""
+    graph, x = graph_of(text, 11), floats(2, 3, 4)
+    feeds = {"x": x, "s": np.array(x.shape)}
+    assert_same(Interpreter(settled(graph)).run(feeds), Interpreter(graph).run(feeds), 1e-6, 0)
+
+
+def test_a_faulty_node_is_left_for_the_engine_to_report():
+    graph = graph_of("g (float[2] x) => (y) { y = Unsqueeze<axis=0>(x) }", 11)
+    assert settled(graph).nodes == graph.nodes
