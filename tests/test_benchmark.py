@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphrun
-from graphrun.validation.benchmark import ROUNDS, Rival, Times, benchmark, take_turns
+from graphrun.validation.benchmark import ROUNDS, Baseline, Times, benchmark, take_turns
 from tests.validation.graphs import model
 
 
@@ -33,5 +33,5 @@ def test_the_ratio_is_of_medians_and_its_spread_is_by_round():
 )
 def test_every_kind_of_value_reaches_onnxruntime_and_comes_back(text, x):
     result = benchmark(graphrun.load(model(text), threads=1), {"x": x}, seconds=0)
-    assert isinstance(result.rival, Rival)
-    assert (result.threads, result.rival.error, result.rival.times.count) == (1, 0, ROUNDS)
+    assert isinstance(result.baseline, Baseline)
+    assert (result.threads, result.baseline.error, result.baseline.times.count) == (1, 0, ROUNDS)

@@ -13,7 +13,7 @@ from graphrun.cli.terminal import say, table
 from graphrun.errors import counted, listing, require
 
 if TYPE_CHECKING:
-    from graphrun.validation.benchmark import Rival, Times
+    from graphrun.validation.benchmark import Baseline, Times
 
 
 @click.command(
@@ -38,26 +38,26 @@ def command(path: str, inputs: Inputs, seconds: float, loader: Loader) -> None:
     Both get the same inputs and as many threads, and onnxruntime has all its optimizations on.
     Inputs that are not given are generated.
     """
-    from graphrun.validation.benchmark import Rival, benchmark
+    from graphrun.validation.benchmark import Baseline, benchmark
 
     require(math.isfinite(seconds), f"--seconds must be a finite number, not {seconds}.")
-    model = loader.load(path)
+    model = loader.load(path, inputs.sources)
     result = benchmark(model, inputs.feeds(model, generate=True), seconds)
-    rival = result.rival
+    baseline = result.baseline
     rows = [_row(f"graphrun, {model.engine}", result.times)]
-    if isinstance(rival, Rival):
-        rows.append(_row(f"onnxruntime {rival.version}", rival.times))
+    if isinstance(baseline, Baseline):
+        rows.append(_row(f"onnxruntime {baseline.version}", baseline.times))
     header = (f"On {counted(result.threads, 'thread')}", "median", "10%", "90%", "runs")
     table(header, rows, right=range(1, len(header)))
     say()
-    if not isinstance(rival, Rival):
-        say(f"There is nothing to compare with, as onnxruntime {rival}.")
+    if not isinstance(baseline, Baseline):
+        say(f"There is nothing to compare with, as onnxruntime {baseline}.")
         return
-    ratio, least, most = result.times.ratio_to(rival.times)
+    ratio, least, most = result.times.ratio_to(baseline.times)
     say(
         f"graphrun takes {ratio:.2f} times onnxruntime's time ({least:.2f} to {most:.2f} by round)."
     )
-    say(_agreement(rival, result.is_random))
+    say(_agreement(baseline, result.is_random))
 
 
 def _row(name: str, times: Times) -> list[str]:
@@ -71,14 +71,18 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} us"
 
 
-def _agreement(rival: Rival, is_random: bool) -> str:
+def _agreement(baseline: Baseline, is_random: bool) -> str:
     from graphrun.validation.report.words import amount
 
-    if not rival.error:
+    if not baseline.error:
         return "The outputs agree exactly."
-    if not rival.differing:
-        return f"The outputs agree, to within {amount(rival.error)}."
-    how = f"by up to {amount(rival.error)}" if math.isfinite(rival.error) else "in shape or type"
+    if not baseline.differing:
+        return f"The outputs agree, to within {amount(baseline.error)}."
+    how = (
+        f"by up to {amount(baseline.error)}"
+        if math.isfinite(baseline.error)
+        else "in shape or type"
+    )
     advice = "`graphrun validate` tells a fault from rounding, and names the node."
     cause = "The model draws random numbers. " if is_random else ""
-    return f"The outputs differ {how}: {listing(rival.differing)}.\n{cause}{advice}"
+    return f"The outputs differ {how}: {listing(baseline.differing)}.\n{cause}{advice}"

@@ -13,8 +13,10 @@ from graphrun.kernels.workers import usable_cpus
 from graphrun.model import Model, loaded
 from graphrun.ops import is_random
 from graphrun.validation.compare.distance import distance, is_surprising
-from graphrun.validation.references.deploy import Deployment, deploying
-from graphrun.validation.references.oracle import OPTIMIZED, Failure, Oracle, is_foreign, packed
+from graphrun.validation.references import Failure
+from graphrun.validation.references.deploy import deployed
+from graphrun.validation.references.process import MissingRuntimeError, is_foreign, packed
+from graphrun.validation.references.runtimes import ONNXRUNTIME, OPTIMIZED
 
 ROUNDS = 5
 _NAP, _MOST_NAPS = 0.02, 50
@@ -44,7 +46,7 @@ class Times:
 
 
 @dataclass(frozen=True, slots=True)
-class Rival:
+class Baseline:
     """How onnxruntime did. `error` is the largest in any output, and `differing` names those
     where it is more than rounding usually makes."""
 
@@ -58,7 +60,7 @@ class Rival:
 class Benchmark:
     threads: int
     times: Times
-    rival: Rival | Failure
+    baseline: Baseline | Failure
     is_random: bool
 
 
@@ -72,18 +74,26 @@ def benchmark(model: Model, feeds: Mapping[str, Value], seconds: float) -> Bench
     def alone(reason: Failure) -> Benchmark:
         return Benchmark(threads, take_turns([ours], seconds)[0], reason, random)
 
-    oracle = Oracle()
-    with deploying(oracle, threads) as deployer, threadpool_limits(threads):
-        source = Deployment(model, deployer).onnx
-        if isinstance(source, Failure):
-            return alone(source)
+    with deployed(model, ONNXRUNTIME) as deployment, threadpool_limits(threads):
         # A first run in a child process shows that onnxruntime neither crashes nor hangs.
-        theirs = oracle.run(source, feeds, OPTIMIZED, threads)
+        try:
+            [theirs] = deployment.run_each([feeds], OPTIMIZED)
+        except MissingRuntimeError:
+            return alone(Failure("is not installed"))
         if isinstance(theirs, Failure):
             return alone(theirs)
-        times, rival_times = take_turns([ours, _session(source, feeds, threads)], seconds)
+        assert not isinstance(deployment.onnx, Failure)
+        times, their_times = take_turns([ours, _session(deployment.onnx, feeds, threads)], seconds)
     agreement = _agreement(outputs, dict(zip(graph.outputs, theirs, strict=True)))
-    return Benchmark(threads, times, Rival(oracle.version, rival_times, *agreement), random)
+    baseline = Baseline(deployment.deployer.process.version, their_times, *agreement)
+    return Benchmark(threads, times, baseline, random)
+
+
+def session_run(model: Model, feeds: Mapping[str, Value]) -> Run:
+    """One run in onnxruntime in this process, for timing, of a model that it is known to run."""
+    with deployed(model, ONNXRUNTIME) as deployment:
+        assert not isinstance(deployment.onnx, Failure)
+        return _session(deployment.onnx, feeds, model.threads or usable_cpus())
 
 
 def _agreement(
@@ -123,15 +133,17 @@ def _wait_until_idle() -> None:
 
 def _session(source: bytes | str, feeds: Mapping[str, Value], threads: int) -> Run:
     """One run in onnxruntime, with its defaults: all optimizations, and its memory arena."""
-    import onnxruntime
+    # These stay onnxruntime's own after `patch_onnxruntime`.
+    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+    from onnxruntime.capi.onnxruntime_pybind11_state import SessionOptions
 
-    from graphrun.validation.references import child
+    from graphrun.validation.references.workers import ort
 
-    options = onnxruntime.SessionOptions()
+    options = SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
-    session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+    session = InferenceSession(source, options, ["CPUExecutionProvider"])
     given = {name: packed(value) for name, value in feeds.items()}
-    gives_foreign = any(child.lacks_numpy_type(output.type) for output in session.get_outputs())
+    gives_foreign = any(ort.lacks_numpy_type(output.type) for output in session.get_outputs())
     if gives_foreign or any(map(is_foreign, feeds.values())):
-        return partial(child.run, session, given)
+        return partial(ort.run, session, given)
     return partial(session.run, None, given)

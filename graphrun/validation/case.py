@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from graphrun.interpreter.visiting import Replay, Visit, Visitor
+from graphrun.interpreter import Interpreter, Visit, Visitor
 from graphrun.ir import Graph, Node, Value
 
 
@@ -16,13 +16,22 @@ class Case:
 
     graph: Graph
     feeds: Mapping[str, Value]
+    name: str = ""
 
     @cached_property
-    def replay(self) -> Replay:
-        return Replay(self.graph)
+    def outputs(self) -> list[Value]:
+        return self.run()
+
+    @cached_property
+    def _interpreter(self) -> Interpreter:
+        return Interpreter(self.graph, hold_weights=False)
+
+    def steps(self, values: dict[str, Value], visitor: Visitor = Visit.outputs) -> Iterator[Node]:
+        """Run a node at a time on `values`, which start as the feeds."""
+        return self._interpreter.steps(values, visitor)
 
     def run(self, visitor: Visitor = Visit.outputs) -> list[Value]:
-        return self.replay.run(self.feeds, visitor)
+        return self._interpreter.run(self.feeds, visitor)
 
 
 def downstream(graph: Graph, is_source: Callable[[Node], bool]) -> dict[str, Node]:

@@ -20,16 +20,13 @@ from graphrun.validation.checks.whole import WholeChecker
 from graphrun.validation.compare.distance import Tolerance
 from graphrun.validation.diagnose.reproducer import check_folder, write_reproducers
 from graphrun.validation.progress import Progress, ProgressCallback
-from graphrun.validation.references.deploy import Deployer, Deployment, deploying
-from graphrun.validation.references.oracle import Oracle
-from graphrun.validation.references.single_node import Alone
+from graphrun.validation.references.deploy import Deployer, Deployment, deployed
+from graphrun.validation.references.runtimes import ONNXRUNTIME
+from graphrun.validation.references.single_node import NodeRunner
 from graphrun.validation.report import Note, Report
 from graphrun.validation.report.table import Table
 from graphrun.validation.report.words import named
 from graphrun.validation.samples import Sampler
-
-# onnxruntime is taken to hang after this long, plus a share for each node.
-_PATIENCE, _PATIENCE_PER_NODE = 120, 0.02
 
 
 def validate(
@@ -64,7 +61,7 @@ def validate(
         check_folder(Path(repro))
     model = as_model(model)
     source, rival = loaded(model), None if against is None else loaded(as_model(against))
-    sampler = Sampler(source.graph, inputs or {}, samples, seed, dims or {})
+    sampler = Sampler(source.graph, inputs, samples, seed, dims or {})
     report = Report(source.origin or "the model", seed=seed if sampler.generated else None)
     with source.in_use(), np.errstate(all="ignore"):
         size = sum(1 for _ in source.graph.all_nodes())
@@ -73,9 +70,8 @@ def validate(
         if rival:
             Rivalry(rival, tolerance, meter).fill(report, cases)
         else:
-            oracle = Oracle(patience or _PATIENCE + _PATIENCE_PER_NODE * size)
-            with deploying(oracle, model.threads) as deployer:
-                _against_onnxruntime(model, cases, deployer, tolerance, meter, report, repro)
+            with deployed(model, ONNXRUNTIME, patience) as deployment:
+                _against_onnxruntime(model, cases, deployment, tolerance, meter, report, repro)
     return report
 
 
@@ -83,13 +79,14 @@ def _recorded(cases: Iterable[Case], report: Report, meter: Progress) -> Iterato
     for sample, case in enumerate(cases):
         report.samples.append({name: describe(value) for name, value in case.feeds.items()})
         meter.begin(sample)
+        case.run()
         yield case
 
 
 def _against_onnxruntime(
     model: Model,
     cases: Iterable[Case],
-    deployer: Deployer,
+    deployment: Deployment,
     tolerance: Tolerance,
     meter: Progress,
     report: Report,
@@ -97,8 +94,8 @@ def _against_onnxruntime(
 ) -> None:
     source = loaded(model)
     table = Table(source.graph)
-    deployment = Deployment(model, deployer)
-    nodes = NodeChecker(table, Alone(source.graph, deployer), tolerance, meter.advance)
+    deployer = deployment.deployer
+    nodes = NodeChecker(table, NodeRunner(source.graph, deployer), tolerance, meter.advance)
     whole = WholeChecker(table, deployer, tolerance, meter.announce)
     for sample, case in enumerate(cases):
         trace = nodes.check(case, sample)
@@ -120,7 +117,7 @@ def _against_onnxruntime(
         *_version_notes(source.program, deployer, nodes.older_opsets),
         *_coverage_notes(table),
     ]
-    report.against = f"onnxruntime {deployer.oracle.version}"
+    report.against = f"onnxruntime {deployer.process.version}"
 
 
 def _version_notes(

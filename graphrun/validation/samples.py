@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
-from graphrun.errors import require, tolerating_failure
-from graphrun.formats.inputs.feeds import checked_feeds
+from graphrun.errors import located, require, tolerating_failure
 from graphrun.formats.inputs.random_feeds import random_feeds
 from graphrun.ir import Graph, TensorType, Value
 from graphrun.passes.interface import specialized
 from graphrun.validation.case import Case
+from graphrun.validation.given import Inputs, Sample, listed
 
 _SAMPLES_FOR_FREE_SIZES = 3
 # Odd sizes reach the code that finishes a vector loop, and 1 is a special case everywhere.
@@ -21,10 +22,20 @@ _LARGE = (17, 1, 45, 7, 64, 2)
 @dataclass(frozen=True)
 class Sampler:
     graph: Graph
-    given: Mapping[str, Value]
+    inputs: Inputs
     count: int | None
     seed: int
     dims: Mapping[str, int]
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        """What was given. There is at least one, which may be empty."""
+        return listed(self.inputs, self.graph)
+
+    @cached_property
+    def given(self) -> dict[str, Value]:
+        """The first sample's inputs."""
+        return self.samples[0].read(self.graph)
 
     @property
     def generated(self) -> list[str]:
@@ -32,24 +43,40 @@ class Sampler:
 
     def total(self) -> int:
         require(self.count is None or self.count > 0, "the number of samples must be at least 1.")
-        if not self.generated:
-            return 1
+        if (given := len(self.samples)) > 1:
+            require(not self.count, f"{given} samples are given, so leave out their number.")
+        if given > 1 or not self.generated:
+            return given
         varies = any(dim not in self.dims for name in self.generated for dim in self._free(name))
         return self.count or (_SAMPLES_FOR_FREE_SIZES if varies else 1)
 
     def cases(self) -> Iterator[Case]:
-        given = checked_feeds(self.graph, self.given)
-        graph = specialized(self.graph, self.graph.outputs, {*given, *self.generated})
-        if not self.generated:
-            require(not self.dims, "dimensions size generated inputs, but all inputs are given.")
-            yield _runnable(Case(graph, given))
-            return
-        first = random_feeds(
-            self.graph, given, seed=self.seed, dims=self.dims, trial=lambda x: Case(graph, x).run()
+        """One sample is in memory at a time."""
+        require(
+            self.generated or not self.dims,
+            "dimensions size generated inputs, but all inputs are given.",
         )
-        yield _runnable(Case(graph, first))
-        for sample in range(1, self.total()):
-            yield self._resized(graph, first, sample)
+        first = self._completed(self.given, 0)
+        yield first
+        for at in range(1, self.total()):
+            if len(self.samples) > 1:
+                yield self._completed(self.samples[at].read(self.graph), at)
+            else:
+                yield self._resized(first.graph, first.feeds, at)
+
+    def _completed(self, given: Mapping[str, Value], at: int) -> Case:
+        name = self.samples[at].name
+        with located(name):
+            graph = specialized(self.graph, self.graph.outputs, {*given, *self.generated})
+        if self.generated:
+            given = random_feeds(
+                self.graph,
+                given,
+                seed=self.seed + at,
+                dims=self.dims,
+                trial=lambda feeds: Case(graph, feeds).run(),
+            )
+        return Case(graph, given, name)
 
     def _resized(self, graph: Graph, first: Mapping[str, Value], sample: int) -> Case:
         """The first choice of sizes that the model accepts. The last is the first sample's."""
@@ -62,7 +89,9 @@ class Sampler:
         *choices, unchanged = _choices(sizes, sample - 1)
         for dims in choices:
             with tolerating_failure():
-                return _runnable(self._case(graph, dims, sample))
+                case = self._case(graph, dims, sample)
+                case.run()
+                return case
         return self._case(graph, unchanged, sample)
 
     def _case(self, graph: Graph, dims: Mapping[str, int], sample: int) -> Case:
@@ -78,12 +107,6 @@ class Sampler:
             for axis, dim in enumerate(shape)
             if not isinstance(dim, int)
         }
-
-
-def _runnable(case: Case) -> Case:
-    """A model that fails, or asks for too much, does so now and not after minutes of checks."""
-    case.run()
-    return case
 
 
 def _choices(sizes: Mapping[str, int], turn: int) -> list[dict[str, int]]:

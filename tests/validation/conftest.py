@@ -5,7 +5,7 @@ import pytest
 
 from graphrun.ir import Node
 from graphrun.ops import find_op
-from graphrun.validation.references import oracle
+from graphrun.validation.references import process
 
 
 @pytest.fixture
@@ -26,16 +26,15 @@ def plant(monkeypatch):
 
 
 @pytest.fixture
-def sabotage(monkeypatch, tmp_path):
+def sabotage(monkeypatch):
     """`sabotage(code)` runs `code` in the child whenever a session is made.
 
     It sees the serialized `model` and the `options`.
     """
 
     def sabotage(code):
-        script = tmp_path / "sabotaged_child.py"
-        script.write_text(f"""
-import os, runpy, signal, time
+        prologue = f"""
+import os, signal, time
 import onnxruntime as ort
 
 real = ort.InferenceSession
@@ -45,8 +44,7 @@ def session(model, options, **keywords):
     return real(model, options, **keywords)
 
 ort.InferenceSession = session
-runpy.run_path({str(oracle.CHILD)!r}, run_name="__main__")
-""")
-        monkeypatch.setattr(oracle, "CHILD", script)
+"""
+        monkeypatch.setattr(process, "_BOOTSTRAP", prologue + process._BOOTSTRAP)
 
     return sabotage

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from graphrun.errors import counted, located, tolerating_failure
 from graphrun.formats.inputs.feeds import checked_feeds
-from graphrun.interpreter.visiting import Visit
+from graphrun.interpreter import Visit
 from graphrun.ir import Graph, Node, Value, describe
 from graphrun.model.contents import Loaded
 from graphrun.ops import is_random
@@ -46,7 +46,7 @@ class _Leader:
 
     def __init__(self, case: Case, wanted: Iterable[str]) -> None:
         self._values = dict(case.feeds)
-        self._steps = case.replay.steps(self._values)
+        self._steps = case.steps(self._values)
         self._outputs = case.graph.outputs
         self._uses = Counter(wanted)
         self._kept: dict[str, Value] = {}
@@ -106,12 +106,12 @@ class Rivalry:
 
     def _follow(self, case: Case, leader: _Leader, paired: Mapping[str, Pair]) -> dict[str, Value]:
         free, corrected = dict(case.feeds), dict(case.feeds)
-        corrected_steps = case.replay.steps(corrected)
+        corrected_steps = case.steps(corrected)
         is_corrected = True
         self._health.next_sample()
         # A value that overflows cannot be set right. By its name, the node that is to blame.
         spoilt: dict[str, Node] = {}
-        for node in case.replay.steps(free, self._visit):
+        for node in case.steps(free, self._visit):
             self._meter.advance()
             is_corrected = is_corrected and _advanced(corrected_steps)
             values = corrected if is_corrected else free

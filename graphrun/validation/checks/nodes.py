@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from graphrun.errors import counted
-from graphrun.interpreter.visiting import Visit
+from graphrun.interpreter import Visit
 from graphrun.ir import Node, Tensor, Value, describe
 from graphrun.ops import is_random
 from graphrun.validation.case import Case
@@ -28,13 +28,15 @@ from graphrun.validation.compare.distance import (
 )
 from graphrun.validation.compare.rounding import is_cast, is_exact, rounding, rounds_to_codes
 from graphrun.validation.compare.sensitivity import Judge, node_spreads
-from graphrun.validation.diagnose.blame import SATURATION, may_saturate
 from graphrun.validation.diagnose.evidence import ANOTHER_RESULT, Fault
 from graphrun.validation.diagnose.health import Health
+from graphrun.validation.diagnose.optimizers import SATURATION, may_saturate
+from graphrun.validation.references import Failure
 from graphrun.validation.references.deploy import is_custom
-from graphrun.validation.references.oracle import UNOPTIMIZED, Failure, Outcome
-from graphrun.validation.references.single_node import Alone, Attempt
-from graphrun.validation.report import Finding
+from graphrun.validation.references.process import Outcome
+from graphrun.validation.references.runtimes import UNOPTIMIZED
+from graphrun.validation.references.single_node import Attempt, NodeRunner
+from graphrun.validation.report.results import Finding
 from graphrun.validation.report.table import Table
 
 # In a loop, a node is checked on this many first runs, and then on each power of two.
@@ -53,11 +55,16 @@ class Trace:
 
 class NodeChecker:
     def __init__(
-        self, table: Table, alone: Alone, tolerance: Tolerance, advance: Callable[[], object]
+        self, table: Table, runner: NodeRunner, tolerance: Tolerance, advance: Callable[[], object]
     ) -> None:
         self.health = Health()
         self.older_opsets: dict[Node, int] = {}
-        self._table, self._alone, self._tolerance, self._advance = table, alone, tolerance, advance
+        self._table, self._runner, self._tolerance, self._advance = (
+            table,
+            runner,
+            tolerance,
+            advance,
+        )
         self._faults: dict[tuple[str, str], Fault] = {}
         self._runs: Counter[Node] = Counter()
         self._checks_every_run = False
@@ -103,10 +110,10 @@ class NodeChecker:
             self._trace.draws |= zip(filter(None, node.outputs), ours, strict=True)
             table.mark(node, "unchecked", "it draws random numbers")
             return
-        case = self._alone.case(node, visit.scope)
+        case = self._runner.case(node, visit.scope)
         chained = {name: self._chained(name, value) for name, value in case.feeds.items()}
         inherits = any(chained[name] is not value for name, value in case.feeds.items())
-        attempt = self._alone.run(case, [chained] * inherits)
+        attempt = self._runner.run(case, [chained] * inherits)
         theirs = attempt.outcomes[0]
         if isinstance(theirs, Failure):
             if theirs.fatal and not self._excused_by_inner_node(node):

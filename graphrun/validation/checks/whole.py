@@ -10,16 +10,17 @@ from functools import partial
 from graphrun.ir import Value
 from graphrun.validation.case import Case, downstream
 from graphrun.validation.checks.nodes import Trace
-from graphrun.validation.compare.comparison import Comparison
 from graphrun.validation.compare.distance import Tolerance, distance, flat, is_continuous
 from graphrun.validation.compare.sensitivity import Judge, in_float64
 from graphrun.validation.diagnose.amplification import Amplification
+from graphrun.validation.diagnose.comparison import Comparison
 from graphrun.validation.diagnose.evidence import ANOTHER_RESULT, Fault
 from graphrun.validation.diagnose.isolate import Isolator
-from graphrun.validation.diagnose.shrink import stretches
+from graphrun.validation.diagnose.shrink import windows
+from graphrun.validation.references import Failure
 from graphrun.validation.references.deploy import Deployer, Deployment, type_of
-from graphrun.validation.references.oracle import OPTIMIZED, UNOPTIMIZED, Failure, Setting
-from graphrun.validation.report import Finding, Kind, RunResult
+from graphrun.validation.references.runtimes import OPTIMIZED, UNOPTIMIZED, Setting
+from graphrun.validation.report.results import Finding, Kind, RunResult
 from graphrun.validation.report.table import Table, greatest, merge_run
 
 RUNS: dict[Setting | None, str] = {
@@ -27,7 +28,7 @@ RUNS: dict[Setting | None, str] = {
     OPTIMIZED: "onnxruntime, optimized",
     None: "graphrun, compiled",
 }
-_SECONDS_FOR_STRETCHES = 15
+_SECONDS_FOR_WINDOWS = 15
 
 
 class WholeChecker:
@@ -45,7 +46,7 @@ class WholeChecker:
         self._isolator = Isolator(deployer, tolerance)
         self._announce = announce
         self._faulted: set[Setting | None] = set()
-        self._stretched: set[Setting | None] = {UNOPTIMIZED}
+        self._searched: set[Setting | None] = {UNOPTIMIZED}
         self._sample = 0
 
     def check(self, case: Case, trace: Trace, deployment: Deployment, sample: int) -> None:
@@ -110,13 +111,13 @@ class WholeChecker:
     def _hides_fault(
         self, comparison: Comparison, setting: Setting | None, outputs: Sequence[Value]
     ) -> bool:
-        """Amplified rounding can drown a fault. In a short stretch it has no room to grow."""
-        if setting in self._stretched or self._tolerance or not comparison.is_far(outputs):
+        """Amplified rounding can drown a fault. In a short window it has no room to grow."""
+        if setting in self._searched or self._tolerance or not comparison.is_far(outputs):
             return False
-        self._stretched.add(setting)
+        self._searched.add(setting)
         self._announce(f"Looking closer at {RUNS[setting]}")
-        deadline = time.thread_time() + _SECONDS_FOR_STRETCHES
-        for case in stretches(comparison.judge.case, deadline):
+        deadline = time.thread_time() + _SECONDS_FOR_WINDOWS
+        for case in windows(comparison.judge.case, deadline):
             if any(self._table[node].status != "agree" for node in case.graph.all_nodes()):
                 continue
             near = Comparison(

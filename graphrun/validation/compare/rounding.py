@@ -1,7 +1,7 @@
 """How much rounding a correct implementation of each op may commit.
 
-Bounds are multiples of the dtype's epsilon. An op that is not listed here, such as a custom one,
-is taken to be a chain of sums and functions.
+Bounds are multiples of the dtype's epsilon. An op with no trait or entry here that says more,
+such as a custom one, is taken to be a chain of sums and functions.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from graphrun.ir import Node, Tensor, Value
-from graphrun.ops import BoundOp
+from graphrun.ops import BoundOp, Trait, has_trait
 from graphrun.validation.compare.distance import epsilon, is_continuous, magnitudes, typical, wide
 
 
@@ -23,18 +23,6 @@ def _ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-# These move, pick or compare their inputs' elements, so equal inputs must give equal results.
-_EXACT = _ops("""
-    Abs BitCast Ceil CenterCropPad Clip Compress Concat ConcatFromSequence Constant ConstantOfShape
-    DepthToSpace Expand EyeLike Flatten Floor Gather GatherElements GatherND GlobalMaxPool Identity
-    Max MaxPool MaxRoiPool MaxUnpool Min Neg OneHot Optional OptionalGetElement Pad ReduceMax
-    ReduceMin Relu Reshape ReverseSequence Round Scatter SequenceAt SequenceConstruct SequenceEmpty
-    SequenceErase SequenceInsert Sign Slice SpaceToDepth Split SplitToSequence Squeeze TensorScatter
-    ThresholdedRelu Tile TopK Transpose Trilu Unique Unsqueeze Where
-    ai.onnx.ml.ArrayFeatureExtractor ai.onnx.ml.Binarizer ai.onnx.ml.FeatureVectorizer
-    ai.onnx.ml.Imputer ai.onnx.ml.LabelEncoder ai.onnx.ml.OneHotEncoder ai.onnx.ml.ZipMap
-""")
-_CASTS = _ops("Cast CastLike")
 _ARITHMETIC = _ops("Add DequantizeLinear Div LeakyRelu Mod Mul PRelu Reciprocal Sqrt Sub")
 # Approximations that keep their relative accuracy, and ones that are accurate only next to 1.
 _RELATIVE = _ops("Acos Acosh Asin Asinh Atan Atanh Cosh Exp Log Pow Sinh Softsign Tan")
@@ -61,25 +49,17 @@ def _contracted(inputs: Sequence[Any], result: Tensor, _: object) -> float:
     return math.sqrt(math.prod(x.size for x in inputs[:2]) / result.size)
 
 
-# Sums of products of their inputs. On absolute values, they give the size of their own terms.
-_SUMS: dict[str, _Terms] = {
+# For the ops whose sums are not simply as long as their longest axis.
+_TERMS: dict[str, _Terms] = {
     "AveragePool": lambda x, y, given: math.prod(given["kernel_shape"]),
     "Conv": lambda x, y, given: math.prod(x[1].shape[1:]),
     "ConvTranspose": lambda x, y, given: x[1].size / y.shape[1],
     "CumSum": lambda x, y, given: y.shape[x[1].item()],
     "Einsum": lambda x, y, given: max(_contracted(x, y, given), _reduced(x, y, given)),
     "Gemm": _contracted,
-    "GlobalAveragePool": _reduced,
     "MatMul": lambda x, y, given: x[0].shape[-1],
     "Mean": lambda x, y, given: len(x),
-    "ReduceL1": _reduced,
-    "ReduceMean": _reduced,
-    "ReduceSum": _reduced,
-    "ReduceSumSquare": _reduced,
     "Sum": lambda x, y, given: len(x),
-}
-# Other ops whose sums are longer than any one axis.
-_LONG: dict[str, _Terms] = {
     "GroupNormalization": lambda x, y, given: y.size / len(y) / given["num_groups"],
     "InstanceNormalization": lambda x, y, given: math.prod(y.shape[2:]),
     "LayerNormalization": lambda x, y, given: math.prod(x[0].shape[given["axis"] :]),
@@ -112,21 +92,21 @@ class Rounding:
 
 
 def is_exact(node: Node) -> bool:
-    return node.full_op in _EXACT
+    """Whether it only moves, picks or compares, so that equal inputs must give equal results."""
+    return has_trait(node, Trait.MOVES, Trait.EXACT)
 
 
 def rounds_to_codes(node: Node) -> bool:
     """Whether the op's integers or labels come from float arithmetic, where a near tie can tip."""
-    words = ("Quantize", "QLinear", "QGemm", "Classifier", "NonMaxSuppression")
-    return any(word in node.op for word in words)
+    return has_trait(node, Trait.QUANTIZES, Trait.CLASSIFIES)
 
 
 def is_sum(node: Node) -> bool:
-    return node.full_op in _SUMS
+    return has_trait(node, Trait.SUMS)
 
 
 def is_cast(node: Node) -> bool:
-    return node.full_op in _CASTS
+    return has_trait(node, Trait.CONVERTS)
 
 
 def rounding(op: BoundOp, inputs: Sequence[Value], result: Tensor) -> Rounding:
@@ -134,10 +114,10 @@ def rounding(op: BoundOp, inputs: Sequence[Value], result: Tensor) -> Rounding:
     name = op.node.full_op
     # Floats of 16 bits are computed in float32 and rounded once.
     working = min(epsilon(result.dtype), epsilon(_FLOAT32))
-    if name in _ARITHMETIC | _CASTS:
+    if name in _ARITHMETIC or is_cast(op.node):
         return Rounding(working, 1)
-    if name in _SUMS:
-        terms = _SUMS[name](inputs, result, op.attributes)
+    if is_sum(op.node):
+        terms = _terms(op, inputs, result)
         # Terms of one sign can all round the same way, so this part grows faster than sqrt(n).
         relative = min(terms / 4, 8 * math.sqrt(terms))
         absolute = (2 + math.sqrt(terms) / 2) * _size_of_terms(op, inputs)
@@ -153,7 +133,7 @@ def rounding(op: BoundOp, inputs: Sequence[Value], result: Tensor) -> Rounding:
         # A coordinate's rounding grows with the image, and shifts weight between neighbours.
         extent = max((*inputs[0].shape[2:], *result.shape[2:]), default=1)
         return Rounding(working, 16, (8 + 2 * extent) * float(sizes.max()), extent**2)
-    terms = _longest_sum(op, inputs, result)
+    terms = _terms(op, inputs, result)
     factor = 16 + 4 * math.sqrt(terms)
     scale = float(sizes.max()) if name in _TRANSFORMS else typical(sizes)
     growth = _cancellation(op, inputs[0], result, round(terms)) if name in _CENTERING else 1.0
@@ -170,15 +150,19 @@ def _cancellation(op: BoundOp, x: Tensor, result: Tensor, terms: int) -> Tensor 
 
 
 def _size_of_terms(op: BoundOp, inputs: Sequence[Value]) -> Tensor:
+    """On absolute values, a sum of products gives the size of its own terms."""
     sizes = [magnitudes(x) if is_continuous(x) else x for x in inputs]
     if op.node.op == "Gemm" and len(sizes) > 2 and sizes[2] is not None:
         sizes[2] = sizes[2] * math.copysign(1, op.attributes["alpha"] * op.attributes["beta"])
     return magnitudes(wide(op.compute(sizes)[0]))
 
 
-def _longest_sum(op: BoundOp, inputs: Sequence[Value], result: Tensor) -> float:
-    if op.node.full_op in _LONG:
-        return _LONG[op.node.full_op](inputs, result, op.attributes)
+def _terms(op: BoundOp, inputs: Sequence[Value], result: Tensor) -> float:
+    """The length of the longest sum that goes into one element."""
+    if op.node.full_op in _TERMS:
+        return _TERMS[op.node.full_op](inputs, result, op.attributes)
+    if is_sum(op.node) and has_trait(op.node, Trait.REDUCES):
+        return _reduced(inputs, result, None)
     tensors = [x for x in inputs if isinstance(x, np.ndarray)]
     axes = (size for x in (*tensors, result) for size in x.shape)
     # A tree ensemble adds one leaf for each tree.

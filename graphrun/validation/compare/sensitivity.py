@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from graphrun.errors import GraphrunError, LimitError, tolerating_failure
-from graphrun.interpreter.visiting import Visit
+from graphrun.interpreter import Visit
 from graphrun.ir import Tensor, Value
 from graphrun.ir.dtypes import NARROW_FLOATS
-from graphrun.ops import BoundOp
+from graphrun.ops import BoundOp, Trait, has_trait
 from graphrun.validation.case import Case
 from graphrun.validation.compare.distance import (
     INCOMPARABLE,
@@ -110,7 +110,7 @@ def _looks_exact(x: Tensor) -> Tensor:
 def _with_ties_tipped(op: BoundOp, inputs: Sequence[Value], outputs: list[Value]) -> list[Value]:
     """A classifier's label is the runner-up's wherever rounding decides between the two."""
     classes = next((v for k, v in op.attributes.items() if k.startswith("classlabels") and v), ())
-    if not op.node.op.endswith("Classifier") or len(classes) < 2:
+    if not has_trait(op.node, Trait.CLASSIFIES) or len(classes) < 2:
         return outputs
     labels, scores = outputs
     if scores is None or not scores.size or scores.shape != (labels.size, len(classes)):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from graphrun.ir import Value
 from graphrun.validation.compare.distance import INCOMPARABLE, Distance, distance, is_surprising
 from graphrun.validation.compare.sensitivity import Judge
-from graphrun.validation.report import NodeResult, Note
+from graphrun.validation.report.results import NodeResult, Note
 from graphrun.validation.report.words import amount
 
 # The accumulated error leaps where it passes this size, and is this many times all before it.

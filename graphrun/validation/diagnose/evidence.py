@@ -24,8 +24,10 @@ from graphrun.validation.compare.distance import (
     wide,
 )
 from graphrun.validation.compare.sensitivity import in_float64
-from graphrun.validation.references.oracle import Failure, Outcome, Setting
-from graphrun.validation.report import Element, Finding
+from graphrun.validation.references import Failure
+from graphrun.validation.references.process import Outcome
+from graphrun.validation.references.runtimes import Setting
+from graphrun.validation.report.results import Element, Finding
 from graphrun.validation.report.words import amount
 
 ANOTHER_RESULT = "gives another result"
@@ -38,7 +40,7 @@ _CLEARLY = 3
 class Fault:
     """A finding with the case that shows it. `setting` is None for our compiled engine.
 
-    `wrong` holds the positions of the outputs that differ, and `cure` a setting that avoids it.
+    `wrong` holds the positions of the outputs that differ, and `workaround` avoids that.
     """
 
     finding: Finding
@@ -48,7 +50,7 @@ class Fault:
     theirs: Outcome
     wrong: list[int]
     setting: Setting | None
-    cure: Setting | None = None
+    workaround: Setting | None = None
     opset: int | None = None
 
     def explain(self, outside: Tensor | None = None) -> None:

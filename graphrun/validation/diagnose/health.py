@@ -7,8 +7,9 @@ import numpy as np
 
 from graphrun.errors import counted
 from graphrun.ir import Node, Value
+from graphrun.ops import Trait, has_trait
 from graphrun.validation.compare.distance import is_continuous, magnitudes, wide
-from graphrun.validation.report import Note
+from graphrun.validation.report.results import Note
 from graphrun.validation.report.words import joined
 
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
@@ -47,7 +48,7 @@ class Health:
         return finite
 
     def _trace(self, node: Node, name: str, value: Value, inputs: Sequence[Value]) -> None:
-        if node.op.startswith("Constant"):  # Such as a mask: the model asks for these.
+        if has_trait(node, Trait.MOVES):  # Such as a constant mask: the model asks for these.
             return
         given = [wide(x) for x in inputs if is_continuous(x)]
         if any(np.isnan(x).any() for x in given):

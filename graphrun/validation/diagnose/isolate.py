@@ -9,15 +9,17 @@ from functools import cached_property
 
 from graphrun.errors import counted, tolerating_failure
 from graphrun.validation.case import Case
-from graphrun.validation.compare.comparison import Comparison
 from graphrun.validation.compare.distance import Tolerance, distance, is_surprising
 from graphrun.validation.compare.sensitivity import Judge
-from graphrun.validation.diagnose import blame
+from graphrun.validation.diagnose import optimizers
+from graphrun.validation.diagnose.comparison import Comparison
 from graphrun.validation.diagnose.evidence import ANOTHER_RESULT, Fault
 from graphrun.validation.diagnose.shrink import shrunk
+from graphrun.validation.references import Failure
 from graphrun.validation.references.deploy import Deployer
-from graphrun.validation.references.oracle import OPTIMIZED, Failure, Outcome, Setting
-from graphrun.validation.report import Finding
+from graphrun.validation.references.process import Outcome
+from graphrun.validation.references.runtimes import OPTIMIZED, Setting
+from graphrun.validation.report.results import Finding
 from graphrun.validation.report.words import joined, named
 
 _SECONDS_TO_SHRINK = 90
@@ -30,13 +32,13 @@ class Isolator:
     tolerance: Tolerance
 
     @cached_property
-    def optimizers(self) -> list[str]:
-        return blame.optimizers(self.deployer)
+    def _optimizer_names(self) -> list[str]:
+        return optimizers.optimizer_names(self.deployer)
 
     def faults(
         self, finding: Finding, comparison: Comparison, setting: Setting | None, is_whole: bool
     ) -> list[Fault]:
-        """For a comparison, of the whole model or of a stretch, in which `setting` went wrong.
+        """For a comparison, of the whole model or of a window, in which `setting` went wrong.
 
         There are none if the difference turns out to be rounding after all.
         """
@@ -78,23 +80,25 @@ class Isolator:
         def is_right(setting: Setting) -> bool:
             return comparison.is_like_unoptimized(comparison.run(setting))
 
-        cure = blame.cure(self.optimizers, is_right)
-        saturates = not isinstance(whole.theirs, Failure) and is_right(blame.EXACT_PRODUCTS)
-        faults = list(self._separate_faults(replace(whole, cure=cure)))
+        workaround = optimizers.workaround(self._optimizer_names, is_right)
+        saturates = not isinstance(whole.theirs, Failure) and is_right(optimizers.EXACT_PRODUCTS)
+        faults = list(self._separate_faults(replace(whole, workaround=workaround)))
         for fault in faults:
             finding = fault.finding
             finding.message = f"With {_culprits(finding.optimizers)}, the model {_effect(fault)}."
             finding.details.append(f"It goes wrong on {named(fault.nodes, 10)}.")
-            finding.remedy = blame.session_code(blame.EXACT_PRODUCTS if saturates else cure)
+            finding.remedy = optimizers.session_code(
+                optimizers.EXACT_PRODUCTS if saturates else workaround
+            )
             fault.explain()
             if saturates:
-                finding.details.append(f"Cause: {blame.SATURATION}")
+                finding.details.append(f"Cause: {optimizers.SATURATION}")
         return faults
 
     def _separate_faults(self, whole: Fault) -> Iterator[Fault]:
         """With all the other culprits off, each shows its own nodes. Some share theirs."""
-        assert whole.cure
-        culprits = whole.cure.disabled
+        assert whole.workaround
+        culprits = whole.workaround.disabled
         groups: list[tuple[list[str], Fault]] = []
         for culprit in culprits if len(culprits) > 1 else ():
             others = Setting(OPTIMIZED.level, tuple(name for name in culprits if name != culprit))
@@ -111,7 +115,7 @@ class Isolator:
             yield fault
 
     def _other_fault(self, whole: Fault) -> Fault:
-        """For the compiled engine, and for onnxruntime where no single node is to blame."""
+        """For the compiled engine, and for onnxruntime where no single node is to optimizers."""
         fault = self._smallest(whole)
         finding = fault.finding
         who = "onnxruntime" if fault.setting else "graphrun's compiled engine"
@@ -141,9 +145,9 @@ class Isolator:
         theirs = self.deployer.run(case, whole.setting)
         if _failure(theirs) != _failure(whole.theirs):
             return None
-        cured = [self.deployer.run(case, whole.cure)] if whole.cure else []
-        also_right = [outcome for outcome in cured if not isinstance(outcome, Failure)]
-        if len(also_right) < len(cured):
+        avoided = [self.deployer.run(case, whole.workaround)] if whole.workaround else []
+        also_right = [outcome for outcome in avoided if not isinstance(outcome, Failure)]
+        if len(also_right) < len(avoided):
             return None
         ours = None
         with tolerating_failure():
@@ -156,10 +160,10 @@ class Isolator:
         return replace(whole, case=case, ours=ours, theirs=theirs, wrong=wrong) if wrong else None
 
 
-def _culprits(optimizers: list[str]) -> str:
-    if not optimizers:
+def _culprits(names: list[str]) -> str:
+    if not names:
         return "onnxruntime's optimizations on"
-    return f"onnxruntime's optimizer{'s' * (len(optimizers) > 1)} {joined(optimizers)}"
+    return f"onnxruntime's optimizer{'s' * (len(names) > 1)} {joined(names)}"
 
 
 def _effect(fault: Fault) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from graphrun.ir import Node, Value
 from graphrun.validation.compare.pairing import overflows
 from graphrun.validation.diagnose.evidence import describe_difference
-from graphrun.validation.report import Finding
+from graphrun.validation.report.results import Finding
 from graphrun.validation.report.table import Table
 from graphrun.validation.report.words import amount
 

@@ -18,8 +18,11 @@ from graphrun.ir import Graph, Program, Tensor, TensorType, Value
 from graphrun.ir.dtypes import code_of_dtype
 from graphrun.validation.compare.distance import flat, form, gaps, is_continuous, magnitudes
 from graphrun.validation.diagnose.evidence import Fault
+from graphrun.validation.diagnose.optimizers import level
+from graphrun.validation.references import Failure
 from graphrun.validation.references.deploy import Deployer, type_of
-from graphrun.validation.references.oracle import Failure, Setting, is_foreign, packed
+from graphrun.validation.references.process import is_foreign, packed
+from graphrun.validation.references.runtimes import Setting
 from graphrun.validation.report.templating import rendered
 
 SCRIPT = "repro.py"
@@ -102,12 +105,12 @@ def _script(fault: Fault, arrays: dict[str, Tensor]) -> str:
         is_raw=is_raw,
         is_nested=not isinstance(expected, np.ndarray),
         faulty=fault.setting and _arguments(fault.setting),
-        cure=fault.cure and _arguments(fault.cure),
+        workaround=fault.workaround and _arguments(fault.workaround),
     )
 
 
 def _arguments(setting: Setting) -> str:
-    return ", ".join(map(repr, (setting.level, *setting.disabled)))
+    return ", ".join(map(repr, (level(setting), *setting.disabled)))
 
 
 def _expression(value: Value, key: str, arrays: dict[str, Tensor]) -> str:

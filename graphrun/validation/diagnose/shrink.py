@@ -10,14 +10,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from graphrun.interpreter.visiting import Visit
+from graphrun.interpreter import Visit
 from graphrun.ir import Graph, Node, Value, pruned
 from graphrun.validation.case import Case, downstream
 from graphrun.validation.references.deploy import type_of
 
 T = TypeVar("T")
 
-_SHORTEST_STRETCH, _LONGEST_STRETCH = 8, 24
+_SHORTEST_WINDOW, _LONGEST_WINDOW = 8, 24
 
 
 def fewest(
@@ -56,7 +56,7 @@ def shrunk(case: Case, shows: Callable[[Case], bool], deadline: float) -> Case:
     return case
 
 
-def stretches(case: Case, deadline: float) -> Iterator[Case]:
+def windows(case: Case, deadline: float) -> Iterator[Case]:
     """Short, overlapping parts of several lengths, until this thread's CPU time is `deadline`.
 
     By the wall clock, a busy machine would search less, and might reach another verdict.
@@ -64,7 +64,7 @@ def stretches(case: Case, deadline: float) -> Iterator[Case]:
     graph = case.graph
     varying = _varying(case)
     nodes = [node for node in graph.nodes if not varying.keys().isdisjoint(node.outputs)]
-    if len(nodes) <= _SHORTEST_STRETCH:
+    if len(nodes) <= _SHORTEST_WINDOW:
         return
     length = (len(nodes) + 1) // 2 + min(max(len(nodes) // 8, 2), 8)
     for half in (nodes[:length], nodes[-length:]):
@@ -73,9 +73,9 @@ def stretches(case: Case, deadline: float) -> Iterator[Case]:
         # What prepares a weight stays with its readers, as optimizers fuse the two.
         weights = [name for node in half for name in node.reads if name not in varying]
         smaller = part(case, {*half, *pruned(graph, weights).nodes})
-        if length <= _LONGEST_STRETCH:
+        if length <= _LONGEST_WINDOW:
             yield smaller
-        yield from stretches(smaller, deadline)
+        yield from windows(smaller, deadline)
 
 
 def _varying(case: Case) -> dict[str, Node]:
@@ -117,7 +117,7 @@ def _case(graph: Graph, feeds: Mapping[str, Value], original: Graph) -> Case:
 def _computed(case: Case, names: Sequence[str]) -> dict[str, Value]:
     values, wanted = dict(case.feeds), set(names)
     found: dict[str, Value] = {}
-    steps = case.replay.steps(values)
+    steps = case.steps(values)
     with np.errstate(all="ignore"):
         while len(found) < len(wanted):
             found |= {name: values[name] for name in next(steps).outputs if name in wanted}

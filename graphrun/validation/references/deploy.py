@@ -1,9 +1,9 @@
-"""Hand a model, or a part of one, to onnxruntime or to our compiled engine."""
+"""Hand a model, or a part of one, to a runtime or to our compiled engine."""
 
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -26,22 +26,26 @@ from graphrun.passes.inline import inlined
 from graphrun.passes.lower import lowered
 from graphrun.validation.case import Case
 from graphrun.validation.compare.distance import flat
-from graphrun.validation.references.oracle import Failure, Oracle, Outcome, Setting
+from graphrun.validation.references import Failure
+from graphrun.validation.references.process import Outcome, RuntimeProcess
+from graphrun.validation.references.runtimes import ONNXRUNTIME, OPTIMIZED, Runtime, Setting
 
 _NATIVE_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 _SENT_UP_TO = 256 << 20  # Bytes of weights. A larger model goes by file.
 _SAFE_OPSET, _SAFE_IR_VERSION = 21, 10
+# A runtime is taken to hang after this many seconds, plus a share for each node.
+_PATIENCE, _PATIENCE_PER_NODE = 120, 0.02
 
 
 def is_custom(node: Node) -> bool:
-    """Whether onnxruntime must be given the node's lowering in its place."""
+    """Whether a runtime must be given the node's lowering in its place."""
     return node.domain not in _NATIVE_DOMAINS and has_lowering(node)
 
 
 def _lacks_lowering(node: Node) -> bool:
-    """Whether it is a user's op that onnxruntime could only refuse."""
+    """Whether it is a user's op that a runtime could only refuse."""
     definition = None if node.domain in _NATIVE_DOMAINS else find_op(node)
-    return definition is not None and definition.lower is None and not is_built_in(definition)
+    return definition is not None and not has_lowering(node) and not is_built_in(definition)
 
 
 def type_of(value: Value, sized: bool = True) -> Type | None:
@@ -62,8 +66,9 @@ def type_of(value: Value, sized: bool = True) -> Type | None:
 class Deployer:
     """`folder` is for models that are too large to send."""
 
-    def __init__(self, oracle: Oracle, folder: Path, threads: int | None) -> None:
-        self.oracle, self.threads = oracle, threads
+    def __init__(self, process: RuntimeProcess, folder: Path, threads: int | None) -> None:
+        self.process, self.runtime, self.threads = process, process.runtime, threads
+        self.exact = False  # For our compiled engine.
         self._folder = folder
         # Set if the model loads only at an older opset than its own.
         self.older_opset: int | None = None
@@ -71,12 +76,12 @@ class Deployer:
     @cached_property
     def newest_opset(self) -> int:
         versions = range(defs.onnx_opset_version(), _SAFE_OPSET, -1)
-        return next((v for v in versions if self.oracle.loads(self.probe(opset=v))), _SAFE_OPSET)
+        return next((v for v in versions if self.process.loads(self.probe(opset=v))), _SAFE_OPSET)
 
     @cached_property
     def newest_ir_version(self) -> int:
         versions = range(IR_VERSION, _SAFE_IR_VERSION, -1)
-        loadable = (v for v in versions if self.oracle.loads(self.probe(ir_version=v)))
+        loadable = (v for v in versions if self.process.loads(self.probe(ir_version=v)))
         return next(loadable, _SAFE_IR_VERSION)
 
     @staticmethod
@@ -93,7 +98,7 @@ class Deployer:
         )
 
     def deployable(self, program: Program, opset: int | None = None) -> Program:
-        """As it is, but for custom ops and for versions that onnxruntime does not know."""
+        """As it is, but for custom ops and for versions that the runtime does not know."""
         graph = inlined(program)
         if node := next(filter(_lacks_lowering, graph.all_nodes()), None):
             raise GraphrunError(f"{node} has no lowering to standard ops.")
@@ -120,76 +125,118 @@ class Deployer:
         return str(self._folder / name)
 
     def run(self, case: Case, setting: Setting | None) -> Outcome:
-        """In onnxruntime with that setting or, given None, in our compiled engine."""
+        """In the runtime with that setting or, given None, in our compiled engine."""
         program = Program(case.graph, {})
         if setting is None:
-            return run_compiled(Model(program, engine="compiled", threads=self.threads), case)
+            model = Model(program, engine="compiled", threads=self.threads, exact=self.exact)
+            return run_compiled(model, case)
         try:
-            model = self.serialized(program, self.older_opset)
+            source = self.serialized(program, self.older_opset)
         except LimitError:
             raise
         except GraphrunError as error:
             return not_exported(error)
-        return self.oracle.run(model, case.feeds, setting, self.threads or 0)
-
-
-@contextmanager
-def deploying(oracle: Oracle, threads: int | None) -> Iterator[Deployer]:
-    """Afterwards, the oracle's process has ended and the scratch files are gone."""
-    with tempfile.TemporaryDirectory(prefix="graphrun-") as folder, oracle:
-        yield Deployer(oracle, Path(folder), threads)
+        return self.process.run(source, case.feeds, setting, self.threads or 0)
 
 
 class Deployment:
-    """The user's whole model. An ONNX file that onnxruntime can take reaches it untouched."""
+    """The user's whole model in a runtime. An ONNX file that it can take reaches it untouched."""
 
     def __init__(self, model: Model, deployer: Deployer) -> None:
-        self._model, self._deployer = model, deployer
+        self._model, self.deployer = model, deployer
+        self._compiled = model
+        self._latest: tuple[Case, dict[Setting | None, Outcome]] | None = None
+
+    @property
+    def name(self) -> str:
+        runtime = self.deployer.runtime
+        providers = [each if isinstance(each, str) else each[0] for each in runtime.providers]
+        on = f" ({', '.join(providers)})" * bool(providers)
+        return f"{runtime.name} {self.deployer.process.version}{on}"
+
+    def values(self, case: Case) -> Mapping[str, Value] | Failure:
+        """Its outputs at the setting that one deploys."""
+        outcome = self.run(case, [*self.deployer.runtime.settings][-1])
+        if isinstance(outcome, Failure):
+            return outcome
+        return dict(zip(case.graph.outputs, outcome, strict=True))
 
     def run(self, case: Case, setting: Setting | None) -> Outcome:
+        """In the runtime with that setting or, given None, in our compiled engine."""
+        if not self._latest or self._latest[0] is not case:
+            self._latest = case, {}
+        outcomes = self._latest[1]
         if setting is None:
-            return run_compiled(self._compiled, case)
+            return run_compiled(self._compiled_model(), case)
+        if setting not in outcomes:
+            [outcomes[setting]] = self.run_each([case.feeds], setting)
+        return outcomes[setting]
+
+    def run_each(self, runs: Sequence[Mapping[str, Value]], setting: Setting) -> list[Outcome]:
         if isinstance(self.onnx, Failure):
-            return self.onnx
-        return self._deployer.oracle.run(self.onnx, case.feeds, setting, self._model.threads or 0)
+            return [self.onnx] * len(runs)
+        return self.deployer.process.run_each(self.onnx, runs, setting, self._model.threads or 0)
 
     def fall_back_to(self, opset: int) -> None:
         """Some nodes ran only at this opset. If the model does not load, it goes there too."""
-        deployer = self._deployer
+        deployer = self.deployer
         if deployer.older_opset or isinstance(self.onnx, Failure):
             return
-        if not deployer.oracle.loads(self.onnx):
+        if not deployer.process.loads(self.onnx):
             deployer.older_opset = opset
+            self._latest = None
             del self.onnx
 
-    @cached_property
-    def _compiled(self) -> Model:
-        model = self._model
-        if model.engine == "compiled":
-            return model
-        return Model(
-            loaded(model).program, engine="compiled", threads=model.threads, limits=model.limits
-        )
+    def _compiled_model(self) -> Model:
+        model, exact = self._compiled, self.deployer.exact
+        if (model.engine, model.exact) != ("compiled", exact):
+            self._compiled = Model(
+                loaded(model).program,
+                engine="compiled",
+                threads=model.threads,
+                exact=exact,
+                limits=model.limits,
+            )
+        return self._compiled
 
     @cached_property
     def onnx(self) -> bytes | str | Failure:
-        """What onnxruntime is given: the model's bytes, or a path."""
+        """What the runtime is given: the model's bytes, or a path."""
         source = loaded(self._model)
         program, path = source.program, Path(source.origin)
         is_ready = not (
-            self._deployer.is_too_new(program)
-            or self._deployer.older_opset
+            self.deployer.is_too_new(program)
+            or self.deployer.older_opset
             or any(is_custom(n) or _lacks_lowering(n) for n in source.graph.all_nodes())
         )
         if is_ready and path.suffix.lower() == ".onnx" and path.is_file():
             return str(path.absolute())
         try:
-            program = self._deployer.deployable(program, self._deployer.older_opset)
+            program = self.deployer.deployable(program, self.deployer.older_opset)
         except LimitError:
             raise
         except GraphrunError as error:
             return not_exported(error)
-        return self._deployer.packed(program, "model.onnx")
+        return self.deployer.packed(program, "model.onnx")
+
+
+@contextmanager
+def deployed(model: Model, runtime: Runtime, patience: float | None = None) -> Iterator[Deployment]:
+    """Afterwards, the runtime's process has ended and the scratch files are gone."""
+    size = sum(1 for _ in loaded(model).graph.all_nodes())
+    process = RuntimeProcess(runtime, patience or _PATIENCE + _PATIENCE_PER_NODE * size)
+    with tempfile.TemporaryDirectory(prefix="graphrun-") as folder, process:
+        deployer = Deployer(process, Path(folder), model.threads)
+        deployer.exact = model.exact
+        if runtime.providers and (refusal := process.refusal(deployer.probe())):
+            raise GraphrunError(f"{runtime.name} cannot use these providers: {refusal.cause}.")
+        yield Deployment(model, deployer)
+
+
+def run_in_onnxruntime(model: Model, runs: Sequence[Mapping[str, Value]]) -> list[Outcome]:
+    """The outputs for each set of inputs, from one session with all optimizations."""
+    with deployed(model, ONNXRUNTIME) as deployment:
+        return deployment.run_each(runs, OPTIMIZED)
 
 
 def run_compiled(model: Model, case: Case) -> Outcome:

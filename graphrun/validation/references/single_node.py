@@ -15,8 +15,10 @@ from graphrun.ops import find_op
 from graphrun.ops.signature import find_schema
 from graphrun.passes.infer import inferred
 from graphrun.validation.case import Case
+from graphrun.validation.references import Failure
 from graphrun.validation.references.deploy import Deployer, not_exported, type_of
-from graphrun.validation.references.oracle import UNOPTIMIZED, Failure, Outcome
+from graphrun.validation.references.process import Outcome
+from graphrun.validation.references.runtimes import UNOPTIMIZED
 
 _MOST_KEPT = 1024
 _KEPT_UP_TO = 1 << 16
@@ -32,7 +34,7 @@ class Attempt:
     outcomes: list[Outcome]
 
 
-class Alone:
+class NodeRunner:
     """Nodes that are equal but for names and sizes become the same model, and share a session."""
 
     def __init__(self, graph: Graph, deployer: Deployer) -> None:
@@ -79,7 +81,7 @@ class Alone:
                 cause = re.sub(r"node '.*?' \((.*?)\)", r"\1", str(error))
                 return [not_exported(cause.partition(" Its inputs: ")[0])]
             self._keep(key, model)
-        return self._deployer.oracle.run_each(model, runs, UNOPTIMIZED, 1)
+        return self._deployer.process.run_each(model, runs, UNOPTIMIZED, 1)
 
     def _opsets(self, node: Node) -> Iterator[int | None]:
         """None for the node's own, then one for each earlier version with the same meaning."""
@@ -103,7 +105,7 @@ class Alone:
     def _type(self, node: Node, name: str, value: Value) -> Type | None:
         """A value does not show that it is optional, nor what an empty sequence would hold."""
         kind = type_of(value, sized=bool(node.domain or node.subgraphs))
-        if isinstance(value, np.ndarray) and not (node.subgraphs or node.op.startswith("Optional")):
+        if isinstance(value, np.ndarray) and not (node.subgraphs or _takes_optional(node)):
             return kind
         known = self._inferred_types.get(name)
         if isinstance(known, OptionalType) and kind:
@@ -113,6 +115,12 @@ class Alone:
     @cached_property
     def _inferred_types(self) -> dict[str, Type]:
         return {k: v for graph in inferred(self._graph).walk() for k, v in graph.types.items()}
+
+
+def _takes_optional(node: Node) -> bool:
+    schema = None if node.domain else find_schema(node.op, node.opset)
+    kinds = (kind for formal in (schema.inputs[:1] if schema else ()) for kind in formal.types)
+    return any(kind.startswith("optional") for kind in kinds)
 
 
 def _forms(case: Case) -> Iterator[Case]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphrun.validation.report import Finding, NodeResult
+from graphrun.validation.report.results import Finding, NodeResult
 
 BOX_WIDTH, BOX_HEIGHT = 150, 36
 _STEP_X, _STEP_Y, _MARGIN = 166, 54, 24

@@ -5,8 +5,9 @@ from __future__ import annotations
 import html
 import math
 
-from graphrun.validation.report import Report, text
+import graphrun.validation.report.text as text
 from graphrun.validation.report.neighbourhood import BOX_HEIGHT, BOX_WIDTH, neighbourhood
+from graphrun.validation.report.results import Results
 from graphrun.validation.report.templating import rendered
 from graphrun.validation.report.words import amount, joined
 
@@ -14,7 +15,7 @@ from graphrun.validation.report.words import amount, joined
 _NO_SIZE = -1
 
 
-def page(report: Report) -> str:
+def page(report: Results) -> str:
     findings = {row: at for at, finding in enumerate(report.findings, 1) for row in finding.rows}
     rows = [
         [
@@ -37,7 +38,7 @@ def page(report: Report) -> str:
     )
 
 
-def framed(report: Report) -> str:
+def framed(report: Results) -> str:
     """For a notebook, whose own styles and scripts must not mix with the page's."""
     return (
         f'<iframe title="Validation report" sandbox="allow-scripts" '

@@ -4,7 +4,7 @@ from collections import ChainMap
 from collections.abc import Iterable
 
 from graphrun.ir import Graph, Node
-from graphrun.validation.report import Finding, NodeResult, RunResult, Status
+from graphrun.validation.report.results import Finding, NodeResult, RunResult, Status
 
 _SEVERITY: tuple[Status, ...] = ("not run", "agree", "unchecked", "differ")
 

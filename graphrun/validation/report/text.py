@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from graphrun.errors import counted, printable
-from graphrun.validation.report import Finding, NodeResult, Report
+from graphrun.validation.report.results import Finding, NodeResult, Results
 from graphrun.validation.report.words import amount, joined
 
 _WIDTH = 100
@@ -14,7 +14,7 @@ _ELEMENTS_SHOWN = 3
 _MOST_SHOWN = 8
 
 
-def headline(report: Report) -> str:
+def headline(report: Results) -> str:
     counts = report.nodes
     agree = counts["agree"]
     parts = [f"{counted(agree, 'node')} agree{'s' * (agree == 1)}"]
@@ -28,7 +28,7 @@ def headline(report: Report) -> str:
     return f"{counted(len(report.findings), 'finding')}; {joined(parts)}{alone}"
 
 
-def inputs_line(report: Report) -> str:
+def inputs_line(report: Results) -> str:
     shapes = [f"{name!r} {kind}" for name, kind in report.samples[0].items()]
     first = joined(shapes, 4) or "no inputs"
     if report.seed is None:
@@ -38,7 +38,7 @@ def inputs_line(report: Report) -> str:
     return f"{len(report.samples)} samples generated from seed {report.seed}, the first {first}"
 
 
-def unchecked_groups(report: Report) -> list[tuple[str, list[NodeResult]]]:
+def unchecked_groups(report: Results) -> list[tuple[str, list[NodeResult]]]:
     """The unchecked nodes, under the first reason for each op."""
     groups: dict[str, list[NodeResult]] = {}
     for row in report.table:
@@ -47,7 +47,7 @@ def unchecked_groups(report: Report) -> list[tuple[str, list[NodeResult]]]:
     return [(rows[0].reason, rows) for rows in groups.values()]
 
 
-def text(report: Report) -> str:
+def text(report: Results) -> str:
     sections = [
         [
             f"{report.verdict.upper()}: {headline(report)}.",
@@ -65,7 +65,7 @@ def text(report: Report) -> str:
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
 
 
-def _finding(number: int, finding: Finding, report: Report) -> Iterator[str]:
+def _finding(number: int, finding: Finding, report: Results) -> Iterator[str]:
     yield from _wrapped(finding.message, f"{number}. ")
     for detail in finding.details:
         yield from _wrapped(detail, "   ")
@@ -84,7 +84,7 @@ def _finding(number: int, finding: Finding, report: Report) -> Iterator[str]:
         yield f"   Reproducer: python {finding.reproducer}"
 
 
-def _unchecked(report: Report) -> Iterator[str]:
+def _unchecked(report: Results) -> Iterator[str]:
     groups = unchecked_groups(report)
     for reason, rows in groups[:_MOST_SHOWN]:
         names = joined([repr(row.name) for row in rows], 3)
@@ -92,7 +92,7 @@ def _unchecked(report: Report) -> Iterator[str]:
     yield from _rest(groups, "unchecked ops")
 
 
-def _runs(report: Report) -> Iterator[str]:
+def _runs(report: Results) -> Iterator[str]:
     header = (runs_title(report), "error", "from float64" * has_referee(report), "")
     rows = [
         (
@@ -109,15 +109,15 @@ def _runs(report: Report) -> Iterator[str]:
         yield sensitivity_line(report)
 
 
-def sensitivity_line(report: Report) -> str:
+def sensitivity_line(report: Results) -> str:
     return f"Simulated rounding moves the outputs by up to {amount(report.sensitivity)}."
 
 
-def runs_title(report: Report) -> str:
+def runs_title(report: Results) -> str:
     return "Whole model" if report.against.startswith("onnxruntime ") else "Output"
 
 
-def has_referee(report: Report) -> bool:
+def has_referee(report: Results) -> bool:
     return any(run.error_from_float64 is not None for run in report.runs)
 
 

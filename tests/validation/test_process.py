@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import graphrun
-from graphrun.validation.references import oracle
+from graphrun.validation.references import process
 from tests.validation.graphs import model, named
 
 CHAIN = model("g (float[4] x) => (float[4] y) { a = Abs(x) b = Sinh(a) y = Neg(b) }")
@@ -43,9 +43,8 @@ def test_what_onnxruntime_prints_does_not_disturb_its_answers(sabotage):
     assert graphrun.validate(CHAIN).verdict == "agree"
 
 
-def test_an_onnxruntime_that_does_not_start_is_a_clear_error(monkeypatch, tmp_path):
-    (tmp_path / "child.py").write_text("raise ImportError('no such module')")
-    monkeypatch.setattr(oracle, "CHILD", tmp_path / "child.py")
+def test_an_onnxruntime_that_does_not_start_is_a_clear_error(monkeypatch):
+    monkeypatch.setattr(process, "_BOOTSTRAP", "raise ImportError('no such module')")
     with pytest.raises(graphrun.GraphrunError, match="does not start: ImportError: no such module"):
         graphrun.validate(CHAIN)
 

@@ -8,7 +8,7 @@ import numpy as np
 from graphrun.validation.case import Case
 from graphrun.validation.diagnose.shrink import fewest
 from graphrun.validation.references.deploy import Deployer
-from graphrun.validation.references.oracle import OPTIMIZED, UNOPTIMIZED, Setting
+from graphrun.validation.references.runtimes import OPTIMIZED, UNOPTIMIZED, Setting
 
 # onnxruntime's log names its transformers, but not the rewrite rules that two of them apply.
 # A rule that is missing here is still found, under the name of the transformer that holds it.
@@ -23,7 +23,7 @@ _FUSING_RULES = (
     *("MatMul_BatchNormalization_Fusion", "ClipQuantRewrite", "ReluQuantRewrite"),
 )
 _TIDYING_TRANSFORMERS = ("ConstantSharing", "CommonSubexpressionElimination", "ConstantFolding")
-_LOWER_LEVELS = ("ORT_ENABLE_EXTENDED", "ORT_ENABLE_BASIC")
+_LOWER_LEVELS = (Setting("extended"), Setting("basic"))
 
 # A common fault of quantized models, for which onnxruntime has an option that costs little.
 EXACT_PRODUCTS = Setting(OPTIMIZED.level, switch="session.x64quantprecision")
@@ -34,29 +34,26 @@ SATURATION = (
 
 
 def may_saturate(case: Case) -> bool:
-    """Whether the case's one node multiplies unsigned by signed bytes."""
-    node, values = case.graph.nodes[0], (*case.feeds.values(), *case.graph.constants.values())
-    dtypes = {value.dtype.name for value in values if isinstance(value, np.ndarray)}
-    return any(word in node.op for word in ("MatMul", "Conv", "Gemm")) and dtypes >= {
-        "uint8",
-        "int8",
-    }
+    """Whether the case's one node has matrices of both unsigned and signed bytes to multiply."""
+    values = (*case.feeds.values(), *case.graph.constants.values())
+    dtypes = {x.dtype.name for x in values if isinstance(x, np.ndarray) and x.ndim > 1}
+    return dtypes >= {"uint8", "int8"}
 
 
-def optimizers(deployer: Deployer) -> list[str]:
+def optimizer_names(deployer: Deployer) -> list[str]:
     """Every optimizer's name, the likeliest culprits last.
 
     Where one optimizer only prepares the ground for another's fault, switching off either avoids
     it. So those that merely tidy up come first, and the rest in the order in which they run.
     """
-    log = deployer.oracle.loading_log(deployer.probe())
+    log = deployer.process.loading_log(deployer.probe())
     transformers = re.findall(r"GraphTransformer (\w+) modified", log)
     holders = [name for name in transformers if "RuleBased" in name]
     ordered = (*holders, *_TIDYING_TRANSFORMERS, *_TIDYING_RULES, *_FUSING_RULES, *transformers)
     return list(dict.fromkeys(ordered))
 
 
-def cure(candidates: list[str], is_right: Callable[[Setting], bool]) -> Setting:
+def workaround(candidates: list[str], is_right: Callable[[Setting], bool]) -> Setting:
     """The setting that gives up least. The model is known to be right with no optimization."""
 
     def suffice(names: list[str]) -> bool:
@@ -64,7 +61,7 @@ def cure(candidates: list[str], is_right: Callable[[Setting], bool]) -> Setting:
 
     if suffice(candidates):
         return Setting(OPTIMIZED.level, tuple(fewest(candidates, suffice)))
-    return next(filter(is_right, map(Setting, _LOWER_LEVELS)), UNOPTIMIZED)
+    return next(filter(is_right, _LOWER_LEVELS), UNOPTIMIZED)
 
 
 def session_code(setting: Setting) -> str:
@@ -73,4 +70,9 @@ def session_code(setting: Setting) -> str:
         return f"options.add_session_config_entry({setting.switch!r}, '1')"
     if setting.disabled:
         return f"onnxruntime.InferenceSession(path, disabled_optimizers={list(setting.disabled)})"
-    return f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{setting.level}"
+    return f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level(setting)}"
+
+
+def level(setting: Setting) -> str:
+    """The member of onnxruntime's GraphOptimizationLevel."""
+    return "ORT_DISABLE_ALL" if setting.level == "none" else f"ORT_ENABLE_{setting.level.upper()}"

@@ -10,7 +10,9 @@ from graphrun.ir import Node, Value
 from graphrun.validation.case import downstream
 from graphrun.validation.compare.distance import distance, is_surprising
 from graphrun.validation.compare.sensitivity import Judge
-from graphrun.validation.references.oracle import UNOPTIMIZED, Failure, Outcome, Setting
+from graphrun.validation.references import Failure
+from graphrun.validation.references.process import Outcome
+from graphrun.validation.references.runtimes import UNOPTIMIZED, Setting
 
 
 @dataclass

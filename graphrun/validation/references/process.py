@@ -1,7 +1,8 @@
-"""onnxruntime in a child process, where its crash or hang is an answer like any other."""
+"""A runtime in a child process, where its crash or hang is an answer like any other."""
 
 from __future__ import annotations
 
+import marshal
 import math
 import os
 import pickle
@@ -14,8 +15,8 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass
-from pathlib import Path
+from dataclasses import astuple
+from importlib.util import find_spec
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,44 +27,25 @@ from graphrun.formats.onnx.writer import raw_data
 from graphrun.ir import Value
 from graphrun.ir.dtypes import code_of_dtype
 from graphrun.limits import check_deadline, current_limits
+from graphrun.validation.references import Failure, workers
+from graphrun.validation.references.runtimes import OPTIMIZED, UNOPTIMIZED, Runtime, Setting
 
-CHILD = Path(__file__).with_name("child.py")
+# The child's whole program. It reads the rest as bytecode, so no source file need exist.
+_BOOTSTRAP = "import marshal, pickle, sys; exec(marshal.loads(pickle.load(sys.stdin.buffer)))"
 _SECONDS_TO_START = 120
-
-
-@dataclass(frozen=True, slots=True)
-class Setting:
-    """How a session optimizes. `level` is a member of onnxruntime's GraphOptimizationLevel."""
-
-    level: str
-    disabled: tuple[str, ...] = ()
-    switch: str = ""  # A session configuration entry to set to 1.
-
-
-UNOPTIMIZED = Setting("ORT_DISABLE_ALL")
-OPTIMIZED = Setting("ORT_ENABLE_ALL")
-
-
-@dataclass(frozen=True, slots=True)
-class Failure:
-    """Why there are no outputs. `fatal` tells a crash or a hang from an orderly refusal."""
-
-    what: str
-    cause: str = ""
-    fatal: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.what}: {self.cause}" if self.cause else self.what
-
 
 Outcome: TypeAlias = list[Value] | Failure
 
 
-class Oracle:
+class MissingRuntimeError(GraphrunError):
+    """The runtime is not installed, or cannot be imported."""
+
+
+class RuntimeProcess:
     """Use it in a `with` statement. A child that has died is replaced on the next request."""
 
-    def __init__(self, patience: float = 60) -> None:
-        self.patience = patience
+    def __init__(self, runtime: Runtime, patience: float = 60) -> None:
+        self.runtime, self.patience = runtime, patience
         self.version = ""
         self._child: subprocess.Popen[bytes] | None = None
         self._greeted = False
@@ -71,9 +53,9 @@ class Oracle:
         self._expired = False
         self._closed = threading.Event()
 
-    def __enter__(self) -> Oracle:
+    def __enter__(self) -> RuntimeProcess:
         self._log = tempfile.TemporaryFile("a+b")
-        self._spawn()  # It imports onnxruntime while the caller prepares.
+        self._spawn()  # It imports the runtime while the caller prepares.
         threading.Thread(target=self._watch, daemon=True).start()
         return self
 
@@ -97,7 +79,7 @@ class Oracle:
     ) -> list[Outcome]:
         """Several runs in one session. An array that they share is sent once."""
         requests = [{name: packed(value) for name, value in feeds.items()} for feeds in runs]
-        reply = self._ask((model, *astuple(setting), threads, False), requests)
+        reply = self._ask(model, (*astuple(setting), threads, False), requests)
         if isinstance(reply, str):
             reply = Failure("fails to load", _cause(reply))
         if isinstance(reply, Failure):
@@ -110,12 +92,17 @@ class Oracle:
         ]
 
     def loads(self, model: bytes | str) -> bool:
-        return self._ask((model, *astuple(UNOPTIMIZED), 1, False), []) == []
+        return self.refusal(model) is None
+
+    def refusal(self, model: bytes | str) -> Failure | None:
+        """Why the model does not load, if it does not."""
+        reply = self._ask(model, (*astuple(UNOPTIMIZED), 1, False), [])
+        return Failure("fails to load", _cause(reply)) if isinstance(reply, str) else reply or None
 
     def loading_log(self, model: bytes) -> str:
-        """All that onnxruntime logs while it optimizes `model`."""
+        """All that the runtime logs while it optimizes `model`."""
         self._log.truncate(0)
-        self._ask((model, *astuple(OPTIMIZED), 1, True), [])
+        self._ask(model, (*astuple(OPTIMIZED), 1, True), [])
         return self._logged()
 
     def _ask(self, *request: object) -> Any:
@@ -137,16 +124,21 @@ class Oracle:
             self._deadline = math.inf
 
     def _spawn(self) -> subprocess.Popen[bytes]:
-        # The child must find the onnxruntime that the caller would, wherever that came from.
+        # The child must find the runtime that the caller would, wherever that came from.
         paths = os.pathsep.join(os.fspath(path) for path in sys.path if path)
         self._greeted = self._expired = False
         self._child = subprocess.Popen(
-            [sys.executable, "-P", CHILD],
+            [sys.executable, "-P", "-c", _BOOTSTRAP],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             env={**os.environ, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
         )
+        assert self._child.stdin
+        with suppress(OSError):  # If it has died, its greeting will be missed.
+            pickle.dump(_bytecode("serve"), self._child.stdin)
+            pickle.dump((_bytecode(self.runtime.worker), self.runtime.providers), self._child.stdin)
+            self._child.stdin.flush()
         return self._child
 
     def _ready_child(self) -> subprocess.Popen[bytes]:
@@ -159,8 +151,9 @@ class Oracle:
             except (EOFError, pickle.UnpicklingError):
                 ending = _ending(self._stop(grace=5))
                 last_words = self._logged().strip().rpartition("\n")[2] or ending
-                raise GraphrunError(
-                    f"onnxruntime does not start: {last_words}. Try `pip install onnxruntime`."
+                raise MissingRuntimeError(
+                    f"{self.runtime.name} does not start: {last_words}. "
+                    f"Try `pip install {self.runtime.package}`."
                 ) from None
             self._greeted = True
         return child
@@ -188,6 +181,11 @@ class Oracle:
         return self._log.read().decode(errors="replace")
 
 
+def _bytecode(worker: str) -> bytes:
+    spec: Any = find_spec(f"{workers.__name__}.{worker}")
+    return marshal.dumps(spec.loader.get_code(spec.name))
+
+
 def _ending(status: int) -> str:
     with suppress(ValueError):
         return f"its process was ended by {signal.Signals(-status).name}"
@@ -195,7 +193,7 @@ def _ending(status: int) -> str:
 
 
 def _cause(error: str) -> str:
-    """onnxruntime's message without its status codes, paths and C++ signatures."""
+    """A runtime's message without its status codes, paths and C++ signatures."""
     text = " ".join(error.split())
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
     text = re.sub(r"^Load model from .*? failed: ?", "", text)
@@ -205,6 +203,7 @@ def _cause(error: str) -> str:
     text = re.sub(
         r"\S+\.(cc|h|cpp):\d+ [^()]*\((?:[^()]|\([^()]*\))*\)( const)?( \[with .*?\])? ", "", text
     )
+    text = re.sub(r"(Exception from|Check '.*?' failed at) \S+:\d+: ", "", text)
     return text[:400].rstrip(". ")
 
 

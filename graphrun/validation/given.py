@@ -1,0 +1,107 @@
+"""The sets of inputs that a user gives: one or many, in memory, in files or in folders."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from graphrun.errors import require
+from graphrun.formats.inputs.feeds import checked_feeds
+from graphrun.formats.inputs.sources import read_sources
+from graphrun.formats.inputs.tensor_files import SUFFIXES, read_value, read_values
+from graphrun.ir import Graph, Value
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The inputs in the file or folder at `path`, and `values`, which override them."""
+
+    values: Mapping[str, Any] = field(default_factory=dict)
+    path: Path | None = None
+
+    @property
+    def name(self) -> str:
+        return str(self.path or "")
+
+    @property
+    def has_outputs(self) -> bool:
+        """Whether it is a test_data_set folder that also holds what the model should give."""
+        return self.path is not None and any(self.path.glob("output_*.pb"))
+
+    def read(self, graph: Graph) -> dict[str, Value]:
+        if self.path is None:
+            stored = {}
+        elif files := _file_for_each_input(self.path, graph):
+            stored = {x.stem: read_value(x, graph.types.get(x.stem), x.stem) for x in files}
+        else:
+            stored = read_values(self.path, graph)
+        return stored | checked_feeds(graph, self.values)
+
+
+_One: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | Sample
+Inputs: TypeAlias = _One | Sequence[_One] | None
+
+
+def listed(inputs: Inputs, graph: Graph) -> list[Sample]:
+    """At least one sample. No file is read yet."""
+    if isinstance(inputs, list | tuple):
+        require(inputs, "the list of inputs is empty.")
+        return [sample for each in inputs for sample in listed(each, graph)]
+    if isinstance(inputs, str | os.PathLike):
+        return [Sample(path=path) for path in _samples_in(Path(inputs), graph)]
+    one: Any = {} if inputs is None else inputs
+    return [one if isinstance(one, Sample) else Sample(one)]
+
+
+def read_samples(sources: Sequence[str], graph: Graph) -> list[Sample]:
+    """The samples that the arguments of `-i` give.
+
+    A folder gives its own, and files with the same inputs give one each. All share the rest.
+    """
+    paths = [source for source in sources if os.path.isdir(source)]  # noqa: PTH112
+    files = [source for source in sources if os.path.isfile(source)]  # noqa: PTH113
+    if not paths and len(files) > 1:
+        first, second = (read_values(file, graph).keys() for file in files[:2])
+        paths = files if first == second else []
+    elif len(sources) == 1:
+        paths += files
+    shared = read_sources([source for source in sources if source not in paths], graph)
+    return [replace(sample, values=shared) for sample in listed(paths or None, graph)]
+
+
+def by_number(path: Path) -> list[str | int]:
+    """A key by which 2.npz comes before 10.npz."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", path.name))]
+
+
+def _samples_in(path: Path, graph: Graph) -> list[Path]:
+    if not path.is_dir() or _is_test_data_set(path) or _file_for_each_input(path, graph):
+        return [path]
+    entries = sorted(path.glob("[!.]*"), key=by_number)
+    found = [each for each in entries if _is_test_data_set(each)] or [
+        each
+        for each in entries
+        if each.suffix.lower() in SUFFIXES or _file_for_each_input(each, graph)
+    ]
+    require(
+        found,
+        f"{path}: this folder holds no input_0.pb, no test_data_set folder and no "
+        f"{', '.join(SUFFIXES)} file.",
+    )
+    return found
+
+
+def _is_test_data_set(path: Path) -> bool:
+    return any(path.glob("input_*.pb")) or any(path.glob("output_*.pb"))
+
+
+def _file_for_each_input(folder: Path, graph: Graph) -> list[Path]:
+    """The folder's files, if each is named after another input."""
+    files = [each for each in folder.glob("[!.]*") if each.suffix.lower() in SUFFIXES]
+    stems = {file.stem for file in files}
+    is_one_sample = len(stems) == len(files) and stems <= set(graph.inputs)
+    return files if is_one_sample and not _is_test_data_set(folder) else []

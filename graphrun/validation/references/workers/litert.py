@@ -1,0 +1,48 @@
+"""LiteRT, on a .tflite file."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import ai_edge_litert
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+VERSION = ai_edge_litert.__version__
+
+
+def load(path: str, options: tuple[Any, ...], _: object) -> Callable[..., list[Any]]:
+    """A run gives a tuple for each tensor: its name, its value, its scale and its zero point.
+
+    At the level `all`, those are the outputs, from XNNPACK. At `none`, they are all tensors.
+    """
+    keeps_all = options[0] == "none"
+    resolver = (
+        OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES if keeps_all else OpResolverType.AUTO
+    )
+
+    def run(feeds: dict[str, Any]) -> list[Any]:
+        # A new interpreter starts from the model's initial state.
+        interpreter = Interpreter(
+            path,
+            experimental_op_resolver_type=resolver,
+            experimental_preserve_all_tensors=keeps_all,
+        )
+        ports = {port["name"]: port["index"] for port in interpreter.get_input_details()}
+        for name in feeds.keys() - ports.keys():
+            raise ValueError(f"it cannot be given {name!r}, which is no input of the file")
+        for name, value in feeds.items():
+            interpreter.resize_tensor_input(ports[name], value.shape)
+        interpreter.allocate_tensors()
+        for name, value in feeds.items():
+            interpreter.set_tensor(ports[name], value)
+        interpreter.invoke()
+        found = []
+        for each in (
+            interpreter.get_tensor_details if keeps_all else interpreter.get_output_details
+        )():
+            with suppress(ValueError):  # A tensor that holds no data.
+                value = interpreter.get_tensor(each["index"])
+                found.append((each["name"], value, *each["quantization"]))
+        return [found]
+
+    return run

@@ -1,0 +1,123 @@
+"""What a validation found, as plain data. docs/validate.md describes each field."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+Verdict: TypeAlias = Literal["agree", "differ", "incomplete"]
+Status: TypeAlias = Literal["agree", "differ", "unchecked", "not run"]
+Kind: TypeAlias = Literal["node", "optimizer", "model", "engine", "accuracy", "expected"]
+
+
+@dataclass(slots=True)
+class NodeResult:
+    """One node, over all its runs. `sources` and `within` are positions in the report's table."""
+
+    name: str
+    op: str
+    sources: list[int]
+    within: int | None = None
+    status: Status = "not run"
+    reason: str = ""
+    output: str = ""
+    own_error: float | None = None
+    accumulated_error: float | None = None
+    effect: float | None = None
+    constant: bool = False
+    inputs: dict[str, str] = field(default_factory=dict)
+    attributes: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class RunResult:
+    """The whole model in one runtime: the largest errors over all outputs and samples."""
+
+    name: str
+    status: Status
+    reason: str = ""
+    error: float | None = None
+    error_from_float64: float | None = None
+
+
+@dataclass(slots=True)
+class OutputResult:
+    """One output beside one reference's. `top1` covers all samples, the other figures the worst."""
+
+    name: str
+    against: str
+    status: Status
+    relative_error: float
+    cosine: float | None = None
+    top1: float | None = None
+    worst_sample: int = 0
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Element:
+    """Values are text, which keeps NaN, 64-bit integers and strings exact in JSON."""
+
+    index: list[int]
+    expected: str
+    actual: str
+    float64: str | None = None
+
+
+@dataclass(slots=True)
+class Finding:
+    kind: Kind
+    message: str
+    nodes: list[str]
+    optimizers: list[str] = field(default_factory=list)
+    details: list[str] = field(default_factory=list)
+    remedy: str = ""
+    further_from_float64: str | None = None
+    sides: tuple[str, str] = ("graphrun", "onnxruntime")
+    worst_elements: list[Element] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+    sample: int = 0
+    reproducer: str | None = None
+    remedy_checked: bool = False
+    module: str | None = None
+    effect: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """Something to know that does not change the verdict."""
+
+    kind: str
+    message: str
+    nodes: list[str] = field(default_factory=list)
+
+
+@dataclass(repr=False)
+class Results:
+    """A report's data."""
+
+    model: str
+    against: str = ""
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    runs: list[RunResult] = field(default_factory=list)
+    table: list[NodeResult] = field(default_factory=list)
+    samples: list[dict[str, str]] = field(default_factory=list)
+    seed: int | None = None
+    sensitivity: float | None = None
+    outputs: list[OutputResult] = field(default_factory=list)
+    sample_names: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.findings:
+            return "differ"
+        statuses = [each.status for part in (self.table, self.runs, self.outputs) for each in part]
+        return "incomplete" if "unchecked" in statuses else "agree"
+
+    @property
+    def nodes(self) -> dict[str, int]:
+        """How many of the nodes that ran agree, differ and are unchecked."""
+        counts: Counter[str] = Counter(row.status for row in self.table)
+        return {status: counts[status] for status in ("agree", "differ", "unchecked")}
