@@ -8,16 +8,22 @@ from graphrun.version import __version__
 
 if TYPE_CHECKING:
     from graphrun import backend, testing
-    from graphrun.compat.session import (
+    from graphrun.compat.binding import IOBinding
+    from graphrun.compat.options import (
         ExecutionMode,
         GraphOptimizationLevel,
-        InferenceSession,
+        RunOptions,
         SessionOptions,
+    )
+    from graphrun.compat.patching import patch_onnxruntime
+    from graphrun.compat.runtime import (
         disable_telemetry_events,
         get_available_providers,
         get_device,
         set_default_logger_severity,
     )
+    from graphrun.compat.session import InferenceSession
+    from graphrun.compat.values import OrtValue
     from graphrun.ir.builder import Builder, Var
     from graphrun.limits import Limits
     from graphrun.model import Model, load
@@ -30,10 +36,13 @@ __all__ = [
     "ExecutionMode",
     "GraphOptimizationLevel",
     "GraphrunError",
+    "IOBinding",
     "InferenceSession",
     "Limits",
     "Model",
+    "OrtValue",
     "Report",
+    "RunOptions",
     "SessionOptions",
     "Var",
     "__version__",
@@ -46,6 +55,7 @@ __all__ = [
     "load",
     "load_plugin",
     "op",
+    "patch_onnxruntime",
     "set_default_logger_severity",
     "testing",
     "validate",
@@ -66,14 +76,18 @@ _HOMES = {
     "Report": "validation",
     "testing": "testing",
     "validate": "validation",
-    "ExecutionMode": "compat.session",
-    "GraphOptimizationLevel": "compat.session",
+    "ExecutionMode": "compat.options",
+    "GraphOptimizationLevel": "compat.options",
     "InferenceSession": "compat.session",
-    "SessionOptions": "compat.session",
-    "disable_telemetry_events": "compat.session",
-    "get_available_providers": "compat.session",
-    "get_device": "compat.session",
-    "set_default_logger_severity": "compat.session",
+    "IOBinding": "compat.binding",
+    "OrtValue": "compat.values",
+    "RunOptions": "compat.options",
+    "patch_onnxruntime": "compat.patching",
+    "SessionOptions": "compat.options",
+    "disable_telemetry_events": "compat.runtime",
+    "get_available_providers": "compat.runtime",
+    "get_device": "compat.runtime",
+    "set_default_logger_severity": "compat.runtime",
 }
 
 

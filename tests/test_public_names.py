@@ -25,7 +25,19 @@ def test_each_name_of_the_package_exists_and_is_documented():
     assert set(graphrun.__all__) - NAMES_IN_CODE == set()
 
 
-@pytest.mark.parametrize("name", ["Builder", "InferenceSession", "Model", "Report", "Var"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Builder",
+        "IOBinding",
+        "InferenceSession",
+        "Model",
+        "OrtValue",
+        "RunOptions",
+        "Report",
+        "Var",
+    ],
+)
 def test_each_attribute_of_a_public_class_is_documented(name):
     assert public(getattr(graphrun, name)) - NAMES_IN_CODE == set()
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import click
 
 
 @contextmanager
-def protecting_model(*targets: str | None, replaceable: str | None = None) -> Iterator[None]:
-    """Load the model inside. Its files then cannot be written until the command ends.
+def protecting_model(*targets: str | None, replaceable: str | None = None) -> Iterator[list[Path]]:
+    """Load the model inside. This gives its files, and protects them until the command ends.
 
     `targets` are checked at once, so that no work is done in vain. `replaceable` is the model's
     own path, for a command that loses nothing by working in place.
@@ -16,7 +17,7 @@ def protecting_model(*targets: str | None, replaceable: str | None = None) -> It
     from graphrun.formats.storage import protection
 
     with protection.files_read() as read:
-        yield
+        yield read
     kept = [p for p in read if not (replaceable and protection.is_same_file(p, replaceable))]
     click.get_current_context().with_resource(protection.write_protected(kept))
     for target in filter(None, targets):

@@ -1,8 +1,9 @@
 """What a caller passes as inputs, checked against what the graph declares."""
 
-from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Mapping
+from operator import itemgetter
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -20,37 +21,63 @@ from graphrun.ir import (
     Value,
     describe,
 )
-from graphrun.ir.dtypes import STRING
+from graphrun.ir.dtypes import STRING, DType
 
 
-def checked_feeds(graph: Graph, given: Mapping[str, Any]) -> dict[str, Value]:
+class _Expected(NamedTuple):
+    """A declared tensor, in the form that is quickest to check. `fixed` picks from a shape."""
+
+    dtype: DType
+    rank: int | None
+    fixed: Callable[[tuple[Any, ...]], object]
+    sizes: object
+
+
+_EXPECTED: WeakKeyDictionary[Graph, dict[str, _Expected]] = WeakKeyDictionary()
+
+
+def checked_feeds(
+    graph: Graph, given: Mapping[str, Any], *, strided: bool = False
+) -> dict[str, Value]:
     """Each of `given` as a value of its declared type. Missing inputs are the caller's concern.
 
-    Sizes that share a symbolic name may differ, as real files reuse names freely.
+    Sizes that share a symbolic name may differ, as real files reuse names freely. Tensors come
+    back in C order, but with `strided` one that needs no conversion stays the object that it is.
     """
     if type(given) is not dict and not isinstance(given, Mapping):
         raise GraphrunError(
             f"the inputs must be a dict by name, not {type(given).__name__}. "
             f"The names are {listing(graph.required_inputs)}."
         )
-    types, feeds = graph.input_types, {}
+    if (expected := _EXPECTED.get(graph)) is None:
+        expected = _EXPECTED[graph] = _expected_tensors(graph)
+    feeds = dict(given)
     for name, value in given.items():
-        declared = types.get(name)
-        if (  # This is on the path of every run.
-            type(value) is np.ndarray
-            and type(declared) is TensorType
-            and declared.dtype is not None
-            and value.dtype == declared.dtype != STRING
-            and (flags := value.flags).c_contiguous
-            and flags.aligned
-            and _fits(value.shape, declared.shape)
-        ):
-            feeds[name] = value
-        else:
-            check_input_name(graph, name)
-            with located(f"input {name!r}"):
-                feeds[name] = as_value(value, declared or _type_of_default(graph, name))
+        if type(value) is np.ndarray and name in expected:  # This is on the path of every run.
+            dtype, rank, fixed, sizes = expected[name]
+            if (
+                (value.dtype is dtype or value.dtype == dtype)
+                and (rank is None or (value.ndim == rank and fixed(value.shape) == sizes))
+                and (flags := value.flags).aligned
+                and (strided or flags.c_contiguous)
+            ):
+                continue
+        check_input_name(graph, name)
+        with located(f"input {name!r}"):
+            feeds[name] = as_value(value, graph.types.get(name) or _type_of_default(graph, name))
     return feeds
+
+
+def _expected_tensors(graph: Graph) -> dict[str, _Expected]:
+    expected = {}
+    for name, kind in graph.input_types.items():
+        if isinstance(kind, TensorType) and kind.dtype is not None and kind.dtype != STRING:
+            shape = kind.shape or ()
+            axes = [axis for axis, dim in enumerate(shape) if isinstance(dim, int)]
+            fixed = itemgetter(*axes) if axes else len
+            rank = None if kind.shape is None else len(shape)
+            expected[name] = _Expected(kind.dtype, rank, fixed, fixed(shape))
+    return expected
 
 
 def check_input_name(graph: Graph, name: str) -> None:
@@ -102,7 +129,6 @@ def symbolic_sizes(declared: Type | None, value: Value) -> list[tuple[str, int]]
     return [(dim, size) for dim, size in pairs if isinstance(dim, str) and dim != "?"]
 
 
-@lru_cache(maxsize=1024)
 def _fits(shape: tuple[int, ...], declared: tuple[Dim, ...] | None) -> bool:
     if declared is None:
         return True

@@ -1,0 +1,51 @@
+"""Errors that a program can catch as `GraphrunError`, or as what onnxruntime would raise."""
+
+import builtins
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from graphrun.errors import GraphrunError
+
+# Where onnxruntime keeps its errors. A program that catches them has imported it.
+ERRORS_MODULE = "onnxruntime.capi.onnxruntime_pybind11_state"
+
+# onnxruntime's choice within a stage depends on the op that fails, so an error is all of them.
+NO_FILE = ("NoSuchFile",)
+BAD_FILE = ("InvalidProtobuf", "InvalidGraph", "InvalidArgument", "Fail")
+BAD_MODEL = ("InvalidGraph", "InvalidArgument", "NotImplemented", "Fail")
+FAILED_RUN = ("InvalidArgument", "RuntimeException", "Fail")
+MISSING_INPUT = ("ValueError",)
+# Whatever goes wrong with an IOBinding or an OrtValue.
+BAD_BINDING = ("RuntimeError",)
+
+
+def catchable(error: GraphrunError, names: tuple[str, ...]) -> GraphrunError:
+    """`error` as an instance of the classes with those names too, onnxruntime's or Python's."""
+    plain = getattr(error, "plain_class", type(error))
+    return _rebuilt(plain, names, error.args).with_traceback(error.__traceback__)
+
+
+@contextmanager
+def raised_as(names: tuple[str, ...]) -> Iterator[None]:
+    try:
+        yield
+    except GraphrunError as error:
+        raise catchable(error, names) from error.__cause__
+
+
+def _rebuilt(plain: type, names: tuple[str, ...], args: tuple[object, ...]) -> GraphrunError:
+    known = vars(builtins) | getattr(sys.modules.get(ERRORS_MODULE), "__dict__", {})
+    others = tuple(kind for name in names if isinstance(kind := known.get(name), type))
+    return _mixed(plain, names, others)(*args)
+
+
+@cache
+def _mixed(plain: type, names: tuple[str, ...], others: tuple[type, ...]) -> type:
+    members = {
+        "__module__": plain.__module__,
+        "__reduce__": lambda error: (_rebuilt, (plain, names, error.args)),
+        "plain_class": plain,
+    }
+    return type(plain.__name__, (plain, *others), members)

@@ -1,0 +1,131 @@
+"""onnxruntime's options for a session and for a run."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from graphrun.compat.values import plain_value
+from graphrun.errors import GraphrunError
+from graphrun.ir import Tensor
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class _NoEntryError(KeyError, RuntimeError):
+    """onnxruntime raises a RuntimeError."""
+
+
+class _Entries(dict[str, str]):
+    def __missing__(self, key: str) -> str:
+        raise _NoEntryError(key)
+
+
+@dataclass
+class Overrides:
+    """What a program has added to its options, to change the model that is loaded."""
+
+    sizes_by_name: dict[str, int] = field(default_factory=dict)
+    sizes_by_denotation: dict[str, int] = field(default_factory=dict)
+    initializers: dict[str, Tensor] = field(default_factory=dict)
+    # In place of external data: tensors by name, and the contents of files by location.
+    external_tensors: dict[str, Tensor] = field(default_factory=dict)
+    external_files: dict[str, memoryview] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class SessionOptions:
+    """Of the fields, only the first two have an effect. None of the rest changes a result."""
+
+    intra_op_num_threads: int = 0
+    optimized_model_filepath: str = ""
+    inter_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: int = 0
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    logid: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    _entries: dict[str, str] = field(default_factory=_Entries, init=False, repr=False)
+    _overrides: Overrides = field(default_factory=Overrides, init=False, repr=False, compare=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        return self._entries[key]
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        self._overrides.sizes_by_name[name] = size
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        self._overrides.sizes_by_denotation[denotation.lower()] = size
+
+    def add_initializer(self, name: str, value: Any) -> None:
+        self._overrides.initializers[name] = plain_value(value)
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        self._overrides.external_tensors.update(zip(names, map(plain_value, values), strict=True))
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self._overrides.external_files[name] = memoryview(buffer).cast("B")[:length]
+
+    def register_custom_ops_library(self, path: str) -> None:
+        """An op that only the library has is then refused by name, when the model is loaded."""
+        warnings.warn(
+            f"graphrun cannot load onnxruntime's op library {path!r}. "
+            "Add the ops that the model needs with graphrun.op.",
+            stacklevel=2,
+        )
+
+    def has_providers(self) -> bool:
+        return False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle may be older than some fields."""
+        vars(self).update(vars(SessionOptions()) | state)
+
+
+class RunOptions:
+    """Only `terminate` has an effect: while it is set, each run with these options fails."""
+
+    def __init__(self) -> None:
+        self.terminate = False
+        self.only_execute_path_to_fetches = False
+        self.logid = ""
+        self.log_severity_level = -1
+        self.log_verbosity_level = 0
+        self._entries = _Entries()
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        return self._entries[key]
+
+    def add_active_adapter(self, adapter: Any) -> None:
+        raise GraphrunError(
+            "graphrun cannot read onnxruntime's LoRA adapters. Give their weights as inputs."
+        )

@@ -1,0 +1,138 @@
+"""onnxruntime's `OrtValue`. Here it is only a wrapper, and copies nothing."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from graphrun.compat.errors import BAD_BINDING, catchable
+from graphrun.compat.metadata import type_string
+from graphrun.errors import GraphrunError
+from graphrun.ir import MapType, SequenceType, Tensor, TensorType, Type, Value, describe
+from graphrun.ir.dtypes import STRING, DType, code_of_dtype, dtype_of_code
+
+
+class OrtValue:
+    """A tensor, a sequence or a map. One made from an array shares that array's memory."""
+
+    def __init__(self, value: Value) -> None:
+        self._value = value
+
+    @classmethod
+    def ortvalue_from_numpy(
+        cls, numpy_obj: Tensor, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> "OrtValue":
+        check_device(device_type)
+        return cls(np.asarray(numpy_obj))
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: Tensor, onnx_element_type: int) -> "OrtValue":
+        """The same bits, as in a uint16 array that stands for bfloat16."""
+        dtype = element_dtype(onnx_element_type)
+        if dtype.itemsize != data.itemsize:
+            raise binding_error(f"{describe(data)} cannot stand for {dtype}.")
+        return cls(data.view(dtype))
+
+    @classmethod
+    def ortvalue_from_shape_and_type(
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> "OrtValue":
+        check_device(device_type)
+        return cls(np.zeros(shape, element_dtype(element_type)))
+
+    @classmethod
+    def from_dlpack(cls, data: Any) -> "OrtValue":
+        return cls(np.from_dlpack(data))
+
+    def numpy(self) -> Tensor:
+        if not isinstance(self._value, np.ndarray):
+            raise binding_error(f"this value is no tensor: {describe(self._value)}.")
+        return self._value
+
+    def update_inplace(self, data: "Tensor | OrtValue") -> None:
+        target, source = self.numpy(), plain_value(data)
+        if (source.dtype, source.size) != (target.dtype, target.size):
+            raise binding_error(f"{describe(source)} does not fit into {describe(target)}.")
+        target[...] = source.reshape(target.shape)
+
+    def data_ptr(self) -> int:
+        """Whoever takes the address counts on C order, from now on."""
+        self._value = np.require(self.numpy(), requirements="C")
+        return self._value.ctypes.data
+
+    def shape(self) -> list[int]:
+        return list(self.numpy().shape)
+
+    def data_type(self) -> str:
+        return type_string(_type_of(self._value))
+
+    def element_type(self) -> int:
+        return code_of_dtype(self.numpy().dtype)
+
+    def tensor_size_in_bytes(self) -> int:
+        return self.numpy().nbytes
+
+    def device_name(self) -> str:
+        return "cpu"
+
+    def has_value(self) -> bool:
+        return self._value is not None
+
+    def is_tensor(self) -> bool:
+        return isinstance(self._value, np.ndarray)
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self._value, list) and all(type(x) is np.ndarray for x in self._value)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Tensor:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **keywords: Any) -> Any:
+        return self.numpy().__dlpack__(**keywords)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.numpy().__dlpack_device__()
+
+
+def plain_value(value: Any) -> Any:
+    """What an `OrtValue` holds, be it graphrun's or onnxruntime's. Anything else stays as it is."""
+    if isinstance(value, OrtValue):
+        return value._value
+    return value.numpy() if type(value).__name__ == "OrtValue" else value
+
+
+def element_dtype(element_type: Any) -> DType:
+    """From ONNX's number for it, or from anything that NumPy takes for a dtype."""
+    if isinstance(element_type, Integral):
+        return dtype_of_code(int(element_type))
+    return np.dtype(element_type)
+
+
+def check_device(device_type: str) -> None:
+    if device_type.lower() != "cpu":
+        raise binding_error(f"graphrun runs on the CPU, not on {device_type!r}.")
+
+
+def binding_error(message: str) -> GraphrunError:
+    return catchable(GraphrunError(message), BAD_BINDING)
+
+
+def _type_of(value: Value) -> Type | None:
+    """The items of a sequence or a map are all of one type."""
+    if isinstance(value, list):
+        return SequenceType(_type_of(value[0]) if value else None)
+    if isinstance(value, dict):
+        key, item = next(iter(value.items()), ("", None))
+        return MapType(STRING if isinstance(key, str) else np.dtype(np.int64), _type_of(item))
+    if isinstance(value, float):  # As ZipMap gives them.
+        return TensorType(np.dtype(np.float32))
+    return TensorType(getattr(value, "dtype", None))
