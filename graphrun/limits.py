@@ -4,7 +4,7 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -50,7 +50,7 @@ class Limits:
         outer = _budget.get()
         deadline = math.inf if self.timeout is None else time.monotonic() + self.timeout
         ending = min((deadline, self.timeout or 0), (outer.deadline, outer.timeout))
-        return _within(_Budget(self, *ending, self.max_memory, _Ledger()))
+        return _within(_Budget(self, *ending, self.max_memory, _Ledger(), outer.is_stopped))
 
 
 class _Ledger:
@@ -78,6 +78,7 @@ class _Budget(NamedTuple):
     timeout: float
     most_bytes: int
     ledger: _Ledger
+    is_stopped: Callable[[], object] | None = None
 
 
 _UNHURRIED = _Budget(Limits(), math.inf, 0, machine_memory(), _Ledger())
@@ -107,9 +108,25 @@ def memory_narrowed(size: int) -> AbstractContextManager[None]:
     return _within(budget._replace(most_bytes=min(budget.most_bytes, budget.ledger.held + size)))
 
 
+def stopped_when(is_stopped: Callable[[], object]) -> AbstractContextManager[None]:
+    """Let another thread stop the enclosed work, at its next node or kernel launch."""
+    return _within(_budget.get()._replace(is_stopped=is_stopped))
+
+
+def may_be_stopped() -> bool:
+    budget = _budget.get()
+    return budget.deadline < math.inf or budget.is_stopped is not None
+
+
+def memory_left() -> int:
+    budget = _budget.get()
+    return budget.most_bytes - budget.ledger.held
+
+
 def reserve(shape: Iterable[int], itemsize: int = 1) -> None:
     """Call before making an array whose size a file or a value dictates."""
-    dims = [int(dim) for dim in shape]
+    # The compiler's symbolic sizes count as their examples, and its programs check the rest.
+    dims = [int(getattr(dim, "example", dim)) for dim in shape]
     size, budget = math.prod(dims) * itemsize, _budget.get()
     if size + budget.ledger.held > budget.most_bytes:
         needs = f"a tensor of shape {dims} needs {byte_size(size)}"
@@ -140,6 +157,8 @@ def check_deadline() -> None:
     budget = _budget.get()
     if time.monotonic() > budget.deadline:
         raise LimitError(f"stopped after {budget.timeout:g} s. To allow longer, raise --timeout.")
+    if budget.is_stopped is not None and budget.is_stopped():
+        raise LimitError("it was told to stop.")
 
 
 def byte_size(count: float) -> str:

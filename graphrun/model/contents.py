@@ -35,6 +35,7 @@ class Loaded:
 
                 self.graph = without_gradient_ops(self.graph)
                 self.exportable = replace(program, graph=self.graph, functions=())
+            self.check_weights()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
