@@ -36,7 +36,7 @@ def test_clients_switch_whenever_they_were_imported_and_switch_back(monkeypatch)
 def test_validate_still_reaches_the_real_onnxruntime(monkeypatch):
     monkeypatch.setattr(graphrun.InferenceSession, "__init__", None)
     with graphrun.patch_onnxruntime():
-        assert graphrun.validate(MODEL, feeds()).passed
+        assert graphrun.validate(MODEL, feeds()).verdict == "agree"
 
 
 def test_onnxruntime_need_not_be_installed():
