@@ -86,7 +86,7 @@ def conv_transpose(
     wanted: Sequence[Any] = output_sizes
     before = [low for low, _ in _listed(window)]
     if window.padding == "SAME":
-        before = [_same_pads(b, *axis)[0] for axis in zip(wanted, spans, strides, strict=True)]
+        before = [same_pads(b, *axis)[0] for axis in zip(wanted, spans, strides, strict=True)]
     attributes = {"group": group, **window.attributes}
     if all(isinstance(size, int) for size in (*given, *wanted)):
         axes = zip(given, strides, spans, before, wanted, strict=True)
@@ -106,19 +106,19 @@ def _padded(b: Builder, x: Var, window: Window, fill: float) -> tuple[Var, dict[
         return x, {"pads": _flat(_listed(window))}
     axes = list(zip(_spatial(x, len(window.kernel)), window.spans, window.strides, strict=True))
     if all(isinstance(size, int) or 1 in (span, stride) for size, span, stride in axes):
-        pads = [_same_pads(b, size or 1, span, stride) for size, span, stride in axes]
+        pads = [same_pads(b, size or 1, span, stride) for size, span, stride in axes]
         return x, {"pads": _flat(pads)}
     # onnxruntime refuses a dilation with auto_pad, and pads wrongly if a stride exceeds the kernel.
     if window.spans == list(window.kernel) and all(span >= stride for _, span, stride in axes):
         return x, {"auto_pad": "SAME_UPPER"}
     pads = [
-        _same_pads(b, b.Shape(x, start=axis, end=axis + 1), span, stride)
+        same_pads(b, b.Shape(x, start=axis, end=axis + 1), span, stride)
         for axis, (_, span, stride) in enumerate(axes, 2)
     ]
     return b.Pad(x, _flat([(0, 0), (0, 0), *pads]), fill), {}
 
 
-def _same_pads(b: Builder, size: Any, span: int, stride: int) -> tuple[Any, Any]:
+def same_pads(b: Builder, size: Any, span: int, stride: int) -> tuple[Any, Any]:
     """The pads before and after an axis that give it ceil(size / stride) windows."""
     total = span - 1 - (size + stride - 1) % stride
     total = b.Max(total, 0) if isinstance(total, Var) else max(total, 0)

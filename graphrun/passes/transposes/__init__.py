@@ -34,18 +34,18 @@ def without_transposes(graph: Graph) -> Graph:
 def _cancelled(graph: Graph, outer: Shapes, names: Names) -> Graph:
     # A name of this graph's own hides an outer one, even if its shape is unknown.
     shapes = {name: outer[name] for name in graph.captures if name in outer}
-    for name, kind in graph.types.items():
-        if isinstance(kind, TensorType) and kind.shape is not None:
-            shapes[name] = kind.shape
+    tensors = {name: kind for name, kind in graph.types.items() if isinstance(kind, TensorType)}
+    shapes |= {name: kind.shape for name, kind in tensors.items() if kind.shape is not None}
+    itemsizes = {name: x.dtype.itemsize for name, x in tensors.items() if x.dtype is not None}
     nodes = (
         node.map_subgraphs(lambda body: _cancelled(body, shapes, names)) for node in graph.nodes
     )
-    layouts = Layouts(replace(graph, nodes=tuple(nodes)), shapes)
-    layouts = Layouts(Rewriter(layouts, names).rewritten({}), shapes)
+    layouts = Layouts(replace(graph, nodes=tuple(nodes)), shapes, itemsizes)
+    layouts = replace(layouts, graph=Rewriter(layouts, names).rewritten({}))
     for _ in range(_MOST_ROUNDS):
         if not (plan := planned(layouts)):
             break
-        moved = Layouts(Rewriter(layouts, names).rewritten(plan), shapes)
+        moved = replace(layouts, graph=Rewriter(layouts, names).rewritten(plan))
         if moved.total_cost > layouts.total_cost:
             break
         layouts = moved

@@ -1,6 +1,6 @@
 """A graph's values: their shapes, which are weights, and what transposing one costs."""
 
-from collections.abc import MutableMapping
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -8,13 +8,18 @@ import numpy as np
 from graphrun.ir import Dim, Graph, Node
 from graphrun.passes.transposes.rules import Axes, Constants
 
-# So that fewer transposes always win, and among as many, those of a lower rank.
-_COST_OF_A_COPY = 1000
+# Fewer transposes always win. Among as many, those of a lower rank do, and then those of a narrower
+# dtype, which keeps a quantized op next to its QuantizeLinear and DequantizeLinear.
+_COST_OF_A_COPY, _COST_OF_AN_AXIS = 10_000, 100
 
 
+@dataclass(frozen=True)
 class Layouts:
-    def __init__(self, graph: Graph, shapes: MutableMapping[str, tuple[Dim, ...]]) -> None:
-        self.graph, self.shapes = graph, shapes
+    """A rewrite adds its new values to `shapes` and `itemsizes`."""
+
+    graph: Graph
+    shapes: dict[str, tuple[Dim, ...]]
+    itemsizes: dict[str, int]
 
     @cached_property
     def constants(self) -> Constants:
@@ -47,9 +52,12 @@ class Layouts:
         """Of getting one transposition of `name` from another."""
         if have == want or self.is_weight(name):
             return 0
+        copying = _COST_OF_A_COPY + _COST_OF_AN_AXIS * len(have)
+        return copying * self.moves_data(name, have, want) + self.itemsizes.get(name, 4)
+
+    def moves_data(self, name: str, have: Axes, want: Axes) -> bool:
         shape = self.shapes[name]
-        moves = [a for a in have if shape[a] != 1] != [a for a in want if shape[a] != 1]
-        return _COST_OF_A_COPY + len(shape) if moves else 1
+        return [a for a in have if shape[a] != 1] != [a for a in want if shape[a] != 1]
 
     @cached_property
     def total_cost(self) -> int:

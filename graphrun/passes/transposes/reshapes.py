@@ -42,7 +42,7 @@ def with_reshapes(layouts: Layouts, names: Names) -> Graph:
 def _same_data_shape(layouts: Layouts, node: Node, perm: Axes) -> list[int] | None:
     """The operand for a Reshape that does as the Transpose, if it only moves axes of size 1."""
     shape = layouts.shapes[node.inputs[0]]
-    if layouts.cost(node.inputs[0], identity(len(perm)), perm) != 1 or 0 in shape:
+    if layouts.moves_data(node.inputs[0], identity(len(perm)), perm) or 0 in shape:
         return None
     sizes = [shape[axis] for axis in perm]
     target = [

@@ -73,6 +73,7 @@ class Rewriter:
     def _twin(self, name: str, perm: Axes) -> str:
         twin = self._names.fresh(f"{name}/transposed")
         self._shapes[twin] = tuple(self._shapes[name][axis] for axis in perm)
+        self._layouts.itemsizes[twin] = self._layouts.itemsizes.get(name, 4)
         return twin
 
     def _add_weight(self, made: str, name: str, perm: Axes, rank: int) -> None:

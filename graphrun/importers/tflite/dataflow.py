@@ -1,0 +1,199 @@
+"""One subgraph's operators as nodes that neither change state nor know of quantization.
+
+A variable's every value gets a name. A quantized op becomes a float op between DEQUANTIZE and
+QUANTIZE, which is the form that ONNX runtimes fuse.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from graphrun.errors import GraphrunError, require
+from graphrun.formats.onnx.reader import check_depth
+from graphrun.importers.source import SourceGraph, SourceNode
+from graphrun.importers.tflite.reader import Operator, Subgraph
+from graphrun.importers.tflite.tensors import Quantization, StoredTensor
+from graphrun.ir.names import Names
+from graphrun.limits import check_deadline
+
+# These take codes as they are.
+_ON_CODES = {"CAST", "DENSIFY", "RANK", "SHAPE"}
+# So do these, where all their quantized tensors have one scale.
+_MOVES = {"BROADCAST_TO", "CONCATENATION", "EMBEDDING_LOOKUP", "EXPAND_DIMS", "GATHER", "GATHER_ND"}
+_MOVES |= {"PACK", "RESHAPE", "SLICE", "SPLIT", "SPLIT_V", "SQUEEZE", "STRIDED_SLICE", "TILE"}
+_MOVES |= {"TRANSPOSE", "UNPACK"}
+# The bodies of each op, by the options that hold their indices.
+_BODIES = {
+    "IF": ("then", "else"),
+    "WHILE": ("cond", "body"),
+    "STABLEHLO_COMPOSITE": ("decomposition",),
+}
+
+Bodies = dict[tuple[int, tuple[str | None, ...]], SourceGraph]
+
+
+def variable_name(handle: Operator) -> str:
+    return handle.options.get("shared_name") or handle.options.get("container") or "variable"
+
+
+class Dataflow:
+    """The `variables` follow the subgraph's own inputs, and their last values its outputs."""
+
+    def __init__(
+        self,
+        subgraphs: Sequence[Subgraph],
+        index: int,
+        variables: Sequence[str],
+        bodies: Bodies | None = None,
+        depth: int = 0,
+    ) -> None:
+        check_depth(depth)
+        require(0 <= index < len(subgraphs), f"it calls subgraph {index}, which it does not have.")
+        self._subgraphs, self._own, self._variables = subgraphs, subgraphs[index], variables
+        self._bodies, self._depth = {} if bodies is None else bodies, depth
+        edges = [x for x in (*self._own.inputs, *self._own.outputs) if not depth]
+        reserved = [*variables, *(f"{name}.next" for name in variables)]
+        for x in edges:
+            require(x.name not in reserved, f"a variable and a tensor are both called {x.name!r}.")
+        self._names = Names([*reserved, *(x.name for x in edges)])
+        self.names = {
+            x: x.name if x in edges else self._names.fresh(x.name) for x in self._own.tensors
+        }
+        # The name of each variable's value at this point.
+        self.state = {name: name for name in variables}
+        self._handles: dict[StoredTensor | None, str] = {}
+        self._reals: dict[str, str] = {}
+        self._nodes: list[SourceNode] = []
+
+    def graph(self, handles: Sequence[str | None] = ()) -> SourceGraph:
+        """`handles` has, for each input, the variable that it is the handle of, if any."""
+        own = self._own
+        self._handles |= {x: name for x, name in zip(own.inputs, handles, strict=False) if name}
+        inputs = [*self._named(own.inputs), *self._variables]
+        states = [x for x in own.tensors if x.is_state]
+        require(not (states and self._depth), "a body holds a recurrent op with its own state.")
+        self.state |= {self.names[x]: self.names[x] for x in states}
+        for operator in own.operators:
+            check_deadline()
+            self._add(operator)
+        outputs = self._named(own.outputs)
+        for name in (*self._variables, *self._named(states)):
+            outputs.append(f"{name}.next")
+            self._add_node("READ_VARIABLE", outputs[-1], [self.state[name]], outputs[-1:])
+        constants = {self.names[x]: x.value for x in own.tensors if x.value is not None}
+        # A constant with no elements has no data to tell it by.
+        made = {*inputs, *(name for node in self._nodes for name in node.outputs)}
+        for x in own.tensors:
+            if 0 in x.shape and x.dtype is not None and self.names[x] not in made:
+                constants[self.names[x]] = np.zeros(x.shape, x.dtype)
+        return SourceGraph(self._nodes, dict.fromkeys(inputs), outputs, constants)
+
+    def _named(self, tensors: Sequence[StoredTensor | None]) -> list[str]:
+        """A variable's handle is no value, and is left out."""
+        return [self.names[x] if x else "" for x in tensors if x not in self._handles]
+
+    def _add_node(
+        self, op: str, name: str, inputs: Sequence[str], outputs: Sequence[str], **options: Any
+    ) -> None:
+        self._nodes.append(SourceNode(op, name, inputs, outputs, options))
+
+    def _add(self, operator: Operator) -> None:
+        inputs, outputs = operator.inputs, operator.outputs
+        name = self.names[outputs[0]] if outputs else operator.op
+        if operator.op == "VAR_HANDLE":
+            self._handles[outputs[0]] = variable_name(operator)
+        elif operator.op == "READ_VARIABLE":
+            variable = self._variable(inputs[0])
+            self._add_node(operator.op, name, [self.state.get(variable, variable)], [name])
+        elif operator.op == "ASSIGN_VARIABLE":
+            (self.state[self._variable(inputs[0])],) = self._named(inputs[1:])
+        elif operator.op in _BODIES:
+            self._add_call(operator, name)
+        elif operator.op in ("QUANTIZE", "DEQUANTIZE"):
+            source, target = inputs[0] and inputs[0].quantization, outputs[0].quantization
+            self._add_node(
+                operator.op, name, self._named(inputs), [name], source=source, target=target
+            )
+        elif operator.op != "CALL_ONCE":
+            self._add_plain(operator, name)
+
+    def _variable(self, handle: StoredTensor | None) -> str:
+        if handle not in self._handles:
+            raise GraphrunError("it uses a variable that is chosen only at run time.")
+        return self._handles[handle]
+
+    def _add_call(self, operator: Operator, name: str) -> None:
+        handles = tuple(self._handles.get(x) for x in operator.inputs[operator.op == "IF" :])
+        bodies = {
+            role: self._body(operator.options[f"{role}_subgraph_index"], handles)
+            for role in _BODIES[operator.op]
+        }
+        if operator.op == "WHILE":
+            pairs = zip(operator.outputs, handles, strict=True)
+            self._handles |= {x: variable for x, variable in pairs if variable}
+        inputs = [*self._named(operator.inputs), *(self.state[x] for x in self._variables)]
+        after = {variable: self._names.fresh(variable) for variable in self._variables}
+        self.state |= after
+        outputs = [*self._named(operator.outputs), *after.values()]
+        self._add_node(operator.op, name, inputs, outputs, bodies=tuple(bodies.values()))
+
+    def _body(self, index: int, handles: tuple[str | None, ...]) -> SourceGraph:
+        if (index, handles) not in self._bodies:
+            flow = Dataflow(self._subgraphs, index, self._variables, self._bodies, self._depth + 1)
+            self._bodies[index, handles] = flow.graph(handles)
+        return self._bodies[index, handles]
+
+    def _add_plain(self, operator: Operator, name: str) -> None:
+        """An op that updates state tensors gives their new values after its own outputs."""
+        on_codes = _works_on_codes(operator)
+        inputs = [self._input(x, operator, on_codes) for x in operator.inputs]
+        results = {self.names[x]: x for x in operator.outputs}
+        for x in operator.inputs:
+            if x and x.is_state:
+                after = self.state[self.names[x]] = self._names.fresh(self.names[x])
+                results[after] = x
+        quantized = {
+            n: x.quantization for n, x in results.items() if x.quantization and not on_codes
+        }
+        outputs = [self._names.fresh(f"{n}/real") if n in quantized else n for n in results]
+        options: Mapping[str, Any] = {
+            **operator.options,
+            "sources": operator.inputs,
+            "results": operator.outputs,
+        }
+        self._add_node(operator.op, name, inputs, outputs, **options)
+        for real, codes in zip(outputs, results, strict=True):
+            if codes in quantized:
+                self._add_node(
+                    "QUANTIZE", f"{codes}/quantize", [real], [codes], target=quantized[codes]
+                )
+
+    def _input(self, x: StoredTensor | None, reader: Operator, on_codes: bool) -> str:
+        if x is None:
+            return ""
+        name = self.state[self.names[x]] if x.is_state else self.names[x]
+        if on_codes or x.quantization is None:
+            return name
+        if name not in self._reals:
+            real = self._reals[name] = self._names.fresh(f"{name}/dequantized")
+            self._add_node(
+                "DEQUANTIZE", real, [name], [real], source=_as_read(x.quantization, reader)
+            )
+        return self._reals[name]
+
+
+def _works_on_codes(operator: Operator) -> bool:
+    kinds = {x.quantization for x in (*operator.inputs, *operator.outputs) if x and x.quantization}
+    is_uniform = len(kinds) == 1 and all(x.quantization for x in operator.outputs)
+    return operator.op in _ON_CODES or (operator.op in _MOVES and is_uniform)
+
+
+def _as_read(quantization: Quantization, reader: Operator) -> Quantization:
+    """The first converter stored the int8 weights of a float op as uint8."""
+    is_float = all(x.dtype == np.float32 for x in reader.outputs)
+    is_product = reader.op in ("CONV_2D", "FULLY_CONNECTED", "EMBEDDING_LOOKUP")
+    if is_float and is_product and quantization.dtype == np.uint8:
+        return replace(quantization, dtype=np.dtype(np.int8))
+    return quantization

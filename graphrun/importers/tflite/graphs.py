@@ -1,0 +1,95 @@
+"""A TFLite model as a graph of pure functions, with its state among the inputs and outputs."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from graphrun.errors import require
+from graphrun.importers.converter import Converter, converted, fixed
+from graphrun.importers.request import Request
+from graphrun.importers.source import SourceGraph
+from graphrun.importers.tflite.dataflow import Dataflow, variable_name
+from graphrun.importers.tflite.ops import TABLE
+from graphrun.importers.tflite.reader import Subgraph, read_subgraphs
+from graphrun.importers.tflite.tensors import StoredTensor
+from graphrun.ir import Program, Tensor, TensorType, Type
+from graphrun.limits import reserve
+
+
+def imported(data: memoryview, request: Request) -> Program:
+    subgraphs = read_subgraphs(data)
+    main = subgraphs[0]
+    initial = _initial_values(subgraphs)
+    variables = _variable_types(subgraphs, initial)
+    flow = Dataflow(subgraphs, 0, list(variables))
+    graph = flow.graph()
+    states = {flow.names[x]: x for x in main.tensors if x.is_state}
+    inputs = _input_types(main) | variables | {name: x.type for name, x in states.items()}
+    defaults = initial | {name: _zeros(x) for name, x in states.items()}
+    defaults = {name: value for name, value in defaults.items() if name in inputs}
+    graph = replace(graph, inputs=inputs, constants={**graph.constants, **defaults})
+    program = converted(graph, TABLE, request)
+    _check_outputs(main, program)
+    return program
+
+
+def _input_types(main: Subgraph) -> dict[str, Type | None]:
+    """Nothing says that two free sizes are equal, so each has a name of its own."""
+    batched = [x for x in main.inputs if len(x.shape) > 1 and x.signature[0] is None]
+
+    def size_name(x: StoredTensor, axis: int) -> str:
+        if axis or x not in batched:
+            return f"{x.name}:{axis}"
+        return "batch" if len(batched) == 1 else f"batch_{batched.index(x)}"
+
+    types: dict[str, Type | None] = {}
+    for x in main.inputs:
+        require(x.dtype is not None, f"its input {x.name!r} is a handle or a list, not a tensor.")
+        shape = (size_name(x, axis) if n is None else n for axis, n in enumerate(x.signature))
+        types[x.name] = TensorType(x.dtype, tuple(shape))
+    return types
+
+
+def _initial_values(subgraphs: list[Subgraph]) -> dict[str, Tensor]:
+    """What the subgraphs that run once, before the first call, assign to the variables."""
+    values = {}
+    for operator in subgraphs[0].operators:
+        if operator.op == "CALL_ONCE":
+            flow = Dataflow(subgraphs, operator.options["init_subgraph_index"], [])
+            graph = flow.graph()
+            graph = SourceGraph(graph.nodes, {}, list(flow.state.values()), graph.constants)
+            TABLE.check(graph.needed(graph.outputs))
+            for name, value in zip(flow.state, Converter(TABLE, {}).inline(graph), strict=True):
+                values[name] = fixed(value, f"first value for the variable {name!r}")
+    return values
+
+
+def _variable_types(
+    subgraphs: list[Subgraph], initial: dict[str, Tensor]
+) -> dict[str, Type | None]:
+    """Those that have a first value, and those that are read beside their handle."""
+    types: dict[str, Type | None] = {n: TensorType(x.dtype, x.shape) for n, x in initial.items()}
+    for subgraph in subgraphs:
+        handles: dict[StoredTensor | None, str] = {}
+        for operator in subgraph.operators:
+            if operator.op == "VAR_HANDLE":
+                handles[operator.outputs[0]] = variable_name(operator)
+            elif operator.op == "READ_VARIABLE" and operator.inputs[0] in handles:
+                types.setdefault(handles[operator.inputs[0]], operator.outputs[0].type)
+    return types
+
+
+def _zeros(state: StoredTensor) -> Tensor:
+    reserve(state.shape, 8)
+    zero = state.quantization.zero_points[0] if state.quantization else 0
+    return np.full(state.shape, zero, state.dtype)
+
+
+def _check_outputs(main: Subgraph, program: Program) -> None:
+    """A mix of types that no op's function expects must not give numbers of the wrong kind."""
+    for x in main.outputs:
+        found = getattr(program.graph.types.get(x.name), "dtype", None)
+        require(
+            found is None or found == x.dtype,
+            f"its output {x.name!r} is declared as {x.dtype}, but its ops give {found}.",
+        )

@@ -1,0 +1,29 @@
+"""TFLite's ops, by family."""
+
+from graphrun.importers.tflite.ops import (
+    control,
+    detection,
+    elementwise,
+    indexing,
+    layers,
+    quantization,
+    recurrent,
+    reductions,
+    shapes,
+    spectra,
+)
+from graphrun.importers.tflite.ops.table import tflite_op as TABLE
+
+__all__ = [
+    "TABLE",
+    "control",
+    "detection",
+    "elementwise",
+    "indexing",
+    "layers",
+    "quantization",
+    "recurrent",
+    "reductions",
+    "shapes",
+    "spectra",
+]

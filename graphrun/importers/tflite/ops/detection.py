@@ -1,0 +1,84 @@
+"""Choosing among overlapping boxes. Results have a fixed length, and are filled up with zeros."""
+
+from typing import Any
+
+import numpy as np
+from flatbuffers import flexbuffers
+
+from graphrun.errors import require
+from graphrun.importers.converter import fixed, rank_of
+from graphrun.importers.slicing import vector
+from graphrun.importers.tflite.ops.table import tflite_op
+from graphrun.ir.builder import Builder, Var
+
+
+@tflite_op("NON_MAX_SUPPRESSION_V4")
+def suppression(b: Builder, boxes: Var, scores: Var, most: Var, overlap: Var, least: Var) -> Any:
+    indices, _, count = soft_suppression(b, boxes, scores, most, overlap, least, b.constant(0.0))
+    return indices, count
+
+
+@tflite_op("NON_MAX_SUPPRESSION_V5")
+def soft_suppression(
+    b: Builder, boxes: Var, scores: Var, most: Var, overlap: Var, least: Var, sigma: Var
+) -> tuple[Var, ...]:
+    require(not fixed(sigma, "sigma").any(), "ONNX has no soft suppression.")
+    most, overlap, least = vector(b, most), b.Reshape(overlap, [1]), b.Reshape(least, [1])
+    rows = b.Unsqueeze(boxes, [0]), b.Unsqueeze(scores, [0, 1])
+    chosen = b.Gather(b.NonMaxSuppression(*rows, most, overlap, least), 2, axis=1)
+    indices, kept = _filled(b, chosen, most), _filled(b, b.Gather(scores, chosen), most)
+    return indices.astype(np.int32), kept, b.Size(chosen).astype(np.int32)
+
+
+@tflite_op("TFLite_Detection_PostProcess")
+def detections(
+    b: Builder, encodings: Var, scores: Var, anchors: Var, *, custom_options: bytes
+) -> tuple[Var, ...]:
+    """The end of an SSD, for one image: the boxes, classes and scores, and how many there are."""
+    root = flexbuffers.GetRoot(custom_options).AsMap
+
+    def option(name: str, default: float | None = None) -> Any:
+        try:
+            return root[name].AsFloat
+        except KeyError:
+            require(default is not None, f"it lacks the option {name!r}.")
+            return default
+
+    require(option("max_classes_per_detection") == 1, "it gives several classes for each box.")
+    scales = [option(f"{part}_scale") for part in "yxhw"]
+    boxes = _decoded(b, b.Slice(b.Squeeze(encodings, [0]), [0], [4], [1]) / scales, anchors)
+    # A first column, if there is one more, is the background.
+    by_class = b.Slice(b.Squeeze(scores, [0]), [-int(option("num_classes"))], [1 << 62], [1])
+    most, is_regular = int(option("max_detections")), option("use_regular_nms", 0)
+    rivals = by_class if is_regular else b.ReduceMax(by_class, [1])
+    selected = b.NonMaxSuppression(
+        b.Unsqueeze(boxes, [0]),
+        b.Unsqueeze(b.Transpose(rivals), [0]),
+        [int(option("detections_per_class", 100)) if is_regular else most],
+        [option("nms_iou_threshold")],
+        # ONNX wants a score above the threshold, where here it may be equal.
+        np.nextafter(np.array([option("nms_score_threshold")], np.float32), -np.inf),
+    )
+    found = b.GatherND(rivals, b.Gather(selected, [2, 1], axis=1))
+    count = b.Min(b.Shape(found), most)
+    best, order = b.TopK(found, count)
+    classes, chosen = (b.Gather(b.Gather(selected, order), column, axis=1) for column in (1, 2))
+    if not is_regular:
+        classes = b.Gather(b.ArgMax(by_class, axis=1, keepdims=0), chosen)
+    results = b.Gather(boxes, chosen), classes.astype(np.float32), best
+    return *(b.Unsqueeze(_filled(b, x, most), [0]) for x in results), count.astype(np.float32)
+
+
+def _decoded(b: Builder, encodings: Var, anchors: Var) -> Var:
+    """From a centre and a size, relative to the anchor's, to two corners."""
+    (shift, growth), (centre, size) = (
+        b.Split(x, axis=1, num_outputs=2, outputs=2) for x in (encodings, anchors)
+    )
+    middle, half = shift * size + centre, b.Exp(growth) * size * 0.5
+    return b.Concat(middle - half, middle + half, axis=1)
+
+
+def _filled(b: Builder, x: Var, length: int | Var) -> Var:
+    padded = b.Pad(x, [0, length - b.Shape(x, end=1)], None, [0])
+    # The Reshape changes nothing, but makes the length known before the run.
+    return b.Reshape(padded, [length, *[0] * (rank_of(x) - 1)])

@@ -1,0 +1,163 @@
+"""A subgraph's tensors: their types, their quantization and their stored values."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import tflite
+
+from graphrun.errors import GraphrunError, located, require
+from graphrun.formats.tensors.raw import checked_shape, from_raw
+from graphrun.ir import Tensor, TensorType
+from graphrun.ir.dtypes import INTEGERS, STRING, DType, dtype_named
+from graphrun.limits import check_deadline, reserve
+
+# By the schema's numbers. A resource is a variable's handle, and a variant a list of tensors.
+_TYPES = (
+    *("float32", "float16", "int32", "uint8", "int64", "string", "bool", "int16", "complex64"),
+    *("int8", "float64", "complex128", "uint64", "resource", "variant", "uint32", "uint16"),
+    *("int4", "bfloat16", "int2", "uint4", "float8_e4m3fn", "float8_e5m2"),
+)
+_INDEX_VECTORS = {1: tflite.Int32Vector, 2: tflite.Uint16Vector, 3: tflite.Uint8Vector}
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """A code `q` stands for `(q - zero_point) * scale`. Several scales run along `axis`."""
+
+    dtype: DType
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    """`shape` is what the file shows, and `signature` has None where that size is free."""
+
+    name: str
+    dtype: DType | None
+    shape: tuple[int, ...]
+    signature: tuple[int | None, ...]
+    quantization: Quantization | None
+    value: Tensor | None
+    is_handle: bool
+    is_state: bool
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.signature)
+
+
+def read_tensor(table: Any, name: str, model: Any, data: memoryview) -> StoredTensor:
+    with located(f"tensor {name!r}"):
+        require(0 <= table.Type() < len(_TYPES), f"its type, number {table.Type()}, is unknown.")
+        kind = _TYPES[table.Type()]
+        dtype = None if kind in ("resource", "variant") else dtype_named(kind)
+        listed = numbers(table, "Shape")
+        shape = checked_shape([1 if size == -1 else size for size in listed])
+        signature = tuple(n if n >= 0 else None for n in numbers(table, "ShapeSignature") or listed)
+        require(len(signature) == len(shape), "its two shapes differ in rank.")
+        raw, value = _buffer(model, table.Buffer(), data), None
+        if dtype is not None and not table.IsVariable() and (raw or table.Sparsity()):
+            value = _value(raw, dtype, shape, table.Sparsity())
+        quantization = _quantization(table.Quantization(), dtype, shape)
+        flags = kind == "resource", table.IsVariable()
+        return StoredTensor(name, dtype, shape, signature, quantization, value, *flags)
+
+
+def numbers(table: Any, field: str) -> list[Any]:
+    """A vector of numbers, which is empty if the file leaves it out."""
+    vector = getattr(table, f"{field}AsNumpy")()
+    return vector.tolist() if isinstance(vector, np.ndarray) else []
+
+
+def item(table: Any, field: str, index: int) -> Any:
+    """One of a vector of tables. FlatBuffers itself checks no index."""
+    if not 0 <= index < getattr(table, f"{field}Length")():
+        raise IndexError(f"{field} has no item {index}")
+    return getattr(table, field)(index)
+
+
+def union(kind: Any, table: Any) -> Any:
+    member = kind()
+    member.Init(table.Bytes, table.Pos)
+    return member
+
+
+def _buffer(model: Any, index: int, data: memoryview) -> memoryview:
+    buffer = item(model, "Buffers", index) if index else None
+    if buffer and buffer.Offset() > 1:  # Large models keep their weights after the FlatBuffer.
+        end = buffer.Offset() + buffer.Size()
+        require(end <= len(data), "its data lies past the end of the file, which is cut short.")
+        return data[buffer.Offset() : end]
+    return memoryview(buffer.DataAsNumpy() if buffer and buffer.DataLength() else b"")
+
+
+def _value(raw: memoryview, dtype: DType, shape: tuple[int, ...], sparsity: Any) -> Tensor:
+    if sparsity:
+        return _dense(np.frombuffer(raw, dtype), shape, sparsity)
+    if dtype != STRING:
+        return from_raw(raw, dtype, shape)
+    offsets = np.frombuffer(raw, "<i4", math.prod(shape) + 1, offset=4).tolist()
+    require(offsets == sorted(offsets), "its strings overlap.")
+    texts = [str(raw[start:end], "utf-8") for start, end in pairwise(offsets)]
+    return np.array(texts, object).reshape(shape)
+
+
+def _dense(values: Tensor, shape: tuple[int, ...], sparsity: Any) -> Tensor:
+    """Levels are stored in traversal order: the axes, then those within a block, if any.
+
+    Each level is dense, or lists the indices under each entry of the level before, as CSR does.
+    """
+    order, blocked = numbers(sparsity, "TraversalOrder"), numbers(sparsity, "BlockMap")
+    levels = [item(sparsity, "DimMetadata", at) for at in range(len(order))]
+    require(sorted(order) == list(range(len(shape) + len(blocked))), "its sparse axes are wrong.")
+    steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    steps += [steps[axis] for axis in blocked]
+    for inner, axis in enumerate(blocked, len(shape)):
+        steps[axis] *= levels[order.index(inner)].DenseSize()
+    reserve(shape, values.itemsize)
+    places = np.zeros(1, np.int64)
+    for axis, level in zip(order, levels, strict=True):
+        check_deadline()
+        if level.Format() == tflite.DimensionType.DENSE:
+            count = level.DenseSize()
+            require(0 < count * places.size <= math.prod(shape), "its sparse sizes are wrong.")
+            reserve([count, places.size], 8)
+            places = (places[:, None] + np.arange(count) * steps[axis]).ravel()
+        else:
+            segments = _indices(level.ArraySegmentsType(), level.ArraySegments())
+            indices = _indices(level.ArrayIndicesType(), level.ArrayIndices())
+            require(segments[0] == 0 and segments[-1] == indices.size, "its segments are wrong.")
+            require((np.diff(segments) >= 0).all(), "its segments are out of order.")
+            places = np.repeat(places, np.diff(segments)) + indices * steps[axis]
+    require(places.size == values.size, f"it has {values.size} values for {places.size} places.")
+    dense = np.zeros(shape, values.dtype)
+    np.put(dense, places, values)
+    return dense
+
+
+def _indices(kind: int, table: Any) -> Tensor:
+    return np.array(numbers(union(_INDEX_VECTORS[kind], table), "Values"), np.int64)
+
+
+def _quantization(table: Any, dtype: DType | None, shape: tuple[int, ...]) -> Quantization | None:
+    if table is None or dtype is None or dtype not in INTEGERS:
+        return None
+    if table.DetailsType():
+        raise GraphrunError(
+            "it is quantized by blocks or in a custom way, which graphrun cannot import. "
+            "Convert the model with a scale for each tensor or channel."
+        )
+    scales, zero_points = numbers(table, "Scale"), numbers(table, "ZeroPoint") or [0]
+    if not any(scales):
+        return None
+    # Older converters give a depthwise convolution's bias the axis of its weights.
+    axis = table.QuantizedDimension() if len(shape) > 1 and len(scales) > 1 else 0
+    fits = len(scales) == 1 or (axis >= 0 and shape[axis : axis + 1] == (len(scales),))
+    require(fits and len(zero_points) in (1, len(scales)), "its scales do not fit its shape.")
+    zero_points *= len(scales) // len(zero_points)
+    return Quantization(dtype, tuple(scales), tuple(zero_points), axis)
