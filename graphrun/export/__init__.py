@@ -6,6 +6,7 @@ from graphrun.errors import GraphrunError, require
 from graphrun.export.absorb import absorbed
 from graphrun.export.checking import check_nodes, check_standard, checked
 from graphrun.export.opsets import converted, in_first_opsets, newest_opset
+from graphrun.export.repairs import repaired
 from graphrun.export.tidying import tidied
 from graphrun.formats.onnx.writer import least_ir_version
 from graphrun.ir import Graph, Program, pruned
@@ -31,7 +32,7 @@ def exported(
     """
     flat = inlined(program)
     check_nodes(flat)
-    graph = in_first_opsets(lowered(flat))
+    graph = repaired(in_first_opsets(lowered(flat)))
     check_standard(graph)
     if optimize:
         graph = _optimized(without_listed_constants(graph, program))

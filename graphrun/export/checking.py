@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
 
-from graphrun.errors import GraphrunError
+from graphrun.errors import GraphrunError, tolerating_failure
 from graphrun.export.tidying import tidied, with_nominal_ranks
 from graphrun.formats.onnx.writer import least_ir_version, to_proto
-from graphrun.ir import Graph, Program, SparseTensor, Tensor, TensorType
+from graphrun.ir import Graph, Node, Program, SparseTensor, Tensor, TensorType
 from graphrun.ir.builder import OPSET
 from graphrun.ir.schemas import schema_of
 from graphrun.ops import BoundOp, check_ops
@@ -52,12 +53,14 @@ def checked(program: Program) -> Program:
 def _typings(program: Program) -> Iterator[Program]:
     """`program`, and then copies that keep ever less of its declared types."""
     yield program
-    graph = program.graph
+    graph = typed = program.graph
     program = replace(program, ir_version=max(program.ir_version or 0, least_ir_version(program)))
-    for keep in ((*graph.inputs, *graph.outputs), graph.inputs):
-        bare = _forgetting(graph, keep)
-        typed = tidied(bare, inlined(replace(program, graph=bare)))
-        yield replace(program, graph=typed)
+    edge = (*graph.inputs, *graph.outputs)
+    for keep, dtypes in ((edge, edge), (graph.inputs, edge), (graph.inputs, ())):
+        bare = _forgetting(graph, keep, dtypes)
+        with tolerating_failure():  # The type of an output may not follow from the nodes.
+            typed = tidied(bare, inlined(replace(program, graph=bare)))
+            yield replace(program, graph=typed)
     yield replace(program, graph=_with_open_outputs(typed))
 
 
@@ -86,13 +89,19 @@ def _check_convolutions(graph: Graph) -> None:
             )
 
 
-def _forgetting(graph: Graph, keep: Collection[str]) -> Graph:
-    """Of other values, only the dtypes of outputs stay. Declared shapes are often out of date."""
+def _forgetting(graph: Graph, keep: Iterable[str], dtypes: Iterable[str]) -> Graph:
+    """With only the types of `keep`, and the dtypes of `dtypes`, as many are out of date."""
     types = {name: graph.types[name] for name in keep if name in graph.types}
-    for name in (*graph.inputs, *graph.outputs):
+    for name in dtypes:
         if kind := graph.types.get(name):
             types.setdefault(name, TensorType(kind.dtype) if isinstance(kind, TensorType) else kind)
-    nodes = (node.map_subgraphs(lambda body: _forgetting(body, ())) for node in graph.nodes)
+
+    def bare(node: Node, body: Graph) -> Graph:
+        # onnxruntime makes a Loop's counter and condition in the shapes that its body declares.
+        counters = body.inputs[:2] if node.op == "Loop" else ()
+        return _forgetting(body, counters, (*body.inputs, *body.outputs))
+
+    nodes = (node.map_subgraphs(partial(bare, node)) for node in graph.nodes)
     return replace(graph, nodes=tuple(nodes), types=types)
 
 

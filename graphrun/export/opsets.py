@@ -18,7 +18,7 @@ from graphrun.export.downgrades import DOWNGRADES
 from graphrun.ir import Graph, Node, OptionalType, SequenceType, TensorType, Type
 from graphrun.ir.builder import Builder
 from graphrun.ir.dtypes import schema_name
-from graphrun.ir.schemas import formal_at, schema_of
+from graphrun.ir.schemas import formal_at, is_standard_op, schema_of
 from graphrun.passes.decompose import decompose
 from graphrun.passes.expand import Replacement, expanded
 from graphrun.passes.opsets.adapters import Adapted, Adapter, adapted
@@ -33,12 +33,16 @@ def newest_opset() -> int:
 
 
 def in_first_opsets(graph: Graph) -> Graph:
-    """onnxruntime's tools write LayerNormalization at opsets from before ONNX adopted it."""
+    """Files hold some ops at opsets from before ONNX adopted them."""
 
     def is_early(node: Node) -> bool:
-        return node.full_op == "LayerNormalization" and _schema(node, node.opset) is None
+        return is_standard_op(node.domain, node.op) and _schema(node, node.opset) is None
 
-    return expanded(graph, is_early, lambda b, node: replace(node, opset=17))
+    def adopted(b: Builder, node: Node) -> Adapted:
+        first, adapter = next(upgrades(node, newest_opset()))
+        return adapter(b, node) if adapter else replace(node, opset=first)
+
+    return expanded(graph, is_early, adopted)
 
 
 def converted(graph: Graph, opsets: Mapping[str, int]) -> Graph:

@@ -42,8 +42,8 @@ def prelu_by_channel(x: Tensor, slope: Tensor) -> Tensor:
     return prelu(x, aligned(slope, x, axis=1) if by_channel else slope)
 
 
-@op("ThresholdedRelu", Trait.ELEMENTWISE, Trait.EXACT, since=10, widen=True)
-def thresholded_relu(x: Tensor, *, alpha: float) -> Tensor:
+@op("ThresholdedRelu", Trait.ELEMENTWISE, Trait.EXACT, widen=True)  # On trial before opset 10.
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return np.where(x > alpha, x, 0)
 
 

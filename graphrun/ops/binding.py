@@ -20,6 +20,7 @@ from graphrun.ops.signature import (
     signature,
 )
 
+_HARDWARE_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 _PYTHON_TYPES: dict[str, Any] = {
     "INT": int,
     "FLOAT": float,
@@ -214,6 +215,13 @@ def check_ops(graph: Graph) -> None:
 
 
 def _unknown_ops_message(nodes: Sequence[Node]) -> str:
+    if blocked := [node for node in nodes if node.domain in _HARDWARE_DOMAINS]:
+        return (
+            f"{blocked[0]} is laid out for the processor that the file was saved on. onnxruntime "
+            "writes such ops to optimized_model_filepath at its default level, ORT_ENABLE_ALL. Use "
+            "the original model, or save it again with graph_optimization_level set to "
+            "ORT_ENABLE_EXTENDED or ORT_ENABLE_BASIC."
+        )
     first_use = {node.full_op: node for node in reversed(nodes)}
     lines = []
     for name, node in sorted(first_use.items()):
@@ -244,7 +252,8 @@ def _check_counts(node: Node, accepted: Signature) -> None:
 
 def _attributes(node: Node, accepted: Signature) -> dict[str, Any]:
     for name in node.attributes:
-        if name not in accepted.attributes:
+        # ONNX keeps names that start with two underscores for tools' own notes.
+        if name not in accepted.attributes and not name.startswith("__"):
             hint = suggestion(name, accepted.attributes)
             raise GraphrunError(
                 f"at opset {node.opset}, the op has no attribute {name!r}."

@@ -29,6 +29,11 @@ def normal_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
     return normal
 
 
+def distinct_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
+    """For ops to which an axis that is named twice can only mean once."""
+    return tuple(dict.fromkeys(normal_axis(int(axis), rank) for axis in axes))
+
+
 def ints(values: Ints) -> list[int]:
     """A small tensor of sizes, axes or counts, as Python's exact integers."""
     return values.ravel().tolist() if isinstance(values, np.ndarray) else list(values)

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from graphrun.errors import GraphrunError, require
-from graphrun.ir import Tensor, TensorType, Value, describe
+from graphrun.ir import Graph, Tensor, TensorType, Value, describe
 from graphrun.limits import COUNTED_BYTES, check_deadline, hold, reserve
 from graphrun.ops.binding import Body
 from graphrun.ops.common import filled, normal_axis, scalar, zero_of
@@ -117,18 +117,40 @@ def loop(
     body: Body,
     output_count: int,
 ) -> tuple[Value, ...]:
-    """With no condition as an input, the one that the body gives is ignored."""
+    """The body's condition counts even with no condition as an input.
+
+    The standard's text ignores it then, but onnxscript writes `for ... break` in this way.
+    """
     most = np.inf if trip_count is None else scalar("trip count", trip_count)
     stacks = _stacks(body, len(initial), output_count, leading=1)
     going = np.array(True) if condition is None else condition
+    counter_shape, condition_shape = counter_shapes(body.graph)
     state: Sequence[Value] = initial
+
+    def inputs(number: int) -> tuple[Value, ...]:
+        flag = going.reshape(condition_shape) if condition_shape else going
+        return np.full(counter_shape, number, np.int64), flag, *state
+
     number = 0
-    while number < most and (condition is None or _is_true(going)):
-        going, *values = _run_pass(body, number, np.array(number, np.int64), going, *state)
+    while number < most and _is_true(going):
+        going, *values = _run_pass(body, number, *inputs(number))
         state = _push(stacks, values)
         number += 1
-    trial = np.array(0, np.int64), going, *initial
-    return (*state, *(stack.tensor(lambda: trial) for stack in stacks))
+    return (*state, *(stack.tensor(lambda: inputs(0)) for stack in stacks))
+
+
+def counter_shapes(body: Graph) -> list[tuple[int, ...]]:
+    """Those of a Loop's counter and condition: scalars, unless its body declares vectors."""
+    declared = (getattr(body.types.get(name), "shape", None) for name in (*body.inputs, "", "")[:2])
+    return [(1,) if len(shape or ()) == 1 else () for shape in declared]
+
+
+def computes_condition(body: Graph) -> bool:
+    """Whether a Loop's body does more with its condition than hand it on."""
+    source = body.outputs[0] if body.outputs else ""
+    while (copy := body.producers.get(source)) and copy.op == "Identity":
+        source = copy.inputs[0]
+    return source not in body.inputs[1:2]
 
 
 def _is_true(condition: Value) -> bool:

@@ -8,7 +8,14 @@ from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.limits import reserve
 from graphrun.ops.common import normal_axes, normal_axis
-from graphrun.ops.operands import at_least, check_broadcasts, check_shape, float_type, per_channel
+from graphrun.ops.operands import (
+    at_least,
+    check_broadcasts,
+    check_rank,
+    check_shape,
+    float_type,
+    per_channel,
+)
 from graphrun.ops.pooling import pooled
 from graphrun.ops.registry import op
 from graphrun.ops.windows import Sizes, sliding_window
@@ -190,6 +197,16 @@ def lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
 def mean_variance_normalization(x: Tensor, *, axes: Sizes, epsilon: float = 1e-9) -> Tensor:
     deviations, _, variance = _moments(x, normal_axes(axes or range(x.ndim), x.ndim))
     return deviations / (np.sqrt(variance) + epsilon)
+
+
+@op("MeanVarianceNormalization", widen=True)
+def mean_variance_normalization_on_trial(
+    x: Tensor, *, across_channels: int = 0, normalize_variance: int = 1
+) -> Tensor:
+    """Before opset 9, it was no part of the standard, and took only images."""
+    check_rank("input", x, 4)
+    axes = (0, 1, 2, 3) if across_channels else (0, 2, 3)
+    return mean_variance_normalization(x, axes=axes) if normalize_variance else x - _mean(x, axes)
 
 
 @op("LRN", widen=True)

@@ -1,6 +1,7 @@
 """Pools. Each reduces one spatial axis at a time, so a k x k kernel costs 2k passes."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,15 @@ from graphrun.ops.registry import Trait, op
 from graphrun.ops.windows import Sizes, Window, sliding_window, transposed_window
 
 
+def _window(x: Tensor, kernel_shape: Sizes, geometry: Mapping[str, Any]) -> Window:
+    return sliding_window(x.shape[2:], kernel_shape, at_least_one=True, **geometry)
+
+
 def pooled(x: Tensor, window: Window, combine: np.ufunc, identity: float) -> Tensor:
     """Each window's elements, combined. Padding holds `identity`."""
     if 0 in window.output:
         return np.empty(x.shape[:2] + window.output, x.dtype)
+    window = window.trimmed()
     x = padded(x, window.before, window.reach_after, identity)
     for at, extent in enumerate(window.extents):
         axis, count, stride = at + 2, window.output[at], window.strides[at]
@@ -51,7 +57,7 @@ def max_pool(
     **geometry: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     require(storage_order in (0, 1), f"its storage_order must be 0 or 1, not {storage_order}")
-    window = sliding_window(x.shape[2:], kernel_shape, **geometry)
+    window = _window(x, kernel_shape, geometry)
     lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
     y = pooled(x, window, np.maximum, lowest)
     return y if output_count == 1 else (y, _argmax_indices(x, y, window, storage_order))
@@ -59,6 +65,7 @@ def max_pool(
 
 def _argmax_indices(x: Tensor, y: Tensor, window: Window, column_major: int) -> Tensor:
     """Where in the flattened `x` each window first holds its maximum; -1 if it is all padding."""
+    window = window.trimmed() if y.size else window
     area = math.prod(window.input)
     reserve((max(y.size, area),), 8)
     places = np.arange(area).reshape((1, 1, *window.input), order="F" if column_major else "C")
@@ -74,14 +81,24 @@ def _argmax_indices(x: Tensor, y: Tensor, window: Window, column_major: int) -> 
     return np.where(found < 0, found, found + planes * area)
 
 
-@op("AveragePool", Trait.SUMS, widen=True)
+@op("AveragePool", Trait.SUMS, since=19, widen=True)
 def average_pool(
     x: Tensor, *, kernel_shape: Sizes, count_include_pad: int = 0, **geometry: Any
 ) -> Tensor:
-    window = sliding_window(x.shape[2:], kernel_shape, **geometry)
+    window = _window(x, kernel_shape, geometry)
     total = pooled(x, window, np.add, 0)
     total /= window_counts(window, bool(count_include_pad)).astype(x.dtype)
     return total
+
+
+@op("AveragePool", widen=True)
+def average_pool_before_19(x: Tensor, *, kernel_shape: Sizes, **attributes: Any) -> Tensor:
+    """onnxruntime then counts all of a kernel that is larger than its input as padding."""
+    if not attributes.pop("count_include_pad", 0):
+        return average_pool(x, kernel_shape=kernel_shape, **attributes)
+    if attributes.get("ceil_mode"):
+        return average_pool(x, kernel_shape=kernel_shape, count_include_pad=1, **attributes)
+    return pooled(x, _window(x, kernel_shape, attributes), np.add, 0) / math.prod(kernel_shape)
 
 
 def window_counts(window: Window, include_pads: bool) -> Tensor:
@@ -104,7 +121,7 @@ def window_counts(window: Window, include_pads: bool) -> Tensor:
 
 @op("LpPool", widen=True)
 def lp_pool(x: Tensor, *, kernel_shape: Sizes, p: float, **geometry: Any) -> Tensor:
-    window = sliding_window(x.shape[2:], kernel_shape, **geometry)
+    window = _window(x, kernel_shape, geometry)
     return pooled(_powers(x, p), window, np.add, 0) ** (1 / p)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.limits import reserve
-from graphrun.ops.common import Ints, along, ints, normal_axes, normal_axis, scalar
+from graphrun.ops.common import Ints, along, distinct_axes, ints, normal_axis, scalar
 from graphrun.ops.registry import Trait, op
 
 Axes = tuple[int, ...]
@@ -26,7 +26,7 @@ def _reduction(name: str, *traits: Trait) -> Callable[[Reducer], Reducer]:
         def apply(
             x: Tensor, axes: Ints = (), *, keepdims: int, noop_with_empty_axes: int = 0
         ) -> Tensor:
-            chosen = () if axes is None else normal_axes(ints(axes), x.ndim)
+            chosen = () if axes is None else distinct_axes(ints(axes), x.ndim)
             if not chosen and not noop_with_empty_axes:
                 chosen = tuple(range(x.ndim))
             if x.size == 0:  # Only then can the result be larger than the input.

@@ -26,7 +26,7 @@ FAMILIES = """
     microsoft.block_quantized microsoft.attention microsoft.group_query_attention
     microsoft.quantized_lstm microsoft.tokenizer
     text ngrams image losses optimizers gradient linear_attention quantization.packing
-    quantization.gguf athena bigdl libnd4j
+    quantization.gguf experimental athena bigdl libnd4j
 """.split()  # noqa: SIM905
 
 

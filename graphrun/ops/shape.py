@@ -13,6 +13,7 @@ from graphrun.ops.common import (
     Ints,
     along,
     choose,
+    distinct_axes,
     ints,
     joint_shape,
     normal_axes,
@@ -61,9 +62,9 @@ def flatten(x: Tensor, *, axis: int) -> Tensor:
 
 @op("Squeeze", Trait.MOVES)
 def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
-    if axes is None:
+    chosen = () if axes is None else distinct_axes(ints(axes), x.ndim)
+    if not chosen:
         return x.squeeze()
-    chosen = normal_axes(ints(axes), x.ndim)
     for axis in chosen:
         if x.shape[axis] != 1:
             raise GraphrunError(f"axis {axis} has length {x.shape[axis]}, not 1")
@@ -109,10 +110,17 @@ def tile_one_axis(x: Tensor, tiles: Tensor, axis: Tensor) -> Tensor:
     return tile(x, counts)
 
 
+def joined_parts(parts: Sequence[Tensor], axis: int) -> tuple[Tensor, ...]:
+    """An input that adds nothing along `axis` is passed over, whatever its other sizes."""
+    rank = parts[0].ndim
+    return tuple(part for part in parts if part.ndim != rank or part.shape[axis]) or (parts[0],)
+
+
 @op("Concat", Trait.MOVES)
 def concat(*parts: Tensor, axis: int = 1) -> Tensor:
+    axis = normal_axis(axis, parts[0].ndim)
+    parts = joined_parts(parts, axis)
     first = parts[0]
-    axis = normal_axis(axis, first.ndim)
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for part in parts:
         if (part.ndim, part.shape[:axis], part.shape[axis + 1 :]) != (first.ndim, before, after):
@@ -128,9 +136,9 @@ def concat(*parts: Tensor, axis: int = 1) -> Tensor:
 def split_maybe_unevenly(
     x: Tensor, lengths: Tensor | None, *, axis: int, num_outputs: int | None, output_count: int
 ) -> tuple[Tensor, ...]:
-    one_way = (lengths is None) != (num_outputs is None)
-    require(one_way, "it needs either the input split or the attribute num_outputs")
-    if lengths is not None:
+    one_way = lengths is None or num_outputs is None
+    require(one_way, "it needs either the input split or the attribute num_outputs, not both")
+    if num_outputs is None:
         return split_evenly(x, lengths, axis=axis, output_count=output_count)
     require(num_outputs == output_count, f"its num_outputs is not {output_count}, its outputs")
     size = x.shape[normal_axis(axis, x.ndim)]

@@ -1,6 +1,7 @@
 """Fourier transforms, windows and mel filters. A last axis of 2 holds a complex number."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,6 +12,8 @@ from graphrun.ir.dtypes import INTEGERS, STRING, dtype_name, dtype_of_code
 from graphrun.limits import reserve
 from graphrun.ops.common import normal_axis, scalar
 from graphrun.ops.registry import op
+
+_SHORT_FRAME = 512
 
 
 def _count(name: str, value: Tensor, least: int = 1) -> int:
@@ -27,14 +30,34 @@ def _as_numbers(x: Tensor) -> Tensor:
     return np.ascontiguousarray(x).view(np.result_type(x.dtype, np.complex64))[..., 0]
 
 
-def _transform(signal: Tensor, length: int, axis: int, inverse: int, onesided: int) -> Tensor:
-    from scipy import fft
+def _by_matrix(signal: Tensor, axis: int, onesided: int) -> Tensor:
+    """On a nearly constant frame, an FFT's differences cancel to exactly 0 in both parts of a bin.
+    Models divide one part by the other for the phase, and count on rounding to keep them off 0."""
+    frames = np.moveaxis(signal, axis, -1)
+    matrix = _fourier_matrix(frames.shape[-1], bool(onesided))
+    reserve((*frames.shape[:-1], matrix.shape[1]), matrix.itemsize)
+    bins = (frames.reshape(-1, len(matrix)) @ matrix).astype(signal.dtype)
+    return np.moveaxis(bins.reshape(*frames.shape[:-1], matrix.shape[1] // 2, 2), -2, axis)
 
+
+@lru_cache(maxsize=8)
+def _fourier_matrix(length: int, onesided: bool) -> Tensor:
+    """In float64, with the real and imaginary parts of each bin side by side."""
+    turns = np.outer(np.arange(length), np.arange(length // 2 + 1 if onesided else length))
+    return np.exp(turns * (-2j * np.pi / length)).view(np.float64)
+
+
+def _transform(signal: Tensor, length: int, axis: int, inverse: int, onesided: int) -> Tensor:
     if onesided:
         needed = "complex" if inverse else "real"
         require(np.iscomplexobj(signal) == bool(inverse), f"with onesided, it needs {needed} input")
     require(length > 0, f"it cannot transform {length} samples")
     reserve((*signal.shape[:axis], length, *signal.shape[axis + 1 :]), 2 * signal.real.itemsize)
+    is_short = length == signal.shape[axis] <= _SHORT_FRAME
+    if is_short and signal.dtype == np.float32 and not inverse:
+        return _by_matrix(signal, axis, onesided)
+    from scipy import fft
+
     forward: Callable[..., Tensor] = fft.rfft if onesided else fft.fft
     backward: Callable[..., Tensor] = fft.irfft if onesided else fft.ifft
     result = np.ascontiguousarray((backward if inverse else forward)(signal, length, axis))
@@ -85,7 +108,10 @@ def stft(
     require(0 < length <= signal.shape[1], f"frames of {length} samples do not fit in its signal")
     frames = sliding_window_view(signal, length, axis=1)[:, :: _count("frame_step", frame_step)]
     reserve(frames.shape, frames.itemsize)
-    return _transform(frames if window is None else frames * window, length, 2, 0, onesided)
+    if length > _SHORT_FRAME and frames.dtype == np.float32:  # See `_by_matrix`.
+        frames = frames.astype(np.float64)
+    frames = frames if window is None else frames * window
+    return _transform(frames, length, 2, 0, onesided).astype(x.dtype, copy=False)
 
 
 def _as_output(values: Tensor, output_datatype: int) -> Tensor:

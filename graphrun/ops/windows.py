@@ -55,6 +55,17 @@ class Window:
             for size, extent, stride, before, count in axes
         )
 
+    def trimmed(self) -> "Window":
+        """Without the taps that only ever read padding, so that a pool costs what it reads."""
+        axes = []
+        for at, (size, dilation) in enumerate(zip(self.input, self.dilations, strict=True)):
+            last_start = (self.output[at] - 1) * self.strides[at] - self.before[at]
+            first = min(max(-last_start // dilation, 0), self.kernel[at] - 1)
+            last = min((size - 1 + self.before[at]) // dilation, self.kernel[at] - 1)
+            axes.append((max(last - first, 0) + 1, self.before[at] - first * dilation))
+        kernel, before = zip(*axes, strict=True)
+        return replace(self, kernel=kernel, before=before)
+
     def transposed(self) -> "Window":
         """The window of a convolution as that of its transpose, or the other way round."""
         return replace(self, input=self.output, output=self.input)
@@ -70,8 +81,12 @@ def sliding_window(
     pads: Sizes | None = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
+    at_least_one: bool = False,
 ) -> Window:
-    """The window of a convolution or a pool over an input whose spatial shape is `size`."""
+    """The window of a convolution or a pool over an input whose spatial shape is `size`.
+
+    With `at_least_one`, a kernel that overhangs by less than its stride still makes one window.
+    """
     rank = len(size)
     kernel, strides, dilations, pads = _checked(rank, kernel, strides, dilations, pads)
     is_same, is_explicit = _pad_mode(auto_pad)
@@ -89,6 +104,8 @@ def sliding_window(
             if ceil_mode and is_explicit:
                 count += slack % stride > 0
                 count -= (count - 1) * stride >= before + length
+            elif at_least_one and length and -stride < slack < 0:
+                count = 1
         require(
             count > 0 or length == 0,
             f"its kernel spans {extent} along axis {at + 2}, but the padded input has only "

@@ -19,6 +19,20 @@ def inlined(program: Program) -> Graph:
     return _Inliner(program).graph(program.graph)
 
 
+def spare_attributes(program: Program) -> list[tuple[Node, str]]:
+    """Each attribute of a call that its function does not declare, and that so has no effect."""
+    functions = functions_by_key(program)
+    graphs = (program.graph, *(function.body for function in program.functions))
+    return [
+        (node, name)
+        for graph in graphs
+        for node in graph.all_nodes()
+        if (function := functions.get(call_key(node)))
+        for name in node.attributes
+        if name not in function.attributes
+    ]
+
+
 class _Inliner:
     def __init__(self, program: Program) -> None:
         self._functions = functions_by_key(program)
@@ -45,7 +59,7 @@ class _Inliner:
         names |= dict.fromkeys(body.inputs, "") | dict(zip(body.inputs, call.inputs, strict=False))
         results = [pair for pair in zip(body.outputs, call.outputs, strict=False) if pair[1]]
         names |= {inner: outer for inner, outer in results if inner in body.producers}
-        arguments = {**function.attributes, **call.attributes}
+        arguments = {key: call.attributes.get(key, x) for key, x in function.attributes.items()}
         for node in body.nodes:
             named = replace(node.renamed(names), name=f"{call.label}/{node.label}")
             yield _with_arguments(named, arguments)
@@ -61,9 +75,10 @@ def _check_call(call: Node, function: Function) -> None:
             f"{call} has {len(call.inputs)} inputs and {len(call.outputs)} outputs, but its "
             f"function has {len(body.inputs)} and {len(body.outputs)}."
         )
+    # A spare attribute has no effect. One that looks like a slip of the pen is refused.
     for name in call.attributes.keys() - function.attributes.keys():
-        hint = suggestion(name, function.attributes)
-        raise GraphrunError(f"{call}: its function has no attribute {name!r}.{hint}")
+        if hint := suggestion(name, function.attributes.keys() - call.attributes.keys()):
+            raise GraphrunError(f"{call}: its function has no attribute {name!r}.{hint}")
 
 
 def _with_arguments(node: Node, arguments: Mapping[str, Any]) -> Node:

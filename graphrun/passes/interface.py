@@ -30,4 +30,7 @@ def without_listed_constants(graph: Graph, program: Program) -> Graph:
     """Before IR version 4, every constant had to be listed as an input, yet was constant."""
     if (program.ir_version or 4) >= 4:
         return graph
-    return replace(graph, inputs=graph.required_inputs)
+    nodes = (
+        n.map_subgraphs(lambda body: without_listed_constants(body, program)) for n in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes), inputs=graph.required_inputs)

@@ -132,3 +132,36 @@ def test_a_size_that_the_checker_gets_wrong_is_left_open(output):
     assert not exported.graph.output[0].type.tensor_type.shape.dim[2].HasField("dim_value")
     x = floats(2, 3, 2)
     assert_all_close(in_onnxruntime(exported, {"x": x}), [x.max(2, keepdims=True)])
+
+
+STEP = "{ c2 = Identity(c) s2 = Add(s, k) }"
+ODD_FILES = {
+    "a weight that IR 3 lists among a body's inputs": f"""<ir_version: 3, opset_import: ["": 8]>
+        g (float[3] x, int64 n, bool go) => (float[3] y) {{ y = Loop(n, go, x) <body =
+        b (int64 i, bool c, float[3] s, float[3] k) => (bool c2, float[3] s2)
+        <float[3] k = {{4, 5, 6}}> {STEP}> }}""",
+    "a stale shape beside a loop": f"""<ir_version: 8, opset_import: ["": 17]>
+        g (float[3] x, int64 n, bool go) => (float[3] y) <float[1] k> {{ k = Neg(x)
+        y = Loop(n, go, x) <body = b (int64 i, bool c, float[3] s) => (bool c2, float[3] s2)
+        {STEP}> }}""",
+    "a loop whose body declares nothing": f"""<ir_version: 8, opset_import: ["": 17]>
+        g (float[3] x, int64 n, bool go) => (float[3] y) {{ k = Neg(x)
+        y = Loop(n, go, x) <body = b (i, c, s) => (c2, s2) {STEP}> }}""",
+    "an output declared with another dtype": """<ir_version: 8, opset_import: ["": 17]>
+        g (float[3] x, int64 n, bool go) => (float y) { y = Identity(n) }""",
+    "a function body that is typed for float32": """<ir_version: 8, opset_import: ["": 19]>
+        g (float[3] x, int64 n, bool go) => (float16[3] y) { h = Cast<to=10>(x)
+        y = MeanVarianceNormalization<axes=[0]>(h) }""",
+}
+
+
+@pytest.mark.parametrize("suffix", ["", ".onnx"])
+@pytest.mark.parametrize("oddity", ODD_FILES)
+def test_what_runs_converts_to_a_file_that_onnxruntime_runs(oddity, suffix, tmp_path):
+    model = graphrun.load(onnx.parser.parse_model(ODD_FILES[oddity]), engine="numpy")
+    feeds = {"x": floats(3), "n": np.array(2), "go": np.array(True)}
+    if suffix:
+        model.save(converted := str(tmp_path / f"converted{suffix}"))
+    else:
+        converted = model.to_onnx()
+    assert_all_close(in_onnxruntime(converted, feeds), model.run(feeds).values(), 2e-3)

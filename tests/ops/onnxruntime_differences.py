@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import TensorProto, parser
+from onnx import TensorProto
 
 from graphrun.ir.dtypes import FLOATS, dtype_of_code
 from tests.ops.case import Case, f32, i64
@@ -118,12 +118,6 @@ STUMP = {
 ZERO = f32([[[[0]]]])
 ROW = f32([[[1, 2, 3, 4, 5]]])
 CROP = {"coordinate_transformation_mode": "tf_crop_and_resize", "mode": "linear"}
-DOUBLE_AND_STOP = parser.parse_graph(
-    """body (int64 i, bool going, float x) => (bool go_on, float y) {
-        go_on = Less(i, i)
-        y = Add(x, x)
-    }"""
-)
 
 DIFFERENCES = [
     # Elementwise, shape, indexing and control flow
@@ -173,14 +167,6 @@ DIFFERENCES = [
         ),
         Case("Gather", 13, (np.array([["a", "b"]], object), i64([0])), {"axis": 0}),
         [["a", "b"]],
-    ),
-    Difference(
-        "Loop",
-        "With a trip count and no condition input, the body's condition is ignored. onnxruntime "
-        "stops when it is false.",
-        lambda case: case.inputs[1] is None,
-        Case("Loop", 21, (i64(3), None, f32(1)), {"body": DOUBLE_AND_STOP}),
-        8,
     ),
     Difference(
         "NonZero",

@@ -27,8 +27,9 @@ def test_every_version_is_implemented_with_all_its_attributes(op):
 def test_each_meaning_starts_at_a_version_of_the_standard():
     for op in OPS:
         versions = {schema.since_version for schema in standard_schemas()[op]}
-        # onnxruntime's tools write LayerNormalization at opsets that do not have it.
-        earlier = {1} if op == "LayerNormalization" else set()
+        # Files hold these at opsets that do not have them.
+        is_early = op in ("LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu")
+        earlier = {1} if is_early else set()
         assert set(registered_ops()[op]) <= versions | earlier, op
 
 

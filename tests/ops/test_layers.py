@@ -8,7 +8,8 @@ from hypothesis import given
 from onnx import TensorProto, parser
 from scipy import special
 
-from tests.ops.case import assert_same, run_op
+import graphrun
+from tests.ops.case import Case, assert_same, run_op
 from tests.ops.table import case_strategy
 
 
@@ -134,3 +135,20 @@ def test_a_query_that_sees_no_key_gives_zeros(engine):
     x, mask = normal(1, 1, 2, 3), np.array([[False, False], [True, False]])
     y = run_op("Attention", x, x, x, mask, engine=engine)
     assert_same(y[0, 0], np.stack([np.zeros(3, np.float32), x[0, 0, 0]]))
+
+
+@pytest.mark.parametrize("op", ["AveragePool", "MaxPool"])
+def test_a_kernel_that_dwarfs_its_input_costs_only_what_it_reads(op):
+    x = np.arange(98, dtype=np.float32).reshape(1, 2, 7, 7)
+    window = {"kernel_shape": [10**5] * 2, "strides": [10**5] * 2, "ceil_mode": 1}
+    [y] = Case(op, 18, (x,), window).run(limits=graphrun.Limits(max_memory=10**6))
+    assert y.ravel().tolist() == ([48, 97] if op == "MaxPool" else [24, 73])
+
+
+@pytest.mark.parametrize("length", [16, 20, 400, 1024])
+def test_the_phase_of_a_constant_frame_is_a_number(length):
+    signal = np.random.default_rng(0).uniform(-1, 1, (8, 1)).astype("f4").repeat(length, 1)
+    window = run_op("HannWindow", np.array(length))
+    bins = run_op("STFT", signal, np.array(length), window)
+    assert bins.any(-1).all()
+    np.testing.assert_allclose(bins.view("c8")[:, 0, :, 0], np.fft.rfft(signal * window), atol=1e-4)

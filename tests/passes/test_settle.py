@@ -13,7 +13,7 @@ from tests.export.support import floats, graph_of
 from tests.ops.case import assert_same
 from tests.ops.table import case_strategy, versions
 
-CHANGES = [(op, at) for op, at in sorted(UPGRADES) if at <= 21]
+CHANGES = [(op, at) for op, at in sorted(UPGRADES) if min(versions(op)) < at <= 21]
 # These versions have forms that no later one has.
 MAY_STAY = {"BatchNormalization", "Scan", "Tile"}
 

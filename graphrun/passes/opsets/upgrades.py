@@ -42,7 +42,8 @@ _BECAME_INPUTS = {
 def upgrades(node: Node, target: int) -> Iterator[tuple[int, Adapter | None]]:
     """Each opset at which the op changes on the way to `target`, and the adapter for that."""
     for version in range(node.opset + 1, target + 1):
-        if schema_of(node.domain, node.op, version).since_version == version:
+        schema = schema_of(node.domain, node.op, version)
+        if schema and schema.since_version == version:
             yield version, UPGRADES.get((node.full_op, version))
 
 
@@ -291,6 +292,15 @@ def _repeats_by_axis(b: Builder, node: Node) -> Node:
     repeats = np.ones(rank_of(x), np.int64)
     repeats[int(constant_of(axis, "axis").item())] = constant_of(tiles, "tiles").item()
     return changed(node, x, b.constant(repeats))
+
+
+@at(v9="MeanVarianceNormalization")
+def _stated_axes(b: Builder, node: Node) -> Var:
+    x = first_input(b, node)
+    axes = [0, 1, 2, 3] if node.attributes.get("across_channels") else [0, 2, 3]
+    if node.attributes.get("normalize_variance", 1):
+        return b.MeanVarianceNormalization(x, axes=axes)
+    return x - b.ReduceMean(x, axes)
 
 
 @at(v9="Scan")
