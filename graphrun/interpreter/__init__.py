@@ -46,6 +46,7 @@ class Timing:
     runner: str
     start: float
     seconds: float
+    reason: str = ""  # Why NumPy ran it, in the compiled engine.
 
 
 # Gives the outputs of each node, so it may time, inspect or replace them.

@@ -104,6 +104,12 @@ class Node:
     name: str = ""
     overload: str = ""
     notes: Notes = NO_NOTES
+    origin: Node | None = field(default=None, repr=False)
+
+    @property
+    def source(self) -> Node:
+        """The model's own node that a pass made this one for, or else itself."""
+        return self.origin or self
 
     @property
     def full_op(self) -> str:

@@ -107,7 +107,7 @@ class _Expander:
         for new in nodes:
             if new.subgraphs and new is not result:
                 new = self._with_bodies(new, scope.nested({}).add(new), scope)
-            yield from self._node(new, scope, rounds + 1)
+            yield from self._node(replace(new, origin=node.source), scope, rounds + 1)
 
 
 def _writing(node: Node, b: Builder, results: Mapping[str, Var]) -> list[Node]:

@@ -45,6 +45,7 @@ def test_labels_and_names_stay_in_subgraphs_too():
     nodes = [node for node in settled(graph).all_nodes() if node.op != "Constant"]
     assert all(map(is_settled, nodes))
     assert {node.label for node in nodes} == {"y", "widen", "b"}
+    assert {node.source.label for node in settled(graph).all_nodes()} == {"y", "widen", "b"}
 
 
 def test_a_rank_that_is_declared_wrongly_is_not_believed():
