@@ -80,15 +80,15 @@ def _flat_pads(b: Builder, paddings: Var) -> Var:
 
 def reduce(b: Builder, op: str, x: Var, axes: Var, keep: bool) -> Var:
     """By an ONNX op such as `ReduceSum`. No axes is no reduction, and an axis may come twice."""
+    if x.dtype == np.bool_:
+        return reduce(b, op, carried(x), axes, keep) > 0
+    if x.dtype in INTEGERS and (wide := carried(x)) is not x:
+        return reduce(b, op, wide, axes, keep).astype(x.dtype)
     axes = vector(b, axes)
     if axes.constant is None:
         return b.emit(op, x, axes, keepdims=keep, noop_with_empty_axes=1)
     listed = sorted({axis % x.rank if x.rank else axis for axis in axes.constant.tolist()})
-    if not listed or x.rank == 0:
-        return x
-    if x.dtype == np.bool_ or x.dtype in INTEGERS:
-        return b.emit(op, carried(x), listed, keepdims=keep).astype(x.dtype)
-    return b.emit(op, x, listed, keepdims=keep)
+    return b.emit(op, x, listed, keepdims=keep) if listed and x.rank != 0 else x
 
 
 def floor_div(b: Builder, x: Var, y: Var) -> Var:

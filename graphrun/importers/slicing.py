@@ -8,7 +8,8 @@ from graphrun.errors import GraphrunError, require
 from graphrun.importers.converter import fixed, rank_of, sizes
 from graphrun.ir.builder import Builder, Var
 
-_FAR = np.iinfo(np.int64).max
+# As the end of a Slice, it takes all that is left.
+FAR = np.iinfo(np.int64).max
 
 
 def int64(x: Var) -> Var:
@@ -62,13 +63,13 @@ def strided_slice(
 
     parts = []
     for at in (at for at in read if at not in dropped):
-        first, last = (0, _FAR) if steps[at] > 0 else (-1, -_FAR)
+        first, last = (0, FAR) if steps[at] > 0 else (-1, -FAR)
         start = first if begin_mask >> at & 1 else bound(begin, at)
         stop = last if end_mask >> at & 1 else bound(end, at)
         size = x.shape and x.shape[axis(at, read)]
         if steps[at] < 0 and isinstance(start, int) and isinstance(size, int) and start < -size:
             start = stop = 0  # ONNX would start at the first element.
-        if (start, stop, steps[at]) != (0, _FAR, 1):
+        if (start, stop, steps[at]) != (0, FAR, 1):
             parts.append((start, stop, axis(at, read), steps[at]))
     if parts:
         x = b.Slice(x, *map(list, zip(*parts, strict=True)))
@@ -82,12 +83,12 @@ def strided_slice(
 def slice_(b: Builder, x: Var, begin: Var, size: Var) -> Var:
     """A size of -1 takes the rest."""
     begin, size = int64(begin), int64(size)
-    return b.Slice(x, begin, b.Where(size < 0, _FAR, begin + size), list(range(length_of(begin))))
+    return b.Slice(x, begin, b.Where(size < 0, FAR, begin + size), list(range(length_of(begin))))
 
 
 def reverse(b: Builder, x: Var, axes: Var) -> Var:
     count = length_of(axes := vector(b, axes))
-    return b.Slice(x, [-1] * count, [-_FAR] * count, axes, [-1] * count) if count else x
+    return b.Slice(x, [-1] * count, [-FAR] * count, axes, [-1] * count) if count else x
 
 
 def split(b: Builder, x: Var, axis: int, count: int) -> tuple[Var, ...]:

@@ -1,0 +1,90 @@
+"""A SavedModel's variables: an index in LevelDB's table format, and shards of raw bytes."""
+
+import io
+import struct
+from collections.abc import Iterator
+from functools import cached_property
+
+import google_crc32c
+import numpy as np
+
+from graphrun.errors import GraphrunError, located, require
+from graphrun.formats.storage.external import ExternalFiles
+from graphrun.formats.storage.files import refuse_placeholder
+from graphrun.importers.tensorflow.schema import dtype_of, fixed_shape, parsed, raw_tensor
+from graphrun.ir import Tensor
+from graphrun.limits import check_deadline, reserve
+
+_STEM = "variables/variables"
+_MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
+_FOOTER_BYTES = 48
+_DAMAGED = "it is cut short or damaged. Download or export the model again."
+
+
+class Checkpoint:
+    """Nothing is read until a tensor is asked for, as a model may have no variables."""
+
+    def __init__(self, files: ExternalFiles) -> None:
+        self._files = files
+
+    def tensor(self, key: str) -> Tensor:
+        require(key in self._entries, f"the checkpoint lacks {key!r}, so it is another model's.")
+        header = parsed("BundleHeaderProto", self._entries.get("", b""))
+        entry = parsed("BundleEntryProto", self._entries[key])
+        require(not header.endianness, "big-endian checkpoints are not supported.")
+        require(not entry.slices, f"{key!r} is saved in slices. Save it without a partitioner.")
+        require(min(entry.offset, entry.size) >= 0, f"the checkpoint's entry {key!r} is damaged.")
+        shard = f"{_STEM}.data-{entry.shard_id:05}-of-{header.num_shards:05}"
+        data = self._files.part(shard, entry.offset, entry.size)
+        tensor = raw_tensor(data, dtype_of(entry.dtype), fixed_shape(entry.shape))
+        require(_checksum(data) == entry.crc32c, f"{shard!r}: {_DAMAGED}")
+        return tensor
+
+    @cached_property
+    def _entries(self) -> dict[str, bytes]:
+        index = self._files.whole(f"{_STEM}.index")
+        with located(repr(f"{_STEM}.index")):
+            refuse_placeholder(index)
+            return {key.decode(errors="replace"): entry for key, entry in _table(bytes(index))}
+
+
+def _checksum(data: bytes | memoryview) -> int:
+    """CRC-32C, rotated and offset as LevelDB stores it."""
+    crc = google_crc32c.value(np.frombuffer(data, np.uint8))
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The footer points to an index block, whose values point to the blocks of entries."""
+    require(len(data) >= _FOOTER_BYTES and data.endswith(_MAGIC), _DAMAGED)
+    footer = io.BytesIO(data[-_FOOTER_BYTES:])
+    _varint(footer), _varint(footer)  # Where the unused meta index lies.
+    for _, handle in _block(data, footer):
+        yield from _block(data, io.BytesIO(handle))
+
+
+def _block(data: bytes, handle: io.BytesIO) -> Iterator[tuple[bytes, bytes]]:
+    start, size = _varint(handle), _varint(handle)
+    require(size >= 4 and start + size + 5 <= len(data), _DAMAGED)
+    restarts, is_compressed, checksum = struct.unpack_from("<IBI", data, start + size - 4)
+    require(_checksum(data[start : start + size + 1]) == checksum, _DAMAGED)
+    require(not is_compressed, "compressed checkpoints are not supported. Save the model again.")
+    stream, key, held = io.BytesIO(data[start : start + size]), b"", 0
+    while stream.tell() < size - 4 * (restarts + 1):
+        check_deadline()
+        # A key repeats the first bytes of the one before it.
+        shared, own, length = _varint(stream), _varint(stream), _varint(stream)
+        key = key[:shared] + stream.read(own)
+        reserve([held := held + len(key)])
+        yield key, stream.read(length)
+
+
+def _varint(stream: io.BytesIO) -> int:
+    number = 0
+    for shift in range(0, 63, 7):
+        if not (byte := stream.read(1)):
+            break
+        number |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            return number
+    raise GraphrunError(_DAMAGED)

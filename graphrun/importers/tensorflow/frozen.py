@@ -1,0 +1,94 @@
+"""A frozen graph: a GraphDef, which marks no outputs."""
+
+from collections.abc import Sequence
+
+from google.protobuf import text_format
+
+from graphrun.errors import GraphrunError
+from graphrun.formats.storage.files import decoded
+from graphrun.importers.request import ModelFile, Request
+from graphrun.importers.source import SourceNode
+from graphrun.importers.tensorflow.dataflow import Dataflow, node_name, waited_for
+from graphrun.importers.tensorflow.edges import program
+from graphrun.importers.tensorflow.functions import OUTPUT_ARGUMENTS, flattened
+from graphrun.importers.tensorflow.schema import MESSAGES, parsed
+from graphrun.importers.tensorflow.switches import guards
+from graphrun.ir import Program
+
+# What a graph leaves lying about without meaning it as a result.
+_NO_RESULT = ("Assert", "Assign", "NoOp", "Placeholder", "Print", "Save", "TensorArrayClose")
+_ONLY_FIRST_IS_RESULT = ("FusedBatchNorm", "Merge", "SoftmaxCross", "SparseSoftmaxCross")
+
+
+def read(file: ModelFile, request: Request) -> Program:
+    return graph_program(flattened(parsed("GraphDef", file.data)), request)
+
+
+def read_text(file: ModelFile, request: Request) -> Program:
+    try:
+        graph = text_format.Parse(
+            decoded(file.data), MESSAGES["GraphDef"](), allow_unknown_field=True
+        )
+    except text_format.ParseError as error:
+        raise GraphrunError(
+            f"it is not a valid GraphDef in text form: {str(error)[:200]!r}."
+        ) from None
+    return graph_program(flattened(graph), request)
+
+
+def graph_program(
+    nodes: Sequence[SourceNode], request: Request, outputs: Sequence[str] = ()
+) -> Program:
+    """With inputs and outputs named `node:index`. By default, the outputs are the loose ends."""
+    flow = Dataflow(nodes)
+    outputs = outputs or _loose_ends(flow)
+    needed = {
+        node.name for node in flow.upstream(map(node_name, [*outputs, *(request.outputs or ())]))
+    }
+    inputs = [f"{n.name}:0" for n in nodes if n.name in needed and _is_input(flow, n, request)]
+    return program(nodes, {x: x for x in inputs}, {x: x for x in outputs}, request)
+
+
+def _is_input(flow: Dataflow, node: SourceNode, request: Request) -> bool:
+    """A placeholder that has a default, such as Keras's learning phase, is usually a setting."""
+    if node.op != "PlaceholderWithDefault":
+        return node.op == "Placeholder"
+    shape = node.attributes.get("shape") or ()
+    is_batch = None in shape and flow.op(node.inputs[0]) == "Const"
+    return is_batch or f"{node.name}:0" in request.shapes
+
+
+def _loose_ends(flow: Dataflow) -> list[str]:
+    """The values that nothing reads. If some depend on an input, only those."""
+    readers: dict[str, list[str]] = {name: [] for name in flow.nodes}
+    for node in flow.nodes.values():
+        for name in waited_for(node):
+            readers.get(name, []).append(node.name)
+    live: set[str] = set()
+    reached = {node.name for node in flow.nodes.values() if node.op.startswith("Placeholder")}
+    while reached:
+        live |= reached
+        reached = {reader for name in reached for reader in readers[name]} - live
+    branches = guards(flow)
+    ends = [
+        node
+        for name, node in flow.nodes.items()
+        if not (readers[name] or branches[name] or node.op.startswith(_NO_RESULT))
+    ]
+    ends = [node for node in ends if node.name in live] or ends
+    ends = [node for node in ends if node.op != "Exit"] or ends
+    return [f"{node.name}:{at}" for node in ends for at in range(_result_count(node))]
+
+
+def _result_count(node: SourceNode) -> int:
+    if node.op.startswith(_ONLY_FIRST_IS_RESULT):
+        return 1
+    if node.op in OUTPUT_ARGUMENTS:
+        return 2 if node.op == "Unique" else len(OUTPUT_ARGUMENTS[node.op])
+    if node.op in ("IdentityN", "ShapeN", "While", "StatelessWhile"):
+        return len(node.inputs)
+    counts = (node.attributes.get(key) for key in ("num", "num_split", "num_partitions", "Tout"))
+    count = next((count for count in counts if count is not None), 1)
+    if isinstance(count, list):
+        return len(count)
+    return 1 if "Tout" in node.attributes else min(count, 1 << 16)

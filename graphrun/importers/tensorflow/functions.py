@@ -1,0 +1,182 @@
+"""A GraphDef as one flat list of nodes: calls are inlined, and each value is named `node:index`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from graphrun.errors import LimitError, require
+from graphrun.formats.onnx.reader import check_depth
+from graphrun.importers.source import SourceGraph, SourceNode
+from graphrun.importers.tensorflow.dataflow import AFTER, Dataflow
+from graphrun.importers.tensorflow.dilations import with_dilations
+from graphrun.importers.tensorflow.ops import TABLE
+from graphrun.importers.tensorflow.schema import shape_of, tensor_of
+from graphrun.importers.tensorflow.switches import structured
+from graphrun.ir import Tensor
+from graphrun.ir.names import Names
+from graphrun.limits import check_deadline, current_limits
+
+# A constant is decoded only if it is needed.
+LazyTensor = Callable[[], Tensor]
+
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_BODIES = ("cond", "body", "then_branch", "else_branch", "branches")
+# In a function, a value is `node:argument:index`. These ops have several output arguments.
+OUTPUT_ARGUMENTS = {
+    op: arguments.split()
+    for ops, arguments in {
+        "BlockLSTM BlockLSTMV2 LSTMBlockCell": "i cs f o ci co h",
+        "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3": "y batch_mean batch_variance "
+        "reserve_space_1 reserve_space_2 reserve_space_3",
+        "GRUBlockCell": "r u c h",
+        "MaxPoolWithArgmax": "output argmax",
+        "Merge": "output value_index",
+        "NonMaxSuppressionV4": "selected_indices valid_outputs",
+        "NonMaxSuppressionV5": "selected_indices selected_scores valid_outputs",
+        "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits": "loss backprop",
+        "Switch": "output_false output_true",
+        "TensorArrayConcatV3": "value lengths",
+        "TensorArrayV3": "handle flow",
+        "TensorListConcat TensorListConcatV2": "tensor lengths",
+        "TensorListPopBack": "output_handle tensor",
+        "TopKV2": "values indices",
+        "Unique UniqueWithCounts": "y idx count",
+    }.items()
+    for op in ops.split()
+}
+
+
+def flattened(graph_def: Any, weights: Mapping[str, LazyTensor] | None = None) -> list[SourceNode]:
+    """`weights` has the values of those Const nodes that are stored apart."""
+    return _Inliner(graph_def, weights or {}).flat(graph_def.node)
+
+
+def value_name(reference: str) -> str:
+    """A graph's `node` is short for `node:0`."""
+    return reference if ":" in reference else f"{reference}:0"
+
+
+class _Inliner:
+    def __init__(self, graph_def: Any, weights: Mapping[str, LazyTensor]) -> None:
+        # TF.js adds a dummy function for each op of its own.
+        self._functions = {
+            function.signature.name: function
+            for function in graph_def.library.function
+            if function.signature.name not in TABLE.functions
+        }
+        self._weights = weights
+        self._bodies: dict[str, SourceGraph] = {}
+        self._count = 0
+
+    def flat(self, node_defs: Sequence[Any]) -> list[SourceNode]:
+        names = [node.name for node in node_defs]
+        require(len(set(names)) == len(names), "two of its nodes have the same name.")
+        return self._nodes(node_defs, value_name, {name: name for name in names}, Names(names), 0)
+
+    def _nodes(
+        self,
+        node_defs: Sequence[Any],
+        value: Callable[[str], str],
+        renamed: Mapping[str, str],
+        names: Names,
+        depth: int,
+    ) -> list[SourceNode]:
+        self._count += len(node_defs)
+        if self._count > (most := current_limits().max_nodes):
+            raise LimitError(f"it has over {most:,} nodes. If that is intended, raise --max-nodes.")
+        nodes = []
+        for proto in node_defs:
+            check_deadline()
+            inputs = [value(name) for name in proto.input if not name.startswith("^")]
+            attributes = self._attributes(proto, depth)
+            attributes[AFTER] = [renamed.get(name[1:]) for name in proto.input if name[:1] == "^"]
+            if proto.op == "Enter":  # Each call has its own loops.
+                attributes["frame_name"] = attributes.get("frame_name"), id(renamed)
+            node = SourceNode(proto.op, renamed[proto.name], inputs, (), attributes)
+            if proto.op in _CALLS or proto.op in self._functions:
+                called = proto.attr["f"].func.name if proto.op in _CALLS else proto.op
+                nodes += self._call(node, called, names, depth + 1)
+            else:
+                nodes.append(node)
+        return with_dilations(nodes, names)
+
+    def _call(self, call: SourceNode, called: str, names: Names, depth: int) -> list[SourceNode]:
+        """The function's nodes, and last one in the call's place that passes on its results."""
+        check_depth(depth)
+        require(called in self._functions, f"{call} calls {called!r}, which the file lacks.")
+        function = self._functions[called]
+        formals = [argument.name for argument in function.signature.input_arg]
+        require(
+            len(formals) == len(call.inputs),
+            f"{call} gives {len(call.inputs)} values to a function that takes {len(formals)}.",
+        )
+        ops = {node.name: node.op for node in function.node_def}
+        renamed = {name: names.fresh(name) for name in ops}
+        arguments = dict(zip(formals, call.inputs, strict=True))
+
+        def value(reference: str) -> str:
+            name, *port = reference.split(":")
+            if name in arguments and len(port) < 2:
+                return arguments[name]
+            require(name in ops, f"{called!r} reads {reference!r}, which nothing defines.")
+            return f"{renamed[name]}:{self._port(ops[name], *port)}"
+
+        nodes = self._nodes(function.node_def, value, renamed, names, depth)
+        # The call's own control inputs hold for all that it does.
+        after = call.attributes[AFTER]
+        for node in nodes:
+            node.attributes[AFTER].extend(() if node.inputs else after)
+        results = [value(function.ret[argument.name]) for argument in function.signature.output_arg]
+        effects = [renamed.get(name) for name in function.control_ret.values()]
+        attributes = {AFTER: [*after, *effects], "T": results}
+        return [*nodes, replace(call, op="IdentityN", inputs=results, attributes=attributes)]
+
+    def _port(self, op: str, argument: str = "", index: str = "0") -> int:
+        listed = OUTPUT_ARGUMENTS.get(op, [])
+        if op in self._functions:
+            listed = [formal.name for formal in self._functions[op].signature.output_arg]
+        if argument.isdigit():
+            return int(argument)
+        return listed.index(argument) if argument in listed else int(index)
+
+    def _body(self, name: str, depth: int) -> SourceGraph:
+        """A function that is a branch or part of a loop."""
+        if name not in self._bodies:
+            require(name in self._functions, f"it calls {name!r}, which the file lacks.")
+            inputs = [formal.name for formal in self._functions[name].signature.input_arg]
+            names = Names(inputs)
+            call = SourceNode(name, names.fresh(name), inputs, (), {AFTER: []})
+            nodes = self._call(call, name, names, depth + 1)
+            results = list(nodes[-1].inputs)
+            # An effect is no result. As an output, it gets listed with the unsupported ops.
+            outputs = results + Dataflow(nodes).effects([call.name])
+            self._bodies[name] = SourceGraph(
+                structured(nodes, outputs), dict.fromkeys(inputs), outputs
+            )
+        return self._bodies[name]
+
+    def _attributes(self, node: Any, depth: int) -> dict[str, Any]:
+        """A dtype stays a number, a tensor is a LazyTensor, and a body is a SourceGraph."""
+
+        def decoded(key: str, kind: str, value: Any) -> Any:
+            match kind:
+                case "list":
+                    fields = value.ListFields()
+                    return [decoded(key, field.name, x) for field, items in fields for x in items]
+                case "s":
+                    return value.decode(errors="replace")
+                case "shape":
+                    return shape_of(value)
+                case "tensor":
+                    return self._weights.get(node.name) or partial(tensor_of, value)
+                case "func":
+                    return self._body(value.name, depth) if key in _BODIES else value.name
+            return value
+
+        return {
+            key: decoded(key, field.name, value)
+            for key, attribute in node.attr.items()
+            if not key.startswith("_")
+            for field, value in attribute.ListFields()
+        }

@@ -1,0 +1,151 @@
+"""Gathering, scattering, segments and searches."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from graphrun.importers import arrays, slicing
+from graphrun.importers.converter import rank_of, sizes
+from graphrun.importers.slicing import axis_of, int64, vector
+from graphrun.importers.source import SourceNode
+from graphrun.importers.tensorflow.ops.table import DT_INT32, tf_op
+from graphrun.importers.tensorflow.schema import dtype_of
+from graphrun.ir.builder import Builder, Var
+from graphrun.ir.dtypes import INTEGERS, integer_bounds
+from graphrun.ops.portable import shared_dtype, zeros
+
+_REDUCTIONS = {
+    "Update": None,
+    "Add": "add",
+    "Sum": "add",
+    "Prod": "mul",
+    "Max": "max",
+    "Min": "min",
+}
+
+tf_op("ScatterNd")(slicing.scatter_nd)
+
+
+@tf_op("Gather", "GatherV2", "ResourceGather")
+def gather(
+    b: Builder, x: Var, indices: Var, axis: Var | None = None, *, batch_dims: int = 0
+) -> Var:
+    return slicing.gather(b, x, indices, batch_dims if axis is None else axis_of(axis), batch_dims)
+
+
+@tf_op("GatherNd", "ResourceGatherNd")
+def gather_nd(b: Builder, x: Var, indices: Var) -> Var:
+    return b.GatherND(x, int64(indices))
+
+
+@tf_op("OneHot")
+def one_hot(b: Builder, indices: Var, depth: Var, on: Var, off: Var, *, axis: int = -1) -> Var:
+    return arrays.one_hot(b, indices, depth, on, off, axis)
+
+
+@tf_op(*(f"TensorScatter{kind}" for kind in ("Update", "Add", "Sub", "Max", "Min")))
+def tensor_scatter(b: Builder, x: Var, indices: Var, updates: Var, *, node: SourceNode) -> Var:
+    kind = node.op.removeprefix("TensorScatter")
+    if kind == "Sub":
+        kind, updates = "Add", -updates
+    return b.ScatterND(x, int64(indices), updates, reduction=_REDUCTIONS[kind])
+
+
+@tf_op("SparseTensorDenseAdd")
+def sparse_add(b: Builder, indices: Var, values: Var, shape: Var, x: Var) -> Var:
+    return b.ScatterND(x, int64(indices), values, reduction="add")
+
+
+@tf_op("SparseToDense")
+def sparse_to_dense(b: Builder, indices: Var, shape: Var, values: Var, default: Var) -> Var:
+    rows = int64(indices) if indices.rank == 2 else b.Reshape(int64(indices), [-1, 1])
+    return b.ScatterND(arrays.fill(b, shape, default), rows, b.Expand(values, b.Shape(rows, end=1)))
+
+
+@tf_op("Where")
+def where(b: Builder, x: Var) -> Var:
+    return b.Transpose(b.NonZero(x.astype(bool)), perm=[1, 0])
+
+
+@tf_op("InvertPermutation")
+def invert_permutation(b: Builder, x: Var) -> Var:
+    return b.ScatterElements(x, x, b.CastLike(b.Range(0, b.Size(x), 1), x))
+
+
+@tf_op("Unique", "UniqueWithCounts")
+def unique(b: Builder, x: Var, *, out_idx: int = DT_INT32) -> tuple[Var, ...]:
+    values, _, places, counts = b.Unique(x, sorted=0, outputs=4)
+    return values, places.astype(dtype_of(out_idx)), counts.astype(dtype_of(out_idx))
+
+
+@tf_op("DynamicPartition")
+def dynamic_partition(b: Builder, x: Var, parts: Var, *, num_partitions: int) -> tuple[Var, ...]:
+    rows, parts = _rows(b, x, parts), vector(b, parts)
+    return tuple(b.Compress(rows, b.Equal(parts, at), axis=0) for at in range(num_partitions))
+
+
+@tf_op("DynamicStitch", "ParallelDynamicStitch")
+def dynamic_stitch(b: Builder, *inputs: Var) -> Var:
+    """Where an index repeats, its last row wins."""
+    indices, values = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
+    rows = b.Concat(*map(_rows, [b] * len(values), values, indices), axis=0)
+    places = b.Concat(*(vector(b, part) for part in indices), axis=0)
+    empty = zeros(b, b.ReduceMax(b.Concat(places, [-1], axis=0)) + 1, np.int64)
+    last = b.ScatterElements(empty, places, b.Range(0, b.Size(places), 1), reduction="max")
+    return b.Gather(rows, last)
+
+
+def _rows(b: Builder, x: Var, indices: Var) -> Var:
+    """`x`, with one row for each of `indices`."""
+    return arrays.reshape(b, x, [b.Size(indices), *sizes(b, x)[rank_of(indices) :]])
+
+
+def _segments(b: Builder, kind: str, x: Var, ids: Var, count: Any) -> Var:
+    """Rows with a negative id are left out: they go to one more segment, which is cut off."""
+    dtype, rows, ids = shared_dtype(x), _rows(b, x, ids), vector(b, ids)
+    highest = None if dtype in INTEGERS else ml_dtypes.finfo(dtype).max
+    least, most = integer_bounds(dtype) if highest is None else (-highest, highest)
+    neutral = np.array([{"Sum": 0, "Prod": 1, "Max": least, "Min": most}[kind]], dtype)
+    start = b.ConstantOfShape([count + 1, *sizes(b, rows)[1:]], value=neutral)
+    places = b.Unsqueeze(b.Where(ids < 0, count, ids), [1])
+    return b.Slice(b.ScatterND(start, places, rows, reduction=_REDUCTIONS[kind]), [0], [-1], [0])
+
+
+@tf_op(*(f"UnsortedSegment{kind}" for kind in ("Sum", "Prod", "Max", "Min")))
+def unsorted_segment(b: Builder, x: Var, ids: Var, count: Var, *, node: SourceNode) -> Var:
+    return _segments(b, node.op.removeprefix("UnsortedSegment"), x, ids, int64(count))
+
+
+@tf_op(*(f"Segment{kind}" for kind in ("Sum", "Prod", "Max", "Min", "Mean")))
+def segment(b: Builder, x: Var, ids: Var, *, node: SourceNode) -> Var:
+    kind = node.op.removeprefix("Segment")
+    count = b.ReduceMax(b.Concat(int64(ids), [-1], axis=0)) + 1
+    result = _segments(b, kind.replace("Mean", "Sum"), x, ids, count)
+    if kind in ("Sum", "Prod"):
+        return result
+    members = b.Reshape(_histogram(b, ids, count), [-1, *[1] * (rank_of(x) - 1)])
+    if kind == "Mean":
+        return result / b.CastLike(b.Max(members, 1), x)
+    return b.Where(members > 0, result, 0)
+
+
+def _histogram(b: Builder, ids: Var, count: Var) -> Var:
+    return _segments(b, "Sum", b.Expand(b.constant(1), b.Shape(ids)), ids, count)
+
+
+@tf_op("Bincount")
+def bincount(b: Builder, ids: Var, size: Var, weights: Var) -> Var:
+    """No weights at all stand for ones."""
+    ids, size = vector(b, ids), int64(size)
+    flat = b.Reshape(weights, [-1])
+    filled = b.Pad(flat, [0, b.Size(ids) - b.Size(flat)], 1)
+    return _segments(b, "Sum", filled, b.Min(ids, size), size)
+
+
+@tf_op("HistogramFixedWidth")
+def histogram(b: Builder, x: Var, bounds: Var, count: Var, *, dtype: int = DT_INT32) -> Var:
+    low, high = slicing.unpack(b, bounds.astype(np.float64), 0, 2)
+    bins = count.astype(np.float64)
+    ids = b.Clip((x.astype(np.float64) - low) / ((high - low) / bins), 0, bins - 1)
+    return _histogram(b, int64(ids), int64(count)).astype(dtype_of(dtype))

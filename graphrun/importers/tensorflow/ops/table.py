@@ -1,0 +1,8 @@
+"""The table that the families fill."""
+
+from graphrun.importers.table import OpTable
+
+tf_op = OpTable("TensorFlow")
+
+# The numbers of the DataTypes that are some attribute's default.
+DT_INT32, DT_INT64 = 3, 9

@@ -1,0 +1,69 @@
+"""A SavedModel: one signature of its graph, with the checkpoint's values for its variables."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from graphrun.errors import listing, require
+from graphrun.formats.storage.external import ExternalFiles
+from graphrun.importers.request import ModelFile, Request
+from graphrun.importers.source import SourceNode
+from graphrun.importers.tensorflow.checkpoint import Checkpoint
+from graphrun.importers.tensorflow.dataflow import Dataflow, node_name, port
+from graphrun.importers.tensorflow.edges import program
+from graphrun.importers.tensorflow.functions import flattened, value_name
+from graphrun.importers.tensorflow.schema import parsed, shape_of
+from graphrun.ir import Program
+from graphrun.ir.names import Names
+
+
+def read(file: ModelFile, request: Request) -> Program:
+    graphs = parsed("SavedModel", file.data).meta_graphs
+    require(graphs, "it holds no graph. Download or export it again.")
+    meta = next((graph for graph in graphs if graph.meta_info_def.tags == ["serve"]), graphs[0])
+    signature = _signature(meta)
+    nodes = {node.name: node for node in flattened(meta.graph_def)}
+    checkpoint = Checkpoint(ExternalFiles(file.path))
+    for name, key in _checkpoint_keys([*nodes.values()], meta.saver_def.restore_op_name):
+        nodes[name] = SourceNode(
+            "Const", name, attributes={"value": partial(checkpoint.tensor, key)}
+        )
+    inputs, outputs = {}, {}
+    for key, tensor in sorted(signature.inputs.items()):
+        inputs[key] = _value(key, tensor)
+        if node := nodes.get(node_name(inputs[key])):
+            declared = {"dtype": tensor.dtype, "shape": shape_of(tensor.tensor_shape)}
+            nodes[node.name] = replace(node, attributes=declared)
+    names = Names(inputs)  # An output may have the key of an input.
+    for key, tensor in sorted(signature.outputs.items()):
+        outputs[names.fresh(key)] = _value(key, tensor)
+    return program([*nodes.values()], inputs, outputs, request)
+
+
+def _signature(meta: Any) -> Any:
+    keys = sorted(key for key in meta.signature_def if not key.startswith("__"))
+    require(
+        "serving_default" in keys or len(keys) == 1,
+        f"it needs a signature 'serving_default', or a single one, and has {listing(keys)}. "
+        "Save it with tf.saved_model.save(model, folder, signatures=function).",
+    )
+    return meta.signature_def["serving_default" if "serving_default" in keys else keys[0]]
+
+
+def _value(key: str, tensor: Any) -> str:
+    require(tensor.name, f"{key!r} of its signature is sparse or ragged. Export dense tensors.")
+    return value_name(tensor.name)
+
+
+def _checkpoint_keys(nodes: Sequence[SourceNode], restore: str) -> Iterator[tuple[str, str]]:
+    """Each variable's node and its key, as the graph's own op for restoring them pairs them."""
+    flow = Dataflow(nodes)
+    keys = {}
+    for node in flow.upstream([node_name(restore)]):
+        if node.op == "RestoreV2":
+            keys[node.name] = flow.constant(node.inputs[1])
+        elif node.op in ("Assign", "AssignVariableOp"):
+            variable, value = map(flow.origin, node.inputs)
+            if (listed := keys.get(node_name(value))) is not None:
+                yield node_name(variable), listed[port(value)]

@@ -1,0 +1,189 @@
+"""TensorFlow 1's control flow, rewritten as the If and While nodes of TensorFlow 2.
+
+A conditional is a Merge of two values that Switch nodes let through on opposite sides of one
+predicate. A loop is a frame: Enter, Merge, Switch on a LoopCond, then NextIteration or Exit.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from graphrun.errors import require
+from graphrun.formats.onnx.reader import check_depth
+from graphrun.importers.source import SourceGraph, SourceNode
+from graphrun.importers.tensorflow.dataflow import AFTER, Dataflow, node_name, port
+from graphrun.limits import check_deadline
+
+# A predicate, and the side of it on which a value exists: 0 or 1, as a Switch's outputs count.
+Guard = tuple[str, int]
+
+_MOST_OUTPUTS = 1 << 16
+
+
+def structured(nodes: Sequence[SourceNode], outputs: Sequence[str]) -> list[SourceNode]:
+    """The nodes that `outputs` need, each listing those of its outputs that are read."""
+    return _Structure(nodes, outputs).region(outputs, lambda value: False)[0]
+
+
+def guards(flow: Dataflow) -> dict[str, frozenset[Guard]]:
+    """For each node, the branches in which it lies."""
+    found: dict[str, frozenset[Guard]] = {}
+    for node in flow.upstream(flow.nodes):
+        each = [_value_guards(flow, found, value) for value in node.inputs]
+        if node.op == "Merge" and each and _frame(flow, node) is None:
+            each = [frozenset.intersection(*each)]
+        each += [found[name] for name in node.attributes.get(AFTER, ()) if name in found]
+        found[node.name] = frozenset().union(*each)
+    return found
+
+
+def _value_guards(
+    flow: Dataflow, found: dict[str, frozenset[Guard]], value: str
+) -> frozenset[Guard]:
+    node = flow.producer(value)
+    if node is None or node.name not in found:
+        return frozenset()
+    if node.op == "Switch" and flow.op(node.inputs[1]) != "LoopCond":
+        return found[node.name] | {(flow.origin(node.inputs[1]), port(value))}
+    return found[node.name]
+
+
+def _frame(flow: Dataflow, merge: SourceNode) -> object:
+    """The loop whose variable `merge` is, if it is one."""
+    feeders = {node.op: node for node in map(flow.producer, merge.inputs) if node}
+    is_loop = merge.op == "Merge" and feeders.keys() == {"Enter", "NextIteration"}
+    return feeders["Enter"].attributes["frame_name"] if is_loop else None
+
+
+class _Structure:
+    def __init__(self, nodes: Sequence[SourceNode], outputs: Sequence[str]) -> None:
+        self._flow = flow = Dataflow(nodes)
+        self._readers: defaultdict[str, list[SourceNode]] = defaultdict(list)
+        self._ports: defaultdict[str, set[int]] = defaultdict(set)
+        for node in nodes:
+            for value in node.inputs:
+                self._readers[value].append(node)
+        for value in (*self._readers, *outputs):
+            if flow.producer(value) and value.rpartition(":")[2].isdecimal():
+                self._ports[node_name(value)].add(port(value))
+        merges = [node for node in nodes if node.op == "Merge"]
+        self._guards = guards(flow) if merges else {}
+        self._frames: defaultdict[object, list[SourceNode]] = defaultdict(list)
+        self._choices: defaultdict[str | None, list[SourceNode]] = defaultdict(list)
+        for merge in merges:
+            self._frames[_frame(flow, merge)].append(merge)
+            self._choices[self._predicate(merge)].append(merge)
+        self._made: dict[str, SourceNode] = {}
+        self._depth = 0
+
+    def region(
+        self, outputs: Iterable[str], is_input: Callable[[str], bool], predicate: str = ""
+    ) -> tuple[list[SourceNode], list[str]]:
+        """The nodes that `outputs` need, and the inputs at which they stop.
+
+        Within it, the Switch nodes of `predicate` simply pass their value on.
+        """
+        self._depth += 1
+        check_depth(self._depth)
+        nodes: dict[str, SourceNode] = {}
+        inputs: dict[str, None] = {}
+        stack = list(outputs)
+        while stack:
+            check_deadline()
+            if is_input(value := stack.pop()):
+                inputs[value] = None
+            elif (node := self._producer(value)) and node.name not in nodes:
+                if node.op == "Switch" and self._flow.origin(node.inputs[1]) == predicate:
+                    node = replace(node, op="IdentityN", inputs=[node.inputs[0]] * 2)
+                nodes[node.name] = node
+                stack += node.inputs
+        self._depth -= 1
+        return list(nodes.values()), list(inputs)
+
+    def _producer(self, value: str) -> SourceNode | None:
+        node = self._flow.producer(value)
+        if node is None:
+            return None
+        if node.name not in self._made:
+            if node.op == "Exit":
+                self._add_loop(node)
+            elif node.op == "Merge" and (predicate := self._predicate(node)):
+                self._add_conditional(node, predicate)
+        if node.name not in self._made:
+            ports = self._ports[node.name]
+            count = max(ports, default=0) + 1
+            require(count <= _MOST_OUTPUTS, f"{node} has no output {count - 1}.")
+            outputs = [f"{node.name}:{at}" if at in ports else "" for at in range(count)]
+            self._made[node.name] = replace(node, outputs=outputs)
+        return self._made[node.name]
+
+    def _guards_of(self, value: str) -> frozenset[Guard]:
+        return _value_guards(self._flow, self._guards, value)
+
+    def _predicate(self, merge: SourceNode) -> str | None:
+        if len(merge.inputs) != 2 or 1 in self._ports[merge.name]:
+            return None
+        first, second = map(self._guards_of, merge.inputs)
+        return min((name for name, side in first if (name, 1 - side) in second), default=None)
+
+    def _branch(self, merges: Sequence[SourceNode], guard: Guard) -> SourceGraph:
+        outputs = [x for merge in merges for x in merge.inputs if guard in self._guards_of(x)]
+        nodes, inputs = self.region(outputs, lambda x: guard not in self._guards_of(x), guard[0])
+        return SourceGraph(nodes, dict.fromkeys(inputs), outputs)
+
+    def _add_conditional(self, merge: SourceNode, predicate: str) -> None:
+        """One If for all the Merge nodes that are of one `tf.cond`, so that they share work."""
+        scope = merge.name.rpartition("/")[0]
+        merges = [merge]
+        siblings = [m for m in self._choices[predicate] if m.name.rpartition("/")[0] == scope]
+        feeders = [node_name(x) for m in siblings for x in m.inputs]
+        if len(siblings) > 1 and {*siblings}.isdisjoint(
+            self._flow.upstream(feeders, round_loops=False)
+        ):
+            merges = siblings
+        branches = [self._branch(merges, (predicate, side)) for side in (0, 1)]
+        inputs = branches[0].inputs.keys() | branches[1].inputs.keys()
+        shared = dict.fromkeys(sorted(inputs))
+        otherwise, then = (replace(branch, inputs=shared) for branch in branches)
+        outputs = [f"{m.name}:0" for m in merges]
+        attributes = {"then_branch": then, "else_branch": otherwise}
+        node = SourceNode("If", merge.name, [predicate, *shared], outputs, attributes)
+        self._made |= {m.name: node for m in merges}
+
+    def _add_loop(self, exit_node: SourceNode) -> None:
+        flow = self._flow
+        switch = flow.producer(exit_node.inputs[0])
+        merge = flow.producer(switch.inputs[0]) if switch and switch.op == "Switch" else None
+        if not switch or not merge or (frame := _frame(flow, merge)) is None:
+            return
+        merges, predicate = self._frames[frame], switch.inputs[1]
+        variables = [f"{m.name}:0" for m in merges]
+        entries, updates = (
+            [
+                flow.nodes[node_name(x)].inputs[0]
+                for m in merges
+                for x in m.inputs
+                if flow.op(x) == op
+            ]
+            for op in ("Enter", "NextIteration")
+        )
+        test = flow.nodes[node_name(predicate)].inputs[0]
+        nodes, read = self.region(
+            [test, *updates], lambda x: x in variables or flow.op(x) == "Enter", predicate
+        )
+        invariants = [value for value in read if value not in variables]
+        entries += [flow.nodes[node_name(value)].inputs[0] for value in invariants]
+        inputs = dict.fromkeys(variables + invariants)
+        bodies = {
+            "cond": SourceGraph(nodes, inputs, [test]),
+            "body": SourceGraph(nodes, inputs, updates + invariants),
+        }
+        outputs = [self._exit(variable) for variable in variables]
+        loop = SourceNode("While", exit_node.name, entries, outputs, bodies)
+        self._made |= {node_name(value): loop for value in outputs if value}
+
+    def _exit(self, variable: str) -> str:
+        """The value in which a loop's variable leaves it, if it does."""
+        switches = (node for node in self._readers[variable] if node.op == "Switch")
+        readers = (node for switch in switches for node in self._readers[f"{switch.name}:0"])
+        return next((f"{node.name}:0" for node in readers if node.op == "Exit"), "")
