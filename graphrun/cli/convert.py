@@ -1,15 +1,44 @@
-"""`graphrun convert`: save a model in another format, or at another opset."""
+"""`graphrun convert`: save a model in another format or at another opset, with edits."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphrun.cli.options import Loader, examples, limit_options
+from graphrun.cli.guard import protecting_model
+from graphrun.cli.options import Loader, examples, limit_options, output_option
+from graphrun.cli.terminal import note
+from graphrun.errors import GraphrunError, located, tolerating_failure
+
+if TYPE_CHECKING:
+    from graphrun.ir import Graph, Program
+    from graphrun.model import Model
+
+
+def _pairs(pattern: str, example: str) -> Callable[..., dict[str, str]]:
+    """The callback of an option that takes KEY=VALUE, where VALUE fits `pattern`."""
+
+    def parse(_context: click.Context, _option: object, texts: tuple[str, ...]) -> dict[str, str]:
+        pairs: dict[str, str] = {}
+        for text in texts:
+            if not (match := re.fullmatch(f"(.+?) *= *({pattern})", text.strip())):
+                raise click.BadParameter(f"{text!r} is not like {example}.")
+            if pairs.setdefault(match[1], match[2]) != match[2]:
+                raise click.BadParameter(f"{match[1]!r} is given twice. Leave one out.")
+        return pairs
+
+    return parse
 
 
 @click.command(
     epilog=examples(
         "graphrun convert models/windowed_attention.json attention.onnx",
-        "graphrun convert model.onnx model.json",
-        "graphrun convert model.onnx small.onnx --opset 17 --optimize",
+        "graphrun convert model.onnx small.onnx --opset 17 --dim batch=1 --optimize",
+        "graphrun convert model.onnx head.onnx --input pooled --rename pooled=features",
     )
 )
 @click.argument("source")
@@ -20,19 +49,120 @@ from graphrun.cli.options import Loader, examples, limit_options
     metavar="N",
     help="Convert to this version of ONNX's ops. Default: the source's own.",
 )
+@click.option("--optimize", is_flag=True, help="Fold constants and sizes, and drop needless nodes.")
 @click.option(
-    "--optimize",
-    is_flag=True,
-    help="Fold constants and drop needless nodes. The result has standard ops only.",
+    "--input",
+    "inputs",
+    metavar="NAME",
+    multiple=True,
+    help="Make this value an input, and drop the nodes that computed it.",
+)
+@output_option
+@click.option(
+    "--dim",
+    "dims",
+    metavar="NAME=N",
+    multiple=True,
+    callback=_pairs(r"\d{1,18}|[^\W\d]\w*", "batch=4, or image:0=batch"),
+    help="Fix a dimension of the inputs, or free INPUT:AXIS by giving it a name for N.",
+)
+@click.option(
+    "--rename",
+    "renames",
+    metavar="OLD=NEW",
+    multiple=True,
+    callback=_pairs("[^=]+", "input.1=image"),
+    help="Rename an input, an output or any other value. The other options use the old names.",
 )
 @limit_options
-def command(source: str, target: str, opset: int | None, optimize: bool, loader: Loader) -> None:
-    """Convert a model between ONNX and JSON, or to another opset.
+def command(
+    source: str, target: str, opset: int | None, optimize: bool, loader: Loader, **edits: Any
+) -> None:
+    """Convert a model to ONNX or JSON, or to another opset, and cut, resize or rename it.
 
     The suffix of TARGET picks the format: .onnx, .onnxtxt or .json. ONNX gets standard ops in
     place of custom ones, and JSON keeps them. If anything fails, TARGET is left as it was.
     """
+    from graphrun.cli.changes import Summary, show_changes
     from graphrun.formats import model_suffix
+    from graphrun.model import Model
 
     model_suffix(target)  # Loading may take long.
-    loader.load(source).save(target, opset=opset, optimize=optimize)
+    # A value that --input names has no shape to set until the graph is cut.
+    shapes = {name: shape for name, shape in loader.shapes if name in edits["inputs"]}
+    loader = replace(loader, shapes=tuple(x for x in loader.shapes if x[0] not in shapes))
+    with protecting_model(target, replaceable=source) as files:
+        program = original = loader.read(source)
+    if loader.shapes or loader.outputs:
+        with tolerating_failure():  # It may need them to be imported at all.
+            original = replace(loader, shapes=(), outputs=()).read(source, weights=False)
+    before = Summary.of(original, files)
+    with located(source), loader.limits.enforced():
+        program = _edited(program, shapes, **edits)
+    model = Model(program, engine="numpy", limits=loader.limits, origin=source)
+    _try_new_sizes(model, original.graph, edits["renames"])
+    model.save(target, opset=opset, optimize=optimize)
+    show_changes(target, before, Summary.of_file(target, loader.limits))
+
+
+def _edited(
+    program: Program,
+    shapes: Mapping[str, Any],
+    inputs: tuple[str, ...],
+    dims: Mapping[str, str],
+    renames: Mapping[str, str],
+) -> Program:
+    from graphrun.importers.request import Request
+    from graphrun.passes import editing
+
+    if inputs:
+        program = Request(shapes).applied(editing.cut_at(program, inputs))
+        program = replace(program, graph=_with_assumed_dtypes(program.graph, inputs))
+    if dims:
+        sizes = {name: int(size) if size.isdecimal() else size for name, size in dims.items()}
+        program = Request(editing.shapes_with(program.graph, sizes)).applied(program)
+        program = replace(program, graph=editing.with_dims(program.graph, sizes))
+    return (
+        replace(program, graph=editing.with_names(program.graph, renames)) if renames else program
+    )
+
+
+def _with_assumed_dtypes(graph: Graph, inputs: tuple[str, ...]) -> Graph:
+    """Nothing is known of a value that an unknown op made."""
+    import numpy as np
+
+    from graphrun.ir import TensorType
+
+    types = dict(graph.types)
+    for name in inputs:
+        if isinstance(kind := types[name], TensorType) and kind.dtype is None:
+            note(f"warning: the dtype of {name!r} cannot be inferred. It is taken to be float32.")
+            types[name] = replace(kind, dtype=np.dtype(np.float32))
+    return replace(graph, types=types)
+
+
+def _try_new_sizes(model: Model, original: Graph, renames: Mapping[str, str]) -> None:
+    """An exporter may have built a size that was fixed into the nodes, which only a run shows."""
+    from graphrun.formats.inputs.dimensions import free_dims, tensor_shape
+    from graphrun.formats.inputs.random_feeds import random_feeds
+    from graphrun.model import loaded
+
+    graph, has_changed = loaded(model).graph, False
+    sizes: dict[str, int] = {}
+    for old_name, old_type in original.input_types.items():
+        name = renames.get(old_name, old_name)
+        free, shape = free_dims(name, model.inputs.get(name)), tensor_shape(model.inputs.get(name))
+        for axis, (old, new) in enumerate(
+            zip(tensor_shape(old_type) or (), shape or (), strict=False)
+        ):
+            if isinstance(old, int) and new != old:
+                has_changed = True
+                sizes |= {free[axis]: 2 * old} if axis in free else {}
+    if has_changed:
+        try:
+            with loaded(model).in_use():
+                model.run(random_feeds(graph, {}, seed=0, dims=sizes))
+        except GraphrunError as error:
+            at = ", ".join(f"{dim}={size}" for dim, size in sizes.items()) or "its new sizes"
+            note(f"warning: the model fails at {at}: {error}")
+            note("An old size may be built into its nodes. If so, export it again at the new size.")

@@ -30,7 +30,7 @@ def show_overview(facts: Facts, in_full: bool) -> None:
     for side in ("inputs", "outputs"):
         say()
         rows = list(map(_edge_row, facts[side]))
-        table((side, "", ""), rows if in_full else _condensed(rows))
+        table((side, "", ""), rows if in_full else condensed(rows))
     say()
     heading("model")
     for label, text in _summary(facts):
@@ -112,7 +112,7 @@ def _edge_row(value: Facts) -> tuple[str, str, str]:
     return value["name"], value["type"], "" if value.get("required", True) else "has a default"
 
 
-def _condensed(rows: list[tuple[str, str, str]]) -> list[tuple[str, str, str]]:
+def condensed(rows: list[tuple[str, str, str]]) -> list[tuple[str, str, str]]:
     """A decoder has the same few inputs for each layer."""
     if len(rows) <= _MOST_ROWS:
         return rows
