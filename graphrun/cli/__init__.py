@@ -11,7 +11,18 @@ from graphrun.cli.terminal import note
 from graphrun.errors import GraphrunError, suggestion
 from graphrun.version import __version__
 
-_COMMANDS = ("run", "convert", "validate", "inspect", "view", "grad", "bench", "batch", "ops")
+_COMMANDS = (
+    "run",
+    "convert",
+    "quantize",
+    "validate",
+    "inspect",
+    "view",
+    "grad",
+    "bench",
+    "batch",
+    "ops",
+)
 # The last two are what a shell reports for a program that SIGINT or SIGPIPE has ended.
 _BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 

@@ -1,0 +1,37 @@
+"""Names and constants across subgraphs."""
+
+from dataclasses import replace
+
+from graphrun.ir import Graph, SparseTensor, Tensor
+from graphrun.ir.names import Names
+
+
+def with_unique_names(graph: Graph) -> Graph:
+    """No subgraph defines a name that another graph does, so nodes can move between them."""
+    names, seen = Names(graph.all_names()), set(graph.defined)
+
+    def unique(body: Graph) -> Graph:
+        if repeated := sorted(body.defined & seen):
+            body = body.renamed({name: names.fresh(name) for name in repeated})
+        seen.update(body.defined)
+        return within(body)
+
+    def within(part: Graph) -> Graph:
+        return replace(part, nodes=tuple(node.map_subgraphs(unique) for node in part.nodes))
+
+    return within(graph)
+
+
+def with_hoisted_constants(graph: Graph) -> Graph:
+    """The main graph holds the constants of its subgraphs, but for their inputs and outputs."""
+    hoisted: dict[str, Tensor | SparseTensor] = {}
+
+    def emptied(body: Graph) -> Graph:
+        edges = {*body.inputs, *body.outputs}
+        hoisted.update({n: value for n, value in body.constants.items() if n not in edges})
+        constants = {n: value for n, value in body.constants.items() if n in edges}
+        nodes = tuple(node.map_subgraphs(emptied) for node in body.nodes)
+        return replace(body, nodes=nodes, constants=constants)
+
+    graph = emptied(with_unique_names(graph))
+    return replace(graph, constants={**graph.constants, **hoisted})

@@ -1,0 +1,172 @@
+"""A model's weights: how nodes use each, and so which formats it can take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from graphrun.ir import Graph, Node, Tensor
+from graphrun.quantizer.calibration import Calibration
+from graphrun.quantizer.codes import (
+    BLOCK_FORMATS,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    LARGEST_HALF,
+    Activations,
+    Codes,
+    Format,
+    as_half,
+    by_block,
+    by_row,
+    packed,
+    rounding_loss,
+)
+
+# A smaller weight saves less than the nodes that decode it take.
+_FEWEST_ELEMENTS = 128
+# A few inputs leave some channels quiet by chance, so each counts for this much of the average.
+_LEAST_SQUARE = 0.25
+# The mean of fewer elements tells more about these inputs than about the model.
+_FEWEST_FOR_A_MEAN = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    """`axis` is that of the weight's output channels, if the node has such."""
+
+    node: Node
+    kind: Literal["product", "lookup", "convolution", "other"]
+    axis: int | None = None
+
+
+@dataclass(eq=False)
+class Weight:
+    name: str
+    array: Tensor
+    uses: list[Use]
+    calibration: Calibration
+    _codes: dict[Format, Codes] = field(default_factory=dict)
+
+    @cached_property
+    def axis(self) -> int:
+        """That of the rows. Where no node tells, it is the one whose scales are the smallest."""
+        told = [use.axis for use in self.uses if use.axis is not None]
+        if told or self.array.ndim < 2:
+            return told[0] if told else 0
+        sizes, axes = np.abs(self.array), range(self.array.ndim)
+        others = {axis: tuple(other for other in axes if other != axis) for axis in axes}
+        return min(axes, key=lambda axis: sizes.max(axis=others[axis]).mean())
+
+    @property
+    def matrix(self) -> Tensor:
+        rows = np.moveaxis(self.array, self.axis, 0)
+        return rows.reshape(len(rows), -1)
+
+    @cached_property
+    def activations(self) -> Activations:
+        columns = self.array.size // self.array.shape[self.axis]
+        total = np.zeros((3, columns))
+        for use in self.uses:
+            sums = self.calibration.sums.get(use.node)
+            if (
+                sums is not None
+                and use.axis == self.axis
+                and use.node.attributes.get("group", 1) == 1
+            ):
+                total += sums.repeat(columns // sums.shape[1], axis=1)  # For each tap of a kernel.
+        count, typical = total[0, 0], total[2].mean()
+        if not 0 < typical < np.inf:
+            return Activations(np.zeros(columns), np.ones(columns))
+        squares = total[2] / typical + _LEAST_SQUARE
+        means = total[1] / np.sqrt(count * typical) * (count >= _FEWEST_FOR_A_MEAN)
+        return Activations(means, squares - means**2)
+
+    def formats(self, target: str) -> list[Format]:
+        """From the smallest to float32. Each is larger than the one before."""
+        if self.peak > LARGEST_HALF:  # Such as a mask.
+            return [FLOAT32]
+        blocks = [form for form in BLOCK_FORMATS if target == "int4" and self._takes(form.block)]
+        integers = [] if target == "float16" else blocks or [INT8]
+        formats = [*integers, FLOAT16, FLOAT32]
+        by_size = {self.byte_count(form): form for form in formats}
+        ordered = [by_size[size] for size in sorted(by_size)]
+        return ordered[: ordered.index(FLOAT32) + 1]
+
+    @cached_property
+    def peak(self) -> float:
+        return float(np.abs(self.array).max())
+
+    def _takes(self, block: int) -> bool:
+        """Only a product can read blocks, and a lookup if its rows need no padding."""
+        if self.array.ndim != 2:
+            return False
+        kinds = ("product",) if self.matrix.shape[1] % block else ("product", "lookup")
+        return all(use.kind in kinds and use.axis == self.axis for use in self.uses)
+
+    def byte_count(self, form: Format) -> int:
+        rows = self.array.shape[self.axis]
+        return form.byte_count(rows, self.array.size // rows)
+
+    def loss(self, form: Format) -> float:
+        return rounding_loss(self.matrix, self.activations, form)
+
+    @cached_property
+    def half(self) -> Tensor:
+        return as_half(self.array)
+
+    def codes(self, form: Format) -> Codes:
+        if form not in self._codes:
+            matrix = self.matrix
+            if form.block:
+                self._codes[form] = packed(by_block(matrix, self.activations, form), form.bits)
+            else:
+                self._codes[form] = by_row(matrix, self.activations)
+        return self._codes[form]
+
+
+def find_weights(graph: Graph, calibration: Calibration, target: str) -> list[Weight]:
+    """In the order in which they are first read. Integers are not worth it for biases."""
+    readers: dict[str, list[Node]] = {}
+    for node in graph.all_nodes():
+        for name in dict.fromkeys(node.inputs):
+            readers.setdefault(name, []).append(node)
+    edges = {name for part in graph.walk() for name in (*part.inputs, *part.outputs)}
+    top = set(graph.nodes)
+
+    def uses(name: str, rank: int, is_transposed: bool = False) -> Iterator[Use]:
+        """A language model's last product reads the table of embeddings through a Transpose."""
+        for node in readers.get(name, ()):
+            swaps = node.full_op == "Transpose" and node.attributes.get("perm", (1, 0)) == (1, 0)
+            if swaps and rank == 2 and node in top and node.outputs[0] not in edges:
+                yield from uses(node.outputs[0], rank, not is_transposed)
+            else:
+                yield _use(node, name, rank, is_transposed)
+
+    weights = []
+    for name in dict.fromkeys(name for node in graph.nodes for name in node.reads):
+        array = graph.constants.get(name)
+        if not isinstance(array, np.ndarray) or array.dtype != np.float32 or name in edges:
+            continue
+        is_worth_it = array.size >= _FEWEST_ELEMENTS and (array.ndim > 1 or target == "float16")
+        if is_worth_it and np.isfinite(array).all():
+            weights.append(Weight(name, array, list(uses(name, array.ndim)), calibration))
+    return weights
+
+
+def _use(node: Node, name: str, rank: int, is_transposed: bool) -> Use:
+    places = [at for at, each in enumerate(node.inputs) if each == name]
+    setting = node.attributes.get
+    is_plain = setting("alpha", 1) == setting("beta", 1) == 1 and not setting("transA")
+    match node.full_op, places:
+        case "MatMul" | "Gemm", [1] if rank == 2 and is_plain:
+            return Use(node, "product", int(bool(setting("transB")) == is_transposed))
+        case "Gather", [0] if setting("axis", 0) == 0 and not is_transposed:
+            return Use(node, "lookup", 0)
+        case "Conv", [1]:
+            return Use(node, "convolution", 0)
+    return Use(node, "other")
