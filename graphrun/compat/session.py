@@ -17,9 +17,10 @@ from graphrun.compat.metadata import ModelMetadata, NodeArg, merged_type, metada
 from graphrun.compat.options import RunOptions, SessionOptions
 from graphrun.compat.runtime import CPU
 from graphrun.compat.values import OrtValue, binding_error, plain_value
-from graphrun.errors import GraphrunError, cause_of
+from graphrun.errors import GraphrunError, cause_of, require
 from graphrun.formats import Source
 from graphrun.ir import OptionalType, Type, Value
+from graphrun.limits import stopped_when
 from graphrun.model import Model, loaded
 from graphrun.passes.interface import without_listed_constants
 
@@ -66,9 +67,12 @@ class InferenceSession:
         names = output_names or self._graph.outputs
         feeds = self._feeds(input_feed) if isinstance(input_feed, Mapping) else input_feed
         try:
-            if run_options is not None and run_options.terminate:
-                raise GraphrunError("the run was stopped, as its options' terminate flag is set.")
-            values = self._model.run(feeds, names)
+            if run_options is None:
+                values = self._model.run(feeds, names)
+            else:
+                require(not run_options.terminate, "no run starts while `terminate` is set.")
+                with stopped_when(lambda: run_options.terminate):
+                    values = self._model.run(feeds, names)
         except GraphrunError as error:
             is_short = isinstance(feeds, Mapping) and not feeds.keys() >= self._model.inputs.keys()
             kinds = errors.MISSING_INPUT if is_short else errors.FAILED_RUN

@@ -1,6 +1,8 @@
 import pickle
 import queue
+import threading
 
+import numpy as np
 import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as theirs
 
@@ -8,6 +10,13 @@ import graphrun
 from tests.compat.support import MODEL, feeds, model_bytes
 
 UNKNOWN_OP = model_bytes("g (float[1] x) => (float[1] y) { y = Nonsense(x) }")
+COUNTING = model_bytes("""
+g (int64 count) => (int64 total) <int64 zero = {0}, int64 one = {1}, bool yes = {1}> {
+    total = Loop(count, yes, zero) <body = b (int64 i, bool go, int64 n) => (bool on, int64 m) {
+        on = Identity(go)
+        m = Add(n, one)
+    }>
+}""")
 
 
 @pytest.mark.parametrize(
@@ -42,6 +51,15 @@ def test_no_run_succeeds_while_terminate_is_set(runtime):
         session.run(None, feeds(), options)
     options.terminate = False
     assert len(session.run(None, feeds(), options)) == 2
+
+
+def test_another_thread_stops_an_endless_loop(runtime, engine, monkeypatch):
+    monkeypatch.setenv("GRAPHRUN_ENGINE", engine)
+    session, options = runtime.InferenceSession(COUNTING), runtime.RunOptions()
+    assert session.run(None, {"count": np.array(3)}, options) == [3]
+    threading.Timer(0.05, setattr, (options, "terminate", True)).start()
+    with pytest.raises(theirs.Fail):
+        session.run(None, {"count": np.array(2**62)}, options)
 
 
 def test_run_async_calls_back_with_outputs_or_an_error(runtime):

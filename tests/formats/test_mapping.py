@@ -80,8 +80,8 @@ def test_a_warm_model_goes_on_with_its_own_weights(path, engine, change):
 @pytest.mark.parametrize("change", [touched, written_again, replaced, os.unlink])
 def test_what_leaves_the_weights_as_they_were_does_no_harm(path, engine, change):
     model = graphrun.load(path, engine=engine, threads=1)
-    model.run(X)
     change(path)
+    assert model.run(X)["y"][-1] == 1
     model.save(path.with_name("copy.onnx"))
     assert model.run({"x": X["x"][:1]})["y"][-1] == 1
 
