@@ -9,6 +9,7 @@ import numpy as np
 from graphrun.importers.converter import fixed, rank_of, sizes
 from graphrun.importers.layout import channels_first, channels_last
 from graphrun.importers.slicing import int64, vector
+from graphrun.ir import Tensor
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import INTEGERS, STRING
 from graphrun.ops.portable import carried
@@ -148,17 +149,28 @@ def resize(b: Builder, x: Var, size: Var, mode: str, align_corners: bool, half_p
     """Images whose channels are last. `mode` is `nearest` or `linear`."""
     grid = "half_pixel" if half_pixel else "align_corners" if align_corners else "asymmetric"
     rounding = "floor" if grid == "asymmetric" else "round_prefer_ceil"
+    x = channels_first(b, x, 4)
+    scales = _exact_scales(x, size)
+    # Without `axes`, on which onnxruntime's optimizer fails.
     y = b.Resize(
-        channels_first(b, x, 4),
+        x,
         None,
-        None,
-        vector(b, size),
-        axes=[2, 3],
+        scales,
+        [*sizes(b, x, [0, 1]), vector(b, size)] if scales is None else None,
         mode=mode,
         coordinate_transformation_mode=grid,
         nearest_mode=rounding if mode == "nearest" else None,
     )
     return channels_last(b, y, 4)
+
+
+def _exact_scales(x: Var, size: Var) -> Tensor | None:
+    """Unlike sizes, scales are constant where the batch is free."""
+    old = (x.shape or ())[2:]
+    if size.constant is None or not all(isinstance(n, int) and n > 0 for n in old or [None]):
+        return None
+    scales = np.array([1, 1, *(size.constant / old)])
+    return scales.astype(np.float32) if (scales.astype(np.float32) == scales).all() else None
 
 
 def local_response_norm(

@@ -1,6 +1,6 @@
-"""TensorFlow 1's control flow, rewritten as the If and While nodes of TensorFlow 2.
+"""TensorFlow 1's control flow, rewritten as the Case and While nodes of TensorFlow 2.
 
-A conditional is a Merge of two values that Switch nodes let through on opposite sides of one
+A conditional is a Merge of values that Switch nodes let through on different sides of one
 predicate. A loop is a frame: Enter, Merge, Switch on a LoopCond, then NextIteration or Exit.
 """
 
@@ -14,9 +14,10 @@ from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.importers.tensorflow.dataflow import AFTER, Dataflow, node_name, port
 from graphrun.limits import check_deadline
 
-# A predicate, and the side of it on which a value exists: 0 or 1, as a Switch's outputs count.
+# A predicate, and the side of it on which a value exists, as a Switch's outputs count: 0 is false.
 Guard = tuple[str, int]
 
+_SWITCHES = ("Switch", "_SwitchN")
 _MOST_OUTPUTS = 1 << 16
 
 
@@ -43,7 +44,7 @@ def _value_guards(
     node = flow.producer(value)
     if node is None or node.name not in found:
         return frozenset()
-    if node.op == "Switch" and flow.op(node.inputs[1]) != "LoopCond":
+    if node.op in _SWITCHES and flow.op(node.inputs[1]) != "LoopCond":
         return found[node.name] | {(flow.origin(node.inputs[1]), port(value))}
     return found[node.name]
 
@@ -93,8 +94,10 @@ class _Structure:
             if is_input(value := stack.pop()):
                 inputs[value] = None
             elif (node := self._producer(value)) and node.name not in nodes:
-                if node.op == "Switch" and self._flow.origin(node.inputs[1]) == predicate:
-                    node = replace(node, op="IdentityN", inputs=[node.inputs[0]] * 2)
+                if node.op in _SWITCHES and self._flow.origin(node.inputs[1]) == predicate:
+                    node = replace(
+                        node, op="IdentityN", inputs=[node.inputs[0]] * len(node.outputs)
+                    )
                 nodes[node.name] = node
                 stack += node.inputs
         self._depth -= 1
@@ -121,10 +124,12 @@ class _Structure:
         return _value_guards(self._flow, self._guards, value)
 
     def _predicate(self, merge: SourceNode) -> str | None:
-        if len(merge.inputs) != 2 or 1 in self._ports[merge.name]:
+        """The one that has an input of `merge` on each of its sides."""
+        if len(merge.inputs) < 2 or 1 in self._ports[merge.name]:
             return None
-        first, second = map(self._guards_of, merge.inputs)
-        return min((name for name, side in first if (name, 1 - side) in second), default=None)
+        each = [dict(self._guards_of(value)) for value in merge.inputs]
+        sides = set(range(len(each)))
+        return min((name for name in each[0] if {g.get(name) for g in each} == sides), default=None)
 
     def _branch(self, merges: Sequence[SourceNode], guard: Guard) -> SourceGraph:
         outputs = [x for merge in merges for x in merge.inputs if guard in self._guards_of(x)]
@@ -132,7 +137,7 @@ class _Structure:
         return SourceGraph(nodes, dict.fromkeys(inputs), outputs)
 
     def _add_conditional(self, merge: SourceNode, predicate: str) -> None:
-        """One If for all the Merge nodes that are of one `tf.cond`, so that they share work."""
+        """One node for all the Merge nodes that are of one `tf.cond`, so that they share work."""
         scope = merge.name.rpartition("/")[0]
         merges = [merge]
         siblings = [m for m in self._choices[predicate] if m.name.rpartition("/")[0] == scope]
@@ -141,13 +146,11 @@ class _Structure:
             self._flow.upstream(feeders, round_loops=False)
         ):
             merges = siblings
-        branches = [self._branch(merges, (predicate, side)) for side in (0, 1)]
-        inputs = branches[0].inputs.keys() | branches[1].inputs.keys()
-        shared = dict.fromkeys(sorted(inputs))
-        otherwise, then = (replace(branch, inputs=shared) for branch in branches)
+        branches = [self._branch(merges, (predicate, side)) for side in range(len(merge.inputs))]
+        shared = dict.fromkeys(name for branch in branches for name in branch.inputs)
         outputs = [f"{m.name}:0" for m in merges]
-        attributes = {"then_branch": then, "else_branch": otherwise}
-        node = SourceNode("If", merge.name, [predicate, *shared], outputs, attributes)
+        attributes = {"branches": [replace(branch, inputs=shared) for branch in branches]}
+        node = SourceNode("Case", merge.name, [predicate, *shared], outputs, attributes)
         self._made |= {m.name: node for m in merges}
 
     def _add_loop(self, exit_node: SourceNode) -> None:

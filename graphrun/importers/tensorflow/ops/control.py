@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from graphrun.errors import require
 from graphrun.importers.converter import Converter, fixed
 from graphrun.importers.slicing import FAR
 from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.importers.tensorflow.dataflow import Dataflow
-from graphrun.importers.tensorflow.ops.lists import COUNTER, FLAG, Blank, as_var, filled
+from graphrun.importers.tensorflow.ops.lists import COUNTER, FLAG, Blank, as_var, filled, shaped
 from graphrun.importers.tensorflow.ops.table import tf_op
 from graphrun.ir.builder import Var
 from graphrun.passes.inference.facts import either
@@ -47,7 +49,9 @@ def if_(
 def case(
     b: Converter, index: Var, *values: Any, branches: Sequence[SourceGraph]
 ) -> tuple[Any, ...]:
-    """An index out of range takes the last branch."""
+    """An index out of range takes the last branch. TensorFlow 1's may be a bool."""
+    if index.dtype == np.bool_:
+        return if_(b, index, *values, then_branch=branches[1], else_branch=branches[0])
 
     def from_branch(at: int) -> Sequence[Any]:
         taken = partial(b.inline, branches[at], *values)
@@ -96,7 +100,7 @@ def while_(b: Converter, *values: Any, cond: SourceGraph, body: SourceGraph) -> 
     finals = with_carried(results)
     for at, rows in zip(plan.items, results[len(initial) :], strict=True):
         written = b.Slice(rows, [-1], [FAR], [0]) if at in plan.last else rows
-        finals[at] = filled(b, written, values[at].length)
+        finals[at] = filled(b, shaped(b, written, values[at].shape, 1), values[at].length)
     return tuple(finals)
 
 
@@ -143,4 +147,4 @@ class _Plan:
 
 
 def _is(constant: Any, number: int) -> bool:
-    return constant is not None and constant.shape == () and constant == number
+    return constant is not None and constant.tolist() == number

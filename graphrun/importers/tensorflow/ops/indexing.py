@@ -13,7 +13,7 @@ from graphrun.importers.tensorflow.ops.table import DT_INT32, tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import INTEGERS, integer_bounds
-from graphrun.ops.portable import shared_dtype, zeros
+from graphrun.ops.portable import shared_dtype, size_of, zeros
 
 _REDUCTIONS = {
     "Update": None,
@@ -75,8 +75,15 @@ def invert_permutation(b: Builder, x: Var) -> Var:
 
 @tf_op("Unique", "UniqueWithCounts")
 def unique(b: Builder, x: Var, *, out_idx: int = DT_INT32) -> tuple[Var, ...]:
-    values, _, places, counts = b.Unique(x, sorted=0, outputs=4)
-    return values, places.astype(dtype_of(out_idx)), counts.astype(dtype_of(out_idx))
+    # onnxruntime has it for few dtypes.
+    values, _, places, counts = b.Unique(
+        int64(x) if x.dtype in INTEGERS else x, sorted=0, outputs=4
+    )
+    return (
+        values.astype(x.dtype),
+        places.astype(dtype_of(out_idx)),
+        counts.astype(dtype_of(out_idx)),
+    )
 
 
 @tf_op("DynamicPartition")
@@ -137,10 +144,23 @@ def _histogram(b: Builder, ids: Var, count: Var) -> Var:
 @tf_op("Bincount")
 def bincount(b: Builder, ids: Var, size: Var, weights: Var) -> Var:
     """No weights at all stand for ones."""
-    ids, size = vector(b, ids), int64(size)
-    flat = b.Reshape(weights, [-1])
+    ids, size, flat = vector(b, ids), int64(size), b.Reshape(weights, [-1])
     filled = b.Pad(flat, [0, b.Size(ids) - b.Size(flat)], 1)
     return _segments(b, "Sum", filled, b.Min(ids, size), size)
+
+
+@tf_op("DenseBincount")
+def dense_bincount(
+    b: Builder, ids: Var, size: Var, weights: Var, *, binary_output: bool = False
+) -> Var:
+    """Each row of a matrix has its own bins."""
+    ids, size, shape = int64(ids), int64(size), [int64(size)]
+    if rank_of(ids) == 2:
+        rows = size_of(b, ids, 0)
+        ids = b.Where(ids < size, ids + b.Unsqueeze(b.Range(0, rows, 1), [1]) * size, -1)
+        size, shape = rows * size, [rows, size]
+    counts = bincount(b, ids, size, b.Slice(weights, [0], [0]) if binary_output else weights)
+    return arrays.reshape(b, b.Min(counts, 1) if binary_output else counts, shape)
 
 
 @tf_op("HistogramFixedWidth")

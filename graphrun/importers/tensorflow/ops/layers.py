@@ -165,7 +165,7 @@ def _taps(b: Builder, x: Var, window: Window, fill: float) -> list[Var]:
     """For each place in the kernel, the pixels of the images `x` that it meets."""
     if window.padding == "SAME":
         axes = zip(sizes(b, x, [1, 2]), window.spans, window.strides, strict=True)
-        before, after = zip(*(windows._same_pads(b, *axis) for axis in axes), strict=True)
+        before, after = zip(*(windows.same_pads(b, *axis) for axis in axes), strict=True)
         x = b.Pad(x, [*before, *after], fill, [1, 2])
     taps, steps = [], window.dilations or (1, 1)
     for place in itertools.product(*map(range, window.kernel)):

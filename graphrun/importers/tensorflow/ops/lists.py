@@ -58,7 +58,7 @@ def _stacked(b: Builder, items: TensorList) -> Var:
     return b.ConcatFromSequence(items, axis=0, new_axis=1)
 
 
-def _shaped(b: Builder, x: Var, shape: Var | None, leading: int = 0) -> Var:
+def shaped(b: Builder, x: Var, shape: Var | None, leading: int = 0) -> Var:
     """Tell inference the sizes that the graph declares, which a sequence may have lost."""
     if shape is None or shape.constant is None or shape.rank != 1:
         return x
@@ -95,7 +95,7 @@ def length(b: Builder, items: TensorList) -> Var:
 @tf_op("TensorListGetItem")
 def get_item(b: Builder, items: TensorList, index: Var, shape: Var | None = None) -> Var:
     if isinstance(items, Var):
-        return _shaped(b, b.SequenceAt(items, index), shape)
+        return shaped(b, b.SequenceAt(items, index), shape)
     return b.Gather(_stacked(b, items), index)
 
 
@@ -134,7 +134,7 @@ def pop_back(b: Builder, items: TensorList, shape: Var) -> tuple[Var, Var]:
 
 @tf_op("TensorListStack")
 def stack(b: Builder, items: TensorList, shape: Var | None = None) -> Var:
-    return _shaped(b, _stacked(b, items), shape, leading=1)
+    return shaped(b, _stacked(b, items), shape, leading=1)
 
 
 @tf_op("TensorListGather")

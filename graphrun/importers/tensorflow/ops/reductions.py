@@ -12,12 +12,17 @@ from graphrun.ir.builder import Builder, Var
 from graphrun.ops.portable import carried
 
 _IN_ONNX = {name: f"Reduce{name}" for name in ("Sum", "Mean", "Max", "Min", "Prod")}
-_IN_ONNX |= {"All": "ReduceMin", "Any": "ReduceMax", "EuclideanNorm": "ReduceL2"}
+_IN_ONNX |= {"All": "ReduceMin", "Any": "ReduceMax"}
 
 
 @tf_op(*_IN_ONNX)
 def reduce(b: Builder, x: Var, axes: Var, *, keep_dims: bool = False, node: SourceNode) -> Var:
     return arrays.reduce(b, _IN_ONNX[node.op], x, axes, keep_dims)
+
+
+@tf_op("EuclideanNorm")
+def norm(b: Builder, x: Var, axes: Var, *, keep_dims: bool = False) -> Var:
+    return b.Sqrt(arrays.reduce(b, "ReduceSum", x * x, axes, keep_dims))
 
 
 @tf_op("ArgMax", "ArgMin")
