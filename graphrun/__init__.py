@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from graphrun.model import Model, load
     from graphrun.model.differentiate import check_gradients, grad
     from graphrun.ops.plugins import load_plugin, op
+    from graphrun.quantizer import quantize
     from graphrun.validation import Report, validate
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "load_plugin",
     "op",
     "patch_onnxruntime",
+    "quantize",
     "set_default_logger_severity",
     "testing",
     "validate",
@@ -73,6 +75,7 @@ _HOMES = {
     "load": "model",
     "load_plugin": "ops.plugins",
     "op": "ops.plugins",
+    "quantize": "quantizer",
     "Report": "validation",
     "testing": "testing",
     "validate": "validation",

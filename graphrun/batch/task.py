@@ -10,7 +10,9 @@ from typing import Protocol
 import numpy as np
 
 from graphrun.errors import cause_of
-from graphrun.formats.inputs.tensor_files import read_values, write_values
+from graphrun.formats.inputs.output_files import write_values
+from graphrun.formats.inputs.tensor_files import read_values
+from graphrun.formats.tables.options import TextOptions, text_options
 from graphrun.ir.dtypes import STRING
 from graphrun.ir.pickling import PackedProgram
 from graphrun.model import Model, loaded
@@ -49,6 +51,7 @@ class Recipe:
 
     model: bytes
     plugins: dict[Path, bytes]
+    text: TextOptions
     # Changes when the results could.
     fingerprint: bytes
 
@@ -60,13 +63,15 @@ class Recipe:
         digest = hashlib.sha256(packed.structure)
         engine = f"{model.engine}, exact" if model.exact else model.engine
         digest.update(repr((engine, *model.outputs, *sources.values())).encode())
+        if (text := text_options()) != TextOptions():
+            digest.update(repr(text).encode())
         for tensor in packed.tensors:
             digest.update(repr(tensor.shape).encode())
             is_text = tensor.dtype == STRING
             digest.update(
                 repr(tensor.tolist()).encode() if is_text else tensor.ravel().view(np.uint8).data
             )
-        return cls(pickled, sources, digest.digest())
+        return cls(pickled, sources, text, digest.digest())
 
 
 class Runner:
@@ -76,12 +81,13 @@ class Runner:
         """The recipe's plugins have been loaded. `threads` serves if the model names no number."""
         self._model: Model = pickle.loads(recipe.model)
         self._model.threads = self._model.threads or threads
+        self._text = recipe.text
 
     def run(self, job: Job) -> str | None:
         """Why the job failed, if it did."""
         model, graph = self._model, loaded(self._model).graph
         try:
-            with model.limits.enforced():
+            with model.limits.enforced(), self._text.applied():
                 feeds = read_values(job.source, graph)
             write_values(job.target, model.run(feeds), graph.types)
         except Exception as error:  # Whatever one input sets off, the others go on.

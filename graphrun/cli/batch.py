@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from graphrun.cli.guard import protecting_model
+from graphrun.cli.inputs import text_options
 from graphrun.cli.options import Loader, engine_options, examples, output_option
 from graphrun.cli.terminal import note, progress_bar, say
 from graphrun.errors import GraphrunError, printable, require
@@ -41,10 +42,13 @@ if TYPE_CHECKING:
 @click.option(
     "--format",
     "kind",
-    type=click.Choice(["npz", "safetensors", "json", "npy", "pb", "csv"], case_sensitive=False),
+    type=click.Choice(
+        ["npz", "safetensors", "json", "npy", "pb", "csv", "parquet"], case_sensitive=False
+    ),
     help="Of the results. Default: npz, or json if an output is not a tensor.",
 )
 @output_option
+@text_options
 @engine_options
 def command(
     path: str,
@@ -83,13 +87,13 @@ def command(
 
 def _result_suffix(model: Model, kind: str | None) -> str:
     """Also refuses what would fail for every input."""
-    from graphrun.formats.inputs.tensor_files import output_kind
+    from graphrun.formats.inputs.output_files import output_kind
     from graphrun.ir import TensorType
 
     all_tensors = all(isinstance(kind, TensorType | None) for kind in model.outputs.values())
     kind = kind or ("npz" if all_tensors else "json")
     require(
-        all_tensors or kind in ("json", "pb"),
+        all_tensors or kind in ("json", "pb", "csv", "parquet"),
         f"a .{kind} file holds only tensors. Use --format json, or pick values with --output.",
     )
     return output_kind(f"result.{kind}", len(model.outputs))

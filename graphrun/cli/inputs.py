@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphrun.cli.options import gathered
+from graphrun.cli.options import Command, gathered
 from graphrun.cli.terminal import note
 from graphrun.errors import GraphrunError, printable
 
@@ -75,6 +76,39 @@ dim_option = click.option(
     help="The size of a dimension that varies. One with no name is called INPUT:AXIS.",
 )
 
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise click.BadParameter(f"{name!r} is no encoding, such as cp1252 or gbk.") from None
+    return name
+
+
+def text_options(command: Command) -> Command:
+    """Adds the options that say how to read text. They hold for all that the command reads."""
+
+    @click.option(
+        "--encoding",
+        type=_encoding,
+        metavar="NAME",
+        help="Of CSV and JSON inputs, such as cp1251, shift_jis or gbk. Default: detected.",
+    )
+    @click.option(
+        "--header/--no-header",
+        default=None,
+        help="Whether a CSV file's first row names its columns. Default: told from the file.",
+    )
+    @functools.wraps(command)
+    def with_options(encoding: str | None, header: bool | None, **arguments: Any) -> None:
+        from graphrun.formats.tables.options import TextOptions
+
+        with TextOptions(encoding, header).applied():
+            command(**arguments)
+
+    return with_options
+
+
 input_options = gathered(
     "inputs",
     Inputs,
@@ -84,10 +118,11 @@ input_options = gathered(
         "sources",
         metavar="[NAME=]FILE",
         multiple=True,
-        help="All inputs, from .npz, .safetensors, .json or a test_data_set folder; or one, from "
-        ".npy, .pb, .json or .csv, or typed as JSON: x=[[1,2],[3,4]].",
+        help="All inputs, from .npz, .safetensors, .json, .csv, .parquet or a folder; or one, "
+        "also from .npy, .pb or .raw, or typed as JSON: x=[[1,2],[3,4]].",
     ),
     click.option("--random", is_flag=True, help="Generate the inputs that are not given."),
     click.option("--seed", type=click.IntRange(min=0), metavar="N", default=0, help="Default: 0."),
     dim_option,
+    text_options,
 )

@@ -23,6 +23,7 @@ from graphrun.errors import GraphrunError
     ),
     epilog=examples(
         "graphrun run model.onnx -i inputs.npz -o outputs.npz",
+        "graphrun run pipeline.onnx -i rows.csv -o scores.csv",
         "graphrun run graph.json -i 'x=[[1,2],[3,4]]' --output hidden",
         "graphrun run model.onnx --random --dim batch=4 --profile",
     ),
@@ -34,8 +35,8 @@ from graphrun.errors import GraphrunError
     "--out",
     "target",
     metavar="FILE",
-    help="Save the outputs in place of printing them: .npz, .safetensors, .json or FOLDER/; "
-    "for one output, also .npy, .pb or .csv.",
+    help="Save the outputs in place of printing them: .npz, .safetensors, .json, .csv, "
+    ".parquet or FOLDER/; for one output, also .npy or .pb.",
 )
 @output_option
 @click.option(
@@ -55,11 +56,11 @@ def command(
     from graphrun.cli.profile import show_profile, write_trace
     from graphrun.cli.summary import show_values
     from graphrun.formats.inputs.feeds import size_conflicts
-    from graphrun.formats.inputs.tensor_files import SUFFIXES, output_kind, write_values
+    from graphrun.formats.inputs.output_files import OUTPUT_SUFFIXES, output_kind, write_values
     from graphrun.model import loaded, profile
 
     for name in loader.outputs:
-        if name.lower().endswith(SUFFIXES) and not _defines(loader, path, name):
+        if name.lower().endswith(OUTPUT_SUFFIXES) and not _defines(loader, path, name):
             raise GraphrunError(f"--output names a value of the graph. To save, use -o {name}.")
     with protecting_model(target, trace):
         model = loader.load(path, inputs.sources)

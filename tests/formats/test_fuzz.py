@@ -19,8 +19,9 @@ from hypothesis import strategies as st
 from graphrun import GraphrunError, Limits
 from graphrun.cli import main
 from graphrun.formats import read_program, write_program
+from graphrun.formats.inputs.output_files import write_values
 from graphrun.formats.inputs.sources import read_sources
-from graphrun.formats.inputs.tensor_files import read_values, write_values
+from graphrun.formats.inputs.tensor_files import read_values
 from graphrun.formats.onnx.wire import parse_without_weights
 from graphrun.formats.storage.json_text import parse_json
 from graphrun.ops.lookup import KnownOps

@@ -9,10 +9,11 @@ import safetensors.numpy
 from onnx import numpy_helper
 
 from graphrun import GraphrunError, Limits
+from graphrun.formats.inputs.output_files import OUTPUT_SUFFIXES, write_values
 from graphrun.formats.inputs.sources import read_sources
-from graphrun.formats.inputs.tensor_files import SUFFIXES, read_value, read_values, write_values
+from graphrun.formats.inputs.tensor_files import read_value, read_values
 from graphrun.ir import TensorType
-from graphrun.ir.dtypes import DTYPES, STRING, dtype_name, dtype_named
+from graphrun.ir.dtypes import DTYPES, dtype_name
 from tests.formats.support import (
     assert_same,
     graph_of,
@@ -24,19 +25,13 @@ from tests.formats.support import (
 
 FLOATS = {"dtype": "float32"}
 TWO = graph_of(passing_through(a=tensor_type("float32", 2), b=tensor_type("int64")))
-TABLE = [[0.5, -1], [1234.5, 2]]
 
 
-def from_csv(tmp_path, text, shape=("n", "m"), dtype="float32", encoding="utf-8"):
-    (tmp_path / "t.CSV").write_bytes(text.encode(encoding))
-    return read_value(tmp_path / "t.CSV", TensorType(dtype_named(dtype), shape))
-
-
-@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("suffix", OUTPUT_SUFFIXES)
 def test_every_dtype_comes_back(tmp_path, suffix):
     for dtype in DTYPES:
         array, path = sample(dtype), tmp_path / f"{dtype_name(dtype)}{suffix}"
-        if (suffix, dtype.kind) == (".csv", "c"):
+        if suffix in (".csv", ".parquet") and dtype.kind == "c":
             with pytest.raises(GraphrunError, match="cannot hold"):
                 write_values(path, {"x": array})
             assert not path.exists()
@@ -117,68 +112,34 @@ def test_every_form_of_input(tmp_path, monkeypatch):
             read_sources(sources, TWO)
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "0.5,-1\n1234.5,2",
-        "\ufeffleft,right\r\n0.5, -1\r\n\r\n1.2345E+03,2\r\n,\r\n",
-        'Measurements\nExported,2024-05-01,noon\n\nx1,x2\n"0.5","\u22121"\n"1,234.5","2"\n',
-        "höhe;breite\n0,5;-1\n1.234,5;2\n",
-        "sep=;\n0,5;-1;\n1 234,5;2;\n",
-        '"0,5",-1\n"1234,5",2\n',
-        "```csv\na,b\ncm,-\n---,---\n0.5,-1\n1234.5,2\n```\n",
-        "0.5\t-1\r1234.5\t2\r",
-        "# from savetxt\n  5e-1   -1\n1234.5 +2\n",
-        ",0,1\n0,0.5,-1.0\n1,1234.5,2.0\n",
-        "0,1\n0.5,-1.0\n1234.5,2.0\n",
-    ],
-)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_tables_as_people_save_them(tmp_path, text, encoding):
-    assert from_csv(tmp_path, text, encoding=encoding).tolist() == TABLE
+def test_a_folder_has_a_file_for_each_input(tmp_path, caplog):
+    graph = graph_of(
+        passing_through(**{"in/a:0": tensor_type("float32", 2), "b": tensor_type("int16", "n", 2)})
+    )
+    np.save(tmp_path / "in_a_0.npy", [1, 2])
+    np.save(tmp_path / "labels.npy", [1])
+    (tmp_path / "B.raw").write_bytes(b"\x1f\x8b\x08\0\1\0\2\0")  # It starts like an archive.
+    feeds = read_values(tmp_path, graph)
+    assert_same(feeds["in/a:0"], np.float32([1, 2]))
+    assert_same(feeds["b"], np.int16([[-29921, 8], [1, 2]]))
+    assert "passed over 'labels.npy'" in caplog.text
+    with pytest.raises(GraphrunError, match="graphrun batch"):
+        read_values(tmp_path, graph_of(passing_through(x=FLOATS)))
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("shape", "message"),
     [
-        ("1,x\n3,4", "line 1, column 2: 'x' is not a number"),
-        ("1,2\n,4", "line 2, column 1: the cell is empty"),
-        ("1,2\n3\n4,5", "line 2 has 1 values"),
-        ("1,2\na,b\n3,4", "line 2"),
-        ("N/A\n1", "line 1"),
-        ("-\n1", "line 1"),
-        ("#DIV/0!,2\n3,4", "line 1, column 1"),
-        ("a,b\n1,\n2,", "line 2, column 2: the cell is empty"),
-        ('"1,234",2', "could be 1234 or 1.234"),
-        ("0,5;1.5", "'1.5' is not a number like 1,5"),
-        ("a,b", "no values"),
+        ((2,), "takes 8 bytes"),
+        (("n", 2), "multiple of 8"),
+        (("n", "m"), "--shape"),
+        (None, "--shape"),
     ],
 )
-def test_a_doubtful_table_is_refused(tmp_path, text, message):
+def test_a_raw_file_must_fill_a_known_shape(tmp_path, shape, message):
+    (tmp_path / "x.raw").write_bytes(bytes(12))
     with pytest.raises(GraphrunError, match=message):
-        from_csv(tmp_path, text)
-
-
-@pytest.mark.parametrize(
-    ("text", "declared", "shape"),
-    [
-        ("7", (), ()),
-        ("1,2,3", ("n",), (3,)),
-        ("1\n2\n3", ("n", 3), (1, 3)),
-        ("1,2,3,4\n5,6,7,8", ("n", 2, 2), (2, 2, 2)),
-        ("1,2\n3,4", (1, 1, 2, 2), (1, 1, 2, 2)),
-        ("1,2\n3,4", ("n", "h", "w"), (1, 2, 2)),
-    ],
-)
-def test_a_table_takes_the_declared_shape(tmp_path, text, declared, shape):
-    assert from_csv(tmp_path, text, declared).shape == shape
-
-
-def test_big_integers_and_strings_in_tables(tmp_path):
-    assert from_csv(tmp_path, f"{2**62 + 1},1.0", dtype="int64").tolist() == [[2**62 + 1, 1]]
-    assert from_csv(tmp_path, 'a b\n"1,5"', ("n",), "string").tolist() == ["a b", "1,5"]
-    write_values(tmp_path / "out.csv", {"x": np.array(["=1+1"], STRING)})
-    assert (tmp_path / "out.csv").read_text() == '"\'=1+1"\n'
+        read_value(tmp_path / "x.raw", TensorType(np.dtype(np.float32), shape))
 
 
 def npy_header(shape):

@@ -45,10 +45,7 @@ def checked_feeds(
     back in C order, but with `strided` one that needs no conversion stays the object that it is.
     """
     if type(given) is not dict and not isinstance(given, Mapping):
-        raise GraphrunError(
-            f"the inputs must be a dict by name, not {type(given).__name__}. "
-            f"The names are {listing(graph.required_inputs)}."
-        )
+        given = _by_column(graph, given)
     if (expected := _EXPECTED.get(graph)) is None:
         expected = _EXPECTED[graph] = _expected_tensors(graph)
     feeds = dict(given)
@@ -66,6 +63,19 @@ def checked_feeds(
         with located(f"input {name!r}"):
             feeds[name] = as_value(value, graph.types.get(name) or _type_of_default(graph, name))
     return feeds
+
+
+def _by_column(graph: Graph, frame: Any) -> dict[str, Tensor]:
+    if not hasattr(frame, "columns"):
+        raise GraphrunError(
+            f"the inputs must be a dict by name or a DataFrame, not {type(frame).__name__}. "
+            f"The names are {listing(graph.required_inputs)}."
+        )
+    from graphrun.formats.tables.columns import Wanted
+    from graphrun.formats.tables.frames import frame_values
+
+    with located("the table"):
+        return frame_values(frame, Wanted.by(graph))
 
 
 def _expected_tensors(graph: Graph) -> dict[str, _Expected]:

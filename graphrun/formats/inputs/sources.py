@@ -18,9 +18,13 @@ def read_sources(sources: Iterable[str], graph: Graph) -> dict[str, Value]:
     """The inputs that `sources` give. One given by name overrides the same in a file of many."""
     unnamed: dict[str, Value] = {}
     named: dict[str, Value] = {}
-    for source in sources:
-        name, text = _split(source, graph)
-        values = _read_unnamed(text, graph) if name is None else _read_named(name, text, graph)
+    parts = [_split(source, graph) for source in sources]
+    # A table comes last, as it needs no column for what the others give.
+    for name, text in sorted(parts, key=lambda part: not part[0] and _is_table(part[1])):
+        if name is None:
+            values = _read_unnamed(text, graph, [*named, *unnamed])
+        else:
+            values = _read_named(name, text, graph)
         group = unnamed if name is None else named
         for repeated in values.keys() & group.keys():
             raise GraphrunError(f"the input {repeated!r} is given twice. Leave one out.")
@@ -40,14 +44,18 @@ def _split(source: str, graph: Graph) -> tuple[str | None, str]:
     return name, text
 
 
+def _is_table(path: str) -> bool:
+    return path.lower().endswith((".csv", ".tsv", ".txt", ".parquet"))
+
+
 def _is_json(text: str) -> bool:
     is_file = os.path.lexists(text) or text.lower().endswith(SUFFIXES)
     return not is_file and bool(_JSON_START.match(text))
 
 
-def _read_unnamed(text: str, graph: Graph) -> dict[str, Value]:
+def _read_unnamed(text: str, graph: Graph, given: list[str]) -> dict[str, Value]:
     if not _is_json(text):
-        return read_values(os.path.expanduser(text), graph)  # noqa: PTH111
+        return read_values(os.path.expanduser(text), graph, given)  # noqa: PTH111
     with located("the text after -i"):
         return values_from_json(parse_json(text), graph)
 

@@ -1,38 +1,49 @@
-"""Files of inputs and outputs, in the format that their suffix names."""
+"""Files of inputs, in the format that their content or their suffix shows."""
 
-import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from graphrun.errors import GraphrunError, listing, located, require
 from graphrun.formats.inputs.feeds import as_value, check_input_name
-from graphrun.formats.onnx.values import read_value_proto, stored_name, value_proto
-from graphrun.formats.storage.atomic import AnyPath, make_folder, replacing, write_bytes, write_text
+from graphrun.formats.onnx.values import read_value_proto, stored_name
+from graphrun.formats.storage.atomic import AnyPath
 from graphrun.formats.storage.files import decoded, file_data, opening_text, refuse_placeholder
 from graphrun.formats.storage.json_text import parse_json
-from graphrun.formats.tables.csv_file import csv_text, read_csv
-from graphrun.formats.tensors.json_values import is_tensor_object, value_from_json, value_to_json
-from graphrun.formats.tensors.numpy_files import read_npy, read_npz, write_npy, write_npz
-from graphrun.formats.tensors.safetensors_file import read_safetensors, write_safetensors
-from graphrun.ir import Graph, MapType, TensorType, Type, Value, describe
+from graphrun.formats.storage.notes import note, reading
+from graphrun.formats.tables.columns import Names, Wanted
+from graphrun.formats.tables.csv_file import read_csv
+from graphrun.formats.tables.frames import read_parquet
+from graphrun.formats.tables.options import text_options
+from graphrun.formats.tensors.json_values import is_tensor_object, value_from_json
+from graphrun.formats.tensors.numpy_files import read_npy, read_npz
+from graphrun.formats.tensors.raw import from_raw, raw_size
+from graphrun.formats.tensors.safetensors_file import read_safetensors
+from graphrun.ir import Graph, MapType, TensorType, Type, Value
 
-SUFFIXES = (".npz", ".safetensors", ".json", ".npy", ".pb", ".csv")
-_ONE_VALUE = (".npy", ".pb", ".csv")
+SUFFIXES = (".npz", ".safetensors", ".json", ".npy", ".pb", ".raw", ".csv", ".parquet")
+_ONE_VALUE = (".npy", ".pb", ".raw")
+_TABLES = (".csv", ".parquet")
+_FIX_SHAPE = "Give its shape, as in --shape NAME=1,3,224,224."
 
 
-def read_values(path: AnyPath, graph: Graph) -> dict[str, Value]:
-    """The graph's inputs from a file or a test_data_set folder, checked and converted."""
+def read_values(path: AnyPath, graph: Graph, given: Iterable[str] = ()) -> dict[str, Value]:
+    """The graph's inputs from a file or a folder, checked and converted.
+
+    A table must have a column for each input but those that are `given` elsewhere.
+    """
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises for some bad names.
         return _read_folder(Path(path), graph)
-    with located(os.fspath(path)):
+    with reading(os.fspath(path)):
         data, kind = _opened(Path(path))
         if kind == ".json":
-            return values_from_json(parse_json(decoded(data)), graph)
-        if kind in _ONE_VALUE:
+            return values_from_json(parse_json(_text(data)), graph)
+        if kind in _TABLES:
+            values = _read_table(data, kind, Wanted.by(graph, given))
+        elif kind in _ONE_VALUE:
             stored = stored_name(data) if kind == ".pb" else ""
             name = stored if stored in graph.inputs else only_input(graph)
             values = {name: _read_one(data, kind, graph.types.get(name), Path(path))}
@@ -45,13 +56,15 @@ def read_values(path: AnyPath, graph: Graph) -> dict[str, Value]:
 
 def read_value(path: AnyPath, declared: Type | None, name: str = "") -> Value:
     """One value of the declared type. `name` picks it from a file that holds several."""
-    with located(os.fspath(path)):
+    with reading(os.fspath(path)):
         data, kind = _opened(Path(path))
         if kind == ".json":
-            document = parse_json(decoded(data))
+            document = parse_json(_text(data))
             if _is_by_name(document, declared, name):
                 document = _picked(document, name)
             value = value_from_json(document, declared)
+        elif kind in _TABLES:
+            value = _read_table(data, kind, Wanted.one(name, declared))[name]
         elif kind in _ONE_VALUE:
             value = _read_one(data, kind, declared, Path(path))
         else:
@@ -61,12 +74,12 @@ def read_value(path: AnyPath, declared: Type | None, name: str = "") -> Value:
 
 def read_named(path: AnyPath) -> dict[str, Value]:
     """All the values of a file that holds them by name, with no graph to check them against."""
-    with located(os.fspath(path)):
+    with reading(os.fspath(path)):
         data, kind = _opened(Path(path))
-        require(kind not in _ONE_VALUE, "it holds one value, with no name.")
+        require(kind not in _ONE_VALUE + _TABLES, "it holds one value, with no name.")
         if kind != ".json":
             return _read_archive(data, kind)
-        document = parse_json(decoded(data))
+        document = parse_json(_text(data))
         require(_is_by_name(document, None, ""), "it must be an object of values by name.")
         return {name: _from_json(name, value) for name, value in document.items()}
 
@@ -117,6 +130,8 @@ def _picked(values: Mapping[str, Value], name: str) -> Value:
 def _opened(path: Path) -> tuple[memoryview, str]:
     """A file's data, and the suffix of its format. What the content says comes first."""
     data, suffix = file_data(path), path.suffix.lower()
+    if suffix == ".raw":  # It may start with any bytes.
+        return data, suffix
     if data or suffix != ".pb":  # An empty optional takes no bytes.
         refuse_placeholder(data)
     if bytes(data[:6]) == b"\x93NUMPY":
@@ -124,6 +139,8 @@ def _opened(path: Path) -> tuple[memoryview, str]:
     if bytes(data[:4]) == b"PK\x03\x04":
         require(suffix != ".xlsx", "it is a spreadsheet. Save the sheet as CSV.")
         return data, ".npz"
+    if bytes(data[:4]) == bytes(data[-4:]) == b"PAR1":
+        return data, ".parquet"
     if suffix in SUFFIXES:
         return data, suffix
     if opening_text(data).startswith(("[", "{")):
@@ -139,13 +156,62 @@ def _read_archive(data: memoryview, kind: str) -> dict[str, Value]:
 
 
 def _read_one(data: memoryview, kind: str, declared: Type | None, path: Path) -> Value:
-    if kind == ".csv":
-        table = declared if isinstance(declared, TensorType) else TensorType(None)
-        return read_csv(decoded(data), table)
+    if kind == ".raw":
+        return _read_raw(data, declared)
     return read_npy(data) if kind == ".npy" else read_value_proto(data, declared, path)
 
 
+def _read_raw(data: memoryview, declared: Type | None) -> Value:
+    """Little-endian elements in C order. The file's size tells one dimension that is free."""
+    if not isinstance(declared, TensorType) or declared.dtype is None or declared.shape is None:
+        raise GraphrunError(
+            f"a .raw file holds no dtype or shape, and the input is {declared}. {_FIX_SHAPE}"
+        )
+    fixed = [dim for dim in declared.shape if isinstance(dim, int)]
+    require(
+        len(fixed) >= len(declared.shape) - 1,
+        f"a .raw file holds no shape, and {declared} leaves several sizes free. {_FIX_SHAPE}",
+    )
+    step = max(1, raw_size(declared.dtype, fixed))
+    require(
+        len(fixed) == len(declared.shape) or (data and not len(data) % step),
+        f"{declared} takes a multiple of {step:,} bytes, but it has {len(data):,}.",
+    )
+    shape = tuple(dim if isinstance(dim, int) else len(data) // step for dim in declared.shape)
+    return np.array(from_raw(data, declared.dtype, shape))
+
+
+def _read_table(data: memoryview, kind: str, wanted: Wanted) -> dict[str, Value]:
+    if kind == ".parquet":
+        return read_parquet(data, wanted)
+    return read_csv(_text(data), wanted)
+
+
+def _text(data: memoryview) -> str:
+    return decoded(data, text_options().encoding)
+
+
 def _read_folder(folder: Path, graph: Graph) -> dict[str, Value]:
+    """ONNX's test data, or a file for each input that is named after it."""
+    if (values := _read_test_data(folder, graph)) or not graph.inputs:
+        return values
+    files = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in _ONE_VALUE)
+    with reading(str(folder)):
+        stems = Names([path.stem for path in files], graph.inputs)
+        found = {name: files[at] for name in graph.inputs if (at := stems.find(name)) is not None}
+        if not found and len(files) == len(graph.required_inputs) == 1:
+            found = {only_input(graph): files[0]}
+        require(
+            found,
+            "this folder has no input_0.pb, and no .npy file that is named after an input "
+            f"({listing(graph.required_inputs)}). To run on each file, use `graphrun batch`.",
+        )
+        if spare := [path.name for path in files if path not in found.values()]:
+            note(f"passed over {listing(spare)}, as no input has such a name.")
+    return {name: read_value(path, graph.types.get(name), name) for name, path in found.items()}
+
+
+def _read_test_data(folder: Path, graph: Graph) -> dict[str, Value]:
     """input_N.pb is for the input that it names, or else for the Nth one."""
     names = (*graph.required_inputs, *(name for name in graph.inputs if name in graph.constants))
     values = {}
@@ -158,58 +224,4 @@ def _read_folder(folder: Path, graph: Graph) -> dict[str, Value]:
                     name = names[int(number[1])]
                 require(name not in values, f"another file is also for the input {name!r}.")
             values[name] = read_value(path, graph.types.get(name))
-    require(values or not names, f"{folder}: this folder has no input_0.pb. Name a file in it.")
     return values
-
-
-def output_kind(path: AnyPath, count: int) -> str:
-    """The suffix of a file that can take `count` values, or "" for a folder."""
-    is_folder = os.fspath(path).endswith(("/", os.sep)) or os.path.isdir(path)  # noqa: PTH112
-    suffix = "" if is_folder else Path(path).suffix.lower()
-    if not is_folder and suffix not in SUFFIXES:
-        raise GraphrunError(
-            f"cannot tell which format to write {os.fspath(path)!r} in. "
-            f"End its name with one of {', '.join(SUFFIXES)}, or with / for a folder."
-        )
-    if suffix in _ONE_VALUE and count != 1:
-        raise GraphrunError(
-            f"a {suffix} file holds one value, but there are {count}. "
-            "Use .npz, .safetensors or .json, or pick one with --output."
-        )
-    return suffix
-
-
-def write_values(
-    path: AnyPath, values: Mapping[str, Value], types: Mapping[str, Type | None] | None = None
-) -> None:
-    """Write values by name, whole or not at all. A folder gets output_0.pb and so on."""
-    kind = output_kind(path, len(values))
-    if kind in ("", ".pb"):
-        if not kind:
-            make_folder(path)
-        for at, (name, value) in enumerate(values.items()):
-            proto = value_proto(value, name, (types or {}).get(name))
-            write_bytes(path if kind else Path(path, f"output_{at}.pb"), proto.SerializeToString())
-    elif kind == ".json":
-        entries = (f"  {json.dumps(n)}: {json.dumps(value_to_json(v))}" for n, v in values.items())
-        write_text(path, "{\n" + ",\n".join(entries) + "\n}\n")
-    else:
-        _write_tensors(path, kind, values)
-
-
-def _write_tensors(path: AnyPath, kind: str, tensors: Mapping[str, Value]) -> None:
-    for name, value in tensors.items():
-        if not isinstance(value, np.ndarray):
-            raise GraphrunError(
-                f"a {kind} file holds only tensors, but {name!r} is a {describe(value)}. "
-                "Use .json, or pick the other values with --output."
-            )
-    with replacing(path) as file:
-        if kind == ".npz":
-            write_npz(file, tensors)
-        elif kind == ".safetensors":
-            write_safetensors(file, tensors)
-        elif kind == ".npy":
-            write_npy(file, *tensors.values())
-        else:
-            file.write(csv_text(*tensors.values()).encode())

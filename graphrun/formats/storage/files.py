@@ -1,6 +1,6 @@
 """Reading a file's bytes and text, and telling what it is when it is not what we were promised."""
 
-import codecs
+import json
 import os
 import re
 import stat
@@ -10,31 +10,43 @@ from pathlib import Path
 
 from graphrun.errors import GraphrunError, require, suggestion
 from graphrun.formats.storage.mapping import MappedFile
+from graphrun.formats.storage.notes import note
 from graphrun.formats.storage.protection import record_read
 from graphrun.limits import check_deadline, reserve
 
 # Smaller files are read whole, so that nothing depends on them afterwards.
 MAP_FILES_FROM = 16 << 20
 
+# Tried in this order. Statistics would take many a small Western table for something else.
+_CODE_PAGES = ("cp1252", "cp932", "gb18030", "cp1251")
+_NAME_IT = "Save it as UTF-8, or name the encoding of inputs, as in --encoding gbk."
+_CONTROL = re.compile(r"[\0-\x08]")
+_FOREIGN = re.compile(r"[^\t-~][^\s,;]{0,12}")
+
 _EXPORT = "Export the model to ONNX first"
+_FROM_TORCH = f"{_EXPORT}: torch.onnx.export(model, (example_input,), 'model.onnx')"
+_FROM_KERAS = "Export it as a SavedModel folder: keras.saving.load_model(FILE).export('folder')"
 _INPUTS = "which holds tensors but no graph. Pass it with -i, after the model"
 # What downloads hold in place of any file.
 _PLACEHOLDERS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
-    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml|!--)": "a web page, not the file itself. "
-    'Download it again by its "raw" or "download" link',
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml(?!.*<net\s)|!--)": "a web page, not the "
+    'file itself. Download it again by its "raw" or "download" link',
     rb"\x1f\x8b\x08|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar": "an archive. Unpack it first",
 }
 _OTHER_FORMATS = {
     rb"PK\x03\x04.*(data|constants)\.pkl|\x80\x02\x8a\x0a": "a PyTorch checkpoint, which graphrun "
-    f"never unpickles. {_EXPORT}, with torch.onnx.export",
-    rb"\x80[\x02-\x05]": f"a Python pickle or PyTorch checkpoint, which is never opened. {_EXPORT}",
+    f"never unpickles. {_FROM_TORCH}",
+    rb"PK\x03\x04.*(metadata|config)\.json.*keras": f"a Keras model. {_FROM_KERAS}",
+    rb"\x80[\x02-\x05]": "a Python pickle or PyTorch checkpoint, which is never opened. "
+    + _FROM_TORCH,
     rb"PK\x03\x04.*\.npy": f"a NumPy archive, {_INPUTS}",
     rb"PK\x03\x04": "a zip archive. Unpack it first",
     rb"\x93NUMPY": f"a NumPy array, {_INPUTS}",
     rb'.{4}\x00{4}\{"': f"a safetensors file, {_INPUTS}",
-    rb"\x89HDF": f"an HDF5 or Keras file. {_EXPORT}",
-    rb".{4}TFL3": f"a TensorFlow Lite model. {_EXPORT}",
+    rb"\x89HDF": f"an HDF5 file, as Keras saves. {_FROM_KERAS}",
+    rb"(\xef\xbb\xbf)?\s*(<\?xml.*)?<net\s": "an OpenVINO model, which cannot be converted back. "
+    "Use the model that it was made from: torch.onnx.export(model, (example_input,), FILE)",
     rb".{4}ORTM": "in onnxruntime's own .ort format. Use the ONNX file that it was made from",
     rb"GGUF": f"a GGUF file, which holds weights but no graph. {_EXPORT}",
 }
@@ -102,28 +114,33 @@ def _refuse(data: memoryview, kinds: dict[bytes, str]) -> None:
             raise GraphrunError(f"it is {kind}.")
 
 
-def decoded(data: bytes | memoryview) -> str:
-    """Text as editors and spreadsheets save it: UTF-8, UTF-16, UTF-32 or Windows-1252."""
+def decoded(data: bytes | memoryview, encoding: str | None = None) -> str:
+    """Text as editors and spreadsheets save it. A note names an encoding that is only a guess."""
     reserve([len(data)])
-    try:
-        text = str(data, _encoding(bytes(data[:4])))
-    except UnicodeDecodeError:
-        text = str(data, "cp1252", "replace")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
+    if encoding:
+        try:
+            text = str(data, encoding)
+        except UnicodeError as error:
+            raise GraphrunError(f"it is not {encoding} text: {error}.") from None
+    else:
+        from bs4.dammit import UnicodeDammit
+
+        unicode = json.detect_encoding(bytes(data[:4]))
+        found = UnicodeDammit(bytes(data), user_encodings=[unicode, *_CODE_PAGES])
+        text, guess = found.unicode_markup or "", found.original_encoding
+        require(not (text and found.contains_replacement_characters), f"it is not text. {_NAME_IT}")
+        is_sure = guess == "utf-8" and not _CONTROL.search(text[:1024].rstrip("\0"))
+        if text and not (is_sure or found.detector.sniffed_encoding):
+            sample = _FOREIGN.search(text)
+            shown = f", in which it has {sample[0]!r}" if sample else ""
+            note(f"guessed the encoding {guess}{shown}. Is that wrong? {_NAME_IT}")
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.lstrip("\ufeff").rstrip("\x1a\0")
 
 
 def opening_text(data: memoryview) -> str:
-    """How a file starts, if it is text."""
-    return str(data[:1024], _encoding(bytes(data[:4])), "replace").lstrip("\ufeff \t\r\n")
-
-
-def _encoding(start: bytes) -> str:
-    """Where there is no byte-order mark, the zeros around the first characters tell."""
-    zeros = tuple(not byte for byte in start)
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if zeros[:2] == (False, True):
-        return "utf-16-le"
-    return "utf-16-be" if zeros[:2] == (True, False) else "utf-8"
+    """How a file starts, if that is ASCII in whichever encoding."""
+    return str(bytes(data[:1024]).replace(b"\0", b""), "latin-1").lstrip(
+        "\xff\xfe\xef\xbb\xbf \t\r\n"
+    )

@@ -1,191 +1,163 @@
-"""A table of numbers or strings, as spreadsheets and scripts save it."""
+"""A table of numbers or strings, as spreadsheets and scripts save it.
 
-import csv
-import io
-import math
-import re
-from typing import Any
+NumPy's parser reads a file that is plain throughout. Any other is read by the `csv` module, which
+is slower, but tells each row's line.
+"""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
 
 import numpy as np
 
-from graphrun.errors import GraphrunError, require
-from graphrun.ir import Tensor, TensorType
-from graphrun.ir.dtypes import STRING
+from graphrun.errors import GraphrunError, counted, require
+from graphrun.formats.storage.notes import note
+from graphrun.formats.tables import numbers
+from graphrun.formats.tables.columns import Wanted, shaped_rows, shaped_table
+from graphrun.formats.tables.layout import Layout, find_layout
+from graphrun.formats.tables.rows import Row, used_width
+from graphrun.ir import Tensor
+from graphrun.ir.dtypes import STRING, DType
 
-# A line's number, and its cells.
-_Row = tuple[int, list[str]]
-
-_WORDS = {"true": 1, "false": 0, "nan": math.nan} | {
-    sign + name: float(sign + name) for sign in ("", "+", "-") for name in ("inf", "infinity")
-}
-_MISSING = {"na", "n/a", "null", "none", "?"}
-# Comments, rules and Markdown fences. A spreadsheet's errors, such as #DIV/0!, are no comments.
-_DECORATION = re.compile(r"^(#(?!N/A|[A-Z/0]+[!?]|#+[,;\t]).*|```.*|[-=]{3}[-=,;|\t ]*)$", re.M)
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,' \xa0\u202f])\d{3}(?:\1\d{3})*(?=$|[.,])")
-_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-_NUMBER_LIKE = re.compile(r"[^a-z]*\d[^a-z]*(e[+-]?\d+)?", re.IGNORECASE)
+_CELLS_AT_ONCE = 1 << 15
 
 
-def read_csv(text: str, declared: TensorType) -> Tensor:
-    """The table as Python objects, in the declared shape if it plainly has that."""
-    of_strings = declared.dtype == STRING
-    delimiter, rows = _split(text, of_strings)
-    header, rows = ([], rows) if of_strings else _header_and_body(rows)
-    require(rows, "it holds no values.")
-    rows = _trimmed(header, rows)
-    values = [cells for _, cells in rows] if of_strings else _numbers(rows, delimiter)
-    return _shaped(np.array(values, object), declared)
+def read_csv(text: str, wanted: Wanted) -> dict[str, Tensor]:
+    """Each input's values, in the declared shape if they plainly have that, but in any dtype."""
+    layout = find_layout(text, wanted)
+    dtypes = {name: wanted.types[name].dtype for name in layout.choice}
+    tables = _read_plain(layout, dtypes) or _RowReader(layout, dtypes).read()
+    shaped = shaped_table if layout.header is None else shaped_rows
+    return {name: shaped(table, wanted.types[name]) for name, table in tables.items()}
 
 
-def _split(text: str, of_strings: bool) -> tuple[str, list[_Row]]:
-    stated = re.match(r'"?sep=(.)"?(?=\n)', text)  # Excel's way to state the delimiter.
-    text = text[stated.end() :] if stated else text
-    if not of_strings:
-        text = _DECORATION.sub("", text)
-    delimiter = stated[1] if stated else _delimiter(text, "," if of_strings else " ")
+def _read_plain(layout: Layout, dtypes: Mapping[str, DType | None]) -> dict[str, Tensor] | None:
+    """If each line is one whole row, with a number wherever one belongs."""
+    sheet, first = layout.sheet, layout.first
+    kinds = ["U1"] * len(first.cells)  # The least that a spare column can be read as.
+    for name, columns in layout.choice.items():
+        for at in columns:
+            kinds[at : at + 1] = ["O" if dtypes[name] == STRING else "f8"]
+    if "f8" not in kinds or sheet.is_padded or len(first.cells) != layout.width:
+        return None
+    end = len(sheet.text)
+    while sheet.text[end - 1] == "\n":
+        end -= 1
+    is_uniform = set(kinds) == {"f8"}
     try:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=not of_strings)
-        rows = [(reader.line_num, cells) for cells in reader]
-    except (csv.Error, ValueError) as error:
-        raise GraphrunError(f"it is not valid CSV: {error}.") from None
-    if not of_strings:
-        rows = [(line, [cell.strip() for cell in cells]) for line, cells in rows]
-    return delimiter, [(line, cells) for line, cells in rows if any(cells)]
-
-
-def _delimiter(text: str, otherwise: str) -> str:
-    """Judged by the last line, as the first ones may be a title."""
-    last = re.sub(r'"[^"]*"', "x", text).strip().rpartition("\n")[2]
-    return next((mark for mark in "\t;|," if mark in last), otherwise)
-
-
-def _trimmed(header: list[str], rows: list[_Row]) -> list[_Row]:
-    """Without the empty columns on either side, and the index that pandas writes in front."""
-    first = rows[0][1]
-    header = header if len(header) == len(first) else []
-    width = max(_used_width(header), _used_width(first))
-    for line, cells in rows:
-        if len(cells) < width or _used_width(cells) > width:
-            raise GraphrunError(
-                f"line {line} has {_used_width(cells)} values, but line {rows[0][0]} has {width}."
-            )
-    lines = (header, *(cells for _, cells in rows))
-    margin = min(len(cells) - _used_width(cells[::-1]) for cells in lines if cells)
-    indexed = len(header) > 1 and not header[0] and all(header[1:])
-    return [(line, cells[max(margin, indexed) : width]) for line, cells in rows]
-
-
-def _used_width(cells: list[str]) -> int:
-    return max((at + 1 for at, cell in enumerate(cells) if cell), default=0)
-
-
-def _is_value(cell: str) -> bool:
-    """Whether a cell is meant as a number, even a missing or mistyped one."""
-    word = cell.lower()
-    is_missing = word in _MISSING or word.startswith("#")
-    return word in _WORDS or is_missing or bool(_NUMBER_LIKE.fullmatch(cell[:100]))
-
-
-def _header_and_body(rows: list[_Row]) -> tuple[list[str], list[_Row]]:
-    """Any title above the header is dropped."""
-    start = 0
-    for at, (_, cells) in enumerate(rows):
-        # A dash may stand for a missing number, or for no unit in a row of units.
-        values = [_is_value(cell) for cell in cells if cell not in ("", "-")]
-        if all(values):
-            break
-        if not any(values) or (at == start and _is_title(cells, rows[-1][1])):
-            start = at + 1
-    if start == 0 and _is_numbered_header(rows):
-        start = 1
-    return rows[start - 1][1] if start else [], rows[start:]
-
-
-def _is_title(cells: list[str], last: list[str]) -> bool:
-    """Such as `Exported, 2024-05-01`: it starts with a word, and is not as wide as the table."""
-    return not _is_value(cells[0]) and _used_width(cells) != _used_width(last)
-
-
-def _is_numbered_header(rows: list[_Row]) -> bool:
-    """pandas calls unnamed columns 0, 1, 2 and so on. Above rows of floats, that is no data."""
-    first = rows[0][1] if len(rows) > 1 else []
-    indexed = first[:1] == [""]
-    numbers = first[indexed:]
-    if numbers != [str(at) for at in range(len(numbers))] or len(first) < 2:
-        return False
-    return indexed or all("." in cell for _, cells in rows[1:] for cell in cells)
-
-
-def _numbers(rows: list[_Row], delimiter: str) -> list[list[Any]]:
-    point = _decimal_mark(rows, delimiter)
-    return [
-        [_number(cell, point, line, at) for at, cell in enumerate(cells)] for line, cells in rows
-    ]
-
-
-def _decimal_mark(rows: list[_Row], delimiter: str) -> str:
-    marked = [(line, cell) for line, cells in rows for cell in cells if "," in cell or "." in cell]
-    for _, cell in marked:
-        last = max(",.", key=cell.rfind)
-        if not _AMBIGUOUS.fullmatch(cell):
-            return last if cell.count(last) == 1 else ",."[last == ","]
-    line, cell = next(((line, cell) for line, cell in marked if "," in cell), (0, ""))
-    if cell and delimiter != ";":
-        raise GraphrunError(
-            f"line {line}: {cell!r} could be {cell.replace(',', '')} or {cell.replace(',', '.')}. "
-            "Write numbers with a decimal point, and without grouping."
+        table = np.loadtxt(
+            sheet.lines(first.start, end),
+            "f8" if is_uniform else [(str(at), kind) for at, kind in enumerate(kinds)],
+            comments=None,
+            delimiter=None if sheet.delimiter == " " else sheet.delimiter,
+            quotechar='"',
+            ndmin=2 if is_uniform else 1,
         )
-    return "," if cell else "."
+    except (ValueError, TypeError):
+        return None
+    if len(table) != sheet.text.count("\n", first.start, end) + 1:
+        return None
+    tables = {}
+    for name, columns in layout.choice.items():
+        if not is_uniform:
+            tables[name] = np.stack([table[str(at)] for at in columns], axis=1)
+        else:
+            tables[name] = table if columns == list(range(len(kinds))) else table[:, columns]
+        if dtypes[name] != STRING and not numbers.is_exact(tables[name], dtypes[name]):
+            return None
+    return tables
 
 
-def _number(cell: str, point: str, line: int, column: int) -> int | float:
-    text = cell.replace("\u2212", "-")
-    if (grouped := _GROUPED.match(text)) and grouped[1] != point:
-        text = grouped[0].replace(grouped[1], "") + text[grouped.end() :]
-    if point == ",":
-        text = text.translate({ord(","): ".", ord("."): ","})
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    if len(text) < 1000 and _NUMBER.fullmatch(text) and math.isfinite(number := float(text)):
-        return int(text) if number and text.lstrip("+-").isdecimal() else number
-    cause = f"{cell[:40]!r} is not a number like 1{point}5" if cell else "the cell is empty"
-    raise GraphrunError(f"line {line}, column {column + 1}: {cause}. For no value, write NaN.")
+class _RowReader:
+    def __init__(self, layout: Layout, dtypes: Mapping[str, DType | None]) -> None:
+        self._layout, self._sheet, self._dtypes = layout, layout.sheet, dtypes
+        choice = layout.choice.items()
+        self._numeric = {at for name, columns in choice if dtypes[name] != STRING for at in columns}
+        # What notes will tell of: the lines of empty rows, and the first word for a missing value.
+        self._gaps: list[int] = []
+        self._edges: list[int] = []
+        self._missing_word = ""
 
+    def read(self) -> dict[str, Tensor]:
+        cells = ((row.line, row.cells[at]) for row in self._rows() for at in self._numeric)
+        point = numbers.decimal_mark(cells if self._numeric else (), self._sheet.delimiter)
+        parts: dict[str, list[Tensor]] = {name: [] for name in self._dtypes}
+        rows, count = self._rows(), 1 + _CELLS_AT_ONCE // self._layout.width
+        while some := list(islice(rows, count)):
+            for name, columns in self._layout.choice.items():
+                values = self._values(some, columns, point, self._dtypes[name])
+                parts[name].append(values.reshape(len(some), -1))
+        require(all(parts.values()), "it holds no values.")
+        self._tell()
+        return {name: np.concatenate(arrays) for name, arrays in parts.items()}
 
-def _shaped(table: Tensor, declared: TensorType) -> Tensor:
-    """A table has two axes. One row or column serves for a vector, and a row for a whole sample."""
-    shape = declared.shape
-    if shape is None:
-        return table
-    is_line = 1 in table.shape
-    if len(shape) < 2:
-        return table.reshape(-1) if is_line else table
-    sample = [size for size in shape[1:] if isinstance(size, int)]
-    if len(sample) < len(shape) - 1:
-        return table.reshape((1,) * (len(shape) - 2) + table.shape)
-    size = math.prod(sample)
-    whole = size and table.size % size == 0
-    if table.shape[1] == size or (whole and len(shape) > 2 and table.shape[1] == sample[-1]):
-        return table.reshape(-1, *sample)
-    all_values = size * shape[0] if isinstance(shape[0], int) else size
-    return table.reshape(-1, *sample) if is_line and table.size == all_values else table
+    def _rows(self) -> Iterator[Row]:
+        """An empty row counts only between others."""
+        width, self._gaps, self._edges = self._layout.width, [], []
+        empty: list[Row] = []
+        has_begun = False
+        for row in self._sheet.rows(self._layout.first):
+            if row.is_empty:
+                empty.append(row)
+            elif not self._is_decoration(row):
+                if len(row.cells) != width:
+                    self._check_width(row)
+                if empty:
+                    (self._gaps if has_begun else self._edges).extend(gap.line for gap in empty)
+                    yield from (gap._replace(cells=[""] * width) for gap in empty if has_begun)
+                    empty = []
+                has_begun = True
+                yield row
+        self._edges += [gap.line for gap in empty]
 
+    def _is_decoration(self, row: Row) -> bool:
+        """Text may start with `#` too. So it is no comment if it has the cells of a row."""
+        if self._sheet.text[row.start] not in "#`-=|:" or not self._numeric:
+            return False
+        is_short = len(row.cells) < self._layout.width
+        could_be_text = self._sheet.has_text and 0 not in self._numeric and not is_short
+        return self._sheet.is_decoration(row) and not (could_be_text and row.cells[0][:1] == "#")
 
-def csv_text(array: Tensor) -> str:
-    """One row for each index of the first axis."""
-    from graphrun.formats.tensors.json_values import flat_data
+    def _check_width(self, row: Row) -> None:
+        width, used = self._layout.width, used_width(row.cells)
+        if len(row.cells) < width or used > width:
+            first = self._layout.first
+            by_header = self._layout.header is not None or row.line == first.line
+            other = "the header" if by_header else f"line {first.line}"
+            is_split = self._sheet.has_text and used > width
+            hint = " Text that holds the delimiter goes in quotes." if is_split else ""
+            raise GraphrunError(
+                f"line {row.line} has {used} values, but {other} has {width}.{hint}"
+            )
 
-    require(array.dtype.kind != "c", "a .csv file cannot hold complex numbers. Use .npy.")
-    values, width = flat_data(array), max(1, math.prod(array.shape[1:]))
-    stream = io.StringIO()
-    quoting: Any = csv.QUOTE_ALL if array.dtype == STRING else csv.QUOTE_MINIMAL
-    writer = csv.writer(stream, lineterminator="\n", quoting=quoting)
-    writer.writerows(map(_inert, values[at : at + width]) for at in range(0, len(values), width))
-    return stream.getvalue()
+    def _values(
+        self, rows: list[Row], columns: list[int], point: str, dtype: DType | None
+    ) -> Tensor:
+        cells = [row.cells[at] for row in rows for at in columns]
+        if dtype == STRING:
+            return np.array(list(map(str.strip, cells)) if self._sheet.is_padded else cells, STRING)
+        if (floats := numbers.plain_numbers(cells, point, dtype)) is not None:
+            return floats
+        values = [self._number(row, at, point, dtype) for row in rows for at in columns]
+        return np.array(values, object if dtype is None or numbers.is_whole_type(dtype) else float)
 
+    def _number(self, row: Row, at: int, point: str, dtype: DType | None) -> int | float:
+        cell, header = row.cells[at].strip(), self._layout.header
+        if not self._missing_word and cell.lower() in numbers.MISSING_WORDS:
+            self._missing_word = f"{cell!r}, first on line {row.line},"
+        try:
+            return numbers.number(cell, point, dtype)
+        except GraphrunError as error:
+            column = repr(header[at]) if header else at + 1
+            is_top = not header and row.line == self._layout.first.line
+            hint = " If this line names the columns, add --header." * is_top
+            raise GraphrunError(f"line {row.line}, column {column}: {error}{hint}") from None
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run a string that starts like a formula."""
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if is_formula and value != "-Infinity" else value
+    def _tell(self) -> None:
+        if self._gaps:
+            rows = counted(len(self._gaps), "empty row")
+            note(f"read {rows} as missing values, first on line {self._gaps[0]}.")
+        if self._edges and self._layout.width == 1:  # pandas writes a lone missing value so.
+            rows = counted(len(self._edges), "empty row")
+            note(f"passed over {rows} before or after the data, first on line {self._edges[0]}.")
+        if self._missing_word:
+            note(f"read {self._missing_word} as a missing value.")

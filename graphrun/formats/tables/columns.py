@@ -1,0 +1,143 @@
+"""Which columns of a table go to which input."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from graphrun.errors import GraphrunError, listing, require, suggestion
+from graphrun.ir import Graph, OptionalType, Tensor, TensorType, Type
+
+# For each input, the numbers of its columns.
+Choice: TypeAlias = dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The inputs that a table may give. Those in `needed` it must give."""
+
+    types: Mapping[str, TensorType]
+    needed: tuple[str, ...]
+
+    @classmethod
+    def one(cls, name: str, declared: Type | None) -> "Wanted":
+        return cls({name: _tensor_type(declared)}, (name,))
+
+    @classmethod
+    def by(cls, graph: Graph, given: Iterable[str] = ()) -> "Wanted":
+        """`given` are the inputs that come from elsewhere."""
+        names = graph.required_inputs or graph.inputs
+        require(names, "the model has no inputs.")
+        if len(names) == 1:
+            return cls.one(names[0], graph.types.get(names[0]))
+        used = {*graph.consumers, *graph.outputs} if graph.outputs else set(names)
+        needed = (used & set(graph.required_inputs)) - set(given)
+        types = {name: _tensor_type(kind) for name, kind in graph.input_types.items()}
+        return cls(types, tuple(name for name in names if name in needed))
+
+    @property
+    def only(self) -> tuple[str, TensorType] | None:
+        """The one input, which takes the whole table unless a column has its name."""
+        return next(iter(self.types.items())) if len(self.types) == 1 else None
+
+    def found_in(self, header: Sequence[str]) -> Choice:
+        """An input that is several columns wide takes NAME_0, NAME_1 and so on."""
+        names = Names(header, self.types)
+        choice = {}
+        for name, kind in self.types.items():
+            width = row_size(kind)
+            if (at := names.find(name)) is not None:
+                choice[name] = [at]
+            elif name and width and width <= len(header):
+                parts = [at for k in range(width) if (at := names.find(f"{name}_{k}")) is not None]
+                choice |= {name: parts} if len(parts) == width else {}
+        return choice
+
+    def check_found(self, choice: Choice, header: Sequence[str]) -> None:
+        missing = [name for name in self.needed if name not in choice]
+        if missing or not choice:
+            taken = {at for columns in choice.values() for at in columns}
+            spare = [name for at, name in enumerate(header) if at not in taken]
+            missing = missing or list(self.types)
+            raise GraphrunError(
+                f"it has no column for {listing(missing)}.{suggestion(missing[0], spare)} "
+                f"Its columns are {listing(name[:40] for name in header)}. "
+                "Name a column after each input, or give that input apart, as in -i NAME=FILE."
+            )
+
+
+class Names:
+    """Names of columns or files, found whatever their letter case and punctuation.
+
+    Exporters change names too: skl2onnx makes `width__cm_` of `width (cm)`.
+    """
+
+    def __init__(self, names: Sequence[str], inputs: Iterable[str]) -> None:
+        self._names, self._inputs = names, list(inputs)
+        self._places: dict[tuple[int, str], list[int]] = {}
+        for at, name in enumerate(names):
+            for spelling in _spellings(name):
+                self._places.setdefault(spelling, []).append(at)
+        self._claims: dict[tuple[int, str], set[str]] = {}
+        for name in self._inputs:
+            for spelling in _spellings(name):
+                self._claims.setdefault(spelling, set()).add(name)
+
+    def find(self, name: str) -> int | None:
+        """By the strictest spelling that matches, unless another input is spelt so too."""
+        for spelling in _spellings(name):
+            places = self._places.get(spelling)
+            if places and spelling[1] and self._claims.get(spelling, set()) <= {name}:
+                twins = listing(self._names[at] for at in places)
+                require(len(places) == 1, f"{twins} could each be {name!r}. Keep one of them.")
+                return places[0]
+        return None
+
+
+def _spellings(name: str) -> Iterable[tuple[int, str]]:
+    folded = unicodedata.normalize("NFKC", name).strip().casefold()
+    underscored = re.sub(r"\W", "_", folded)
+    return enumerate((name, folded, underscored, re.sub("_+", "_", underscored).strip("_")))
+
+
+def _tensor_type(declared: Type | None) -> TensorType:
+    declared = declared.element if isinstance(declared, OptionalType) else declared
+    return declared if isinstance(declared, TensorType) else TensorType(None)
+
+
+def row_size(declared: TensorType) -> int | None:
+    """How many values each index of the first axis holds, if that is fixed."""
+    if declared.shape is None:
+        return None
+    sizes = [size for size in declared.shape[1:] if isinstance(size, int)]
+    return math.prod(sizes) if len(sizes) == len(declared.shape[1:]) else None
+
+
+def shaped_rows(table: Tensor, declared: TensorType) -> Tensor:
+    """A table whose rows are known to be the first axis."""
+    rest = (declared.shape or (None, None))[1:]
+    if table.shape[1] in (1, row_size(declared)):
+        sizes = [size if isinstance(size, int) else 1 for size in rest]
+        return table.reshape(len(table), *sizes) if math.prod(sizes) == table.shape[1] else table
+    return table
+
+
+def shaped_table(table: Tensor, declared: TensorType) -> Tensor:
+    """A table has two axes. One row or column serves for a vector, and a row for a whole sample."""
+    shape = declared.shape
+    if shape is None:
+        return table
+    is_line = 1 in table.shape
+    if len(shape) < 2:
+        return table.reshape(-1) if is_line else table
+    sample = [size for size in shape[1:] if isinstance(size, int)]
+    if len(sample) < len(shape) - 1:
+        return table.reshape((1,) * (len(shape) - 2) + table.shape)
+    size = math.prod(sample)
+    whole = size and table.size % size == 0
+    if table.shape[1] == size or (whole and len(shape) > 2 and table.shape[1] == sample[-1]):
+        return table.reshape(-1, *sample)
+    all_values = size * shape[0] if isinstance(shape[0], int) else size
+    return table.reshape(-1, *sample) if is_line and table.size == all_values else table

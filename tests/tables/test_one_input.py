@@ -1,0 +1,214 @@
+"""A CSV file that goes to one input as a whole."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from graphrun import GraphrunError
+from graphrun.formats.inputs.tensor_files import read_value
+from graphrun.formats.tables.columns import Wanted
+from graphrun.formats.tables.csv_file import read_csv
+from graphrun.formats.tables.options import TextOptions
+from graphrun.ir import TensorType
+from graphrun.ir.dtypes import dtype_named
+
+NAN = float("nan")
+TABLE = [[0.5, -1], [1234.5, 2]]
+
+
+def from_csv(tmp_path, text, shape=("n", "m"), dtype="float32", encoding="utf-8"):
+    (tmp_path / "t.CSV").write_bytes(text.encode(encoding))
+    return read_value(tmp_path / "t.CSV", TensorType(dtype_named(dtype), shape), "x")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0.5,-1\n1234.5,2",
+        "\ufeffleft,right\r\n0.5, -1\r\n\r\n1.2345E+03,2\r\n,\r\n",
+        'Measurements\nExported,2024-05-01,noon\n\nx1,x2\n"0.5","\u22121"\n"1,234.5","2"\n',
+        "höhe;breite\n0,5;-1\n1.234,5;2\n",
+        "sep=;\n0,5;-1;\n1 234,5;2;\n",
+        '"0,5",-1\n"1234,5",2\n',
+        "```csv\na,b\ncm,-\n---,---\n0.5,-1\n1234.5,2\n```\n",
+        "0.5\t-1\r1234.5\t2\r",
+        "# from savetxt\n  5e-1   -1\n1234.5 +2\n",
+        ",0,1\n0,0.5,-1.0\n1,1234.5,2.0\n",
+        ",,,\n,0.5,-1,\n,1234.5,2,\n",
+        "| a | b |\n|---|--:|\n| 0.5 | -1 |\n| 1234.5 | 2 |\n",
+        "0,1\n0.5,-1.0\n1234.5,2.0\n",
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_tables_as_people_save_them(tmp_path, text, encoding):
+    assert from_csv(tmp_path, text, encoding=encoding).tolist() == TABLE
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1,x\n3,4", "line 1, column 2: 'x' is not a number"),
+        ("1,2\n3\n4,5", "line 2 has 1 values"),
+        ("1,2\na,b\n3,4", "line 2"),
+        ("-\n1", "line 1"),
+        ("#DIV/0!,2\n3,4", "line 1, column 1"),
+        ('"1,234",2', "could be 1234 or 1.234"),
+        ("0,5;1.5", "'1.5' is not a number like 1,5"),
+        ("a,b", "no values"),
+        ("1\n2,x\nwords\n3", "line 2"),
+        ("1,2\n3,1e999", "line 2, column 2"),
+        ("1,2\n3,1_0", "line 2, column 2"),
+        ("id,2019\n1,2", "add --header"),
+    ],
+)
+def test_a_doubtful_table_is_refused(tmp_path, text, message):
+    with pytest.raises(GraphrunError, match=message):
+        from_csv(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "declared", "shape"),
+    [
+        ("7", (), ()),
+        ("1,2,3", ("n",), (3,)),
+        ("1\n2\n3", ("n", 3), (1, 3)),
+        ("1,2,3,4\n5,6,7,8", ("n", 2, 2), (2, 2, 2)),
+        ("1,2\n3,4", (1, 1, 2, 2), (1, 1, 2, 2)),
+        ("1,2\n3,4", ("n", "h", "w"), (1, 2, 2)),
+    ],
+)
+def test_a_table_takes_the_declared_shape(tmp_path, text, declared, shape):
+    assert from_csv(tmp_path, text, declared).shape == shape
+
+
+def test_big_integers_and_strings_in_tables(tmp_path):
+    assert from_csv(tmp_path, f"{2**62 + 1},1.0", dtype="int64").tolist() == [[2**62 + 1, 1]]
+    assert from_csv(tmp_path, 'a b\n"1,5"', ("n",), "string").tolist() == ["a b", "1,5"]
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "expected", "note"),
+    [
+        ("1,2\n,4", ("n", 2), [[1, 2], [NAN, 4]], ""),
+        ("1,\n3,4", ("n", "m"), [[1, NAN], [3, 4]], ""),
+        ("1,\n3,", ("n", 2), [[1, NAN], [3, NAN]], ""),
+        ("a,b\n1,\n2,", ("n", "m"), [[1, NAN], [2, NAN]], ""),
+        ("a\tb\n1\t2\n3\t\n", ("n", 2), [[1, 2], [3, NAN]], ""),
+        ("\n,\na,b\n,\n1,2\n\n  \n3,4\n,\n", ("n", 2), [[1, 2], [3, 4]], ""),
+        ("1,2\n,\n3,4", ("n", 2), [[1, 2], [NAN, NAN], [3, 4]], "1 empty row as missing values"),
+        ('a\n1.5\n""\n2.5\n', ("n",), [1.5, NAN, 2.5], "first on line 3"),
+        ('a\n""\n1.5\n""\n', ("n",), [1.5], "passed over 2 empty rows"),
+        ("NA,1\n2,N/A", ("n", 2), [[NAN, 1], [2, NAN]], "'NA', first on line 1"),
+        ("0,1\n7,8", ("n", 2), [[0, 1], [7, 8]], "as data. If it is a header, add --header"),
+        ("0\n0.5", ("n",), [0, 0.5], "add --header"),
+        ("2019,2020\n0.5,1.5", ("n", 2), [[2019, 2020], [0.5, 1.5]], "add --header"),
+        ("0,1\n0.5,1.5", ("n", 2), [[0.5, 1.5]], "as a header. If it is data, add --no-header"),
+        ("one\ntwo\n3", ("n",), [3], "passed over the text above the data, on line 2"),
+        ("größe1,幅2\n1,2", ("n", 2), [[1, 2]], ""),
+        ("y,X,z\n1,2,3\n4,5,6", ("n", 1), [[2], [5]], ""),
+        ("y,x,z\n1,2,3\n4,5,6", ("n", 3), [[1, 2, 3], [4, 5, 6]], ""),
+        ("x,y\n1,2", ("n",), [1, 2], ""),
+    ],
+)
+def test_no_row_is_dropped_or_invented_in_silence(tmp_path, caplog, text, shape, expected, note):
+    np.testing.assert_array_equal(
+        from_csv(tmp_path, text, shape), np.float32(expected), strict=True
+    )
+    assert note in caplog.text and bool(note) == bool(caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "note"),
+    [
+        ('so good.\n""\nbad', ["so good.", "", "bad"], "1 empty row"),
+        ("bad; very bad\n", ["bad; very bad"], ""),
+        ("well, yes\n#1, no\n---", ["well, yes", "#1, no", "---"], ""),
+        ("a,b,c", ["a", "b", "c"], ""),
+        ('"two\n\nlines"\n last', ["two\n\nlines", " last"], ""),
+        ("review\nIt is good.", ["review", "It is good."], "add --header"),
+        ("x\nIt is good.", ["It is good."], "add --no-header"),
+        ('id;x\n1;"a;b"\n2;', ["a;b", ""], ""),
+        ("So it is.\nx\nlast", ["So it is.", "x", "last"], ""),
+    ],
+)
+def test_lines_of_text(tmp_path, caplog, text, expected, note):
+    assert from_csv(tmp_path, text, ("n",), "string").tolist() == expected
+    assert note in caplog.text and bool(note) == bool(caplog.text)
+
+
+def test_a_stray_quote_swallows_no_rows(tmp_path):
+    with pytest.raises(GraphrunError, match="line 2 is not valid CSV"):
+        from_csv(tmp_path, 'one\n"two\nthree\n', ("n",), "string")
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype", "header", "expected"),
+    [
+        ("0,1\n7,8", "int64", True, [[7, 8]]),
+        ("id,2019\n7,8", "int64", True, [[7, 8]]),
+        ("a,b\n7,8", "int64", True, [[7, 8]]),
+        ("0,1\n0.5,1.5", "float32", False, [[0, 1], [0.5, 1.5]]),
+        ("a,b\nc,d", "string", True, [["c", "d"]]),
+        ("x_0,x_1\nc,d", "string", False, [["x_0", "x_1"], ["c", "d"]]),
+    ],
+)
+def test_the_user_can_say_whether_there_is_a_header(
+    tmp_path, caplog, text, dtype, header, expected
+):
+    with TextOptions(header=header).applied():
+        assert from_csv(tmp_path, text, ("n", 2), dtype).tolist() == expected
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1,2\n3,", "line 2, column 2: the cell is empty"),
+        ("1,2\n,\n3,4", "line 2"),
+        ("1,2\n\n3,4.5", "line 3.*whole"),
+    ],
+)
+def test_an_integer_cannot_be_missing(tmp_path, text, message):
+    with pytest.raises(GraphrunError, match=message):
+        from_csv(tmp_path, text, dtype="int64")
+
+
+@given(
+    st.lists(st.tuples(st.floats(allow_nan=False), st.floats(), st.floats()), min_size=1),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["nan", ""]),
+    st.sampled_from(["\n", "\n\n"]),
+)
+def test_both_parsers_read_any_floats_exactly(rows, delimiter, missing, newline):
+    lines = (delimiter.join(repr(x) if x == x else missing for x in row) for row in rows)
+    wanted = Wanted.one("x", TensorType(np.dtype(float), ("n", 3)))
+    np.testing.assert_array_equal(read_csv(newline.join(lines), wanted)["x"], rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "is_guess"),
+    [
+        ("Montréal Größe.", "cp1252", True),
+        ("今日は天気が良い。", "cp932", True),
+        ("plain text.", "utf-16-le", True),
+        ("plain text.", "utf-16-be", True),
+        ("BMI は。", "utf-8", False),
+        ("BMI は。", "utf-8-sig", False),
+        ("BMI は。", "utf-16", False),
+        ("BMI は。", "utf-32", False),
+    ],
+)
+def test_a_guessed_encoding_is_named(tmp_path, caplog, text, encoding, is_guess):
+    assert from_csv(tmp_path, text, ("n",), "string", encoding).tolist() == [text]
+    assert (f"guessed the encoding {encoding}" in caplog.text) == bool(caplog.text) == is_guess
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "cp1251", "utf-16-le"])
+def test_an_encoding_that_cannot_be_told_gets_a_note_and_can_be_named(tmp_path, caplog, encoding):
+    from_csv(tmp_path, "Погода", ("n",), "string", encoding)
+    assert "--encoding" in caplog.text
+    with TextOptions(encoding).applied():
+        assert from_csv(tmp_path, "Погода", ("n",), "string", encoding).tolist() == ["Погода"]
+    with TextOptions("ascii").applied(), pytest.raises(GraphrunError, match="not ascii text"):
+        from_csv(tmp_path, "é", ("n",), "string", "utf-8")
