@@ -9,6 +9,7 @@ from graphrun.importers.converter import Converter, converted, fixed
 from graphrun.importers.request import Request
 from graphrun.importers.source import SourceGraph
 from graphrun.importers.tflite.dataflow import Dataflow, variable_name
+from graphrun.importers.tflite.dilations import with_dilations
 from graphrun.importers.tflite.ops import TABLE
 from graphrun.importers.tflite.reader import Subgraph, read_subgraphs
 from graphrun.importers.tflite.tensors import StoredTensor
@@ -17,7 +18,7 @@ from graphrun.limits import reserve
 
 
 def imported(data: memoryview, request: Request) -> Program:
-    subgraphs = read_subgraphs(data)
+    subgraphs = list(map(with_dilations, read_subgraphs(data)))
     main = subgraphs[0]
     initial = _initial_values(subgraphs)
     variables = _variable_types(subgraphs, initial)

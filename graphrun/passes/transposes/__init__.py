@@ -11,7 +11,7 @@ from graphrun.ir import Graph, TensorType
 from graphrun.ir.names import Names
 from graphrun.passes.infer import inferred
 from graphrun.passes.transposes.layouts import Layouts
-from graphrun.passes.transposes.regions import planned
+from graphrun.passes.transposes.regions import connected_regions, lone_quantizers, planned
 from graphrun.passes.transposes.reshapes import with_reshapes
 from graphrun.passes.transposes.rewriter import Rewriter
 from graphrun.passes.transposes.rules import Shapes
@@ -42,13 +42,14 @@ def _cancelled(graph: Graph, outer: Shapes, names: Names) -> Graph:
     )
     layouts = Layouts(replace(graph, nodes=tuple(nodes)), shapes, itemsizes)
     layouts = replace(layouts, graph=Rewriter(layouts, names).rewritten({}))
-    for _ in range(_MOST_ROUNDS):
-        if not (plan := planned(layouts)):
-            break
-        moved = replace(layouts, graph=Rewriter(layouts, names).rewritten(plan))
-        if moved.total_cost > layouts.total_cost:
-            break
-        layouts = moved
+    for regions in (connected_regions, lone_quantizers):
+        for _ in range(_MOST_ROUNDS):
+            if not (plan := planned(layouts, regions(layouts))):
+                break
+            moved = replace(layouts, graph=Rewriter(layouts, names).rewritten(plan))
+            if moved.total_cost > layouts.total_cost:
+                break
+            layouts = moved
     result = _without_final_copies(with_reshapes(layouts, names))
     edges = (*result.inputs, *result.outputs)
     return replace(result, types={name: graph.types[name] for name in edges if name in graph.types})

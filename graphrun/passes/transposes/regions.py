@@ -1,24 +1,24 @@
 """Choose the order of axes in which each region of order-free ops needs the fewest transposes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import TypeAlias
 
 from graphrun.ir import Node
 from graphrun.limits import check_deadline
 from graphrun.passes.transposes.layouts import Layouts, identity, inverse
-from graphrun.passes.transposes.rules import Axes, Rule, ports, restricted, rule_for
+from graphrun.passes.transposes.rules import QUANTIZING, Axes, Rule, ports, restricted, rule_for
 
 Region: TypeAlias = Mapping[Node, Rule]
 # The nodes that are to work on transposed tensors.
 Plan: TypeAlias = dict[Node, tuple[Rule, Axes]]
 
 
-def planned(layouts: Layouts) -> Plan:
+def planned(layouts: Layouts, regions: Iterable[Region]) -> Plan:
     """Regions that share a border are not both moved, as each counts on the other staying."""
     plan: Plan = {}
     settled: set[str] = set()
-    for region in _regions(layouts):
+    for region in regions:
         check_deadline()
         values = {name: axes for node, rule in region.items() for name, axes in ports(node, rule)}
         values = {name: axes for name, axes in values.items() if not layouts.is_weight(name)}
@@ -33,7 +33,14 @@ def planned(layouts: Layouts) -> Plan:
     return plan
 
 
-def _regions(layouts: Layouts) -> Iterator[Region]:
+def lone_quantizers(layouts: Layouts) -> Iterator[Region]:
+    """Each as a region of its own, so that a transpose beside it can move onto the codes."""
+    for node in layouts.graph.nodes:
+        if node.full_op in QUANTIZING and (rule := rule_for(node, layouts.shapes, layouts.constants)):
+            yield {node: rule}
+
+
+def connected_regions(layouts: Layouts) -> Iterator[Region]:
     """Order-free nodes, grouped by the tensors of full rank that they share."""
     rules, links = {}, {}
     users: dict[str, list[Node]] = {}

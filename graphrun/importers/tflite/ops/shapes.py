@@ -43,11 +43,15 @@ def reshape(
 
 def _extra_ones(longer: Sequence[Dim] | None, shorter: Sequence[Dim] | None) -> list[int]:
     """The axes of size 1 without which `longer` is `shorter`, if there are such."""
-    if longer is None or shorter is None or None in longer:
+    if longer is None or shorter is None:
         return []
+    # The two hold as many elements, so if each has one free size, it is the same.
+    free = [sum(not isinstance(size, int) for size in shape) for shape in (longer, shorter)]
+    if free == [1, 1]:
+        longer, shorter = ([n if isinstance(n, int) else "?" for n in s] for s in (longer, shorter))
     rest, extra = list(shorter), []
     for axis, size in enumerate(longer):
-        if rest[:1] == [size]:
+        if size is not None and rest[:1] == [size]:
             del rest[0]
         else:
             extra.append(axis)
@@ -147,5 +151,3 @@ def _eye(b: Builder, rows: Any, columns: Any) -> Var:
 
 tflite_op("PAD", "PADV2")(arrays.pad)
 tflite_op("FILL")(arrays.fill)
-tflite_op("SPACE_TO_BATCH_ND")(arrays.space_to_batch)
-tflite_op("BATCH_TO_SPACE_ND")(arrays.batch_to_space)
