@@ -136,9 +136,13 @@ def _reshaped(graph: Graph, inputs: Mapping[str, Type | None]) -> Graph:
         for name, kind in graph.input_types.items()
         for old, new in zip(_dims(kind), _dims(inputs[name]), strict=False)
     )
-    if any(changes):
-        graph = _without_sizes(graph)
-    return replace(graph, types={**graph.types, **{n: t for n, t in inputs.items() if t}})
+    types = {name: kind for name, kind in inputs.items() if kind}
+    if not any(changes):
+        return replace(graph, types={**graph.types, **types})
+    from graphrun.passes.editing import with_free_reshapes
+
+    bare = _without_sizes(graph)
+    return with_free_reshapes(replace(bare, types={**bare.types, **types}), graph)
 
 
 def _without_sizes(graph: Graph) -> Graph:

@@ -44,20 +44,27 @@ def conv(b: Builder, x: Var, w: Var, bias: Var | None, window: Window, group: in
     return b.Conv(x, w, bias, group=group, **window.attributes, **padding)
 
 
-def max_pool(b: Builder, x: Var, window: Window) -> Var:
+def max_pool(b: Builder, x: Var, window: Window, rounds_up: bool = False) -> Var:
+    """With `rounds_up`, a last window that reaches past the padding counts too."""
     lowest = integer_bounds(x.dtype)[0] if x.dtype in INTEGERS else -np.inf
     x, padding = _padded(b, x, window, lowest)
-    return b.MaxPool(x, **window.attributes, **padding)
+    return b.MaxPool(x, ceil_mode=rounds_up or None, **window.attributes, **padding)
 
 
-def average_pool(b: Builder, x: Var, window: Window) -> Var:
-    """The padding does not count."""
+def average_pool(
+    b: Builder, x: Var, window: Window, counts_padding: bool = False, rounds_up: bool = False
+) -> Var:
+    count = len(window.kernel)
+    if window.padding == "VALID" and _spatial(x, count) == list(window.kernel):
+        # Runtimes sum a pool's window in a row, which loses digits over a whole image.
+        return b.ReduceMean(x, list(range(2, 2 + count)))
     padded, padding = _padded(b, x, window, 0)
-    mean = b.AveragePool(padded, **window.attributes, **padding)
-    if padded is x:
+    attributes = {"ceil_mode": rounds_up or None, **window.attributes}
+    mean = b.AveragePool(padded, count_include_pad=counts_padding or None, **attributes, **padding)
+    if padded is x or counts_padding:
         return mean
     inside, _ = _padded(b, b.Expand(b.CastLike(b.constant(1.0), x), b.Shape(x)), window, 0)
-    return mean / b.AveragePool(inside, **window.attributes)
+    return mean / b.AveragePool(inside, **attributes)
 
 
 def conv_transpose(

@@ -18,7 +18,9 @@ _PLAIN |= {"dilation_h_factor": 1, "dilation_w_factor": 1}
 
 
 def with_dilations(subgraph: Subgraph) -> Subgraph:
-    readers: dict[StoredTensor | None, list[Operator | None]] = {x: [None] for x in subgraph.outputs}
+    readers: dict[StoredTensor | None, list[Operator | None]] = {
+        x: [None] for x in subgraph.outputs
+    }
     for operator in subgraph.operators:
         for x in operator.inputs:
             readers.setdefault(x, []).append(operator)

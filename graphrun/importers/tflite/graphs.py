@@ -16,6 +16,10 @@ from graphrun.importers.tflite.tensors import StoredTensor
 from graphrun.ir import Program, Tensor, TensorType, Type
 from graphrun.limits import reserve
 
+# From 21 on, onnxruntime's optimizer can give a QuantizeLinear that it adds two different dtypes,
+# and then refuses the model. An export falls back on 21 for the codes that need it.
+_OPSET_FOR_INT8 = 20
+
 
 def imported(data: memoryview, request: Request) -> Program:
     subgraphs = list(map(with_dilations, read_subgraphs(data)))
@@ -31,6 +35,8 @@ def imported(data: memoryview, request: Request) -> Program:
     graph = replace(graph, inputs=inputs, constants={**graph.constants, **defaults})
     program = converted(graph, TABLE, request)
     _check_outputs(main, program)
+    if any(x.quantization and x.dtype == np.int8 for x in main.tensors):
+        return replace(program, opsets={**program.opsets, "": _OPSET_FOR_INT8})
     return program
 
 

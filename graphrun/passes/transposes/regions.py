@@ -36,7 +36,9 @@ def planned(layouts: Layouts, regions: Iterable[Region]) -> Plan:
 def lone_quantizers(layouts: Layouts) -> Iterator[Region]:
     """Each as a region of its own, so that a transpose beside it can move onto the codes."""
     for node in layouts.graph.nodes:
-        if node.full_op in QUANTIZING and (rule := rule_for(node, layouts.shapes, layouts.constants)):
+        if node.full_op in QUANTIZING and (
+            rule := rule_for(node, layouts.shapes, layouts.constants)
+        ):
             yield {node: rule}
 
 

@@ -11,6 +11,7 @@ from graphrun.importers.slicing import axis_of, int64, vector
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tflite.ops.table import Results, tflite_op
 from graphrun.ir.builder import Builder, Var
+from graphrun.ir.dtypes import INTEGERS
 
 _REDUCTIONS = {
     "MEAN": "ReduceMean",
@@ -55,8 +56,9 @@ def top_k(b: Builder, x: Var, count: Var, *, results: Results) -> tuple[Var, Var
 
 @tflite_op("UNIQUE")
 def unique(b: Builder, x: Var, *, results: Results) -> tuple[Var, Var]:
-    values, _, places = b.Unique(x, sorted=0, outputs=3)
-    return values, places.astype(results[1].dtype)
+    wide = int64(x) if x.dtype in INTEGERS else x  # onnxruntime lacks int32.
+    values, _, places = b.Unique(wide, sorted=0, outputs=3)
+    return values.astype(x.dtype), places.astype(results[1].dtype)
 
 
 @tflite_op(*_SEGMENTS)

@@ -1,0 +1,107 @@
+from functools import partial
+
+import numpy as np
+from ml_dtypes import int4
+
+from tests.importers.tflite.files import Tensor, constant, fed, scaled
+from tests.importers.tflite.support import RELU, RNG, SAME, case, chain, codes, numbers, op, x
+
+
+def result(dtype, scale, zero_point=0):
+    return Tensor(dtype, quantization=scaled(scale, zero_point))
+
+
+for dtype, zero in (("int8", -9), ("uint8", 119), ("int16", 0)):
+    step = 2.0 ** (5 - 8 * np.dtype(dtype).itemsize)
+    weight_scales = np.float32([0.01] if dtype == "uint8" else [0.01, 0.02, 0.005])
+
+    def value(*shape, scale=step, dtype=dtype, zero=zero):
+        return codes(*shape, dtype=dtype, quantization=scaled(scale, zero))
+
+    def weights(*shape, axis=0, is_old=dtype == "uint8", scales=weight_scales):
+        quantization = scaled(scales, 131 * is_old, axis)
+        return codes(
+            *shape, dtype="uint8" if is_old else "int8", make=constant, quantization=quantization
+        )
+
+    bias = constant(
+        [900, -700, 50],
+        "int64" if dtype == "int16" else "int32",
+        quantization=scaled(weight_scales * step),
+    )
+    same, wider = (partial(result, dtype, step * factor, zero) for factor in (1, 4.1))
+    window = {"padding": SAME, "stride_h": 1, "stride_w": 2, "fused_activation_function": RELU}
+    case(
+        "CONV_2D", value(1, 4, 5, 2), weights(3, 2, 2, 2), bias, to=wider(), kind="Conv2D", **window
+    )
+    case(
+        "DEPTHWISE_CONV_2D",
+        value(1, 4, 5, 3),
+        weights(1, 2, 2, 3, axis=3),
+        bias,
+        to=wider(),
+        kind="DepthwiseConv2D",
+        depth_multiplier=1,
+        **window,
+    )
+    case("FULLY_CONNECTED", value(2, 6), weights(3, 6), bias, to=wider(), kind="FullyConnected")
+    for name in ("MAX_POOL_2D", "AVERAGE_POOL_2D"):
+        case(
+            name,
+            value(1, 4, 5, 2),
+            to=same(),
+            kind="Pool2D",
+            filter_height=2,
+            filter_width=2,
+            **window,
+        )
+    case(
+        "ADD",
+        value(3, 4),
+        value(4, scale=step * 1.3),
+        to=wider(),
+        kind="Add",
+        pot_scale_int16=False,
+    )
+    case("MEAN", value(1, 3, 4, 2), [1, 2], to=same(), kind="Reducer")
+    case("PAD", value(2, 3), [[1, 0], [0, 1]], to=same())
+    case("RESHAPE", value(2, 3), [3, 2], to=same())
+    case("CONCATENATION", value(2), value(3), to=same(), kind="Concatenation")
+    case("QUANTIZE", x(9), to=same())
+    case("QUANTIZE", value(9), to=wider())
+    case("DEQUANTIZE", value(9))
+case(
+    "CONCATENATION",
+    *(codes(3, dtype="uint8", quantization=scaled(s, 7)) for s in (0.1, 0.3)),
+    to=result("uint8", 0.2, 9),
+    kind="Concatenation",
+)
+case(
+    "SOFTMAX",
+    codes(2, 5, quantization=scaled(0.02, 3)),
+    to=result("int8", 1 / 256, -128),
+    kind="Softmax",
+    beta=1.0,
+)
+chain(
+    "float16",
+    op("DEQUANTIZE", constant(numbers(3, 4), "float16")),
+    lambda w: op("FULLY_CONNECTED", x(2, 4), w, None, kind="FullyConnected"),
+)
+
+# LiteRT quantizes the input of these as it runs, which changes nothing where it is codes already.
+for stored in (np.int8, np.uint8, int4):
+    row = np.float32([[127, -127, 5, -30]]) / 8
+    table = RNG.integers(-7, 8, (3, 4)).astype(stored)
+    case(
+        "FULLY_CONNECTED",
+        fed(row),
+        constant(table, quantization=scaled(0.1)),
+        numbers(3),
+        kind="FullyConnected",
+    )
+case(
+    "EMBEDDING_LOOKUP",
+    fed([2, 0]),
+    codes(3, 4, make=constant, quantization=scaled([0.1, 0.2, 0.3])),
+)
