@@ -1,0 +1,143 @@
+"""What a whole TFLite model is like once it is loaded. None of this needs LiteRT."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import graphrun
+from graphrun import GraphrunError
+from tests.importers.mutation import check_mutants
+from tests.importers.tflite.cases import CASES
+from tests.importers.tflite.files import Subgraph, Tensor, constant, fed, model_of, scaled, written
+from tests.importers.tflite.support import RELU, SAME, numbers, op, x
+
+
+def network(free=(0,), flat=(-1, 18)):
+    window = {"padding": SAME, "stride_h": 1, "stride_w": 1, "fused_activation_function": RELU}
+    image = x(1, 3, 3, 2, free=free, name="image")
+    halves = constant(np.ones((2, 1, 1, 2)), "float16")
+    ops = [op("DEQUANTIZE", halves)]
+    ops += [op("CONV_2D", image, *ops[0].outputs, [0.0, 1.0], kind="Conv2D", **window)]
+    ops[-1].outputs[0].name = "conv"
+    ops += [op("ADD", *ops[-1].outputs, image, to=Tensor(shape=image.shape), kind="Add")]
+    ops += [op("RESHAPE", *ops[-1].outputs, flat)]
+    weights = np.arange(18, dtype=np.float32)[None]
+    ops += [op("FULLY_CONNECTED", *ops[-1].outputs, weights, None, to=Tensor(name="score"))]
+    return written(model_of(*ops))
+
+
+def by_hand(image):
+    conv = np.maximum(image.sum(-1, keepdims=True) + np.float32([0, 1]), 0)
+    return conv, (conv + image).reshape(-1, 18) @ np.arange(18)[:, None]
+
+
+def ops_of(model):
+    return [node.op_type for node in model.to_onnx().graph.node]
+
+
+def test_a_network_comes_out_clean_with_a_free_batch(engine, tmp_path):
+    (path := tmp_path / "misnamed.onnx").write_bytes(network())
+    model = graphrun.load(path, engine=engine, threads=1)
+    assert ops_of(model) == ["Transpose", "Conv", "Relu", "Add", "Flatten", "Gemm"]
+    assert str(model.inputs["image"]) == "float32[batch, 3, 3, 2]"
+    assert str(model.outputs["score"]) == "float32[batch, 1]"
+    image = numbers(5, 3, 3, 2)
+    np.testing.assert_allclose(model.run({"image": image})["score"], by_hand(image)[1], rtol=1e-4)
+
+
+def test_an_inner_value_keeps_its_name_and_layout_as_an_output():
+    model, image = graphrun.load(network(), outputs=["conv"], engine="numpy"), numbers(1, 3, 3, 2)
+    np.testing.assert_allclose(model.run({"image": image})["conv"], by_hand(image)[0], atol=1e-6)
+
+
+def test_shapes_free_a_batch_that_the_file_fixes():
+    shapes, image = {"image": ("n", 3, 3, 2)}, numbers(4, 3, 3, 2)
+    model = graphrun.load(network((), (1, 18)), shapes=shapes, engine="numpy")
+    np.testing.assert_allclose(model.run({"image": image})["score"], by_hand(image)[1], rtol=1e-4)
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".json", ".pickle"])
+@pytest.mark.parametrize("name", ["variable-1", "FULLY_CONNECTED-5", "FULLY_CONNECTED-7"])
+def test_a_saved_model_gives_the_same(name, suffix, tmp_path):
+    model = graphrun.load(written(*CASES[name]), engine="numpy")
+    if suffix == ".pickle":
+        again = pickle.loads(pickle.dumps(model))
+    else:
+        model.save(tmp_path / f"m{suffix}")
+        again = graphrun.load(tmp_path / f"m{suffix}", engine="numpy")
+    feeds = {given.name: given.value for given in CASES[name][0].inputs}
+    np.testing.assert_equal(again.run(feeds), model.run(feeds))
+
+
+def test_a_variable_is_an_optional_input_and_an_output():
+    model = graphrun.load(written(*CASES["variable-1"]), engine="numpy")
+    assert (list(model.inputs), list(model.outputs)) == (["x0"], ["y0", "total.next"])
+    after = model.run({"x0": 0})["total.next"]
+    assert after.tolist() == [2.5, 5.0]
+    assert model.run({"x0": 2, "total": after})["y0"].tolist() == [3.0, 6.0]
+
+
+@pytest.mark.parametrize("name", ["dilated-0", "dilated-1"])
+def test_a_dilated_convolution_is_one_again(name):
+    assert "Reshape" not in ops_of(graphrun.load(written(*CASES[name])))
+
+
+def test_a_quantized_op_lies_right_between_its_quantizers():
+    name = next(
+        name
+        for name in CASES
+        if name.startswith("CONV_2D") and CASES[name][0].outputs[0].dtype == "int8"
+    )
+    ops = ops_of(graphrun.load(written(*CASES[name])))
+    assert ops[-4:] == ["Conv", "Relu", "QuantizeLinear", "Transpose"]
+    assert ops[ops.index("Transpose") + 1] == "DequantizeLinear"
+
+
+def test_tensors_may_share_a_name():
+    first = op("NEG", fed([1.0], name="same"), to=Tensor(name="y"))
+    second = op("ADD", *first.outputs, constant([5.0], name="same"), to=Tensor(name="y"))
+    assert graphrun.load(written(model_of(first, second))).run({"same": [1]})["y"] == [4]
+
+
+def test_unsupported_ops_are_listed_together_and_can_be_cut_off():
+    ops = [op("NEG", x(2), to=Tensor(name="before"))]
+    for at, name in enumerate(("Odd", "SVDF", "Odd")):
+        ops.append(op(name, *ops[-1].outputs, to=Tensor(name=f"t{at}")))
+    data = written(model_of(*ops))
+    with pytest.raises(GraphrunError, match=r"'Odd' \(2 nodes, first 't0'\), 'SVDF' \(1 node"):
+        graphrun.load(data)
+    assert ops_of(graphrun.load(data, outputs=["before"])) == ["Neg"]
+
+
+def calling_itself():
+    call = op("IF", fed([True]), kind="If", then_subgraph_index=0, else_subgraph_index=0)
+    return Subgraph(call.inputs, [call], call.outputs)
+
+
+@pytest.mark.parametrize(
+    ("subgraph", "message"),
+    [
+        (calling_itself(), "--max-depth"),
+        (
+            model_of(op("NEG", Tensor(shape=(3,), name="w", value=numbers(2)))),
+            "'w'.*takes 12 bytes",
+        ),
+        (model_of(op("NEG", Tensor(shape=(3,), name="w"))), "'w', which nothing defines"),
+        (model_of(op("NEG", x(2), to="int32")), "declared as int32, but its ops give float32"),
+        (model_of(op("ABS", fed([1], "int8", quantization=scaled([1, 2])))), "scales do not fit"),
+    ],
+)
+def test_a_faulty_model_is_explained(subgraph, message):
+    with pytest.raises(GraphrunError, match=message):
+        graphrun.load(written(subgraph))
+
+
+def test_a_file_that_is_cut_short_says_so():
+    with pytest.raises(GraphrunError, match="TFLite model that is cut short or damaged"):
+        graphrun.load(network()[:300])
+
+
+@pytest.mark.parametrize("name", ["dilated-1", "DENSIFY-1", "variable-1", "FULLY_CONNECTED-5"])
+def test_damaged_files_run_or_are_refused(name):
+    check_mutants(written(*CASES[name]))
