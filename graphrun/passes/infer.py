@@ -16,10 +16,13 @@ from graphrun.ir.builder import Builder
 from graphrun.ir.names import Names
 from graphrun.limits import check_deadline
 from graphrun.ops.lowering import apply_lowering, has_lowering
-from graphrun.passes.inference import control_flow
-from graphrun.passes.inference.contents import output_content, sharpened
+from graphrun.passes.inference import control_flow, microsoft
+from graphrun.passes.inference.calls import Call
+from graphrun.passes.inference.contents import output_content
+from graphrun.passes.inference.dims import Dims
 from graphrun.passes.inference.facts import UNKNOWN, Fact, completed, constant_fact
 from graphrun.passes.inference.schemas import SchemaInference
+from graphrun.passes.inference.shapes import sharpened
 
 
 def inferred(graph: Graph) -> Graph:
@@ -43,6 +46,7 @@ class Scope:
             outer._facts.new_child(self._own) if outer else ChainMap(self._own)
         )
         self._schemas: SchemaInference = outer._schemas if outer else SchemaInference()
+        self.dims: Dims = outer.dims if outer else Dims()
 
     def type(self, name: str) -> Type | None:
         return self._fact(name).type
@@ -51,8 +55,12 @@ class Scope:
         """The value itself, if it is small and the same in every run."""
         return self._fact(name).constant
 
+    def content(self, name: str) -> Tensor | None:
+        """Like `constant`, but an array of objects holds a formula or None for what varies."""
+        return self._fact(name).content
+
     def nested(self, inputs: Mapping[str, Type | None]) -> Scope:
-        scope = Scope(self)
+        scope = type(self)(self)
         scope._own.update({name: Fact(kind) for name, kind in inputs.items()})
         return scope
 
@@ -66,9 +74,8 @@ class Scope:
     def enter(self, graph: Graph) -> None:
         """Learn the inputs and constants of `graph`."""
         for name in graph.inputs:
-            self._own[name] = Fact(
-                completed(self._own.get(name, UNKNOWN).type, graph.types.get(name))
-            )
+            kind = completed(self._own.get(name, UNKNOWN).type, graph.types.get(name))
+            self._own[name] = Fact(self._taken(kind))
         for name, value in graph.constants.items():
             fact = constant_fact(value)
             # A constant that is also an input is only a default.
@@ -89,8 +96,12 @@ class Scope:
             if declared and name in declared:
                 fact = Fact(completed(fact.type, declared[name]), fact.content)
             if name:
-                self._own[name] = fact
+                self._own[name] = Fact(self._taken(fact.type), fact.content)
         return node
+
+    def _taken(self, kind: Type | None) -> Type | None:
+        """The type that a value is known by from here on."""
+        return kind
 
     def _fact(self, name: str) -> Fact:
         return self._own.get(name) or self._facts.get(name, UNKNOWN)
@@ -103,13 +114,18 @@ class Scope:
             for value in node.attributes.values():
                 if hasattr(value, "dtype") or isinstance(value, SparseTensor):
                     return [constant_fact(value)]
+        calls = [Call(node, inputs, self.dims, at) for at in range(len(node.outputs))]
+        if node.full_op in microsoft.RULES:
+            return [Fact(microsoft.output_type(call)) for call in calls]
         if has_lowering(node):
             return self._through_lowering(node)
-        types = self._schemas.output_types(node, inputs)
-        if len(types) != 1 or not isinstance(types[0], TensorType):
-            return [Fact(kind) for kind in types]
-        kind = sharpened(node, inputs, types[0])
-        return [Fact(kind, output_content(node, inputs, kind))]
+        types = [
+            sharpened(call, kind) if isinstance(kind, TensorType) else kind
+            for call, kind in zip(calls, self._schemas.output_types(node, inputs), strict=False)
+        ]
+        if len(types) == 1 and isinstance(types[0], TensorType):
+            return [Fact(types[0], output_content(calls[0], types[0]))]
+        return [Fact(kind) for kind in types]
 
     def _through_lowering(self, node: Node) -> list[Fact]:
         scope = Scope(self)

@@ -1,7 +1,16 @@
-import pytest
+from dataclasses import replace
 
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from graphrun.formats import read_program
+from graphrun.ir import TensorType
 from graphrun.passes.infer import inferred
+from graphrun.passes.inference import microsoft, shapes
 from tests.export.support import graph_of
+from tests.ops.table import case_strategy, drawers, versions
 
 HEAD = """g (float[batch, length, 8] x, bool flag, int64[2] free) => (y)
     <int64[1] zero = {0}, int64[1] two = {2}, int64[2] heads = {2, -1}, int64 k = {1}>"""
@@ -53,16 +62,57 @@ def test_a_window_that_would_start_in_the_padding_does_not_count(op):
     assert str(inferred(graph).types["y"]) == "float32[n, 3, 1]"
 
 
-@pytest.mark.parametrize(("keys", "past"), [("t", 5), (4, "t")])
-def test_sizes_of_attention_that_follow_from_names_are_unknown(keys, past):
-    graph = graph_of(
-        f"""g (float[2, 3, 8] q, float[2, {keys}, 8] k, float[2, {keys}, d] v,
-               float[2, 2, {past}, 4] old_k, float[2, 2, {past}, e] old_v) => (y) {{
-            y, new_k, new_v, scores = Attention<q_num_heads=2, kv_num_heads=2>(
-                q, k, v, , old_k, old_v)
-        }}""",
-        opset=23,
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ("y = Concat<axis=2>(x, x, row)", "n, 3, 2 * h + 1, w"),
+        ("y = Flatten<axis=2>(x)", "3 * n, h * w"),
+        ("y = Reshape(x, rows)", "n, 3 * h * w"),
+        (
+            "y = MaxPool<kernel_shape=[3, 3], strides=[2, 1], pads=[1, 0, 1, 0]>(x)",
+            "n, 3, (h + 1) // 2, w - 2",
+        ),
+        ("y = Resize(x, , twice)", "n, 3, 2 * h, w // 2"),
+        ("y = Slice(x, one, end, two)", "n, 3, max(h - min(1, h), 0), w"),
+        ("s = Shape<start=3>(x) p = Slice(table, zero, s) y = Add(x, p)", "n, 3, h, w"),
+        ("s = Shape<start=3>(x) m = Add(s, one) y = ConstantOfShape(m)", "w + 1"),
+        ("t = Transpose<perm=[0, 1, 3, 2]>(x) y = Add(x, t)", "n, 3, ?, ?"),
+    ],
+)
+def test_sizes_are_formulas(nodes, expected):
+    head = f"""g (float[n, 3, h, w] x, float[n, 3, 1, w] row, float[512] table) => (y)
+        <int64[2] rows = {{0, -1}}, float[4] twice = {{1, 1, 2, 0.5}}, int64[1] zero = {{0}},
+         int64[1] one = {{1}}, int64[1] two = {{2}}, int64[1] end = {{{2**63 - 1}}}>"""
+    assert str(inferred(graph_of(f"{head} {{ {nodes} }}")).types["y"]) == f"float32[{expected}]"
+
+
+def test_a_formula_stays_short():
+    nodes = " ".join(f"s{i + 1} = Mul(s{i}, s{i})" for i in range(60))
+    text = f"g (float[n] x) => (y) {{ s0 = Shape(x) {nodes} y = ConstantOfShape(s60) }}"
+    assert str(inferred(graph_of(text)).types["y"]) == "float32[?]"
+
+
+@pytest.mark.parametrize(
+    "op", sorted({*shapes._RULES, *microsoft.RULES, "Add", "Where"} & {*drawers()})
+)
+@settings(max_examples=settings().max_examples // 3)
+@given(data=st.data())
+def test_formulas_give_the_sizes_of_a_run(op, data):
+    """Some of the inputs' sizes become names, such as n5 for 5."""
+    case = data.draw(case_strategy(op, data.draw(st.sampled_from(versions(op)))))
+    graph, named = (
+        read_program(case.model()).graph,
+        data.draw(st.sets(st.integers(1, 9), min_size=5)),
     )
-    types = inferred(graph).types
-    assert (str(types["y"]), str(types["scores"])) == ("float32[2, 3, ?]", "float32[2, 2, 3, ?]")
-    assert types["new_k"].shape in (None, (2, 2, None, 4))
+    types = {
+        name: TensorType(x.dtype, tuple(f"n{size}" if size in named else size for size in x.shape))
+        for name, x in case.feeds.items()
+        if isinstance(x, np.ndarray)
+    }
+    found = inferred(replace(graph, types=types)).types
+    for name, value in zip(graph.outputs, case.run("numpy"), strict=True):
+        kind = found.get(name)
+        if isinstance(kind, TensorType) and kind.shape is not None:
+            sizes = [eval(str(dim), {f"n{size}": size for size in named}) for dim in kind.shape]
+            pairs = zip(sizes, value.shape, strict=True)
+            assert all(a in (None, b) for a, b in pairs), kind

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from graphrun.ir import Dim, Graph, Node, SequenceType, TensorType, Type
+from graphrun.ops.control_flow import counter_shapes
 from graphrun.passes.inference.facts import either, shapeless
 
 Types: TypeAlias = list[Type | None]
@@ -51,8 +52,8 @@ def _settled(
 def _loop(
     node: Node, inputs: Types, typed: Callable[[Types], Graph], depth: int
 ) -> tuple[Graph, Types]:
-    counter = TensorType(np.dtype(np.int64), ())
-    condition = inputs[1] if len(inputs) > 1 and inputs[1] else TensorType(np.dtype(bool), ())
+    shapes = counter_shapes(node.subgraphs["body"])
+    counter, condition = map(TensorType, (np.dtype(np.int64), np.dtype(bool)), shapes)
     body, carried = _settled(lambda now: typed([counter, condition, *now]), inputs[2:], 1, depth)
     return body, carried + [_stacked(x, 0, None) for x in _outputs(body)[1 + len(carried) :]]
 

@@ -52,28 +52,12 @@ def _schema_to_ask(node: Node) -> Any:
 def _output_types(schema: Any, node: Node, inputs: Sequence[Fact]) -> list[Type | None]:
     given = {name: fact for name, fact in zip(node.inputs, inputs, strict=True) if name}
     found = _ask_onnx(schema, node, given) if all(map(_has_dtype, given.values())) else {}
-    if node.full_op == "Attention":
-        found = _mended_attention(node, inputs, found)
+    if node.full_op == "Attention":  # ONNX computes with 0 for a size that it does not know.
+        found = {name: shapeless(kind) for name, kind in found.items()}
     return [
         found.get(name) or _by_constraint(schema, at, inputs)
         for at, name in enumerate(node.outputs)
     ]
-
-
-def _mended_attention(
-    node: Node, inputs: Sequence[Fact], found: dict[str, Type | None]
-) -> dict[str, Type | None]:
-    """ONNX's inference of Attention computes with 0 in place of a size that it does not know."""
-    past = inputs[4].shape if any(node.inputs[4:5]) else (0, 0, 0, 0)
-    knows_past = past is not None and len(past) == 4 and isinstance(past[2], int)
-    mended = dict(found)
-    for name, kind in found.items():
-        if isinstance(kind, TensorType) and kind.shape:
-            shape = [dim or None for dim in kind.shape]
-            if name in node.outputs[3:] and not knows_past:  # The scores, one for each key.
-                shape[-1] = None
-            mended[name] = replace(kind, shape=tuple(shape))
-    return mended
 
 
 def _has_dtype(fact: Fact) -> bool:
