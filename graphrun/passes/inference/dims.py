@@ -1,6 +1,7 @@
 """Arithmetic on dimensions. A type holds a symbolic one as text, such as `past + 1`."""
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -68,9 +69,8 @@ class Dims:
         if not isinstance(dim, str):
             return dim
         if dim not in self._sizes:
-            size = self._sizes[dim] = self._symbols.symbol(
-                dim if dim.isidentifier() else f"({dim})"
-            )
+            operand = dim if re.fullmatch(r"[\w.?]+", dim) else f"({dim})"
+            size = self._sizes[dim] = self._symbols.symbol(operand)
             self._texts[size] = dim
         return self._sizes[dim]
 
