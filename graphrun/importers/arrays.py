@@ -19,7 +19,13 @@ def reshape(b: Builder, x: Var, shape: Any) -> Var:
     """`shape` is a Var or a list, in which 0 is a size like any other."""
     shape = vector(b, shape) if isinstance(shape, Var) else b.Identity(shape)
     may_be_empty = shape.constant is None or not shape.constant.all()
-    return b.Reshape(x, shape, allowzero=1 if may_be_empty else None)
+    y = b.Reshape(x, shape, allowzero=1 if may_be_empty else None)
+    dims = [dim if isinstance(dim, int) else -1 for dim in y.shape or ()]
+    if shape.constant is None and dims and dims.count(-1) <= 1 and all(dims):
+        # A constant does without the nodes that compute the shape.
+        plain = b.Reshape(x, dims)
+        return plain if plain.shape == y.shape else y
+    return y
 
 
 def pack(b: Builder, values: Sequence[Var], axis: int) -> Var:

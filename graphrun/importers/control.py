@@ -9,7 +9,7 @@ from graphrun.ir import TensorType, Type
 from graphrun.ir.builder import Builder, Var
 from graphrun.passes.inference.facts import either
 
-_COUNTER, _FLAG = TensorType(np.dtype(np.int64), ()), TensorType(np.dtype(bool), ())
+COUNTER, FLAG = TensorType(np.dtype(np.int64), ()), TensorType(np.dtype(bool), ())
 
 
 def branch(
@@ -35,18 +35,20 @@ def while_loop(
     """The body is built again until the types of its values hold in every turn.
 
     A value that it hands on untouched is not carried, and so stays a constant if it is one.
+    Any further results of the body are stacked over the turns, and follow the final values.
     """
     carried: dict[int, Type | None] = {}
     following: dict[int, Type | None] = {}
 
     def turn(_count: Var, _going: Var, *current: Var) -> list[Var]:
         values = _merged(initial, carried, current)
-        results = body(*values)
-        require(len(results) == len(values), "its body gives another number of values.")
+        given = body(*values)
+        require(len(given) >= len(values), "its body gives too few values.")
+        results, scanned = given[: len(values)], given[len(values) :]
         for at, (old, new) in enumerate(zip(values, results, strict=True)):
             if at in carried or new.name != old.name:
                 following[at] = either(old.type, new.type)
-        return [_scalar(b, condition(*results)), *(results[at] for at in carried)]
+        return [_scalar(b, condition(*results)), *(results[at] for at in carried), *scanned]
 
     def trial(*values: Var) -> list[Var]:
         """Find what changes. No value is constant here, so none can rule out a branch."""
@@ -56,15 +58,15 @@ def while_loop(
         return []
 
     b.subgraph(trial, *(value.type for value in initial))
-    graph = b.subgraph(turn, _COUNTER, _FLAG, *carried.values())
+    graph = b.subgraph(turn, COUNTER, FLAG, *carried.values())
     while following != carried:
         carried |= following
-        graph = b.subgraph(turn, _COUNTER, _FLAG, *carried.values())
-    if not carried:
+        graph = b.subgraph(turn, COUNTER, FLAG, *carried.values())
+    if not (count := len(graph.outputs) - 1):
         return tuple(initial)
     going = _scalar(b, condition(*initial))
-    ends = b.Loop(None, going, *(initial[at] for at in carried), body=graph, outputs=len(carried))
-    return tuple(_merged(initial, carried, ends))
+    ends = b.Loop(None, going, *(initial[at] for at in carried), body=graph, outputs=count)
+    return (*_merged(initial, carried, ends[: len(carried)]), *ends[len(carried) :])
 
 
 def _merged(initial: Sequence[Var], places: Iterable[int], values: Sequence[Var]) -> list[Var]:

@@ -9,15 +9,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from graphrun.importers.control import COUNTER, FLAG
 from graphrun.importers.slicing import int64, vector
 from graphrun.importers.tensorflow.ops.table import tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
-from graphrun.ir import TensorType
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import DType
 from graphrun.ops.portable import size_of, zeros
-
-COUNTER, FLAG = TensorType(np.dtype(np.int64), ()), TensorType(np.dtype(bool), ())
 
 
 @dataclass(frozen=True)
@@ -118,7 +116,7 @@ def set_item(
         )
         missing = b.Max(int64(index) + 1 - b.SequenceLength(sequence), 0)
         sequence = b.Loop(missing, True, sequence, body=body)
-    # One place further first, since onnxruntime cannot insert at the end by its index.
+    # In this order, since onnxruntime cannot insert at the end by its index.
     return b.SequenceErase(b.SequenceInsert(sequence, item, index), index + 1)
 
 
