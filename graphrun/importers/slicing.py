@@ -30,7 +30,13 @@ def length_of(x: Var) -> int:
     """How many entries a list of sizes or indices has along its first axis."""
     if not x.shape or not isinstance(x.shape[0], int):
         raise GraphrunError("the length of a list of sizes is unknown. Give --shape.")
-    return x.shape[0]
+    return modest(x.shape[0])
+
+
+def modest(count: int) -> int:
+    """A number from the file that says how many nodes or outputs to make."""
+    require(0 <= count <= 1 << 16, f"it cannot have {count:,} parts.")
+    return count
 
 
 def strided_slice(
@@ -93,7 +99,7 @@ def reverse(b: Builder, x: Var, axes: Var) -> Var:
 
 def split(b: Builder, x: Var, axis: int, count: int) -> tuple[Var, ...]:
     """Into equal parts."""
-    require(0 < count <= 1 << 16, f"it cannot make {count} parts.")
+    require(modest(count), "it cannot make 0 parts.")
     return b.Split(x, axis=axis, num_outputs=count, outputs=count) if count > 1 else (x,)
 
 
@@ -108,8 +114,7 @@ def split_sizes(b: Builder, x: Var, lengths: Var, axis: int) -> tuple[Var, ...]:
 
 def unpack(b: Builder, x: Var, axis: int, count: int) -> tuple[Var, ...]:
     # Gather, as inference follows a shape's sizes through it.
-    require(0 <= count <= 1 << 16, f"it cannot make {count} parts.")
-    return tuple(b.Gather(x, at, axis=axis) for at in range(count))
+    return tuple(b.Gather(x, at, axis=axis) for at in range(modest(count)))
 
 
 def gather(b: Builder, x: Var, indices: Var, axis: int = 0, batch_dims: int = 0) -> Var:

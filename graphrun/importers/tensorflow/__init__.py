@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from graphrun.errors import require
 from graphrun.formats.storage.files import file_data, opening_text
 from graphrun.importers.request import ModelFile, Request
 from graphrun.ir import Program
@@ -12,6 +13,8 @@ _GRAPH_DEF = re.compile(
     rb"\n[\x80-\xff]{0,4}[\x01-\x7f]\n[\x80-\xff]?[\x01-\x7f][\w./>-]+\x12[\x01-\x7f][\w>]"
 )
 _SAVED_MODEL = re.compile(rb"\x08\x01\x12[\x80-\xff]{0,4}[\x01-\x7f][\n\x12]")
+_META_GRAPH = re.compile(rb"\n[\x80-\xff]{0,4}[\x01-\x7f]\x12[\x80-\xff]{0,4}[\x01-\x7f]\n")
+INDEX_MAGIC = 0xDB4775248B80FB57.to_bytes(8, "little")
 _TEXT_GRAPH_DEF = re.compile(r"(#[^\n]*\n\s*)*node\s*\{\s*name\s*:")
 _TFJS = re.compile(
     r'\{.*"(modelTopology|weightsManifest|(graph|layers)-model|TensorFlow\.js Converter[^"]*)"',
@@ -33,6 +36,11 @@ def read(file: ModelFile, request: Request) -> Program:
         container = "tfjs" if path.suffix == ".json" else "saved_model"
     else:
         container = _container(file.data) or ""
+    require(
+        container != "checkpoint",
+        "it is part of a TensorFlow checkpoint, which is not a whole model. "
+        "Export one with tf.saved_model.save(model, folder), and give that folder.",
+    )
     readers = {"saved_model": saved_model.read, "tfjs": tfjs.read, "text": frozen.read_text}
     return readers.get(container, frozen.read)(file, request)
 
@@ -50,6 +58,7 @@ def _container(data: memoryview) -> str | None:
     signs = {
         "binary": _GRAPH_DEF.match(start),
         "saved_model": _SAVED_MODEL.match(start),
+        "checkpoint": _META_GRAPH.match(start) or data[-8:] == INDEX_MAGIC,
         "text": _TEXT_GRAPH_DEF.match(text),
         "tfjs": _TFJS.match(text),
     }

@@ -11,12 +11,12 @@ import numpy as np
 from graphrun.errors import GraphrunError, located, require
 from graphrun.formats.storage.external import ExternalFiles
 from graphrun.formats.storage.files import refuse_placeholder
+from graphrun.importers.tensorflow import INDEX_MAGIC
 from graphrun.importers.tensorflow.schema import dtype_of, fixed_shape, parsed, raw_tensor
 from graphrun.ir import Tensor
 from graphrun.limits import check_deadline, reserve
 
 _STEM = "variables/variables"
-_MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER_BYTES = 48
 _DAMAGED = "it is cut short or damaged. Download or export the model again."
 
@@ -37,7 +37,7 @@ class Checkpoint:
         shard = f"{_STEM}.data-{entry.shard_id:05}-of-{header.num_shards:05}"
         data = self._files.part(shard, entry.offset, entry.size)
         tensor = raw_tensor(data, dtype_of(entry.dtype), fixed_shape(entry.shape))
-        require(_checksum(data) == entry.crc32c, f"{shard!r}: {_DAMAGED}")
+        require(checksum(data) == entry.crc32c, f"{shard!r}: {_DAMAGED}")
         return tensor
 
     @cached_property
@@ -48,7 +48,7 @@ class Checkpoint:
             return {key.decode(errors="replace"): entry for key, entry in _table(bytes(index))}
 
 
-def _checksum(data: bytes | memoryview) -> int:
+def checksum(data: bytes | memoryview) -> int:
     """CRC-32C, rotated and offset as LevelDB stores it."""
     crc = google_crc32c.value(np.frombuffer(data, np.uint8))
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
@@ -56,7 +56,7 @@ def _checksum(data: bytes | memoryview) -> int:
 
 def _table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
     """The footer points to an index block, whose values point to the blocks of entries."""
-    require(len(data) >= _FOOTER_BYTES and data.endswith(_MAGIC), _DAMAGED)
+    require(len(data) >= _FOOTER_BYTES and data.endswith(INDEX_MAGIC), _DAMAGED)
     footer = io.BytesIO(data[-_FOOTER_BYTES:])
     _varint(footer), _varint(footer)  # Where the unused meta index lies.
     for _, handle in _block(data, footer):
@@ -66,8 +66,8 @@ def _table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
 def _block(data: bytes, handle: io.BytesIO) -> Iterator[tuple[bytes, bytes]]:
     start, size = _varint(handle), _varint(handle)
     require(size >= 4 and start + size + 5 <= len(data), _DAMAGED)
-    restarts, is_compressed, checksum = struct.unpack_from("<IBI", data, start + size - 4)
-    require(_checksum(data[start : start + size + 1]) == checksum, _DAMAGED)
+    restarts, is_compressed, stored = struct.unpack_from("<IBI", data, start + size - 4)
+    require(checksum(data[start : start + size + 1]) == stored, _DAMAGED)
     require(not is_compressed, "compressed checkpoints are not supported. Save the model again.")
     stream, key, held = io.BytesIO(data[start : start + size]), b"", 0
     while stream.tell() < size - 4 * (restarts + 1):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from graphrun.importers.source import SourceNode
-from graphrun.importers.tensorflow.dataflow import Dataflow
+from graphrun.importers.tensorflow.dataflow import AFTER, Dataflow
 from graphrun.ir.names import Names
 
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
@@ -32,7 +32,7 @@ def _dilated(flow: Dataflow, last: SourceNode, names: Names) -> list[SourceNode]
     nodes: list[SourceNode] = []
 
     def add(like: SourceNode, *inputs: str) -> str:
-        nodes.append(replace(like, name=names.fresh(like.name), inputs=inputs))
+        nodes.append(replace(like, name=names.fresh(f"{like.name}/dilated"), inputs=inputs))
         return f"{nodes[-1].name}:0"
 
     # What the crops would cut off is not padded in the first place.
@@ -43,7 +43,9 @@ def _dilated(flow: Dataflow, last: SourceNode, names: Names) -> list[SourceNode]
     for node in middle:
         attributes = {**node.attributes, "dilations": dilations}
         value = add(replace(node, attributes=attributes), value, *node.inputs[1:])
-    return [*nodes, replace(last, op="Identity", inputs=[value])]
+    # The old nodes stay, for `--output`. Being waited for, they are no outputs by default.
+    after = {AFTER: [*last.attributes[AFTER], middle[-1].name]}
+    return [*nodes, replace(last, op="Identity", inputs=[value], attributes=after)]
 
 
 def _dilations(

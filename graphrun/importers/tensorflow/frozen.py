@@ -7,6 +7,7 @@ from google.protobuf import text_format
 from graphrun.errors import GraphrunError
 from graphrun.formats.storage.files import decoded
 from graphrun.importers.request import ModelFile, Request
+from graphrun.importers.slicing import modest
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tensorflow.dataflow import Dataflow, node_name, waited_for
 from graphrun.importers.tensorflow.edges import program
@@ -91,4 +92,4 @@ def _result_count(node: SourceNode) -> int:
     count = next((count for count in counts if count is not None), 1)
     if isinstance(count, list):
         return len(count)
-    return 1 if "Tout" in node.attributes else min(count, 1 << 16)
+    return 1 if "Tout" in node.attributes else modest(count)

@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from graphrun.errors import require
+from graphrun.errors import located
 from graphrun.formats.onnx.reader import check_depth
+from graphrun.importers.slicing import modest
 from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.importers.tensorflow.dataflow import AFTER, Dataflow, node_name, port
 from graphrun.limits import check_deadline
@@ -18,7 +19,6 @@ from graphrun.limits import check_deadline
 Guard = tuple[str, int]
 
 _SWITCHES = ("Switch", "_SwitchN")
-_MOST_OUTPUTS = 1 << 16
 
 
 def structured(nodes: Sequence[SourceNode], outputs: Sequence[str]) -> list[SourceNode]:
@@ -114,8 +114,8 @@ class _Structure:
                 self._add_conditional(node, predicate)
         if node.name not in self._made:
             ports = self._ports[node.name]
-            count = max(ports, default=0) + 1
-            require(count <= _MOST_OUTPUTS, f"{node} has no output {count - 1}.")
+            with located(str(node)):
+                count = modest(max(ports, default=0) + 1)
             outputs = [f"{node.name}:{at}" if at in ports else "" for at in range(count)]
             self._made[node.name] = replace(node, outputs=outputs)
         return self._made[node.name]

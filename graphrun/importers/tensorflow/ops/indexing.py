@@ -7,7 +7,7 @@ import numpy as np
 
 from graphrun.importers import arrays, slicing
 from graphrun.importers.converter import rank_of, sizes
-from graphrun.importers.slicing import axis_of, int64, vector
+from graphrun.importers.slicing import axis_of, int64, modest, vector
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tensorflow.ops.table import DT_INT32, tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
@@ -89,7 +89,9 @@ def unique(b: Builder, x: Var, *, out_idx: int = DT_INT32) -> tuple[Var, ...]:
 @tf_op("DynamicPartition")
 def dynamic_partition(b: Builder, x: Var, parts: Var, *, num_partitions: int) -> tuple[Var, ...]:
     rows, parts = _rows(b, x, parts), vector(b, parts)
-    return tuple(b.Compress(rows, b.Equal(parts, at), axis=0) for at in range(num_partitions))
+    return tuple(
+        b.Compress(rows, b.Equal(parts, at), axis=0) for at in range(modest(num_partitions))
+    )
 
 
 @tf_op("DynamicStitch", "ParallelDynamicStitch")

@@ -1,6 +1,7 @@
 """Convolutions, pools and normalization."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +10,12 @@ from graphrun.errors import require
 from graphrun.importers import arrays, windows
 from graphrun.importers.converter import Converter, fixed, rank_of, sizes
 from graphrun.importers.layout import channels_first, channels_last
-from graphrun.importers.slicing import FAR, int64, length_of
+from graphrun.importers.slicing import FAR, int64, length_of, modest
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tensorflow.ops.table import DT_INT64, tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
 from graphrun.importers.windows import Window
 from graphrun.ir.builder import Builder, Var
-from graphrun.limits import check_deadline
 from graphrun.ops.portable import carried
 
 
@@ -167,9 +167,9 @@ def _taps(b: Builder, x: Var, window: Window, fill: float) -> list[Var]:
         axes = zip(sizes(b, x, [1, 2]), window.spans, window.strides, strict=True)
         before, after = zip(*(windows.same_pads(b, *axis) for axis in axes), strict=True)
         x = b.Pad(x, [*before, *after], fill, [1, 2])
+    modest(math.prod(window.kernel))
     taps, steps = [], window.dilations or (1, 1)
     for place in itertools.product(*map(range, window.kernel)):
-        check_deadline()
         starts = [at * step for at, step in zip(place, steps, strict=True)]
         ends = [at + 1 - span or FAR for at, span in zip(starts, window.spans, strict=True)]
         taps.append(b.Slice(x, starts, ends, [1, 2], list(window.strides)))

@@ -1,0 +1,162 @@
+"""Ops against NumPy, with free sizes. against_tensorflow.py has many more, against TensorFlow."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from graphrun.model import loaded
+from tests.importers.tensorflow.files import Graph, run_op
+
+RNG = np.random.default_rng(0)
+CUBE = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
+IMAGES = RNG.normal(size=(2, 7, 6, 4)).astype(np.float32)
+M, IDS = np.float32([[1, -2, 3], [4, 5, -6]]), np.int32([2, 0, -1, 2])
+
+BOUND = st.none() | st.integers(-4, 7)
+INDEX = st.integers(-4, 3) | st.builds(slice, BOUND, BOUND, st.sampled_from([1, 2, -1, -3]))
+
+
+@given(st.lists(INDEX, min_size=1, max_size=3), st.lists(st.integers(0, 4), max_size=2), st.data())
+def test_strided_slice_is_numpys_indexing(index, new_axes, data):
+    for at in new_axes:
+        index.insert(at, None)
+    if data.draw(st.booleans()):
+        index.insert(data.draw(st.integers(0, len(index))), ...)
+    parts = [
+        x if isinstance(x, slice) else slice(x if isinstance(x, int) else 0, 0, 1) for x in index
+    ]
+
+    def mask(flags):
+        return sum(flag << at for at, flag in enumerate(flags))
+
+    bounds = np.int32([(x.start or 0, x.stop or 0, x.step) for x in parts]).T.copy()
+    result = run_op(
+        "StridedSlice",
+        CUBE,
+        *bounds,
+        begin_mask=mask(x.start is None for x in parts),
+        end_mask=mask(x.stop is None for x in parts),
+        ellipsis_mask=mask(x is ... for x in index),
+        new_axis_mask=mask(x is None for x in index),
+        shrink_axis_mask=mask(isinstance(x, int) for x in index),
+    )
+    assert_array_equal(result, CUBE[tuple(index)], strict=True)
+
+
+@given(
+    st.sampled_from(["REFLECT", "SYMMETRIC"]), st.lists(st.integers(0, 3), min_size=6, max_size=6)
+)
+def test_mirror_pad(mode, pads):
+    pads = np.int32(pads).reshape(3, 2)
+    assert_array_equal(run_op("MirrorPad", CUBE, pads, mode=mode), np.pad(CUBE, pads, mode.lower()))
+
+
+@given(st.sampled_from([np.int32, np.float32]), st.integers(-9, 9), st.integers(-4, 4).filter(bool))
+def test_division_rounds_down(dtype, x, y):
+    operands = np.array([x], dtype), np.array([y], dtype)
+    assert (run_op("FloorDiv", *operands), run_op("FloorMod", *operands)) == divmod(x, y)
+
+
+@pytest.mark.parametrize("axis", [1, 2, -1])
+def test_gather_with_a_batch(axis):
+    indices = RNG.integers(0, 5, (4, 2, 3))
+    expected = [x.take(at, axis - (axis > 0)) for x, at in zip(CUBE, indices, strict=True)]
+    assert_array_equal(run_op("GatherV2", CUBE, indices, axis, fed=2, batch_dims=1), expected)
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "expected"),
+    [
+        ("Slice", (CUBE, [1, 0, 2], [2, -1, 3]), {}, CUBE[1:3, :, 2:5]),
+        ("Reshape", (CUBE[:0], [5, 0]), {}, np.zeros((5, 0), np.float32)),
+        ("Roll", (CUBE, [-7, 2], [1, 2]), {}, np.roll(CUBE, [-7, 2], [1, 2])),
+        ("PadV2", (M, [[0, 1], [2, 0]], 9.0), {}, np.pad(M, [[0, 1], [2, 0]], constant_values=9)),
+        ("Sum", (CUBE, [0, -3, 2]), {}, CUBE.sum((0, 2))),
+        ("Sum", (CUBE, []), {}, CUBE),
+        ("Any", (M[:0] > 0, 0), {}, np.zeros(3, bool)),
+        ("Select", (M[:, 0] > 1, M, -M), {}, M * np.float32([[-1], [1]])),
+        ("DivNoNan", (M, [2.0, 0.0, 1.0]), {}, M * np.float32([0.5, 0, 1])),
+        ("Atan2", (M, [0.0, -2.0, 3.0]), {}, np.arctan2(M, np.float32([0, -2, 3]))),
+        ("RightShift", (np.int8([-9, 9, -9]), np.int8([1, 1, 70])), {}, np.int8([-5, 4, -1])),
+        ("Bitcast", (M,), {"type": np.int32}, M.view(np.int32)),
+        ("OneHot", (IDS, 3, 1.0, 0.0), {"axis": 0}, np.float32(np.arange(3)[:, None] == IDS)),
+        ("UnsortedSegmentSum", (IDS + 2, IDS, 3), {}, np.int32([2, 0, 8])),
+        ("DynamicStitch", (np.int32([1, 0, 1]), M[0]), {}, np.float32([-2, 3])),
+        ("Bincount", (abs(IDS), 2, np.int32([])), {}, np.int32([1, 1])),
+        ("Einsum", (M, M), {"equation": "Ab,ab->aA"}, M @ M.T),
+        ("MatrixDiagPartV3", (CUBE, -1, 0.0), {}, CUBE.diagonal(-1, 1, 2)),
+        ("MatrixDiagV3", (M[0], 1, -1, -1, 7.0), {}, np.diag(M[0] - 7, 1) + 7),
+        ("ResizeNearestNeighbor", (IMAGES, [14, 3]), {}, IMAGES.repeat(2, 1)[:, :, ::2]),
+        ("ResizeArea", (IMAGES, [1, 6]), {}, IMAGES.mean(1, keepdims=True)),
+    ],
+)
+def test_op(op, inputs, attributes, expected):
+    assert_allclose(run_op(op, *inputs, **attributes), expected, atol=1e-6, strict=True)
+
+
+def test_split_with_a_rest():
+    parts = run_op("SplitV", CUBE, [1, -1, 2], 2, outputs=3)
+    for part, expected in zip(parts, np.split(CUBE, [1, 4], 2), strict=True):
+        assert_array_equal(part, expected)
+
+
+def test_a_band_is_the_custom_op_only_where_its_limits_are_constant():
+    g = Graph()
+    x = g.input("x", [None, None, None])
+    g.MatrixBandPart(x, 1, 2, name="constant")
+    g.MatrixBandPart(x, g.input("lower", [], np.int32), 2, name="computed")
+    model = g.load()
+    assert [node.op for node in loaded(model).graph.nodes].count("matrix_band_part") == 1
+    for result in model.run({"x:0": CUBE, "lower:0": np.int32(1)}).values():
+        assert_array_equal(result, np.triu(np.tril(CUBE, 2), -1))
+
+
+def convolved(x, w, stride=1, dilation=1):
+    """With TensorFlow's SAME padding."""
+    counts = [-(-size // stride) for size in x.shape[1:3]]
+    axes = zip(counts, w.shape, x.shape[1:], strict=False)
+    totals = [max((n - 1) * stride + (k - 1) * dilation + 1 - size, 0) for n, k, size in axes]
+    x = np.pad(x, [(0, 0), *((total // 2, total - total // 2) for total in totals), (0, 0)])
+    return sum(
+        x[:, i * dilation :: stride, j * dilation :: stride][:, : counts[0], : counts[1]] @ w[i, j]
+        for i, j in itertools.product(*map(range, w.shape[:2]))
+    )
+
+
+@given(st.integers(1, 4), st.integers(1, 4), st.integers(1, 3), st.booleans())
+def test_convolution(height, width, stride, is_first):
+    w = np.random.default_rng(0).normal(size=(height, width, 4, 3)).astype(np.float32)
+    perm, name = ([0, 3, 1, 2], "NCHW") if is_first else ([0, 1, 2, 3], "NHWC")
+    strides = [[1, stride, stride, 1][axis] for axis in perm]
+    y = run_op(
+        "Conv2D", IMAGES.transpose(perm), w, strides=strides, padding="SAME", data_format=name
+    )
+    assert_allclose(y, convolved(IMAGES, w, stride).transpose(perm), atol=1e-4)
+
+
+def test_a_convolutional_network_keeps_one_transpose_at_each_end():
+    g = Graph()
+    w, depthwise = (np.float32(RNG.normal(size=(3, 3, 4, count))) for count in (4, 2))
+    ones, scale = [1, 1, 1, 1], np.float32([1, 2, 3, 4])
+    # As TensorFlow writes a dilation of 2.
+    y = g.SpaceToBatchND(g.input("x", [None, 7, 6, 4]), [2, 2], [[2, 3], [2, 2]])
+    y = g.BatchToSpaceND(g.Conv2D(y, w, strides=ones, padding="VALID"), [2, 2], [[0, 1], [0, 0]])
+    y = g.FusedBatchNormV3(y, scale, scale, -scale, scale**2, is_training=False, epsilon=0.0)
+    g.DepthwiseConv2dNative(g.Relu6(y), depthwise, strides=[1, 2, 2, 1], padding="SAME", name="y")
+    model = g.load()
+    hidden = np.clip(convolved(IMAGES, w, dilation=2) + 2 * scale, 0, 6)
+    spread = (depthwise[:, :, :, None] * np.eye(4)[:, :, None]).reshape(3, 3, 4, 8)
+    assert_allclose(model.run({"x:0": IMAGES})["y:0"], convolved(hidden, spread, 2), atol=1e-4)
+    ops = [node.op_type for node in model.to_onnx().graph.node]
+    assert (ops.count("Transpose"), ops.count("Reshape")) == (2, 0)
+    assert model.outputs["y:0"].shape == ("batch", 4, 3, 8)
+
+
+def test_the_magnitude_of_a_spectrum():
+    g = Graph()
+    g.ComplexAbs(g.RFFT(g.input("x", [None, 3]), [8]), name="y")
+    assert_allclose(g.load().run({"x:0": M})["y:0"], abs(np.fft.rfft(M, 8)), atol=1e-5)
