@@ -4,7 +4,7 @@ A variable's every value gets a name. A quantized op becomes a float op between 
 QUANTIZE, which is the form that ONNX runtimes fuse.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -95,7 +95,7 @@ class Dataflow:
         return [self.names[x] if x else "" for x in tensors if x not in self._handles]
 
     def _add_node(
-        self, op: str, name: str, inputs: Sequence[str], outputs: Sequence[str], **options: Any
+        self, op: str, name: str, inputs: Sequence[str], outputs: Sequence[str], /, **options: Any
     ) -> None:
         self._nodes.append(SourceNode(op, name, inputs, outputs, options))
 
@@ -149,26 +149,20 @@ class Dataflow:
         """An op that updates state tensors gives their new values after its own outputs."""
         on_codes = _works_on_codes(operator)
         inputs = [self._input(x, operator, on_codes) for x in operator.inputs]
-        results = {self.names[x]: x for x in operator.outputs}
-        for x in operator.inputs:
-            if x and x.is_state:
-                after = self.state[self.names[x]] = self._names.fresh(self.names[x])
-                results[after] = x
-        quantized = {
-            n: x.quantization for n, x in results.items() if x.quantization and not on_codes
-        }
-        outputs = [self._names.fresh(f"{n}/real") if n in quantized else n for n in results]
-        options: Mapping[str, Any] = {
-            **operator.options,
-            "sources": operator.inputs,
-            "results": operator.outputs,
-        }
-        self._add_node(operator.op, name, inputs, outputs, **options)
-        for real, codes in zip(outputs, results, strict=True):
-            if codes in quantized:
-                self._add_node(
-                    "QUANTIZE", f"{codes}/quantize", [real], [codes], target=quantized[codes]
-                )
+        outputs = [self._output(x, on_codes) for x in operator.outputs]
+        for state in self._named([x for x in operator.inputs if x and x.is_state]):
+            self.state[state] = self._names.fresh(state)
+            outputs.append(self.state[state])
+        declared = {"sources": operator.inputs, "results": operator.outputs}
+        self._add_node(operator.op, name, inputs, outputs, **operator.options, **declared)
+
+    def _output(self, x: StoredTensor, on_codes: bool) -> str:
+        name = self.names[x]
+        if on_codes or x.quantization is None:
+            return name
+        real = self._names.fresh(f"{name}/real")
+        self._add_node("QUANTIZE", f"{name}/quantize", [real], [name], target=x.quantization)
+        return real
 
     def _input(self, x: StoredTensor | None, reader: Operator, on_codes: bool) -> str:
         if x is None:

@@ -8,6 +8,7 @@ from graphrun.errors import require
 from graphrun.importers.converter import Converter, converted, fixed
 from graphrun.importers.request import Request
 from graphrun.importers.source import SourceGraph
+from graphrun.importers.table import OpTable
 from graphrun.importers.tflite.dataflow import Dataflow, variable_name
 from graphrun.importers.tflite.dilations import with_dilations
 from graphrun.importers.tflite.ops import TABLE
@@ -33,11 +34,19 @@ def imported(data: memoryview, request: Request) -> Program:
     defaults = initial | {name: _zeros(x) for name, x in states.items()}
     defaults = {name: value for name, value in defaults.items() if name in inputs}
     graph = replace(graph, inputs=inputs, constants={**graph.constants, **defaults})
-    program = converted(graph, TABLE, request)
+    program = converted(graph, _table_for(subgraphs), request)
     _check_outputs(main, program)
     if any(x.quantization and x.dtype == np.int8 for x in main.tensors):
         return replace(program, opsets={**program.opsets, "": _OPSET_FOR_INT8})
     return program
+
+
+def _table_for(subgraphs: list[Subgraph]) -> OpTable:
+    if not any(x.op.startswith("Flex") for subgraph in subgraphs for x in subgraph.operators):
+        return TABLE
+    from graphrun.importers.tflite.flex import with_flex_ops
+
+    return with_flex_ops(TABLE)
 
 
 def _input_types(main: Subgraph) -> dict[str, Type | None]:
@@ -88,8 +97,7 @@ def _variable_types(
 
 def _zeros(state: StoredTensor) -> Tensor:
     reserve(state.shape, 8)
-    zero = state.quantization.zero_points[0] if state.quantization else 0
-    return np.full(state.shape, zero, state.dtype)
+    return np.zeros(state.shape, state.dtype)
 
 
 def _check_outputs(main: Subgraph, program: Program) -> None:

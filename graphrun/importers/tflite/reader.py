@@ -7,11 +7,15 @@ from functools import cache
 from typing import Any
 
 import tflite
+from flatbuffers.number_types import Int32Flags
 
 from graphrun.errors import require
 from graphrun.importers.tflite.tensors import StoredTensor, item, numbers, read_tensor, union
 from graphrun.ir.names import Names
 from graphrun.limits import check_deadline
+
+# Where `builtin_code`, the fourth field of an OperatorCode, is listed in its vtable.
+_BUILTIN_CODE = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +49,8 @@ def read_subgraphs(data: memoryview) -> list[Subgraph]:
 
 def _op_name(code: Any) -> str:
     check_deadline()
-    # The package's BuiltinCode() gives the deprecated field for any code that it could hold.
-    number = code.BuiltinCode()
+    # A writer may fill in either field, but the package's BuiltinCode() trusts the older one.
+    number = max(code.DeprecatedBuiltinCode(), code._tab.GetSlot(_BUILTIN_CODE, 0, Int32Flags))
     if number == tflite.BuiltinOperator.CUSTOM:
         return _text(code.CustomCode())
     return tflite.BUILTIN_OPCODE2NAME.get(number, f"builtin {number}")

@@ -64,6 +64,8 @@ def read_tensor(table: Any, name: str, model: Any, data: memoryview) -> StoredTe
         if dtype is not None and not table.IsVariable() and (raw or table.Sparsity()):
             value = _value(raw, dtype, shape, table.Sparsity())
         quantization = _quantization(table.Quantization(), dtype, shape)
+        if table.IsVariable() and quantization:  # A recurrent layer is computed in float32.
+            dtype, quantization = np.dtype(np.float32), None
         flags = kind == "resource", table.IsVariable()
         return StoredTensor(name, dtype, shape, signature, quantization, value, *flags)
 

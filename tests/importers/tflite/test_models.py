@@ -4,10 +4,13 @@ import pickle
 
 import numpy as np
 import pytest
+from flatbuffers import flexbuffers
 
 import graphrun
 from graphrun import GraphrunError
+from graphrun.importers.tensorflow.schema import MESSAGES
 from tests.importers.mutation import check_mutants
+from tests.importers.tflite import files
 from tests.importers.tflite.cases import CASES
 from tests.importers.tflite.files import Subgraph, Tensor, constant, fed, model_of, scaled, written
 from tests.importers.tflite.support import RELU, SAME, numbers, op, x
@@ -102,12 +105,25 @@ def test_tensors_may_share_a_name():
 
 def test_unsupported_ops_are_listed_together_and_can_be_cut_off():
     ops = [op("NEG", x(2), to=Tensor(name="before"))]
-    for at, name in enumerate(("Odd", "SVDF", "Odd")):
+    for at, name in enumerate(("Odd", "SKIP_GRAM", "Odd")):
         ops.append(op(name, *ops[-1].outputs, to=Tensor(name=f"t{at}")))
     data = written(model_of(*ops))
-    with pytest.raises(GraphrunError, match=r"'Odd' \(2 nodes, first 't0'\), 'SVDF' \(1 node"):
+    with pytest.raises(GraphrunError, match=r"'Odd' \(2 nodes, first 't0'\), 'SKIP_GRAM' \(1 node"):
         graphrun.load(data)
     assert ops_of(graphrun.load(data, outputs=["before"])) == ["Neg"]
+
+
+@pytest.mark.parametrize("field", ["builtin_code", "deprecated_builtin_code"])
+def test_either_field_may_hold_the_code(field, monkeypatch):
+    monkeypatch.setattr(files, "_operator_code", lambda _: ("OperatorCode", {field: 18}))
+    assert ops_of(graphrun.load(written(model_of(op("MUL", x(2), x(2)))))) == ["Mul"]
+
+
+def test_a_flex_op_is_the_tensorflow_op():
+    node_def = MESSAGES["NodeDef"](op="LeakyRelu", attr={"alpha": {"f": 0.5}}).SerializeToString()
+    options = bytes(flexbuffers.Dumps(["LeakyRelu", node_def.decode()]))
+    data = written(model_of(op("FlexLeakyRelu", x(2), custom_options=options)))
+    assert graphrun.load(data, engine="numpy").run({"x0": [-2, 3]})["y0"].tolist() == [-1, 3]
 
 
 def calling_itself():

@@ -1,10 +1,12 @@
 """Fused recurrent layers. Each gives its new state after its output."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from graphrun.errors import require
 from graphrun.importers.converter import sizes
+from graphrun.importers.source import SourceNode
 from graphrun.importers.tflite.ops.table import activated, tflite_op
 from graphrun.ir import TensorType
 from graphrun.ir.builder import Builder, Var
@@ -21,7 +23,7 @@ def lstm(
     cell_clip: float,
     proj_clip: float,
     time_major: bool,
-    diagonal_recurrent_tensors: bool,
+    diagonal_recurrent_tensors: bool = False,
 ) -> tuple[Var, ...]:
     """A Scan, since ONNX's LSTM cannot clip the cell, and the converter always asks for that.
 
@@ -76,6 +78,36 @@ def rnn(
         return [activated(b, b.Gemm(hidden, r, row, transB=1), fused_activation_function)] * 2
 
     return _scanned(b, step, [state], x @ b.Transpose(w) + bias, time_major)
+
+
+@tflite_op("LSTM", "RNN")
+def one_step(b: Builder, x: Var, *operands: Any, node: SourceNode) -> tuple[Var, ...]:
+    require(not node.attributes.get("kernel_type"), "it is of the basic kind, with merged weights.")
+    options = {**node.attributes, "time_major": True}
+    sequence = replace(node, op=f"UNIDIRECTIONAL_SEQUENCE_{node.op}", attributes=options)
+    y, *state = tflite_op.call(b, sequence, [b.Unsqueeze(x, [0]), *operands])
+    return b.Squeeze(y, [0]), *state
+
+
+@tflite_op("SVDF")
+def svdf(
+    b: Builder,
+    x: Var,
+    by_feature: Var,
+    by_time: Var,
+    bias: Var | None,
+    state: Var,
+    *,
+    rank: int,
+    fused_activation_function: int,
+) -> tuple[Var, Var]:
+    """Each filter weighs its last results, which are the state. A unit sums `rank` filters."""
+    filters, memory = sizes(b, by_time)
+    older = b.Slice(b.Reshape(state, [-1, filters, memory]), [1], [memory], [2])
+    recent = b.Concat(older, b.Unsqueeze(b.Gemm(x, by_feature, transB=1), [2]), axis=2)
+    y = b.ReduceSum(b.Reshape(recent * by_time, [0, -1, rank * memory]), [2], keepdims=0)
+    y = activated(b, y if bias is None else y + bias, fused_activation_function)
+    return y, b.Flatten(recent)
 
 
 def _clipped(b: Builder, x: Var, bound: float) -> Var:

@@ -173,6 +173,41 @@ case(
     kind="SequenceRNN",
     fused_activation_function=TANH,
 )
+case(
+    "RNN",
+    x(2, 5),
+    numbers(4, 5),
+    numbers(4, 4),
+    numbers(4),
+    state("hidden", 2, 4),
+    kind="RNN",
+    fused_activation_function=RELU,
+)
+case(
+    "LSTM",
+    x(2, 5),
+    *numbers(4, 3, 5),
+    *numbers(4, 3, 3),
+    *[None] * 3,
+    *numbers(4, 3),
+    None,
+    None,
+    state("hidden", 2, 3),
+    state("cell", 2, 3),
+    kind="LSTM",
+    fused_activation_function=TANH,
+)
+case(
+    "SVDF",
+    x(2, 5),
+    numbers(6, 5),
+    numbers(6, 4),
+    numbers(3),
+    state("memory", 2, 24),
+    kind="SVDF",
+    rank=2,
+    fused_activation_function=RELU,
+)
 
 
 def dense_level(size):
