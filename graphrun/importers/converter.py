@@ -134,8 +134,9 @@ class Converter(Builder):
         graph = _labelled(self._folder.folded(graph), self._node_names, Names())
         names = Names(renames.values())
         # The source's names go first, so that one of the builder's never displaces them.
-        for old in (*self._value_names, *sorted(graph.all_names())):
-            if old not in renames:
+        present = graph.all_names()
+        for old in (*self._value_names, *sorted(present)):
+            if old in present and old not in renames:
                 renames[old] = names.fresh(self._value_names.get(old, old))
         return pruned(graph.renamed(renames), tuple(outputs))
 
