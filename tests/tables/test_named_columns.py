@@ -55,13 +55,16 @@ def test_columns_are_found_by_name(tmp_path, text):
     assert_expected(from_csv(tmp_path, text))
 
 
-def test_a_plain_file_keeps_its_text_and_its_order(tmp_path):
-    feeds = from_csv(tmp_path, 'rooms,note,width (cm),city\n1,"a, b",2.5, Rome\n3,c,4,007\n')
-    assert {name: value.tolist() for name, value in feeds.items()} == {
-        "width__cm_": [[2.5], [4]],
-        "city": [[" Rome"], ["007"]],
-        "rooms": [1, 3],
-    }
+@pytest.mark.parametrize(
+    ("last", "width", "city"),
+    [("5,,6,", 6, ""), ('5,,,"a,,b"', np.nan, "a,,b"), ("5,,,", np.nan, "")],
+)
+def test_a_plain_file_keeps_its_text_and_its_order(tmp_path, last, width, city):
+    feeds = from_csv(tmp_path, f'rooms,note,width (cm),city\n1,"a, b",2.5, Rome\n3,,4,007\n{last}')
+    np.testing.assert_equal(
+        [feeds[name].ravel().tolist() for name in ("rooms", "width__cm_", "city")],
+        [[1, 3, 5], [2.5, 4, width], [" Rome", "007", city]],
+    )
 
 
 @pytest.mark.parametrize(

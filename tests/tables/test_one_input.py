@@ -104,6 +104,8 @@ def test_big_integers_and_strings_in_tables(tmp_path):
         ("0\n0.5", ("n",), [0, 0.5], "add --header"),
         ("2019,2020\n0.5,1.5", ("n", 2), [[2019, 2020], [0.5, 1.5]], "add --header"),
         ("0,1\n0.5,1.5", ("n", 2), [[0.5, 1.5]], "as a header. If it is data, add --no-header"),
+        ("Exported,2024-05-01\na,b\n1,2", ("n", 2), [[1, 2]], "on line 1"),
+        ("a,b\n# as, of, May\n1,2", ("n", "m"), [[1, 2]], ""),
         ("one\ntwo\n3", ("n",), [3], "passed over the text above the data, on line 2"),
         ("größe1,幅2\n1,2", ("n", 2), [[1, 2]], ""),
         ("y,X,z\n1,2,3\n4,5,6", ("n", 1), [[2], [5]], ""),

@@ -14,6 +14,7 @@ from graphrun.formats.storage.notes import note
 from graphrun.formats.tables import numbers
 from graphrun.formats.tables.columns import Wanted, shaped_rows, shaped_table
 from graphrun.formats.tables.layout import Layout, find_layout
+from graphrun.formats.tables.plain import read_plain
 from graphrun.formats.tables.rows import Row, used_width
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import STRING, DType
@@ -25,46 +26,9 @@ def read_csv(text: str, wanted: Wanted) -> dict[str, Tensor]:
     """Each input's values, in the declared shape if they plainly have that, but in any dtype."""
     layout = find_layout(text, wanted)
     dtypes = {name: wanted.types[name].dtype for name in layout.choice}
-    tables = _read_plain(layout, dtypes) or _RowReader(layout, dtypes).read()
-    shaped = shaped_table if layout.header is None else shaped_rows
+    tables = read_plain(layout, dtypes) or _RowReader(layout, dtypes).read()
+    shaped = shaped_rows if layout.is_by_name else shaped_table
     return {name: shaped(table, wanted.types[name]) for name, table in tables.items()}
-
-
-def _read_plain(layout: Layout, dtypes: Mapping[str, DType | None]) -> dict[str, Tensor] | None:
-    """If each line is one whole row, with a number wherever one belongs."""
-    sheet, first = layout.sheet, layout.first
-    kinds = ["U1"] * len(first.cells)  # The least that a spare column can be read as.
-    for name, columns in layout.choice.items():
-        for at in columns:
-            kinds[at : at + 1] = ["O" if dtypes[name] == STRING else "f8"]
-    if "f8" not in kinds or sheet.is_padded or len(first.cells) != layout.width:
-        return None
-    end = len(sheet.text)
-    while sheet.text[end - 1] == "\n":
-        end -= 1
-    is_uniform = set(kinds) == {"f8"}
-    try:
-        table = np.loadtxt(
-            sheet.lines(first.start, end),
-            "f8" if is_uniform else [(str(at), kind) for at, kind in enumerate(kinds)],
-            comments=None,
-            delimiter=None if sheet.delimiter == " " else sheet.delimiter,
-            quotechar='"',
-            ndmin=2 if is_uniform else 1,
-        )
-    except (ValueError, TypeError):
-        return None
-    if len(table) != sheet.text.count("\n", first.start, end) + 1:
-        return None
-    tables = {}
-    for name, columns in layout.choice.items():
-        if not is_uniform:
-            tables[name] = np.stack([table[str(at)] for at in columns], axis=1)
-        else:
-            tables[name] = table if columns == list(range(len(kinds))) else table[:, columns]
-        if dtypes[name] != STRING and not numbers.is_exact(tables[name], dtypes[name]):
-            return None
-    return tables
 
 
 class _RowReader:
@@ -121,7 +85,7 @@ class _RowReader:
         width, used = self._layout.width, used_width(row.cells)
         if len(row.cells) < width or used > width:
             first = self._layout.first
-            by_header = self._layout.header is not None or row.line == first.line
+            by_header = self._layout.is_by_name or row.line == first.line
             other = "the header" if by_header else f"line {first.line}"
             is_split = self._sheet.has_text and used > width
             hint = " Text that holds the delimiter goes in quotes." if is_split else ""
@@ -147,7 +111,7 @@ class _RowReader:
         try:
             return numbers.number(cell, point, dtype)
         except GraphrunError as error:
-            column = repr(header[at]) if header else at + 1
+            column = repr(header[at]) if any(header[at : at + 1]) else at + 1
             is_top = not header and row.line == self._layout.first.line
             hint = " If this line names the columns, add --header." * is_top
             raise GraphrunError(f"line {row.line}, column {column}: {error}{hint}") from None

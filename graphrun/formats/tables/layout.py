@@ -1,7 +1,7 @@
 """Finding a CSV file's delimiter, its header, and the columns for each input."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -22,8 +22,8 @@ from graphrun.formats.tables.rows import (
 from graphrun.ir import TensorType
 from graphrun.ir.dtypes import STRING
 
-# How many rows are looked at to tell a header from data.
-_SAMPLE = 100
+# How much is looked at to tell a header from data.
+_SAMPLE_ROWS, _SAMPLE_CELLS = 100, 100_000
 _LABEL = re.compile(r"[^\W\d][\w.-]{0,30}( [\w.()-]+)?")
 
 
@@ -35,8 +35,8 @@ class Layout:
     first: Row
     width: int
     choice: Choice
-    # The names of the columns, if inputs were matched by them.
-    header: list[str] | None = None
+    header: list[str]
+    is_by_name: bool
 
 
 def find_layout(text: str, wanted: Wanted) -> Layout:
@@ -54,7 +54,7 @@ def find_layout(text: str, wanted: Wanted) -> Layout:
     sheet = Sheet(text, delimiter, has_text=of_strings)
     header, first = _text_start(sheet) if of_strings else _number_start(sheet)
     columns = _used_columns(sheet, header, first, declared)
-    return Layout(sheet, first, columns.stop, {name: list(columns)})
+    return Layout(sheet, first, columns.stop, {name: list(columns)}, header, is_by_name=False)
 
 
 def _by_name(text: str, stated: str | None, wanted: Wanted) -> Layout | None:
@@ -77,34 +77,34 @@ def _by_name(text: str, stated: str | None, wanted: Wanted) -> Layout | None:
         return None
     choice, sheet, header = best
     wanted.check_found(choice, header.cells)
-    body = [row for row in islice(sheet.rows(header), 1, _SAMPLE) if not row.is_empty]
-    if wanted.only and not _is_column(choice, header, body, wanted.only[1]):
+    if wanted.only and not _is_column(choice, sheet, header, wanted.only[1]):
         return None
     _note_passed_over([row for row in _leading(sheet) if row.line < header.line])
     is_text = wanted.only and wanted.only[1].dtype == STRING
     if is_text and len(header.cells) == 1 and text_options().header is None:
         _note_reading(header, is_header=True)
     sheet = replace(sheet, has_text=True, is_padded=_is_padded(sheet, header, wanted))
-    return Layout(
-        sheet, _first_after(sheet, header), used_width(header.cells), choice, header.cells
-    )
+    first, width = _first_after(sheet, header), used_width(header.cells)
+    return Layout(sheet, first, width, choice, header.cells, is_by_name=True)
 
 
 def _possible_headers(sheet: Sheet, wanted: Wanted) -> Iterator[Row]:
     """Where a lone input's name stands further down in a column of text, it is only a word."""
     with suppress(GraphrunError):  # Another delimiter may do.
         for at, row in enumerate(islice((r for r in sheet.rows() if not r.is_empty), 20)):
-            if at == 0 or not wanted.only or used_width(row.cells) > 1:
+            is_table_top = at == 0 or used_width(row.cells) > 1
+            if not wanted.only or (is_table_top and not all(_are_values(row))):
                 yield row
             if wanted.only and used_width(row.cells) > 1 and not sheet.is_decoration(row):
                 return
 
 
-def _is_column(choice: Choice, header: Row, body: list[Row], declared: TensorType) -> bool:
+def _is_column(choice: Choice, sheet: Sheet, header: Row, declared: TensorType) -> bool:
     """Whether the model's one input takes the columns of its name, and not the whole table."""
     (columns,) = choice.values()
+    body = [row for row in _leading(sheet) if row.line > header.line]
     is_row_vector = len(declared.shape or ()) == 1 and len(body) == 1 and len(header.cells) > 1
-    is_fit = row_size(declared) == len(columns) and bool(body)
+    is_fit = row_size(declared) == len(columns)
     return is_fit and (declared.dtype == STRING or not is_row_vector)
 
 
@@ -137,12 +137,24 @@ def _text_delimiter(text: str, declared: TensorType) -> str:
 
 
 def _leading(sheet: Sheet) -> list[Row]:
-    rows = (row for row in sheet.rows() if not row.is_empty)
-    return list(islice((r for r in rows if sheet.has_text or not sheet.is_decoration(r)), _SAMPLE))
+    return _sample(row for row in _without_decoration(sheet) if not row.is_empty)
+
+
+def _without_decoration(sheet: Sheet, first: Row | None = None) -> Iterator[Row]:
+    return (row for row in sheet.rows(first) if sheet.has_text or not sheet.is_decoration(row))
+
+
+def _sample(rows: Iterable[Row]) -> list[Row]:
+    sample: list[Row] = []
+    for row in islice(rows, _SAMPLE_ROWS):
+        sample.append(row)
+        if len(sample) > 1 and len(sample) * len(row.cells) > _SAMPLE_CELLS:
+            break
+    return sample
 
 
 def _first_after(sheet: Sheet, header: Row) -> Row:
-    rows = islice(sheet.rows(header), 1, None)
+    rows = islice(_without_decoration(sheet, header), 1, None)
     first = next((row for row in rows if not row.is_empty or row.cells == [""]), None)
     if first is None:
         raise GraphrunError("it holds no values.")
@@ -166,9 +178,7 @@ def _number_start(sheet: Sheet) -> tuple[list[str], Row]:
     """As `_text_start`. Words above the numbers are a header, and perhaps a title or units."""
     rows, says_header = _leading(sheet), text_options().header
     require(rows, "it holds no values.")
-    start = 0
-    while says_header is not False and start < len(rows) and _is_words(rows[start], rows[-1]):
-        start += 1
+    start = 0 if says_header is False else _first_numbers(rows)
     require(start < len(rows), "it holds no values.")
     is_title = start and used_width(rows[start - 1].cells) < used_width(rows[start].cells)
     if says_header and (not start or is_title):
@@ -178,17 +188,28 @@ def _number_start(sheet: Sheet) -> tuple[list[str], Row]:
     if not start:
         return [], rows[0]
     width = len(rows[min(start, len(rows) - 1)].cells)
-    header = next((row for row in rows[:start] if len(row.cells) == width), rows[start - 1])
+    wide = (row for row in rows[:start] if len(row.cells) == width and not any(_are_values(row)))
+    header = next(wide, rows[start - 1])
     _note_passed_over([row for row in rows[:start] if row is not header])
     return header.cells if len(header.cells) == width else [], _first_after(sheet, rows[start - 1])
 
 
-def _is_words(row: Row, last: Row) -> bool:
-    """A title, as in `Exported, 2024-05-01`, starts with a word and is not the table's width."""
-    # A dash may stand for a missing number, or for no unit in a row of units.
-    values = [is_value(cell) for cell in map(str.strip, row.cells) if cell not in ("", "-")]
-    is_title = values[:1] == [False] and used_width(row.cells) != used_width(last.cells)
-    return bool(values) and (is_title or not any(values))
+def _first_numbers(rows: list[Row]) -> int:
+    """A title may hold a value, as in `Exported, 2024-05-01`. It then starts with a word, and has
+    another width than the table, or a header below it."""
+    for at, row in enumerate(rows):
+        values = _are_values(row)
+        is_odd = used_width(row.cells) != used_width(rows[-1].cells)
+        is_above_words = any(not any(_are_values(below)) for below in rows[at + 1 : at + 2])
+        is_title = values[:1] == [False] and (is_odd or is_above_words)
+        if not values or (any(values) and not is_title):
+            return at
+    return len(rows)
+
+
+def _are_values(row: Row) -> list[bool]:
+    """A dash may stand for a missing number, or for no unit in a row of units."""
+    return [is_value(cell) for cell in map(str.strip, row.cells[:1000]) if cell not in ("", "-")]
 
 
 def _is_numbered_header(rows: list[Row]) -> bool:
@@ -213,8 +234,9 @@ def _used_columns(sheet: Sheet, header: list[str], first: Row, declared: TensorT
     """Without the index that pandas writes in front, and the empty columns on either side."""
 
     def is_margin(at: int) -> bool:
-        rows = (row for row in sheet.rows(first) if sheet.has_text or not sheet.is_decoration(row))
-        cells = (cell for row in rows for cell in row.cells[at : at + 1])
+        cells = (
+            cell for row in _without_decoration(sheet, first) for cell in row.cells[at : at + 1]
+        )
         return not "".join(header[at : at + 1]).strip() and not any(map(str.strip, cells))
 
     is_indexed = len(header) > 1 and not header[0] and all(header[1:])

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,13 +39,15 @@ class Sheet:
     has_text: bool
     is_padded: bool = False
 
-    def lines(self, start: int = 0, end: int | None = None) -> Iterator[str]:
-        """In pieces, as a StringIO takes four bytes for each character."""
+    def lines(
+        self, start: int, end: int | None = None, edit: Callable[[str], str] = str
+    ) -> Iterator[str]:
+        """In pieces, as a StringIO takes four bytes for each character. `edit` changes each."""
         end = len(self.text) if end is None else end
         while start < end:
             check_deadline()
             stop = self.text.find("\n", start + _PIECE, end) + 1 or end
-            yield from io.StringIO(self.text[start:stop])
+            yield from io.StringIO(edit(self.text[start:stop]))
             start = stop
 
     def rows(self, first: Row | None = None) -> Iterator[Row]:
@@ -59,6 +61,7 @@ class Sheet:
                 end += len(last)
                 yield last
 
+        csv.field_size_limit(max(csv.field_size_limit(), min(len(self.text), 2**31 - 1)))
         reader = csv.reader(
             counted(),
             delimiter=self.delimiter,
