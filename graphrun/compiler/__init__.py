@@ -18,7 +18,8 @@ from graphrun.ir import Graph, Node, Tensor
 from graphrun.kernels.cpu import target_cpu
 from graphrun.kernels.jit import jit_for
 from graphrun.kernels.workers import usable_cpus
-from graphrun.ops import find_op
+from graphrun.ops import Trait, find_op, has_trait
+from graphrun.ops.lowering import has_lowering
 from graphrun.ops.plugins import is_built_in
 from graphrun.passes.simplify import simplified
 
@@ -48,7 +49,9 @@ def _with_own_ops_lowered(graph: Graph) -> Graph:
 
     def is_lowered(node: Node) -> bool:
         definition = find_op(node)
-        return bool(definition and definition.lower and is_built_in(definition))
+        if node.full_op in ops_with_rules() or has_trait(node, Trait.SPECIALIZED):
+            return False
+        return bool(definition and is_built_in(definition) and has_lowering(node))
 
     if not any(map(is_lowered, graph.all_nodes())):
         return graph

@@ -201,8 +201,11 @@ class Builder:
         if isinstance(given, np.ndarray):
             return self.constant(given).name
         if isinstance(given, list | tuple) and any(isinstance(item, Var) for item in given):
-            parts = [self._as_vector(item) for item in given]
-            return self.Concat(*parts, axis=0).name
+            if all(map(_is_known_size, given)):
+                return self.constant(
+                    [np.asarray(getattr(x, "constant", x)).item() for x in given]
+                ).name
+            return self.Concat(*map(self._as_vector, given), axis=0).name
         return self._literal(schema, inputs, at).name
 
     def _as_vector(self, item: Any) -> Any:
@@ -229,6 +232,12 @@ class Builder:
         if peers and len(own.types) > 1:
             return self.CastLike(np.asarray(inputs[at]), peers[0])
         return self.constant(inputs[at], literal_dtype(inputs[at], dtypes, own.types))
+
+
+def _is_known_size(item: Any) -> bool:
+    if not isinstance(item, Var):
+        return type(item) is int
+    return item.constant is not None and item.constant.size == 1 and item.constant.dtype == np.int64
 
 
 def _attribute(value: Any) -> Any:

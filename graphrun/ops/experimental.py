@@ -10,10 +10,9 @@ from graphrun.ir.builder import Builder, Var
 from graphrun.ops.activation import softplus
 from graphrun.ops.microsoft.typed import Integers, Real
 from graphrun.ops.operands import check_rank, per_channel
+from graphrun.ops.portable import END
 from graphrun.ops.registry import Trait, op
 from graphrun.ops.slicing import slice_tensor
-
-_END = np.iinfo(np.int64).max
 
 
 @op("Affine", Trait.ELEMENTWISE, widen=True)
@@ -91,7 +90,7 @@ def _crop_bounds(border: Sequence[int], scale: Sequence[int]) -> tuple[list[int]
     require(len(border) == 4 and len(scale) in (0, 2), "it needs 4 borders, and 2 sizes or none")
     require(min(*border, *scale) >= 0, "its border and scale cannot be negative")
     left, top, right, bottom = border
-    ends = [top + scale[0], left + scale[1]] if scale else [-bottom or _END, -right or _END]
+    ends = [top + scale[0], left + scale[1]] if scale else [-bottom or END, -right or END]
     return [top, left], ends
 
 

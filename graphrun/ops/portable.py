@@ -10,6 +10,8 @@ from graphrun.ir import Dim, Tensor, TensorType
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import NARROW_FLOATS, DType, dtype_name, dtype_named
 
+END = np.iinfo(np.int64).max
+
 # onnxruntime lacks Where or ReduceSum for most dtypes, so each is carried by one that it has.
 # uint64 keeps its bits in int64.
 _CARRIERS = {
@@ -139,3 +141,9 @@ def swapped(b: Builder, x: Var) -> Var:
     """With its last two axes exchanged."""
     *batch, rows, columns = range(rank_of(x))
     return b.Transpose(x, perm=[*batch, columns, rows])
+
+
+def sliced(
+    b: Builder, x: Var, axis: int, start: Var | int, end: Var | int = END, step: int = 1
+) -> Var:
+    return b.Slice(x, [start], [end], [axis], None if step == 1 else [step])

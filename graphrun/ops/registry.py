@@ -24,7 +24,7 @@ FAMILIES = """
     ml.linear ml.preprocessing ml.encoding ml.trees ml.svm
     microsoft.fused microsoft.normalization microsoft.quantized_products microsoft.qlinear
     microsoft.block_quantized microsoft.attention microsoft.group_query_attention
-    microsoft.quantized_lstm microsoft.tokenizer
+    microsoft.quantized_lstm microsoft.tokenizer microsoft.experts microsoft.gated microsoft.extras
     text ngrams image losses optimizers gradient linear_attention quantization.packing
     quantization.gguf experimental athena bigdl libnd4j
 """.split()  # noqa: SIM905
@@ -43,6 +43,7 @@ class Trait(Enum):
     CLASSIFIES = auto()  # It chooses by scores that it computes, so a near tie can tip.
     SHAPE_ONLY = auto()  # It reads none of its inputs' elements.
     STEPWISE = auto()  # Its slope is 0 wherever it has one.
+    SPECIALIZED = auto()  # Its lowering takes far more time or memory than the op itself.
     RANDOM = auto()  # See `is_random`, which knows when a Dropout is not.
     OPEN_ORDER = auto()  # See `leaves_order_open`.
 
@@ -65,14 +66,6 @@ class Op(Generic[P, R]):
         """Decorate the function that builds this op from other, standard ONNX ops."""
         self.decomposition = lower
         return lower
-
-    @property
-    def lower(self) -> Callable[..., Any] | None:
-        from graphrun.ops.lowering import has_lowering
-
-        domain, _, name = self.name.rpartition(".")
-        node = Node(name, (), (), opset=self.since, domain=domain)
-        return self.decomposition if has_lowering(node) else None
 
 
 _OPS: dict[str, dict[int, Op[..., Any]]] = {}

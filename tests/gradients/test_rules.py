@@ -14,6 +14,7 @@ from graphrun.gradients.registry import ops_with_rules
 from graphrun.ir import Node
 from graphrun.ir.dtypes import FLOATS
 from graphrun.model import loaded
+from graphrun.ops import Trait, has_trait
 from graphrun.ops.lowering import find_decomposition, has_lowering
 from graphrun.ops.signature import find_schema
 from tests.gradients.helpers import in_onnxruntime
@@ -37,11 +38,27 @@ BY_FUNCTION_BODY = [
     "Swish",
     "ai.onnx.preview.FlexAttention",
 ]
+# These take codes or counts, or have no float input that the cases vary.
+NOT_SMOOTH = {
+    f"com.microsoft.{name}"
+    for name in (
+        "DequantizeLinear",
+        "NhwcMaxPool",
+        "QAttention",
+        "QEmbedLayerNormalization",
+        "Range",
+        "Unique",
+    )
+}
 NEWEST = {
     op: Node(op.rpartition(".")[2], (), (), opset=29, domain=op.rpartition(".")[0])
     for op in drawers()
 }
-BY_DECOMPOSITION = [op for op, node in NEWEST.items() if find_decomposition(node)]
+BY_DECOMPOSITION = [
+    op
+    for op, node in NEWEST.items()
+    if find_decomposition(node) and not has_trait(node, Trait.QUANTIZES) and op not in NOT_SMOOTH
+]
 BY_LOWERING = [op for op in BY_DECOMPOSITION if has_lowering(NEWEST[op])]
 BY_SETTLING = ["Scatter", "Upsample"]
 OPS = sorted({*ops_with_rules(), *BY_FUNCTION_BODY, *BY_DECOMPOSITION, *BY_SETTLING})

@@ -6,6 +6,7 @@ import numpy as np
 
 from graphrun.errors import GraphrunError, require
 from graphrun.ir import Tensor
+from graphrun.limits import reserve
 from graphrun.ops import attention as standard
 from graphrun.ops.attention import merge_heads, split_heads
 from graphrun.ops.linalg import matmul
@@ -20,7 +21,7 @@ from graphrun.ops.microsoft.typed import (
     microsoft_op,
     refuse,
 )
-from graphrun.ops.operands import check_broadcasts, check_rank, check_shape
+from graphrun.ops.operands import check_broadcasts, check_indices, check_rank, check_shape
 
 # A masked key's score is lowered by this much. So where all are masked, none is.
 _MASK_FILTER_VALUE = -10000.0
@@ -168,10 +169,8 @@ def multi_head_attention(
     mask_filter_value: float = _MASK_FILTER_VALUE,
     scale: float = 0.0,
     unidirectional: int = 0,
-    output_count: int = 1,
 ) -> tuple[Real, Real, Real]:
     """A key and value of rank 4 come from a cache, and so have had their bias."""
-    require(output_count <= 3, "graphrun does not support its output 'qk'")
     parts = _unpacked(query, key, value)
     qkv = [split_heads(name, part, num_heads) for name, part in zip("QKV", parts, strict=True)]
     if bias is not None:
@@ -215,5 +214,48 @@ def rotary_embedding(
         position_ids,
         num_heads=num_heads or x.shape[-1] // width,
         rotary_embedding_dim=width,
+        interleaved=interleaved,
+    )
+
+
+def position_streams(section: Sequence[int], layout: int) -> Tensor:
+    """For each rotated pair, whether its angle comes from time (0), height (1) or width (2)."""
+    require(len(section) == 3 and min(section) >= 0, "its mrope_section must be three sizes")
+    require(layout in (0, 1), "its mrope_layout must be 0 or 1")
+    reserve([sum(section)], 8)
+    if not layout:
+        return np.repeat(np.arange(3), section)
+    turn, stream = np.divmod(np.arange(sum(section)), 3)
+    return np.where(turn < np.take(section, stream), stream, 0)
+
+
+@microsoft_op("MRotaryEmbedding")
+def multimodal_rotary_embedding(
+    x: Real,
+    position_ids: Integers,
+    cos_cache: Real,
+    sin_cache: Real,
+    *,
+    mrope_section: Sequence[int],
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    mrope_layout: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Real:
+    """A rotary embedding in which each token has three positions."""
+    refuse(is_packed_batching=is_packed_batching)
+    streams = position_streams(mrope_section, mrope_layout)
+    require(position_ids.ndim == len(position_ids) == 3, "it needs three matrices of position_ids")
+    check_rank("cos_cache", cos_cache, 2)
+    check_indices("position_ids", position_ids, len(cos_cache))
+    places = np.moveaxis(position_ids[streams], 0, -1), np.arange(len(streams))
+    return standard.rotary_embedding(
+        x,
+        cos_cache[places] * scale,
+        sin_cache[places] * scale,
+        num_heads=num_heads,
+        rotary_embedding_dim=rotary_embedding_dim,
         interleaved=interleaved,
     )

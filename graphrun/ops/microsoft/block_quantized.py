@@ -9,9 +9,11 @@ from graphrun.ir import Tensor
 from graphrun.ir.dtypes import dtype_name
 from graphrun.limits import check_deadline, reserve
 from graphrun.ops.common import normal_axis
+from graphrun.ops.linalg import matmul
 from graphrun.ops.microsoft.fused import biased
 from graphrun.ops.microsoft.typed import Bytes, Integers, Real, microsoft_op, refuse
 from graphrun.ops.operands import check_indices, check_shape
+from graphrun.ops.registry import Trait
 
 # Weights are unpacked about this many at a time, so that they never exist whole as floats.
 _WEIGHTS_PER_BATCH = 1 << 18
@@ -23,7 +25,7 @@ def _codes_by_byte(bits: int) -> Tensor:
     return (np.arange(256)[:, None] >> np.arange(0, 8, bits) & 2**bits - 1).astype(np.float32)
 
 
-def _unpacked(packed: Tensor, bits: int) -> Tensor:
+def unpacked(packed: Tensor, bits: int) -> Tensor:
     """The codes in the bytes along the last axis, low bits first, as float32."""
     codes = _codes_by_byte(bits).take(packed, axis=0, mode="clip")
     return codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
@@ -40,12 +42,12 @@ def _zero_points(given: Tensor | None, rows: int, blocks: int, bits: int) -> Ten
         return np.full((rows, 1), 2 ** (bits - 1), np.float32)
     if given.dtype == np.uint8:
         packed = _as_rows("zero_points", given, rows, -(-blocks * bits // 8))
-        return _unpacked(packed, bits)[:, :blocks]
+        return unpacked(packed, bits)[:, :blocks]
     require(given.dtype.kind == "f", "its zero_points must be uint8, or of the type of A")
     return _as_rows("zero_points", given, rows, blocks)
 
 
-@microsoft_op("MatMulNBits")
+@microsoft_op("MatMulNBits", Trait.SPECIALIZED)
 def matmul_n_bits(
     a: Real,
     b: Bytes,
@@ -81,7 +83,7 @@ def matmul_n_bits(
         zeros = np.broadcast_to(zeros, scales.shape)
 
     def weights(rows: slice) -> Tensor:
-        codes = _unpacked(packed[rows], bits)
+        codes = unpacked(packed[rows], bits)
         if g_idx is not None:
             return (codes[:, :K] - zeros[rows, g_idx[:K]]) * scales[rows, g_idx[:K]]
         by_block = codes.reshape(len(codes), blocks, block_size)
@@ -97,7 +99,48 @@ def matmul_n_bits(
     return biased(y.reshape(*a.shape[:-1], N), bias)
 
 
-@microsoft_op("GatherBlockQuantized")
+# What bitsandbytes' codes stand for: in FP4, and in NF4, whose are quantiles of a normal variable.
+_FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+# fmt: off
+_NF4 = (
+    -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+)
+# fmt: on
+
+
+def bnb_values(quant_type: int) -> Tensor:
+    """The two numbers that each byte holds, high bits first."""
+    require(quant_type in (0, 1), "its quant_type must be 0 (FP4) or 1 (NF4)")
+    values = np.array(_NF4 if quant_type else [*_FP4, *-_FP4], np.float32)
+    return np.stack([values.repeat(16), np.tile(values, 16)], axis=1)
+
+
+@microsoft_op("MatMulBnb4", Trait.SPECIALIZED)
+def matmul_bnb4(
+    a: Real,
+    b: Bytes,
+    absmax: Real,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Real:
+    """B holds an N by K matrix, cut into blocks as one flat run. Training changes no result."""
+    refuse(transB=not transB)
+    require(min(K, N, block_size) > 0, "its K, N and block_size must be positive")
+    packed = _as_rows("B", b, 1, (N * K + 1) // 2)[0]
+    scales = _as_rows("absmax", absmax, 1, -(-N * K // block_size))[0]
+    reserve((N, K, 2), a.itemsize)
+    weights = bnb_values(quant_type)[packed].reshape(-1)[: N * K]
+    weights = (weights * scales.repeat(min(block_size, N * K))[: N * K]).reshape(N, K)
+    return matmul(a, weights.T)
+
+
+@microsoft_op("GatherBlockQuantized", Trait.SPECIALIZED)
 def gather_block_quantized(
     data: Tensor,
     indices: Integers,
@@ -130,7 +173,7 @@ def gather_block_quantized(
 
     def rows(table: Tensor) -> Tensor:
         chosen = table.take(np.where(in_range, flat, 0), gathered)
-        return _unpacked(chosen, bits) if table.dtype == np.uint8 else chosen.astype(np.float32)
+        return unpacked(chosen, bits) if table.dtype == np.uint8 else chosen.astype(np.float32)
 
     block_of = np.arange(length) // block_size
     y = rows(data)

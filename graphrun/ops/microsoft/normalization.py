@@ -22,7 +22,7 @@ from graphrun.ops.operands import (
     float_type,
 )
 from graphrun.ops.quantization.integer import dequantized
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 
 
 def root_mean_normalized(
@@ -133,7 +133,7 @@ def embed_layer_normalization(
     return y, _token_counts(input_ids, mask), total
 
 
-@microsoft_op("QEmbedLayerNormalization")
+@microsoft_op("QEmbedLayerNormalization", Trait.SPECIALIZED)
 def quantized_embed_layer_normalization(
     input_ids: Integers,
     segment_ids: Integers | None,

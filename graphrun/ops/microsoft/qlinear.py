@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,20 @@ from graphrun.ir import Tensor
 from graphrun.ir.dtypes import INTEGERS
 from graphrun.ops.activation import leaky_relu, sigmoid
 from graphrun.ops.common import broadcast_shape
-from graphrun.ops.microsoft.typed import Codes, Flags, Real, microsoft_op
-from graphrun.ops.pooling import average_pool, global_average_pool
+from graphrun.ops.microsoft.typed import (
+    Codes,
+    Flags,
+    Integers,
+    OtherCodes,
+    OutputCodes,
+    Real,
+    microsoft_op,
+)
+from graphrun.ops.pooling import average_pool, global_average_pool, max_pool
+from graphrun.ops.quantization import integer
 from graphrun.ops.quantization.integer import dequantized, quantized
 from graphrun.ops.quantization.linear import dequantize_linear, quantize_linear
-from graphrun.ops.registry import Trait
+from graphrun.ops.registry import Op, Trait
 from graphrun.ops.shape import concat
 from graphrun.ops.softmax import softmax, softmax_flattened
 
@@ -33,7 +43,7 @@ def dequantize(x: Tensor, scale: Real, zero_point: Tensor | None = None, *, axis
     return dequantize_linear(x, scale, zero_point, axis=axis)
 
 
-def _register_binary(name: str, function: np.ufunc) -> None:
+def _register_binary(name: str, function: np.ufunc) -> Op[..., Tensor]:
     @microsoft_op(name, Trait.QUANTIZES)
     def binary(
         a: Codes,
@@ -49,9 +59,11 @@ def _register_binary(name: str, function: np.ufunc) -> None:
         c = function(dequantized(a, a_scale, a_zero_point), dequantized(b, b_scale, b_zero_point))
         return quantized(c, c_scale, c_zero_point, a.dtype)
 
+    return binary
 
-_register_binary("QLinearAdd", np.add)
-_register_binary("QLinearMul", np.multiply)
+
+qlinear_add = _register_binary("QLinearAdd", np.add)
+qlinear_mul = _register_binary("QLinearMul", np.multiply)
 
 
 @microsoft_op("QLinearSigmoid", Trait.QUANTIZES)
@@ -95,9 +107,9 @@ def qlinear_softmax(
     return quantized(y, y_scale, y_zero_point, x.dtype)
 
 
-def _pooled(pool: Callable[[Tensor], Tensor], x: Tensor, channels_last: int) -> Tensor:
+def _channels_first(layer: Callable[[Tensor], Any], x: Tensor, channels_last: int) -> Tensor:
     require(x.ndim > 2, "its input needs a batch, a channel and a spatial axis")
-    return np.moveaxis(pool(np.moveaxis(x, -1, 1)), 1, -1) if channels_last else pool(x)
+    return np.moveaxis(layer(np.moveaxis(x, -1, 1)), 1, -1) if channels_last else layer(x)
 
 
 @microsoft_op("QLinearGlobalAveragePool", Trait.QUANTIZES)
@@ -110,7 +122,7 @@ def qlinear_global_average_pool(
     *,
     channels_last: int = 0,
 ) -> Codes:
-    y = _pooled(global_average_pool, dequantized(x, x_scale, x_zero_point), channels_last)
+    y = _channels_first(global_average_pool, dequantized(x, x_scale, x_zero_point), channels_last)
     return quantized(y, y_scale, y_zero_point, x.dtype)
 
 
@@ -139,8 +151,61 @@ def qlinear_average_pool(
         pads=pads,
         strides=strides,
     )
-    y = _pooled(pool, dequantized(x, x_scale, x_zero_point), channels_last)
+    y = _channels_first(pool, dequantized(x, x_scale, x_zero_point), channels_last)
     return quantized(y, y_scale, y_zero_point, x.dtype)
+
+
+@microsoft_op("QLinearConv", Trait.QUANTIZES)
+def qlinear_conv(
+    x: Codes,
+    x_scale: Real,
+    x_zero_point: Codes,
+    w: OtherCodes,
+    w_scale: Real,
+    w_zero_point: OtherCodes,
+    y_scale: Real,
+    y_zero_point: OutputCodes,
+    bias: Integers | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    channels_last: int = 0,
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> OutputCodes:
+    rest = x_scale, x_zero_point, w, w_scale, w_zero_point, y_scale, y_zero_point, bias
+    window: dict[str, Any] = {
+        "dilations": dilations,
+        "kernel_shape": kernel_shape,
+        "strides": strides,
+    }
+
+    def convolve(image: Tensor) -> Tensor:
+        return integer.qlinear_conv(
+            image, *rest, group=group, auto_pad=auto_pad, pads=pads, **window
+        )
+
+    return _channels_first(convolve, x, channels_last)
+
+
+@microsoft_op("NhwcMaxPool", Trait.EXACT)
+def nhwc_max_pool(
+    x: Codes,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Codes:
+    window: dict[str, Any] = {"dilations": dilations, "pads": pads, "strides": strides}
+    pool = partial(
+        max_pool, kernel_shape=tuple(kernel_shape), auto_pad=auto_pad, ceil_mode=ceil_mode, **window
+    )
+    return _channels_first(pool, x, channels_last=1)
 
 
 @microsoft_op("QLinearConcat", Trait.QUANTIZES)

@@ -31,11 +31,17 @@ def _weights(name: str, codes: Tensor, scale: Tensor, zero_point: Tensor) -> Ten
     return (centred(codes, zero_point.reshape(shape)) * scale.reshape(shape)).mT
 
 
+def passes_of(direction: str, activations: Sequence[str]) -> tuple[int, ...]:
+    passes = choose("direction", direction, _DIRECTIONS)
+    refuse(activations=activations and tuple(activations) != _USUAL_ACTIVATIONS * len(passes))
+    return passes
+
+
 def _as_if_quantized(x: Tensor) -> Tensor:
     return dequantized(*dynamic_quantize_linear(x))
 
 
-@microsoft_op("DynamicQuantizeLSTM", Trait.QUANTIZES)
+@microsoft_op("DynamicQuantizeLSTM", Trait.SPECIALIZED, Trait.QUANTIZES)
 def dynamic_quantize_lstm(
     x: Real,
     w: Codes,
@@ -56,8 +62,7 @@ def dynamic_quantize_lstm(
     input_forget: int = 0,
 ) -> tuple[Real, Real, Real]:
     """The input is quantized once, and the hidden state anew at every step."""
-    passes = choose("direction", direction, _DIRECTIONS)
-    refuse(activations=activations and tuple(activations) != _USUAL_ACTIVATIONS * len(passes))
+    passes = passes_of(direction, activations)
     check_rank("X", x, 3)
     w, r = _weights("W", w, w_scale, w_zero_point), _weights("R", r, r_scale, r_zero_point)
     check_shape("W", w, (len(passes), 4 * hidden_size, x.shape[2]))

@@ -17,6 +17,7 @@ OtherReal: TypeAlias = Annotated[Tensor, Constraint("float float16 bfloat16 doub
 Codes: TypeAlias = Annotated[Tensor, Constraint("uint8 int8", "T1")]
 OtherCodes: TypeAlias = Annotated[Tensor, Constraint("uint8 int8", "T2")]
 OutputCodes: TypeAlias = Annotated[Tensor, Constraint("uint8 int8", "T3")]
+Floats: TypeAlias = Annotated[Tensor, Constraint("float")]
 Bytes: TypeAlias = Annotated[Tensor, Constraint("uint8")]
 Integers: TypeAlias = Annotated[Tensor, Constraint("int32 int64")]
 Flags: TypeAlias = Annotated[Tensor, Constraint("bool")]

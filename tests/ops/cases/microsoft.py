@@ -249,3 +249,39 @@ def dynamic_quantize_lstm(d):
     attributes = {"hidden_size": size, "direction": direction}
     # A state on the edge between two codes may fall either way.
     return d.case(*inputs, *states, None, *parameters, outputs=3, atol=2e-3, **attributes)
+
+
+@cases(MS + "QLinearConv")
+def qlinear_conv(d):
+    (image, kernel, attributes), is_last = convolution(d), d.flag()
+    x, *parameters = quantized(d, image)
+    shape = d.choice((), kernel[:1])
+    weights = codes(d, kernel, np.int8), scales(d, shape), np.zeros(shape, np.int8)
+    return d.case(
+        np.moveaxis(x, 1, -1) if is_last else x,
+        *(*parameters, *weights, *scale_and_zero(d)),
+        d.maybe(d.tensor(kernel[:1], np.int32, -999, 999)),
+        channels_last=is_last,
+        atol=1,
+        **attributes,
+    )
+
+
+@cases(MS + "NhwcMaxPool")
+def nhwc_max_pool(d):
+    window = {"kernel_shape": d.integers(2, 2, 3), "strides": d.integers(2, 1, 2)}
+    return d.case(quantized(d, d.integers(4, 3, 5))[0], pads=d.integers(4, 0, 1), **window)
+
+
+@cases(MS + "MatMulBnb4")
+def matmul_bnb4(d):
+    depth, columns = d.integer(1, 40), d.integer(1, 5)
+    return d.case(
+        real(d, d.integer(1, 3), depth),
+        d.tensor(((depth * columns + 1) // 2,), np.uint8, 0, 255),
+        real(d, -(-depth * columns // 16)),
+        K=depth,
+        N=columns,
+        block_size=16,
+        quant_type=d.flag(),
+    )

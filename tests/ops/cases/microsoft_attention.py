@@ -100,7 +100,7 @@ def group_query_attention(d):
         *(past if room else [None, None]),
         *(int32(lengths) - 1, int32(total)),
         *(real(d, 12, features // 2) if rotates else None for _ in range(2)),
-        None,
+        d.maybe(d.tensor((batch, length), np.int64, 0, 7)) if rotates else None,
         score_bias(d, batch, heads, length, total),
         d.maybe(real(d, heads)),
         outputs=3,

@@ -1,15 +1,18 @@
-"""The fused float ops."""
+"""Fused products, activations and normalizations."""
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from graphrun.ir.builder import Builder, Var
-from graphrun.ops.decompositions.microsoft.widening import lowering
+from graphrun.ops.decompositions.microsoft.common import lowering
+from graphrun.ops.decompositions.microsoft.quantized import dequantized
 from graphrun.ops.decompositions.standard.normalization import axes_from, stashed
-from graphrun.ops.microsoft import fused, normalization
-from graphrun.ops.portable import cast_like, plus, rank_of
+from graphrun.ops.microsoft import extras, fused, normalization
+from graphrun.ops.portable import plus, rank_of, size_of, zeros
 
 
 def _activated(b: Builder, x: Var, activation: str, parameters: dict[str, Any]) -> Var:
@@ -42,6 +45,7 @@ def _fused_gemm(b: Builder, *inputs: Var | None, activation: str, **attributes: 
 
 
 @lowering(fused.fused_matmul)
+@lowering(extras.transpose_matmul)
 def _fused_matmul(b: Builder, left: Var, right: Var, *, alpha: float, **flags: int) -> Var:
     def transposed(x: Var, matrices: int, batch: int) -> Var:
         if not (matrices or batch):
@@ -49,8 +53,8 @@ def _fused_matmul(b: Builder, left: Var, right: Var, *, alpha: float, **flags: i
         order = fused.transposed_axes(rank_of(x), matrices, batch)
         return b.Transpose(x, perm=order)
 
-    left = transposed(left, flags["transA"], flags["transBatchA"])
-    y = left @ transposed(right, flags["transB"], flags["transBatchB"])
+    left = transposed(left, flags["transA"], flags.get("transBatchA", 0))
+    y = left @ transposed(right, flags["transB"], flags.get("transBatchB", 0))
     return y if alpha == 1 else y * alpha
 
 
@@ -80,12 +84,13 @@ def _inverse_root_mean_square(b: Builder, x: Var, epsilon: float, axis: int = -1
 
 @lowering(normalization.simplified_layer_normalization)
 def _simplified_layer_normalization(
-    b: Builder, x: Var, scale: Var, *, axis: int, epsilon: float, stash_type: int
-) -> tuple[Var, Var]:
-    x = stashed(x, stash_type)
-    inverse = _inverse_root_mean_square(b, x, epsilon, axis)
-    y = x * inverse * cast_like(b, scale, x)
-    return cast_like(b, y, scale), b.Cast(inverse, to=stash_type)
+    b: Builder, x: Var, scale: Var, *, axis: int, epsilon: float, stash_type: int, output_count: int
+) -> list[Var]:
+    y = b.RMSNormalization(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type, opset=23)
+    if output_count == 1:
+        return [y]
+    inverse = _inverse_root_mean_square(b, stashed(x, stash_type), epsilon, axis)
+    return [y, b.Cast(inverse, to=stash_type)]
 
 
 @lowering(normalization.skip_layer_normalization)
@@ -110,4 +115,64 @@ def _skip_simplified_layer_normalization(
     total = plus(x + skip, bias)
     inverse = _inverse_root_mean_square(b, total, epsilon)
     mean = b.ConstantOfShape(b.Shape(inverse))
-    return total * inverse * gamma, mean, inverse.astype(np.float32), total
+    y = b.RMSNormalization(total, gamma, epsilon=epsilon, opset=23)
+    return y, mean, inverse.astype(np.float32), total
+
+
+def _embedded(
+    b: Builder, ids: Sequence[Var | None], tables: Sequence[Var | None]
+) -> list[Var | None]:
+    """The rows for words, positions and segments. Positions count from 0 unless they are given."""
+    words, positions, segments = ids
+    assert words is not None
+    positions = b.Range(0, size_of(b, words, 1), 1) if positions is None else positions
+    pairs = zip(tables, (words, positions, segments), strict=True)
+    return [None if table is None else b.Gather(table, at) for table, at in pairs]
+
+
+def _token_counts(b: Builder, ids: Var, mask: Var | None) -> Var:
+    if mask is None:
+        return zeros(b, [size_of(b, ids, 0)], np.int32)
+    return b.ReduceSum(b.Equal(mask, 1).astype(np.int32), [1], keepdims=0)
+
+
+@lowering(normalization.embed_layer_normalization)
+def _embed_layer_normalization(
+    b: Builder,
+    ids: Var,
+    segment_ids: Var | None,
+    words: Var,
+    positions: Var,
+    segments: Var | None,
+    gamma: Var,
+    beta: Var,
+    mask: Var | None,
+    position_ids: Var | None,
+    *,
+    epsilon: float,
+    mask_index_type: int,
+) -> tuple[Var, ...]:
+    rows = _embedded(b, (ids, position_ids, segment_ids), (words, positions, segments))
+    total = reduce(operator.add, [part for part in rows if part is not None])
+    y = b.LayerNormalization(total, gamma, beta, epsilon=epsilon)
+    return y, _token_counts(b, ids, mask), total
+
+
+@lowering(normalization.quantized_embed_layer_normalization)
+def _quantized_embed_layer_normalization(
+    b: Builder,
+    ids: Var,
+    segment_ids: Var | None,
+    *inputs: Any,
+    epsilon: float,
+    mask_index_type: int,
+) -> tuple[Var, Var]:
+    codes = *_embedded(b, (ids, None, segment_ids), inputs[:3]), *inputs[3:5]
+    mask, scales, zero_points = inputs[5], inputs[6:11], inputs[11:]
+    *rows, gamma, beta = (
+        dequantized(b, x, *parameters)
+        for x, *parameters in zip(codes, scales, zero_points, strict=True)
+        if x is not None
+    )
+    y = b.LayerNormalization(reduce(operator.add, rows), gamma, beta, epsilon=epsilon)
+    return y, _token_counts(b, ids, mask)

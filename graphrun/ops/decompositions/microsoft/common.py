@@ -1,6 +1,6 @@
-"""Like these ops, their lowerings compute 16-bit floats in float32, and round once."""
+"""What these lowerings share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -14,6 +14,8 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 
 def lowering(op: Op[..., Any]) -> Callable[[Lowering], Lowering]:
+    """Like the op, the lowering computes 16-bit floats in float32, and rounds once."""
+
     def register(lower: Lowering) -> Lowering:
         @wraps(lower)
         def in_float32(b: Builder, *inputs: Var | None, **attributes: Any) -> list[Var]:
@@ -33,3 +35,8 @@ def lowering(op: Op[..., Any]) -> Callable[[Lowering], Lowering]:
         return lower
 
     return register
+
+
+def padded(inputs: Sequence[Var | None], count: int) -> tuple[Any, ...]:
+    """The first `count` of a node's inputs, with None for those that it does not list."""
+    return (*inputs, *[None] * count)[:count]
