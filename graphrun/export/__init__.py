@@ -4,13 +4,15 @@ from dataclasses import replace
 
 from graphrun.errors import GraphrunError, require
 from graphrun.export.absorb import absorbed
-from graphrun.export.checking import check_nodes, check_standard, checked
+from graphrun.export.checking import check_nodes, checked, is_onnxruntimes
 from graphrun.export.opsets import converted, in_first_opsets, newest_opset
 from graphrun.export.repairs import repaired
 from graphrun.export.tidying import tidied
 from graphrun.formats.onnx.writer import least_ir_version
-from graphrun.ir import Graph, Program, pruned
+from graphrun.ir import Graph, Node, Program, pruned
 from graphrun.ir.builder import OPSET
+from graphrun.ir.schemas import is_standard_op
+from graphrun.ops.lowering import has_lowering
 from graphrun.passes.inline import inlined
 from graphrun.passes.interface import without_listed_constants
 from graphrun.passes.lower import lowered
@@ -23,17 +25,31 @@ _FIRST_IR_WITH_NOTES = 10
 
 
 def exported(
-    program: Program, opset: int | None = None, optimize: bool = False, *, keep_form: bool = False
+    program: Program,
+    opset: int | None = None,
+    optimize: bool = False,
+    *,
+    keep_form: bool = False,
+    portable: bool = True,
 ) -> Program:
     """`program` in standard ops, with one opset for each domain and typed inputs and outputs.
 
     It passes ONNX's full check. With `keep_form`, functions and sparse constants stay as they are,
-    unless some node has to be rewritten.
+    unless some node has to be rewritten. Unless `portable`, onnxruntime's own ops stay too.
     """
     flat = inlined(program)
     check_nodes(flat)
-    graph = repaired(in_first_opsets(lowered(flat)))
-    check_standard(graph)
+
+    def must_go(node: Node) -> bool:
+        is_kept = not portable and is_onnxruntimes(node)
+        return not (is_kept or is_standard_op(node.domain, node.op))
+
+    graph = repaired(in_first_opsets(lowered(flat, lambda n: must_go(n) and has_lowering(n))))
+    if node := next(filter(must_go, graph.all_nodes()), None):
+        raise GraphrunError(
+            f"{node} is not a standard op, and has no lowering to standard ops. "
+            "Give the op a lowering, or save the graph as .json."
+        )
     if optimize:
         graph = _optimized(without_listed_constants(graph, program))
     graph, opsets = _at_best_opset(graph, program, opset)

@@ -14,13 +14,13 @@ from graphrun.export.tidying import tidied, with_nominal_ranks
 from graphrun.formats.onnx.writer import least_ir_version, to_proto
 from graphrun.ir import Graph, Node, Program, SparseTensor, Tensor, TensorType
 from graphrun.ir.builder import OPSET
-from graphrun.ir.schemas import schema_of
 from graphrun.ops import BoundOp, check_ops
 from graphrun.passes.infer import inferred
 from graphrun.passes.inline import inlined
 
 # The checker is not shown the elements of larger tensors, which no shape depends on.
 _MOST_ELEMENTS_SHOWN = 4096
+_MICROSOFT = "com.microsoft"
 
 
 def check_nodes(graph: Graph) -> None:
@@ -30,13 +30,8 @@ def check_nodes(graph: Graph) -> None:
         BoundOp(node)
 
 
-def check_standard(graph: Graph) -> None:
-    for node in graph.all_nodes():
-        if not schema_of(node.domain, node.op, node.opset):
-            raise GraphrunError(
-                f"{node} is not a standard op, and has no lowering to standard ops. "
-                "Give the op a lowering, or save the graph as .json."
-            )
+def is_onnxruntimes(node: Node) -> bool:
+    return node.domain == _MICROSOFT or node.full_op == "SimplifiedLayerNormalization"
 
 
 def checked(program: Program) -> Program:
@@ -106,7 +101,10 @@ def _forgetting(graph: Graph, keep: Iterable[str], dtypes: Iterable[str]) -> Gra
 
 
 def _complaint(program: Program) -> str | None:
-    proto = to_proto(replace(program, graph=_for_checker(program.graph)), _leave_out_if_large)
+    shown = replace(
+        program, graph=_for_checker(program.graph), opsets={_MICROSOFT: 1, **program.opsets}
+    )
+    proto = to_proto(shown, _leave_out_if_large)
     # An input of any rank is the user's choice, though the checker would have a shape.
     unranked = [
         info.type.tensor_type
@@ -125,7 +123,8 @@ def _complaint(program: Program) -> str | None:
 
 def _for_checker(graph: Graph) -> Graph:
     """With every node named, for the messages, and no sparse constant, which it cannot type."""
-    nodes = (replace(n.map_subgraphs(_for_checker), name=n.label) for n in graph.nodes)
+    nodes = [replace(n.map_subgraphs(_for_checker), name=n.label) for n in graph.nodes]
+    nodes = [replace(n, domain=_MICROSOFT, opset=1) if is_onnxruntimes(n) else n for n in nodes]
     constants = {
         name: _stand_in(value) if isinstance(value, SparseTensor) else value
         for name, value in graph.constants.items()

@@ -2,11 +2,15 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from click.testing import CliRunner
 
 import graphrun
 from graphrun.cli import main
+from graphrun.export import exported
+from graphrun.formats.onnx.writer import to_proto
+from graphrun.model import loaded as contents
 from tests.export.support import assert_all_close, floats, in_onnxruntime, loaded, op_names, parsed
 
 CUSTOM = "g (float[batch, 3] x) => (y) { [top] y = libnd4j.mergemax(x, x) }"
@@ -165,3 +169,16 @@ def test_what_runs_converts_to_a_file_that_onnxruntime_runs(oddity, suffix, tmp_
     else:
         converted = model.to_onnx()
     assert_all_close(in_onnxruntime(converted, feeds), model.run(feeds).values(), 2e-3)
+
+
+def test_onnxruntimes_own_ops_can_stay():
+    model = loaded(
+        """g (float[2, 3] x) => (y) <float[3] w = {1, 2, 3}> { a = com.microsoft.Gelu(x)
+        b = libnd4j.mergeadd(a, a) y = SimplifiedLayerNormalization(b, w) }"""
+    )
+    kept = to_proto(exported(contents(model).program, portable=False))
+    assert op_names(kept)[-1] == "SimplifiedLayerNormalization"
+    assert {node.domain for node in kept.graph.node} == {"", "com.microsoft"}
+    feeds = {"x": floats(2, 3)}
+    theirs = onnxruntime.InferenceSession(kept.SerializeToString()).run(None, feeds)
+    assert_all_close(theirs, model.run(feeds).values())

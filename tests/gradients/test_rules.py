@@ -38,18 +38,9 @@ BY_FUNCTION_BODY = [
     "Swish",
     "ai.onnx.preview.FlexAttention",
 ]
-# These take codes or counts, or have no float input that the cases vary.
-NOT_SMOOTH = {
-    f"com.microsoft.{name}"
-    for name in (
-        "DequantizeLinear",
-        "NhwcMaxPool",
-        "QAttention",
-        "QEmbedLayerNormalization",
-        "Range",
-        "Unique",
-    )
-}
+# These compute in float32 on codes, or are built from an op that has no gradient.
+WITHOUT_DIFFERENCES = """CausalConvWithState DequantizeLinear GridSample LinearAttention NhwcMaxPool
+    MatMulIntegerToFloat QAttention Range Unique"""
 NEWEST = {
     op: Node(op.rpartition(".")[2], (), (), opset=29, domain=op.rpartition(".")[0])
     for op in drawers()
@@ -57,7 +48,9 @@ NEWEST = {
 BY_DECOMPOSITION = [
     op
     for op, node in NEWEST.items()
-    if find_decomposition(node) and not has_trait(node, Trait.QUANTIZES) and op not in NOT_SMOOTH
+    if find_decomposition(node)
+    and not has_trait(node, Trait.QUANTIZES, Trait.SPECIALIZED)
+    and node.op not in WITHOUT_DIFFERENCES.split()
 ]
 BY_LOWERING = [op for op in BY_DECOMPOSITION if has_lowering(NEWEST[op])]
 BY_SETTLING = ["Scatter", "Upsample"]

@@ -75,7 +75,10 @@ INVALID = [
         node(MS + "Attention", TOKENS, PROJECTION, *[None] * 4, i64(0), num_heads=1),
         "input 'past_sequence_length'",
     ),
-    (node(MS + "MultiHeadAttention", *GROUPED, num_heads=1, outputs=4), "has 4 outputs, but the op gives 3"),
+    (
+        node(MS + "MultiHeadAttention", *GROUPED, num_heads=1, outputs=4),
+        "has 4 outputs, but the op gives 3",
+    ),
     (node(MS + "GroupQueryAttention", *GROUPED, i64([2]), i64(2), **HEADS), "seqlens_k holds 2"),
     (node(MS + "GroupQueryAttention", *GROUPED, i64([1]), i64(HUGE), **HEADS), "too short"),
     (
