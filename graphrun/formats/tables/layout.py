@@ -130,10 +130,10 @@ def _text_delimiter(text: str, declared: TensorType) -> str:
     first, last = lines.partition("\n")[0], lines.rpartition("\n")[2]
     if row_size(declared) != 1:
         return next((mark for mark in DELIMITERS if mark in last), ",")
-    for mark in DELIMITERS:
-        if all(re.search(rf"\t|[{mark}](?! )", line) and mark in line for line in (first, last)):
-            return mark
-    return NO_DELIMITER
+    above, below = (set(re.findall(r"\t|[;|,](?! )", line)) for line in (first, last))
+    if not above & below and (marks := above | below):
+        note(f"each line was read as one string, though some hold {listing(sorted(marks))}.")
+    return next((mark for mark in DELIMITERS if mark in above & below), NO_DELIMITER)
 
 
 def _leading(sheet: Sheet) -> list[Row]:
@@ -180,18 +180,14 @@ def _number_start(sheet: Sheet) -> tuple[list[str], Row]:
     require(rows, "it holds no values.")
     start = 0 if says_header is False else _first_numbers(rows)
     require(start < len(rows), "it holds no values.")
-    is_title = start and used_width(rows[start - 1].cells) < used_width(rows[start].cells)
-    if says_header and (not start or is_title):
-        start += 1
-    elif says_header is None and not start:
-        start = int(_is_numbered_header(rows))
-    if not start:
-        return [], rows[0]
-    width = len(rows[min(start, len(rows) - 1)].cells)
-    wide = (row for row in rows[:start] if len(row.cells) == width and not any(_are_values(row)))
-    header = next(wide, rows[start - 1])
-    _note_passed_over([row for row in rows[:start] if row is not header])
-    return header.cells if len(header.cells) == width else [], _first_after(sheet, rows[start - 1])
+    wide = (row for row in rows[:start] if len(row.cells) == len(rows[start].cells))
+    header = next((row for row in wide if not any(_are_values(row))), None)
+    passed_over = [row for row in rows[:start] if row is not header]
+    if header is None and says_header is not False and (says_header or _is_numbered_header(rows[start:])):
+        header, start = rows[start], start + 1
+    _note_passed_over(passed_over)
+    first = _first_after(sheet, rows[start - 1]) if start else rows[0]
+    return header.cells if header else [], first
 
 
 def _first_numbers(rows: list[Row]) -> int:
