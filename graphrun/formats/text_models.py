@@ -15,6 +15,7 @@ from graphrun.formats.storage.json_text import parse_json
 from graphrun.ir import Program
 
 _PROTOBUF_KEYS = {"graph", "irVersion", "opsetImport", "opset_import"}
+_BY_ATHENA = re.compile(r'\{\s*"irVersion": "\d+",\s*"producerName": "Athena"')
 _ONNX_TEXT = re.compile(r"(#[^\n]*\n\s*)*<\s*\w+\s*:")
 _PROTOBUF_TEXT = re.compile(r"(#[^\n]*\n\s*)*(ir_version|producer_name|graph|opset_import)\s*[:{]")
 
@@ -30,14 +31,28 @@ def read_text(
     if _ONNX_TEXT.match(opening) or suffix in (".onnxtxt", ".onnxtext"):
         return from_proto(parse_onnx_text(decoded(data)), path, weights)
     if opening.startswith(("{", "//", "/*")) or suffix == ".json":
-        return read_document(parse_json(decoded(data)), path, ops, weights)
+        return read_document(_parsed(decoded(data)), path, ops, weights)
     return None
+
+
+def _parsed(text: str) -> Any:
+    require(
+        not (_BY_ATHENA.match(text) and '"opType": "BatchNormalization"' in text),
+        "athena's export writes batch normalization as broken JSON, and leaves out its running "
+        "mean and variance. Fold it into the layer before it, and export again.",
+    )
+    return parse_json(text)
 
 
 def read_document(document: Any, path: Path | None, ops: OpLookup | None, weights: bool) -> Program:
     require(isinstance(document, dict), 'a graph must be an object with "nodes" and "outputs".')
     if "nodes" not in document and not _PROTOBUF_KEYS.isdisjoint(document):
-        return from_proto(from_protobuf_json(document, onnx.ModelProto()), path, weights)
+        model = from_protobuf_json(document, onnx.ModelProto())
+        if model.producer_name == "Athena":
+            from graphrun.formats.athena import mended
+
+            model = mended(model)
+        return from_proto(model, path, weights)
     from graphrun.formats.json.reader import read_json_graph
 
     return read_json_graph(document, path, ops)
