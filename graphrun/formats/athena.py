@@ -18,7 +18,8 @@ from graphrun.version import __version__
 
 _WINDOWED = ("Conv", "MaxPool", "AveragePool")
 _RENAMED = {"AvgPool": "AveragePool", "Linear": "Identity", "None": "Identity"}
-_OPERATORS = ("DynamicLno", "FixedLno", "NeuralOperator")
+# The neural operators, and how many weights each has before its bias.
+_OPERATORS = {"DynamicLno": 3, "FixedLno": 2, "NeuralOperator": 2}
 _GRAPH_PART = re.compile(r"node_\d+_(edge|edge_index|degree)_in")
 
 
@@ -81,7 +82,8 @@ def _standard(node: NodeProto, graph: GraphProto) -> Iterator[NodeProto]:
     elif node.op_type in _OPERATORS:
         stored = {tensor.name: tensor for tensor in graph.initializer}
         x, *names = node.input
-        factors, bias = (names[:3], names[3:]) if "Dynamic" in node.op_type else (names[:2], names[2:])
+        count = _OPERATORS[node.op_type]
+        factors, bias = names[:count], names[count:]
         matrix = _operator_matrix(node.op_type, *(_array(stored[name]) for name in factors))
         for name in factors:
             graph.initializer.remove(stored[name])
@@ -151,7 +153,7 @@ def _reverse_image_axes(model: ModelProto) -> None:
             source, target = (value.name, inner) if is_input else (inner, value.name)
             order = [0, *range(rank - 1, 0, -1)]
             turn = helper.make_node("Transpose", [source], [target], inner, perm=order)
-            before.append(turn) if is_input else after.append(turn)
+            (before if is_input else after).append(turn)
     _set_nodes(graph, [*before, *graph.node, *after])
     images = _images(model)
     _set_nodes(graph, [new for node in graph.node for new in _over_whole_samples(node, images)])
@@ -163,8 +165,8 @@ def _images(model: ModelProto) -> set[str]:
         inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
     except onnx.shape_inference.InferenceError:
         raise GraphrunError(
-            "the sizes of its layers do not fit together. athena's export leaves out the padding of "
-            "convolutions, and how it was filled. Build the network with padding='valid'."
+            "the sizes of its layers do not fit together. athena's export leaves out the padding "
+            "of convolutions, and how it was filled. Build the network with padding='valid'."
         ) from None
     return {x.name for x in inferred.value_info if len(x.type.tensor_type.shape.dim) > 2}
 
