@@ -1,0 +1,72 @@
+"""What a saved graph leaves unsaid: its outputs, its free sizes and the order of its writes."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from graphrun.importers.converter import converted
+from graphrun.importers.request import ModelFile, Request
+from graphrun.importers.samediff.ops import TABLE
+from graphrun.importers.samediff.ops.lists import READS, WRITES
+from graphrun.importers.samediff.ops.recurrent import TIME_AXES
+from graphrun.importers.samediff.reader import graph_of
+from graphrun.importers.source import SourceGraph, SourceNode
+from graphrun.ir import Program, TensorType
+
+_NO_RESULT = ("noop", "Assert", *WRITES)
+
+
+def imported(file: ModelFile, request: Request) -> Program:
+    graph, labels = graph_of(file.data)
+    # With its cycle opened, a loop is listed among the ops that are not supported.
+    nodes = (replace(n, inputs=()) if n.op == "next_iteration" else n for n in graph.nodes)
+    graph = _with_free_time(replace(graph, nodes=list(_reads_after_writes(nodes))))
+    losses = [node for node in graph.nodes if "loss" in node.op]
+    labels += [name for node in losses for name in node.inputs[2:] if name in graph.inputs]
+    outputs = request.outputs or graph.outputs or _predictions(graph, losses, labels)
+    read = {*outputs, *(name for node in graph.needed(outputs) for name in node.inputs)}
+    inputs = {n: kind for n, kind in graph.inputs.items() if n in read or n not in labels}
+    return converted(replace(graph, inputs=inputs, outputs=outputs), TABLE, request)
+
+
+def _predictions(graph: SourceGraph, losses: list[SourceNode], labels: list[str]) -> list[str]:
+    """The results of the last nodes, once the loss and all that reads a label are gone."""
+    readers: dict[str, list[SourceNode]] = {}
+    for node in graph.nodes:
+        for name in node.inputs:
+            readers.setdefault(name, []).append(node)
+    training = set(losses)
+    reached = [*labels, *(name for node in losses for name in node.outputs)]
+    while reached:
+        for node in set(readers.get(reached.pop(), ())) - training:
+            training.add(node)
+            reached += node.outputs
+    last = (
+        node
+        for node in graph.nodes
+        if node not in training and node.op not in _NO_RESULT and node.inputs
+        if all(training.issuperset(readers.get(name, ())) for name in node.outputs)
+    )
+    return [name for node in last for name in node.outputs]
+
+
+def _with_free_time(graph: SourceGraph) -> SourceGraph:
+    """SameDiff feeds an LSTM sequences of any length, whatever length was declared."""
+    inputs = dict(graph.inputs)
+    for node in graph.nodes:
+        kind = inputs.get(node.inputs[0]) if node.op == "lstmLayer" else None
+        if isinstance(kind, TensorType) and kind.shape:
+            axis = TIME_AXES[node.attributes["ints"][0]]
+            shape = tuple("time" if at == axis else size for at, size in enumerate(kind.shape))
+            inputs[node.inputs[0]] = replace(kind, shape=shape)
+    return replace(graph, inputs=inputs)
+
+
+def _reads_after_writes(nodes: Iterable[SourceNode]) -> Iterable[SourceNode]:
+    """TensorFlow's reads of a tensor array name the last write. Java's own merely come after it."""
+    writes: dict[str, list[str]] = {}
+    for node in nodes:
+        if node.op in WRITES:
+            writes.setdefault(node.inputs[0], []).extend(node.outputs)
+        is_unordered = len(node.inputs) == READS.get(node.op)
+        earlier = writes.get(node.inputs[0], []) if is_unordered else []
+        yield replace(node, inputs=[*node.inputs, *earlier])

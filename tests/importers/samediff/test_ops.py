@@ -1,0 +1,358 @@
+"""Each op against NumPy that follows libnd4j's source, in graphrun and exported."""
+
+import math
+from itertools import product
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import graphrun
+from graphrun.importers.samediff.ops import TABLE
+from tests.importers.samediff.files import node, saved
+
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+X, Y, V, CUBE, IMAGES = normal(2, 3), normal(2, 3), normal(3), normal(2, 3, 4), normal(2, 4, 5, 6)
+UNIT, IDS, HALVES = abs(np.tanh(X)), np.array([2, 0]), np.float32([[-1.5, 0.5, 2.5]])
+ALL, LONG = 2**31 - 1, ["int64"]
+erf = np.vectorize(math.erf)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def check(op, x, others, wanted, **arguments):
+    wanted = wanted if isinstance(wanted, tuple) else (wanted,)
+    constants = {f"c{at}": value for at, value in enumerate(others)}
+    outputs = " ".join(f"y{at}" for at in range(len(wanted)))
+    nodes = [node(op, " ".join(["x", *constants]), outputs, **arguments)]
+    model = graphrun.load(saved(nodes, {"x": (x.dtype, x.shape)}, constants), engine="numpy")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model.to_onnx().SerializeToString(), options)
+    for results in (model.run({"x": x}).values(), session.run(None, {"x": x})):
+        for got, right in zip(results, wanted, strict=True):
+            assert got.shape == np.shape(right)
+            np.testing.assert_allclose(got, right, rtol=1e-4, atol=1e-5)
+
+
+def case(ops, x, others, wanted, **arguments):
+    return [pytest.param(op, x, others, wanted, arguments, id=op) for op in ops.split()]
+
+
+UNARY = {
+    **{
+        name: getattr(np, name)
+        for name in ["abs", "ceil", "cos", "cosh", "exp", "expm1", "floor", "sign", "sin"]
+    },
+    **{
+        name: getattr(np, name)
+        for name in ["sinh", "tan", "tanh", "square", "isnan", "isinf", "isfinite"]
+    },
+    "neg": np.negative,
+    "erf": erf,
+    "atan": np.arctan,
+    "asinh": np.arcsinh,
+    "sigmoid": sigmoid,
+    "identity stop_gradient identity_n": lambda x: x,
+    "Reciprocal": lambda x: 1 / x,
+    "cube": lambda x: x**3,
+    "oneminus": lambda x: 1 - x,
+    "erfc": lambda x: 1 - erf(x),
+    "softplus": lambda x: np.log1p(np.exp(x)),
+    "softsign": lambda x: x / (1 + abs(x)),
+    "mish": lambda x: x * np.tanh(np.log1p(np.exp(x))),
+    "selu": lambda x: 1.0507010 * np.where(x > 0, x, 1.6732632 * np.expm1(x)),
+    "elu": lambda x: np.where(x > 0, x, np.expm1(x)),
+    "lrelu": lambda x: np.maximum(x, x / 100),
+    "hard_sigmoid": lambda x: np.clip(x / 5 + 0.5, 0, 1),
+    "hardtanh": lambda x: np.clip(x, -1, 1),
+    "rectified_tanh": lambda x: np.tanh(x).clip(0),
+    "logsigmoid": lambda x: np.log(sigmoid(x)),
+    "swish": lambda x: x * sigmoid(x),
+    "gelu": lambda x: x * sigmoid(1.702 * x),
+    "precise_gelu": lambda x: x / 2 * (1 + np.tanh(0.79788456 * (x + (0.044715 * x) ** 3))),
+    "crelu": lambda x: np.hstack([x, -x]).clip(0),
+    "softmax": lambda x: np.exp(x) / np.exp(x).sum(1, keepdims=True),
+}
+ON_UNIT = {"log": np.log, "log1p": np.log1p, "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5}
+ON_UNIT |= {"asin": np.arcsin, "acos": np.arccos, "atanh": np.arctanh}
+# The op on two tensors, and on a tensor and a scalar.
+BINARY = {
+    ("add", "add_scalar"): np.add,
+    ("subtract", "sub_scalar"): np.subtract,
+    ("multiply", "mul_scalar"): np.multiply,
+    ("divide realdiv", "div_scalar"): np.divide,
+    ("reversesubtract", "rsub_scalar"): lambda x, y: y - x,
+    ("reversedivide", "rdiv_scalar"): lambda x, y: y / x,
+    ("Pow pow_pairwise", "pow"): np.power,
+    ("maximum max_pairwise mergemax MergeMax", "max_scalar relu relu6"): np.maximum,
+    ("minimum min_pairwise", "scalar_min"): np.minimum,
+    ("squaredsubtract", "step"): lambda x, y: (x - y) ** 2 if np.ndim(y) else x > y,
+    ("floordiv", ""): np.floor_divide,
+    ("floormod mod", ""): np.mod,
+    ("fmod", "fmod_scalar"): np.fmod,
+    ("equals", "equals_scalar"): np.equal,
+    ("not_equals", "notequals_scalar"): np.not_equal,
+    ("greater", "greaterthan_scalar"): np.greater,
+    ("greater_equal", "greaterthanorequal_scalar"): np.greater_equal,
+    ("less", "lessthan_scalar"): np.less,
+    ("less_equal", "lessthanorequal_scalar"): np.less_equal,
+    ("mergeadd mergesum add_n addn accumulaten accumulate_n", ""): np.add,
+    ("mergeavg", ""): lambda x, y: (x + y) / 2,
+    ("mergemaxindex MergeMaxIndex", ""): np.less,
+}
+REDUCTIONS = {
+    **{f"reduce_{name}": getattr(np, name) for name in ("sum", "mean", "max", "min", "prod")},
+    "reduce_norm1 asum": lambda x, axis: abs(x).sum(axis),
+    "reduce_norm2": lambda x, axis: np.sqrt((x * x).sum(axis)),
+    "reduce_sqnorm": lambda x, axis: (x * x).sum(axis),
+    "reduce_normmax amax": lambda x, axis: abs(x).max(axis),
+    "amin": lambda x, axis: abs(x).min(axis),
+    "all": np.all,
+    "any": np.any,
+    "countNonZero": np.count_nonzero,
+    "countZero": lambda x, axis: (x == 0).sum(axis),
+}
+SPARSE = CUBE.clip(0)
+STANDARD = (CUBE - CUBE.mean(2, keepdims=True)) / CUBE.std(2, keepdims=True)
+PADS = np.array([[1, 0], [1, 2]])
+NEARBY = sum(np.pad(IMAGES**2, [(0, 0)] * 3 + [(1, 1)])[..., at : at + 6] for at in range(3))
+BLOCKS = IMAGES.reshape(2, 2, 2, 1, 5, 6).transpose(0, 3, 4, 1, 5, 2).reshape(2, 1, 10, 12)
+
+CASES = [
+    *(case(ops, X, [], f(X)) for ops, f in UNARY.items()),
+    *(case(ops, UNIT, [], f(UNIT)) for ops, f in ON_UNIT.items()),
+    *(case(ops, UNIT, [Y], f(UNIT, Y)) for (ops, _), f in BINARY.items()),
+    *(case(ops, UNIT, [], f(UNIT, 0.3), scalar=0.3) for (_, ops), f in BINARY.items()),
+    *(case(ops, SPARSE, [], f(SPARSE, axis=1), dimensions=[1]) for ops, f in REDUCTIONS.items()),
+    case("acosh", UNIT + 1, [], np.arccosh(UNIT + 1)),
+    case("round", HALVES, [], [[-2, 1, 3]]),
+    case("rint", HALVES, [], [[-2, 0, 2]]),
+    case("bool_not boolean_not", X > 0, [], X <= 0),
+    case("and boolean_and", X > 0, [Y > 0], (X > 0) & (Y > 0)),
+    case("or boolean_or", X > 0, [Y > 0], (X > 0) | (Y > 0)),
+    case("replace_nans", np.float32([1, np.nan]), [], [1, 2], scalar=2.0),
+    case("add", IDS, [np.float64(1.5)], [3, 1], types=LONG),
+    case("leakyrelu", X, [], np.maximum(X, X / 4), scalar=0.25),
+    case("thresholdedrelu", X, [], X * (X > 0.5), floats=[0.5]),
+    case("prelu", CUBE, [V], np.where(CUBE > 0, CUBE, CUBE * V[:, None]), ints=[2]),
+    case("clipbyvalue ClipByValue", X, [], X.clip(-0.5, 0.1), floats=[-0.5, 0.1]),
+    case("log_softmax", X, [], X - np.log(np.exp(X).sum(0)), ints=[0]),
+    case("cast", HALVES, [], [[-1, 0, 2]], ints=[9]),
+    case("select Where", np.array([True, False]), [X, Y], [X[0], Y[1]]),
+    case("Where", X > 0, [], np.argwhere(X > 0)),
+    case("matmul mmul", X, [Y], X.T @ Y, ints=[1]),
+    case("mmul", X, [Y], 2 * (X @ Y.T).T, ints=[0, 1, 1], floats=[2, 0]),
+    case("xw_plus_b", X, [Y, V[:2]], X @ Y.T + V[:2], ints=[1]),
+    case("relu_layer", X, [Y.T, V[:2]], (X @ Y.T + V[:2]).clip(0)),
+    case("tensordot tensormmul", CUBE, [X], np.tensordot(CUBE, X, (1, 1)), ints=[1, 1, 1, 1]),
+    case("mergemax_bp", X, [Y, UNIT], (UNIT * (X >= Y), UNIT * (X < Y))),
+    case("matrix_band_part band_part", CUBE, [], np.tril(CUBE, 1), ints=[-1, 1]),
+    case("matrix_band_part", CUBE, [0, -1], np.triu(CUBE)),
+    case("matrix_diag", V, [], np.diag(V)),
+    case("matrix_diag_part", X, [], np.diag(X)),
+    case("matrix_set_diag MatrixSetDiag", X * 0, [V[:2]], np.diag(V)[:2]),
+    case("reduce_sum", CUBE, [], CUBE.sum(), dimensions=[ALL]),
+    case(
+        "reduce_sum", CUBE, [IDS], CUBE.sum((0, 2))[None, :, None], dimensions=[ALL], bools=[1, 1]
+    ),
+    case("reduce_sum", CUBE, [IDS[:0]], CUBE, dimensions=[ALL]),
+    case("reduce_sum", CUBE, [], CUBE.sum(2, keepdims=True), ints=[-1], floats=[1]),
+    case("reduce_logsumexp", X, [], np.log(np.exp(X).sum(1)), ints=[1]),
+    case("reduce_variance", CUBE, [IDS], CUBE.var((0, 2), ddof=1), bools=[0, 1]),
+    case("reduce_stdev", X, [], X.std()),
+    case("moments", X, [], (X.mean(1), X.var(1)), ints=[1]),
+    case("argmax", CUBE, [1], CUBE.argmax(1), types=LONG),
+    case("argmin", CUBE, [], CUBE.argmin(), types=LONG),
+    case("cumsum", X, [], X[:, ::-1].cumsum(1)[:, ::-1] - X, ints=[1, 1, 1]),
+    case("cumsum", X, [], X.cumsum().reshape(2, 3), ints=[0, 0]),
+    case("top_k", X, [2], (-np.sort(-X)[:, :2], np.argsort(-X)[:, :2]), types=["float32", *LONG]),
+    case("standardize", X * 0, [], X * 0, ints=[1]),
+    case("layer_norm", CUBE, [V, -V], (STANDARD - 1) * V[:, None], ints=[2]),
+    case("biasadd", CUBE, [V], CUBE + V[:, None], bools=[1]),
+    case("batchnorm", X, [V, V * V, -V], (X - V) / np.sqrt(V * V + 1) - V, ints=[0, 1], floats=[1]),
+    case("lrn", IMAGES, [], IMAGES / (2 + 0.5 * NEARBY) ** 0.7, ints=[1], floats=[2, 0.5, 0.7]),
+    case("reshape", CUBE, [], CUBE.reshape((4, -1), order="F"), ints=[-102, 4, -1]),
+    case("reshape", CUBE, [[4, 6]], CUBE.reshape(4, 6), ints=[-99]),
+    case("flatten_2d", CUBE, [], CUBE.reshape(6, 4), ints=[2]),
+    case("expand_dims", X, [-1], X[..., None]),
+    case("squeeze", X[None, :, None], [], X[None], ints=[1, 2]),
+    case("permute transpose", CUBE, [], CUBE.T),
+    case("permute", CUBE, [[1, 0, 2]], CUBE.swapaxes(0, 1)),
+    case("concat", X, [Y, 1], np.hstack([X, Y]), ints=[0], bools=[1]),
+    case("stack parallel_stack", X, [Y], np.stack([X, Y])),
+    case("unstack", X, [], tuple(X.T), ints=[1, 3]),
+    case("split", CUBE, [-1], tuple(np.split(CUBE, 2, 2)), ints=[2]),
+    case("split_v", X, [[1, 2]], (X[:, :1], X[:, 1:]), ints=[1]),
+    case("slice", X, [], X[1:, :2], ints=[1, 0, -1, 2]),
+    case(
+        "strided_slice stridedslice", X, [[1, 0], [0, 0], [1, -1]], X[1, ::-1], ints=[2, 0, 2, 0, 1]
+    ),
+    case("strided_slice", V, [], V[::2], ints=[0, 0, 0, 0, 0, 0, 3, 2]),
+    case("gather", X, [], X[:, IDS], ints=[1, 2, 0]),
+    case("gather embedding_lookup", X.T, [IDS], X.T[IDS], ints=[0]),
+    case("gather_nd", X, [[[1, 2]]], X[1, 2:]),
+    case("scatter_nd_update", X, [[[1]], Y[1:]], [X[0], Y[1]]),
+    case("reverse reverse_v2", X, [], X[:, ::-1], ints=[1]),
+    case("tile", X, [[2, 1]], np.tile(X, [2, 1])),
+    case("assign", X, [V], [V, V]),
+    case("broadcast_to", V, [[2, 3]], [V, V]),
+    case("pad", X, [PADS], np.pad(X, PADS, constant_values=2), ints=[0], floats=[2]),
+    case("pad", X, [PADS], np.pad(X, PADS, "reflect"), ints=[1]),
+    case("mirror_pad", X, [PADS], np.pad(X, PADS, "symmetric"), ints=[1]),
+    case("shape_of shape", X, [], [2, 3], types=LONG),
+    case("size", X, [], 6, types=LONG),
+    case("size_at", X, [], 3, ints=[-1]),
+    case("rank", X, [], 2),
+    case("zeroslike zeros_like zeros_as", X, [], X * 0),
+    case("ones_as", X, [], X**0),
+    case("fill", IDS + 1, [], [[1.5]] * 3, floats=[1.5]),
+    case("range", IDS[1:], [5, 2], [0, 2, 4], types=LONG),
+    case("onehot", IDS, [], np.eye(3)[IDS].T * 3 - 1, ints=[0, 3], floats=[2, -1]),
+    case("upsampling2d", IMAGES, [], IMAGES.repeat(2, 2).repeat(3, 3), ints=[2, 3, 1]),
+    case("resize_nearest_neighbor", IMAGES, [[8, 5]], IMAGES.repeat(2, 1)),
+    case("resize_bilinear", IMAGES, [], IMAGES[:, ::3, ::2], ints=[2, 3], bools=[1]),
+    case("depth_to_space", IMAGES, [], BLOCKS, ints=[2, 0]),
+    case("space_to_depth", BLOCKS, [], IMAGES, ints=[2, 0]),
+]
+CASES = [one for several in CASES for one in several]
+
+
+@pytest.mark.parametrize(("op", "x", "others", "wanted", "arguments"), CASES)
+def test_an_op(op, x, others, wanted, arguments):
+    check(op, x, others, wanted, **arguments)
+
+
+def patches(x, kernel, strides, pads, dilations, mode, fill=0.0):
+    """[batch, channels, *places, *kernel]. Mode 1 is SAME, and 2 is causal."""
+    spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
+    widths = [(pad, pad) for pad in pads] if mode == 0 else [(span - 1, 0) for span in spans]
+    if mode == 1:
+        axes = zip(x.shape[2:], strides, spans, strict=True)
+        totals = [(-(-size // step) - 1) * step + span - size for size, step, span in axes]
+        widths = [(total // 2, total - total // 2) for total in totals]
+    x = np.pad(x, [(0, 0), (0, 0), *widths], constant_values=fill)
+    windows = np.lib.stride_tricks.sliding_window_view(x, spans, range(2, x.ndim))
+    return windows[..., *(slice(None, None, step) for step in (*strides, *dilations))]
+
+
+def window(count, mode):
+    return [2, 3, 2][:count], [2, 1, 1][:count], [1, 0, 1][:count], [2, 1, 1][:count], mode
+
+
+def flat(settings):
+    return [number for part in settings[:4] for number in part] + [settings[4]]
+
+
+def laid_out(x, is_last):
+    return np.moveaxis(x, 1, -1) if is_last else x
+
+
+def stored(weight, layout):
+    return [weight.transpose(*range(2, weight.ndim), 1, 0), weight, laid_out(weight, 1)][layout]
+
+
+def convolved(x, weight, settings):
+    inner = list(range(2 - weight.ndim, 0))
+    return np.moveaxis(np.tensordot(patches(x, *settings), weight, ([1, *inner],) * 2), -1, 1)
+
+
+CONVOLUTIONS = {1: "conv1d", 2: "conv2d", 3: "conv3dnew"}
+
+
+@pytest.mark.parametrize(
+    ("count", "mode", "is_last", "layout"),
+    [(1, 2, 1, 0), (1, 0, 0, 1), (2, 0, 0, 0), (2, 1, 1, 2), (3, 1, 0, 1), (3, 0, 1, 0)],
+)
+def test_convolution(count, mode, is_last, layout):
+    settings, x = window(count, mode), normal(2, 4, *[6, 5, 4][:count])
+    weight = normal(3, 4, *settings[0])
+    wanted = laid_out(convolved(x, weight, settings) + V.reshape(-1, *[1] * count), is_last)
+    others, ints = [stored(weight, layout), V], [*flat(settings), is_last, layout]
+    check(CONVOLUTIONS[count], laid_out(x, is_last), others, wanted, ints=ints)
+
+
+@pytest.mark.parametrize(("count", "mode"), list(product((2, 3), (0, 1))))
+def test_deconvolution_is_the_transpose_of_convolution(count, mode):
+    settings, shape = window(count, mode), (2, *[6 if mode else 5, 4, 3][:count])
+    weight, basis = normal(3, 2, *settings[0]), np.eye(math.prod(shape)).reshape(-1, *shape)
+    matrix = convolved(basis, weight, settings)
+    x = normal(1, *matrix.shape[1:])
+    wanted = (matrix.reshape(len(basis), -1) @ x.ravel()).reshape(1, *shape)
+    check(f"deconv{count}d", x, [stored(weight, 0)], wanted, ints=flat(settings))
+
+
+def test_separable_convolution():
+    settings, depth, point = window(2, 1), normal(2, 4, 2, 3), normal(3, 8, 1, 1)
+    spread = np.einsum("nchwij,mcij->ncmhw", patches(IMAGES, *settings), depth).reshape(2, 8, 3, 6)
+    check("depthwise_conv2d", IMAGES, [stored(depth, 0)], spread, ints=flat(settings))
+    wanted = np.einsum("nchw,ocij->nohw", spread, point) + V[:, None, None]
+    check("sconv2d", IMAGES, [stored(depth, 0), stored(point, 0), V], wanted, ints=flat(settings))
+
+
+@pytest.mark.parametrize(("count", "mode", "counts_padding"), list(product((2, 3), (0, 1), (0, 1))))
+def test_pooling(count, mode, counts_padding):
+    settings, x = (*window(count, mode)[:3], [1] * count, mode), normal(2, 3, *[5, 4, 3][:count])
+    inner, suffix = tuple(range(-count, 0)), "2d" if count == 2 else "3dnew"
+    ints, seen = [*flat(settings), counts_padding, mode], patches(x, *settings, fill=np.nan)
+    mean = np.nanmean(np.nan_to_num(seen) if counts_padding else seen, inner)
+    for op, wanted in (("maxpool", np.nanmax(seen, inner)), ("avgpool", mean)):
+        check(op + suffix, laid_out(x, mode), [], laid_out(wanted, mode), ints=ints)
+
+
+def lstm(x, weight, recurrence, bias, h, c, looks, times):
+    """One sequence, over those `times`. Its candidate is 2 tanh(x / 2), and its clip is 0.8."""
+    steps = np.zeros((len(x), len(h)))
+    for t in times:
+        i, f, g, o = np.split(x[t] @ weight + h @ recurrence + bias, 4)
+        c = sigmoid(f + c * looks[2:4]) * c + sigmoid(i + c * looks[:2]) * 2 * np.tanh(g / 2)
+        c = c.clip(-0.8, 0.8)
+        steps[t] = h = sigmoid(o + c * looks[4:]) * np.tanh(c)
+    return steps, h * bool(times), c * bool(times)
+
+
+@pytest.mark.parametrize(("layout", "direction"), [(0, 0), (1, 1), (2, 2), (1, 3), (3, 4)])
+def test_lstm(layout, direction):
+    x, lengths = normal(4, 3, 5), np.array([4, 2, 0])
+    weight, recurrence, bias, looks = (normal(2, *shape) for shape in ([5, 8], [2, 8], [8], [6]))
+    h, c = normal(2, 3, 2), normal(2, 3, 2)
+
+    def one_way(side, times_of):
+        runs = (
+            lstm(
+                x[:, n], *(v[side] for v in (weight, recurrence, bias, h[:, n], c[:, n], looks)), t
+            )
+            for n, t in enumerate(map(times_of, lengths))
+        )
+        steps, *last = zip(*runs, strict=True)
+        return np.stack(steps, 1), *map(np.stack, last)
+
+    operands = [weight, recurrence, bias, h, c, looks]
+    if direction < 2:
+        operands = [operand[0] for operand in operands]
+        steps, *last = one_way(0, (lambda n: range(3, 3 - n, -1)) if direction else range)
+    else:
+        runs = one_way(0, range), one_way(1, lambda n: range(n - 1, -1, -1))
+        both, *last = map(np.stack, zip(*runs, strict=True))
+        steps = [both.sum(0), np.concatenate(both, 2), both.swapaxes(0, 1)][direction - 2]
+    order = {1: (1, 0, 2), 2: (1, 2, 0)}.get(layout)
+    x, steps = (v.transpose(order) if order else v for v in (x, steps))
+    others = [*operands[:3], lengths, *operands[3:]]
+    settings = {"ints": [layout, direction, 2, 6, 0], "floats": [0.8, 2, 0.5], "bools": [1] * 8}
+    check("lstmLayer", x, others, (steps, *last), **settings)
+
+
+def test_every_op_has_a_case():
+    elsewhere = ("conv", "pool", "lstm", "tensorarray", "_list")
+    tried = {one.values[0] for one in CASES}
+    assert [
+        op for op in TABLE.functions.keys() - tried if not any(w in op for w in elsewhere)
+    ] == []
