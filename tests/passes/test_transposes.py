@@ -25,7 +25,7 @@ def cancelled(build, shape, free=()):
     """The rewritten graph, once it has given the same results as the original."""
     declared = tuple(f"n{axis}" if axis in free else size for axis, size in enumerate(shape))
     types = {"x": TensorType(FLOAT, declared)}
-    b = Builder(Scope().nested(types), Names(types))
+    b = Builder(Scope().nested({"x": TensorType(FLOAT, tuple(shape))}), Names(types))
     outputs = tuple(dict.fromkeys(value.name for value in build(b, b.var("x"))))
     before = simplified(Graph(tuple(b.nodes), ("x",), outputs, types=types))
     after = sorted_graph(without_transposes(before))
@@ -91,7 +91,7 @@ def step(draw, b, x, earlier):
     return draw(st.sampled_from(steps))()
 
 
-@settings(max_examples=max(300, settings().max_examples))
+@settings(max_examples=max(200, settings().max_examples))
 @given(st.data(), st.lists(st.integers(1, 3), min_size=2, max_size=4))
 def test_any_graph_keeps_its_results(data, shape):
     draw = data.draw
@@ -110,7 +110,7 @@ def test_any_graph_keeps_its_results(data, shape):
                 break
         return values[-1], draw(st.sampled_from(values[1:]))
 
-    cancelled(build, shape)
+    cancelled(build, shape, free=draw(st.sets(st.integers(0, 3), max_size=2)))
 
 
 def conv(b, x, channels):

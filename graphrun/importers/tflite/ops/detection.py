@@ -1,4 +1,4 @@
-"""Choosing among overlapping boxes. Results have a fixed length, and are filled up with zeros."""
+"""Choosing among overlapping boxes. Declared have a fixed length, and are filled up with zeros."""
 
 from typing import Any
 

@@ -8,7 +8,7 @@ import numpy as np
 from graphrun.importers import arrays
 from graphrun.importers.slicing import int64, vector
 from graphrun.importers.source import SourceNode
-from graphrun.importers.tflite.ops.table import Results, activated, tflite_op
+from graphrun.importers.tflite.ops.table import Declared, activated, tflite_op
 from graphrun.ir.builder import Builder, Var
 
 _SAME_IN_ONNX = {
@@ -109,7 +109,7 @@ def atan2(b: Builder, y: Var, x: Var) -> Var:
 
 
 @tflite_op("CAST")
-def cast(b: Builder, x: Var, *, results: Results) -> Var:
+def cast(b: Builder, x: Var, *, results: Declared) -> Var:
     return b.Cast(x, to=results[0].dtype)
 
 

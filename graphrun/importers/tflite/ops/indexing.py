@@ -6,7 +6,7 @@ from graphrun.importers import arrays, slicing
 from graphrun.importers.converter import rank_of
 from graphrun.importers.slicing import axis_of, int64, vector
 from graphrun.importers.source import SourceNode
-from graphrun.importers.tflite.ops.table import Results, tflite_op
+from graphrun.importers.tflite.ops.table import Declared, tflite_op
 from graphrun.ir.builder import Builder, Var
 
 
@@ -26,7 +26,7 @@ def strided_slice(
 
 
 @tflite_op("SPLIT")
-def split(b: Builder, axis: Var, x: Var, *, results: Results) -> tuple[Var, ...]:
+def split(b: Builder, axis: Var, x: Var, *, results: Declared) -> tuple[Var, ...]:
     return slicing.split(b, x, axis_of(axis), len(results))
 
 
@@ -36,7 +36,7 @@ def split_sizes(b: Builder, x: Var, lengths: Var, axis: Var) -> tuple[Var, ...]:
 
 
 @tflite_op("UNPACK")
-def unpack(b: Builder, x: Var, *, results: Results, axis: int = 0) -> tuple[Var, ...]:
+def unpack(b: Builder, x: Var, *, results: Declared, axis: int = 0) -> tuple[Var, ...]:
     return slicing.unpack(b, x, axis, len(results))
 
 

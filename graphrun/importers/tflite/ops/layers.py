@@ -11,7 +11,7 @@ from graphrun.importers.converter import rank_of, sizes
 from graphrun.importers.layout import channels_first, channels_last
 from graphrun.importers.slicing import int64, length_of
 from graphrun.importers.source import SourceNode
-from graphrun.importers.tflite.ops.table import activated, tflite_op
+from graphrun.importers.tflite.ops.table import Declared, activated, tflite_op
 from graphrun.importers.windows import Window
 from graphrun.ir.builder import Builder, Var
 
@@ -46,9 +46,12 @@ def _channels(x: Var, unless_known: int) -> int:
 
 
 @tflite_op("CONV_2D")
-def conv_2d(b: Builder, x: Var, w: Var, bias: Var | None = None, *, node: SourceNode) -> Var:
+def conv_2d(
+    b: Builder, x: Var, w: Var, bias: Var | None = None, *, node: SourceNode, sources: Declared
+) -> Var:
+    """Inference may lose the number of channels, which the file then tells."""
     _, *kernel, per_group = _weight_shape(w, 4)
-    group = _channels(x, per_group) // per_group
+    group = _channels(x, max((per_group, *sources[0].shape[3:]))) // per_group
     x, w = channels_first(b, x, 4), channels_first(b, w)
     return _finished(b, windows.conv(b, x, w, bias, _window(node, kernel), group), node)
 

@@ -11,7 +11,7 @@ from graphrun.importers import arrays
 from graphrun.importers.converter import fixed, rank_of, sizes
 from graphrun.importers.slicing import axis_of, int64, length_of, vector
 from graphrun.importers.tflite.ops.spectra import Complex
-from graphrun.importers.tflite.ops.table import Results, activated, tflite_op
+from graphrun.importers.tflite.ops.table import Declared, activated, tflite_op
 from graphrun.ir import Dim
 from graphrun.ir.builder import Builder, Var
 
@@ -23,7 +23,7 @@ def reshape(
     shape: Var | None = None,
     *,
     new_shape: Sequence[int] = (),
-    sources: Results,
+    sources: Declared,
 ) -> Var | Complex:
     if shape is None or shape.rank != 1:
         # Old files write a scalar's shape as [0].
@@ -77,7 +77,7 @@ def transpose(b: Builder, x: Var, perm: Var) -> Var:
 
 
 @tflite_op("SHAPE")
-def shape_(b: Builder, x: Var, *, results: Results) -> Var:
+def shape_(b: Builder, x: Var, *, results: Declared) -> Var:
     return b.Shape(x).astype(results[0].dtype)
 
 

@@ -14,7 +14,7 @@ from graphrun.importers.table import OpTable
 from graphrun.importers.tflite.tensors import StoredTensor
 from graphrun.ir.builder import Builder, Var
 
-Results: TypeAlias = Sequence[StoredTensor]
+Declared: TypeAlias = Sequence[StoredTensor]
 
 tflite_op = OpTable("TFLite")
 
