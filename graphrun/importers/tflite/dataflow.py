@@ -4,6 +4,7 @@ A variable's every value gets a name. A quantized op becomes a float op between 
 QUANTIZE, which is the form that ONNX runtimes fuse.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,6 +25,10 @@ _ON_CODES = {"CAST", "DENSIFY", "RANK", "SHAPE"}
 _MOVES = {"BROADCAST_TO", "CONCATENATION", "EMBEDDING_LOOKUP", "EXPAND_DIMS", "GATHER", "GATHER_ND"}
 _MOVES |= {"PACK", "RESHAPE", "SLICE", "SPLIT", "SPLIT_V", "SQUEEZE", "STRIDED_SLICE", "TILE"}
 _MOVES |= {"TRANSPOSE", "UNPACK"}
+# Only to these are 32 or 64 bits codes, such as a bias. Others ignore a scale on an index.
+_WITH_BIAS = re.compile("CONV|FULLY_CONNECTED|LSTM|RNN|SVDF|MATMUL")
+# The first converter stored their int8 weights as uint8, where the op itself is a float one.
+_HYBRID = {"CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED"}
 # The bodies of each op, by the options that hold their indices.
 _BODIES = {
     "IF": ("then", "else"),
@@ -35,7 +40,8 @@ Bodies = dict[tuple[int, tuple[str | None, ...]], SourceGraph]
 
 
 def variable_name(handle: Operator) -> str:
-    return handle.options.get("shared_name") or handle.options.get("container") or "variable"
+    parts = (handle.options.get(part) for part in ("container", "shared_name"))
+    return "/".join(filter(None, parts)) or "variable"
 
 
 class Dataflow:
@@ -147,47 +153,49 @@ class Dataflow:
 
     def _add_plain(self, operator: Operator, name: str) -> None:
         """An op that updates state tensors gives their new values after its own outputs."""
-        on_codes = _works_on_codes(operator)
-        inputs = [self._input(x, operator, on_codes) for x in operator.inputs]
-        outputs = [self._output(x, on_codes) for x in operator.outputs]
+        scales = _quantizations(operator)
+        inputs = [self._input(x, scales.get(x)) for x in operator.inputs]
+        outputs = [self._output(x, scales.get(x)) for x in operator.outputs]
         for state in self._named([x for x in operator.inputs if x and x.is_state]):
             self.state[state] = self._names.fresh(state)
             outputs.append(self.state[state])
         declared = {"sources": operator.inputs, "results": operator.outputs}
         self._add_node(operator.op, name, inputs, outputs, **operator.options, **declared)
 
-    def _output(self, x: StoredTensor, on_codes: bool) -> str:
-        name = self.names[x]
-        if on_codes or x.quantization is None:
-            return name
-        real = self._names.fresh(f"{name}/real")
-        self._add_node("QUANTIZE", f"{name}/quantize", [real], [name], target=x.quantization)
-        return real
-
-    def _input(self, x: StoredTensor | None, reader: Operator, on_codes: bool) -> str:
+    def _input(self, x: StoredTensor | None, source: Quantization | None) -> str:
         if x is None:
             return ""
         name = self.state[self.names[x]] if x.is_state else self.names[x]
-        if on_codes or x.quantization is None:
+        if source is None:
             return name
         if name not in self._reals:
             real = self._reals[name] = self._names.fresh(f"{name}/dequantized")
-            self._add_node(
-                "DEQUANTIZE", real, [name], [real], source=_as_read(x.quantization, reader)
-            )
+            self._add_node("DEQUANTIZE", real, [name], [real], source=source)
         return self._reals[name]
 
+    def _output(self, x: StoredTensor, target: Quantization | None) -> str:
+        name = self.names[x]
+        if target is None:
+            return name
+        real = self._names.fresh(f"{name}/real")
+        self._add_node("QUANTIZE", f"{name}/quantize", [real], [name], target=target)
+        return real
 
-def _works_on_codes(operator: Operator) -> bool:
-    kinds = {x.quantization for x in (*operator.inputs, *operator.outputs) if x and x.quantization}
-    is_uniform = len(kinds) == 1 and all(x.quantization for x in operator.outputs)
-    return operator.op in _ON_CODES or (operator.op in _MOVES and is_uniform)
 
-
-def _as_read(quantization: Quantization, reader: Operator) -> Quantization:
-    """The first converter stored the int8 weights of a float op as uint8."""
-    is_float = all(x.dtype == np.float32 for x in reader.outputs)
-    is_product = reader.op in ("CONV_2D", "FULLY_CONNECTED", "EMBEDDING_LOOKUP")
-    if is_float and is_product and quantization.dtype == np.uint8:
-        return replace(quantization, dtype=np.dtype(np.int8))
-    return quantization
+def _quantizations(operator: Operator) -> dict[StoredTensor | None, Quantization]:
+    """Of the tensors that the op's function sees as real numbers."""
+    widest = 8 if _WITH_BIAS.search(operator.op) else 2
+    found: dict[StoredTensor | None, Quantization] = {
+        x: x.quantization
+        for x in (*operator.inputs, *operator.outputs)
+        if x and x.quantization and x.quantization.dtype.itemsize <= widest
+    }
+    is_uniform = len(set(found.values())) == 1 and all(x in found for x in operator.outputs)
+    if operator.op in _ON_CODES or (operator.op in _MOVES and is_uniform):
+        return {}
+    is_hybrid = operator.op in _HYBRID and all(x.dtype == np.float32 for x in operator.outputs)
+    signed = np.dtype(np.int8)
+    return {
+        x: replace(kind, dtype=signed) if is_hybrid and kind.dtype == np.uint8 else kind
+        for x, kind in found.items()
+    }

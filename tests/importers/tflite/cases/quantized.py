@@ -105,3 +105,4 @@ case(
     fed([2, 0]),
     codes(3, 4, make=constant, quantization=scaled([0.1, 0.2, 0.3])),
 )
+case("GATHER", x(3), constant([2, 0], quantization=scaled(0.5, 1)), kind="Gather")
