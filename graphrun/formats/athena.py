@@ -144,7 +144,8 @@ def _reverse_image_axes(model: ModelProto) -> None:
         for attribute in node.attribute:
             attribute.ints.reverse()
 
-    before, after = [], []
+    before: list[NodeProto] = []
+    after: list[NodeProto] = []
     for value in (*graph.input, *graph.output):
         if (rank := len(value.type.tensor_type.shape.dim)) > 2:
             inner, is_input = f"{value.name}_reversed", value in graph.input
