@@ -22,7 +22,7 @@ COLUMNS = ("Op", "Versions", "Lowering", "Kernel")
 
 @dataclass(frozen=True)
 class Entry:
-    """`definition` is the op's newest meaning. A standard op needs no lowering."""
+    """`definition` is the op's newest definition. A standard op needs no lowering."""
 
     name: str
     versions: tuple[int, ...]
@@ -49,10 +49,12 @@ def entries() -> list[Entry]:
     load_installed()
     kernels, standard = kernel_ops(), _standard_versions()
     found = []
-    for name, meanings in registered_ops().items():
-        versions = [version for version in standard.get(name, meanings) if version >= min(meanings)]
-        newest = meanings[max(meanings)]
-        versions = sorted(versions or meanings)
+    for name, definitions in registered_ops().items():
+        versions = [
+            version for version in standard.get(name, definitions) if version >= min(definitions)
+        ]
+        newest = definitions[max(definitions)]
+        versions = sorted(versions or definitions)
         found.append(Entry(name, tuple(versions), newest, name in standard, name in kernels))
     return sorted(found, key=lambda entry: (entry.name.rpartition(".")[0], entry.name.lower()))
 

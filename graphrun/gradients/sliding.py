@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphrun.gradients.tensors import size_of
+from graphrun.gradients.tensors import size_vector
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.portable import reshaped
 from graphrun.ops.windows import Sizes
@@ -42,8 +42,8 @@ class Sliding:
     def to_kernel(self, wide: Var, narrow: Var) -> Var:
         """A convolution too, in which the samples are the channels and `narrow` is the kernel."""
         b, space = self.b, self.space
-        samples, sizes = size_of(b, wide, 0), b.Shape(wide, start=2)
-        channels = size_of(b, wide, 1) / self.group
+        samples, sizes = size_vector(b, wide, 0), b.Shape(wide, start=2)
+        channels = size_vector(b, wide, 1) / self.group
         if self.group == 1:
             by_channel = b.Transpose(wide, perm=[1, 0, *space])
         else:

@@ -14,7 +14,7 @@ def fixed_size(x: Var, axis: int) -> int | None:
     return size if isinstance(size, int) else None
 
 
-def size_of(b: Builder, x: Var, axis: int) -> Var:
+def size_vector(b: Builder, x: Var, axis: int) -> Var:
     """As a vector of one element."""
     return b.Shape(x, start=axis, end=axis + 1 or None)
 

@@ -59,3 +59,8 @@ def code_of_dtype(dtype: DType) -> int:
 def schema_name(dtype: DType) -> str:
     """How ONNX's schemas and onnxruntime spell a dtype: `float`, `double`, `float8e5m2`."""
     return TensorProto.DataType.Name(code_of_dtype(dtype)).lower()
+
+
+def is_plain(dtype: DType) -> bool:
+    """Whether its elements are 1, 2, 4 or 8 bytes that can be moved as they are."""
+    return dtype in _CODES and dtype != STRING and dtype.itemsize <= 8

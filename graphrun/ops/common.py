@@ -42,7 +42,7 @@ def ints(values: Ints) -> list[int]:
 def sizes(name: str, values: Ints) -> list[int]:
     """Like `ints`, for numbers that cannot be negative."""
     numbers = ints(values)
-    if numbers and min(numbers) < 0:
+    if any(number < 0 for number in numbers):
         raise GraphrunError(f"its {name} cannot hold a negative number, but holds {min(numbers)}")
     return numbers
 

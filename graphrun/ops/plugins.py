@@ -35,14 +35,14 @@ def op(
     Inputs are positional and attributes are keyword-only. The function returns an array, or a
     tuple of them, and never changes its inputs. `@function.lowering` adds its form in standard ops.
 
-    The meaning holds from version `since` of its domain. With `widen`, floats of 16 bits or fewer
+    The definition holds from version `since` of its domain. With `widen`, floats of 16 bits or fewer
     come in as float32, and results are rounded back once. With `random`, the op is never folded
     into a constant.
     """
     is_named = isinstance(name, str) and all(name.split("."))
     require(is_named, 'an op needs a name, as in @graphrun.op("mylab.Name").')
-    meanings = registry.meanings_of(name).values()
-    if any(map(is_built_in, meanings)):
+    definitions = registry.definitions_of(name).values()
+    if any(map(is_built_in, definitions)):
         raise GraphrunError(
             f"{name!r} is one of graphrun's own ops, and cannot be replaced. "
             f"Put yours in a domain of its own, such as 'mylab.{name.rpartition('.')[2]}'."
@@ -99,6 +99,6 @@ class InstalledOps(KnownOps):
     """The known ops, which installed packages join as soon as one is missing."""
 
     def attribute_kinds(self, op: str, opset: int) -> Mapping[str, str | None] | None:
-        if not registry.meanings_of(op):
+        if not registry.definitions_of(op):
             load_installed()
         return super().attribute_kinds(op, opset)

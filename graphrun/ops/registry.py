@@ -16,7 +16,7 @@ R = TypeVar("R")
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 # The modules that define ops. Start-up time counts, so they are imported in this order until the
-# op that a model needs has turned up. All meanings of one op are in one module.
+# op that a model needs has turned up. All definitions of one op are in one module.
 FAMILIES = """
     shape slicing binary unary activation cast constant indexing linalg reduction softmax pooling
     convolution normalization random control_flow resize quantization.linear quantization.integer
@@ -50,7 +50,7 @@ class Trait(Enum):
 
 @dataclass(eq=False)
 class Op(Generic[P, R]):
-    """One meaning of an op. It holds from opset `since` until the op's next meaning."""
+    """One definition of an op. It holds from opset `since` until the op's next definition."""
 
     name: str
     since: int
@@ -82,7 +82,7 @@ def op(
     that is given one dict for each node, in which to keep what it builds from the attributes.
 
     With `widen`, floats of 16 bits or fewer come in as float32, and results are rounded back once.
-    `traits` are stated on one meaning of an op, and hold for all.
+    `traits` are stated on one definition of an op, and hold for all.
     """
 
     def register(function: Callable[P, R]) -> Op[P, R]:
@@ -95,15 +95,15 @@ def op(
 
 
 def find_op(node: Node) -> Op[..., Any] | None:
-    """The meaning that `node` has at its opset."""
-    meanings = meanings_of(node.full_op)
-    since = max((version for version in meanings if version <= node.opset), default=None)
-    return None if since is None else meanings[since]
+    """The definition that `node` has at its opset."""
+    definitions = definitions_of(node.full_op)
+    since = max((version for version in definitions if version <= node.opset), default=None)
+    return None if since is None else definitions[since]
 
 
 def has_trait(node: Node, *traits: Trait) -> bool:
     """Whether the node's op has any of these traits."""
-    return any(not each.traits.isdisjoint(traits) for each in meanings_of(node.full_op).values())
+    return any(not each.traits.isdisjoint(traits) for each in definitions_of(node.full_op).values())
 
 
 def leaves_order_open(node: Node) -> bool:
@@ -111,8 +111,8 @@ def leaves_order_open(node: Node) -> bool:
     return has_trait(node, Trait.OPEN_ORDER) and not node.attributes.get("sorted", 1)
 
 
-def meanings_of(name: str) -> Mapping[int, Op[..., Any]]:
-    """An op's meanings, by the opset that brought them."""
+def definitions_of(name: str) -> Mapping[int, Op[..., Any]]:
+    """An op's definitions, by the opset that brought them."""
     _import_family_of(name)
     return _OPS.get(name, {})
 

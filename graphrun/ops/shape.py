@@ -45,7 +45,7 @@ def reshape(x: Tensor, shape: Ints = (), *, allowzero: int = 0) -> Tensor:
     if not allowzero and 0 in dims:
         require(0 not in dims[x.ndim :], f"a 0 in the shape {dims} has no dimension to copy")
         dims = [dim or x.shape[axis] for axis, dim in enumerate(dims)]
-    if min(dims, default=0) < -1 or dims.count(-1) > 1:
+    if any(dim < -1 for dim in dims) or dims.count(-1) > 1:
         raise GraphrunError(f"in the shape {dims}, only one size may be negative, and only -1")
     try:
         return x.reshape(dims)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from graphrun.errors import require
+from graphrun.ir.sizes import ceil_div, maximum
 from graphrun.ops.common import choose
 
 Sizes: TypeAlias = tuple[int, ...]
@@ -51,7 +52,7 @@ class Window:
         """How far past the input's end the last window reads."""
         axes = zip(self.input, self.extents, self.strides, self.before, self.output, strict=True)
         return tuple(
-            max(0, (count - 1) * stride + extent - before - size)
+            maximum(0, (count - 1) * stride + extent - before - size)
             for size, extent, stride, before, count in axes
         )
 
@@ -102,7 +103,7 @@ def sliding_window(
             count = slack // stride + 1
             # A partial last window counts, unless it would start in the end padding.
             if ceil_mode and is_explicit:
-                count += slack % stride > 0
+                count = ceil_div(slack, stride) + 1
                 count -= (count - 1) * stride >= before + length
             elif at_least_one and length and -stride < slack < 0:
                 count = 1
@@ -231,7 +232,7 @@ def _pad_mode(auto_pad: str) -> tuple[bool, bool]:
 
 
 def _split(total: int, auto_pad: str) -> tuple[int, int]:
-    total = max(total, 0)
+    total = maximum(total, 0)
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return before, total - before
 

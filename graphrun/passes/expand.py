@@ -84,7 +84,10 @@ class _Expander:
         for node in graph.nodes:
             typed = scope.add(node, graph.types if self.trust_declared else None)
             nodes += self._node(self._with_bodies(node, typed, scope), scope)
-        return replace(graph, nodes=tuple(nodes))
+        # A later round can turn a new constant into an attribute. onnxruntime warns of the unused.
+        read = {*graph.outputs, *(name for node in nodes for name in node.reads)}
+        live = (n for n in nodes if not _is_new_constant(n) or n.outputs[0] in read)
+        return replace(graph, nodes=tuple(live))
 
     def _with_bodies(self, node: Node, typed: Node, scope: Scope | _Untyped) -> Node:
         bodies = {}
@@ -108,6 +111,14 @@ class _Expander:
             if new.subgraphs and new is not result:
                 new = self._with_bodies(new, scope.nested({}).add(new), scope)
             yield from self._node(replace(new, origin=node.source), scope, rounds + 1)
+
+
+def _is_new_constant(node: Node) -> bool:
+    return (
+        node.op == "Constant"
+        and set(node.outputs).isdisjoint(node.source.outputs)
+        and bool(node.origin)
+    )
 
 
 def _writing(node: Node, b: Builder, results: Mapping[str, Var]) -> list[Node]:

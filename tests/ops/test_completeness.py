@@ -24,7 +24,7 @@ def test_every_version_is_implemented_with_all_its_attributes(op):
             assert set(schema.attributes) - {"consumed_inputs"} <= set(formals), node.opset
 
 
-def test_each_meaning_starts_at_a_version_of_the_standard():
+def test_each_definition_starts_at_a_version_of_the_standard():
     for op in OPS:
         versions = {schema.since_version for schema in standard_schemas()[op]}
         # Files hold these at opsets that do not have them.
@@ -37,7 +37,7 @@ def test_every_op_has_cases():
     assert [op for op in OPS if op not in drawers()] == []
 
 
-def test_all_meanings_of_an_op_are_in_one_family():
-    for name, meanings in registered_ops().items():
-        homes = {each.function.__module__ for each in meanings.values() if is_built_in(each)}
+def test_all_definitions_of_an_op_are_in_one_family():
+    for name, definitions in registered_ops().items():
+        homes = {each.function.__module__ for each in definitions.values() if is_built_in(each)}
         assert len(homes) <= 1, name

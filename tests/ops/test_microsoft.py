@@ -86,8 +86,8 @@ def test_half_precision_is_rounded_once_and_statistics_stay_float32(name):
 
 LOWERED = [
     name
-    for name, meanings in registered_ops().items()
-    if ".microsoft." in meanings[min(meanings)].function.__module__
+    for name, definitions in registered_ops().items()
+    if ".microsoft." in definitions[min(definitions)].function.__module__
     and name in drawers()
     and has_lowering(Node(name.rpartition(".")[2], (), (), domain=name.rpartition(".")[0]))
 ]

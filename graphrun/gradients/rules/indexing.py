@@ -8,7 +8,7 @@ import numpy as np
 
 from graphrun.errors import require
 from graphrun.gradients.registry import Gradients, rule
-from graphrun.gradients.tensors import positions, scatter_sum, sent_back, size_of
+from graphrun.gradients.tensors import positions, scatter_sum, sent_back, size_vector
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.common import normal_axis
 from graphrun.ops.portable import cast_like, filled, flat, rank_of, reshaped
@@ -26,7 +26,7 @@ def gather(b: Builder, g: Var, y: Var, x: Var, indices: Var, *, axis: int) -> Va
 def summed_along(b: Builder, g: Var, indices: Var, x: Var, axis: int) -> Var:
     """`g`, with `axis` as long as that of `x`, and each slice added at its one of `indices`."""
     column = reshaped(b, indices, [b.Size(indices)] + [1] * (rank_of(x) - axis - 1))
-    shape = [b.Shape(g, end=axis), size_of(b, x, axis), b.Shape(g, start=axis + 1)]
+    shape = [b.Shape(g, end=axis), size_vector(b, x, axis), b.Shape(g, start=axis + 1)]
     return scatter_sum(b, g, b.Expand(column, b.Shape(g)), shape, axis)
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 from graphrun.errors import require
 from graphrun.gradients.registry import Gradients, rule
-from graphrun.gradients.tensors import Shape, fixed_size, size_of, unbroadcast
+from graphrun.gradients.tensors import Shape, fixed_size, size_vector, unbroadcast
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.portable import filled, rank_of, scaled, swapped
 
@@ -67,7 +67,7 @@ def affine_grid(b: Builder, g: Var, y: Var, theta: Var, size: Var, *, align_corn
     one_sample = [1, b.Slice(size, [1], b.Shape(size))]
     grid = b.AffineGrid(b.Unsqueeze(identity, [0]), one_sample, align_corners=align_corners)
     points = b.Pad(b.Flatten(grid, axis=-1), [0, 0, 0, 1], 1)
-    rows = b.Reshape(g, [0, -1, size_of(b, theta, 1)])
+    rows = b.Reshape(g, [0, -1, size_vector(b, theta, 1)])
     return b.Transpose(rows, perm=[0, 2, 1]) @ points
 
 
@@ -101,7 +101,7 @@ def _einsum_operand(b: Builder, term: str, x: Var, others: list[tuple[str, Var]]
 
 
 def _indices(b: Builder, x: Var, axis: int) -> Var:
-    count = b.Squeeze(size_of(b, x, axis))
+    count = b.Squeeze(size_vector(b, x, axis))
     return b.Reshape(b.Range(0, count, 1), [-1] + [1] * (rank_of(x) - axis - 1))
 
 

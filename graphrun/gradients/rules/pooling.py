@@ -9,7 +9,7 @@ import numpy as np
 from graphrun.gradients.registry import rule
 from graphrun.gradients.rules.indexing import last_written
 from graphrun.gradients.sliding import Sliding, sliding
-from graphrun.gradients.tensors import nonzero, sent_back, size_of
+from graphrun.gradients.tensors import nonzero, sent_back, size_vector
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.portable import filled, flat, reshaped, shaped_like
 from graphrun.ops.windows import Sizes
@@ -62,7 +62,7 @@ def _windows(
 
 def _spread(b: Builder, g: Var, x: Var, slide: Sliding, taps: Var) -> Var:
     """Each window's element of `g`, added to all that the window covers."""
-    planes = reshaped(b, g, [size_of(b, x, 0) * size_of(b, x, 1), 1, b.Shape(g, start=2)])
+    planes = reshaped(b, g, [size_vector(b, x, 0) * size_vector(b, x, 1), 1, b.Shape(g, start=2)])
     return shaped_like(b, slide.to_wide(planes, taps), x)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphrun.gradients.registry import rule
 from graphrun.gradients.rules.indexing import summed_along
-from graphrun.gradients.tensors import fixed_size, size_of
+from graphrun.gradients.tensors import fixed_size, size_vector
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.common import normal_axes
 from graphrun.ops.portable import cast_like, flat, rank_of
@@ -85,7 +85,7 @@ def _keeps(x: Var, y: Var, axis: int, scales: Var | None, at: int) -> bool:
 
 
 def _along(b: Builder, g: Var, x: Var, axis: int, probe: Probe, copies: bool) -> Var:
-    length = size_of(b, x, axis)
+    length = size_vector(b, x, axis)
     if not copies:
         weights = probe(b.Unsqueeze(_identity(b, length, g), [0, 2]))
         return _weighted(b, g, b.Squeeze(b.Gather(weights, 0, axis=2), [0]), axis, rank_of(x))
@@ -109,7 +109,7 @@ def _with_one_scale(
     inner = range(2, 2 + len(axes))
     for at, axis in enumerate(axes):
         others = [place for place in inner if place != at + 2]
-        identity = b.Unsqueeze(_identity(b, size_of(b, x, axis), g), [0, *others])
+        identity = b.Unsqueeze(_identity(b, size_vector(b, x, axis), g), [0, *others])
         block = b.Expand(identity, [1, 1, lengths])
         is_own = [place == at for place in range(len(axes))] * 2
         region = None if roi is None else b.Where(is_own, roi, [0] * len(axes) + [1] * len(axes))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from graphrun.gradients.registry import Gradients, rule
-from graphrun.gradients.tensors import positions, sent_back, size_of, unbroadcast
+from graphrun.gradients.tensors import positions, sent_back, size_vector, unbroadcast
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.portable import filled, reshaped, shaped_like
 
@@ -37,7 +37,7 @@ def tile(b: Builder, g: Var, y: Var, x: Var, *_: Var) -> Var:
 
 @rule("Concat")
 def concat(b: Builder, g: Var, y: Var, *parts: Var, axis: int) -> Gradients:
-    return b.Split(g, [size_of(b, x, axis) for x in parts], axis=axis, outputs=len(parts))
+    return b.Split(g, [size_vector(b, x, axis) for x in parts], axis=axis, outputs=len(parts))
 
 
 @rule("Split", all_outputs=True)
@@ -117,6 +117,6 @@ def depth_to_space(b: Builder, g: Var, y: Var, x: Var, *, blocksize: int, mode: 
     """Only from opset 28 has SpaceToDepth the other mode."""
     if mode == "DCR":
         return b.SpaceToDepth(g, blocksize=blocksize)
-    rows, columns = size_of(b, x, 2), size_of(b, x, 3)
+    rows, columns = size_vector(b, x, 2), size_vector(b, x, 3)
     blocks = reshaped(b, g, [b.Shape(y, end=2), rows, blocksize, columns, blocksize])
     return shaped_like(b, b.Transpose(blocks, perm=[0, 1, 3, 5, 2, 4]), x)

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphrun.errors import require
 from graphrun.ir.builder import Builder, Var
-from graphrun.ops.decompositions.microsoft.common import lowering, padded
+from graphrun.ops.decompositions.microsoft.common import lowering, with_absent
 from graphrun.ops.decompositions.microsoft.quantized import matmul_integer_to_float
 from graphrun.ops.microsoft import attention as ops
 from graphrun.ops.microsoft.typed import refuse
@@ -147,7 +147,7 @@ def _quantized_attention(
 def _multi_head_attention(
     b: Builder, *inputs: Var | None, num_heads: int, **options: Any
 ) -> list[Var]:
-    *given, bias, mask, attention_bias, past_key, past_value = padded(inputs, 8)
+    *given, bias, mask, attention_bias, past_key, past_value = with_absent(inputs, 8)
     qkv: list[Var] = []
     lacks_bias: list[bool] = []
     for x in given:

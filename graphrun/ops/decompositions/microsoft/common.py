@@ -37,6 +37,6 @@ def lowering(op: Op[..., Any]) -> Callable[[Lowering], Lowering]:
     return register
 
 
-def padded(inputs: Sequence[Var | None], count: int) -> tuple[Any, ...]:
+def with_absent(inputs: Sequence[Var | None], count: int) -> tuple[Any, ...]:
     """The first `count` of a node's inputs, with None for those that it does not list."""
     return (*inputs, *[None] * count)[:count]

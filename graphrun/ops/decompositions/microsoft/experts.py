@@ -6,7 +6,7 @@ from typing import Any
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.common import choose
 from graphrun.ops.decompositions.microsoft.block_quantized import unpacked
-from graphrun.ops.decompositions.microsoft.common import lowering, padded
+from graphrun.ops.decompositions.microsoft.common import lowering, with_absent
 from graphrun.ops.microsoft import experts as ops
 from graphrun.ops.microsoft.typed import refuse
 from graphrun.ops.portable import END, rank_of, scaled, shaped_like, size_of, sliced
@@ -17,7 +17,9 @@ def _mixture(
     b: Builder, x: Var, router: Var, *layers: Any, normalize_routing_weights: int, **attributes: Any
 ) -> Var:
     shares = b.Softmax(router)
-    return _mixed(b, x, router, shares, normalize_routing_weights, *padded(layers, 4), **attributes)
+    return _mixed(
+        b, x, router, shares, normalize_routing_weights, *with_absent(layers, 4), **attributes
+    )
 
 
 @lowering(ops.quantized_mixture)
@@ -35,7 +37,7 @@ def _quantized_mixture(
     **attributes: Any,
 ) -> Var:
     refuse(quant_type=quant_type != "int", weights_prepacked=weights_prepacked > 0)
-    inputs, bits = padded(inputs, 13), expert_weight_bits
+    inputs, bits = with_absent(inputs, 13), expert_weight_bits
 
     def weights(codes: Var, scales: Var, zero_points: Var | None) -> Var:
         by_block = b.Reshape(scales, [0, 0, -1, 1])

@@ -12,7 +12,7 @@ from graphrun.ops.decompositions.microsoft.attention import (
     scores_of,
     split_heads,
 )
-from graphrun.ops.decompositions.microsoft.common import lowering, padded
+from graphrun.ops.decompositions.microsoft.common import lowering, with_absent
 from graphrun.ops.microsoft import group_query_attention as ops
 from graphrun.ops.portable import cast_like, filled, flat, plus, size_of, sliced
 
@@ -42,7 +42,7 @@ def _group_query_attention(
     smooth_softmax: int,
     softcap: float,
 ) -> list[Var]:
-    cos, sin, position_ids, bias, sink, _, _, q_norm, k_norm = padded(optional, 9)
+    cos, sin, position_ids, bias, sink, _, _, q_norm, k_norm = with_absent(optional, 9)
     q, k, v = _heads(b, query, key, value, num_heads, kv_num_heads)
     new, total = size_of(b, q, 2), b.Reshape(total.astype(np.int64), [])
     lengths, starts, places = _places(b, seqlens_k, total, new)
@@ -99,7 +99,7 @@ def _group_query_attention(
 def _sparse_attention(
     b: Builder, *inputs: Any, num_heads: int, sparse_block_size: int, **attributes: Any
 ) -> list[Var]:
-    row_starts, columns, total, lengths, cos, sin = padded(inputs[5:], 6)
+    row_starts, columns, total, lengths, cos, sin = with_absent(inputs[5:], 6)
     row_starts, columns = (b.Unsqueeze(x.astype(np.int64), [2]) for x in (row_starts, columns))
     blocks = b.Range(0, size_of(b, row_starts, 1) - 1, 1)
     entries = b.Range(0, size_of(b, columns, 1), 1)

@@ -9,7 +9,7 @@ import numpy as np
 from graphrun.errors import require
 from graphrun.ir import TensorType
 from graphrun.ir.builder import Builder, Var
-from graphrun.ops.decompositions.microsoft.common import lowering, padded
+from graphrun.ops.decompositions.microsoft.common import lowering, with_absent
 from graphrun.ops.microsoft import qlinear, quantized_lstm, quantized_products
 from graphrun.ops.portable import (
     cast_like,
@@ -136,7 +136,7 @@ def _dynamic_quantize_matmul(
 @lowering(quantized_products.quantized_gemm)
 def _gemm(b: Builder, *inputs: Any, alpha: float, transA: int, transB: int) -> Var:
     left, left_scale, left_zero, right, right_scale, right_zero = inputs[:6]
-    bias, scale, zero_point = padded(inputs[6:], 3)
+    bias, scale, zero_point = with_absent(inputs[6:], 3)
     require((scale is None) == (zero_point is None), "it needs y_scale and y_zero_point together")
     left, right = b.Transpose(left) if transA else left, b.Transpose(right) if transB else right
     sums = plus(b.MatMulInteger(left, right, left_zero, right_zero), bias)
