@@ -115,6 +115,7 @@ def test_a_wide_input_takes_all_columns_or_those_of_its_name(tmp_path, frame):
         ("rooms,city,width (cm)\n1,a,2\n\n,b,3", "line 4, column 'rooms': the cell is empty"),
         ("rooms,city,width (cm)\n1,a,2\n2,b,c,3", "line 3 has 4 values, but the header has 3"),
         ('rooms,width (cm),city\n1,2,"a\n3,4,b\n', "line 2 is not valid CSV"),
+        ('rooms, width (cm), city\n1, 2, "a\n3, 4, b\n', "line 2 is not valid CSV"),
         ("rooms,city,width (cm)\n", "no values"),
     ],
 )

@@ -183,7 +183,9 @@ def _number_start(sheet: Sheet) -> tuple[list[str], Row]:
     wide = (row for row in rows[:start] if len(row.cells) == len(rows[start].cells))
     header = next((row for row in wide if not any(_are_values(row))), None)
     passed_over = [row for row in rows[:start] if row is not header]
-    if header is None and says_header is not False and (says_header or _is_numbered_header(rows[start:])):
+    if header is None and says_header is None:
+        says_header = _is_numbered_header(rows[start:])
+    if header is None and says_header:
         header, start = rows[start], start + 1
     _note_passed_over(passed_over)
     first = _first_after(sheet, rows[start - 1]) if start else rows[0]
@@ -230,17 +232,17 @@ def _used_columns(sheet: Sheet, header: list[str], first: Row, declared: TensorT
     """Without the index that pandas writes in front, and the empty columns on either side."""
 
     def is_margin(at: int) -> bool:
-        cells = (
-            cell for row in _without_decoration(sheet, first) for cell in row.cells[at : at + 1]
-        )
+        rows = _without_decoration(sheet, first)
+        cells = (cell for row in rows for cell in row.cells[at : at + 1])
         return not "".join(header[at : at + 1]).strip() and not any(map(str.strip, cells))
 
     is_indexed = len(header) > 1 and not header[0] and all(header[1:])
     start, stop = int(is_indexed), max(len(first.cells), used_width(header))
-    least = row_size(declared) if row_size(declared) == stop - start and not header else 1
-    while stop - start > (least or 1) and is_margin(stop - 1):
+    if row_size(declared) == stop and not header:  # Then an empty column is one of missing values.
+        return range(stop)
+    while stop - start > 1 and is_margin(stop - 1):
         stop -= 1
-    while stop - start > (least or 1) and is_margin(start):
+    while stop - start > 1 and is_margin(start):
         start += 1
     return range(start, stop)
 

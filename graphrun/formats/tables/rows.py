@@ -66,7 +66,7 @@ class Sheet:
             counted(),
             delimiter=self.delimiter,
             skipinitialspace=self.is_padded or not self.has_text,
-            strict=self.has_text and not self.is_padded,
+            strict=self.has_text,
         )
         try:
             for cells in reader:
