@@ -142,6 +142,7 @@ def _node(node: _Fields, names: dict[tuple[int, int], str]) -> SourceNode:
         "dimensions": node.numbers(11, number_types.Int32Flags).tolist(),
         "types": node.numbers(17, number_types.Int8Flags).tolist(),
         "scalar": scalar and _array(scalar).reshape(()),
+        "flags": {p.text(0): any(p.numbers(5, number_types.Uint8Flags)) for p in node.tables(4)},
         "is_custom": node.integer(2) == _CUSTOM,
     }
     inputs = [names[_pair(pair)] for pair in node.tables(6)]

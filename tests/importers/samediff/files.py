@@ -75,6 +75,9 @@ def saved(nodes, inputs, constants=None, *, labels=None, order="c", byte_order="
             16: w.CreateString(op),
             17: w.numbers([CODES[name] for name in given.get("types", ["float32"])], "i1"),
         }
+        flags = given.get("flags", {}).items()
+        named = [w.table({0: w.CreateString(k), 5: w.numbers([v], "u1")}) for k, v in flags]
+        fields[4] = w.offsets(named)
         if "scalar" in given:
             fields[18] = w.array(np.array(given["scalar"]), order, byte_order)
         is_custom = "dimensions" not in given and "scalar" not in given

@@ -169,6 +169,9 @@ CASES = [
     case("reduce_logsumexp", X, [], np.log(np.exp(X).sum(1)), ints=[1]),
     case("reduce_variance", CUBE, [IDS], CUBE.var((0, 2), ddof=1), bools=[0, 1]),
     case("reduce_stdev", X, [], X.std()),
+    case("var", X, [], X.var(1, keepdims=True, ddof=1), dimensions=[1], flags={"keepDims": 1}),
+    case("std", X, [], X.std(0), dimensions=[0], flags={"biasCorrected": 0}),
+    case("triu", X, [], np.triu(X, 1), ints=[1]),
     case("moments", X, [], (X.mean(1), X.var(1)), ints=[1]),
     case("argmax", CUBE, [1], CUBE.argmax(1), types=LONG),
     case("argmin", CUBE, [], CUBE.argmin(), types=LONG),
@@ -350,8 +353,34 @@ def test_lstm(layout, direction):
     check("lstmLayer", x, others, (steps, *last), **settings)
 
 
+def test_gru():
+    start, weight, recurrence, bias = normal(3, 2), normal(4, 6), normal(2, 6), normal(6)
+    states = [start]
+    for x in CUBE:
+        given, kept = x @ weight + bias, states[-1] @ recurrence
+        reset, update = np.split(sigmoid(given + kept)[:, :4], 2, 1)
+        candidate = np.tanh(given[:, 4:] + reset * kept[:, 4:])
+        states.append(update * states[-1] + (1 - update) * candidate)
+    check("gru", CUBE, [start, weight, recurrence, bias], np.stack(states[1:]))
+
+
+def test_attention():
+    def attended(queries, keys, values):
+        powers = np.exp(np.einsum("nfk,nfq->nkq", keys, queries) / np.sqrt(keys.shape[1]))
+        powers *= mask[..., None]
+        return values @ (powers / powers.sum(1, keepdims=True))
+
+    mask = np.float32([[1, 1, 1, 1, 0], [1, 0, 1, 0, 0]])
+    inputs = [CUBE, normal(2, 3, 5), normal(2, 3, 5)]
+    check("dot_product_attention", CUBE, [*inputs[1:], mask], attended(*inputs), ints=[1, 0])
+    into, out = normal(3, 2, 4, 3), normal(8, 6)
+    heads = [attended(*map(np.matmul, into[:, head], inputs)) for head in range(2)]
+    others, wanted = [*inputs[1:], *into, out, mask], out.T @ np.hstack(heads)
+    check("multi_head_dot_product_attention", CUBE, others, wanted, ints=[1, 0])
+
+
 def test_every_op_has_a_case():
-    elsewhere = ("conv", "pool", "lstm", "tensorarray", "_list")
+    elsewhere = ("conv", "pool", "lstm", "gru", "attention", "tensorarray", "_list")
     tried = {one.values[0] for one in CASES}
     assert [
         op for op in TABLE.functions.keys() - tried if not any(w in op for w in elsewhere)

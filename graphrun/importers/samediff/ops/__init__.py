@@ -5,6 +5,7 @@ B_ARG. `types` holds the codes of the outputs' dtypes.
 """
 
 from graphrun.importers.samediff.ops import (
+    attention,
     convolution,
     elementwise,
     lists,
@@ -17,6 +18,7 @@ from graphrun.importers.samediff.ops.arguments import TABLE
 
 __all__ = [
     "TABLE",
+    "attention",
     "convolution",
     "elementwise",
     "lists",

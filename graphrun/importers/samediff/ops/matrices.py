@@ -51,6 +51,11 @@ def tensordot(b: Builder, x: Var, y: Var, *, ints: list[int]) -> Var:
     return b.Einsum(x, y, equation=f"{''.join(left)},{''.join(right)}->{''.join(kept)}")
 
 
+@samediff_op("triu")
+def upper_triangle(b: Builder, x: Var, *, ints: list[int]) -> Var:
+    return b.Trilu(x, padded(ints, 0)[0])
+
+
 @samediff_op(*_CUSTOM)
 def custom(b: Builder, *inputs: Var, node: SourceNode) -> Var:
     return b.emit(f"libnd4j.{_CUSTOM[node.op]}", *inputs)

@@ -1,4 +1,4 @@
-"""lstmLayer, as a Scan: ONNX's LSTM cannot clip the cell's state, or run backward as it does."""
+"""Recurrent ops. lstmLayer is a Scan, as ONNX's LSTM clips and runs backward in other ways."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -38,6 +38,18 @@ def _activation(b: Builder, code: int, floats: Iterator[float]) -> _Activation:
     plain = {0: "Tanh", 1: "Relu", 2: "Sigmoid", 7: "HardSigmoid", 9: "Softsign", 10: "Softplus"}
     op = (plain | {4: "LeakyRelu", 5: "ThresholdedRelu", 8: "Elu"})[code]
     return lambda x: b.emit(op, x, alpha=alpha)
+
+
+@samediff_op("gru")
+def gru(b: Builder, x: Var, start: Var, weight: Var, recurrence: Var, bias: Var) -> Var:
+    def update_first(gates: Var) -> Var:
+        reset, update, candidate = slicing.split(b, b.Transpose(gates), 0, 3)
+        return b.Unsqueeze(b.Concat(update, reset, candidate, axis=0), [0])
+
+    biases = b.Concat(update_first(bias), zeros(b, [1, b.Shape(bias)], bias.dtype), axis=1)
+    operands = update_first(weight), update_first(recurrence), biases, None, b.Unsqueeze(start, [0])
+    (width,) = sizes(b, recurrence, [0])
+    return b.Squeeze(b.GRU(x, *operands, hidden_size=width, linear_before_reset=1), [1])
 
 
 @samediff_op("lstmLayer")

@@ -47,7 +47,10 @@ def _reduced(b: Builder, op: str, x: Var, axes: list[int] | None, keep: bool) ->
 
 
 def _flags(node: SourceNode) -> list[bool]:
-    """keepDims and biasCorrected, which older files give as floats."""
+    """keepDims and biasCorrected: as bools, as floats or, for Java's variance, only by name."""
+    if node.op in ("var", "std"):
+        named = node.attributes["flags"]
+        return [named.get("keepDims", False), named.get("biasCorrected", True)]
     flags = node.attributes["bools"] or node.attributes["floats"]
     return [bool(flag) for flag in padded(flags, False, False)]
 
@@ -68,14 +71,14 @@ def _variance(b: Builder, x: Var, axes: list[int] | None, keep: bool) -> Var:
     return _reduced(b, "ReduceMean", centred * centred, axes, keep)
 
 
-@samediff_op("reduce_variance", "reduce_stdev")
+@samediff_op("reduce_variance", "reduce_stdev", "var", "std")
 def variance(b: Builder, x: Var, axes: Var | None = None, *, node: SourceNode) -> Var:
     over, (keep, is_corrected) = _axes(node, axes), _flags(node)
     y = _variance(b, x, over, keep)
     if is_corrected:
         count = b.CastLike(b.Squeeze(b.Identity([math.prod(sizes(b, x, over))])), x)
         y *= count / (count - 1)
-    return b.Sqrt(y) if node.op == "reduce_stdev" else y
+    return b.Sqrt(y) if node.op in ("reduce_stdev", "std") else y
 
 
 @samediff_op("moments")
