@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from graphrun.cli.guard import protecting_model
 from graphrun.cli.inputs import Inputs, input_options
-from graphrun.cli.options import Loader, engine_options, examples, explaining_extra_arguments
+from graphrun.cli.options import (
+    Loader,
+    engine_options,
+    examples,
+    explaining_extra_arguments,
+    output_option,
+)
 from graphrun.cli.terminal import bold, note, progress_bar, say, say_json
 from graphrun.errors import require
 
@@ -26,13 +34,27 @@ _BOUND = click.FloatRange(min=0)
     ),
     epilog=examples(
         "graphrun validate model.onnx -i inputs.npz --html report.html",
-        "graphrun validate model.onnx --samples 5 --repro bug/",
-        "graphrun validate model.onnx --against model_int8.onnx",
+        "graphrun validate model.onnx -i inputs.npz --expect outputs.npz",
+        "graphrun validate model.onnx --runtime openvino --repro bug/",
+        "graphrun validate model.onnx -i samples/ --against model_int8.onnx",
     ),
 )
 @click.argument("path", metavar="MODEL")
 @input_options
-@click.option("--against", metavar="MODEL", help="Compare with this model, not with onnxruntime.")
+@click.option(
+    "--expect",
+    metavar="PATH",
+    help="What the model should compute: a file of named values, or a folder of tensors.",
+)
+@click.option("--runtime", metavar="NAME", help="onnxruntime (the default), openvino or litert.")
+@click.option(
+    "--provider",
+    "providers",
+    metavar="NAME",
+    multiple=True,
+    help="An execution provider of onnxruntime, such as CUDAExecutionProvider.",
+)
+@click.option("--against", metavar="MODEL", help="Compare with this model, not with a runtime.")
 @click.option(
     "--samples",
     type=click.IntRange(min=1),
@@ -48,13 +70,17 @@ _BOUND = click.FloatRange(min=0)
     "--patience",
     type=click.FloatRange(min=0, min_open=True),
     metavar="SECONDS",
-    help="When onnxruntime counts as hanging. Default: 120, and more for a large graph.",
+    help="When the runtime counts as hanging. Default: 120, and more for a large graph.",
 )
+@output_option
 @engine_options
 def command(
     path: str,
     inputs: Inputs,
     loader: Loader,
+    expect: str | None,
+    runtime: str | None,
+    providers: tuple[str, ...],
     against: str | None,
     samples: int | None,
     rtol: float | None,
@@ -64,29 +90,39 @@ def command(
     repro: str | None,
     patience: float | None,
 ) -> None:
-    """Find where, and why, onnxruntime gives other numbers.
+    """Find where, and why, a model gives other numbers.
 
-    Checks each node alone, then the whole model with and without optimization. Inputs that are
-    not given are generated. Exit status: 0 if all agrees, 1 if something differs, 3 if nothing
+    Compares it with a runtime, with expected values or with a second model. -i may name a folder of
+    input files, and the outputs in a test_data_set folder are checked too. Inputs that are not
+    given are generated. Exit status: 0 if all agrees, 1 if something differs, 3 if nothing
     differs but something could not be checked.
     """
+    from graphrun.model import loaded
     from graphrun.validation import validate
+    from graphrun.validation.given import first_sources, read_samples
 
     if html:
         require(Path(html).parent.is_dir(), f"cannot write {html!r}: its folder does not exist.")
         require(not Path(html).is_dir(), f"cannot write {html!r}: it is a folder. Name a file.")
-    model = loader.load(path)
-    rival = loader.load(against) if against else None
-    given = inputs.given(model)
-    if model.inputs.keys() - given.keys():
+    sources = first_sources(inputs.sources)
+    with protecting_model(html):
+        model = loader.load(path, sources)
+        second = replace(loader, weights_file=None).load(against, sources) if against else None
+    with model.limits.enforced():
+        given = read_samples(inputs.sources, loaded(model).graph)
+        is_all_given = model.inputs.keys() <= given[0].read(loaded(model).graph).keys()
+    if not is_all_given:
         note(f"Generating random inputs (seed {inputs.seed}).")
-    elif samples and samples > 1:
+    elif samples and samples > 1 and len(given) == 1:
         note("All inputs are given, so there is one sample.")
     with progress_bar() as progress:
         report = validate(
             model,
             given,
-            against=rival,
+            expect=expect,
+            runtime=runtime,
+            providers=providers,
+            against=second,
             samples=samples,
             seed=inputs.seed,
             dims=inputs.dims,
@@ -103,8 +139,8 @@ def command(
     if html:
         report.save_html(html)
         note(f"Wrote {html}")
-    if repro and not report.findings:
-        note("There is no finding to reproduce.")
+    if repro and not any(finding.reproducer for finding in report.findings):
+        note("There is no fault of a runtime to reproduce.")
     raise SystemExit(_EXIT_STATUS[report.verdict])
 
 

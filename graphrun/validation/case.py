@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from graphrun.errors import located
 from graphrun.interpreter import Interpreter, Visit, Visitor
-from graphrun.ir import Graph, Node, Value
+from graphrun.ir import Graph, Node, Value, pruned
+from graphrun.ops import is_random
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """A graph with its inputs: a whole model, a part of one, or a single node."""
+    """A graph with its inputs: a whole model, a part of one, or a single node.
+
+    A whole model's has the number of its `sample`, and the `name` of that sample's file.
+    """
 
     graph: Graph
     feeds: Mapping[str, Value]
+    sample: int = 0
     name: str = ""
 
     @cached_property
     def outputs(self) -> list[Value]:
-        return self.run()
+        with located(self.name):
+            return self.run()
 
     @cached_property
     def _interpreter(self) -> Interpreter:
@@ -32,6 +39,30 @@ class Case:
 
     def run(self, visitor: Visitor = Visit.outputs) -> list[Value]:
         return self._interpreter.run(self.feeds, visitor)
+
+    def values(self, names: Iterable[str]) -> dict[str, Value]:
+        """Any values of the graph, from one run."""
+        graph = pruned(self.graph, tuple(names))
+        return dict(zip(graph.outputs, Case(graph, self.feeds).run(), strict=True))
+
+
+def constant_values(graph: Graph) -> set[str]:
+    """The constants, and the values that are computed from them alone."""
+    names = graph.constants.keys() - graph.inputs
+    for node in graph.nodes:
+        if names.issuperset(node.reads) and not is_random(node):
+            names.update(filter(None, node.outputs))
+    return names
+
+
+def upstream(graph: Graph, names: Iterable[str], stop: Container[str] = ()) -> list[Node]:
+    """The nodes that compute `names` from the values in `stop`, in the graph's order."""
+    needed, nodes = set(names), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            nodes.append(node)
+            needed.update(name for name in node.reads if name not in stop)
+    return nodes[::-1]
 
 
 def downstream(graph: Graph, is_source: Callable[[Node], bool]) -> dict[str, Node]:

@@ -9,11 +9,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from graphrun.errors import require
+from graphrun.errors import require, tolerating_failure
+from graphrun.formats import Source
 from graphrun.formats.inputs.feeds import checked_feeds
 from graphrun.formats.inputs.sources import read_sources
 from graphrun.formats.inputs.tensor_files import SUFFIXES, read_value, read_values
+from graphrun.importers.request import Request
 from graphrun.ir import Graph, Value
+from graphrun.model import Model, load_requested
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,24 @@ def read_samples(sources: Sequence[str], graph: Graph) -> list[Sample]:
     return [replace(sample, values=shared) for sample in listed(paths or None, graph)]
 
 
-def by_number(path: Path) -> list[str | int]:
+def first_sources(sources: Sequence[str]) -> list[str]:
+    """The arguments of `-i` with a folder's first sample in its place, to load a model by."""
+    unknown = Graph((), (), ())
+    folders = [source for source in sources if os.path.isdir(source)]  # noqa: PTH112
+    first: list[str] = []
+    with tolerating_failure():  # The model's input names may yet make sense of the folder.
+        first += (sample.name for folder in folders[:1] for sample in listed(folder, unknown)[:1])
+    return first + [source for source in sources if source not in folders]
+
+
+def model_for(model: Model | Source, inputs: Inputs) -> Model:
+    """The first sample gives its shapes to a format that stores none."""
+    if isinstance(model, Model):
+        return model
+    return load_requested(model, Request(sample=lambda graph: listed(inputs, graph)[0].read(graph)))
+
+
+def _by_number(path: Path) -> list[str | int]:
     """A key by which 2.npz comes before 10.npz."""
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", path.name))]
 
@@ -81,7 +101,7 @@ def by_number(path: Path) -> list[str | int]:
 def _samples_in(path: Path, graph: Graph) -> list[Path]:
     if not path.is_dir() or _is_test_data_set(path) or _file_for_each_input(path, graph):
         return [path]
-    entries = sorted(path.glob("[!.]*"), key=by_number)
+    entries = sorted(path.glob("[!.]*"), key=_by_number)
     found = [each for each in entries if _is_test_data_set(each)] or [
         each
         for each in entries

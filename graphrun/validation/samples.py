@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from graphrun.errors import located, require, tolerating_failure
+from graphrun.errors import GraphrunError, located, require, tolerating_failure
 from graphrun.formats.inputs.random_feeds import random_feeds
 from graphrun.ir import Graph, TensorType, Value
 from graphrun.passes.interface import specialized
 from graphrun.validation.case import Case
+from graphrun.validation.diagnose.lowerings import mistyped_op
 from graphrun.validation.given import Inputs, Sample, listed
 
 _SAMPLES_FOR_FREE_SIZES = 3
@@ -74,9 +75,9 @@ class Sampler:
                 given,
                 seed=self.seed + at,
                 dims=self.dims,
-                trial=lambda feeds: Case(graph, feeds).run(),
+                trial=lambda feeds: _try_sizes(Case(graph, feeds)),
             )
-        return Case(graph, given, name)
+        return Case(graph, given, at, name)
 
     def _resized(self, graph: Graph, first: Mapping[str, Value], sample: int) -> Case:
         """The first choice of sizes that the model accepts. The last is the first sample's."""
@@ -96,7 +97,8 @@ class Sampler:
 
     def _case(self, graph: Graph, dims: Mapping[str, int], sample: int) -> Case:
         dims = {**dims, **self.dims}
-        return Case(graph, random_feeds(self.graph, self.given, seed=self.seed + sample, dims=dims))
+        feeds = random_feeds(self.graph, self.given, seed=self.seed + sample, dims=dims)
+        return Case(graph, feeds, sample)
 
     def _free(self, name: str) -> dict[str, int]:
         """The axis of each dimension whose size may vary, by the name that `--dim` knows."""
@@ -107,6 +109,14 @@ class Sampler:
             for axis, dim in enumerate(shape)
             if not isinstance(dim, int)
         }
+
+
+def _try_sizes(case: Case) -> None:
+    try:
+        case.run()
+    except GraphrunError:
+        if not mistyped_op(case):  # That is no fault of the sizes, and will be a finding.
+            raise
 
 
 def _choices(sizes: Mapping[str, int], turn: int) -> list[dict[str, int]]:

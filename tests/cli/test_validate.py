@@ -51,7 +51,7 @@ def test_against_compares_two_files(validate):
     onnx.save(model("g (float[n] x) => (float[n] y) { y = Cosh(x) }"), "other.onnx")
     result = validate(SOUND, "--against", "other.onnx")
     assert result.exit_code == 1
-    assert "in node 'y' (Cosh)" in result.stdout
+    assert "in node 'y' (Exp)" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -37,9 +37,9 @@ def test_losses_are_ranked_and_what_is_inherited_does_not_count():
     assert last.own_error == 0 < last.accumulated_error
 
 
-def test_values_with_other_names_pair_by_their_place():
+def test_values_pair_by_their_place_and_findings_name_the_first_models_nodes():
     report = graphrun.validate(network(), against=network(coarse(w1=0.1), stem="other"))
-    assert named(report) == [["otherm1"]]
+    assert named(report) == [["hm1"]]
 
 
 def test_float16_differs_until_a_tolerance_accepts_it():
@@ -108,3 +108,34 @@ def test_a_cast_that_overflows_is_named():
     nodes = "a = Cast<to=10>(x) root = Sqrt(a) y = Cast<to=1>(root)"
     half = model(f"g (float[2] x) => (float[2] y) {{ {nodes} }}")
     assert named(graphrun.validate(plain, {"x": [1e6, 4]}, against=half))[0] == ["a"]
+
+
+def test_losses_are_ranked_by_their_effect_and_not_by_their_size():
+    def build(faint, loud):
+        nodes = "a = Mul(x, faint) b = Mul(x, loud) c = Mul(a, tenth) y = Add(b, c)"
+        factors = {"faint": faint, "loud": loud, "tenth": 0.1}
+        constants = {name: np.float32(x) for name, x in factors.items()}
+        return model(f"g (float[9] x) => (float[9] y) {{ {nodes} }}", **constants)
+
+    report = graphrun.validate(build(1, 1), against=build(1.22, 1.11))
+    assert named(report) == [["b"], ["a"]]
+    assert [finding.effect for finding in report.findings] == pytest.approx([0.1, 0.02], 1e-4)
+    assert report.outputs[0].relative_error == pytest.approx(0.12, 1e-4)
+    assert all(finding.remedy for finding in report.findings)
+
+
+def test_overflows_of_one_op_share_a_finding():
+    def build(kind):
+        nodes = " ".join(f"s{at} = Mul(x{at}, x{at}) x{at + 1} = Max(x{at}, x0)" for at in range(7))
+        outputs = ", ".join(f"{kind}[2] s{at}" for at in range(7))
+        return model(f"g ({kind}[2] x0) => ({outputs}) {{ {nodes} }}")
+
+    report = graphrun.validate(build("float"), {"x0": [300, 1]}, against=build("float16"))
+    assert named(report) == [[f"s{at}" for at in range(7)]]
+    assert "--to float16" in report.findings[0].remedy
+
+
+def test_of_many_inputs_the_worst_is_looked_into():
+    samples = [{"x": np.full(4000, size, np.float32)} for size in (1, 300, 2)]
+    report = graphrun.validate(squares("float"), samples, against=squares("float16"))
+    assert (report.findings[0].sample, report.outputs[0].worst_sample) == (1, 1)

@@ -145,7 +145,8 @@ def test_a_lowering_that_disagrees_with_its_function_is_found():
     inputs = {"x": {"dtype": "float32", "shape": [5]}}
     report = graphrun.validate({"inputs": inputs, "nodes": nodes, "outputs": ["y"]})
     assert named(report) == [["y"]]
-    assert "lowering" in report.findings[0].details[-1]
+    assert "lowering" in report.findings[0].message
+    assert "onnxruntime" not in str(report.findings[0])
 
 
 def test_an_op_with_no_lowering_is_unchecked_for_that_reason():
@@ -237,3 +238,25 @@ def test_memory_does_not_grow_with_the_number_of_nodes():
     # A first run may also pay for imports and for compiling, which happen only once.
     few, many = (min(peak(count), peak(count)) for count in (5, 100))
     assert few + 10 * 200_000 > many
+
+
+def test_an_op_that_gives_another_dtype_than_its_lowering_is_blamed_itself():
+    @graphrun.op("validation.Widen")
+    def widen(x):
+        return x.astype(np.float64) / 2
+
+    widen.lowering(lambda b, x: x * 0.5)
+    nodes = [
+        {"op": "validation.Widen", "inputs": ["x"], "outputs": ["half"]},
+        {"op": "Add", "inputs": ["half", "x"], "outputs": ["y"]},
+    ]
+    inputs = {"x": {"dtype": "float32", "shape": ["n"]}}
+    report = graphrun.validate({"inputs": inputs, "nodes": nodes, "outputs": ["y"]})
+    assert named(report) == [["half"]]
+    assert "float64 in the function, but float32 in the lowering" in report.findings[0].details[0]
+
+
+def test_a_node_that_is_off_the_standard_gets_a_note():
+    text = "g (float[2, 3] x) => (float[2, 3] y) { y = Concat<axis = 0>(x, nothing) }"
+    report = graphrun.validate(model(text, nothing=np.zeros((0, 5), np.float32)))
+    assert (report.findings, notes(report)["off the standard"].nodes) == ([], ["y"])

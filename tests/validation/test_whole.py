@@ -144,3 +144,14 @@ def test_no_false_alarm_on_any_chain_of_ops(steps, half):
     )
     report = graphrun.validate(chain)
     assert report.verdict == "agree", str(report)
+
+
+def test_an_overflow_that_a_runtime_hides_in_float32_is_reported():
+    nodes = "square = Mul(x, x) y = Sqrt(square)"
+    report = graphrun.validate(
+        model(f"g (float16[2] x) => (float16[2] y) {{ {nodes} }}"), {"x": [300, 2]}
+    )
+    assert notes(report)["infinity"].nodes == ["square"]
+    [finding] = report.findings
+    assert (finding.kind, finding.nodes) == ("model", ["square", "y"])
+    assert "overflows float16" in finding.message

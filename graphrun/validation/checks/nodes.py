@@ -1,35 +1,36 @@
 """Check each node alone, on the inputs that it had in our run.
 
-A node also runs on what onnxruntime made of the nodes before it. The first comparison gives the
+A node also runs on what the runtime made of the nodes before it. The first comparison gives the
 node's own error, and the second the error that has accumulated up to it.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from graphrun.errors import counted
 from graphrun.interpreter import Visit
-from graphrun.ir import Node, Tensor, Value, describe
+from graphrun.ir import Node, Tensor, Value
 from graphrun.ops import is_random
 from graphrun.validation.case import Case
+from graphrun.validation.checks import Context
 from graphrun.validation.compare.distance import (
     INCOMPARABLE,
-    Tolerance,
     distance,
     flat,
     form,
     gaps,
     is_continuous,
 )
+from graphrun.validation.compare.open_order import is_also_right
 from graphrun.validation.compare.rounding import is_cast, is_exact, rounding, rounds_to_codes
 from graphrun.validation.compare.sensitivity import Judge, node_spreads
-from graphrun.validation.diagnose.evidence import ANOTHER_RESULT, Fault
-from graphrun.validation.diagnose.health import Health
+from graphrun.validation.diagnose.evidence import ANOTHER_RESULT, Fault, runtime_remedy
+from graphrun.validation.diagnose.lowerings import lowering_finding, lowering_outputs
 from graphrun.validation.diagnose.optimizers import SATURATION, may_saturate
 from graphrun.validation.references import Failure
 from graphrun.validation.references.deploy import is_custom
@@ -37,7 +38,6 @@ from graphrun.validation.references.process import Outcome
 from graphrun.validation.references.runtimes import UNOPTIMIZED
 from graphrun.validation.references.single_node import Attempt, NodeRunner
 from graphrun.validation.report.results import Finding
-from graphrun.validation.report.table import Table
 
 # In a loop, a node is checked on this many first runs, and then on each power of two.
 _FIRST_RUNS = 8
@@ -51,33 +51,26 @@ class Trace:
     chained: list[Value] = field(default_factory=list)
     random_nodes: set[Node] = field(default_factory=set)
     draws: dict[str, Value] = field(default_factory=dict)
+    has_narrow_floats: bool = False
 
 
 class NodeChecker:
-    def __init__(
-        self, table: Table, runner: NodeRunner, tolerance: Tolerance, advance: Callable[[], object]
-    ) -> None:
-        self.health = Health()
+    def __init__(self, context: Context, runner: NodeRunner) -> None:
         self.older_opsets: dict[Node, int] = {}
-        self._table, self._runner, self._tolerance, self._advance = (
-            table,
-            runner,
-            tolerance,
-            advance,
-        )
+        self._table, self._tolerance = context.table, context.tolerance
+        self._runner, self._runtime, self._progress = runner, runner.runtime.name, context.progress
         self._faults: dict[tuple[str, str], Fault] = {}
         self._runs: Counter[Node] = Counter()
         self._checks_every_run = False
-        # By name: our value and onnxruntime's, for the live values on which the two are apart.
+        # By name: our value and the runtime's, for the live values on which the two are apart.
         self._chain: dict[str, tuple[Value, Value]] = {}
         self._trace = Trace()
         self._sample = 0
 
-    def check(self, case: Case, sample: int) -> Trace:
+    def check(self, case: Case) -> Trace:
         trace = self._trace = Trace()
-        self._sample = sample
+        self._sample = case.sample
         self._runs.clear()
-        self.health.next_sample()
         trace.ours = case.run(self._visit)
         trace.chained = list(map(self._chained, case.graph.outputs, trace.ours))
         self._chain.clear()
@@ -92,10 +85,10 @@ class NodeChecker:
 
     def _visit(self, visit: Visit) -> Sequence[Value]:
         node, outputs = visit.node, visit.outputs()
-        self.health.watch(node, visit.inputs, outputs)
+        self._trace.has_narrow_floats |= any(is_continuous(y) and y.itemsize == 2 for y in outputs)
         count = self._runs[node] = self._runs[node] + 1
         if count == 1:
-            self._advance()
+            self._progress.advance()
         if self._checks_every_run or count <= _FIRST_RUNS or count.bit_count() == 1:
             self._check(visit, [y for name, y in zip(node.outputs, outputs, strict=True) if name])
         for name in visit.finished:
@@ -104,7 +97,6 @@ class NodeChecker:
 
     def _check(self, visit: Visit, ours: list[Value]) -> None:
         node, table = visit.node, self._table
-        table[node].output = table[node].output or ", ".join(map(describe, ours[:3]))
         if self._is_random(visit):
             self._trace.random_nodes.add(node)
             self._trace.draws |= zip(filter(None, node.outputs), ours, strict=True)
@@ -119,11 +111,15 @@ class NodeChecker:
             if theirs.fatal and not self._excused_by_inner_node(node):
                 self._record(attempt, ours)
             else:
-                table.mark(node, "unchecked", f"onnxruntime {theirs}")
+                table.mark(node, "unchecked", f"{self._runtime} {theirs}")
             return
         if attempt.opset is not None:
             self.older_opsets[node] = attempt.opset
         own = max((distance(*pair).largest for pair in zip(ours, theirs, strict=True)), default=0.0)
+        if own and is_also_right(visit, *(_by_position(node, side) for side in (ours, theirs))):
+            self._extend_chain(case, ours, attempt.outcomes[-1], None)
+            table.mark(node, "agree", "in another order, which the standard allows")
+            return
         accumulated = self._extend_chain(
             case, ours, attempt.outcomes[-1], None if inherits else own
         )
@@ -219,23 +215,41 @@ class NodeChecker:
         case, theirs = attempt.case, attempt.outcomes[0]
         node = case.graph.nodes[0]
         what = theirs.what if isinstance(theirs, Failure) else ANOTHER_RESULT
+        in_lowering = self._lowering_differs(case, ours, theirs)
+        who = "its lowering" if in_lowering else self._runtime
         is_new = self._table[node].status != "differ"
-        self._table.mark(node, "differ", f"onnxruntime {what}")
+        self._table.mark(node, "differ", f"{who} {what}")
         if known := self._faults.get((node.full_op, what)):
             known.nodes += [node] * is_new
             return
-        finding = Finding("node", f"onnxruntime {what} in {node}.", [], sample=self._sample)
+        if in_lowering:
+            finding = lowering_finding(node, self._sample)
+        else:
+            finding = Finding("node", f"{who} {what} in {node}.", [], sample=self._sample)
+            finding.sides, finding.remedy = ("graphrun", who), runtime_remedy(who, "this node")
         fault = Fault(finding, [node], case, ours, theirs, [at], UNOPTIMIZED, opset=attempt.opset)
         fault.explain(outside)
         if self._runs[node] > 1 and not self._checks_every_run:
             finding.details.append(f"It shows on the node's run {self._runs[node]}.")
         if outside is not None and may_saturate(case):
             finding.details.append(f"A likely cause: {SATURATION}")
-        if is_custom(node):
-            finding.details.append(
-                "onnxruntime ran the op's lowering: compare it with the function."
-            )
+        if is_custom(node) and not in_lowering:
+            finding.details.append(f"{who} ran the op's lowering, which is right on graphrun.")
         self._faults[node.full_op, what] = fault
+
+    def _lowering_differs(self, case: Case, ours: list[Value], theirs: Outcome) -> bool:
+        """Whether a custom op's lowering gives on our own engine what it gives in the runtime."""
+        if isinstance(theirs, Failure) or not is_custom(case.graph.nodes[0]):
+            return False
+        if (lowered := lowering_outputs(case)) is None or form(lowered) != form(ours):
+            return lowered is not None
+        return distance(lowered, theirs).largest < distance(lowered, ours).largest
+
+
+def _by_position(node: Node, outputs: Sequence[Value]) -> list[Value]:
+    """With None for each output that the node leaves out."""
+    given = iter(outputs)
+    return [next(given) if name else None for name in node.outputs]
 
 
 def _inner_nodes(node: Node) -> list[Node]:

@@ -1,14 +1,15 @@
-"""Check the whole model as it is deployed, in onnxruntime and in our compiled engine."""
+"""Check the whole model as it is deployed, in a runtime and in our compiled engine."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from graphrun.ir import Value
 from graphrun.validation.case import Case, downstream
+from graphrun.validation.checks import Context
 from graphrun.validation.checks.nodes import Trace
 from graphrun.validation.compare.distance import Tolerance, distance, flat, is_continuous
 from graphrun.validation.compare.sensitivity import Judge, in_float64
@@ -18,43 +19,39 @@ from graphrun.validation.diagnose.evidence import ANOTHER_RESULT, Fault
 from graphrun.validation.diagnose.isolate import Isolator
 from graphrun.validation.diagnose.shrink import windows
 from graphrun.validation.references import Failure
-from graphrun.validation.references.deploy import Deployer, Deployment, type_of
+from graphrun.validation.references.deploy import Deployment, type_of
 from graphrun.validation.references.runtimes import OPTIMIZED, UNOPTIMIZED, Setting
-from graphrun.validation.report.results import Finding, Kind, RunResult
-from graphrun.validation.report.table import Table, greatest, merge_run
+from graphrun.validation.report.outputs import OutputFigures
+from graphrun.validation.report.results import Finding, Kind, RunResult, Status
+from graphrun.validation.report.table import greatest, merge_run
 
-RUNS: dict[Setting | None, str] = {
-    UNOPTIMIZED: "onnxruntime, unoptimized",
-    OPTIMIZED: "onnxruntime, optimized",
-    None: "graphrun, compiled",
-}
 _SECONDS_FOR_WINDOWS = 15
 
 
 class WholeChecker:
-    def __init__(
-        self,
-        table: Table,
-        deployer: Deployer,
-        tolerance: Tolerance,
-        announce: Callable[[str], None],
-    ) -> None:
+    def __init__(self, context: Context, deployment: Deployment, figures: OutputFigures) -> None:
         self.faults: list[Fault] = []
         self.runs: dict[str, RunResult] = {}
         self.amplification = Amplification()
-        self._table, self._deployer, self._tolerance = table, deployer, tolerance
-        self._isolator = Isolator(deployer, tolerance)
-        self._announce = announce
+        self._table, self._tolerance = context.table, context.tolerance
+        self._deployment, self._deployer, self._figures = deployment, deployment.deployer, figures
+        runtime = self._deployer.runtime
+        self._names: dict[Setting | None, str] = {
+            **{setting: f"{runtime.name}, {words}" for setting, words in runtime.settings.items()},
+            None: "graphrun, compiled",
+        }
+        self._isolator = Isolator(self._deployer, context.tolerance)
+        self._announce = context.progress.announce
         self._faulted: set[Setting | None] = set()
         self._searched: set[Setting | None] = {UNOPTIMIZED}
         self._sample = 0
 
-    def check(self, case: Case, trace: Trace, deployment: Deployment, sample: int) -> None:
-        self._sample = sample
+    def check(self, case: Case, trace: Trace) -> None:
+        self._sample = case.sample
         self._announce("Computing in float64")
-        comparison = self._comparison(case, trace, deployment)
+        comparison = self._comparison(case, trace)
         referee = in_float64(comparison.judge.case)
-        for setting, name in RUNS.items():
+        for setting, name in self._names.items():
             self._announce(f"Running {name}")
             result, outcome = self._result(comparison, setting), comparison.outcome(setting)
             if not isinstance(outcome, Failure):
@@ -64,16 +61,28 @@ class WholeChecker:
                     result.status, result.reason = "differ", ANOTHER_RESULT
                 if result.status == "agree":
                     self.amplification.watch(comparison.judge, outcome, comparison.judged)
+                if setting == self._deployer.runtime.deployed_setting:
+                    self._add_figures(comparison, outcome, result)
             merge_run(self.runs, result)
         ours = RunResult("graphrun, numpy", "agree", "the reference")
         ours.error_from_float64 = _from_referee(referee, trace.ours, comparison.judged)
         merge_run(self.runs, ours)
 
-    def _comparison(self, case: Case, trace: Trace, deployment: Deployment) -> Comparison:
+    def _add_figures(self, comparison: Comparison, theirs: list[Value], run: RunResult) -> None:
+        judge = comparison.judge
+        wrong = comparison.wrong(theirs) if run.status == "differ" else []
+        # A fault that hides under amplified rounding is in no output that can be named.
+        for at in comparison.judged:
+            differs = run.status == "differ" and (at in wrong or not wrong)
+            status: Status = "differ" if differs else "agree"
+            name = judge.case.graph.outputs[at]
+            self._figures.add(name, self._sample, judge.ours[at], theirs[at], (status, ""))
+
+    def _comparison(self, case: Case, trace: Trace) -> Comparison:
         pinned = _pinned(case, trace) if trace.random_nodes else case
         comparison = Comparison(
             Judge(pinned, trace.ours, self._tolerance),
-            partial(deployment.run, case),
+            partial(self._deployment.run, case),
             trace.chained,
             lambda node: self._table[node].status == "differ",
         )
@@ -81,13 +90,13 @@ class WholeChecker:
             return comparison
         # Noise may be scaled by zero. If it is not, every runtime is given our random numbers.
         unjudged = downstream(pinned.graph, trace.random_nodes.__contains__)
-        outcomes = map(comparison.outcome, RUNS)
+        outcomes = map(comparison.outcome, self._names)
         if unjudged or any(isinstance(x, Failure) or comparison.wrong(x) for x in outcomes):
             return replace(comparison, run=partial(self._deployer.run, pinned), unjudged=unjudged)
         return comparison
 
     def _result(self, comparison: Comparison, setting: Setting | None) -> RunResult:
-        name, outcome = RUNS[setting], comparison.outcome(setting)
+        name, outcome = self._names[setting], comparison.outcome(setting)
         wrong = [] if isinstance(outcome, Failure) else comparison.wrong(outcome)
         if not wrong and not isinstance(outcome, Failure):
             return _passed(name, comparison)
@@ -115,7 +124,7 @@ class WholeChecker:
         if setting in self._searched or self._tolerance or not comparison.is_far(outputs):
             return False
         self._searched.add(setting)
-        self._announce(f"Looking closer at {RUNS[setting]}")
+        self._announce(f"Looking closer at {self._names[setting]}")
         deadline = time.thread_time() + _SECONDS_FOR_WINDOWS
         for case in windows(comparison.judge.case, deadline):
             if any(self._table[node].status != "agree" for node in case.graph.all_nodes()):
@@ -136,7 +145,7 @@ class WholeChecker:
     ) -> bool:
         """Whether there is a fault. After a runtime's first, later samples would only repeat it."""
         if setting not in self._faulted:
-            self._announce(f"Isolating a fault of {RUNS[setting]}")
+            self._announce(f"Isolating a fault of {self._names[setting]}")
             finding = Finding(kind, "", [], sample=self._sample)
             if faults := self._isolator.faults(finding, comparison, setting, is_whole):
                 self.faults += faults

@@ -79,6 +79,12 @@ def wide(tensor: Tensor) -> Tensor:
     return tensor.astype(np.float32) if tensor.dtype in FLOATS and tensor.itemsize < 4 else tensor
 
 
+def converted(value: Value, dtype: DType | None) -> Value:
+    """Floats of one precision serve for another."""
+    fits = is_continuous(value) and dtype is not None and is_continuous(np.empty(0, dtype))
+    return value.astype(dtype, copy=False) if fits else value
+
+
 def magnitudes(tensor: Tensor) -> Tensor:
     """Absolute values, with 0 for NaN and infinity."""
     sizes = np.asarray(np.abs(wide(tensor)))

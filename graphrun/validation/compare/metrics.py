@@ -49,13 +49,16 @@ def cosine_similarity(expected: Value, actual: Value) -> float | None:
     return min(1.0, float(np.dot(*pair) / lengths)) if 0 < lengths < math.inf else None
 
 
-def top1_agreement(expected: Value, actual: Value) -> float | None:
-    """The share of rows whose greatest score is in the same place."""
-    if not (isinstance(expected, np.ndarray) and expected.size):
-        return None
+def top1_hits(expected: Tensor, actual: Value) -> Tensor:
+    """For each row of scores, whether its greatest is in the same place."""
+    best = _rows(expected).argmax(-1).ravel()
     if form(expected, dtypes=False) != form(actual, dtypes=False):
-        return None
-    return float(np.mean(_rows(expected).argmax(-1) == _rows(actual).argmax(-1)))
+        return np.zeros(best.shape, bool)
+    return np.asarray(best == _rows(actual).argmax(-1).ravel())
+
+
+def top1_agreement(expected: Tensor, actual: Value) -> float:
+    return float(top1_hits(expected, actual).mean())
 
 
 def are_scores(name: str, value: Value) -> bool:

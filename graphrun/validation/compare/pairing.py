@@ -9,18 +9,20 @@ import numpy as np
 from graphrun.errors import listing, require
 from graphrun.interpreter import loaded_constant
 from graphrun.ir import Graph, Node, Tensor, Value
-from graphrun.validation.compare.distance import SENTINEL, is_continuous, magnitudes, wide
+from graphrun.validation.compare.distance import (
+    SENTINEL,
+    converted,
+    is_continuous,
+    magnitudes,
+    wide,
+)
 
 
 @dataclass(frozen=True)
 class Pair:
-    """A value of the second graph, and the `node` that it speaks for.
-
-    `partner` is its name in the first graph. With a `scale`, it holds the partner's codes.
-    """
+    """`partner` is the first graph's name for a value. With a `scale`, that holds its codes."""
 
     partner: str
-    node: Node
     scale: Tensor | None = None
     zero_point: Tensor | None = None
 
@@ -36,12 +38,6 @@ class Pair:
             codes = np.rint(value / self.scale) + self.zero_point
             return np.asarray(codes.clip(limits.min, limits.max), like.dtype)
         return converted(value, like.dtype) if isinstance(like, np.ndarray) else value
-
-
-def converted(value: Value, dtype: np.dtype[np.generic] | None) -> Value:
-    """Floats of one precision serve for another."""
-    fits = is_continuous(value) and dtype is not None and is_continuous(np.empty(0, dtype))
-    return value.astype(dtype, copy=False) if fits else value
 
 
 def overflows(value: Value, like: Value) -> bool:
@@ -80,16 +76,14 @@ def pairs(first: Graph, second: Graph, inputs: dict[str, str]) -> dict[str, Pair
         twin = twin if twin and twin.op == node.op else _same_place(node, first, partners)
         for at, name in enumerate(node.outputs):
             if name in shared and trusts_names:
-                found[name] = Pair(name, node)
-            elif coded := _coded(name, node, first, second):
+                found[name] = Pair(name)
+            elif coded := _coded(name, first, second):
                 found[name] = coded
             elif name and twin and any(twin.outputs[at : at + 1]):
-                found[name] = Pair(twin.outputs[at], node)
+                found[name] = Pair(twin.outputs[at])
             else:
                 continue
             partners[name] = found[name].partner
-            if node.op == "DequantizeLinear" and node.inputs[0] in found:  # It loses nothing more.
-                found[name] = Pair(partners[name], found[node.inputs[0]].node)
     return _after_quantization(found, second)
 
 
@@ -105,7 +99,7 @@ def _same_place(node: Node, first: Graph, partners: dict[str, str]) -> Node | No
     return twins[0] if len(twins) == 1 else None
 
 
-def _coded(name: str, node: Node, first: Graph, second: Graph) -> Pair | None:
+def _coded(name: str, first: Graph, second: Graph) -> Pair | None:
     """onnxruntime's quantizer turns `x` into `x_quantized`, `x_scale` and `x_zero_point`."""
     stem = name.removesuffix("_quantized")
     parameters = [second.constants.get(f"{stem}_{part}") for part in ("scale", "zero_point")]
@@ -118,7 +112,7 @@ def _coded(name: str, node: Node, first: Graph, second: Graph) -> Pair | None:
     activated = _only_result(stem, "Relu", first) or _only_result(stem, "Clip", first)
     if activated and f"{activated}_quantized" not in second.producers:
         stem = activated
-    return Pair(stem, node, *(x.astype(np.float32).reshape(()) for x in tensors))
+    return Pair(stem, *(x.astype(np.float32).reshape(()) for x in tensors))
 
 
 def _after_quantization(found: dict[str, Pair], graph: Graph) -> dict[str, Pair]:
@@ -126,7 +120,8 @@ def _after_quantization(found: dict[str, Pair], graph: Graph) -> dict[str, Pair]
     for name, pair in list(found.items()):
         codes = _only_result(name, "QuantizeLinear", graph)
         if name in found and codes and (restored := _only_result(codes, "DequantizeLinear", graph)):
-            found[restored] = Pair(found.get(restored, pair).partner, found.pop(name).node)
+            found[restored] = Pair(found.get(restored, pair).partner)
+            del found[name]
             found.pop(codes, None)
     return found
 

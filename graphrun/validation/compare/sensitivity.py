@@ -39,6 +39,8 @@ MARGIN = 4
 _FEWEST_TRIALS, _MOST_TRIALS = 2, 10
 _MOST_NODE_TRIALS = 16
 _ALWAYS_ROUNDING = 4  # Epsilons.
+# Where no tie can tip, more trials will not move a result this many times as far as the first did.
+_OUT_OF_REACH = 8
 
 
 class Noise:
@@ -48,6 +50,7 @@ class Noise:
         self._worst = worst
         self._random = np.random.default_rng(trial // 2)
         self._sign = -1 if trial % 2 else 1
+        self.met_a_step = False
 
     def nudged(self, x: Tensor, size: Tensor, spare_exact: bool = True) -> Tensor:
         """`x` with each element moved by up to `size`, but never across zero."""
@@ -61,12 +64,13 @@ class Noise:
     def __call__(self, visit: Visit) -> Sequence[Value]:
         """A node's outputs, as another correct runtime might round them."""
         node = visit.node
-        if is_exact(node) or node.subgraphs:
-            return visit.outputs()
         if rounds_to_codes(node):
             visit.inputs = self.inputs(visit)
-        outputs = [self._result(visit, y) for y in visit.outputs()]
-        return _with_ties_tipped(visit.op, visit.inputs, outputs)
+        outputs = visit.outputs()
+        self.met_a_step = self.met_a_step or _is_step(visit, outputs)
+        if is_exact(node) or node.subgraphs:
+            return outputs
+        return _with_ties_tipped(visit.op, visit.inputs, [self._result(visit, y) for y in outputs])
 
     def _result(self, visit: Visit, y: Value) -> Value:
         if not is_continuous(y) or not y.size:
@@ -88,6 +92,15 @@ class Noise:
             self.nudged(x, _few_roundings(x), spare_first or at > 0) if is_continuous(x) else x
             for at, x in enumerate(visit.inputs)
         ]
+
+
+def _is_step(visit: Visit, outputs: Sequence[Value]) -> bool:
+    """Whether the least change in the node's inputs could make its result jump."""
+    node = visit.node
+    jumps = has_trait(node, Trait.STEPWISE) or rounds_to_codes(node)
+    if has_trait(node, Trait.SHAPE_ONLY) or not (jumps or not all(map(is_continuous, outputs))):
+        return False
+    return any(is_continuous(x) and not _looks_exact(x).all() for x in visit.inputs)
 
 
 def _few_roundings(x: Tensor) -> Tensor:
@@ -180,6 +193,7 @@ class Judge:
         self.sensitivity = [Distance()] * len(ours)
         self.reshaped: set[int] = set()
         self.trials = 0
+        self._is_smooth = True
 
     def wrong(self, theirs: Sequence[Value], *also_right: Sequence[Value]) -> list[int]:
         """The outputs that are far from ours, and from each of `also_right`."""
@@ -196,7 +210,10 @@ class Judge:
             return any(_within(each, theirs, self.tolerance) for each in references)
         apart = [distance(ours, theirs) for ours in references if form(ours) == form(theirs)]
         while not self._explains(at, apart):
-            if self.trials >= _MOST_TRIALS:
+            is_settled = self._is_smooth and self.trials >= _FEWEST_TRIALS
+            if self.trials >= _MOST_TRIALS or (
+                is_settled and not self._explains(at, apart, MARGIN * _OUT_OF_REACH)
+            ):
                 return False
             self._trial()
         return True
@@ -207,25 +224,27 @@ class Judge:
             self._trial()
         return self.sensitivity
 
-    def _explains(self, at: int, apart: Sequence[Distance]) -> bool:
+    def _explains(self, at: int, apart: Sequence[Distance], margin: float = MARGIN) -> bool:
         if not apart:
             return at in self.reshaped
         noise, floor = self.sensitivity[at], _ALWAYS_ROUNDING * epsilon(flat(self.ours[at]).dtype)
         return any(
-            each.largest <= MARGIN * noise.largest + floor
-            and each.rms <= MARGIN * noise.rms + floor
+            each.largest <= margin * noise.largest + floor
+            and each.rms <= margin * noise.rms + floor
             for each in apart
         )
 
     def _trial(self) -> None:
         self.trials += 1
+        noise = Noise(self.trials - 1, self._worst)
         with tolerating_failure():
-            moved = self.case.run(Noise(self.trials - 1, self._worst))
+            moved = self.case.run(noise)
             for at, (ours, value) in enumerate(zip(self.ours, moved, strict=True)):
                 if (apart := distance(ours, value)) == INCOMPARABLE:
                     self.reshaped.add(at)
                 else:
                     self.sensitivity[at] |= apart
+        self._is_smooth &= not noise.met_a_step
 
 
 def _within(ours: Value, theirs: Value, tolerance: Tolerance) -> bool:

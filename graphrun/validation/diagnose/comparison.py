@@ -17,9 +17,9 @@ from graphrun.validation.references.runtimes import UNOPTIMIZED, Setting
 
 @dataclass
 class Comparison:
-    """`run` takes an onnxruntime setting, or None for our compiled engine.
+    """`run` takes a runtime's setting, or None for our compiled engine.
 
-    `chained` holds the outputs of onnxruntime's node-by-node run, `differs` tells the nodes that
+    `chained` holds the outputs of the runtime's node-by-node run, `differs` tells the nodes that
     are known to be faulty, and `unjudged` names the outputs that depend on a random node.
     """
 

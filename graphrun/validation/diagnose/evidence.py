@@ -68,6 +68,13 @@ class Fault:
         )
 
 
+def runtime_remedy(runtime: str, nodes: str) -> str:
+    return (
+        f"Replace {nodes} with other ops, or run the model on graphrun. To report it to "
+        f"{runtime}'s makers, `--repro DIR` writes a model and a script that show it."
+    )
+
+
 def describe_difference(
     finding: Finding,
     name: str,
@@ -77,7 +84,8 @@ def describe_difference(
     outside: Tensor | None = None,
 ) -> None:
     first, second = finding.sides
-    if form(ours, dtypes=finding.kind != "accuracy") != form(theirs, finding.kind != "accuracy"):
+    minds_dtypes = finding.kind != "accuracy"
+    if form(ours, minds_dtypes) != form(theirs, minds_dtypes):
         expected, actual = contrast(ours, theirs)
         finding.details.append(f"{name!r} is {actual} in {second}, but {expected} in {first}.")
         return

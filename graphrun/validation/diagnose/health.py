@@ -17,7 +17,8 @@ _NAMED = 5
 
 
 class Health:
-    def __init__(self) -> None:
+    def __init__(self, opening: str = "The first") -> None:
+        self._opening = opening
         self._first: dict[str, Note] = {}
         self._too_large: dict[str, tuple[float, str]] = {}
         self._seen: set[str] = set()
@@ -58,13 +59,16 @@ class Health:
             count = int(np.count_nonzero(found(value)))
             if count and kind not in self._first and (kind == "nan" or source == "finite inputs"):
                 message = (
-                    f"The first {word} comes from {node}, out of {source}: "
+                    f"{self._opening} {word} comes from {node}, out of {source}: "
                     f"{count:,} of {counted(value.size, 'element')} of {name!r}."
                 )
                 self._first[kind] = Note(kind, message, [node.label])
 
+    def first_notes(self) -> list[Note]:
+        return list(self._first.values())
+
     def notes(self) -> list[Note]:
-        notes = list(self._first.values())
+        notes = self.first_notes()
         if large := self._too_large:
             largest = heapq.nlargest(_NAMED, large, key=lambda name: large[name][0])
             shown = [f"{name!r} ({large[name][0]:.3g})" for name in largest]

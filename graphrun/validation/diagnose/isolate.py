@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from graphrun.errors import counted, tolerating_failure
+from graphrun.ir import Node, Value
 from graphrun.validation.case import Case
 from graphrun.validation.compare.distance import Tolerance, distance, is_surprising
 from graphrun.validation.compare.sensitivity import Judge
 from graphrun.validation.diagnose import optimizers
 from graphrun.validation.diagnose.comparison import Comparison
-from graphrun.validation.diagnose.evidence import ANOTHER_RESULT, Fault
+from graphrun.validation.diagnose.evidence import ANOTHER_RESULT, Fault, runtime_remedy
 from graphrun.validation.diagnose.shrink import shrunk
 from graphrun.validation.references import Failure
 from graphrun.validation.references.deploy import Deployer
@@ -90,6 +93,7 @@ class Isolator:
             finding.remedy = optimizers.session_code(
                 optimizers.EXACT_PRODUCTS if saturates else workaround
             )
+            finding.remedy_checked = True
             fault.explain()
             if saturates:
                 finding.details.append(f"Cause: {optimizers.SATURATION}")
@@ -115,16 +119,30 @@ class Isolator:
             yield fault
 
     def _other_fault(self, whole: Fault) -> Fault:
-        """For the compiled engine, and for onnxruntime where no single node is to optimizers."""
+        """For the compiled engine, and for a runtime where no single node is to optimizers."""
         fault = self._smallest(whole)
         finding = fault.finding
-        who = "onnxruntime" if fault.setting else "graphrun's compiled engine"
+        runtime = self.deployer.runtime.name
+        who = runtime if fault.setting else "graphrun's compiled engine"
         finding.message = f"{who} {_effect(fault)} in {named(fault.nodes, 4) or 'the model'}."
-        if not fault.setting:
+        if fault.setting:
+            finding.sides, finding.remedy = ("graphrun", who), runtime_remedy(who, "these nodes")
+        else:
+            finding.remedy_checked = True
             finding.sides = ("the numpy engine", "the compiled engine")
             finding.remedy = "graphrun.load(path, engine='numpy')"
         fault.explain()
-        if fault.setting:
+        if fault.setting and (node := _overflowing(fault)):
+            finding.message = f"The model overflows float16 in {node}, which {who} hides."
+            finding.details.append(
+                f"{who} keeps float32 between these nodes here. Hardware that rounds after each "
+                "one, as the standard says, gives infinity."
+            )
+            finding.remedy = (
+                "Keep these nodes in float32. `graphrun quantize MODEL SMALL.onnx --to float16 -i "
+                "INPUTS` makes a copy of the float32 model that is safe."
+            )
+        elif fault.setting:
             finding.details.append("It does not show when each node runs alone.")
         return fault
 
@@ -158,6 +176,22 @@ class Isolator:
             return replace(whole, case=case, ours=ours, theirs=theirs)
         wrong = Judge(case, ours, self.tolerance).wrong(theirs, *also_right)
         return replace(whole, case=case, ours=ours, theirs=theirs, wrong=wrong) if wrong else None
+
+
+def _overflowing(fault: Fault) -> Node | None:
+    """The first node that makes an infinite float16, if the runtime's outputs are all finite."""
+    if isinstance(fault.theirs, Failure) or any(map(_is_infinite_half, fault.theirs)):
+        return None
+    values = dict(fault.case.feeds)
+    for node in fault.case.steps(values):
+        reads, made = ([values[n] for n in names if n] for names in (node.reads, node.outputs))
+        if any(map(_is_infinite_half, made)) and not any(map(_is_infinite_half, reads)):
+            return node
+    return None
+
+
+def _is_infinite_half(value: Value) -> bool:
+    return getattr(value, "dtype", None) == np.float16 and bool(np.isinf(value).any())
 
 
 def _culprits(names: list[str]) -> str:

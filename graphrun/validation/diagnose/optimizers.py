@@ -28,7 +28,7 @@ _LOWER_LEVELS = (Setting("extended"), Setting("basic"))
 # A common fault of quantized models, for which onnxruntime has an option that costs little.
 EXACT_PRODUCTS = Setting(OPTIMIZED.level, switch="session.x64quantprecision")
 SATURATION = (
-    "on x86 CPUs without VNNI, onnxruntime adds uint8 by int8 products in 16 bits, which saturate. "
+    "on x86 CPUs without VNNI, uint8 by int8 products are added in 16 bits, which saturate. "
     "Quantizing with reduce_range=True, or with uint8 weights, prevents it."
 )
 

@@ -22,7 +22,7 @@ from graphrun.validation.diagnose.optimizers import level
 from graphrun.validation.references import Failure
 from graphrun.validation.references.deploy import Deployer, type_of
 from graphrun.validation.references.process import is_foreign, packed
-from graphrun.validation.references.runtimes import Setting
+from graphrun.validation.references.runtimes import OPENVINO, Runtime, Setting
 from graphrun.validation.report.templating import rendered
 
 SCRIPT = "repro.py"
@@ -52,7 +52,7 @@ def _write(fault: Fault, deployer: Deployer, folder: Path) -> None:
     program = Program(graph, {}, producer_name="graphrun")
     make_folder(folder / _DATA_SET)
     arrays: dict[str, Tensor] = {}
-    write_text(folder / SCRIPT, _script(fault, arrays))
+    write_text(folder / SCRIPT, _script(fault, deployer.runtime, arrays))
     write_program(
         deployer.deployable(program, fault.opset) if fault.setting else program, folder / _MODEL
     )
@@ -81,13 +81,13 @@ def _typed(fault: Fault) -> Graph:
     return replace(graph, name=graph.name or "reproducer", types=types)
 
 
-def _script(fault: Fault, arrays: dict[str, Tensor]) -> str:
+def _script(fault: Fault, runtime: Runtime, arrays: dict[str, Tensor]) -> str:
     """Fills `arrays` with what the script reads: without onnx, it cannot read the .pb files."""
     feeds, outputs = fault.case.feeds, fault.case.graph.outputs
     at = fault.wrong[0] if fault.wrong else 0
     expected = fault.ours[at]
-    in_onnxruntime = fault.setting is not None
-    is_raw = in_onnxruntime and is_foreign(expected)
+    in_runtime = fault.setting is not None
+    is_raw = in_runtime and is_foreign(expected)
     arrays["expected"] = _bytes(expected) if is_raw else _storable(flat(expected))
     return rendered(
         "repro.py.jinja",
@@ -97,19 +97,24 @@ def _script(fault: Fault, arrays: dict[str, Tensor]) -> str:
         feeds={
             repr(name): _expression(value, f"input_{number}", arrays)
             for number, (name, value) in enumerate(feeds.items())
-            if in_onnxruntime
+            if in_runtime
         },
         output=repr(outputs[at]),
         tolerance=0 if is_raw else _tolerance(fault, at),
-        has_raw_input=in_onnxruntime and any(map(is_foreign, feeds.values())),
+        has_raw_input=in_runtime and any(map(is_foreign, feeds.values())),
         is_raw=is_raw,
         is_nested=not isinstance(expected, np.ndarray),
-        faulty=fault.setting and _arguments(fault.setting),
-        workaround=fault.workaround and _arguments(fault.workaround),
+        position=at,
+        runtime=runtime.package if in_runtime else "graphrun",
+        providers=repr(list(runtime.providers) or ["CPUExecutionProvider"]),
+        faulty=_arguments(runtime, fault.setting),
+        workaround=fault.workaround and _arguments(runtime, fault.workaround),
     )
 
 
-def _arguments(setting: Setting) -> str:
+def _arguments(runtime: Runtime, setting: Setting | None) -> str:
+    if setting is None or runtime is OPENVINO:
+        return repr("f32" if setting else "compiled")
     return ", ".join(map(repr, (level(setting), *setting.disabled)))
 
 

@@ -8,8 +8,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-import numpy as np
-
 from graphrun.interpreter import Visit
 from graphrun.ir import Graph, Node, Value, pruned
 from graphrun.validation.case import Case, downstream
@@ -92,7 +90,7 @@ def part(case: Case, kept: Collection[Node]) -> Case:
     wanted.update(graph.outputs)
     outputs = tuple(name for node in nodes for name in node.outputs if name in wanted)
     reads = Graph(nodes, (), outputs).captures
-    values = {**case.feeds, **_computed(case, [name for name in reads if name in graph.producers])}
+    values = {**case.feeds, **case.values(name for name in reads if name in graph.producers)}
     varying = _varying(case)
     known = {**graph.constants, **values}
     feeds = {
@@ -112,16 +110,6 @@ def _case(graph: Graph, feeds: Mapping[str, Value], original: Graph) -> Case:
         if (name not in original.inputs or name not in types) and (kind := type_of(value)):
             types[name] = kind
     return Case(replace(graph, types=types), feeds)
-
-
-def _computed(case: Case, names: Sequence[str]) -> dict[str, Value]:
-    values, wanted = dict(case.feeds), set(names)
-    found: dict[str, Value] = {}
-    steps = case.steps(values)
-    with np.errstate(all="ignore"):
-        while len(found) < len(wanted):
-            found |= {name: values[name] for name in next(steps).outputs if name in wanted}
-    return found
 
 
 def _bodies(case: Case) -> list[Case]:

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from onnx import IR_VERSION, defs
 
-from graphrun.errors import GraphrunError, LimitError
+from graphrun.errors import GraphrunError, LimitError, tolerating_failure
 from graphrun.export import at_opset
-from graphrun.formats import write_program
+from graphrun.formats import read_program, write_program
 from graphrun.formats.onnx.writer import least_ir_version, to_proto
 from graphrun.ir import Graph, MapType, Node, Program, SequenceType, TensorType, Type, Value
 from graphrun.ir.dtypes import STRING
@@ -27,14 +27,13 @@ from graphrun.passes.lower import lowered
 from graphrun.validation.case import Case
 from graphrun.validation.compare.distance import flat
 from graphrun.validation.references import Failure
-from graphrun.validation.references.process import Outcome, RuntimeProcess
+from graphrun.validation.references.process import PATIENCE, Outcome, RuntimeProcess
 from graphrun.validation.references.runtimes import ONNXRUNTIME, OPTIMIZED, Runtime, Setting
 
 _NATIVE_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 _SENT_UP_TO = 256 << 20  # Bytes of weights. A larger model goes by file.
 _SAFE_OPSET, _SAFE_IR_VERSION = 21, 10
-# A runtime is taken to hang after this many seconds, plus a share for each node.
-_PATIENCE, _PATIENCE_PER_NODE = 120, 0.02
+_PATIENCE_PER_NODE = 0.02
 
 
 def is_custom(node: Node) -> bool:
@@ -144,7 +143,7 @@ class Deployment:
 
     def __init__(self, model: Model, deployer: Deployer) -> None:
         self._model, self.deployer = model, deployer
-        self._compiled = model
+        self.graph, self._compiled = loaded(model).graph, model
         self._latest: tuple[Case, dict[Setting | None, Outcome]] | None = None
 
     @property
@@ -156,7 +155,7 @@ class Deployment:
 
     def values(self, case: Case) -> Mapping[str, Value] | Failure:
         """Its outputs at the setting that one deploys."""
-        outcome = self.run(case, [*self.deployer.runtime.settings][-1])
+        outcome = self.run(case, self.deployer.runtime.deployed_setting)
         if isinstance(outcome, Failure):
             return outcome
         return dict(zip(case.graph.outputs, outcome, strict=True))
@@ -209,7 +208,7 @@ class Deployment:
             or self.deployer.older_opset
             or any(is_custom(n) or _lacks_lowering(n) for n in source.graph.all_nodes())
         )
-        if is_ready and path.suffix.lower() == ".onnx" and path.is_file():
+        if is_ready and _is_file_of(path, program):
             return str(path.absolute())
         try:
             program = self.deployer.deployable(program, self.deployer.older_opset)
@@ -224,7 +223,7 @@ class Deployment:
 def deployed(model: Model, runtime: Runtime, patience: float | None = None) -> Iterator[Deployment]:
     """Afterwards, the runtime's process has ended and the scratch files are gone."""
     size = sum(1 for _ in loaded(model).graph.all_nodes())
-    process = RuntimeProcess(runtime, patience or _PATIENCE + _PATIENCE_PER_NODE * size)
+    process = RuntimeProcess(runtime, patience or PATIENCE + _PATIENCE_PER_NODE * size)
     with tempfile.TemporaryDirectory(prefix="graphrun-") as folder, process:
         deployer = Deployer(process, Path(folder), model.threads)
         deployer.exact = model.exact
@@ -247,6 +246,15 @@ def run_compiled(model: Model, case: Case) -> Outcome:
     except Exception as error:  # The numpy engine ran the same case, so this is a fault of ours.
         return Failure("fails", (str(error) or type(error).__name__).rstrip("."))
     return [outputs[name] for name in case.graph.outputs]
+
+
+def _is_file_of(path: Path, program: Program) -> bool:
+    """Whether it is an ONNX file, and `load` was not asked for other outputs or shapes."""
+    if path.suffix.lower() == ".onnx" and path.is_file():
+        with tolerating_failure():
+            stored, graph = read_program(path, weights=False).graph, program.graph
+            return (stored.outputs, stored.input_types) == (graph.outputs, graph.input_types)
+    return False
 
 
 def not_exported(error: GraphrunError | str) -> Failure:

@@ -33,6 +33,8 @@ from graphrun.validation.references.runtimes import OPTIMIZED, UNOPTIMIZED, Runt
 # The child's whole program. It reads the rest as bytecode, so no source file need exist.
 _BOOTSTRAP = "import marshal, pickle, sys; exec(marshal.loads(pickle.load(sys.stdin.buffer)))"
 _SECONDS_TO_START = 120
+# A runtime is taken to hang after this many seconds.
+PATIENCE = 120
 
 Outcome: TypeAlias = list[Value] | Failure
 
@@ -44,7 +46,7 @@ class MissingRuntimeError(GraphrunError):
 class RuntimeProcess:
     """Use it in a `with` statement. A child that has died is replaced on the next request."""
 
-    def __init__(self, runtime: Runtime, patience: float = 60) -> None:
+    def __init__(self, runtime: Runtime, patience: float) -> None:
         self.runtime, self.patience = runtime, patience
         self.version = ""
         self._child: subprocess.Popen[bytes] | None = None

@@ -40,6 +40,10 @@ class Runtime:
     compiles_shapes: bool = False
     providers: tuple[Provider, ...] = ()
 
+    @property
+    def deployed_setting(self) -> Setting:
+        return [*self.settings][-1]
+
 
 ONNXRUNTIME = Runtime(
     "onnxruntime", "onnxruntime", "ort", {UNOPTIMIZED: "unoptimized", OPTIMIZED: "optimized"}

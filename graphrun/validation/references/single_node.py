@@ -1,4 +1,4 @@
-"""Run one node by itself in onnxruntime."""
+"""Run one node by itself in a runtime."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from graphrun.ops import find_op
 from graphrun.ops.signature import find_schema
 from graphrun.passes.infer import inferred
 from graphrun.validation.case import Case
+from graphrun.validation.compare.distance import is_continuous
 from graphrun.validation.references import Failure
 from graphrun.validation.references.deploy import Deployer, not_exported, type_of
 from graphrun.validation.references.process import Outcome
@@ -39,7 +40,7 @@ class NodeRunner:
 
     def __init__(self, graph: Graph, deployer: Deployer) -> None:
         self._graph = graph
-        self._deployer = deployer
+        self._deployer, self.runtime = deployer, deployer.runtime
         self._models: dict[Hashable, bytes | str] = {}
 
     def case(self, node: Node, scope: Mapping[str, Value]) -> Case:
@@ -52,7 +53,7 @@ class NodeRunner:
         """Run the node on the case's inputs and on `others`, in the first form that works."""
         refusals = []
         for opset in self._opsets(case.graph.nodes[0]):
-            for form in _forms(case):
+            for form in _forms(case, self.runtime.compiles_shapes):
                 attempt = Attempt(form, opset, self._run(form, others, opset))
                 outcome = attempt.outcomes[0]
                 if not isinstance(outcome, Failure) or outcome.fatal:
@@ -104,7 +105,7 @@ class NodeRunner:
 
     def _type(self, node: Node, name: str, value: Value) -> Type | None:
         """A value does not show that it is optional, nor what an empty sequence would hold."""
-        kind = type_of(value, sized=bool(node.domain or node.subgraphs))
+        kind = type_of(value, bool(node.domain or node.subgraphs) or self.runtime.compiles_shapes)
         if isinstance(value, np.ndarray) and not (node.subgraphs or _takes_optional(node)):
             return kind
         known = self._inferred_types.get(name)
@@ -123,16 +124,21 @@ def _takes_optional(node: Node) -> bool:
     return any(kind.startswith("optional") for kind in kinds)
 
 
-def _forms(case: Case) -> Iterator[Case]:
+def _forms(case: Case, compiles_shapes: bool) -> Iterator[Case]:
     """With all values as inputs, then with all but the first as constants, as some ops demand."""
-    yield case
-    rest = list(case.feeds.items())[1:]
-    if constants := {name: value for name, value in rest if isinstance(value, np.ndarray)}:
-        feeds = {name: value for name, value in case.feeds.items() if name not in constants}
-        types = {name: kind for name, kind in case.graph.types.items() if name in feeds}
-        yield Case(
-            replace(case.graph, inputs=tuple(feeds), constants=constants, types=types), feeds
-        )
+    rest = [name for name in list(case.feeds)[1:] if isinstance(case.feeds[name], np.ndarray)]
+    # Integers after the first input are sizes and axes, which such a runtime wants to know.
+    known = [name for name in rest if compiles_shapes and not is_continuous(case.feeds[name])]
+    yield _with_constants(case, known) if known else case
+    if rest != known:
+        yield _with_constants(case, rest)
+
+
+def _with_constants(case: Case, names: Sequence[str]) -> Case:
+    constants = {name: case.feeds[name] for name in names}
+    feeds = {name: value for name, value in case.feeds.items() if name not in constants}
+    types = {name: kind for name, kind in case.graph.types.items() if name in feeds}
+    return Case(replace(case.graph, inputs=tuple(feeds), constants=constants, types=types), feeds)
 
 
 def _key(graph: Graph, names: Mapping[str, str]) -> Hashable:

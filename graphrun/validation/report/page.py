@@ -7,7 +7,7 @@ import math
 
 import graphrun.validation.report.text as text
 from graphrun.validation.report.neighbourhood import BOX_HEIGHT, BOX_WIDTH, neighbourhood
-from graphrun.validation.report.results import Results
+from graphrun.validation.report.results import NodeResult, Results
 from graphrun.validation.report.templating import rendered
 from graphrun.validation.report.words import amount, joined
 
@@ -17,19 +17,12 @@ _NO_SIZE = -1
 
 def page(report: Results) -> str:
     findings = {row: at for at, finding in enumerate(report.findings, 1) for row in finding.rows}
-    rows = [
-        [
-            *(row.name, row.op, row.output, row.status, row.reason),
-            *(_number(row.own_error), _number(row.accumulated_error)),
-            findings.get(at, 0),
-            "" if row.within is None else report.table[row.within].name,
-        ]
-        for at, row in enumerate(report.table)
-    ]
+    rows = [_row(row, findings.get(at, 0)) for at, row in enumerate(report.table)]
     return rendered(
         "report.html.jinja",
         report=report,
         rows=rows,
+        has_effects=any(row.effect is not None for row in report.table),
         drawings=[neighbourhood(finding, report.table) for finding in report.findings],
         box_size=(BOX_WIDTH, BOX_HEIGHT),
         text=text,
@@ -45,6 +38,25 @@ def framed(report: Results) -> str:
         f'style="width: 100%; height: 720px; border: 0" srcdoc="{html.escape(page(report))}">'
         "</iframe>"
     )
+
+
+def _row(row: NodeResult, finding: int) -> dict[str, object]:
+    return {
+        "name": row.name,
+        "op": row.op,
+        "output": row.output,
+        "status": "not compared" if row.status == "not run" and row.output else row.status,
+        "reason": row.reason,
+        "own": _number(row.own_error),
+        "accumulated": _number(row.accumulated_error),
+        "effect": _number(row.effect),
+        "finding": finding,
+        "within": row.within,
+        "constant": row.constant,
+        "sources": row.sources,
+        "inputs": list(row.inputs.items()),
+        "attributes": list(row.attributes.items()),
+    }
 
 
 def _number(error: float | None) -> float | None:

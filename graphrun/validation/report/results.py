@@ -11,6 +11,10 @@ Status: TypeAlias = Literal["agree", "differ", "unchecked", "not run"]
 Kind: TypeAlias = Literal["node", "optimizer", "model", "engine", "accuracy", "expected"]
 
 
+def severity(status: Status) -> int:
+    return ("not run", "agree", "unchecked", "differ").index(status)
+
+
 @dataclass(slots=True)
 class NodeResult:
     """One node, over all its runs. `sources` and `within` are positions in the report's table."""

@@ -1,12 +1,16 @@
 """The report's table of nodes, filled in as they are checked."""
 
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
-from graphrun.ir import Graph, Node
-from graphrun.validation.report.results import Finding, NodeResult, RunResult, Status
+import numpy as np
 
-_SEVERITY: tuple[Status, ...] = ("not run", "agree", "unchecked", "differ")
+from graphrun.errors import counted
+from graphrun.ir import Graph, Node, Value, describe
+from graphrun.validation.case import constant_values
+from graphrun.validation.report.results import Finding, NodeResult, RunResult, Status, severity
+
+_LONGEST_TEXT, _MOST_ITEMS = 80, 8
 
 
 class Table:
@@ -19,12 +23,16 @@ class Table:
 
     def _add(self, graph: Graph, outer: ChainMap[str, int]) -> None:
         producers = outer.new_child()
+        constants = constant_values(graph)
         for node in graph.nodes:
             for body in node.subgraphs.values():
                 self._add(body, producers)
             at = self._positions[node] = len(self.rows)
             sources = dict.fromkeys(producers[name] for name in node.reads if name in producers)
-            self.rows.append(NodeResult(node.label, node.full_op, list(sources)))
+            row = NodeResult(node.label, node.full_op, list(sources))
+            row.attributes = {key: _text(value) for key, value in node.attributes.items()}
+            row.constant = not constants.isdisjoint(node.outputs)
+            self.rows.append(row)
             producers.update(dict.fromkeys(node.outputs, at))
             for body in node.subgraphs.values():
                 for inner in body.nodes:
@@ -33,10 +41,22 @@ class Table:
     def __getitem__(self, node: Node) -> NodeResult:
         return self.rows[self._positions[node]]
 
+    def items(self) -> Iterator[tuple[Node, NodeResult]]:
+        return zip(self._positions, self.rows, strict=True)
+
+    def describe(self, node: Node, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        """Note the types that the node had in one run."""
+        row = self[node]
+        row.inputs = {
+            name: _described(x) for name, x in zip(node.inputs, inputs, strict=True) if name
+        }
+        made = [y for name, y in zip(node.outputs, outputs, strict=True) if name]
+        row.output = ", ".join(map(describe, made[:3]))
+
     def mark(self, node: Node, status: Status, reason: str = "") -> None:
         """Over several runs of a node, the worst status stands."""
         row = self[node]
-        if _is_worse(status, row.status):
+        if severity(status) > severity(row.status):
             row.status, row.reason = status, reason
 
     def measure(self, node: Node, own: float, accumulated: float) -> None:
@@ -53,7 +73,7 @@ class Table:
 def merge_run(runs: dict[str, RunResult], result: RunResult) -> None:
     """Over several samples, the worst status and the largest errors stand."""
     known = runs.setdefault(result.name, result)
-    if _is_worse(result.status, known.status):
+    if severity(result.status) > severity(known.status):
         known.status, known.reason = result.status, result.reason
     known.error = greatest((known.error, result.error))
     known.error_from_float64 = greatest((known.error_from_float64, result.error_from_float64))
@@ -63,5 +83,19 @@ def greatest(errors: Iterable[float | None]) -> float | None:
     return max((error for error in errors if error is not None), default=None)
 
 
-def _is_worse(status: Status, than: Status) -> bool:
-    return _SEVERITY.index(status) > _SEVERITY.index(than)
+def _text(attribute: object) -> str:
+    if isinstance(attribute, np.ndarray):
+        return _described(attribute)
+    if isinstance(attribute, Graph):
+        return f"a graph of {counted(len(attribute.nodes), 'node')}"
+    if isinstance(attribute, tuple):
+        items = [*map(_text, attribute[:_MOST_ITEMS]), *["..."] * (len(attribute) > _MOST_ITEMS)]
+        return f"[{', '.join(items)}]"
+    return f"{attribute:.6g}" if isinstance(attribute, float) else str(attribute)[:_LONGEST_TEXT]
+
+
+def _described(value: Value) -> str:
+    """The type and, if there are only a few, the elements: they are often sizes and axes."""
+    if isinstance(value, np.ndarray) and value.size <= _MOST_ITEMS:
+        return f"{describe(value)} = {_text(tuple(value.ravel().tolist()))}"
+    return describe(value)

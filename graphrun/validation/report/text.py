@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
 from graphrun.errors import counted, printable
-from graphrun.validation.report.results import Finding, NodeResult, Results
+from graphrun.validation.report.results import (
+    Finding,
+    NodeResult,
+    Results,
+    RunResult,
+    Status,
+    severity,
+)
 from graphrun.validation.report.words import amount, joined
 
 _WIDTH = 100
@@ -24,18 +32,57 @@ def headline(report: Results) -> str:
         parts.append(f"{unchecked:,} {'is' if unchecked == 1 else 'are'} unchecked")
     if not report.findings:
         return joined(parts)
-    alone = " when run alone" * (not differ and report.findings[0].kind != "accuracy")
+    alone = " when run alone" * (
+        not differ and report.findings[0].kind in ("optimizer", "model", "engine")
+    )
     return f"{counted(len(report.findings), 'finding')}; {joined(parts)}{alone}"
 
 
 def inputs_line(report: Results) -> str:
     shapes = [f"{name!r} {kind}" for name, kind in report.samples[0].items()]
-    first = joined(shapes, 4) or "no inputs"
-    if report.seed is None:
-        return first
+    first, count = joined(shapes, 4) or "no inputs", len(report.samples)
+    generated = "" if report.seed is None else f" generated from seed {report.seed}"
+    if count == 1:
+        return f"{first}{',' * bool(generated)}{generated}"
+    return f"{count} samples{generated}, the first {first}"
+
+
+def sample_name(report: Results, sample: int) -> str:
+    return "".join(report.sample_names[sample : sample + 1]) or f"sample {sample + 1}"
+
+
+def sample_line(report: Results, finding: Finding) -> str:
     if len(report.samples) == 1:
-        return f"{first}, generated from seed {report.seed}"
-    return f"{len(report.samples)} samples generated from seed {report.seed}, the first {first}"
+        return ""
+    shapes = [f"{name!r} {kind}" for name, kind in report.samples[finding.sample].items()]
+    return f"Seen on {sample_name(report, finding.sample)}: {joined(shapes)}."
+
+
+def outputs_table(report: Results) -> list[tuple[Status | None, list[str]]]:
+    """The header and a row for each output, the worst first, without the columns that are empty."""
+    outputs = sorted(report.outputs, key=lambda x: (-severity(x.status), -x.relative_error))
+    columns = {
+        "Output": [x.name for x in outputs],
+        "against": [
+            x.against for x in outputs if any(y.against != report.against for y in outputs)
+        ],
+        "relative error": [_error(x.relative_error) for x in outputs],
+        "cosine": [_optional(x.cosine, ".6f") for x in outputs],
+        "top-1 agreement": [_optional(x.top1, ".1%") for x in outputs],
+        "worst on": [sample_name(report, x.worst_sample) for x in outputs if report.samples[1:]],
+        "": [run_status(x.status, x.reason) for x in outputs],
+    }
+    kept = {title: cells for title, cells in columns.items() if set(cells) - {"-"}}
+    rows = zip(outputs, *kept.values(), strict=True)
+    return [(None, list(kept)), *((x.status, cells) for x, *cells in rows)] if outputs else []
+
+
+def _error(error: float) -> str:
+    return amount(error) if math.isfinite(error) else "NaN, inf or shape"
+
+
+def _optional(number: float | None, form: str) -> str:
+    return "-" if number is None else format(number, form)
 
 
 def unchecked_groups(report: Results) -> list[tuple[str, list[NodeResult]]]:
@@ -53,6 +100,7 @@ def text(report: Results) -> str:
             f"{report.verdict.upper()}: {headline(report)}.",
             *_wrapped(f"{report.model} against {report.against}, on {inputs_line(report)}.", ""),
         ],
+        list(_outputs(report)),
         *(
             list(_finding(number, finding, report))
             for number, finding in enumerate(report.findings[:_MOST_SHOWN], 1)
@@ -65,21 +113,28 @@ def text(report: Results) -> str:
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
 
 
+def _outputs(report: Results) -> Iterator[str]:
+    rows = [cells for _, cells in outputs_table(report)]
+    yield from _columns(rows[: _MOST_SHOWN + 1])
+    yield from _rest(report.outputs, "outputs")
+
+
 def _finding(number: int, finding: Finding, report: Results) -> Iterator[str]:
     yield from _wrapped(finding.message, f"{number}. ")
     for detail in finding.details:
         yield from _wrapped(detail, "   ")
-    if finding.sample:
-        shapes = [f"{name!r} {kind}" for name, kind in report.samples[finding.sample].items()]
-        yield from _wrapped(f"First seen on sample {finding.sample + 1}: {joined(shapes)}.", "   ")
-    if elements := finding.worst_elements[:_ELEMENTS_SHOWN]:
+    yield from _wrapped(sample_line(report, finding), "   ")
+    is_minor = finding.effect is not None and number > 1
+    if not is_minor and (elements := finding.worst_elements[:_ELEMENTS_SHOWN]):
         has_referee = elements[0].float64 is not None
         rows = [(str(e.index), e.expected, e.actual, e.float64 or "") for e in elements]
         header = ("index", *finding.sides, "float64" * has_referee)
         yield from (f"     {line}" for line in _columns([header, *rows]))
-    if finding.remedy:
+    if finding.remedy_checked:
         yield "   This avoids it (checked):"
         yield f"     {finding.remedy}"
+    elif all(other.remedy != finding.remedy for other in report.findings[: number - 1]):
+        yield from _wrapped(f"What to do: {finding.remedy}", "   ")
     if finding.reproducer:
         yield f"   Reproducer: python {finding.reproducer}"
 
@@ -93,7 +148,9 @@ def _unchecked(report: Results) -> Iterator[str]:
 
 
 def _runs(report: Results) -> Iterator[str]:
-    header = (runs_title(report), "error", "from float64" * has_referee(report), "")
+    if not (runs := whole_runs(report)):
+        return
+    header = ("Whole model", "error", "from float64" * has_referee(report), "")
     rows = [
         (
             run.name,
@@ -101,7 +158,7 @@ def _runs(report: Results) -> Iterator[str]:
             amount(run.error_from_float64) * has_referee(report),
             run_status(run.status, run.reason),
         )
-        for run in report.runs
+        for run in runs
     ]
     for line in _columns([header, *rows]):
         yield line if len(line) <= 2 * _WIDTH else f"{line[: 2 * _WIDTH]}..."
@@ -113,8 +170,10 @@ def sensitivity_line(report: Results) -> str:
     return f"Simulated rounding moves the outputs by up to {amount(report.sensitivity)}."
 
 
-def runs_title(report: Results) -> str:
-    return "Whole model" if report.against.startswith("onnxruntime ") else "Output"
+def whole_runs(report: Results) -> list[RunResult]:
+    """A second model's entries are its outputs, which have their own table."""
+    is_runtime = any(run.name == "graphrun, numpy" for run in report.runs)
+    return report.runs if is_runtime else []
 
 
 def has_referee(report: Results) -> bool:

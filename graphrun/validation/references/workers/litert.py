@@ -11,7 +11,7 @@ VERSION = ai_edge_litert.__version__
 
 
 def load(path: str, options: tuple[Any, ...], _: object) -> Callable[..., list[Any]]:
-    """A run gives a tuple for each tensor: its name, its value, its scale and its zero point.
+    """A run gives one dict of tensors by name.
 
     At the level `all`, those are the outputs, from XNNPACK. At `none`, they are all tensors.
     """
@@ -36,13 +36,12 @@ def load(path: str, options: tuple[Any, ...], _: object) -> Callable[..., list[A
         for name, value in feeds.items():
             interpreter.set_tensor(ports[name], value)
         interpreter.invoke()
-        found = []
+        found = {}
         for each in (
             interpreter.get_tensor_details if keeps_all else interpreter.get_output_details
         )():
             with suppress(ValueError):  # A tensor that holds no data.
-                value = interpreter.get_tensor(each["index"])
-                found.append((each["name"], value, *each["quantization"]))
+                found[each["name"]] = interpreter.get_tensor(each["index"])
         return [found]
 
     return run

@@ -3,16 +3,20 @@
 const $ = (selector) => document.querySelector(selector);
 const PAGE_SIZE = 50;
 const NO_SIZE = -1;
+const ERRORS = ["own", "accumulated", "effect"];
 
-const nodes = JSON.parse($("#rows").textContent).map((row, at) => {
-  const [name, op, output, status, reason, own, accumulated, finding, within] = row;
-  const words = [name, op, output, status, reason, within].join(" ").toLowerCase();
-  const size = (error) => (error === NO_SIZE ? Infinity : error);
-  return {
-    at, name, op, output, status, reason, finding, within, words,
-    own: size(own), accumulated: size(accumulated),
-  };
+const nodes = JSON.parse($("#rows").textContent);
+nodes.forEach((node, at) => {
+  for (const key of ERRORS) if (node[key] === NO_SIZE) node[key] = Infinity;
+  node.at = at;
+  node.readers = [];
+  node.within = nodes[node.within]?.name ?? "";
+  node.words = [node.name, node.op, node.output, node.status, node.reason, node.within]
+    .join(" ")
+    .toLowerCase();
 });
+for (const node of nodes) for (const source of node.sources) nodes[source].readers.push(node.at);
+const columns = [...document.querySelectorAll("#nodes th button")];
 
 function amount(error) {
   if (error === null) return "-";
@@ -38,7 +42,9 @@ function selectNodes() {
   const hasStatus = (node) => (status === "finding" ? node.finding : node.status === status);
   const value = (node) => node[view.key] ?? -1;
   const order = (a, b) => (value(a) > value(b)) - (value(a) < value(b));
+  const isShown = (node) => $("#constants").checked || !node.constant || node.finding;
   view.nodes = nodes
+    .filter(isShown)
     .filter((node) => (!status || hasStatus(node)) && words.every((w) => node.words.includes(w)))
     .sort((a, b) => (view.descending ? order(b, a) : order(a, b)));
   showPage(0);
@@ -62,26 +68,59 @@ function addRow(node) {
   const row = add($("#nodes tbody"), "tr");
   row.classList.toggle("blamed", node.finding > 0);
   row.classList.toggle("chosen", node === view.chosen);
+  row.onclick = () => {
+    view.chosen = node === view.chosen ? null : node;
+    showPage(view.page);
+    $("#nodes .chosen button")?.focus();
+  };
   add(row, "td", { class: "right" }, node.at + 1);
-  const name = add(row, "td", {}, node.name);
+  const name = add(row, "td");
+  add(name, "button", { "aria-expanded": node === view.chosen }, node.name);
   if (node.within) add(name, "small", {}, `in ${node.within}`);
   add(row, "td", {}, node.op);
   add(row, "td", {}, node.output);
-  add(row, "td", { class: "right" }, amount(node.own));
-  add(row, "td", { class: "right" }, amount(node.accumulated));
-  const result = [node.status, node.reason].filter(Boolean).join(": ");
-  const cell = add(row, "td", { class: node.status === "not run" ? "muted" : node.status }, result);
-  if (node.finding) {
-    add(cell, "a", { href: `#finding-${node.finding}` }, `finding ${node.finding}`).onclick = () => {
-      $(`#finding-${node.finding}`).scrollIntoView();
-      return false; // In a notebook's frame, the link itself would load the notebook.
-    };
+  for (const { dataset: { key } } of columns) {
+    if (ERRORS.includes(key)) add(row, "td", { class: "right" }, amount(node[key]));
   }
+  const cell = add(row, "td", { class: node.status.startsWith("not") ? "muted" : node.status });
+  cell.textContent = node.status;
+  if (node.finding) {
+    const link = add(cell, "a", { href: `#finding-${node.finding}` }, `finding ${node.finding}`);
+    link.onclick = jump;
+  }
+  if (node === view.chosen) addDetails(node);
+}
+
+function addDetails(node) {
+  const row = add($("#nodes tbody"), "tr", { class: "details" });
+  const list = add(add(row, "td", { colspan: columns.length }), "dl");
+  const entry = (title, items, show) => {
+    if (!items.length) return;
+    add(list, "dt", {}, title);
+    const place = add(list, "dd");
+    for (const item of items) show(add(place, "div"), item);
+  };
+  const pair = (place, [name, text]) => add(place, "code", {}, `${name}: ${text}`);
+  const link = (place, at) => {
+    add(place, "button", {}, `${nodes[at].name} (${nodes[at].op})`).onclick = () => reveal(nodes[at]);
+  };
+  entry("Result", node.reason ? [node.reason] : [], (place, reason) => place.append(reason));
+  entry("Inputs", node.inputs, pair);
+  entry("Attributes", node.attributes, pair);
+  entry("Reads from", node.sources, link);
+  entry("Read by", node.readers.slice(0, PAGE_SIZE), link);
+}
+
+// In a notebook's frame, the link itself would load the notebook.
+function jump(event) {
+  $(event.target.getAttribute("href")).scrollIntoView();
+  event.stopPropagation();
+  event.preventDefault();
 }
 
 function sortBy(button) {
   const { key } = button.dataset;
-  view.descending = key === view.key ? !view.descending : ["own", "accumulated"].includes(key);
+  view.descending = key === view.key ? !view.descending : ERRORS.includes(key);
   view.key = key;
   $("#nodes th[aria-sort]")?.removeAttribute("aria-sort");
   button.parentElement.setAttribute("aria-sort", view.descending ? "descending" : "ascending");
@@ -90,6 +129,7 @@ function sortBy(button) {
 
 function reveal(node) {
   $("#search").value = $("#status").value = "";
+  $("#constants").checked ||= node.constant;
   view.chosen = node;
   selectNodes();
   showPage(Math.floor(view.nodes.indexOf(node) / PAGE_SIZE));
@@ -97,7 +137,7 @@ function reveal(node) {
 }
 
 // The plot is a few long paths, not an element for each node. Zero has a line below the log scale.
-const measured = nodes.filter((node) => node.own !== null || node.finding);
+const measured = nodes.filter((node) => (node.own !== null && !node.constant) || node.finding);
 
 function plotScales(width, height) {
   const [left, right, top, bottom] = [52, width - 12, 10, height - 24];
@@ -134,6 +174,7 @@ function drawAxes(svg, { left, right, bottom, low, high, x, y }) {
 }
 
 function drawPlot() {
+  if ($("#chart").hidden) return;
   const svg = $("#plot svg");
   const { width, height } = svg.getBoundingClientRect();
   const scales = plotScales(width, height);
@@ -145,6 +186,7 @@ function drawPlot() {
   const dots = (some) => some.map((node) => `M${point(node, node.own)}h0`).join("");
   const vertical = (node) => `M${x(node)} ${top}V${bottom}`;
   const blamed = measured.filter((node) => node.finding);
+  const sized = (some) => some.filter((node) => node.own !== null);
   // Shapes and constants are exact. The line passes over them, unless they go on for long.
   const carriers = measured.filter((node) => node.accumulated);
   const longestGap = Math.max(3, nodes.length / 20);
@@ -154,8 +196,8 @@ function drawPlot() {
   });
   add(svg, "path", { class: "band", d: blamed.slice(0, 40).map(vertical).join("") });
   add(svg, "path", { class: "accumulated", d: line.join("") });
-  add(svg, "path", { class: "own", d: dots(measured), "stroke-width": nodes.length > 400 ? 3 : 6 });
-  add(svg, "path", { class: "blamed", d: dots(blamed) });
+  add(svg, "path", { class: "own", d: dots(sized(measured)), "stroke-width": nodes.length > 400 ? 3 : 6 });
+  add(svg, "path", { class: "blamed", d: dots(sized(blamed)) });
   followPointer(svg, add(svg, "path", { class: "cursor" }), scales, vertical);
 }
 
@@ -165,11 +207,11 @@ function followPointer(svg, cursor, { x, y, right }, vertical) {
     const gap = (node) => Math.hypot(x(node) - event.offsetX, (y(node.own) - event.offsetY) / 4);
     return measured.reduce((best, node) => (gap(node) < gap(best) ? node : best));
   };
-  if (!measured.length) return;
   svg.onclick = (event) => reveal(nearest(event));
   svg.onpointermove = (event) => {
     const node = nearest(event);
-    const errors = `own ${amount(node.own)}, accumulated ${amount(node.accumulated)}`;
+    const known = ERRORS.filter((key) => node[key] !== null);
+    const errors = known.map((key) => `${key} ${amount(node[key])}`).join(", ");
     const isLeft = x(node) < right / 2;
     cursor.setAttribute("d", vertical(node));
     tip.textContent = `${node.name} (${node.op})\n${errors}`;
@@ -183,15 +225,15 @@ function followPointer(svg, cursor, { x, y, right }, vertical) {
   };
 }
 
-$("#search").oninput = $("#status").onchange = selectNodes;
+$("#search").oninput = $("#status").onchange = $("#constants").onchange = selectNodes;
 $("#previous").onclick = () => showPage(view.page - 1);
 $("#next").onclick = () => showPage(view.page + 1);
-for (const button of document.querySelectorAll("#nodes th button")) {
-  button.onclick = () => sortBy(button);
-}
+for (const button of columns) button.onclick = () => sortBy(button);
+for (const link of document.querySelectorAll("#advice a")) link.onclick = jump;
 for (const box of document.querySelectorAll(".box")) {
   box.onclick = () => reveal(nodes[box.dataset.row]);
 }
 selectNodes();
+$("#chart").hidden = measured.length < 2;
 drawPlot();
 addEventListener("resize", drawPlot);

@@ -1,0 +1,222 @@
+"""Compare a model with the values that it should compute, and find where it parts from them.
+
+The graph runs on from each expected value, so that only a value's own error counts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+from graphrun.errors import counted, listing, require, tolerating_failure
+from graphrun.ir import Node, Value, pruned
+from graphrun.ir.dtypes import INTEGERS
+from graphrun.validation.case import Case, downstream, upstream
+from graphrun.validation.checks import Check, Context
+from graphrun.validation.compare.distance import distance, flat, form, gaps
+from graphrun.validation.compare.metrics import relative_error
+from graphrun.validation.compare.sensitivity import Judge
+from graphrun.validation.compare.verdict import is_plain_rounding, like, verdict_on
+from graphrun.validation.diagnose.evidence import describe_difference
+from graphrun.validation.references.expected import Expected
+from graphrun.validation.report.results import Finding, Note, Status
+from graphrun.validation.report.words import amount, named
+
+SIDES = ("the reference", "the model")
+_FEW_NODES = 24
+# An input among the expected values is another one if it is off by more than this.
+_ANOTHER_INPUT = 0.01
+
+
+class ExpectedCheck(Check):
+    def __init__(self, expected: Expected, context: Context) -> None:
+        super().__init__(expected, context)
+        self._expected = expected
+        # By the op that gives the wrong value: the finding, and the nodes of each place.
+        self._found: dict[str, tuple[Finding, list[list[Node]]]] = {}
+        self._uncovered: dict[str, None] = {}
+
+    def add(self, case: Case) -> None:
+        if not (given := self._expected.values(case)):
+            return
+        self.context.progress.announce(f"Comparing with {self._expected.name}")
+        graph = case.graph
+        self._require_same_inputs(case, given)
+        names = dict.fromkeys(name for name in (*graph.producers, *graph.outputs) if name in given)
+        free = case.values(names)
+        own, statuses = self._each_by_itself(case, free, given)
+        sound = {name for name in names if statuses[name][0] == "agree"}
+        for node in upstream(graph, sound, stop=names):
+            self.context.table.mark(node, "agree")
+        for name, (status, reason) in statuses.items():
+            if maker := graph.producers.get(name):
+                errors = (distance(given[name], x[name]).largest for x in (own, free))
+                self.context.table.measure(maker, *errors)
+                if status == "unchecked":
+                    self.context.table.mark(maker, status, reason)
+            if status == "differ":
+                self._record(case, name, given, own[name], sound)
+        self._add_figures(case, free, given, statuses)
+
+    def finish(self) -> None:
+        super().finish()
+        report = self.context.report
+        for finding, places in self._found.values():
+            if others := [nodes[-1] for nodes in places[1:] if nodes]:
+                finding.details.append(f"It also goes wrong by itself in {named(others, 3)}.")
+            self.context.table.attach(finding, (node for nodes in places for node in nodes))
+            report.findings.append(finding)
+        report.notes += self._notes()
+
+    def _require_same_inputs(self, case: Case, given: Mapping[str, Value]) -> None:
+        for name in given.keys() & case.feeds.keys():
+            require(
+                relative_error(case.feeds[name], like(case.feeds[name], given[name]))
+                <= _ANOTHER_INPUT,
+                f"{self._expected.name} holds another {name!r} than the input that is given, so "
+                "its values cannot be this run's. Give the inputs that they were computed from.",
+            )
+
+    def _each_by_itself(
+        self, case: Case, free: Mapping[str, Value], given: Mapping[str, Value]
+    ) -> tuple[dict[str, Value], dict[str, tuple[Status, str]]]:
+        """Each value as the model computes it from the expected ones before it, and its status."""
+        graph, tolerance = case.graph, self.context.tolerance
+        fitting = {name: like(free[name], given[name]) for name in free if name in graph.consumers}
+        fed = {name: x for name, x in fitting.items() if form(x) == form(free[name])}
+        fed = {name: value for name, value in fed.items() if name in graph.producers}
+        cut, own = _cut(case, {}, free), dict(free)
+        if fed:
+            with tolerating_failure():  # Wrong sizes among the expected values can stop the run.
+                own = dict(zip(free, (tried := _cut(case, fed, free)).outputs, strict=True))
+                cut = tried
+        suspects = [name for name in own if tolerance or not self._is_close(own[name], given[name])]
+        outputs = dict(zip(own, cut.graph.outputs, strict=True))
+        part = replace(cut, graph=pruned(cut.graph, [outputs[name] for name in suspects]))
+        judge = Judge(part, [own[name] for name in suspects], tolerance)
+        statuses: dict[str, tuple[Status, str]] = dict.fromkeys(own, ("agree", ""))
+        stuck: set[str] = set()  # Wrong values that could not be set right.
+        for at, name in enumerate(suspects):
+            before = upstream(graph, [name], stop=cut.feeds)
+            if any(not stuck.isdisjoint(node.reads) for node in before):
+                statuses[name] = "not run", ""
+                continue
+            statuses[name] = verdict_on(judge, at, given[name])
+            if statuses[name][0] == "differ" and name not in cut.feeds:
+                stuck.add(name)
+        return own, statuses
+
+    def _is_close(self, ours: Value, theirs: Value) -> bool:
+        steps = self._expected.steps
+        if steps and form(ours) == form(theirs) and flat(ours).dtype in INTEGERS:
+            is_code = flat(ours).itemsize <= 2
+            return bool(gaps(flat(ours), flat(theirs)).max(initial=0) <= steps * is_code)
+        return is_plain_rounding(ours, theirs)
+
+    def _record(
+        self, case: Case, name: str, given: Mapping[str, Value], own: Value, sound: Collection[str]
+    ) -> None:
+        graph, table = case.graph, self.context.table
+        cleared = set(upstream(graph, sound, stop=given))
+        nodes = [
+            node
+            for node in upstream(graph, [name], stop=given)
+            if name in node.outputs or not (node in cleared or table[node].constant)
+        ]
+        is_vague = len(nodes) > _FEW_NODES and given.keys() <= {*graph.outputs, *graph.inputs}
+        blamed = nodes[-1:] if is_vague else nodes
+        for node in blamed:
+            table.mark(node, "differ", f"{name!r} is not as expected")
+        key = nodes[-1].full_op if nodes else name
+        if key in self._found:
+            places = self._found[key][1]
+            places += [blamed] * all(each[-1:] != blamed[-1:] for each in places)
+            return
+        finding = self._finding(case, name, nodes, is_vague)
+        describe_difference(finding, name, given[name], like(given[name], own))
+        self._found[key] = finding, [blamed]
+
+    def _finding(self, case: Case, name: str, nodes: list[Node], is_vague: bool) -> Finding:
+        finding = Finding("expected", "", [], sides=SIDES, sample=case.sample)
+        reference, first = self._expected.name, "first " * (not self._found)
+        if len(nodes) == 1:
+            finding.message = f"The model {first}parts from {reference} in {nodes[0]}."
+            finding.details.append("The values that it reads agree, so it goes wrong by itself.")
+            finding.remedy = (
+                "Compare this node's weights and attributes with those of the op that made the "
+                "expected value. If a lower precision explains it, say how much with `--rtol`."
+            )
+            return finding
+        if is_vague or not nodes:
+            finding.message = f"The output {name!r} is not as in {reference}."
+        else:
+            finding.message = f"The model {first}parts from {reference} at or before {nodes[-1]}."
+            finding.details.append(f"The fault is in one of {named(nodes[::-1])}.")
+        finding.remedy = (
+            "To narrow it down to one node, give inner values too: `--expect FOLDER`, with a file "
+            "for each. In Python, `expect=` also takes the PyTorch module itself."
+        )
+        return finding
+
+    def _add_figures(
+        self,
+        case: Case,
+        free: Mapping[str, Value],
+        given: Mapping[str, Value],
+        statuses: Mapping[str, tuple[Status, str]],
+    ) -> None:
+        """An output differs if a value on its way does and shows in it, or by the user's bound."""
+        graph = case.graph
+        wrong = {name for name, (status, _) in statuses.items() if status == "differ"}
+        reached = downstream(graph, lambda node: not wrong.isdisjoint(node.outputs))
+        for at, name in enumerate(graph.outputs):
+            if name not in given:
+                self._uncovered[name] = None
+                continue
+            verdict = statuses[name]
+            if self.context.tolerance and verdict[0] != "differ":
+                verdict = verdict_on(self.context.judge(case), at, given[name])
+                if verdict[0] == "differ" and name not in reached:
+                    self._record_accumulated(case, name, given[name], free[name])
+            elif name in reached and not is_plain_rounding(free[name], given[name]):
+                verdict = "differ", ""
+            self.figures.add(name, case.sample, given[name], free[name], verdict)
+
+    def _record_accumulated(self, case: Case, name: str, right: Value, own: Value) -> None:
+        message = (
+            f"The output {name!r} is {amount(relative_error(right, own))} off, though each node "
+            "keeps to the tolerance by itself."
+        )
+        remedy = "Validate with a smaller `--rtol`, to see which nodes add the most."
+        finding = Finding("expected", message, [], remedy=remedy, sides=SIDES, sample=case.sample)
+        describe_difference(finding, name, right, like(right, own))
+        self._found.setdefault(name, (finding, [[case.graph.producers[name]]]))
+
+    def _notes(self) -> Iterator[Note]:
+        expected = self._expected
+        if unmatched := expected.unmatched:
+            message = (
+                f"{counted(len(unmatched), 'name')} in {expected.name} matched no value that the "
+                f"model computes: {listing(unmatched)}.{next(iter(unmatched.values()))}"
+            )
+            yield Note("unmatched", message)
+        if self._uncovered:
+            outputs = listing(self._uncovered)
+            yield Note(
+                "unmatched", f"There is nothing for the output {outputs} in {expected.name}."
+            )
+        if count := len(expected.rearranged):
+            yield Note("layout", f"The channels of {counted(count, 'value')} were moved to fit.")
+
+
+def _cut(case: Case, fed: Mapping[str, Value], outputs: Collection[str]) -> Case:
+    """The `fed` values become inputs. As outputs they keep their nodes, under other names."""
+    names = {name: f"{name}, computed" for name in fed}
+    nodes = tuple(
+        replace(node, outputs=tuple(names.get(name, name) for name in node.outputs))
+        if names.keys() & node.outputs
+        else node
+        for node in case.graph.nodes
+    )
+    graph = replace(case.graph, nodes=nodes, inputs=(*case.graph.inputs, *fed))
+    return Case(pruned(graph, [names.get(name, name) for name in outputs]), {**case.feeds, **fed})

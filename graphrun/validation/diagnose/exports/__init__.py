@@ -1,0 +1,1 @@
+"""Find where an export parts from its PyTorch module, and why."""
