@@ -46,11 +46,16 @@ def cases(*, missed):
 
 @cases(missed=False)
 def test_case(case, engine):
+    check(case, lambda model: backend.prepare(model, engine=engine).run)
+
+
+def check(case, prepare):
+    """`prepare` makes a function from a list of inputs to one of outputs. The peers use it too."""
     model, data_sets = (case.model, case.data_sets) if case.model else read_folder(case.model_dir)
     assert data_sets
-    prepared = backend.prepare(model, engine=engine)
+    run = prepare(model)
     for inputs, outputs in data_sets:
-        results = prepared.run(plain(list(inputs)))
+        results = run(plain(list(inputs)))
         for result, expected in zip(results, plain(list(outputs)), strict=True):
             only_types = bool(ONLY_TYPES.fullmatch(case.name))
             assert_same(result, expected, *tolerance(case, expected), unspecified=only_types)

@@ -48,7 +48,9 @@ class _Packer(pickle.Pickler):
 
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, Graph | Node):
-            return type(item), tuple(getattr(item, field.name) for field in fields(item))
+            # A batch knows its model by these bytes, so they must stay as they were released.
+            names = (field.name for field in fields(item) if field.name != "origin")
+            return type(item), tuple(getattr(item, name) for name in names)
         return NotImplemented
 
 

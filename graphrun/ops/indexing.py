@@ -15,7 +15,7 @@ from graphrun.ops.registry import Trait, op
 Places = tuple[Tensor, ...]
 
 
-def check_indices(indices: Tensor, size: int) -> None:
+def check_signed_indices(indices: Tensor, size: int) -> None:
     """Negative indices count from the end."""
     extremes = indices.ravel().tolist() if indices.size < 16 else (indices.min(), indices.max())
     for index in extremes:
@@ -26,7 +26,7 @@ def check_indices(indices: Tensor, size: int) -> None:
 @op("Gather", Trait.MOVES)
 def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     axis = normal_axis(axis, x.ndim)
-    check_indices(indices, x.shape[axis])
+    check_signed_indices(indices, x.shape[axis])
     if indices.size > x.shape[axis]:
         reserve((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.itemsize)
     return x.take(indices, axis)
@@ -50,7 +50,7 @@ def _element_places(x: Tensor, indices: Tensor, axis: int) -> Places:
     require(indices.ndim == x.ndim, "its data and indices must have the same rank")
     for at, (used, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
         require(at == axis or used <= size, f"on axis {at}, its indices outnumber its data")
-    check_indices(indices, x.shape[axis])
+    check_signed_indices(indices, x.shape[axis])
     own = _coordinates(indices.shape)
     return (*own[:axis], indices, *own[axis + 1 :])
 
@@ -64,7 +64,7 @@ def _slice_places(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Places:
     require(1 <= depth <= most, f"each index must have 1 to {most} coordinates, not {depth}")
     columns = [indices[..., at] for at in range(depth)]
     for column, size in zip(columns, x.shape[batch_dims:], strict=False):
-        check_indices(column, size)
+        check_signed_indices(column, size)
     return (*_coordinates(indices.shape[:-1])[:batch_dims], *columns)
 
 

@@ -14,9 +14,9 @@ from graphrun.limits import reserve
 from graphrun.ops.portable import (
     carried,
     check_least_rank,
-    check_shape,
     guarded,
     shape_faults,
+    shapes_agree,
     shared_dtype,
     size_of,
     zeros,
@@ -150,7 +150,7 @@ def _lower_matrix_diag_part(b: Builder, x: Var) -> Var:
 def matrix_set_diag(x: Tensor, v: Tensor) -> Tensor:
     """`x`, with `v` on the main diagonal of its last two axes."""
     _check_matrices(x, 2, v)
-    check_shape("the diagonal", v.shape, _diagonal_shape(x))
+    shapes_agree("the diagonal", v.shape, _diagonal_shape(x))
     return _write_diagonal(x.copy(), v)
 
 
@@ -158,7 +158,7 @@ def matrix_set_diag(x: Tensor, v: Tensor) -> Tensor:
 def _lower_matrix_set_diag(b: Builder, x: Var, v: Var) -> Var:
     dtype, v = _check_matrices(x, 2, v), carried(v)
     batch, length, width = b.Shape(x, end=-2), _diagonal_length(b, x), size_of(b, x, -1)
-    if not check_shape("the diagonal", v.shape, _diagonal_shape(x)):
+    if not shapes_agree("the diagonal", v.shape, _diagonal_shape(x)):
         faults = shape_faults(b, b.Shape(v), b.Identity([batch, length]))
         v = guarded(b, v, faults, "the diagonal must fit the matrix")
     row = b.Concat(v, zeros(b, [batch, width - length], v.dtype), axis=-1)
@@ -173,7 +173,7 @@ def _check_merge(inputs: Sequence[Tensor | Var]) -> DType:
 
 def _check_shapes(inputs: Sequence[Tensor | Var]) -> list[bool]:
     first, *others = inputs
-    return [check_shape(f"input {at}", x.shape, first.shape) for at, x in enumerate(others, 2)]
+    return [shapes_agree(f"input {at}", x.shape, first.shape) for at, x in enumerate(others, 2)]
 
 
 def _check_gradient(inputs: Sequence[Tensor | Var], output_count: int) -> DType:

@@ -35,7 +35,7 @@ def op(
     Inputs are positional and attributes are keyword-only. The function returns an array, or a
     tuple of them, and never changes its inputs. `@function.lowering` adds its form in standard ops.
 
-    The definition holds from version `since` of its domain. With `widen`, floats of 16 bits or fewer
+    It holds from version `since` of its domain. With `widen`, floats of 16 bits or fewer
     come in as float32, and results are rounded back once. With `random`, the op is never folded
     into a constant.
     """

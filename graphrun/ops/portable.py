@@ -51,7 +51,7 @@ def check_least_rank(x: Tensor | Var, least: int) -> None:
     require(rank >= least, f"its input has rank {rank}, but needs at least {least}")
 
 
-def check_shape(what: str, shape: Sequence[Dim] | None, wanted: Sequence[Dim] | None) -> bool:
+def shapes_agree(what: str, shape: Sequence[Dim] | None, wanted: Sequence[Dim] | None) -> bool:
     """Refuse shapes that differ. Gives whether they are sure to be equal in every run."""
     if shape is None or wanted is None:
         return False

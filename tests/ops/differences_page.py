@@ -8,8 +8,9 @@ PAGE = Path(__file__).parents[2] / "docs" / "onnxruntime-differences.md"
 INTRODUCTION = """\
 # Where onnxruntime differs
 
-graphrun follows the text of the ONNX standard. In the cases below, onnxruntime 1.32 gives another
-result on the CPU, even with its optimizations off, so `graphrun validate` reports a difference.
+graphrun follows the text of the ONNX standard, and NumPy where that is silent. In the cases below,
+onnxruntime 1.32 gives another result on the CPU, even with its optimizations off, so
+`graphrun validate` reports a difference.
 
 Each row comes from `tests/ops/onnxruntime_differences.py`, which holds a small example of it. The
 tests check that graphrun gives the example's right value, and that onnxruntime still does not

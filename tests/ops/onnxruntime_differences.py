@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, parser
 
 from graphrun.ir.dtypes import FLOATS, dtype_of_code
 from tests.ops.case import Case, f32, i64
@@ -119,6 +119,46 @@ ZERO = f32([[[[0]]]])
 ROW = f32([[[1, 2, 3, 4, 5]]])
 CROP = {"coordinate_transformation_mode": "tf_crop_and_resize", "mode": "linear"}
 
+VOTING_STUMP = {
+    key.replace("target_", "class_"): x for key, x in STUMP.items() if key != "n_targets"
+}
+HALF = np.array(300, np.float16)
+SQUARE_AND_BACK = parser.parse_graph("b () => (float16 y) { s = Mul(x1, x1) y = Div(s, x1) }")
+SHADOWING = parser.parse_graph("b () => (float y) <float x1 = {7}> { y = Neg(x1) }")
+NEGATING = parser.parse_graph("b () => (float y) { y = Neg(x1) }")
+DOUBLING = parser.parse_graph(
+    """b (int64 i, bool c, float x, float z) => (bool d, float y, float w)
+    { d = Identity(c) y = Add(x, x) w = Neg(z) }"""
+)
+
+
+class Capturing(Case):
+    """Only the first input is the node's. Its subgraphs can read the others."""
+
+    @property
+    def input_names(self):
+        return super().input_names[:1]
+
+
+class WithUnnamedOutput(Case):
+    def model(self):
+        model = super().model()
+        model.graph.node[0].output.append("")
+        return model
+
+
+def branching(taken, other, captured, **more):
+    branches = {"then_branch": taken, "else_branch": other}
+    return Capturing("If", 21, (np.array(True), captured), branches, **more)
+
+
+def is_one_class_or_logistic(classifier):
+    given = classifier.attributes
+    labels = given.get("classlabels_int64s") or given["classlabels_strings"]
+    is_lopsided = len(set(given["class_ids"])) == 1 and min(given.get("class_weights", [-1])) >= 0
+    return len(labels) == 1 or (is_lopsided and given.get("post_transform") == "LOGISTIC")
+
+
 DIFFERENCES = [
     # Elementwise, shape, indexing and control flow
     Difference(
@@ -221,7 +261,70 @@ DIFFERENCES = [
         Case("Sign", 13, (f32([np.nan]).astype("bfloat16"),)),
         [np.nan],
     ),
+    Difference(
+        "Mul Div",
+        "Each float16 node gives float16, so 300 * 300 / 300 overflows. Between these and most "
+        "other nodes onnxruntime keeps float32, as the compiled engine does without `exact`.",
+        lambda case: isinstance(case, Capturing),
+        branching(SQUARE_AND_BACK, SQUARE_AND_BACK, HALF),
+        np.inf,
+    ),
+    Difference(
+        "If",
+        "A branch's initializer hides an outer one of the same name. If the other branch "
+        "reads the outer one, onnxruntime gives that to both.",
+        lambda case: isinstance(case, Capturing),
+        branching(SHADOWING, NEGATING, f32(1), constants=frozenset({1})),
+        -7,
+    ),
+    Difference(
+        "Loop",
+        "Any output may be left without a name. If a carried one is, onnxruntime crashes.",
+        lambda case: isinstance(case, WithUnnamedOutput),
+        WithUnnamedOutput("Loop", 21, (i64(2), np.array(True), f32(1), f32(1)), {"body": DOUBLING}),
+        4,
+        crashes=True,
+    ),
+    Difference(
+        "ReduceMean",
+        "The standard leaves the mean of nothing undefined. graphrun gives NaN, as NumPy does, and "
+        "onnxruntime 0.",
+        lambda case: case.inputs[0].size == 0 and case.inputs[0].dtype in FLOATS,
+        Case("ReduceMean", 13, (f32([]),)),
+        [np.nan],
+    ),
+    Difference(
+        "ArgMax ArgMin",
+        "The standard is silent on NaN. graphrun gives its index, as NumPy does. onnxruntime "
+        "passes over it unless it comes first.",
+        lambda case: np.isnan(case.inputs[0]).any(),
+        Case("ArgMax", 13, (f32([1, np.nan, 2]),)),
+        [1],
+    ),
     # Neural networks
+    Difference(
+        "AveragePool LpPool MaxPool",
+        "With `auto_pad` set to `VALID`, the standard's sizes are the same in either `ceil_mode`. "
+        "onnxruntime adds a partial last window.",
+        lambda case: (
+            case.attributes.get("auto_pad") == "VALID" and case.attributes.get("ceil_mode")
+        ),
+        Case(
+            "MaxPool",
+            22,
+            (ROW,),
+            {"kernel_shape": [2], "strides": [2], "auto_pad": "VALID", "ceil_mode": 1},
+        ),
+        [[[2, 4]]],
+    ),
+    Difference(
+        "Resize",
+        "The standard does not say how interpolated integers are rounded. graphrun takes the "
+        "nearest. onnxruntime truncates, and so is often one lower.",
+        lambda case: case.inputs[0].dtype.kind in "iu" and case.attributes.get("mode") == "linear",
+        Case("Resize", 13, (np.array([[0, 3]], np.uint8), None, f32([1, 2])), {"mode": "linear"}),
+        [[0, 1, 2, 3]],
+    ),
     Difference(
         "Attention",
         "In `qk_matmul_output`, a masked score is minus infinity. onnxruntime writes the lowest "
@@ -398,6 +501,54 @@ DIFFERENCES = [
         lambda case: case.attributes["post_transform"] in (1, 2),
         Case("ai.onnx.ml.TreeEnsemble", 5, (f32([[0]]),), LEAF | {"post_transform": 2}),
         [[0.75, 0.5]],
+    ),
+    Difference(
+        "ai.onnx.ml.TreeEnsembleRegressor",
+        "`post_transform` applies to any number of targets. With one, onnxruntime skips "
+        "`LOGISTIC`.",
+        lambda case: (
+            case.attributes["n_targets"] == 1
+            and case.attributes.get("post_transform") == "LOGISTIC"
+        ),
+        Case(
+            "ai.onnx.ml.TreeEnsembleRegressor",
+            3,
+            (f32([[1]]),),
+            STUMP | {"post_transform": "LOGISTIC"},
+        ),
+        [[1 / (1 + np.exp(-1))]],
+    ),
+    Difference(
+        "ai.onnx.ml.TreeEnsembleClassifier",
+        "The label is that of the top score. With two classes, `LOGISTIC` and no negative leaf, "
+        "onnxruntime gives the first label up to a vote of 0.5, where the second scores 0.62.",
+        is_one_class_or_logistic,
+        Case(
+            "ai.onnx.ml.TreeEnsembleClassifier",
+            3,
+            (f32([[1]]),),
+            VOTING_STUMP
+            | {
+                "class_weights": [0.3, 0.4],
+                "classlabels_int64s": [0, 1],
+                "post_transform": "LOGISTIC",
+            },
+            outputs=2,
+        ),
+        [1],
+    ),
+    Difference(
+        "ai.onnx.ml.TreeEnsembleClassifier",
+        "The label is one of the classes. With a single class, onnxruntime can give another.",
+        is_one_class_or_logistic,
+        Case(
+            "ai.onnx.ml.TreeEnsembleClassifier",
+            3,
+            (f32([[1]]),),
+            VOTING_STUMP | {"classlabels_int64s": [7]},
+            outputs=2,
+        ),
+        [7],
     ),
     Difference(
         "ai.onnx.ml.LabelEncoder",

@@ -1,10 +1,15 @@
 """Nothing in the standard lacks an implementation, or cases to test it with."""
 
+import pkgutil
+from importlib import import_module
+
 import pytest
 
+import graphrun.ops
 from graphrun.ir import Node
 from graphrun.ops import find_op, registered_ops
 from graphrun.ops.plugins import is_built_in
+from graphrun.ops.registry import FAMILIES
 from graphrun.ops.signature import python_parameters
 from tests.ops.table import drawers, standard_schemas
 
@@ -41,3 +46,15 @@ def test_all_definitions_of_an_op_are_in_one_family():
     for name, definitions in registered_ops().items():
         homes = {each.function.__module__ for each in definitions.values() if is_built_in(each)}
         assert len(homes) <= 1, name
+
+
+def test_every_module_that_defines_an_op_is_listed_as_a_family():
+    for module in pkgutil.walk_packages(graphrun.ops.__path__, "graphrun.ops."):
+        import_module(module.name)
+    homes = {
+        each.function.__module__.removeprefix("graphrun.ops.")
+        for name in registered_ops()
+        for each in registered_ops()[name].values()
+        if is_built_in(each)
+    }
+    assert homes == set(FAMILIES)

@@ -14,7 +14,7 @@ def each(entries):
 @each(DIFFERENCES)
 def test_graphrun_gives_the_right_value(entry, engine):
     assert entry.applies(entry.example)
-    result = entry.example.run(engine)[0]
+    result = entry.example.run(engine, exact=True)[0]
     is_tensor = isinstance(result, np.ndarray)
     assert_same(result, np.array(entry.expected, result.dtype) if is_tensor else entry.expected)
 

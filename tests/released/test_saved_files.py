@@ -1,0 +1,48 @@
+"""What users saved with a release opens, whole, in every later one."""
+
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import graphrun
+from graphrun.cli import main
+from graphrun.formats.onnx.writer import to_proto
+from graphrun.model import loaded
+from tests.released.make import FEEDS, FIRST, RESULT_TIME_NS, SECOND, proto
+
+SAVED = Path(__file__).with_name("0.1")
+
+
+def assert_whole(model):
+    sums = FEEDS["x"] @ FIRST @ SECOND.astype(np.float32) + [0, 5]
+    outputs = model.run(FEEDS)
+    np.testing.assert_array_equal(outputs["y"], np.where(sums < 0, sums / 4, sums))
+    assert outputs["words"].tolist() == ["a", "é"]
+    assert to_proto(loaded(model).program) == to_proto(loaded(graphrun.load(proto())).program)
+
+
+def test_a_json_graph_with_its_safetensors_file(engine):
+    assert_whole(graphrun.load(SAVED / "model.json", engine=engine))
+
+
+def test_a_pickled_model():
+    model = pickle.loads((SAVED / "model.pickle").read_bytes())
+    assert_whole(model)
+    assert (model.engine, model.threads) == ("numpy", 1)
+    assert model.limits == graphrun.Limits(max_memory=10**9, timeout=60)
+
+
+@pytest.mark.parametrize("is_touched", [False, True])
+def test_a_batch_record_still_says_what_is_done(is_touched, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAVED, tmp_path / "copy"))
+    result = Path("out", "first.npz")
+    os.utime(result, ns=(RESULT_TIME_NS + is_touched * 10**9,) * 2)
+    before = result.stat().st_mtime_ns
+    command = ["batch", "model.json", "in", "out", "--engine", "numpy", "--workers", "1"]
+    assert CliRunner().invoke(main, command, catch_exceptions=False).exit_code == 0
+    assert (result.stat().st_mtime_ns != before) == is_touched
