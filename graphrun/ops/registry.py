@@ -43,7 +43,7 @@ class Trait(Enum):
     CLASSIFIES = auto()  # It chooses by scores that it computes, so a near tie can tip.
     SHAPE_ONLY = auto()  # It reads none of its inputs' elements.
     STEPWISE = auto()  # Its slope is 0 wherever it has one.
-    SPECIALIZED = auto()  # Its lowering takes far more time or memory than the op itself.
+    SPECIALIZED = auto()  # Engines run it whole, as its lowering costs more or checks less.
     RANDOM = auto()  # See `is_random`, which knows when a Dropout is not.
     OPEN_ORDER = auto()  # See `leaves_order_open`.
 

@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import graphrun
 from tests.gradients.helpers import in_onnxruntime, model_of, noise
+from tests.ops.case import Case
 
 
 def gradients_of(node, upstream, engine, **feeds):
@@ -74,3 +75,12 @@ def test_the_rest_agree_with_differences(nodes, size):
     model = model_of(f"(float[2, {size}] a, float[2, {size}] b) => (y) {{ {nodes} }}")
     feeds = {"a": noise(2, 3), "b": noise(2, 3, seed=1)}
     assert graphrun.check_gradients(model, feeds, order=2) < 1e-6
+
+
+def test_a_gradient_passes_through_weights_of_four_bits():
+    rng = np.random.default_rng(0)
+    inputs = np.eye(16, dtype="f4"), rng.integers(0, 256, (3, 1, 8), "u1"), rng.random((3, 1), "f4")
+    case = Case("com.microsoft.MatMulNBits", 1, inputs, {"K": 16, "N": 3, "block_size": 16})
+    model = graphrun.load(case.model(), engine="numpy")
+    weights, gradient = graphrun.grad(model, wrt=["x0"]).run(case.feeds).values()
+    np.testing.assert_allclose(gradient, np.tile(weights.sum(1), (16, 1)), atol=1e-5)

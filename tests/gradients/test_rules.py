@@ -38,9 +38,10 @@ BY_FUNCTION_BODY = [
     "Swish",
     "ai.onnx.preview.FlexAttention",
 ]
-# These compute in float32 on codes, or are built from an op that has no gradient.
-WITHOUT_DIFFERENCES = """CausalConvWithState DequantizeLinear GridSample LinearAttention NhwcMaxPool
-    MatMulIntegerToFloat QAttention Range Unique"""
+# These compute in float32 on codes, are built from an op with no gradient, or are slow to check.
+WITHOUT_DIFFERENCES = """CausalConvWithState DequantizeLinear GatherBlockQuantized GridSample
+    GroupQueryAttention LinearAttention MatMulBnb4 MatMulIntegerToFloat MatMulNBits MoE NhwcMaxPool
+    QAttention QEmbedLayerNormalization QMoE Range Unique"""
 NEWEST = {
     op: Node(op.rpartition(".")[2], (), (), opset=29, domain=op.rpartition(".")[0])
     for op in drawers()
@@ -49,7 +50,7 @@ BY_DECOMPOSITION = [
     op
     for op, node in NEWEST.items()
     if find_decomposition(node)
-    and not has_trait(node, Trait.QUANTIZES, Trait.SPECIALIZED)
+    and not has_trait(node, Trait.QUANTIZES)
     and node.op not in WITHOUT_DIFFERENCES.split()
 ]
 BY_LOWERING = [op for op in BY_DECOMPOSITION if has_lowering(NEWEST[op])]

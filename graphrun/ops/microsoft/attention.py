@@ -22,6 +22,7 @@ from graphrun.ops.microsoft.typed import (
     refuse,
 )
 from graphrun.ops.operands import check_broadcasts, check_indices, check_rank, check_shape
+from graphrun.ops.registry import Trait
 
 # A masked key's score is lowered by this much. So where all are masked, none is.
 _MASK_FILTER_VALUE = -10000.0
@@ -78,7 +79,7 @@ def _unstacked(past: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     return past[0], past[1]
 
 
-@microsoft_op("Attention")
+@microsoft_op("Attention", Trait.SPECIALIZED)
 def attention(
     x: Real,
     weights: Real,
@@ -110,7 +111,7 @@ def attention(
     return y, np.stack([k, v])
 
 
-@microsoft_op("QAttention")
+@microsoft_op("QAttention", Trait.SPECIALIZED)
 def quantized_attention(
     x: Codes,
     weights: OtherCodes,
@@ -152,7 +153,7 @@ def _unpacked(query: Tensor, key: Tensor | None, value: Tensor | None) -> list[T
     return parts
 
 
-@microsoft_op("MultiHeadAttention")
+@microsoft_op("MultiHeadAttention", Trait.SPECIALIZED)
 def multi_head_attention(
     query: Real,
     key: Real | None = None,
@@ -185,7 +186,7 @@ def multi_head_attention(
     )
 
 
-@microsoft_op("RotaryEmbedding")
+@microsoft_op("RotaryEmbedding", Trait.SPECIALIZED)
 def rotary_embedding(
     x: Real,
     position_ids: Integers,
@@ -229,7 +230,7 @@ def position_streams(section: Sequence[int], layout: int) -> Tensor:
     return np.where(turn < np.take(section, stream), stream, 0)
 
 
-@microsoft_op("MRotaryEmbedding")
+@microsoft_op("MRotaryEmbedding", Trait.SPECIALIZED)
 def multimodal_rotary_embedding(
     x: Real,
     position_ids: Integers,

@@ -64,7 +64,7 @@ def arange(start: Number, limit: Number, delta: Number | None = None) -> Number:
     return constant.arange(start, limit, np.ones((), start.dtype) if delta is None else delta)
 
 
-@microsoft_op("Unique", Trait.EXACT)
+@microsoft_op("Unique", Trait.SPECIALIZED, Trait.EXACT)
 def unique(x: Real) -> tuple[Real, Tensor, Tensor]:
     """The values in the order in which they first occur, each element's index, and the counts."""
     check_rank("input", x, 1)
@@ -79,7 +79,7 @@ def transpose_matmul(
     return fused_matmul(a, b, alpha=alpha, transA=transA, transB=transB)
 
 
-@microsoft_op("CDist")
+@microsoft_op("CDist", Trait.SPECIALIZED)
 def distances(a: Real, b: Real, *, metric: str = "sqeuclidean") -> Real:
     """From each row of A to each of B. float64 keeps near points' distances from cancelling."""
     takes_root = choose("metric", metric, METRICS)

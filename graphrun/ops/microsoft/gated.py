@@ -19,12 +19,13 @@ from graphrun.ops.microsoft.typed import (
     refuse,
 )
 from graphrun.ops.operands import check_rank, check_shape
+from graphrun.ops.registry import Trait
 
 # Whether the gate's sigmoid is multiplied by the gate itself.
 GATE_ACTIVATIONS = {"silu": True, "swish": True, "sigmoid": False}
 
 
-@microsoft_op("GatedAdd")
+@microsoft_op("GatedAdd", Trait.SPECIALIZED)
 def gated_add(x: Real, y: Real, gate: Real, gate_weight: Unsupported | None = None) -> Real:
     """x + y * gate, with one gate for each row."""
     check_shape("Y", y, x.shape)
@@ -32,7 +33,7 @@ def gated_add(x: Real, y: Real, gate: Real, gate_weight: Unsupported | None = No
     return x + y * gate
 
 
-@microsoft_op("GatedRMSNorm")
+@microsoft_op("GatedRMSNorm", Trait.SPECIALIZED)
 def gated_rms_norm(
     x: Real, scale: Real, gate: Real, *, activation: str = "silu", epsilon: float = 1e-5
 ) -> Real:
@@ -45,7 +46,7 @@ def gated_rms_norm(
     return y * gate if choose("activation", activation, GATE_ACTIVATIONS) else y
 
 
-@microsoft_op("LinearAttentionGate")
+@microsoft_op("LinearAttentionGate", Trait.SPECIALIZED)
 def linear_attention_gate(
     a: Real, dt_bias: Floats, decay_scale: Floats, b: Real | None = None
 ) -> tuple[Real, ...]:
@@ -76,7 +77,7 @@ def causal_conv_with_state(
     )
 
 
-@microsoft_op("LinearAttention")
+@microsoft_op("LinearAttention", Trait.SPECIALIZED)
 def linear_attention(
     query: Real,
     key: Real,
