@@ -90,8 +90,8 @@ def with_free_reshapes(graph: Graph, fixed: Graph) -> Graph:
     for node in graph.nodes:
         if (target := _copying_target(node, scope, old)) is not None:
             name = names.fresh(f"{node.label}/shape")
-            constants[name] = np.array(target, np.int64)
-            scope.enter(Graph((), (), (), {name: constants[name]}))
+            constants[name] = sizes = np.array(target, np.int64)
+            scope.define(name, sizes)
             node = replace(node, inputs=(node.inputs[0], name), attributes={})
         scope.add(node)
         nodes.append(node)

@@ -81,6 +81,10 @@ class Scope:
             # A constant that is also an input is only a default.
             self._own[name] = Fact(self._own[name].type or fact.type) if name in self._own else fact
 
+    def define(self, name: str, value: Tensor) -> None:
+        """Learn one more constant."""
+        self._own[name] = constant_fact(value)
+
     def add(self, node: Node, declared: Mapping[str, Type] | None = None) -> Node:
         """Learn the node's outputs. Gives the node back, with its subgraphs typed."""
         check_deadline()

@@ -35,3 +35,16 @@ def with_hoisted_constants(graph: Graph) -> Graph:
 
     graph = emptied(with_unique_names(graph))
     return replace(graph, constants={**graph.constants, **hoisted})
+
+
+def without_final_copies(graph: Graph) -> Graph:
+    """Where an Identity makes an output, the node before it does. Names must be unique."""
+    renames: dict[str, str] = {}
+    for name in graph.outputs:
+        node = graph.producers.get(name)
+        source = node.inputs[0] if node and node.full_op == "Identity" else ""
+        if source in graph.producers and source not in graph.outputs:
+            renames.setdefault(source, name)
+    copies = {graph.producers[name] for name in renames.values()}
+    nodes = (node.map_subgraphs(without_final_copies) for node in graph.nodes if node not in copies)
+    return replace(graph, nodes=tuple(node.renamed(renames) if renames else node for node in nodes))
