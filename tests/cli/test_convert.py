@@ -76,6 +76,14 @@ def reshaping(*target):
     }
 
 
+@pytest.mark.parametrize("option", ["--dim=x:0=rows", "--shape=x=rows,4"])
+@pytest.mark.parametrize("target", [(1, 2, 2), (1, -1, 2)])
+def test_a_freed_size_passes_a_reshape(convert, option, target):
+    model, text = convert(option, graph=reshaping(*target))
+    np.testing.assert_array_equal(model.run({"x": X})["y"], X.reshape(2, 2, 2))
+    assert "warning" not in text
+
+
 def test_a_size_that_is_built_in_gets_a_warning(convert):
     _, text = convert("--dim", "x:0=rows", graph=reshaping(2, 2))
     assert re.search(r"warning: the model fails at rows=2: .*Reshape", text)
