@@ -51,6 +51,12 @@ def _pairs(pattern: str, example: str) -> Callable[..., dict[str, str]]:
 )
 @click.option("--optimize", is_flag=True, help="Fold constants and sizes, and drop needless nodes.")
 @click.option(
+    "--keep-onnxruntime-ops",
+    "keeps_ops",
+    is_flag=True,
+    help="Leave fused and quantized com.microsoft ops as they are, in place of standard ops.",
+)
+@click.option(
     "--input",
     "inputs",
     metavar="NAME",
@@ -76,7 +82,13 @@ def _pairs(pattern: str, example: str) -> Callable[..., dict[str, str]]:
 )
 @limit_options
 def command(
-    source: str, target: str, opset: int | None, optimize: bool, loader: Loader, **edits: Any
+    source: str,
+    target: str,
+    opset: int | None,
+    optimize: bool,
+    keeps_ops: bool,
+    loader: Loader,
+    **edits: Any,
 ) -> None:
     """Convert a model to ONNX or JSON, or to another opset, and cut, resize or rename it.
 
@@ -85,7 +97,7 @@ def command(
     """
     from graphrun.cli.changes import Summary, show_changes
     from graphrun.formats import model_suffix
-    from graphrun.model import Model
+    from graphrun.model import Model, loaded
 
     model_suffix(target)  # Loading may take long.
     # A value that --input names has no shape to set until the graph is cut.
@@ -100,6 +112,7 @@ def command(
     with located(source), loader.limits.enforced():
         program = _edited(program, shapes, **edits)
     model = Model(program, engine="numpy", limits=loader.limits, origin=source)
+    loaded(model).portable = not keeps_ops
     _try_new_sizes(model, original.graph, edits["renames"])
     model.save(target, opset=opset, optimize=optimize)
     show_changes(target, before, Summary.of_file(target, loader.limits))

@@ -3,20 +3,18 @@
 from dataclasses import replace
 
 from graphrun.errors import GraphrunError, require
-from graphrun.export.absorb import absorbed
 from graphrun.export.checking import check_nodes, checked, is_onnxruntimes
 from graphrun.export.opsets import converted, in_first_opsets, newest_opset
 from graphrun.export.repairs import repaired
 from graphrun.export.tidying import tidied
 from graphrun.formats.onnx.writer import least_ir_version
-from graphrun.ir import Graph, Node, Program, pruned
+from graphrun.ir import Graph, Node, Program
 from graphrun.ir.builder import OPSET
 from graphrun.ir.schemas import is_standard_op
 from graphrun.ops.lowering import has_lowering
 from graphrun.passes.inline import inlined
 from graphrun.passes.interface import without_listed_constants
 from graphrun.passes.lower import lowered
-from graphrun.passes.simplify import simplified
 
 # What onnxruntime 1.32 loads.
 PORTABLE_OPSETS = range(7, 29)
@@ -51,8 +49,9 @@ def exported(
             "Give the op a lowering, or save the graph as .json."
         )
     if optimize:
-        graph = _optimized(without_listed_constants(graph, program))
-    graph, opsets = _at_best_opset(graph, program, opset)
+        graph, opsets = _optimized(without_listed_constants(graph, program), program, opset)
+    else:
+        graph, opsets = _at_best_opset(graph, program, opset)
     if keep_form and graph is flat and opsets[""] == program.opsets.get("", opsets[""]):
         ir_version = program.ir_version and min(program.ir_version, NEWEST_PORTABLE_IR)
         result = replace(program, graph=tidied(program.graph, flat), ir_version=ir_version)
@@ -74,8 +73,17 @@ def at_opset(program: Program, opset: int | None) -> Program:
     return _rebuilt(program, without_listed_constants(graph, program), opsets)
 
 
-def _optimized(graph: Graph) -> Graph:
-    return pruned(absorbed(simplified(graph)))
+def _optimized(graph: Graph, program: Program, opset: int | None) -> tuple[Graph, dict[str, int]]:
+    """Before the conversion, as an older opset may need an input to be constant, and after it."""
+    from graphrun.passes.optimize import optimized
+    from graphrun.passes.transposes import without_transposes
+
+    graph = optimized(graph)
+    choices = []
+    for each in dict.fromkeys((graph, without_transposes(graph))):
+        result, opsets = _at_best_opset(each, program, opset)
+        choices.append((result if result is graph else optimized(result), opsets))
+    return min(choices, key=lambda choice: sum(1 for _ in choice[0].all_nodes()))
 
 
 def _at_best_opset(

@@ -7,7 +7,7 @@ whatever runs or exports it to report.
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from graphrun.errors import GraphrunError
@@ -16,12 +16,12 @@ from graphrun.ir.builder import Builder
 from graphrun.ir.names import Names
 from graphrun.limits import check_deadline
 from graphrun.ops.lowering import apply_lowering, has_lowering
-from graphrun.passes.inference import control_flow, microsoft
+from graphrun.passes.inference import control_flow
 from graphrun.passes.inference.calls import Call
 from graphrun.passes.inference.contents import output_content
 from graphrun.passes.inference.dims import Dims
 from graphrun.passes.inference.facts import UNKNOWN, Fact, completed, constant_fact
-from graphrun.passes.inference.schemas import SchemaInference
+from graphrun.passes.inference.schemas import output_types
 from graphrun.passes.inference.shapes import sharpened
 
 
@@ -45,7 +45,7 @@ class Scope:
         self._facts: ChainMap[str, Fact] = (
             outer._facts.new_child(self._own) if outer else ChainMap(self._own)
         )
-        self._schemas: SchemaInference = outer._schemas if outer else SchemaInference()
+        self._answers: dict[object, list[Type | None]] = outer._answers if outer else {}
         self.dims: Dims = outer.dims if outer else Dims()
 
     def type(self, name: str) -> Type | None:
@@ -118,24 +118,39 @@ class Scope:
             for value in node.attributes.values():
                 if hasattr(value, "dtype") or isinstance(value, SparseTensor):
                     return [constant_fact(value)]
-        calls = [Call(node, inputs, self.dims, at) for at in range(len(node.outputs))]
-        if node.full_op in microsoft.RULES:
-            return [Fact(microsoft.output_type(call)) for call in calls]
         if has_lowering(node):
-            return self._through_lowering(node)
+            return [Fact(kind) for kind in self._remembered(self._through_lowering, node, inputs)]
+        calls = [Call(node, inputs, self.dims, at) for at in range(len(node.outputs))]
         types = [
             sharpened(call, kind) if isinstance(kind, TensorType) else kind
-            for call, kind in zip(calls, self._schemas.output_types(node, inputs), strict=False)
+            for call, kind in zip(calls, self._remembered(output_types, node, inputs), strict=False)
         ]
         if len(types) == 1 and isinstance(types[0], TensorType):
             return [Fact(types[0], output_content(calls[0], types[0]))]
         return [Fact(kind) for kind in types]
 
-    def _through_lowering(self, node: Node) -> list[Fact]:
+    def _through_lowering(self, node: Node, inputs: list[Fact]) -> list[Type | None]:
         scope = Scope(self)
         prefix = f"{len(scope._facts.maps)}/"
         try:
             results = apply_lowering(Builder(scope, Names(node.inputs), prefix), node)
         except GraphrunError:
             return []
-        return [Fact(results[name].type) if name else UNKNOWN for name in node.outputs]
+        return [results[name].type if name else None for name in node.outputs]
+
+    def _remembered(
+        self, ask: Callable[[Node, list[Fact]], list[Type | None]], node: Node, inputs: list[Fact]
+    ) -> list[Type | None]:
+        """A long graph repeats a few kinds of node."""
+        key = (
+            (node.full_op, node.opset, len(node.inputs), *node.attributes.items()),
+            tuple(map(bool, (*node.inputs, *node.outputs))),
+            tuple((x.type, x.content_key) for x in inputs),
+        )
+        try:
+            answer = self._answers.get(key)
+        except TypeError:  # An attribute is a tensor.
+            return ask(node, inputs)
+        if answer is None:
+            answer = self._answers[key] = ask(node, inputs)
+        return answer

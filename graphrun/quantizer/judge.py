@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from graphrun.errors import GraphrunError, LimitError
 from graphrun.ir import Graph, Program
-from graphrun.model import Model
+from graphrun.model import Model, loaded
 from graphrun.validation.case import Case
 from graphrun.validation.compare.metrics import output_error
 from graphrun.validation.references import Failure
@@ -53,13 +53,15 @@ class Judge:
         opsets = {node.domain: node.opset for node in graph.all_nodes()}
         program = replace(self._program, graph=graph, opsets={**opsets, **self._program.opsets})
         source = self._source
-        return Model(
+        model = Model(
             program,
             engine=source.engine,
             threads=source.threads,
             exact=source.exact,
             limits=source.limits,
         )
+        loaded(model).portable = False  # Lowered to standard ops, int4 weights would be slow.
+        return model
 
     def errors(self, graph: Graph, cases: Sequence[Case], bound: float = math.inf) -> list[Errors]:
         """One for each case. It stops at the first error above `bound`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from numbers import Real
@@ -10,13 +10,11 @@ from numbers import Real
 import numpy as np
 
 from graphrun.errors import GraphrunError, counted, listing, located, require, suggestion
-from graphrun.export import exported
-from graphrun.interpreter import loaded_constant
-from graphrun.ir import Graph, Program, Value
+from graphrun.ir import Graph, Value
 from graphrun.model import Model, loaded
-from graphrun.passes.scopes import with_hoisted_constants
 from graphrun.quantizer.codes import FLOAT16, FLOAT32, Format
 from graphrun.quantizer.judge import RUNTIMES, Errors, Judge, merged, worst
+from graphrun.quantizer.preparing import prepared
 from graphrun.quantizer.report import HeldOut, Report, kept_in, node_counts, percent, weight_counts
 from graphrun.quantizer.tuning import Progress, Tuned, Tuner
 from graphrun.quantizer.weights import Weight
@@ -25,16 +23,12 @@ from graphrun.validation.given import Inputs
 from graphrun.validation.samples import Sampler
 
 DEFAULT_BOUNDS = {"float16": 0.01, "int8": 0.05, "int4": 0.25}
-# The first with scales by channel.
-_OPSET_FOR_INT8 = 13
 # Each trial runs all the inputs that it tunes on. The others run once.
 _MOST_TUNED_ON, _MOST_ADDED = 8, 4
 # A result that saves less than this share of what could be saved is the source in all but name.
 _LEAST_SAVING = 0.1
 # More than this is not the rounding of float32.
 _ROUNDING_ERROR = 1e-3
-# An input with a larger default is a weight that the exporter listed.
-_LARGEST_DEFAULT = 1024
 
 
 @dataclass(frozen=True)
@@ -102,25 +96,6 @@ def _checked_bound(target: str, bound: float | None) -> float:
     is_share = isinstance(bound, Real) and 0 <= bound < np.inf
     require(is_share, f"max_error must be a share such as 0.03 for 3%, not {bound!r}.")
     return float(bound)
-
-
-def prepared(program: Program, target: str, given: Container[str]) -> Program:
-    """Optimized, with the weights in memory and in the main graph, and no stale types."""
-    graph = program.graph
-    sizes = {name: np.prod(value.shape) for name, value in graph.constants.items()}
-    inputs = (x for x in graph.inputs if x in given or sizes.get(x, 0) < _LARGEST_DEFAULT)
-    program = exported(replace(program, graph=replace(graph, inputs=tuple(inputs))), optimize=True)
-    if target == "int8" and program.opsets[""] < _OPSET_FOR_INT8:
-        program = exported(program, _OPSET_FOR_INT8, optimize=True)
-    graph = _with_types_of_edges(with_hoisted_constants(program.graph))
-    constants = {name: loaded_constant(value) for name, value in graph.constants.items()}
-    return replace(program, graph=replace(graph, constants=constants))
-
-
-def _with_types_of_edges(graph: Graph) -> Graph:
-    types = {x: graph.types[x] for x in (*graph.inputs, *graph.outputs) if x in graph.types}
-    nodes = tuple(node.map_subgraphs(_with_types_of_edges) for node in graph.nodes)
-    return replace(graph, nodes=nodes, types=types)
 
 
 def _tuned(

@@ -40,7 +40,7 @@ class _Storer(Rewriter):
             use.node: (weight, use)
             for weight, form in self._formats.items()
             for use in weight.uses
-            if form.block or (use.kind == "lookup" and weight.axis == 0)
+            if form.block or (use.kind == "lookup" and use.axis == weight.axis == 0)
         }
         # The codes, and then any scales and zero points.
         self.parts: dict[Weight, tuple[str, ...]] = {}

@@ -165,8 +165,8 @@ def _use(node: Node, name: str, rank: int, is_transposed: bool) -> Use:
     match node.full_op, places:
         case "MatMul" | "Gemm", [1] if rank == 2 and is_plain:
             return Use(node, "product", int(bool(setting("transB")) == is_transposed))
-        case "Gather", [0] if setting("axis", 0) == 0 and not is_transposed:
-            return Use(node, "lookup", 0)
+        case "Gather", [0] if setting("axis", 0) == 0:
+            return Use(node, "lookup", int(is_transposed))
         case "Conv", [1]:
             return Use(node, "convolution", 0)
     return Use(node, "other")

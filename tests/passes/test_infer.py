@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from graphrun.formats import read_program
 from graphrun.ir import TensorType
 from graphrun.passes.infer import inferred
-from graphrun.passes.inference import microsoft, shapes
+from graphrun.passes.inference import shapes
 from tests.export.support import graph_of
 from tests.ops.table import case_strategy, drawers, versions
 
@@ -93,7 +93,7 @@ def test_a_formula_stays_short():
 
 
 @pytest.mark.parametrize(
-    "op", sorted({*shapes._RULES, *microsoft.RULES, "Add", "Where"} & {*drawers()})
+    "op", sorted({*shapes._RULES, "com.microsoft.GroupQueryAttention", "Add", "Where"} & {*drawers()})
 )
 @settings(max_examples=settings().max_examples // 3)
 @given(data=st.data())

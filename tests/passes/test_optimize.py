@@ -14,10 +14,11 @@ def numbers(*shape):
 
 
 CONSTANTS = f"""<int64 i0 = {{0}}, int64 i1 = {{1}}, int64[1] v0 = {{0}}, int64[1] v1 = {{1}},
-    int64[1] v2 = {{2}}, int64[1] v4 = {{4}}, int64[1] back = {{-1}}, int64[1] end = {{{2**63 - 1}}},
-    int64[1] start = {{{-(2**63) + 1}}}, int64[3] halves = {{-1, 2, 2}}, int64[4] split = {{0, 0, 2, 2}},
-    int64[2] rows = {{-1, 4}}, int64[3] ones = {{1, 1, 1}}, int64[6] pads = {{0, 0, 1, 0, 0, 2}},
-    int64[6] shift = {{0, 0, 1, 0, 0, -1}}, float zero = {{0}}, float one = {{1}}, float two = {{2}},
+    int64[1] v2 = {{2}}, int64[1] v4 = {{4}}, int64[1] back = {{-1}},
+    int64[1] start = {{{-(2**63) + 1}}}, int64[1] end = {{{2**63 - 1}}},
+    int64[3] halves = {{-1, 2, 2}}, int64[4] split = {{0, 0, 2, 2}}, int64[2] rows = {{-1, 4}},
+    int64[3] ones = {{1, 1, 1}}, int64[6] pads = {{0, 0, 1, 0, 0, 2}}, float zero = {{0}},
+    int64[6] shift = {{0, 0, 1, 0, 0, -1}}, float one = {{1}}, float two = {{2}},
     float[1, 1, 1, 1] deep = {{1}}, float[4] b = {{{numbers(4)}}}, float[4] var = {{1, 2, 3, 4}},
     float[4, 1] column = {{{numbers(4, 1)}}}, float[4, 4] w = {{{numbers(4, 4)}}},
     float[4, 4, 2] k = {{{numbers(4, 4, 2)}}}, bool yes = {{1}}>"""

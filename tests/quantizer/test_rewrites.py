@@ -11,7 +11,7 @@ import graphrun
 from graphrun.model import loaded
 from graphrun.quantizer.calibration import Calibration
 from graphrun.quantizer.judge import Judge
-from graphrun.quantizer.run import prepared
+from graphrun.quantizer.preparing import prepared
 from graphrun.quantizer.storage import stored
 from graphrun.quantizer.tuning import ARITHMETICS
 from graphrun.quantizer.weights import find_weights

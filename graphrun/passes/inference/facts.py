@@ -34,6 +34,13 @@ class Fact:
     def constant(self) -> Tensor | None:
         return None if self.content is None or self.content.dtype == object else self.content
 
+    @property
+    def content_key(self) -> object:
+        """Equal for equal contents."""
+        if self.content is None:
+            return None
+        return tuple(self.content.flat) if self.constant is None else self.content.tobytes()
+
 
 UNKNOWN = Fact(None)
 

@@ -17,31 +17,6 @@ _TENSOR_TYPES = {f"tensor({schema_name(dtype)})": TensorType(dtype) for dtype in
 _FIRST_OPSET_OF_EXACT_POOLS = 22
 
 
-class SchemaInference:
-    """Remembers its answers, as a long graph repeats a few kinds of node."""
-
-    def __init__(self) -> None:
-        self._answers: dict[object, list[Type | None]] = {}
-
-    def output_types(self, node: Node, inputs: Sequence[Fact]) -> list[Type | None]:
-        schema = _schema_to_ask(node)
-        if schema is None or not schema.outputs:
-            return []
-        key = (
-            schema,
-            tuple(map(bool, (*node.inputs, *node.outputs))),
-            tuple(node.attributes.items()),
-            tuple((x.type, None if x.constant is None else x.constant.tobytes()) for x in inputs),
-        )
-        try:
-            answer = self._answers.get(key)
-        except TypeError:  # An attribute is a tensor.
-            return _output_types(schema, node, inputs)
-        if answer is None:
-            answer = self._answers[key] = _output_types(schema, node, inputs)
-        return answer
-
-
 def _schema_to_ask(node: Node) -> Any:
     """In ceil mode, older pools count a last window that would start in the padding."""
     is_ceil_mode = not node.domain and node.attributes.get("ceil_mode")
@@ -49,7 +24,10 @@ def _schema_to_ask(node: Node) -> Any:
     return schema_of(node.domain, node.op, opset)
 
 
-def _output_types(schema: Any, node: Node, inputs: Sequence[Fact]) -> list[Type | None]:
+def output_types(node: Node, inputs: Sequence[Fact]) -> list[Type | None]:
+    schema = _schema_to_ask(node)
+    if schema is None or not schema.outputs:
+        return []
     given = {name: fact for name, fact in zip(node.inputs, inputs, strict=True) if name}
     found = _ask_onnx(schema, node, given) if all(map(_has_dtype, given.values())) else {}
     if node.full_op == "Attention":  # ONNX computes with 0 for a size that it does not know.

@@ -226,7 +226,7 @@ def _or_rank(rule: Rule) -> Rule:
     return lambda call: attempted(rule, call) or (None,) * len(call.shape(0))
 
 
-def same_shape(call: Call) -> Shape:
+def _same_shape(call: Call) -> Shape:
     return call.shape(0)
 
 
@@ -249,6 +249,6 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("Resize", "Upsample"), _or_rank(_resize)),
     **dict.fromkeys(("Conv", "ConvInteger", "ConvTranspose", "QLinearConv", *_POOLS), _window),
     **{f"Reduce{name}": _reduce for name in ("Sum", "Mean", "Max", "Min", "Prod")},
-    **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), same_shape),
-    **{f"ai.onnx.ml.{name}": same_shape for name in ("Imputer", "Normalizer", "Scaler")},
+    **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), _same_shape),
+    **{f"ai.onnx.ml.{name}": _same_shape for name in ("Imputer", "Normalizer", "Scaler")},
 }

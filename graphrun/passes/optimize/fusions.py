@@ -56,7 +56,7 @@ def _arithmetic(o: Optimizer, node: Node) -> Replacement:
 
 
 def _absorbing(o: Optimizer, product: Node, factor: Tensor, shift: Tensor) -> Node | None:
-    """The node that gives `product * factor + shift`. These are vectors, of 1 or of the channels."""
+    """The node that gives `product * factor + shift`. Each has one number, or one a channel."""
     weight_name, bias_name = product.inputs[1], "".join(product.inputs[2:])
     weight, bias = o.constant(weight_name), o.constant(bias_name) if bias_name else np.zeros(1)
     is_scaled, setting = bool(np.any(factor != 1)), product.attributes.get

@@ -74,7 +74,8 @@ def _concat(o: Optimizer, node: Node) -> Replacement:
     rank = len(o.shape(node.outputs[0]) or ())
     if len(node.inputs) == 1 or not rank:
         return node.inputs[0] if len(node.inputs) == 1 else None
-    axis, parts = node.attributes["axis"] % rank, []
+    axis = node.attributes["axis"] % rank
+    parts: list[str] = []
     for name in node.inputs:
         inner = o.producer(name, "Concat") if o.is_read_once(name) else None
         if inner and inner.attributes["axis"] % rank == axis and len(inner.inputs) < _MOST_PARTS:

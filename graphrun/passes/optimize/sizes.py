@@ -62,10 +62,10 @@ def _expand_by_constant(o: Optimizer, node: Node) -> Replacement:
         return None
     padded = (1,) * (len(result) - len(source)) + source
     target = [1 if old == new else new for old, new in zip(padded, result, strict=True)]
-    if not all(isinstance(dim, int) for dim in target):
+    sizes = [dim for dim in target if isinstance(dim, int)]
+    if len(sizes) < len(target):
         return None
-    shape = o.add_ints(f"{node.label}/shape", target)
-    return replace(node, inputs=(node.inputs[0], shape))
+    return replace(node, inputs=(node.inputs[0], o.add_ints(f"{node.label}/shape", sizes)))
 
 
 def _sizes_as_one_node(o: Optimizer, node: Node) -> Replacement:
