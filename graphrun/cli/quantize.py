@@ -85,14 +85,14 @@ def command(
     from graphrun.formats import model_suffix
     from graphrun.model import loaded
     from graphrun.quantizer.run import quantized
-    from graphrun.validation.given import read_samples
+    from graphrun.validation.given import first_sources, read_samples
 
     model_suffix(target)
     require(Path(target).parent.is_dir(), f"cannot write {target!r}: its folder does not exist.")
     if max_error and max_error >= 1:
         note(f"warning: --max-error allows {max_error:.0%} error. Did you mean {max_error:g}%?")
     with protecting_model(target) as files:
-        model = loader.load(source, inputs.sources)
+        model = loader.load(source, first_sources(inputs.sources))
     before = Summary.of(loaded(model).program, files)
     with model.limits.enforced():
         samples = read_samples(inputs.sources, loaded(model).graph)

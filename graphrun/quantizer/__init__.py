@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Callable, Mapping
 
 from graphrun.formats import Source
-from graphrun.model import Model, as_model
+from graphrun.model import Model
 from graphrun.quantizer.run import quantized
-from graphrun.validation.given import Inputs
+from graphrun.validation.given import Inputs, model_for
 
 
 def quantize(
@@ -28,7 +28,7 @@ def quantize(
     generated from `seed` and `dims`, with a warning. If no smaller model meets the bound, the
     GraphrunError says which bound can be met. `progress` gets a few words and the fraction done.
     """
-    source = as_model(model, inputs if isinstance(inputs, Mapping) else None)
+    source = model_for(model, inputs)
     result = quantized(source, inputs, to, max_error, seed, dims or {}, progress)
     for warning in result.report.warnings:
         warnings.warn(warning, stacklevel=2)

@@ -9,7 +9,7 @@ from numbers import Real
 
 import numpy as np
 
-from graphrun.errors import GraphrunError, counted, listing, located, require, suggestion
+from graphrun.errors import GraphrunError, counted, listing, require, suggestion
 from graphrun.ir import Graph, Value
 from graphrun.model import Model, loaded
 from graphrun.quantizer.codes import FLOAT16, FLOAT32, Format
@@ -56,9 +56,6 @@ def quantized(
         progress("Running the model", 0)
         sampler = Sampler(source.graph, inputs, None, seed, dims)
         cases = list(islice(sampler.cases(), len(sampler.samples)))
-        for case in cases:
-            with located(case.name):
-                case.outputs  # noqa: B018 - An input that fails does so now, by its name.
         program = prepared(source.exportable, target, cases[0].feeds)
         judge = Judge(model, program)
         tuner = Tuner(program.graph, program.opsets[""], target, judge, progress)

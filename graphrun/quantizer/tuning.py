@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from graphrun.errors import located
 from graphrun.ir import Graph, Node
 from graphrun.quantizer.arithmetic import Arithmetic, BlockArithmetic
 from graphrun.quantizer.calibration import Calibration
@@ -58,7 +59,8 @@ class Tuner:
     def add(self, cases: Sequence[Case]) -> None:
         """Tune on these as well. The ranking is made on the first of all."""
         for case in cases:
-            Case(self._graph, case.feeds).run(self._calibration)
+            with located(case.name):
+                Case(self._graph, case.feeds).run(self._calibration)
         self._cases += cases
 
     @property

@@ -93,7 +93,7 @@ def test_what_would_overflow_float16_stays_in_float32():
 
 def test_what_would_cancel_in_float16_is_found_by_its_effect():
     text = """g (float[n, 64] x) => (float[n, 64] y) {
-        a = MatMul(x, w) b = Add(a, big) c = Sub(b, big) d = Tanh(c) y = Neg(d) }"""
+        a = MatMul(x, w) r = Relu(a) b = Add(r, big) c = Sub(b, big) d = Tanh(c) y = Neg(d) }"""
     source = model_of(text, w=(64, 64), big=np.float32(3000))
     half = quantize(source, X, to="float16", max_error=0.01)
     dtypes = [value.dtype.name for value in half.run(X, ["b", "d"]).values()]
