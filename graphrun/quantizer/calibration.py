@@ -10,6 +10,8 @@ from graphrun.ir import Node, Tensor, TensorType, Value
 from graphrun.ir.dtypes import DType
 from graphrun.passes.costs import flops
 
+_MOST_ROWS = 256
+
 
 class Calibration:
     """A visitor of runs. It learns only of nodes that run, in subgraphs too."""
@@ -22,6 +24,8 @@ class Calibration:
         # For each product and convolution, three rows: for each channel of its first input, the
         # number of elements, their sum, and the sum of their squares.
         self.sums: dict[Node, Tensor] = {}
+        # For each product, some rows of that input.
+        self.rows: dict[Node, Tensor] = {}
 
     def __call__(self, visit: Visit) -> Sequence[Value]:
         node, outputs = visit.node, visit.outputs()
@@ -60,3 +64,10 @@ class Calibration:
         earlier = self.sums.get(node)
         is_alike = earlier is not None and earlier.shape == sums.shape
         self.sums[node] = earlier + sums if is_alike else sums
+        rows = np.zeros((0, len(channels)), x.dtype) if node.op == "Conv" or not x.size else x.reshape(-1, len(channels))
+        rows = np.concatenate([self.rows[node], _thinned(rows)] if is_alike else [rows])
+        self.rows[node] = _thinned(rows).copy()
+
+
+def _thinned(rows: Tensor) -> Tensor:
+    return rows[:: max(1, -(-len(rows) // _MOST_ROWS))]

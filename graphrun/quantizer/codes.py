@@ -3,12 +3,14 @@
 A weight is seen as a matrix with one row for each output channel.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from graphrun.ir import Tensor
 from graphrun.limits import check_deadline
+from graphrun.quantizer.activations import Activations
 
 _HALF = np.finfo(np.float16)
 LARGEST_HALF, SMALLEST_HALF = float(_HALF.max), float(_HALF.smallest_subnormal)
@@ -48,18 +50,6 @@ class Codes:
     zero_points: Tensor | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Activations:
-    """What each column of a weight is multiplied by, in any one unit."""
-
-    means: Tensor
-    variances: Tensor
-
-    @property
-    def squares(self) -> Tensor:
-        return (self.variances + self.means**2).astype(np.float32)
-
-
 def as_half(values: Tensor) -> Tensor:
     """Nothing finite overflows, and nothing but zero becomes zero, as an epsilon might."""
     sizes = np.abs(values)
@@ -72,42 +62,27 @@ def by_row(matrix: Tensor, activations: Activations) -> Codes:
     peaks = np.abs(matrix).max(axis=1, keepdims=True)
     least = max(float(peaks.max()) * _SMALLEST_SCALE_RATIO, 1e-30)
     scales = np.maximum(peaks, least) / np.float32(127)
-    return Codes(_balanced(matrix / scales, activations).astype(np.int8), scales)
-
-
-def _balanced(matrix: Tensor, activations: Activations) -> Tensor:
-    """Rounded so that a row's errors cancel on the activations' means, which a Relu makes large.
-
-    Each column takes over some of the error so far. It is GPTQ's method, for a covariance that is
-    diagonal, and so can be estimated from a single input.
-    """
-    means, variances = activations.means, activations.variances
-    if not means.any():
-        return np.rint(matrix)
-    order = np.argsort(-np.abs(means))
-    still_to_come = np.cumsum((means**2 / variances)[order][::-1])[::-1]
-    shares = (means / variances)[order] / (1 + still_to_come)
-    columns, errors = matrix.T.copy(), np.zeros(len(matrix))
-    for at, share in zip(order, shares, strict=True):
-        codes = np.minimum(np.maximum(np.rint(columns[at] - share * errors), -127), 127)
-        errors += means[at] * (codes - columns[at])
-        columns[at] = codes
-    return columns.T
+    ends = np.full_like(scales, 127)
+    steps = _balanced(matrix, activations, scales, -ends, ends, matrix.shape[1])
+    return Codes(steps.astype(np.int8), scales)
 
 
 def by_block(matrix: Tensor, activations: Activations, form: Format) -> Codes:
     """Unsigned codes of the shape [rows, blocks, block]. The last block is padded."""
-    padding = -matrix.shape[1] % form.block
-    importance = np.pad(activations.squares, (0, padding)).reshape(-1, form.block)
+    padding, top = ((0, 0), (0, -matrix.shape[1] % form.block)), 2**form.bits - 1
+    importance = np.pad(activations.squares, padding[1]).reshape(-1, form.block)
     step, parts = max(1, _CHUNK_ELEMENTS // matrix.shape[1]), []
     for start in range(0, len(matrix), step):
         check_deadline()
-        rows = np.pad(matrix[start : start + step], ((0, 0), (0, padding)))
-        parts.append(_best_fit(rows.reshape(len(rows), *importance.shape), importance, form.bits))
-    return Codes(*map(np.concatenate, zip(*parts, strict=True)))
+        rows = np.pad(matrix[start : start + step], padding)
+        parts.append(_best_grid(rows.reshape(len(rows), *importance.shape), importance, form.bits))
+    scales, zeros = map(np.concatenate, zip(*parts, strict=True))
+    steps = _balanced(matrix, activations, scales, -zeros, top - zeros, form.block)
+    codes = np.pad(steps, padding).reshape(*scales.shape, form.block) + zeros[..., None]
+    return Codes(codes.astype(np.uint8), scales.astype(np.float16)[..., None], zeros.astype(np.uint8)[..., None])
 
 
-def _best_fit(blocks: Tensor, importance: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+def _best_grid(blocks: Tensor, importance: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """For each block, the scale and the zero point that lose the least of what is important."""
     # NumPy is fastest when the long axis comes last.
     values = np.ascontiguousarray(blocks.transpose(2, 0, 1))
@@ -117,21 +92,36 @@ def _best_fit(blocks: Tensor, importance: Tensor, bits: int) -> tuple[Tensor, Te
     scales = as_half(np.maximum((high - low) * shares / top, SMALLEST_HALF)).astype(np.float32)
     zeros = np.clip(np.rint(-low * shares / scales), 0, top)
 
-    def steps(scale: Tensor, zero: Tensor) -> Tensor:
-        return np.minimum(np.maximum(np.rint(values / scale), -zero), top - zero)
+    def loss(scale: Tensor, zero: Tensor) -> Tensor:
+        steps = np.minimum(np.maximum(np.rint(values / scale), -zero), top - zero)
+        return np.einsum("krb,krb->rb", np.square(steps * scale - values), weights)
 
-    losses = [
-        np.einsum("krb,krb->rb", np.square(steps(scale, zero) * scale - values), weights)
-        for scale, zero in zip(scales, zeros, strict=True)
-    ]
-    best = np.argmin(losses, axis=0)[None]
-    scale, zero = (np.take_along_axis(each, best, axis=0)[0] for each in (scales, zeros))
-    chosen = steps(scale, zero)
-    # With the codes settled, least squares gives a better scale.
-    fit, norm = (np.einsum("krb,krb->rb", weights * chosen, other) for other in (values, chosen))
-    scale = np.divide(fit, norm, out=scale, where=norm > 0)
-    codes = (chosen + zero).astype(np.uint8).transpose(1, 2, 0)
-    return codes, as_half(scale)[..., None], zero.astype(np.uint8)[..., None]
+    best = np.argmin(list(map(loss, scales, zeros)), axis=0)[None]
+    return np.take_along_axis(scales, best, axis=0)[0], np.take_along_axis(zeros, best, axis=0)[0]
+
+
+def _balanced(
+    matrix: Tensor, activations: Activations, scales: Tensor, low: Tensor, high: Tensor, block: int
+) -> Tensor:
+    """Whole steps of each block's scale, from `low` to `high`.
+
+    Each column makes up for some of the error so far, so that a row's errors cancel along the
+    activations' main directions. It is GPTQ's method, for moments that one input can tell.
+    """
+    order = np.argsort(-activations.squares)
+    directions = activations.directions[order]
+    pulls = directions / activations.variances[order, None]
+    to_come = np.cumsum((pulls[:, :, None] * directions[:, None])[::-1], axis=0, dtype=float)[::-1]
+    shares = np.linalg.solve(np.eye(directions.shape[1]) + to_come, pulls[..., None])[..., 0]
+    columns, scales, low, high = (x.T.copy() for x in (matrix, scales, low, high))
+    errors = np.zeros((directions.shape[1], len(matrix)), np.float32)
+    for at, share, direction in zip(order, shares.astype(np.float32), directions, strict=True):
+        column, place = columns[at], at // block
+        steps = np.rint((column - share @ errors) / scales[place])
+        steps = np.minimum(np.maximum(steps, low[place]), high[place])
+        errors += direction[:, None] * (steps * scales[place] - column)
+        columns[at] = steps
+    return columns.T
 
 
 def packed(coded: Codes, bits: int) -> Codes:
@@ -159,10 +149,5 @@ def rounding_loss(matrix: Tensor, activations: Activations, form: Format) -> flo
         zeros = 0 if coded.zero_points is None else coded.zero_points
         restored = (coded.codes.astype(np.float32) - zeros) * coded.scales
     errors = restored.reshape(len(rows), -1)[:, : rows.shape[1]] - rows
-    lost, whole = (
-        np.sum(
-            np.square(x, dtype=np.float64) @ activations.variances + (x @ activations.means) ** 2
-        )
-        for x in (errors, rows)
-    )
-    return float(np.sqrt(lost / whole)) if whole else 0.0
+    whole = activations.weighed(rows)
+    return math.sqrt(activations.weighed(errors) / whole) if whole else 0.0

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from graphrun.ir import Graph, Node, Tensor
+from graphrun.quantizer.activations import Activations, estimated
 from graphrun.quantizer.calibration import Calibration
 from graphrun.quantizer.codes import (
     BLOCK_FORMATS,
@@ -17,7 +18,6 @@ from graphrun.quantizer.codes import (
     FLOAT32,
     INT8,
     LARGEST_HALF,
-    Activations,
     Codes,
     Format,
     as_half,
@@ -29,10 +29,6 @@ from graphrun.quantizer.codes import (
 
 # A smaller weight saves less than the nodes that decode it take.
 _FEWEST_ELEMENTS = 128
-# A few inputs leave some channels quiet by chance, so each counts for this much of the average.
-_LEAST_SQUARE = 0.25
-# The mean of fewer elements tells more about these inputs than about the model.
-_FEWEST_FOR_A_MEAN = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,21 +66,13 @@ class Weight:
     @cached_property
     def activations(self) -> Activations:
         columns = self.array.size // self.array.shape[self.axis]
-        total = np.zeros((3, columns))
-        for use in self.uses:
-            sums = self.calibration.sums.get(use.node)
-            if (
-                sums is not None
-                and use.axis == self.axis
-                and use.node.attributes.get("group", 1) == 1
-            ):
-                total += sums.repeat(columns // sums.shape[1], axis=1)  # For each tap of a kernel.
-        count, typical = total[0, 0], total[2].mean()
-        if not 0 < typical < np.inf:
-            return Activations(np.zeros(columns), np.ones(columns))
-        squares = total[2] / typical + _LEAST_SQUARE
-        means = total[1] / np.sqrt(count * typical) * (count >= _FEWEST_FOR_A_MEAN)
-        return Activations(means, squares - means**2)
+        sums, rows = self.calibration.sums, self.calibration.rows
+        nodes = [use.node for use in self.uses if use.axis == self.axis and use.node in sums]
+        nodes = [node for node in nodes if node.attributes.get("group", 1) == 1]
+        if not nodes:
+            return Activations.unknown(columns)
+        found = estimated(np.sum([sums[n] for n in nodes], axis=0), rows[nodes[0]])
+        return found.repeated(columns // len(found.variances))
 
     def formats(self, target: str) -> list[Format]:
         """From the smallest to float32. Each is larger than the one before."""
