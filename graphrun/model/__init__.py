@@ -145,7 +145,8 @@ class Model:
         from graphrun.formats.onnx.writer import to_proto
 
         with self._loaded.in_use():
-            return to_proto(exported(self._loaded.exportable, opset, optimize))
+            source = self._loaded
+            return to_proto(exported(source.exportable, opset, optimize, portable=source.portable))
 
     def save(
         self, path: str | os.PathLike[str], *, opset: int | None = None, optimize: bool = False
@@ -159,7 +160,8 @@ class Model:
         is_json = model_suffix(path) == ".json"
         with self._loaded.in_use():
             if optimize or not is_json:
-                program = exported(self._loaded.exportable, opset, optimize, keep_form=True)
+                source, portable = self._loaded.exportable, self._loaded.portable
+                program = exported(source, opset, optimize, keep_form=True, portable=portable)
             else:
                 program = at_opset(self._loaded.program, opset)
             write_program(program, path)

@@ -27,6 +27,7 @@ class Loaded:
     def __init__(self, program: Program, origin: str, limits: Limits) -> None:
         self.origin, self.limits = origin, limits
         self.program = self.exportable = program
+        self.portable = True  # Whether saving puts standard ops in place of onnxruntime's own.
         with located(origin), limits.enforced():
             self.graph = inlined(program)
             _check_ops(self.graph)

@@ -64,7 +64,11 @@ class Calibration:
         earlier = self.sums.get(node)
         is_alike = earlier is not None and earlier.shape == sums.shape
         self.sums[node] = earlier + sums if is_alike else sums
-        rows = np.zeros((0, len(channels)), x.dtype) if node.op == "Conv" or not x.size else x.reshape(-1, len(channels))
+        rows = (
+            np.zeros((0, len(channels)), x.dtype)
+            if node.op == "Conv" or not x.size
+            else x.reshape(-1, len(channels))
+        )
         rows = np.concatenate([self.rows[node], _thinned(rows)] if is_alike else [rows])
         self.rows[node] = _thinned(rows).copy()
 

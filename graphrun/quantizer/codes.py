@@ -79,7 +79,11 @@ def by_block(matrix: Tensor, activations: Activations, form: Format) -> Codes:
     scales, zeros = map(np.concatenate, zip(*parts, strict=True))
     steps = _balanced(matrix, activations, scales, -zeros, top - zeros, form.block)
     codes = np.pad(steps, padding).reshape(*scales.shape, form.block) + zeros[..., None]
-    return Codes(codes.astype(np.uint8), scales.astype(np.float16)[..., None], zeros.astype(np.uint8)[..., None])
+    return Codes(
+        codes.astype(np.uint8),
+        scales.astype(np.float16)[..., None],
+        zeros.astype(np.uint8)[..., None],
+    )
 
 
 def _best_grid(blocks: Tensor, importance: Tensor, bits: int) -> tuple[Tensor, Tensor]:

@@ -89,6 +89,15 @@ def test_a_size_that_is_built_in_gets_a_warning(convert):
     assert re.search(r"warning: the model fails at rows=2: .*Reshape", text)
 
 
+@pytest.mark.parametrize("options", [(), ("--keep-onnxruntime-ops",)])
+def test_fused_ops_stay_on_request(convert, tmp_path, options):
+    convert(
+        "--optimize", *options, graph=CHAIN | {"nodes": [node("com.microsoft.QuickGelu", "x", "y")]}
+    )
+    ops = [each.op_type for each in onnx.load(tmp_path / "out.onnx").graph.node]
+    assert (ops == ["QuickGelu"]) == bool(options)
+
+
 def test_renames_happen_at_once(convert):
     model, _ = convert("--rename", "x=y", "--rename", "y=x")
     assert (list(model.inputs), list(model.outputs)) == (["y", "bias"], ["x"])

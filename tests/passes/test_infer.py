@@ -92,9 +92,10 @@ def test_a_formula_stays_short():
     assert str(inferred(graph_of(text)).types["y"]) == "float32[?]"
 
 
-@pytest.mark.parametrize(
-    "op", sorted({*shapes._RULES, "com.microsoft.GroupQueryAttention", "Add", "Where"} & {*drawers()})
-)
+OPS = {*shapes._RULES, "com.microsoft.GroupQueryAttention", "Add", "Where"}
+
+
+@pytest.mark.parametrize("op", sorted(OPS & {*drawers()}))
 @settings(max_examples=settings().max_examples // 3)
 @given(data=st.data())
 def test_formulas_give_the_sizes_of_a_run(op, data):

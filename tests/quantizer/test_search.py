@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphrun.quantizer.codes import Activations, Format, as_half, by_block, by_row
+from graphrun.quantizer.activations import Activations, estimated
+from graphrun.quantizer.codes import Format, as_half, by_block, by_row
 from graphrun.quantizer.search import MOST_TRIALS, Level, cheapest, search
 from tests.quantizer.models import noise
 
@@ -46,15 +47,18 @@ def test_the_bound_holds_however_wrong_the_ranking_is(sites, bound, factor):
         assert cost(sites, choice) <= cost(sites, cheapest(sites, (bound / factor / 2) ** 2))
 
 
-def test_errors_cancel_on_the_mean_of_other_activations():
-    weight, (seen, unseen) = noise(32, 256), np.maximum(noise(2, 200, 256, seed=2) + 1, 0)
+@pytest.mark.parametrize("shared", [np.ones((400, 1)), noise(400, 3, seed=3)])
+def test_errors_cancel_along_what_other_activations_share(shared):
+    """They have a mean, or vary together in three directions."""
+    common = shared @ noise(shared.shape[1], 256, seed=4) * 2
+    weight, (seen, unseen) = noise(32, 256), np.split(noise(400, 256, seed=2) + common, 2)
 
     def error(activations):
         coded = by_row(weight, activations)
         return np.linalg.norm(unseen @ (coded.codes * coded.scales - weight).T)
 
-    plain = error(Activations(np.zeros(256), np.ones(256)))
-    assert error(Activations(seen.mean(0), seen.var(0))) < 0.7 * plain
+    sums = np.stack([np.full(256, 200), seen.sum(0), np.square(seen).sum(0)])
+    assert error(estimated(sums, seen)) < 0.6 * error(Activations.unknown(256))
 
 
 @pytest.mark.parametrize("columns", [64, 70])
@@ -62,7 +66,9 @@ def test_blocks_spare_the_columns_that_matter(columns):
     weight, loud = noise(200, columns), np.arange(columns) % 16 == 0
 
     def error(variances):
-        coded = by_block(weight, Activations(np.zeros(columns), variances), Format("int4", 4, 32))
+        coded = by_block(
+            weight, Activations(variances, np.zeros((columns, 0))), Format("int4", 4, 32)
+        )
         restored = (coded.codes.astype(float) - coded.zero_points) * coded.scales
         return (restored.reshape(200, -1)[:, :columns] - weight)[:, loud].std()
 
