@@ -6,8 +6,8 @@ Each importer is a subpackage with two functions, `recognizes(file)` and `read(f
 
 import os
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 from graphrun.errors import GraphrunError, cause_of, require
 from graphrun.formats import Source, read_data, read_program
@@ -46,8 +46,11 @@ def format_of(file: ModelFile) -> str | None:
     """The importer for `file`, or None if it is left to ONNX and the JSON graph."""
     if _is_plain_onnx(file.data):
         return None
-    packages = (name for name in FORMATS if find_spec(f"{__name__}.{name}"))
-    return next((n for n in packages if import_module(f"{__name__}.{n}").recognizes(file)), None)
+    return next((name for name in FORMATS if _importer(name).recognizes(file)), None)
+
+
+def _importer(package: str) -> ModuleType:
+    return import_module(f"{__name__}.{package}")
 
 
 def _is_plain_onnx(data: memoryview) -> bool:
@@ -68,7 +71,7 @@ def _opened(source: Source) -> ModelFile | None:
 
 def _imported(package: str, file: ModelFile, request: Request) -> Program:
     try:
-        return import_module(f"{__name__}.{package}").read(file, request)
+        return _importer(package).read(file, request)
     except (GraphrunError, MemoryError, RecursionError, ImportError):
         raise
     except Exception as error:  # A FlatBuffer is not checked until a field is read.

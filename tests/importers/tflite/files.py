@@ -21,6 +21,7 @@ class Tensor:
     name: str = ""
     value: np.ndarray | None = None
     is_fed: bool = False
+    offset: int = 0  # Of its value in the file, if that follows the FlatBuffer.
     is_variable: bool = False
     quantization: dict | None = None
     sparsity: dict | None = None
@@ -129,7 +130,8 @@ def _tensor(x, buffers):
     if x.value is not None and not x.is_fed:
         data = np.frombuffer(b"".join(raw_chunks(x.value)), np.uint8)
         fields["buffer"] = len(buffers)
-        buffers.append(("Buffer", {"data": data}))
+        apart = {"offset": x.offset, "size": data.size}
+        buffers.append(("Buffer", apart if x.offset else {"data": data}))
     return "Tensor", fields
 
 

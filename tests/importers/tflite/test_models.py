@@ -97,6 +97,21 @@ def test_a_quantized_op_lies_right_between_its_quantizers():
     assert ops[ops.index("Transpose") + 1] == "DequantizeLinear"
 
 
+def test_weights_may_follow_the_flatbuffer():
+    weights = constant([1.0, 2.0], offset=1001)
+    data = written(model_of(op("ADD", x(2), weights))).ljust(1001) + weights.value.tobytes()
+    assert graphrun.load(data, engine="numpy").run({"x0": [5, 5]})["y0"].tolist() == [6, 7]
+    with pytest.raises(GraphrunError, match="cut short"):
+        graphrun.load(data[:-1])
+
+
+def test_strings_are_read():
+    stored = np.frombuffer(np.int32([2, 16, 17, 20]).tobytes() + "abé".encode(), np.uint8)
+    words = Tensor("string", (2,), value=stored)
+    data = written(model_of(op("GATHER", words, fed([1, 0]), to="string")))
+    assert graphrun.load(data, engine="numpy").run({"x0": [1, 0]})["y0"].tolist() == ["bé", "a"]
+
+
 def test_tensors_may_share_a_name():
     first = op("NEG", fed([1.0], name="same"), to=Tensor(name="y"))
     second = op("ADD", *first.outputs, constant([5.0], name="same"), to=Tensor(name="y"))
