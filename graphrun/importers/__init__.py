@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from graphrun.errors import GraphrunError, cause_of, require
+from graphrun.errors import GraphrunError, require
 from graphrun.formats import Source, read_data, read_program
 from graphrun.formats.json.lookup import OpLookup
 from graphrun.formats.storage.files import file_data
@@ -76,6 +76,6 @@ def _imported(package: str, file: ModelFile, request: Request) -> Program:
         raise
     except Exception as error:  # A FlatBuffer is not checked until a field is read.
         raise GraphrunError(
-            f"it is a {FORMATS[package]} model that is cut short or damaged "
-            f"({cause_of(error)[:200]!r}). Save or download it again."
+            f"it is a {FORMATS[package]} model that is cut short or damaged. "
+            "Save or download it again."
         ) from error
