@@ -85,9 +85,9 @@ def peak_memory() -> int:
 
 
 def usable_cpus() -> int:
-    from graphrun.kernels import workers
+    from graphrun import limits
 
-    return workers.usable_cpus()
+    return limits.usable_cpus()
 
 
 def machine() -> str:

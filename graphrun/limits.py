@@ -16,6 +16,7 @@ from graphrun.errors import LimitError
 
 # Results from this size on count together against the memory limit.
 COUNTED_BYTES = 1 << 16
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @cache
@@ -29,10 +30,34 @@ def machine_memory() -> int:
         sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
         caps = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
         sizes += [cap for cap in caps if cap != resource.RLIM_INFINITY]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    for folder in _cgroups("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                sizes.append(int((folder / name).read_text()))
     return min(sizes, default=16 << 30)
+
+
+def usable_cpus() -> int:
+    """How many CPUs this process may keep busy, by its affinity and its container's quota."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()]
+    for folder in _cgroups("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
+                counts += [math.ceil(quota / period)] if quota > 0 else []
+    return min(count or 1 for count in counts)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The process's own cgroup and all above it, as the limits of each hold for it."""
+    lines = ["0::/", f"1:{controller}:/"]
+    with suppress(OSError):
+        lines = _MEMBERSHIP.read_text().splitlines()
+    for _, controllers, name in (line.split(":", 2) for line in lines):
+        if not controllers or controller in controllers.split(","):
+            own = Path(name.lstrip("/"))
+            top = _CGROUPS / controller if controllers else _CGROUPS
+            yield from (top / folder for folder in (own, *own.parents))
 
 
 @dataclass(frozen=True, kw_only=True)

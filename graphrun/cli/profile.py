@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Hashable, Sequence
 
 from graphrun.cli.terminal import say, table
+from graphrun.errors import printable
 from graphrun.formats.storage.atomic import write_text
 from graphrun.interpreter import Timing
 
@@ -33,7 +34,18 @@ def show_profile(timings: Sequence[Timing], apart: bool) -> None:
     )
     if len(by_node) > _NODES_SHOWN:
         say(f"and {len(by_node) - _NODES_SHOWN:,} quicker ones; --trace FILE keeps them all")
+    _show_reasons(timings)
     say(f"\nTotal: {total * 1e3:.3f} ms")
+
+
+def _show_reasons(timings: Sequence[Timing]) -> None:
+    in_numpy = [timing for timing in timings if timing.reason]
+    if groups := _groups(in_numpy, lambda timing: (_ops(timing), timing.reason)):
+        say("\nWhy steps ran in NumPy:")
+    for first, *others in groups:
+        count = len({tuple(n.label for n in timing.nodes) for timing in (first, *others)})
+        more = f" and {count - 1:,} more" if count > 1 else ""
+        say(printable(f"  {_ops(first)} {_label(first)!r}{more}: {first.reason}"))
 
 
 def write_trace(path: str, timings: Sequence[Timing]) -> None:
@@ -48,7 +60,11 @@ def write_trace(path: str, timings: Sequence[Timing]) -> None:
             "dur": round(timing.seconds * 1e6, 3),
             "pid": 1,
             "tid": 1,
-            "args": {"nodes": [node.label for node in timing.nodes], "ran by": timing.runner},
+            "args": {
+                "nodes": [node.label for node in timing.nodes],
+                "ran by": timing.runner,
+                **({"reason": timing.reason} if timing.reason else {}),
+            },
         }
         for timing in timings
     ]

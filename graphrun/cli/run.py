@@ -13,8 +13,8 @@ from graphrun.cli.options import (
     explaining_extra_arguments,
     output_option,
 )
-from graphrun.cli.terminal import note
-from graphrun.errors import GraphrunError
+from graphrun.cli.terminal import note, say
+from graphrun.errors import GraphrunError, printable
 
 
 @click.command(
@@ -42,6 +42,12 @@ from graphrun.errors import GraphrunError
 @click.option(
     "--profile", "shows_profile", is_flag=True, help="Show the time by op type and by node."
 )
+@click.option(
+    "--program",
+    "shows_program",
+    is_flag=True,
+    help="Show the fused graph, and the program that ran.",
+)
 @click.option("--trace", metavar="FILE", help="Write the profile as a trace that Perfetto opens.")
 @engine_options
 def command(
@@ -49,6 +55,7 @@ def command(
     inputs: Inputs,
     target: str | None,
     shows_profile: bool,
+    shows_program: bool,
     trace: str | None,
     loader: Loader,
 ) -> None:
@@ -57,7 +64,7 @@ def command(
     from graphrun.cli.summary import show_values
     from graphrun.formats.inputs.feeds import size_conflicts
     from graphrun.formats.inputs.output_files import OUTPUT_SUFFIXES, output_kind, write_values
-    from graphrun.model import loaded, profile
+    from graphrun.model import loaded, profile, program_listing
 
     for name in loader.outputs:
         if name.lower().endswith(OUTPUT_SUFFIXES) and not _defines(loader, path, name):
@@ -80,6 +87,8 @@ def command(
         show_values(values)
     else:
         write_values(target, values, graph.types)
+    for line in program_listing(model, feeds) if shows_program else ():
+        say(printable(line))
     if shows_profile or trace:
         # A second run, so that compiling is not part of what is timed.
         timings = profile(model, feeds)

@@ -15,6 +15,8 @@ from typing import Any, TypeAlias
 
 # No axis is longer.
 LARGEST = 1 << 56
+# A product with more is not multiplied out.
+_MOST_TERMS = 64
 
 # A product of atoms, by their places in `Symbols.atoms`. The empty one is the constant term.
 _Monomial: TypeAlias = tuple[int, ...]
@@ -293,6 +295,9 @@ def _add(symbols: Symbols, a: Any, b: Any) -> Any:
 
 
 def _multiply(symbols: Symbols, a: Any, b: Any) -> Any:
+    if type(a) is type(b) is Size and len(a.terms) * len(b.terms) > _MOST_TERMS:
+        ends = _extremes(operator.mul, symbols.bounds(a), symbols.bounds(b))
+        return _new_atom(symbols, "*", a, b, ends)
     product: dict[_Monomial, int] = {}
     for left, x in _terms(a).items():
         for right, y in _terms(b).items():

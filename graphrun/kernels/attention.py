@@ -8,7 +8,7 @@ from graphrun.kernels.language import FLOAT, Span, Value, constant, loop, spans,
 from graphrun.kernels.normalization import exponentials
 from graphrun.kernels.task import Task
 from graphrun.kernels.tiles import TALLEST, Panel, Tile, matrix_rows, multiply_into
-from graphrun.kernels.windows import Count
+from graphrun.kernels.windows import Count, odd_lines
 
 
 class Zeroed(Enum):
@@ -20,8 +20,8 @@ class Zeroed(Enum):
 
 
 def row_floats(columns: Count, tile: Tile) -> Count:
-    """Whole tiles, and an odd number of cache lines, which spreads the rows over the cache."""
-    return ((columns + tile.columns - 1) // tile.columns * tile.columns + 15) // 16 * 16 | 16
+    """Room for whole tiles."""
+    return odd_lines((columns + tile.columns - 1) // tile.columns * tile.columns)
 
 
 def attention(

@@ -1,15 +1,40 @@
-"""Machine code kept on disk between runs. Any trouble with the disk only costs a compilation."""
+"""Machine code and programs, kept on disk. Any trouble with the disk only costs a compilation."""
 
 import hashlib
 import os
 import stat
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-MAX_BYTES = 64 << 20
+import llvmlite
+
+MAX_BYTES = 256 << 20
+_BLOCK_BYTES = 4096
 _DIGEST_BYTES = 32
-# Keys are random, so about one write in sixteen looks at the folder's size.
-_TRIMMING_KEYS = "0"
+# Keys are random, so about one write in 256 looks at the folder's size. So do large ones.
+_TRIMMING_KEYS, _TRIMMING_BYTES = "00", 1 << 20
+
+
+def kernel_key(*parts: object) -> str:
+    """It changes with `parts`, and with the code that writes kernels."""
+    identity = source_digest("kernels"), llvmlite.__version__, os.name, parts
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+
+@cache
+def source_digest(*packages: str) -> str:
+    """Of some of graphrun's packages, whether they are source, bytecode alone or in a zip file."""
+    paths = [archive] if (archive := getattr(__spec__.loader, "archive", None)) else []
+    for package in packages:
+        for folder, _, names in os.walk(Path(__file__).parents[1] / package):
+            if not folder.endswith("__pycache__"):
+                paths += [f"{folder}/{name}" for name in names if name.endswith((".py", ".pyc"))]
+    digest = hashlib.sha256()
+    for path in sorted(paths):
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123  It is on the path of each start.
+            digest.update(file.read())
+    return digest.hexdigest()
 
 
 def read(key: str) -> bytes | None:
@@ -30,7 +55,7 @@ def write(key: str, code: bytes) -> None:
             draft.replace(folder / f"{key}.kernel")
         finally:
             draft.unlink(missing_ok=True)
-        if key.startswith(_TRIMMING_KEYS):
+        if key.startswith(_TRIMMING_KEYS) or len(code) > _TRIMMING_BYTES:
             _trim(folder)
 
 
@@ -56,6 +81,6 @@ def _trim(folder: Path) -> None:
     entries = [(path.stat(), path) for path in folder.glob("*.kernel")]
     total = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-        total += status.st_size
+        total += max(status.st_size, _BLOCK_BYTES)
         if total > MAX_BYTES:
             path.unlink(missing_ok=True)

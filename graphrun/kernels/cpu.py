@@ -1,12 +1,15 @@
 """The CPU that code is generated for."""
 
 import os
-from dataclasses import dataclass
+import platform
+from contextlib import suppress
 from functools import cache
+from typing import NamedTuple
 
-from llvmlite import binding as llvm
+import numpy as np
 
 from graphrun.errors import listing, require
+from graphrun.kernels import cache as disk
 
 # The x86-64 levels that the variable GRAPHRUN_CPU can narrow the code to, and a feature of each.
 _LEVELS = {
@@ -14,14 +17,15 @@ _LEVELS = {
     "avx2": ("x86-64-v3", "avx2"),
     "avx512": ("x86-64-v4", "avx512vl"),
 }
+# The lines of /proc/cpuinfo that say which CPU it is.
+_IDENTIFYING = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU ")
 
 
-@dataclass(frozen=True, slots=True)
-class Cpu:
+class Cpu(NamedTuple):
     """`lanes` counts the float32 in a vector. With `byte_products`, one instruction multiplies
     bytes and sums them in fours."""
 
-    triple: str
+    architecture: str
     name: str
     features: str
     lanes: int
@@ -29,29 +33,62 @@ class Cpu:
     byte_products: bool = False
 
     @classmethod
-    def with_features(cls, triple: str, name: str, features: str) -> "Cpu":
+    def with_features(cls, architecture: str, name: str, features: str) -> "Cpu":
         present = features.split(",")
         if "+avx512vl" in present:
-            return cls(triple, name, features, 16, 32, "+avx512vnni" in present)
+            return cls(architecture, name, features, 16, 32, "+avx512vnni" in present)
         if "+avx2" in present:
-            return cls(triple, name, features, 8, 16, "+avxvnni" in present)
-        return cls(triple, name, features, 4, 16 if triple.startswith("x86") else 32)
+            return cls(architecture, name, features, 8, 16, "+avxvnni" in present)
+        return cls(architecture, name, features, 4, 16 if architecture == "x86_64" else 32)
+
+    @property
+    def is_x86(self) -> bool:
+        return self.architecture == "x86_64"
+
+    @property
+    def triple(self) -> str:
+        """Kernels use nothing of the system, so they are ELF objects on every one."""
+        return f"{self.architecture}-unknown-linux-gnu"
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 
 
 def target_cpu() -> Cpu:
+    """Raises OSError for one that graphrun has no code for."""
     return _narrowed(os.environ.get("GRAPHRUN_CPU", ""))
 
 
 @cache
 def _narrowed(level: str) -> Cpu:
-    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features().flatten()
-    host = Cpu.with_features(triple, llvm.get_host_cpu_name(), features)
+    host = Cpu.with_features(*_host().split("\n"))
+    if not (host.architecture == "aarch64" or (host.is_x86 and host.has("sse4.2"))):
+        raise OSError("the CPU is neither AArch64, nor x86-64 with SSE4.2")
     if not level:
         return host
     usable = [name for name, (_, feature) in _LEVELS.items() if host.has(feature)]
     require(level in usable, f"GRAPHRUN_CPU is {level!r}, but this CPU offers {listing(usable)}.")
     name, feature = _LEVELS[level]
-    return Cpu.with_features(triple, name, f"+{feature}")
+    return Cpu.with_features(host.architecture, name, f"+{feature}")
+
+
+def _host() -> str:
+    """LLVM's answer is kept, where the system can tell that the CPU is still the same."""
+    key = None
+    with suppress(OSError), open("/proc/cpuinfo") as file:  # noqa: PTH123
+        lines = file.read(8192).partition("\n\n")[0].splitlines()
+        # An emulator shows its host's /proc/cpuinfo, but NumPy asks the CPU.
+        seen = platform.machine(), np.show_config("dicts").get("SIMD Extensions")
+        key = disk.kernel_key([line for line in lines if line.startswith(_IDENTIFYING)], seen)
+    if key and (known := disk.read(key)):
+        return known.decode()
+    from llvmlite import binding as llvm
+
+    architecture = llvm.get_process_triple().partition("-")[0].replace("arm64", "aarch64")
+    features = ""
+    with suppress(RuntimeError):  # On some systems, the name has to imply them.
+        features = llvm.get_host_cpu_features().flatten()
+    answer = "\n".join([architecture, llvm.get_host_cpu_name(), features])
+    if key:
+        disk.write(key, answer.encode())
+    return answer

@@ -1,6 +1,6 @@
 """Elementwise ops on vectors, and chains of them. A kernel applies a formula as it stores.
 
-`compiler/terms.py` says which op each one stands for.
+`compiler/fusion/pointwise.py` says which op each one stands for.
 """
 
 import math
@@ -12,7 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from graphrun.kernels import maths
-from graphrun.kernels.language import FLOAT, INT32, Value, fma, larger, smaller, where
+from graphrun.kernels.language import FLOAT, INT, INT32, Value, fma, larger, smaller, where
+
+# An index that is out of every range.
+_NOWHERE = 1 << 62
 
 
 class Term(NamedTuple):
@@ -104,8 +107,10 @@ def sign(x: Value) -> Value:
 
 def power(x: Value, _: Value, *, exponent: float) -> Value:
     """For an exponent that is known: a half, or a small whole number."""
-    is_root = abs(exponent) == 0.5
-    product = x.apply("sqrt") if is_root else reduce(operator.mul, [x] * abs(int(exponent)))
+    if abs(exponent) == 0.5:  # Unlike a root, a power of -0 or -inf has no sign.
+        product = where(x.equals(-math.inf), math.inf, abs(x.apply("sqrt")))
+    else:
+        product = reduce(operator.mul, [x] * abs(int(exponent)))
     return product if exponent > 0 else 1 / product
 
 
@@ -139,10 +144,6 @@ def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value
         if bound is not None:  # 0 or NaN, and worked out before the loop if it is a scalar.
             clipped = clipped + where(bound.is_nan(), bound, 0)
     return clipped
-
-
-def clip_to(x: Value, *, min: float, max: float) -> Value:
-    return maths.clamp(x, min, max)
 
 
 def relu(x: Value) -> Value:
@@ -248,8 +249,8 @@ def masked(score: Value, mask: Value) -> Value:
     return score + (where(mask, 0.0, -math.inf) if mask.dtype == bool else mask)
 
 
-def causal(score: Value, key: Value, last_visible: Value) -> Value:
-    return masked(score, key <= last_visible)
+def causal(score: Value, key: Value, query: Value, past: Value) -> Value:
+    return masked(score, key <= query + past)
 
 
 def on_codes(
@@ -266,3 +267,21 @@ def on_codes(
 ) -> Value:
     left, right = dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero)
     return quantize(left + right if adds else left * right, scale, zero, dtype=a.dtype)
+
+
+def on_triangle(x: Value, row: Value, column: Value, diagonal: Value, *, upper: bool) -> Value:
+    return where(column - row >= diagonal if upper else column - row <= diagonal, x, 0)
+
+
+def in_sequence(place: Value, start: Value, step: Value) -> Value:
+    return start + place.to(start.dtype) * step
+
+
+def reversed_place(time: Value, length: Value) -> Value:
+    """A negative length gives a place that is out of range."""
+    return where(length < 0, _NOWHERE, where(time < length, length - 1 - time, time))
+
+
+def from_the_front(index: Value) -> Value:
+    """A negative index becomes one that is out of range."""
+    return where(index < 0, _NOWHERE, index.to(INT))

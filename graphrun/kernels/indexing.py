@@ -73,3 +73,21 @@ def blend_columns(task: Task, indices: Pointer, weights: Pointer, taps: Value) -
                 sources = vector([x.row(row)[indices[at] * x.column_stride] for at in places])
                 total.set(fma(sources, vector([weights[at] for at in places]), total))
             out[row, span] = total.get()
+
+
+def count(task: Task) -> None:
+    """Each column gets its own number."""
+    (out,) = task.matrices
+    with loop(*task.columns) as column:
+        out.pointer[column] = column
+
+
+def running_sums(task: Task, *, exclusive: bool) -> None:
+    """Matrices: the output and the input, each with whole rows."""
+    out, x = task.matrices
+    with loop(*task.rows) as row:
+        total = Variable(constant(0, out.pointer.dtype, 1))
+        with loop(*task.columns) as column:
+            before = total.get()
+            total += x.row(row)[column * x.column_stride]
+            out.row(row)[column * out.column_stride] = before if exclusive else total.get()

@@ -7,11 +7,15 @@ import math
 import operator
 from collections.abc import Sequence
 
+import numpy as np
+
 from graphrun.kernels.language import (
     FLOAT,
+    INT,
     INT32,
     Value,
     Variable,
+    constant,
     fma,
     larger,
     smaller,
@@ -39,6 +43,9 @@ _COS = (-0.499999997, 0.0416666228, -0.00138867468, 2.43888171e-05)
 # These add up to pi / 2. The first three stay exact when multiplied by up to 2**13 quarter turns.
 _QUARTER_TURN = (1.5703125, 0.0004837512969970703, 7.549533620476723e-08, 2.56334415e-12)
 _LARGEST_ANGLE = 8192.0
+# In words of 64 bits, from the one before the point.
+_TWO_OVER_PI = (0, 0xA2F9836E4E441529, 0xFC2757D1F534DDC0, 0xDB6295993C439041, 0xFE5163ABDEBBC561)
+_UINT64 = np.dtype(np.uint64)
 # The first part has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -149,23 +156,45 @@ def erf(x: Value) -> Value:
 
 
 def sin(x: Value) -> Value:
-    return _wave(x, "sin", 0)
+    return _wave(x, 0)
 
 
 def cos(x: Value) -> Value:
-    return _wave(x, "cos", 1)
+    return _wave(x, 1)
 
 
-def _wave(x: Value, name: str, quarters_ahead: int) -> Value:
+def _wave(x: Value, quarters_ahead: int) -> Value:
     shifted = fma(x, 2 / math.pi, _ROUNDER)
-    rest = x
+    reduced, turned = Variable(x), Variable(shifted.bits_as(INT32))
     for part in _QUARTER_TURN:
-        rest = fma(shifted - _ROUNDER, -part, rest)
-    quarters, square = shifted.bits_as(INT32) + quarters_ahead, rest * rest
+        reduced.set(fma(shifted - _ROUNDER, -part, reduced))
+    is_large = abs(x) > _LARGEST_ANGLE
+    with when(is_large.fold(operator.or_)):
+        for variable, value in zip((turned, reduced), _quarter_turns(x), strict=True):
+            variable.set(where(is_large, value, variable))
+    rest, quarters = reduced.get(), turned + quarters_ahead
+    square = rest * rest
     sine = fma(rest * square, polynomial(square, _SIN), rest)
     size = where((quarters & 1).equals(0), sine, fma(square, polynomial(square, _COS), 1.0))
-    result = Variable(where((quarters & 2).equals(0), size, -size))
-    is_large = abs(x) > _LARGEST_ANGLE
-    with when(is_large.fold(operator.or_)):  # Rare, so the C library can take its time.
-        result.set(where(is_large, x.apply(name), result))
-    return result.get()
+    return where((quarters & 2).equals(0), size, -size)
+
+
+def _quarter_turns(x: Value) -> tuple[Value, Value]:
+    """Those in a large angle, modulo 4, and the rest of it, by Payne and Hanek's method."""
+    bits = abs(x).bits_as(INT32).to(_UINT64)
+    mantissa = bits & 2**_MANTISSA_BITS - 1 | 2**_MANTISSA_BITS
+    # Bits of 2 / pi before this one only add whole turns.
+    first = (bits >> _MANTISSA_BITS) - (_BIAS + _MANTISSA_BITS - 62)
+    a, b, c = (
+        where(
+            first < 64, constant(low, _UINT64), where(first < 128, constant(middle, _UINT64), high)
+        )
+        for low, middle, high in (_TWO_OVER_PI[at : at + 3] for at in range(3))
+    )
+    turns = mantissa * a.apply("fshl", b, first) + (
+        mantissa * (b.apply("fshl", c, first) >> 32) >> 32
+    )
+    turns = where(x < 0, 0 - turns, turns)
+    quarters = turns + 2**61 >> 62
+    rest = (turns - (quarters << 62)).bits_as(INT).to(FLOAT) * (math.pi / 2**63)
+    return quarters.to(INT32), rest + (x - x)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from graphrun.kernels.formulas import Formula
-from graphrun.kernels.language import Span, Value, Variable, constant, cpu, loop, spans
+from graphrun.kernels.language import FLOAT, Span, Value, Variable, constant, cpu, loop, spans
 from graphrun.kernels.task import Range, Task
 
 Combine: TypeAlias = Callable[[Value, Value], Value]
@@ -33,14 +33,15 @@ def reduce_columns(
 ) -> None:
     """Matrices: the output, with a column for each `block` columns; then the formula's inputs."""
     out, *inputs = task.matrices
+    start = constant(initial, out.pointer.dtype)
     with loop(*task.rows) as row:
         total = fold_row(
             task.columns,
             lambda span: formula(*(matrix[row, span] for matrix in inputs)),
             combine,
-            constant(initial),
+            start,
         )
-        out.row(row)[task.columns.start // block * out.column_stride] = total / divisor
+        out.row(row)[task.columns.start // block * out.column_stride] = _divided(total, divisor)
 
 
 def reduce_rows(
@@ -48,16 +49,22 @@ def reduce_rows(
 ) -> None:
     """Matrices: the output, with a row for each `block` rows; then the formula's inputs."""
     out, *inputs = task.matrices
+    start = constant(initial, out.pointer.dtype)
     for span in spans(*task.columns):
 
         def read(row: Value, span: Span = span) -> Value:
             return formula(*(matrix[row, span] for matrix in inputs))
 
-        even, odd = Variable(constant(initial)), Variable(constant(initial))
+        even, odd = Variable(start), Variable(start)
         pairs = task.rows.stop - task.rows.size % 2
         with loop(task.rows.start, pairs, 2) as row:
             even.set(combine(even.get(), read(row)))
             odd.set(combine(odd.get(), read(row + 1)))
         with loop(pairs, task.rows.stop) as row:
             even.set(combine(even.get(), read(row)))
-        out[task.rows.start // block, span] = combine(even, odd) / divisor
+        out[task.rows.start // block, span] = _divided(combine(even, odd), divisor)
+
+
+def _divided(total: Value, divisor: Value) -> Value:
+    """Only floats have a mean."""
+    return total / divisor.to(FLOAT) if total.dtype == FLOAT else total

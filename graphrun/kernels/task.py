@@ -9,9 +9,6 @@ Arguments arrive as 64-bit words, in this order:
     rows, columns, rows in a block, columns in a block, the number of outer axes
     for each matrix: a pointer, the row stride, the column stride
     for each outer axis: its size, then each matrix's stride
-
-A pointer's top bits pick an entry in the table of base addresses, and the rest is an offset from
-it. So one plan serves every run, wherever its inputs, outputs and arena happen to lie.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,10 +31,6 @@ from graphrun.kernels.language import (
     loop,
     smaller,
 )
-
-OFFSET_BITS = 48
-# The first entries in the table of bases. FAULT is no address, but the flag that `give_up` sets.
-ABSOLUTE, ARENA, FAULT, FIRST_FREE_BASE = range(4)
 
 
 class Access(IntEnum):
@@ -111,17 +104,18 @@ class Task:
     columns: Range
     matrices: Sequence[Matrix]
     scratch: Pointer
-    bases: Pointer
+    fault: Pointer
 
     def give_up(self) -> None:
-        """Stop the run, which the numpy engine then repeats: for its error, or for its result."""
-        self.bases[FAULT] = 1
+        """Have NumPy repeat this step, for its error or its result. The kernel must still end
+        without touching memory that is not its own."""
+        self.fault[0] = 1
 
 
 def write_kernel(
-    variant: Variant, words: Pointer, bases: Pointer, number: Value, scratch: Pointer
+    variant: Variant, words: Pointer, fault: Pointer, number: Value, scratch: Pointer
 ) -> None:
-    reader = _Reader(words, bases)
+    reader = _Reader(words)
     arguments = [reader.argument(kind) for kind in variant.arguments]
     rows, columns, block_rows, block_columns, outer_axes = reader.ints(5)
     column_range, number = _block(columns, block_columns, number)
@@ -134,7 +128,7 @@ def write_kernel(
             firsts, offsets, variant.matrices, strict=True
         )
     ]
-    task = Task(row_range, column_range, matrices, scratch, bases)
+    task = Task(row_range, column_range, matrices, scratch, fault)
     variant.function(task, *arguments, **dict(variant.options))
 
 
@@ -146,8 +140,8 @@ def _block(size: Value, step: Value, number: Value) -> tuple[Range, Value]:
 
 
 class _Reader:
-    def __init__(self, words: Pointer, bases: Pointer) -> None:
-        self._words, self._bases = words, bases
+    def __init__(self, words: Pointer) -> None:
+        self._words = words
 
     def ints(self, count: int) -> tuple[Value, ...]:
         words, self._words = self._words, self._words + count
@@ -155,7 +149,7 @@ class _Reader:
 
     def pointer(self, dtype: np.dtype[Any]) -> Pointer:
         (word,) = self.ints(1)
-        return Pointer.at(self._bases[word >> OFFSET_BITS] + (word & 2**OFFSET_BITS - 1), dtype)
+        return Pointer.at(word, dtype)
 
     def argument(self, kind: Kind) -> Any:
         if isinstance(kind, int):

@@ -38,8 +38,14 @@ class Sliding(NamedTuple):
     filler: Pointer
     outputs: tuple[Value, ...]
     steps: tuple[Value, ...]
+    before: tuple[Value, ...]
     inputs: tuple[Value, ...]
     strides: tuple[Value, ...]
+
+
+def odd_lines(floats: Count) -> Count:
+    """Room for a row. An odd number of cache lines spreads such rows over the cache."""
+    return (floats + 15) // 32 * 32 + 16
 
 
 def table_bytes(rows: int, taps: int, axes: int) -> int:
@@ -89,7 +95,8 @@ class TapTable:
         """Where each window starts. Rows past the last pixel fall outside the batch."""
         pixel = [Variable(index) for index in unravel(task.rows.start, window.outputs)]
         with loop(self._height) as row:
-            corner = [index * step for index, step in zip(pixel, window.steps, strict=True)]
+            axes = zip(pixel, window.steps, window.before, strict=True)
+            corner = [index * step - before for index, step, before in axes]
             corners[row] = (image + _dot(corner, window.strides)).address
             for position, index in zip(positions, corner, strict=True):
                 position[row] = index.to(INT32)

@@ -7,8 +7,7 @@ product over the channels. A third transform turns those products into pixels.
 
 import operator
 from collections.abc import Callable
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,39 +34,13 @@ from graphrun.kernels.language import (
 )
 from graphrun.kernels.task import Task
 from graphrun.kernels.tiles import TALLEST, Panel, Tile, matrix_rows, multiply_into
-from graphrun.kernels.windows import Count, Sliding, TapTable, unravel
-
-# Where the polynomials are evaluated, besides infinity. Points near 1 in size round least, and
-# these are exact in binary.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
-
-
-class Transforms(NamedTuple):
-    """For one axis: outputs = `results` @ ((`weights` @ taps) * (`patch` @ inputs))."""
-
-    patch: NDArray[np.float64]
-    weights: NDArray[np.float64]
-    results: NDArray[np.float64]
-
-
-@cache
-def transforms(side: int) -> Transforms:
-    points = np.array(_POINTS[side], float)
-    others = [np.delete(points, at) for at in range(len(points))]
-
-    def powers(count: int) -> NDArray[np.float64]:
-        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
-
-    patch = [np.append(np.poly(roots)[::-1], 0) for roots in others] + [np.poly(points)[::-1]]
-    divisors = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)]
-    return Transforms(
-        np.array(patch), powers(3) / np.array([*divisors, 1])[:, None], powers(side).T
-    )
+from graphrun.kernels.windows import Count, Sliding, TapTable, odd_lines, unravel
+from graphrun.kernels.winograd_transforms import transforms
 
 
 def plane_size(patches: Count, width: Count) -> Count:
-    """The floats for each position. An odd number of cache lines spreads them over the cache."""
-    return (patches * width + 15) // 16 * 16 | 16
+    """The floats for each position."""
+    return odd_lines(patches * width)
 
 
 def winograd_conv(

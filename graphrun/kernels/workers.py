@@ -1,36 +1,46 @@
 """The threads that run kernels. They spin in native code between launches, and then sleep."""
 
-import math
+import ctypes
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from graphrun.kernels import scheduler
-from graphrun.kernels.jit import Jit, NativeFunction
+from graphrun.kernels import cache as disk
+from graphrun.kernels import loader
+from graphrun.kernels.cpu import Cpu
+from graphrun.kernels.opcodes import CURSORS, LINE
+from graphrun.limits import usable_cpus as usable_cpus
+
+# Calling through this type lets go of the GIL.
+_NativeFunction = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 
 class Workers:
     """Get one from `workers_for`, afresh for each run, since a forked process needs new threads."""
 
-    def __init__(self, jit: Jit, threads: int) -> None:
+    def __init__(self, cpu: Cpu, threads: int) -> None:
         self._threads = threads
-        self._run = NativeFunction(jit.address(scheduler.run_launches))
-        self._help = NativeFunction(jit.address(scheduler.help_until_idle))
-        self._board = np.zeros(scheduler.CURSORS + (threads + 1) * scheduler.LINE, np.int64)
-        self._address = self._board.ctypes.data + -self._board.ctypes.data % (8 * scheduler.LINE)
+        self._run = _routine("machine", "run_program", cpu)
+        self._help = _routine("scheduler", "help_until_idle", cpu)
+        self._board = np.zeros(CURSORS + (threads + 1) * LINE, np.int64)
+        self._address = self._board.ctypes.data + -self._board.ctypes.data % (8 * LINE)
         self._in_use = threading.Lock()
         self._gates: list[threading.Lock] | None = None
 
-    def run(self, launches: int, bases: Any, *, shared: bool) -> None:
-        """Run the launches at that address. If another run has the workers, go without them."""
-        if not (shared and self._in_use.acquire(blocking=False)):
-            self._run(launches, bases, 1, None)
+    def run_alone(self, registers: int, code: int) -> None:
+        """Run a program until its next request, which may be to wake the workers."""
+        self._run(registers, code, 1 if self._threads == 1 else 0, 0)
+
+    def run(self, registers: int, code: int) -> None:
+        """Likewise with the workers or, if another run has them, without."""
+        if not self._in_use.acquire(blocking=False):
+            self._run(registers, code, 1, 0)
             return
         try:
             if self._gates is None:
@@ -38,7 +48,7 @@ class Workers:
             for gate in self._gates or ():
                 if gate.locked():
                     gate.release()
-            self._run(launches, bases, self._threads, self._address)
+            self._run(registers, code, self._threads, self._address)
         finally:
             self._in_use.release()
 
@@ -54,27 +64,26 @@ class Workers:
 
     def _serve(self, thread: int, gate: threading.Lock) -> None:
         while gate.acquire():
-            self._help(None, None, thread, self._address)
+            self._help(0, 0, thread, self._address)
+
+
+def _routine(module: str, name: str, cpu: Cpu) -> Any:
+    """Its module, and LLVM with it, is imported only if its code is not on disk."""
+    key = disk.kernel_key(f"graphrun.kernels.{module}.{name}", cpu)
+    if loader.address(key) is None:
+        from graphrun.kernels.jit import compiled
+
+        key = compiled(getattr(import_module(f"graphrun.kernels.{module}"), name), cpu)
+    return _NativeFunction(loader.address(key) or 0)
 
 
 @cache
-def workers_for(jit: Jit, threads: int) -> Workers:
-    return Workers(jit, threads)
+def workers_for(cpu: Cpu, threads: int) -> Workers:
+    return Workers(cpu, threads)
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=workers_for.cache_clear)
-
-
-def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """How many CPUs this process may keep busy, by its affinity and its container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
-            if quota > 0:
-                return min(count or 1, math.ceil(quota / period))
-    return count or 1
 
 
 @contextmanager

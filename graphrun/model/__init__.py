@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
 import onnx
 
 from graphrun.errors import GraphrunError, listing, located, require
@@ -15,25 +14,18 @@ from graphrun.formats import Source, model_suffix, write_program
 from graphrun.formats.inputs.feeds import checked_feeds
 from graphrun.importers import read_model
 from graphrun.importers.request import Request
-from graphrun.interpreter import Interpreter, Timing
+from graphrun.interpreter import Timing
 from graphrun.interpreter.stepping import Stepper
-from graphrun.ir import Dim, Graph, Program, Type, Value
+from graphrun.ir import Dim, Program, Type, Value
 from graphrun.ir.pickling import PackedProgram
-from graphrun.limits import Limits, hold
+from graphrun.limits import Limits
 from graphrun.model.contents import Loaded
 from graphrun.model.display import Display
+from graphrun.model.engines import Engines
 from graphrun.ops.plugins import InstalledOps
 from graphrun.passes.interface import specialized
 
 ENGINES = ("compiled", "numpy")
-# Each choice of inputs and outputs has an engine of its own, with its own copy of the weights.
-_MOST_ENGINES = 16
-
-
-class _Engine(Protocol):
-    def run(self, feeds: Mapping[str, Value]) -> list[Value]: ...
-
-    def profile(self, feeds: Mapping[str, Value]) -> list[Timing]: ...
 
 
 def load(
@@ -91,7 +83,7 @@ class Model:
         self.threads, self.exact = threads, exact
         self._loaded = Loaded(program, origin, limits or Limits())
         self._graph = self._loaded.graph
-        self._engines: dict[tuple[tuple[str, ...], frozenset[str]], _Engine] = {}
+        self._engine = Engines(self._loaded, self.engine == "compiled", threads, exact)
 
     @property
     def limits(self) -> Limits:
@@ -120,10 +112,8 @@ class Model:
         names = self._output_names(outputs)
         try:
             with self._loaded.limits.enforced():
-                feeds = checked_feeds(self._graph, {} if inputs is None else inputs)
-                values = self._engine(names, feeds).run(feeds)
-                taken = _owners(feeds.values())
-                return {name: _owned(x, taken) for name, x in zip(names, values, strict=True)}
+                feeds = checked_feeds(self._graph, {} if inputs is None else inputs, strided=True)
+                return dict(zip(names, self._engine(names, feeds).run(feeds), strict=True))
         except GraphrunError:
             # Entered only on failure, as it costs a microsecond.
             with located(self._loaded.origin):
@@ -135,7 +125,7 @@ class Model:
         """Like `run`, but a node at a time, on the numpy engine. See docs/python.md."""
         names = self._output_names(outputs)
         with self._loaded.in_use():
-            feeds = checked_feeds(self._graph, inputs or {})
+            feeds = checked_feeds(self._graph, {} if inputs is None else inputs)
             graph = specialized(self._graph, names, feeds)
             return Stepper(graph, feeds, self._loaded.in_use)
 
@@ -191,27 +181,12 @@ class Model:
             return self._graph.outputs
         return (outputs,) if isinstance(outputs, str) else tuple(outputs)
 
-    def _engine(self, outputs: tuple[str, ...], feeds: Mapping[str, Value]) -> _Engine:
-        key = outputs, frozenset(feeds)
-        if (engine := self._engines.get(key)) is None:
-            self._loaded.check_weights()
-            engine = self._new_engine(specialized(self._graph, *key))
-            self._engines = dict([*self._engines.items(), (key, engine)][-_MOST_ENGINES:])
-        return engine
-
-    def _new_engine(self, graph: Graph) -> _Engine:
-        if self.engine == "numpy":
-            return Interpreter(graph)
-        from graphrun.compiler import compiled_engine  # Loads LLVM.
-
-        return compiled_engine(graph, self.threads, self.exact)
-
 
 def as_model(model: Model | Source, inputs: Mapping[str, Any] | None = None) -> Model:
     """`inputs` give their shapes to a format that stores none."""
     if isinstance(model, Model):
         return model
-    return load_requested(model, Request(sample=lambda _: inputs or {}))
+    return load_requested(model, Request(sample=lambda _: {} if inputs is None else inputs))
 
 
 def loaded(model: Model) -> Loaded:
@@ -224,38 +199,13 @@ def profile(
 ) -> list[Timing]:
     """Run `model`, and time each of its steps."""
     with model._loaded.in_use():
-        feeds = checked_feeds(model._graph, inputs)
+        feeds = checked_feeds(model._graph, inputs, strided=True)
         return model._engine(model._output_names(outputs), feeds).profile(feeds)
 
 
-def _owned(value: Value, taken: set[int]) -> Value:
-    """`value` for the caller to keep and change: no view of a weight, an input or an output.
-
-    `taken` holds the ids of the objects whose memory the caller already has.
-    """
-    if isinstance(value, np.ndarray):
-        owner, flags = _owner(value), value.flags
-        if owner in taken or not (flags.writeable and flags.c_contiguous):
-            copy = value.copy()
-            hold(copy, copy.nbytes)
-            return copy
-        taken.add(owner)
-    elif isinstance(value, list):
-        return [_owned(item, taken) for item in value]
-    return value
-
-
-def _owners(values: Iterable[Value]) -> set[int]:
-    owners = set()
-    for value in values:
-        if isinstance(value, list):
-            owners |= _owners(value)
-        else:
-            owners.add(_owner(value))
-    return owners
-
-
-def _owner(array: Any) -> int:
-    while (base := getattr(array, "base", None)) is not None:
-        array = base
-    return id(array)
+def program_listing(
+    model: Model, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
+) -> list[str]:
+    """The lines of the fused graph, and of the program that has run on such inputs."""
+    with model._loaded.in_use():
+        return list(model._engine(model._output_names(outputs), inputs).listing())

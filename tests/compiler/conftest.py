@@ -1,20 +1,23 @@
 """Fixtures for other CPUs, and for guard pages, with which an overrun kills the process."""
 
 import ctypes
+import math
 import mmap
 import platform
-from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
 import pytest
 
 from graphrun import compiler
-from graphrun.compiler import engine, memory, planner
-from graphrun.compiler.stretch import Stretch
+from graphrun.compiler.lowering.emitter import Emitter
+from graphrun.compiler.program import store, weights
+from graphrun.compiler.program.blocks import Tabulate
+from graphrun.compiler.runtime import registers, requests
 from graphrun.kernels.cpu import target_cpu
 
 _libc = ctypes.CDLL(None)
+_buffers = []
 _at_the_end = cycle([True, True, False])
 
 
@@ -37,18 +40,43 @@ def guarded_copy(value):
     return copy
 
 
-def stretch_with_no_arena(launches, brought, kept, *rest):
-    used = [buffer for launch in launches for buffer in launch.buffers]
-    return Stretch(launches, brought, [*kept, *(b for b in used if not b.is_constant)], *rest)
+def guarded_array(shape, dtype):
+    return guarded_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+
+def read_only(value):
+    if isinstance(value, np.ndarray):
+        value.flags.writeable = False
+    return value
+
+
+def allocate_in_python(emitter, address, size):
+    """In place of the arena. A loop's pass may still need what the one before it made."""
+    request = Tabulate(guarded_buffer, (), (size,), (address,))
+    emitter.request(request)
+    return 0
+
+
+def guarded_buffer(size):
+    _buffers.append(guarded_bytes(size))
+    return _buffers[-1:]
 
 
 @pytest.fixture
 def guard_pages(monkeypatch):
-    monkeypatch.setattr(memory, "allocate", guarded_bytes)
-    monkeypatch.setattr(memory, "resident", guarded_copy)
-    monkeypatch.setattr(engine, "aligned_bytes", guarded_bytes)
-    monkeypatch.setattr(engine, "_dense", guarded_copy)
-    monkeypatch.setattr(planner, "Stretch", stretch_with_no_arena)
+    put, kept = registers.Home.put, weights._owned
+    _buffers.clear()
+    monkeypatch.setattr(requests, "lru_cache", lambda _: lambda function: function)
+    monkeypatch.setattr(store, "load", lambda _: [])
+    monkeypatch.setattr(store, "save", lambda *_: None)
+    monkeypatch.setattr(weights, "_owned", lambda value: read_only(guarded_copy(kept(value))))
+    monkeypatch.setattr(requests, "new_array", guarded_array)
+    monkeypatch.setattr(
+        registers.Home,
+        "put",
+        lambda self, x, *rest, **more: put(self, guarded_copy(x), *rest, **more),
+    )
+    monkeypatch.setattr(Emitter, "_allocate_bytes", allocate_in_python)
 
 
 @pytest.fixture(params=["host", "avx2", "sse", "wide"])
@@ -56,7 +84,7 @@ def each_cpu(request, monkeypatch, guard_pages):
     """`wide` has the tiles and byte products of AVX-512, in whatever instructions the host has."""
     host = target_cpu()
     if request.param == "wide":
-        wide = replace(host, lanes=16, registers=32, byte_products=True)
+        wide = host._replace(lanes=16, registers=32, byte_products=True)
         if wide == host:
             pytest.skip("the same as the host")
         monkeypatch.setattr(compiler, "target_cpu", lambda: wide)

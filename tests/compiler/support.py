@@ -64,6 +64,11 @@ def check(nodes, feeds, constants=None, outputs="y", *, threads=1, tolerance=2e-
     return [timing.runner for timing in profile(compiled, feeds)]
 
 
+def blocks(model, feeds):
+    """Those of the program that has run on such inputs."""
+    return model._engine(model._output_names(None), feeds).blocks
+
+
 def split_weights(is_constant, feeds, **weights):
     """The feeds and the constants, with the weights among the one or the other."""
     return (feeds, weights) if is_constant else (feeds | weights, {})

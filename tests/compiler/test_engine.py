@@ -1,9 +1,7 @@
-import gc
 import os
 import subprocess
 import sys
 import threading
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,13 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphrun import GraphrunError, compiler
-from graphrun.compiler import engine, stretch
-from graphrun.compiler.memory import Buffer, arena_offsets
-from graphrun.compiler.strides import reshaped_strides
-from graphrun.kernels.cpu import target_cpu
-from graphrun.kernels.jit import jit_for
+from graphrun.compiler.lowering.strides import reshaped_strides
 from graphrun.model import profile
-from tests.compiler.support import assert_close, check, models, node, noise
+from tests.compiler.support import assert_close, blocks, check, models, node, noise
 
 rng = np.random.default_rng(0)
 
@@ -35,12 +29,10 @@ def network(threads=2):
 
 def test_a_new_shape_compiles_nothing():
     compiled, reference = network()
-    compiled.run({"x": noise(rng, 8, 96)})
-    loaded = len(jit_for(target_cpu())._addresses)
-    for rows in (9, 31, 256):
+    for rows in (8, 9, 31, 256):
         feeds = {"x": noise(rng, rows, 96)}
         assert_close(compiled.run(feeds)["y"], reference.run(feeds)["y"])
-    assert len(jit_for(target_cpu())._addresses) == loaded
+    assert len(blocks(compiled, feeds)) == 1
 
 
 def test_outputs_belong_to_the_caller():
@@ -128,43 +120,14 @@ print(len(workers))
     assert (done.returncode, done.stdout) == (0, "2\n"), done.stderr
 
 
-def test_old_plans_are_dropped(monkeypatch):
-    monkeypatch.setattr(engine, "_MOST_PLAN_BYTES", 50_000)
-    compiled, _ = models([node("Neg", "x")], ["x"])
-    compiled.run({"x": np.ones(2, "f4")})
-    tracemalloc.start()
-    for size in range(3, 600):
-        compiled.run({"x": np.ones((size % 20 + 2, size // 20 + 2), "f4")})
-    gc.collect()
-    plans = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/stretch.py")])
-    tracemalloc.stop()
-    assert sum(trace.size for trace in plans.traces) < 50_000
-
-
 def test_without_machine_code_it_says_so_once(monkeypatch):
-    def forbidden(_):
+    def forbidden(*_):
         raise PermissionError("no executable memory")
 
-    monkeypatch.setattr(compiler, "jit_for", forbidden)
+    monkeypatch.setattr(compiler, "workers_for", forbidden)
     with pytest.warns(RuntimeWarning, match="no executable memory") as warnings:
         ran = [check([node("Neg", "x")], {"x": noise(rng, 3)}) for _ in range(2)]
     assert (ran, len(warnings)) == ([["numpy"]] * 2, 1)
-
-
-@given(st.lists(st.tuples(st.integers(1, 500), st.integers(0, 9), st.integers(0, 9)), max_size=20))
-def test_buffers_that_live_together_never_overlap(requests):
-    lifetimes = {Buffer(size): (first, first + length) for size, first, length in requests}
-    offsets, size = arena_offsets(lifetimes, start=128)
-    for launch in range(19):
-        live = sorted(
-            (offsets[b], b.size)
-            for b, (first, last) in lifetimes.items()
-            if first <= launch <= last
-        )
-        ends = [128] + [offset + length for offset, length in live]
-        assert all(
-            end <= start for end, start in zip(ends, [*(o for o, _ in live), size], strict=True)
-        )
 
 
 @given(
@@ -184,12 +147,6 @@ def test_reshapes_are_views_exactly_where_numpy_makes_them(order, shape, step):
         )
 
 
-def test_more_outputs_than_a_stretch_can_address(monkeypatch):
-    monkeypatch.setattr(stretch, "_MOST_BASES", 2)
-    nodes = [node("Neg", "x", "a"), node("Abs", "x", "b")]
-    assert check(nodes, {"x": noise(rng, 3)}, outputs="a b") == ["numpy", "numpy"]
-
-
 def test_a_weight_that_is_sliced_by_the_input_is_not_kept_in_every_size():
     nodes = [
         node("Shape", "x", "n", start=1),
@@ -197,9 +154,8 @@ def test_a_weight_that_is_sliced_by_the_input_is_not_kept_in_every_size():
         node("MatMul", "x part"),
     ]
     compiled, reference = models(nodes, ["x"], {"w": noise(rng, 90, 48), "zero": [0]})
-    packings = []
     for depth in range(30, 90):
         feeds = {"x": noise(rng, 2, depth)}
         assert_close(compiled.run(feeds)["y"], reference.run(feeds)["y"])
-        packings.append(profile(compiled, feeds)[0].runner == "pack_panels")
-    assert (packings[0], packings[-1]) == (False, True)
+    assert len(blocks(compiled, feeds)) == 1
+    assert profile(compiled, feeds)[0].runner == "pack_panels"

@@ -128,4 +128,4 @@ def test_channels_stay_adjacent_from_layer_to_layer():
     constants = {"w": noise(rng, 16, 9, 3, 3), "v": noise(rng, 16) ** 2 + 1}
     constants["depthwise"] = noise(rng, 16, 1, 3, 3)
     ran = check(nodes, {"x": noise(rng, 1, 9, 15, 15)}, constants)
-    assert ran == ["elementwise", "conv", "pool", "depthwise_conv", "reduce_rows"]
+    assert ran == ["elementwise", "conv", "pool", "depthwise_conv", "reduce_rows", "reduce_rows"]

@@ -40,7 +40,7 @@ def test_a_copy_runs_without_the_file(mapped, engine, copied):
     model = graphrun.load(mapped, engine=engine, threads=1, limits=graphrun.Limits(timeout=99))
     expected = model.run(FEEDS)
     twin = copied(model)
-    assert loaded(model).files and not loaded(twin).files and not twin._engines
+    assert loaded(model).files and not loaded(twin).files and not twin._engine._engines
     mapped.write_bytes(bytes(mapped.stat().st_size))
     np.testing.assert_equal(twin.run(FEEDS), expected)
     assert (twin.engine, twin.threads, twin.limits) == (engine, 1, model.limits)

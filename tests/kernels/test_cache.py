@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from graphrun.kernels import cache, jit, scheduler
+from graphrun import limits
+from graphrun.kernels import cache, jit, loader, scheduler
 from graphrun.kernels.cpu import target_cpu
-from graphrun.kernels.workers import usable_cpus
 
 
 @pytest.fixture
@@ -15,12 +15,16 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+cpu = target_cpu()
+
+
 def test_code_is_compiled_once_and_again_if_its_entry_is_damaged(folder, monkeypatch):
     compiled, optimized = [], jit.optimized
     monkeypatch.setattr(jit, "optimized", lambda *given: compiled.append(1) or optimized(*given))
 
     def load():
-        assert jit.Jit(target_cpu()).address(scheduler.help_until_idle)
+        monkeypatch.setattr(loader, "_addresses", {})
+        assert loader.address(jit.compiled(scheduler.help_until_idle, cpu))
         return len(compiled)
 
     assert (load(), load()) == (1, 1)
@@ -66,11 +70,11 @@ def test_writers_at_once_leave_a_whole_entry(folder):
 
 
 def test_the_oldest_entries_go_when_it_is_full(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_BYTES", 3500)
+    monkeypatch.setattr(cache, "MAX_BYTES", 35_000)
     for count in range(9):
-        cache.write(f"0{count}", bytes(1000))
-        os.utime(folder / f"0{count}.kernel", (count, count))
-    assert sorted(path.stem for path in folder.iterdir()) == ["06", "07", "08"]
+        cache.write(f"00{count}", bytes(10_000))
+        os.utime(folder / f"00{count}.kernel", (count, count))
+    assert sorted(path.stem for path in folder.iterdir()) == ["006", "007", "008"]
 
 
 @pytest.mark.parametrize(
@@ -81,11 +85,28 @@ def test_the_oldest_entries_go_when_it_is_full(folder, monkeypatch):
         ({"cpu.max": "150000 100000"}, 2),
         ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
         ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 6),
+        ({"jobs/mine/cpu.max": "100000 100000", "cpu.max": "400000 100000"}, 1),
+        ({"jobs/cpu.max": "200000 100000", "jobs/mine/cpu.max": "max 100000"}, 2),
+        ({"jobs/other/cpu.max": "100000 100000"}, 6),
+        ({"cpu/old/cpu.cfs_quota_us": "400000", "cpu/old/cpu.cfs_period_us": "100000"}, 4),
     ],
 )
 def test_threads_follow_affinity_and_quota(tmp_path, monkeypatch, files, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert usable_cpus(tmp_path) == expected
+    in_cgroups(tmp_path, monkeypatch, files)
+    assert limits.usable_cpus() == expected
+
+
+@pytest.mark.parametrize("name", ["jobs/mine/memory.max", "memory/old/memory.limit_in_bytes"])
+def test_memory_follows_the_process_s_own_cgroup(tmp_path, monkeypatch, name):
+    in_cgroups(tmp_path, monkeypatch, {name: "5000000", "memory.max": "max"})
+    assert limits.machine_memory.__wrapped__() == 5_000_000
+
+
+def in_cgroups(root, monkeypatch, files):
+    membership = {"self": "4:memory:/old\n3:cpu,cpuacct:/old\n0::/jobs/mine\n"}
+    for name, text in (files | membership).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    monkeypatch.setattr(limits, "_CGROUPS", root)
+    monkeypatch.setattr(limits, "_MEMBERSHIP", root / "self")

@@ -3,31 +3,22 @@
 import numpy as np
 import pytest
 
-from graphrun.compiler.planner import Planner
-from graphrun.compiler.recorder import Target
+from graphrun.compiler.engine import Target
+from graphrun.compiler.lowering import Compiler, emitter
+from graphrun.compiler.program.weights import Weights
+from graphrun.compiler.runtime.registers import Home, Registers
 from graphrun.ir import Graph
-from graphrun.kernels import jit, scheduler
+from graphrun.kernels import jit, machine, scheduler
 from graphrun.kernels.cpu import Cpu
 from tests.compiler.support import node
 
 AVX512 = "+avx512f,+avx512vl,+avx512bw,+avx512vnni"
 TARGETS = {
-    ("aarch64-unknown-linux-gnu", "generic", "+neon"): ["fmla", "isb"],
-    ("x86_64-unknown-linux-gnu", "icelake-server", AVX512): ["vpdpbusd", "vfmadd231ps", "zmm"],
-    ("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512vl,+avx512bw"): ["vpmaddubsw", "zmm"],
-    ("x86_64-unknown-linux-gnu", "alderlake", "+avx2,+avxvnni"): ["vpdpbusd", "ymm"],
+    ("aarch64", "generic", "+neon"): ["fmla", "isb"],
+    ("x86_64", "icelake-server", AVX512): ["vpdpbusd", "vfmadd231ps", "zmm"],
+    ("x86_64", "skylake-avx512", "+avx512vl,+avx512bw"): ["vpmaddubsw", "zmm"],
+    ("x86_64", "alderlake", "+avx2,+avxvnni"): ["vpdpbusd", "ymm"],
 }
-
-
-class Assembler:
-    def __init__(self, cpu):
-        self.cpu, self.listings = cpu, {}
-
-    def address(self, kernel):
-        if kernel not in self.listings:
-            module = jit.optimized(kernel, self.cpu)
-            self.listings[kernel] = jit.target_machine(self.cpu).emit_assembly(module)
-        return 0
 
 
 @pytest.mark.parametrize(("target", "instructions"), TARGETS.items())
@@ -49,10 +40,17 @@ def test_kernels_compile(target, instructions, monkeypatch):
         "scale": np.ones(8, "f4"),
         "codes": np.ones((8, 8), "i1"),
     }
-    assembler = Assembler(Cpu.with_features(*target))
-    monkeypatch.setattr("graphrun.compiler.planner.jit_for", lambda _: assembler)
-    planner = Planner(Graph(nodes, ("x",), ("y",), constants), Target(assembler.cpu, 2), None)
-    assert planner.plan(planner.root(), [np.ones((1, 64, 20, 20), "f4")]).fork is None
-    assembler.address(scheduler.run_launches)
-    listing = "".join(assembler.listings.values())
-    assert [name for name in instructions if name not in listing] == []
+    cpu, listings = Cpu.with_features(*target), {}
+
+    def assemble(kernel, cpu):
+        if kernel not in listings:
+            listings[kernel] = jit.target_machine(cpu).emit_assembly(jit.optimized(kernel, cpu))
+
+    monkeypatch.setattr(emitter, "compiled", assemble)
+    graph, registers = Graph(nodes, ("x",), ("y",), constants), Registers()
+    Home(registers, "x").put(np.ones((1, 64, 20, 20), "f4"), 0)
+    Compiler(graph, Target(cpu, 2), Weights(graph)).block(0, registers)
+    assemble(scheduler.help_until_idle, cpu)
+    assert [name for name in instructions if name not in "".join(listings.values())] == []
+    assert jit.machine_code(machine.run_program, cpu)
+    assert jit.machine_code(next(k for k in listings if "attention" in repr(k)), cpu)

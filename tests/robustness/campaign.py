@@ -36,7 +36,7 @@ def valid_model(number):
 
 
 def mutant(seed):
-    """A graph, and inputs for two runs. The second meets the plans that the first has left."""
+    """A graph, and inputs for two runs. The second meets the program that the first has left."""
     rng = np.random.default_rng([seed, 1])
     graph, feeds = valid_model(seed // MUTANTS_OF_A_MODEL)
     for _ in range(pick(rng, (1, 1, 2))):
@@ -90,14 +90,6 @@ def is_ill_conditioned(graph, feeds, expected):
     return False
 
 
-def pads_a_weight_that_is_not_finite(graph, feeds):
-    """One engine multiplies it by zeros beyond the border, and the other skips those."""
-    given = {**graph.constants, **feeds}
-    convolutions = [node for node in graph.nodes if node.op == "ConvTranspose"]
-    weights = [given[name] for node in convolutions for name in node.inputs[1:2] if name in given]
-    return not all(np.isfinite(each).all() for each in weights)
-
-
 def verdict(graph, feeds, actual, expected):
     errors = [each for each in (actual, expected) if isinstance(each, GraphrunError)]
     if len(errors) == 2:
@@ -107,8 +99,6 @@ def verdict(graph, feeds, actual, expected):
     if errors:
         return f"only the {'compiled' if actual is errors[0] else 'numpy'} engine says: {errors[0]}"
     if found := difference(actual, expected, TOLERANCE):
-        if pads_a_weight_that_is_not_finite(graph, feeds):
-            return "ill-conditioned"
         return "ill-conditioned" if is_ill_conditioned(graph, feeds, expected) else found
     return "same result"
 

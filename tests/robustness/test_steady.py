@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from graphrun.compiler import engine as compiled
 from graphrun.model import loaded
 from tests.compiler.support import models, node, noise
 
@@ -46,8 +45,7 @@ def blocks_after(work, inputs):
     return sys.getallocatedblocks()
 
 
-def test_memory_is_flat_over_changing_shapes(engine, monkeypatch):
-    monkeypatch.setattr(compiled, "_MOST_PLAN_BYTES", 0)  # Each run drops the plans of the last.
+def test_memory_is_flat_over_changing_shapes(engine):
     run, inputs = network(engine).run, [image(10) for _ in range(10)]
     early = blocks_after(run, inputs * 3)
     assert blocks_after(run, inputs * 10) < early + 100
@@ -76,7 +74,7 @@ def test_asking_for_each_value_in_turn_does_not_keep_an_engine_for_each():
     _, model = models(nodes, ["v0"], outputs="v40")
     for at in (*range(40), 0):
         assert model.run({"v0": np.float32(1)}, [f"v{at}"])[f"v{at}"] == (-1) ** at
-    assert len(model._engines) == 16
+    assert len(model._engine._engines) == 16
 
 
 def show_resident_memory(title, work, count):

@@ -1,6 +1,6 @@
 """A small vector language. Running Python code that is written in it emits LLVM IR."""
 
-from graphrun.kernels.language.control import choice, loop, loop_while, when
+from graphrun.kernels.language.control import cases, choice, loop, loop_while, when
 from graphrun.kernels.language.emitter import cpu
 from graphrun.kernels.language.memory import Pointer, Span, local_array, spans
 from graphrun.kernels.language.values import (
@@ -29,6 +29,7 @@ __all__ = [
     "Span",
     "Value",
     "Variable",
+    "cases",
     "choice",
     "constant",
     "cpu",

@@ -1,10 +1,13 @@
 """Loops and branches that run in the kernel. Python's `for` and `if` run as it is written."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
 
 from graphrun.kernels.language.emitter import emit
-from graphrun.kernels.language.values import Number, Value, Variable
+from graphrun.kernels.language.values import Number, Value, Variable, as_value
+
+Case = TypeVar("Case", bound=int)
 
 
 @contextmanager
@@ -53,4 +56,18 @@ def choice(condition: Value) -> Iterator[tuple[AbstractContextManager[None], ...
         builder.branch(end)
 
     yield branch(then), branch(otherwise)
+    builder.position_at_end(end)
+
+
+def cases(selector: Value, numbers: Iterable[Case]) -> Iterator[Case]:
+    """The body of `for number in cases(...)` is written for each number, and runs for one."""
+    builder = emit()
+    end = builder.append_basic_block()
+    switch = builder.switch(selector.ir, end)
+    for number in numbers:
+        block = builder.append_basic_block()
+        switch.add_case(as_value(number, selector.dtype).ir, block)
+        builder.position_at_end(block)
+        yield number
+        builder.branch(end)
     builder.position_at_end(end)

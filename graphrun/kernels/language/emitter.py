@@ -11,7 +11,7 @@ from graphrun.kernels.cpu import Cpu
 
 POINTER = ir.PointerType()
 WORD = ir.IntType(64)
-# Every function takes its arguments' words, the table of base addresses, a task and scratch space.
+# Every function takes its arguments' words, the run's flag for faults, a task and scratch space.
 SIGNATURE = ir.FunctionType(ir.VoidType(), [POINTER, POINTER, WORD, POINTER])
 
 _current: ContextVar[tuple[Any, Cpu]] = ContextVar("emitter")

@@ -71,13 +71,13 @@ def _products(a: Value, a_dtype: DType, b: Value, b_dtype: DType) -> Value:
 
 def pause() -> None:
     """Tell the CPU that this thread is only waiting."""
-    if cpu().triple.startswith("x86"):
+    if cpu().is_x86:
         intrinsic("x86.sse2.pause", ir.VoidType())
-    elif cpu().triple.startswith(("aarch64", "arm64")):
+    else:
         intrinsic("aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
 
 
-def call(address: Value, words: Pointer, bases: Pointer, task: Value, scratch: Pointer) -> None:
+def call(address: Value, words: Pointer, fault: Pointer, task: Value, scratch: Pointer) -> None:
     """Call another kernel."""
     function = emit().inttoptr(address.ir, SIGNATURE.as_pointer())
-    emit().call(function, [words.ir, bases.ir, task.ir, scratch.ir])
+    emit().call(function, [words.ir, fault.ir, task.ir, scratch.ir])

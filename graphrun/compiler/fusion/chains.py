@@ -1,0 +1,67 @@
+"""Elementwise nodes joined into chains, and chains into the kernels before them as epilogues."""
+
+from collections.abc import Container, Sequence
+
+from graphrun.compiler.fusion.patterns import Context, Uses, fused_node, parts
+from graphrun.compiler.fusion.pointwise import pointwise
+from graphrun.ir import Node
+from graphrun.ops import is_random
+
+_LONGEST_CHAIN = 32
+# From a few sizes, these make tensors that may be large.
+_SPREADING = ("ConstantOfShape", "Expand", "Range", "Tile")
+
+
+def with_chains(nodes: Sequence[Node], outputs: Sequence[str], context: Context) -> list[Node]:
+    """From the end, an elementwise node joins the chain that all its readers are in. A kernel
+    that takes an epilogue joins likewise, one to a chain."""
+    readers, early = Uses(nodes, outputs).readers, _known_early(nodes, context.constants)
+    last_of: dict[Node | None, Node] = {}
+    chains: dict[Node, list[Node]] = {}
+    anchors: dict[Node, Node] = {}
+    kept = []
+    for node in reversed(nodes):
+        used = [name for name in node.outputs if name in readers]
+        lasts = {last_of.get(reader) for name in used for reader in readers[name]}
+        last = lasts.pop() if len(lasts) == 1 and used == [node.outputs[0]] else None
+        is_link = not parts(node) and pointwise(context.bound[node], context.constants)
+        if node in early:
+            kept.append(node)
+        elif is_link and last and len(chains[last]) < _LONGEST_CHAIN:
+            last_of[node] = last
+            chains[last].append(node)
+        elif (
+            last and last not in anchors and len(node.outputs) == 1 and context.takes_epilogue(node)
+        ):
+            anchors[last] = node
+        else:
+            kept.append(node)
+            if is_link:
+                last_of[node], chains[node] = node, [node]
+    return [
+        _chain(chains[node][::-1], anchors.get(node)) if node in chains else node
+        for node in reversed(kept)
+    ]
+
+
+def _known_early(nodes: Sequence[Node], constants: Container[str]) -> set[Node]:
+    """The nodes that depend only on shapes and constants, and so need no kernel."""
+    known, fixed, found = set[str](), set[str](), set[Node]()
+    for node in nodes:
+        is_pure = not (parts(node) or node.subgraphs or is_random(node))
+        if is_pure and all(name in fixed or name in constants for name in node.reads):
+            fixed.update(node.outputs)
+        elif node.full_op not in ("Shape", "Size") and not (
+            is_pure
+            and node.full_op not in _SPREADING
+            and all(name in known or name in constants for name in node.reads)
+        ):
+            continue
+        known.update(node.outputs)
+        found.add(node)
+    return found
+
+
+def _chain(links: Sequence[Node], anchor: Node | None) -> Node:
+    chain = fused_node("Elementwise", links) if len(links) > 1 else links[0]
+    return chain if anchor is None else fused_node("WithEpilogue", (anchor, chain))

@@ -1,0 +1,82 @@
+"""From a graph to the blocks of its program."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from graphrun.compiler.engine import Target
+from graphrun.compiler.fusion.patterns import BoundOps, Context
+from graphrun.compiler.fusion.pointwise import elementwise_ops
+from graphrun.compiler.lowering.rules import ops_with_rules, takes_epilogue
+from graphrun.compiler.lowering.schedule import Schedule
+from graphrun.compiler.lowering.sensitivity import sensitive_nodes
+from graphrun.compiler.lowering.walk import Walk
+from graphrun.compiler.program.blocks import Block
+from graphrun.compiler.program.weights import SMALL, Weights
+from graphrun.compiler.runtime.registers import Registers
+from graphrun.ir import Graph, Node, Tensor
+from graphrun.ir.names import Names
+from graphrun.ir.sizes import Expression
+from graphrun.ops import Trait, find_op, has_trait
+from graphrun.ops.lowering import has_lowering
+from graphrun.ops.plugins import is_built_in
+from graphrun.passes.settle import settled
+from graphrun.passes.simplify import simplified
+
+
+class Compiler:
+    """All that the blocks of one program have in common."""
+
+    def __init__(self, graph: Graph, target: Target, weights: Weights) -> None:
+        self.target, self.weights = target, weights
+        weights.check_unchanged()
+        self.graph = simplified(_in_few_ops(graph), _should_fold)
+        self.outputs = dict.fromkeys(graph.outputs)
+        bound, names = BoundOps(), Names(self.graph.all_names())
+        self.context = Context(
+            dict(self.graph.constants), names, partial(takes_epilogue, bound), bound
+        )
+        self.schedule = Schedule(self.graph, self.context)
+        self.sensitive = sensitive_nodes(self.schedule.steps)
+        self.returned = self.schedule.sources_of(graph.outputs)
+        self.prepared: dict[Hashable, Any] = {}
+        self.pins: dict[Expression, set[int]] = {}
+
+    def block(self, position: int, registers: Registers) -> Block:
+        """One for the values that `registers` hold, and for all that are like them."""
+        self.weights.check_unchanged()
+        return Walk(self, position, registers).block()
+
+    def listing(self) -> Iterator[str]:
+        yield from self.schedule.listing()
+        yield from self.context.near_misses
+
+
+def native_ops() -> frozenset[str]:
+    return ops_with_rules() | elementwise_ops() | {"Constant", "Shape", "Size"}
+
+
+def _in_few_ops(graph: Graph) -> Graph:
+    """A plugin's op runs as its function, since nothing has shown that its lowering agrees."""
+    native = native_ops()
+
+    def is_decomposed(node: Node) -> bool:
+        is_better_whole = node.full_op in native or has_trait(node, Trait.SPECIALIZED)
+        return not is_better_whole and _is_built_in(node) and has_lowering(node)
+
+    graph = settled(graph)
+    if any(map(is_decomposed, graph.all_nodes())):
+        from graphrun.passes.decompose import decomposed  # Brings in type inference.
+
+        graph = decomposed(graph, is_decomposed)
+    return graph
+
+
+def _is_built_in(node: Node) -> bool:
+    definition = find_op(node)
+    return definition is not None and is_built_in(definition)
+
+
+def _should_fold(node: Node, inputs: Sequence[Tensor]) -> bool:
+    """What is made from weights becomes a recipe instead, which a program can name."""
+    return all(tensor.size <= SMALL for tensor in inputs) and _is_built_in(node)

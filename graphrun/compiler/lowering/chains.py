@@ -1,0 +1,209 @@
+"""Elementwise nodes that run as one formula, alone or as another kernel's epilogue."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from graphrun.compiler.fusion.pointwise import Derived, Pointwise
+from graphrun.compiler.lowering.arrays import Array, apply, derived
+from graphrun.compiler.lowering.epilogues import Epilogue
+from graphrun.compiler.lowering.guards import Unsupported
+from graphrun.compiler.lowering.launches import NATIVE, Buffer, needs
+from graphrun.compiler.lowering.strides import Ints
+from graphrun.errors import GraphrunError
+from graphrun.ir import Tensor
+from graphrun.ir.dtypes import DType, dtype_name
+from graphrun.kernels.formulas import Chain, Term, cast
+from graphrun.ops import BoundOp
+
+
+class Member(NamedTuple):
+    bound: BoundOp
+    pointwise: Pointwise
+
+
+class _Operand(NamedTuple):
+    """A value's name or a constant, and how many axes of size 1 to add after its own."""
+
+    source: str | Derived
+    extra_axes: int = 0
+
+
+class _Pass(NamedTuple):
+    """One loop over the elements. With no formula, it only hands on its operand."""
+
+    output: str
+    formula: Chain | None
+    operands: tuple[_Operand, ...]
+    dtype: DType
+
+
+class Elementwise:
+    """Nodes in order, of which only the last gives a value to the rest of the graph.
+
+    `anchor`, if any, is an input that another kernel gives, in whose epilogue these nodes can run.
+    """
+
+    def __init__(self, members: Sequence[Member], anchor: str | None = None) -> None:
+        self.members = members
+        self._anchor = anchor
+        self.output = members[-1].bound.node.outputs[0]
+        inside = {anchor, *(member.bound.node.outputs[0] for member in members)}
+        reads = dict.fromkeys(name for member in members for name in member.bound.node.reads)
+        self.inputs = tuple(name for name in reads if name not in inside)
+        self._passes: dict[Hashable, list[_Pass] | str] = {}
+
+    def __call__(self, inputs: Mapping[str, Array]) -> Array:
+        values = {name: inputs[name] for name in self.inputs}
+        self._run(self._passes_for(values), values)
+        return values[self.output]
+
+    def epilogue(self, inputs: Mapping[str, Array], shape: Ints, dtype: DType) -> Epilogue:
+        assert self._anchor is not None
+        values = {name: inputs[name] for name in self.inputs}
+        values[self._anchor] = Array(Buffer(0), dtype, shape, shape)
+        *earlier, last = self._passes_for(values)
+        needs(last.operands[0] == (self._anchor, 0))
+        needs(all(source != self._anchor for each in earlier for source, _ in each.operands))
+        self._run(earlier, values)
+        if last.formula is None:
+            return Epilogue(dtype)
+        _, *others = _operands(last, values)
+        return Epilogue(last.dtype, last.formula, tuple([a.broadcast_to(shape) for a in others]))
+
+    def _run(self, passes: Sequence[_Pass], values: dict[str, Array]) -> None:
+        for each in passes:
+            given = _operands(each, values)
+            values[each.output] = (
+                given[0] if each.formula is None else apply(each.formula, *given, dtype=each.dtype)
+            )
+
+    def _passes_for(self, values: dict[str, Array]) -> list[_Pass]:
+        """The passes depend on dtypes, and on which axes have size 1, but not on other sizes."""
+        outlines = [
+            (a.dtype, tuple([2 if size > 1 else int(size) for size in a.shape]))
+            for a in values.values()
+        ]
+        key = tuple(outlines)
+        if key not in self._passes:
+            samples = {name: np.ones(s, d) for name, (d, s) in zip(values, outlines, strict=True)}
+            try:
+                self._passes[key] = _Splitter(self.members, samples, self._anchor).passes(
+                    self.output
+                )
+            except GraphrunError as error:
+                self._passes[key] = str(error)
+        if isinstance(passes := self._passes[key], str):
+            raise Unsupported(passes)
+        return passes
+
+
+def _operands(each: _Pass, values: dict[str, Array]) -> list[Array]:
+    arrays = []
+    for source, extra_axes in each.operands:
+        if isinstance(source, str):
+            array = values[source]
+        else:
+            array = derived(source.function, *map(values.get, source.constants), *source.arguments)
+        arrays.append(array.reshape(array.shape + (1,) * extra_axes) if extra_axes else array)
+    return arrays
+
+
+class _Splitter:
+    """Turns nodes into passes. Their NumPy ops, run on tiny samples of the inputs, refuse whatever
+    is invalid and tell each result's dtype and rank."""
+
+    def __init__(
+        self, members: Sequence[Member], samples: dict[str, Tensor], anchor: str | None
+    ) -> None:
+        self._members = {member.bound.node.outputs[0]: member for member in members}
+        self._samples, self._anchor = samples, anchor
+        self._passes: dict[str, _Pass] = {}
+        for name, (bound, pointwise) in self._members.items():
+            given = [samples.get(source) for source in bound.node.inputs]
+            (samples[name],) = bound(given)
+            first = samples[bound.node.inputs[0]].dtype
+            # Floats above 2**63 would not reach uint64 by way of int64.
+            if first.kind not in pointwise.kinds or samples[name].dtype not in NATIVE - {
+                np.dtype(np.uint64)
+            }:
+                raise GraphrunError(f"it has no kernel for {dtype_name(first)}")
+
+    def passes(self, output: str) -> list[_Pass]:
+        self._add_pass(output)
+        return list(self._passes.values())
+
+    def _add_pass(self, output: str) -> None:
+        inputs: list[_Operand] = []
+        inside: dict[str, list[_Operand | None]] = {}
+
+        def visit(operand: _Operand) -> None:
+            name = operand.source
+            if isinstance(name, str) and name in self._members:
+                if not operand.extra_axes and not self._is_better_apart(name, output):
+                    if name not in inside:
+                        arguments = self._arguments(self._members[name])
+                        for argument in filter(None, arguments):
+                            visit(argument)
+                        inside[name] = arguments
+                    return
+                if name not in self._passes:
+                    self._add_pass(name)
+            if operand not in inputs:
+                inputs.append(operand)
+
+        visit(_Operand(output))
+        inputs.sort(key=lambda operand: operand != (self._anchor, 0))
+        places = {operand: at for at, operand in enumerate([*inputs, *map(_Operand, inside)])}
+        terms = tuple(
+            self._term(name, tuple(argument and places[argument] for argument in arguments))
+            for name, arguments in inside.items()
+        )
+        dtype = self._samples[output].dtype
+        only_casts = all(term.function is cast for term in terms)
+        changes = not only_casts or any(
+            self._samples[source].dtype != dtype for source, _ in places if isinstance(source, str)
+        )
+        self._passes[output] = _Pass(
+            output, Chain(terms) if changes else None, tuple(inputs), dtype
+        )
+
+    def _is_better_apart(self, name: str, output: str) -> bool:
+        is_repeated = 1 < self._samples[name].size < self._samples[output].size
+        return is_repeated and self._is_costly(name)
+
+    def _is_costly(self, name: str) -> bool:
+        """Whether the node, or any before it, is."""
+        pending, seen = [name], set()
+        while pending:
+            member = self._members.get(source := pending.pop())
+            if member and source not in seen:
+                if member.pointwise.is_costly:
+                    return True
+                seen.add(source)
+                pending += member.bound.node.reads
+        return False
+
+    def _arguments(self, member: Member) -> list[_Operand | None]:
+        node, pointwise = member.bound.node, member.pointwise
+        rank = self._samples[node.inputs[0]].ndim
+        arguments: list[_Operand | None] = []
+        for at, source in enumerate(pointwise.operands or node.inputs):
+            sample = self._samples.get(source if isinstance(source, str) else source.constants[0])
+            if sample is None:
+                arguments.append(None)
+            elif at and pointwise.axis is not None and sample.size != 1:
+                arguments.append(_Operand(source, rank - 1 - pointwise.axis % rank))
+            elif sample.ndim > self._samples[node.outputs[0]].ndim:
+                raise GraphrunError("an operand does not simply broadcast")
+            else:
+                arguments.append(_Operand(source))
+        return arguments
+
+    def _term(self, name: str, arguments: tuple[int | None, ...]) -> Term:
+        pointwise = self._members[name].pointwise
+        options = (
+            {"dtype": self._samples[name].dtype} if pointwise.takes_dtype else pointwise.options
+        )
+        return Term(pointwise.formula, arguments, tuple(options.items()))

@@ -1,0 +1,206 @@
+"""From a block's actions to its instructions: sizes get registers, and buffers get lifetimes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from graphrun.compiler.lowering.arrays import Array, Opaque
+from graphrun.compiler.lowering.launches import Buffer, Draft, Launch, Strided
+from graphrun.compiler.program.blocks import (
+    Argument,
+    Create,
+    Held,
+    Instruction,
+    Kernel,
+    NewArray,
+    Operand,
+    Tabulate,
+    View,
+)
+from graphrun.ir.sizes import Size, maximum, round_up, surely_equal
+from graphrun.kernels.jit import compiled
+from graphrun.kernels.opcodes import HEADER_BYTES, Opcode
+
+_OPCODES = {
+    "+": Opcode.ADD,
+    "*": Opcode.MULTIPLY,
+    "//": Opcode.DIVIDE,
+    "min": Opcode.LEAST,
+    "max": Opcode.GREATEST,
+}
+
+
+class Action(NamedTuple):
+    """Anything but a launch. `write` adds its instructions, once `buffers` have their places."""
+
+    buffers: Sequence[Buffer]
+    write: Callable[[], None]
+
+
+class Emitter:
+    def __init__(self) -> None:
+        self.guards: list[Instruction] = []
+        self.body: list[Instruction] = []
+        # The arrays that go to the caller, and so are Python's to make.
+        self.handed_over: dict[Buffer, Array] = {}
+        self._registers: dict[Size, Operand] = {}
+        self._places: dict[Buffer, tuple[Operand, Operand]] = {}
+        self._count = 0
+
+    def register(self) -> str:
+        self._count += 1
+        return f"%{self._count}"
+
+    def size(self, size: Any) -> Operand:
+        """Sizes are worked out among the guards, so that an overflow stops a block unstarted."""
+        if type(size) is not Size:
+            return int(size)
+        if isinstance(parts := size.parts, str):
+            return parts
+        if size not in self._registers:
+            operands = self.size(parts[1]), self.size(parts[2])
+            self._registers[size] = self.register()
+            self.guards.append((_OPCODES[parts[0]], self._registers[size], *operands))
+        return self._registers[size]
+
+    def guard(self, opcode: Opcode, size: Any, *numbers: Operand) -> None:
+        self.guards.append((opcode, size if isinstance(size, str) else self.size(size), *numbers))
+
+    def copied(self, operand: Operand) -> Operand:
+        """Its value at the start of the block."""
+        if not isinstance(operand, str) or operand.startswith("%"):
+            return operand
+        self.guards.append((Opcode.ADD, copy := self.register(), operand, 0))
+        return copy
+
+    def assign(self, name: str, operand: Operand) -> None:
+        self.body.append((Opcode.ADD, name, operand, 0))
+
+    def request(self, request: Any, condition: Operand = 1) -> None:
+        self.body.append((Opcode.REQUEST, condition, request))
+
+    def address(self, array: Strided) -> Operand:
+        start = self._places[array.buffer][0]
+        if surely_equal(array.offset, 0):
+            return start
+        offset = self.size(array.offset * array.dtype.itemsize)
+        self.body.append((Opcode.ADD, address := self.register(), start, offset))
+        return address
+
+    def owner(self, buffer: Buffer) -> Operand:
+        return self._places[buffer][1]
+
+    def view(self, array: Array) -> View:
+        shape = tuple(map(self.size, array.shape))
+        strides = tuple([self.size(stride * array.dtype.itemsize) for stride in array.strides])
+        if not isinstance(address := self.address(array), str):
+            self.assign(register := self.register(), address)
+            address = register
+        return View(array.dtype, shape, strides, address, self.owner(array.buffer))
+
+    def argument(self, value: Array | Opaque) -> Argument:
+        """The value for Python. For a constant, it needs no place."""
+        if isinstance(value, Opaque):
+            return value.buffer.recipe or Held(self.owner(value.buffer))
+        return value.recipe if value.is_constant else self.view(value)
+
+    def write(self, draft: Draft, taken: Iterable[Buffer]) -> None:
+        """`taken` are the values of earlier blocks that are not needed after this one."""
+        actions, last_uses = _needed(draft.actions)
+        for buffer in last_uses:
+            if buffer.name is not None:
+                self._places[buffer] = (
+                    self.copied(f"{buffer.name}.address"),
+                    self.copied(f"{buffer.name}.owner"),
+                )
+            elif buffer.recipe is not None:
+                self._places[buffer] = buffer.recipe, 0
+        self._ask_python(draft, last_uses)
+        counted = {buffer for buffer in last_uses if buffer not in self._places}
+        for buffer in taken:
+            if buffer in last_uses:
+                counted.add(buffer)
+            else:
+                self.body.append((Opcode.RELEASE, f"{buffer.name}.owner"))
+            self.assign(f"{buffer.name}.owner", 0)
+        scratch = maximum(0, *{each.scratch: 0 for each, _ in actions if type(each) is Launch})
+        scratch_owner = None
+        if not surely_equal(scratch := round_up(scratch, HEADER_BYTES), 0):
+            self.assign("$scratch_bytes", self.size(scratch))
+            scratch_owner = self._allocate_bytes(
+                "$scratch", self.size(scratch * draft.target.threads)
+            )
+        for at, (action, buffers) in enumerate(actions):
+            for buffer in buffers:
+                if buffer not in self._places:
+                    self._allocate(buffer)
+            self._launch(action, draft) if type(action) is Launch else action.write()
+            ending = (each for each in buffers if last_uses[each] == at and each in counted)
+            self.body += [(Opcode.RELEASE, self.owner(buffer)) for buffer in ending]
+        self.body += [(Opcode.RELEASE, scratch_owner)] if scratch_owner else []
+
+    def _ask_python(self, draft: Draft, used: Iterable[Buffer]) -> None:
+        new = [
+            self._new_array(buffer)
+            for buffer in used
+            if buffer in self.handed_over or buffer.continues
+        ]
+        if new:
+            self.request(Create(tuple(new)))
+        for function, arguments, sizes, buffers in draft.tables:
+            addresses = tuple(self.register() for _ in buffers)
+            self._places |= {buffer: (at, 0) for buffer, at in zip(buffers, addresses, strict=True)}
+            self.request(Tabulate(function, arguments, tuple(map(self.size, sizes)), addresses))
+
+    def _new_array(self, buffer: Buffer) -> NewArray:
+        array = self.handed_over.get(buffer, buffer.whole)
+        place = self._places[buffer] = self.register(), self.register()
+        new = NewArray(array.dtype, tuple(map(self.size, array.shape)), *place)
+        if buffer.continues is None:
+            return new
+        past, axis, capacity = buffer.continues
+        if capacity is None:
+            return new._replace(continues=axis)
+        owner = self.copied(f"{past.name}.owner")
+        return new._replace(continues=axis, past=Held(owner), capacity=self.size(capacity))
+
+    def _allocate(self, buffer: Buffer) -> None:
+        address = self.register()
+        self._places[buffer] = address, self._allocate_bytes(address, self.size(buffer.size))
+        if buffer.elements is not None:
+            width = buffer.size // len(buffer.elements)
+            for at, element in enumerate(buffer.elements):
+                self.body.append((Opcode.ADD, place := self.register(), address, at * width))
+                self.body.append((Opcode.STORE, place, self.size(element), width))
+
+    def _allocate_bytes(self, address: str, size: Operand) -> Operand:
+        """Gives their owner."""
+        self.body.append((Opcode.ALLOCATE, address, size))
+        return address
+
+    def _launch(self, launch: Launch, draft: Draft) -> None:
+        words = [self.address(x) if isinstance(x, Strided) else self.size(x) for x in launch.words]
+        sources = dict.fromkeys(node.source for node in launch.nodes)
+        nodes = tuple((node.label, node.full_op) for node in sources)
+        key = compiled(launch.variant, draft.target.cpu)
+        kernel = Kernel(launch.variant.function.__name__, key, nodes)
+        self.body.append(
+            (Opcode.LAUNCH, kernel, self.size(launch.tasks), self.size(launch.cycles), *words)
+        )
+
+
+def _needed(actions: Sequence[Any]) -> tuple[list[tuple[Any, list[Buffer]]], dict[Buffer, int]]:
+    """The actions that have an effect, each with its buffers, and each buffer's last action."""
+    kept, used = [], set[Buffer]()
+    for action in reversed(actions):
+        if type(action) is not Launch:
+            buffers = action.buffers
+        elif action.output is None or action.output in used:
+            buffers = [word.buffer for word in action.words if isinstance(word, Strided)]
+        else:
+            continue
+        kept.append((action, list(dict.fromkeys(buffers))))
+        used.update(buffers)
+    kept.reverse()
+    return kept, {buffer: at for at, (_, buffers) in enumerate(kept) for buffer in buffers}

@@ -1,0 +1,125 @@
+"""What matrix products and convolutions share: packing the right matrix, and cutting blocks."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from graphrun.compiler.lowering.arrays import Array, Outline, derived, empty
+from graphrun.compiler.lowering.guards import typical
+from graphrun.compiler.lowering.launches import FLOAT, launch, target
+from graphrun.compiler.lowering.strides import Ints
+from graphrun.compiler.program import recipes
+from graphrun.ir.sizes import ceil_div, maximum, minimum, round_up, surely_equal
+from graphrun.kernels import gemm
+from graphrun.kernels.formulas import Formula
+from graphrun.kernels.opcodes import WORTH_SHARING
+from graphrun.kernels.tiles import Tile, best_tile
+
+# Sums of more terms than this are added up in parts.
+_DEEP = 1024
+# What a block of the left matrix, or all of the right one, may take of the second-level cache.
+_CACHE_BYTES = 256 << 10
+
+
+class Panels(NamedTuple):
+    """A stack of matrices of `depth` rows, packed as [..., panel, depth, tile.columns]."""
+
+    array: Array
+    tile: Tile
+
+    @property
+    def depth(self) -> int:
+        return self.array.shape[-2]
+
+    def stack(self, outer: Ints) -> Array:
+        """As a launch's matrix."""
+        return only_start(self.array, 3, outer)
+
+
+def only_start(array: Array, own_axes: int, outer: Ints) -> Array:
+    """A launch's matrix, for an array whose last axes the kernel finds its own way through."""
+    starts = array.view(array.shape[:-own_axes], array.strides[:-own_axes]).broadcast_to(outer)
+    return array.view((*outer, 2, 2), (*starts.strides, 2, 1))
+
+
+def panels_of(matrices: Array, tile: Tile | None = None) -> Panels:
+    """A stack of matrices of floats, or of words that each hold a few integers, as panels.
+
+    A weight is packed once, and anything else in each run.
+    """
+    *outer, depth, columns = matrices.shape
+    tile = tile or best_tile(target().cpu, columns if matrices.is_constant else None)
+    width = tile.columns
+    shape = (*outer, ceil_div(columns, width), depth, width)
+    if matrices.is_constant:
+        like = Outline(matrices.dtype, shape)
+        return Panels(derived(recipes.packed, matrices, width, like=like), tile)
+    panels = Panels(empty(shape), tile)
+    launch(
+        gemm.pack_panels,
+        [panels.stack(tuple(outer)), matrices],
+        depth,
+        size=(depth, columns),
+        block=(256, width * maximum(1, 256 // depth) * 2),
+        cycles=matrices.size * (2 if surely_equal(matrices.strides[-1], 1) else 5) // 5,
+        width=width,
+    )
+    return panels
+
+
+def multiply(
+    kernel: Callable[..., None],
+    stored: Sequence[Array],
+    left: Array,
+    panels: Panels,
+    formula: Formula,
+    *arguments: Any,
+    taps: int = 1,
+    scratch: Callable[[int], int] = lambda rows: 0,
+) -> None:
+    """Launch `gemm.matmul` or `gemm.conv`. `stored` are the output and the formula's inputs."""
+    *outer, rows, columns = stored[0].shape
+    is_deep = panels.depth > _DEEP and panels.array.dtype == FLOAT
+    tile = panels.tile._replace(is_deep=is_deep)
+    # Below a few rows, the time goes into reading the panels.
+    width, stacks = round_up(columns, tile.columns), math.prod(outer)
+    cycles = stacks * maximum(rows, 6) * width * (panels.depth + 8) // (2 * target().cpu.lanes)
+    block = _block(rows, width, panels.depth, tile, stacks, tasks_wanted(cycles))
+    matrices = [*stored, left, panels.stack(tuple(outer))]
+    launch(
+        kernel,
+        matrices,
+        panels.depth // taps,
+        *arguments,
+        block=block,
+        cycles=cycles,
+        scratch=scratch(block[0]),
+        tile=tile,
+        formula=formula,
+    )
+
+
+def tasks_wanted(cycles: int) -> int:
+    """Enough that threads finish together, but no task so small that it is all overhead."""
+    threads = target().threads
+    return 1 if threads == 1 else maximum(1, minimum(12 * threads, 2 * cycles // WORTH_SHARING))
+
+
+def _block(
+    rows: int, width: int, depth: int, tile: Tile, stacks: int, tasks: int
+) -> tuple[int, int]:
+    """A block's rows stay in the cache while the panels stream past them."""
+    if typical(4 * depth * width) <= _CACHE_BYTES:
+        # The panels stay too, so the output can go in order.
+        most = minimum(48, maximum(12, rows * stacks // tasks))
+    else:
+        most = minimum(264, maximum(72, _CACHE_BYTES // (4 * depth)))
+    height = even_parts(rows, most, tile.rows)
+    return height, even_parts(width, width * ceil_div(rows, height) * stacks // tasks, tile.columns)
+
+
+def even_parts(size: int, most: int, unit: int) -> int:
+    """The size of about equal parts of about `most`, in whole units."""
+    units = maximum(1, ceil_div(size, unit))
+    parts = maximum(1, ceil_div(units, maximum(1, (most + unit // 2) // unit)))
+    return maximum(1, ceil_div(units, parts)) * unit

@@ -1,0 +1,24 @@
+"""How each op is lowered to kernels, one module per family. Importing one registers its rules."""
+
+from graphrun.compiler.lowering.rules import (  # noqa: F401
+    attention,
+    control_flow,
+    convolution,
+    copies,
+    embeddings,
+    fused,
+    indexing,
+    linalg,
+    microsoft,
+    ml,
+    normalization,
+    pooling,
+    quantized,
+    recurrent,
+    reductions,
+    resize,
+    views,
+)
+from graphrun.compiler.lowering.rules.registry import ops_with_rules, takes_epilogue
+
+__all__ = ["ops_with_rules", "takes_epilogue"]

@@ -1,0 +1,156 @@
+"""`If`, `Loop` and `Scan`, and the steps that `schedule.py` spells them out in.
+
+A condition is a guard like any other: each way that it can go has a block of its own.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphrun.compiler.lowering.arrays import Array, Opaque, constant, empty
+from graphrun.compiler.lowering.boundary import Varying
+from graphrun.compiler.lowering.guards import example, is_fixed
+from graphrun.compiler.lowering.launches import needs
+from graphrun.compiler.lowering.rules.registry import Goto, own_rule, rule
+from graphrun.compiler.lowering.strides import Ints
+from graphrun.errors import GraphrunError, require
+from graphrun.ir import Graph, TensorType
+from graphrun.ir.sizes import maximum, minimum
+from graphrun.ops.common import normal_axis
+
+# A stack with no rows has no dtype yet either.
+_NO_ROWS = np.zeros(0, np.float32)
+_FIRST_CAPACITY = 16
+
+
+def _only(x: Any, kind: str) -> Any:
+    needs(isinstance(x, Array) and x.dtype.kind == kind and x.size == 1)
+    return x.elements.item()
+
+
+@rule("If", outputs=None)
+def branch(condition: Array, **_: Any) -> Goto:
+    return Goto(otherwise=not _only(condition, "b"))
+
+
+@rule("Loop", outputs=None, takes_objects=True)
+def loop(trips: Array | None, condition: Array | None, *initial: Any, body: Graph) -> Goto:
+    has_pass = trips is None or _only(trips, "i") > 0
+    has_pass &= condition is None or bool(_only(condition, "b"))
+    needs(has_pass or len(body.outputs) == 1 + len(initial), "it makes no pass")
+    needs(all(value is not None for value in initial))
+    return Goto()
+
+
+@rule("Scan", outputs=None)
+def scan(*inputs: Array, num_scan_inputs: int, scan_input_axes: Ints | None, **_: Any) -> Goto:
+    pairs = zip(inputs[-num_scan_inputs:], scan_input_axes or [0] * num_scan_inputs, strict=True)
+    first, *others = (x.shape[normal_axis(axis, x.ndim)] for x, axis in pairs)
+    needs(all(length == first for length in others))
+    needs(first, "it makes no pass")
+    return Goto()
+
+
+@own_rule("Move")
+def move(*values: Any) -> tuple[Any, ...]:
+    return values
+
+
+@own_rule("Scanned")
+def scanned(*inputs: Array, layouts: Sequence[tuple[int, int]]) -> tuple[Array, ...]:
+    """The number of passes, and each input with a row for each."""
+    sources = [x.moveaxis(axis, 0)[::step] for x, (axis, step) in zip(inputs, layouts, strict=True)]
+    return constant(sources[0].shape[0], np.int64), *sources
+
+
+@own_rule("Rows")
+def rows(counter: Array, *sources: Array) -> tuple[Array, ...]:
+    return tuple(x[counter.elements.item()] for x in sources)
+
+
+@own_rule("Enter")
+def enter(condition: Array | None, *initial: Any, stacks: int) -> tuple[Any, ...]:
+    """The state of the first pass, and the shapes that the carried values start with."""
+    state = constant(0, np.int64), condition or constant(True), *initial
+    shapes = [constant(getattr(x, "shape", ()), np.int64) for x in initial]
+    return *(_carried(x, ()) for x in state), *[constant(_NO_ROWS)] * stacks, *shapes
+
+
+@own_rule("While")
+def test(counter: Array, trips: Array | None, going: Any, *, shapes: Sequence[Ints]) -> Goto:
+    """Gives the next pass's number, and this one's number and condition for the body."""
+    number = counter.elements.item()
+    if trips is not None and number >= trips.elements.item():
+        return Goto(otherwise=True)
+    is_bool = isinstance(going, Array) and going.dtype == bool
+    require(is_bool, "its body's first output, the condition, must be a bool")
+    if going.size != 1:
+        raise GraphrunError(f"its condition must be one value, but has shape {_sizes(going.shape)}")
+    if not going.elements.item():
+        return Goto(otherwise=True)
+    flag = constant(True).broadcast_to(shapes[1] or (1,) * going.ndim)
+    return Goto(
+        outputs=(
+            constant(number + 1, np.int64),
+            constant(number, np.int64).reshape(shapes[0]),
+            flag,
+        )
+    )
+
+
+@own_rule("Continue")
+def continue_with(counter: Array, condition: Any, *values: Any, stacks: int) -> tuple[Any, ...]:
+    """The state of the next pass. An axis that has left its first size gets a symbol."""
+    count = (len(values) - stacks) // 2
+    state = [_carried(counter, ()), _carried(condition or constant(True), ())]
+    for x, start in zip(values[:count], values[count + stacks :], strict=True):
+        first = start.elements.tolist()
+        if isinstance(x, Array) and len(first) == x.ndim:
+            axes = tuple(axis for axis, size in enumerate(x.shape) if size != first[axis])
+            shape = tuple((x.shape if axis in axes else first)[axis] for axis in range(x.ndim))
+            state.append(_carried(x.view(shape, x.strides), axes))
+        else:
+            state.append(_carried(x, tuple(range(getattr(x, "ndim", 0)))))
+    for stack in values[count : count + stacks]:
+        axes = tuple(
+            axis
+            for axis, size in enumerate(getattr(stack, "shape", ()))
+            if not (axis and is_fixed(size))
+        )
+        state.append(_carried(stack, axes))
+    return tuple(state)
+
+
+def _carried(value: Array | Opaque, axes: tuple[int, ...]) -> Varying | Opaque:
+    return Varying(value, axes) if isinstance(value, Array) else value
+
+
+@own_rule("Append")
+def append(stack: Array, row: Any, counter: Array, trips: Array | None, *, name: str) -> Array:
+    """Only this step holds the stack, so it can write in place."""
+    require(isinstance(row, Array), f"its scan output {name!r} must be a tensor")
+    count, grown = counter.elements.item(), stack
+    if not stack.is_constant and (
+        (stack.dtype, stack.ndim) != (row.dtype, row.ndim + 1) or stack.shape[1:] != row.shape
+    ):
+        old, new = (TensorType(x.dtype, tuple(_sizes(x.shape))) for x in (stack[0], row))
+        raise GraphrunError(f"its scan output {name!r} changes from {old} to {new}")
+    if stack.is_constant or count >= stack.shape[0]:
+        capacity = maximum(4 * count, _FIRST_CAPACITY if example(row.size) < 1 << 16 else 1)
+        capacity = capacity if trips is None else minimum(capacity, trips.elements.item())
+        grown = empty((capacity, *row.shape), row.dtype)
+        if not stack.is_constant:
+            grown[:count] = stack[:count]
+    grown[count] = row
+    return grown
+
+
+@own_rule("Stacked")
+def stacked(stack: Array, counter: Array, *, layout: tuple[int, int]) -> Array:
+    axis, step = layout
+    return stack[: counter.elements.item()][::step].moveaxis(0, normal_axis(axis, stack.ndim))
+
+
+def _sizes(shape: Ints) -> list[int]:
+    return list(map(example, shape))

@@ -1,0 +1,188 @@
+"""Convolution and its transpose."""
+
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+from graphrun.compiler.lowering.arrays import Array, constant, empty
+from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
+from graphrun.compiler.lowering.images import channels_last, convolve, on_pixels, slide_channelwise
+from graphrun.compiler.lowering.launches import FLOAT, launch, needs
+from graphrun.compiler.lowering.products import panels_of
+from graphrun.compiler.lowering.rules.copies import padded
+from graphrun.compiler.lowering.rules.registry import rule
+from graphrun.compiler.lowering.strides import Ints, resized
+from graphrun.compiler.lowering.winograd import best_side, convolve_by_patches
+from graphrun.compiler.program import recipes
+from graphrun.ir.sizes import all_surely_equal
+from graphrun.kernels.elementwise import check_finite
+from graphrun.kernels.pooling import depthwise_conv
+from graphrun.ops.windows import Window, conv_transpose_window, conv_window
+
+# With fewer channels than this, a tap is too short a loop.
+_FEW_CHANNELS = 8
+
+
+def with_bias(epilogue: Epilogue, bias: Array | None, shape: Ints) -> Epilogue:
+    if bias is None:
+        return epilogue
+    needs(bias.shape == shape[1:2])
+    return epilogue.after(operator.add, bias.reshape(-1, *(1,) * (len(shape) - 2)))
+
+
+def _group_matrices(weights: Array, groups: int) -> Array:
+    """Weights [outputs, inputs, *kernel] as [groups, taps * inputs, outputs per group]."""
+    outputs, inputs = weights.shape[:2]
+    grouped = weights.reshape(groups, outputs // groups, inputs, -1).transpose(0, 3, 2, 1)
+    return grouped.reshape(groups, -1, outputs // groups)
+
+
+@rule("Conv")
+def conv(
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
+    *,
+    group: int,
+    finish: Finish = no_finish,
+    **geometry: Any,
+) -> Array:
+    needs(x.dtype == FLOAT and x.size and weights.size)
+    window = conv_window(x.shape, weights.shape, group=group, **geometry)
+    shape = (x.shape[0], weights.shape[0], *window.output)
+    x = x.view(resized(x.shape, 1, group * weights.shape[1]), x.strides)
+    epilogue = with_bias(finish(shape, FLOAT), bias, shape)
+    return on_pixels(shape, epilogue, partial(_convolve, channels_last(x), window, weights, group))
+
+
+def _convolve(
+    image: Array, window: Window, weights: Array, groups: int, out: Array, epilogue: Epilogue
+) -> None:
+    channels = groups * weights.shape[1]
+    if groups == 1 and channels < _FEW_CHANNELS and window.kernel[-1] > 1 == window.dilations[-1]:
+        image, window = _with_padded_rows(image, window)
+    image = image.with_dense_rows()
+    if groups == channels == weights.shape[0] > 1:
+        by_tap = weights.reshape(channels, -1).transpose().with_dense_rows()
+        slide_channelwise(depthwise_conv, image, window, out, epilogue, by_tap)
+    elif groups == 1 and (side := best_side(image.shape[0], window, weights)):
+        convolve_by_patches(image, window, weights, side, out, epilogue)
+    else:
+        panels = panels_of(_group_matrices(weights, groups))
+        convolve(image, window, panels, out, epilogue)
+
+
+def _with_padded_rows(image: Array, window: Window) -> tuple[Array, Window]:
+    """Pad the last axis for real, so that its taps can be joined."""
+    before, after = window.before[-1], window.reach_after[-1]
+    if before < 0 or all_surely_equal((before, after), (0, 0)):
+        return image.contiguous(), window
+    order = tuple(range(image.ndim))
+    image = padded(image, {image.ndim - 2: (before, after)}, constant(0, FLOAT), order)
+    return image, replace(window, input=image.shape[1:-1], before=(*window.before[:-1], 0))
+
+
+@rule("ConvTranspose")
+def conv_transpose(
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
+    *,
+    group: int,
+    finish: Finish = no_finish,
+    **geometry: Any,
+) -> Array:
+    needs(x.dtype == FLOAT and x.size and weights.size)
+    window = conv_transpose_window(x.shape, weights.shape, group=group, **geometry)
+    shape = (x.shape[0], weights.shape[1] * group, *window.output)
+    epilogue = with_bias(finish(shape, FLOAT), bias, shape)
+    image = channels_last(x).with_dense_rows()
+    tiles = window.kernel == window.strides == window.extents and not any(
+        window.before + window.after
+    )
+    compute = _by_blocks if tiles and group == 1 and window.taps > 1 else _by_phases
+    return on_pixels(shape, epilogue, partial(compute, image, window, weights, group))
+
+
+def _by_blocks(
+    image: Array, window: Window, weights: Array, _: int, out: Array, epilogue: Epilogue
+) -> None:
+    """Each pixel becomes a block of pixels, all of which one matrix product gives."""
+    (batch, *space, _), rank, channels = image.shape, window.rank, out.shape[-1]
+
+    matrix = weights.transpose(0, *range(2, rank + 2), 1).reshape(1, weights.shape[0], -1)
+    ones, zeros = (1,) * rank, (0,) * rank
+    pointwise = Window(window.input, ones, ones, ones, zeros, zeros, window.input)
+    blocks = empty((batch, *space, window.taps * channels))
+    convolve(image, pointwise, panels_of(matrix), blocks, Epilogue(FLOAT))
+    pairs = [at for axis in range(1, rank + 1) for at in (axis, axis + rank)]
+    spread = blocks.reshape(batch, *space, *window.kernel, channels).transpose(
+        0, *pairs, 2 * rank + 1
+    )
+    epilogue.viewed(out.shape, lambda x: x.reshape(spread.shape))(spread, out.reshape(spread.shape))
+
+
+class _Phase(NamedTuple):
+    """Along one axis, every `stride`th output is a plain convolution by some of the taps."""
+
+    outputs: slice
+    taps: slice
+    dilation: int
+    before: int
+
+
+def _phases(window: Window, axis: int) -> Iterator[_Phase]:
+    stride, dilation, before = (
+        window.strides[axis],
+        window.dilations[axis],
+        int(window.before[axis]),
+    )
+    common = math.gcd(stride, dilation)
+    for first in range(int(min(stride, window.output[axis]))):
+        lasts = reversed(range(window.kernel[axis]))
+        last = next((k for k in lasts if (first + before - k * dilation) % stride == 0), None)
+        taps = slice(0) if last is None else slice(last, None, -stride // common)
+        start = (first + before - (last or 0) * dilation) // stride
+        yield _Phase(slice(first, None, stride), taps, dilation // common, -start)
+
+
+def _by_phases(
+    image: Array, window: Window, weights: Array, groups: int, out: Array, epilogue: Epilogue
+) -> None:
+    needs(math.prod(window.strides) <= 1024)
+    # The phases pad with zeros that the op never multiplies by.
+    needs(not weights.is_constant or weights.fact(recipes.is_finite), "its weights are not finite")
+    if not weights.is_constant:
+        flat = weights.reshape(1, -1)
+        launch(
+            check_finite,
+            [flat.with_dense_rows()],
+            block=(1, 8192),
+            cycles=flat.size // 8,
+            may_give_up=True,
+        )
+    swapped = _with_channels_swapped(weights, groups)
+    ones = (1,) * window.rank
+    for phases in product(*(_phases(window, axis) for axis in range(window.rank))):
+        outputs, taps, dilations, before = zip(*phases, strict=True)
+        view = operator.itemgetter((slice(None), *outputs))
+        part, kernel = view(out), swapped[(..., *taps)]
+        finish = epilogue.viewed(out.shape, view)
+        if kernel.size:
+            own = Window(
+                window.input, kernel.shape[2:], ones, dilations, before, before, part.shape[1:-1]
+            )
+            _convolve(image, own, kernel, groups, part, finish)
+        else:
+            finish(constant(0, FLOAT), part)
+
+
+def _with_channels_swapped(weights: Array, groups: int) -> Array:
+    """From a transposed convolution's [inputs, outputs per group, *kernel] to a convolution's."""
+    inputs, outputs, *kernel = weights.shape
+    grouped = weights.reshape(groups, inputs // groups, outputs, -1).transpose(0, 2, 1, 3)
+    return grouped.reshape(groups * outputs, inputs // groups, *kernel)

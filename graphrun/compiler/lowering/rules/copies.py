@@ -1,0 +1,134 @@
+"""Ops that move elements: joining, padding and repeating."""
+
+from typing import Any
+
+import numpy as np
+
+from graphrun.compiler.lowering.arrays import (
+    Array,
+    Outline,
+    constant,
+    empty,
+    layout_of,
+    tables,
+)
+from graphrun.compiler.lowering.guards import typical
+from graphrun.compiler.lowering.launches import Buffer, draft, needs
+from graphrun.compiler.lowering.rules.indexing import take
+from graphrun.compiler.lowering.rules.registry import rule
+from graphrun.compiler.lowering.strides import Ints, dense_strides, resized
+from graphrun.compiler.program import recipes
+from graphrun.ir.sizes import all_surely_equal, round_up
+from graphrun.limits import reserve
+from graphrun.ops.common import along, ints, normal_axes, normal_axis, sizes
+from graphrun.ops.shape import joined_parts
+
+# An array that grows is given room for up to this many more rows.
+_ROWS_AT_A_TIME = 128
+
+
+@rule("Concat")
+def concat(*given: Any, axis: int) -> Array:
+    axis = normal_axis(axis, given[0].ndim)
+    parts: list[Any] = list(joined_parts(given, axis))
+    first, largest = parts[0], max(parts, key=lambda part: typical(part.size))
+    shape = resized(first.shape, axis, 0)
+    needs(all(part.ndim == first.ndim and resized(part.shape, axis, 0) == shape for part in parts))
+    length = sum(part.shape[axis] for part in parts)
+    # Where an axis has size 1, its place in the layout is an accident.
+    order = layout_of(largest.shape, [largest]) if typical(largest.shape[axis]) > 1 else None
+    out, start = continuation(first, axis, length, order), first.shape[axis]
+    for part in parts[1:]:
+        out[along(axis, slice(start, start + part.shape[axis]))] = part
+        start += part.shape[axis]
+    return out
+
+
+def continuation(past: Array, axis: int, length: int, order: Ints | None = None) -> Array:
+    """An array of that length that starts with `past`. See `runtime/growth.py`."""
+    shape, may_return = resized(past.shape, axis, length), draft().is_returned
+    if may_return and past.buffer.whole is past and past.buffer.grows == axis:
+        capacity = round_up(length, _ROWS_AT_A_TIME)
+        out = Array(Buffer(0), past.dtype, shape, dense_strides(resized(shape, axis, capacity)))
+        out.buffer.whole, out.buffer.continues = out, (past.buffer, axis, capacity)
+        return out
+    if may_return and past.buffer.whole is past and past.buffer.name:
+        out = empty(shape, past.dtype)
+        out.buffer.whole, out.buffer.continues = out, (past.buffer, axis, None)
+    else:
+        out = empty(shape, past.dtype, order)
+    out[along(axis, slice(past.shape[axis]))] = past
+    return out
+
+
+@rule("Tile")
+def tile(x: Array, repeats: Array) -> Array:
+    counts = sizes("repeats", repeats.elements)
+    needs(len(counts) == x.ndim and x.size)
+    pairs = tuple(n for count, size in zip(counts, x.shape, strict=True) for n in (count, size))
+    reserve(pairs, x.dtype.itemsize)
+    spread = x[(None, slice(None)) * x.ndim].broadcast_to(pairs)
+    return spread.reshape([count * size for count, size in zip(counts, x.shape, strict=True)])
+
+
+def pad_margins(x: Array, pads: Array, axes: Array | None = None) -> dict[int, tuple[int, int]]:
+    """The elements to add before and after each axis that gets any."""
+    amounts = ints(pads.elements)
+    chosen = range(x.ndim) if axes is None else normal_axes(ints(axes.value), x.ndim)
+    needs(len(amounts) == 2 * len(chosen) and x.size)
+    needs(all(amount >= 0 for amount in amounts), "its pads crop")
+    margins = zip(chosen, zip(amounts, amounts[len(chosen) :], strict=False), strict=True)
+    return {axis: margin for axis, margin in margins if not all_surely_equal(margin, (0, 0))}
+
+
+@rule("Pad")
+def pad(
+    x: Array, pads: Array, value: Array | None = None, axes: Array | None = None, *, mode: str
+) -> Array:
+    margins = pad_margins(x, pads, axes)
+    needs(mode in ("constant", "edge", "reflect", "wrap"))
+    if mode != "constant":
+        for axis, margin in margins.items():
+            x = _padded_from_itself(x, axis, *margin, mode)
+        return x
+    needs(value is None or value.size == 1)
+    filler = constant(np.zeros((), x.dtype)) if value is None else value.reshape(())
+    return padded(x, margins, filler) if margins else x
+
+
+def _padded_from_itself(x: Array, axis: int, before: int, after: int, mode: str) -> Array:
+    size = x.shape[axis]
+    if mode != "edge" and not (before < size and after < size):
+        outline = Outline(np.dtype(np.int64), (before + size + after,))
+        (places,) = tables(recipes.padded_places, (mode,), (before, size, after), outline)
+        return take(x, places, axis)
+    out = empty(resized(x.shape, axis, before + size + after), x.dtype, layout_of(x.shape, [x]))
+    source, filled = x.moveaxis(axis, 0), out.moveaxis(axis, 0)
+    if mode == "reflect":
+        ends = source[1 : before + 1][::-1], source[size - 1 - after : size - 1][::-1]
+    else:
+        ends = (
+            (source[:1], source[-1:])
+            if mode == "edge"
+            else (source[size - before :], source[:after])
+        )
+    filled[:before], filled[before : before + size], filled[before + size :] = (
+        ends[0],
+        source,
+        ends[1],
+    )
+    return out
+
+
+def padded(
+    x: Array, margins: dict[int, tuple[int, int]], filler: Array, order: Ints | None = None
+) -> Array:
+    """`margins` are the elements to add before and after some axes."""
+    shape = tuple(size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape))
+    inside = out = empty(shape, x.dtype, order or layout_of(x.shape, [x]))
+    for axis, (before, _) in margins.items():
+        stop = before + x.shape[axis]
+        inside[along(axis, slice(before))] = inside[along(axis, slice(stop, None))] = filler
+        inside = inside[along(axis, slice(before, stop))]
+    inside[...] = x
+    return out

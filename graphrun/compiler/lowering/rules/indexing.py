@@ -1,0 +1,149 @@
+"""Ops that pick elements by their positions, and ranges of those."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphrun.compiler.lowering.arrays import (
+    Array,
+    apply,
+    constant,
+    empty,
+    layout_of,
+    stacked,
+)
+from graphrun.compiler.lowering.guards import is_fixed, typical
+from graphrun.compiler.lowering.launches import launch, needs
+from graphrun.compiler.lowering.rules.registry import rule
+from graphrun.compiler.lowering.strides import merged, resized
+from graphrun.compiler.program.weights import SMALL
+from graphrun.ir.sizes import all_surely_equal, ceil_div, maximum, minimum, surely_equal
+from graphrun.kernels import formulas, indexing
+from graphrun.kernels.formulas import with_options
+from graphrun.kernels.indexing import (
+    take_columns,
+    take_elements,
+    take_rows,
+)
+from graphrun.ops.common import along, normal_axis
+
+
+@rule("Gather")
+def gather(x: Array, indices: Array, *, axis: int) -> Array:
+    axis = normal_axis(axis, x.ndim)
+    needs(x.size and indices.size)
+    if indices.is_known and indices.size == 1:
+        index = indices.elements.item()
+        needs(-x.shape[axis] <= index < x.shape[axis], "its index is out of range")
+        taken = x[along(axis, index)]
+    else:
+        taken = take(x, indices.reshape(-1).contiguous(), axis, may_give_up=True)
+    return taken.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+
+
+@rule("GatherElements")
+def gather_elements(x: Array, indices: Array, *, axis: int) -> Array:
+    axis, shape = normal_axis(axis, x.ndim), indices.shape
+    needs(x.size and indices.size and indices.ndim == x.ndim)
+    needs(all(size <= x.shape[at] or at == axis for at, size in enumerate(shape)))
+    out, starts = empty(shape, x.dtype), x.view(shape, resized(x.strides, axis, 0))
+    matrices = [array[None].bits for array in (out, indices, starts)]
+    width = minimum(shape[-1], 4096)
+    block, arguments = (4096 // width, width), (x.shape[axis], x.strides[axis])
+    launch(take_elements, matrices, *arguments, block=block, cycles=3 * out.size, may_give_up=True)
+    return out
+
+
+def take(x: Array, indices: Array, axis: int, *, may_give_up: bool = False) -> Array:
+    kernels, arguments = (take_rows, take_columns), (indices, x.shape[axis])
+    taken = along_axis(x.bits, axis, indices.size, kernels, *arguments, may_give_up=may_give_up)
+    return taken.bits_as(x.dtype)
+
+
+def along_axis(
+    x: Array,
+    axis: int,
+    size: int,
+    kernels: tuple[Callable[..., None], ...],
+    *arguments: Any,
+    **options: Any,
+) -> Array:
+    """Launch the first kernel with `axis` as the rows or, if it is the fastest, the second."""
+    order = layout_of(x.shape, [x])
+    out = empty(resized(x.shape, axis, size), x.dtype, order)
+    others = [each for each in order or range(x.ndim) if each != axis]
+    axes = merged(x.shape, [out.strides, x.strides], others) or [(1, (1, 1))]
+    own = size, (out.strides[axis], x.strides[axis])
+    by_rows = surely_equal(axes[-1][1][0], 1) and typical(axes[-1][0]) > 1
+    matrices = stacked([out, x], [*axes[:-1], own, axes[-1]] if by_rows else [*axes, own])
+    # The input's own length along the axis, which tells the kernel whether it has several rows.
+    source = matrices[1]
+    matrices[1] = source.view(resized(source.shape, source.ndim - 1 - by_rows, 2), source.strides)
+    width = minimum(matrices[0].shape[-1], 8192)
+    cycles = out.size // 2 if by_rows else 3 * out.size
+    launch(
+        kernels[not by_rows],
+        matrices,
+        *arguments,
+        block=(8192 // width, width),
+        cycles=cycles,
+        **options,
+    )
+    return out
+
+
+def counting(count: int) -> Array:
+    """0, 1, 2 and so on, as int64."""
+    if is_fixed(count) and count <= SMALL:
+        return constant(np.arange(count), np.int64)
+    out = empty((count,), np.dtype(np.int64))
+    launch(indexing.count, [out[None]], block=(1, 8192), cycles=count, only_writes_output=True)
+    return out
+
+
+@rule("Range")
+def arange(start: Array, limit: Array, delta: Array, **_: Any) -> Array:
+    needs(start.size == limit.size == delta.size == 1)
+    needs(start.dtype.kind == "i", "the length of a range of floats depends on their rounding")
+    first, end, step = (each.elements.item() for each in (start, limit, delta))
+    needs(step := int(step))
+    places = counting(max(ceil_div((end - first) * (1 if step > 0 else -1), abs(step)), 0))
+    if start.dtype == places.dtype and all_surely_equal((first, step), (0, 1)):
+        return places
+    return apply(
+        formulas.in_sequence, places, start.reshape(()), delta.reshape(()), dtype=start.dtype
+    )
+
+
+@rule("Trilu")
+def trilu(x: Array, k: Array | None = None, *, upper: int) -> Array:
+    needs(x.ndim >= 2 and (k is None or k.size == 1))
+    if not x.size:
+        return x
+    rows, columns = map(counting, x.shape[-2:])
+    diagonal = constant(0, np.int64) if k is None else k.reshape(())
+    formula = with_options(formulas.on_triangle, 4, upper=bool(upper))
+    return apply(formula, x.bits, rows[:, None], columns, diagonal).bits_as(x.dtype)
+
+
+@rule("ReverseSequence")
+def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: int) -> Array:
+    needs({batch_axis, time_axis} == {0, 1} and x.ndim >= 2)
+    samples = x.moveaxis(batch_axis, 0)
+    needs(lengths.shape == samples.shape[:1])
+    times = apply(formulas.reversed_place, counting(samples.shape[1]), lengths[:, None])
+    spread = times[(..., *[None] * (x.ndim - 2))].broadcast_to(samples.shape)
+    return gather_elements(samples, spread, axis=1).moveaxis(0, batch_axis)
+
+
+@rule("CumSum")
+def cumulative_sum(x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:
+    needs(x.size and axis.size == 1)
+    out, last = empty(x.shape, x.dtype), normal_axis(axis.value.item(), x.ndim)
+    matrices = [each.moveaxis(last, -1)[None, ..., :: -1 if reverse else 1] for each in (out, x)]
+    block = maximum(1, 4096 // x.shape[last]), x.shape[last]
+    launch(
+        indexing.running_sums, matrices, block=block, cycles=4 * x.size, exclusive=bool(exclusive)
+    )
+    return out

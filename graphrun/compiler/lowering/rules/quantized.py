@@ -1,0 +1,233 @@
+"""Products of 8-bit integers, all exact, and dynamic quantization.
+
+The usual way takes the zero points off both sides, and multiplies the differences as int16 pairs.
+Where the weights fit in bytes that the CPU can multiply without saturating, it takes four raw
+codes at a time instead, and the epilogue takes off what the left zero point has added.
+"""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphrun.compiler.lowering.arrays import Array, Outline, apply, constant, derived, empty
+from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
+from graphrun.compiler.lowering.images import channels_last, convolve, on_pixels, slide_channelwise
+from graphrun.compiler.lowering.launches import FLOAT, needs, target
+from graphrun.compiler.lowering.products import Panels, panels_of
+from graphrun.compiler.lowering.rules.convolution import with_bias
+from graphrun.compiler.lowering.rules.linalg import product
+from graphrun.compiler.lowering.rules.reductions import MAX, MIN, reduced
+from graphrun.compiler.lowering.rules.registry import rule
+from graphrun.compiler.lowering.strides import Ints
+from graphrun.compiler.program import recipes
+from graphrun.ir.sizes import ceil_div, round_up
+from graphrun.kernels import formulas
+from graphrun.kernels.formulas import with_options
+from graphrun.kernels.language import special
+from graphrun.kernels.pooling import depthwise_conv
+from graphrun.kernels.tiles import AddProducts, best_tile
+from graphrun.ops.linalg import matmul_shape
+from graphrun.ops.windows import Window, conv_window
+
+UINT8, INT16, INT32 = map(np.dtype, ("uint8", "int16", "int32"))
+# Up to this many products of differences add up exactly in float32.
+_EXACT_TAPS = 2**24 // 255**2
+
+
+@rule("DynamicQuantizeLinear", outputs=3)
+def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
+    low, high = (
+        reduced(how._replace(initial=0.0), range(x.ndim), x).reshape(()) for how in (MIN, MAX)
+    )
+    needs(x.size > 1)
+    scale = apply(formulas.range_scale, low, high)
+    zero = apply(formulas.code_of_zero, low, scale, dtype=UINT8)
+    codes = apply(with_options(formulas.quantize, 3, dtype=UINT8), x, scale, zero, dtype=UINT8)
+    return codes, scale, zero
+
+
+class _Weights(NamedTuple):
+    """`sums` has each column's total, if the panels hold bytes."""
+
+    panels: Panels
+    sums: Array | None
+
+
+def _weights(codes: Array, zero: Array | None) -> _Weights:
+    """`codes` are [..., taps, channels, columns], and `zero` broadcasts to them."""
+    if zero is not None and zero.value.any():
+        codes = derived(recipes.centred, codes, zero, like=Outline(INT16, codes.shape))
+    add_products = _best_products(*codes.fact(recipes.extremes))
+    in_bytes = add_products is not special.add_pair_products
+    (*outer, taps, channels, columns), group = codes.shape, 4 if in_bytes else 2
+    outline = Outline(INT32, (*outer, taps * ceil_div(channels, group), columns))
+    words = derived(recipes.as_words, codes, group, like=outline)
+    sums = derived(recipes.column_sums, codes, like=Outline(INT32, (math.prod(outer) * columns,)))
+    tile = best_tile(target().cpu, columns)._replace(add_products=add_products)
+    if add_products is special.add_small_byte_products and tile.rows == 6:
+        tile = tile._replace(rows=5)  # It needs two more registers than the others.
+    return _Weights(panels_of(words, tile), sums if in_bytes else None)
+
+
+def _best_products(low: int, high: int) -> AddProducts:
+    if target().cpu.byte_products and low >= -128 and high <= 127:
+        return special.add_byte_products
+    is_small = max(-low, high) <= special.SMALL_BYTE
+    return special.add_small_byte_products if is_small else special.add_pair_products
+
+
+def _as_words(codes: Array, zero: Array, in_bytes: bool) -> Array:
+    """The left operand, with rows of whole words. What fills them up meets weights of 0."""
+    group, depth = 4 if in_bytes else 2, codes.shape[-1]
+    if in_bytes and codes.dtype == UINT8 and depth % group == 0 and codes.is_contiguous:
+        return codes
+    words = empty((*codes.shape[:-1], round_up(depth, group)), UINT8 if in_bytes else INT16)
+    if in_bytes:
+        apply(formulas.unsigned, codes, out=words[..., :depth])
+    else:
+        apply(with_options(formulas.centre, 2, dtype=INT16), codes, zero, out=words[..., :depth])
+    return words
+
+
+def _single(parameter: Array | None, like: Array) -> Array:
+    return constant(0, like.dtype) if parameter is None else parameter.reshape(())
+
+
+def per_column(parameter: Array, columns: int, axes_after: int = 0) -> Array:
+    needs(parameter.size == 1 or parameter.shape == (columns,))
+    return parameter.reshape(-1, *(1,) * axes_after)
+
+
+def _are_bytes(*arrays: Array) -> bool:
+    return all(array.dtype.kind in "iu" and array.size for array in arrays)
+
+
+@rule("MatMulInteger")
+def matmul_integer(
+    a: Array,
+    b: Array,
+    a_zero: Array | None = None,
+    b_zero: Array | None = None,
+    *,
+    finish: Finish = no_finish,
+) -> Array:
+    needs(_are_bytes(a, b) and b.ndim == 2)
+    shape, zero = matmul_shape(a.shape, b.shape), _single(a_zero, a)
+    b_zero = b_zero and per_column(b_zero, b.shape[1])
+    panels, sums = _weights(b[None], b_zero)
+    epilogue = finish(shape, INT32)
+    if sums:
+        epilogue = epilogue.after(formulas.less_zero_point, zero, sums)
+    return product(_as_words(a, zero, bool(sums)), panels, b.shape[1], shape, epilogue)
+
+
+@rule("QLinearMatMul")
+def qlinear_matmul(
+    a: Array,
+    a_scale: Array,
+    a_zero: Array,
+    b: Array,
+    b_scale: Array,
+    b_zero: Array,
+    scale: Array,
+    zero: Array,
+    *,
+    finish: Finish = no_finish,
+) -> Array:
+    needs(scale.dtype == FLOAT and _are_bytes(zero) and b.ndim == 2)
+
+    def requantized(shape: Ints, _: object) -> Epilogue:
+        encode = with_options(formulas.quantize, 3, dtype=zero.dtype)
+        epilogue = finish(shape, zero.dtype).after(encode, scale.reshape(()), zero.reshape(()))
+        return epilogue.after(
+            formulas.scale_sums, a_scale.reshape(()), per_column(b_scale, shape[-1])
+        )
+
+    return matmul_integer(a, b, a_zero, b_zero, finish=requantized)
+
+
+@rule("ConvInteger")
+def conv_integer(
+    x: Array,
+    w: Array,
+    x_zero: Array | None = None,
+    w_zero: Array | None = None,
+    *,
+    group: int,
+    finish: Finish = no_finish,
+    **geometry: Any,
+) -> Array:
+    needs(_are_bytes(x, w))
+    window = conv_window(x.shape, w.shape, group=group, **geometry)
+    shape = (x.shape[0], w.shape[0], *window.output)
+    zero, w_zero = _single(x_zero, x), w_zero and per_column(w_zero, w.shape[0])
+    is_depthwise = group == x.shape[1] == w.shape[0] > 1 and window.taps <= _EXACT_TAPS
+    compute = _depthwise if is_depthwise else partial(_convolve, groups=group)
+    return on_pixels(
+        shape, finish(shape, INT32), partial(compute, channels_last(x), zero, window, w, w_zero)
+    )
+
+
+def _convolve(
+    image: Array,
+    zero: Array,
+    window: Window,
+    w: Array,
+    w_zero: Array | None,
+    out: Array,
+    epilogue: Epilogue,
+    *,
+    groups: int,
+) -> None:
+    codes = w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).transpose(0, 3, 2, 1)
+    zeros = w_zero and w_zero.broadcast_to(w.shape[:1]).reshape(groups, 1, 1, -1)
+    panels, sums = _weights(codes, zeros)
+    words = _as_words(image.reshape(*image.shape[:-1], groups, -1), zero, bool(sums))
+    filler = None
+    if sums:
+        epilogue = epilogue.after(formulas.less_zero_point, zero, sums)
+        filler = apply(formulas.unsigned, zero, out=empty((4 * groups * panels.depth,), UINT8))
+    convolve(words.reshape(*image.shape[:-1], -1), window, panels, out, epilogue, filler)
+
+
+def _depthwise(
+    image: Array,
+    zero: Array,
+    window: Window,
+    w: Array,
+    w_zero: Array | None,
+    out: Array,
+    epilogue: Epilogue,
+) -> None:
+    centre = with_options(formulas.centre, 2, dtype=FLOAT)
+    by_tap = w.reshape(w.shape[0], -1).transpose()
+    weights = apply(centre, by_tap, w_zero or constant(0, w.dtype), out=empty(by_tap.shape))
+    centred = apply(centre, image, zero, out=empty(image.shape))
+    epilogue = epilogue.after(with_options(formulas.cast, 1, dtype=INT32))
+    slide_channelwise(depthwise_conv, centred, window, out, epilogue, weights)
+
+
+@rule("QLinearConv")
+def qlinear_conv(
+    x: Array,
+    x_scale: Array,
+    x_zero: Array,
+    w: Array,
+    w_scale: Array,
+    w_zero: Array,
+    scale: Array,
+    zero: Array,
+    bias: Array | None = None,
+    *,
+    finish: Finish = no_finish,
+    **geometry: Any,
+) -> Array:
+    def requantized(shape: Ints, _: object) -> Epilogue:
+        by_map = per_column(w_scale, shape[1], len(shape) - 2)
+        factor = apply(formulas.combined_scale, x_scale.reshape(()), by_map, scale.reshape(()))
+        epilogue = finish(shape, zero.dtype).after(formulas.requantize, factor, zero.reshape(()))
+        return with_bias(epilogue, bias, shape)
+
+    return conv_integer(x, w, x_zero, w_zero, finish=requantized, **geometry)

@@ -1,0 +1,155 @@
+"""The table of rules. A rule lowers one op: it checks shapes, and launches kernels."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from graphrun.compiler.fusion.patterns import DOMAIN, BoundOps, Context, leaves, parts
+from graphrun.compiler.fusion.pointwise import pointwise
+from graphrun.compiler.lowering.arrays import Array, Opaque
+from graphrun.compiler.lowering.chains import Elementwise, Member
+from graphrun.compiler.lowering.guards import Unsupported
+from graphrun.compiler.lowering.launches import draft, needs
+from graphrun.errors import GraphrunError
+from graphrun.ir import Node
+from graphrun.ops.signature import python_parameters
+from graphrun.passes.settle import is_settled
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class InNumpy(NamedTuple):
+    """What a rule gives if NumPy has to finish its work: `function(*inputs)`."""
+
+    function: Callable[..., Any]
+    inputs: Sequence[Array]
+    reason: str
+
+
+class Goto(NamedTuple):
+    """What a rule gives to have the steps inside its own run, or its step's `otherwise`."""
+
+    otherwise: bool = False
+    outputs: Sequence[Array] = ()
+
+
+class Values(dict[str, Any]):
+    """What a node reads, by name. A value that a fused node makes on the way is not there."""
+
+    def __missing__(self, name: str) -> None:
+        needs(not name, f"it needs {name!r} as a whole")
+
+
+class _Rule(NamedTuple):
+    function: Callable[..., Any]
+    outputs: int | None = None
+    takes_objects: bool = True
+
+
+_RULES: dict[str, _Rule] = {}
+
+
+def rule(
+    *names: str, outputs: int | None = 1, takes_objects: bool = False
+) -> Callable[[Function], Function]:
+    """Register a rule for settled nodes with at most so many outputs.
+
+    Like an op, a rule takes inputs by position and attributes by keyword. It is not used for a
+    node that sets an attribute which it does not take. The keyword `bound` gets the node's BoundOp.
+    For the keyword `finish`, see `epilogues.py`.
+    """
+
+    def register(function: Function) -> Function:
+        _RULES.update(dict.fromkeys(names, _Rule(function, outputs, takes_objects)))
+        return function
+
+    return register
+
+
+def own_rule(op: str) -> Callable[[Function], Function]:
+    """For the compiler's own nodes. That of a fused node takes its `Values` and its `parts`."""
+    return rule(f"{DOMAIN}.{op}", outputs=None, takes_objects=True)
+
+
+def ops_with_rules() -> frozenset[str]:
+    return frozenset(name for name in _RULES if not name.startswith(f"{DOMAIN}."))
+
+
+def takes_epilogue(bound: BoundOps, node: Node) -> bool:
+    found = _RULES.get(node.full_op)
+    if found is None or "finish" not in python_parameters(found.function):
+        return False
+    return node.domain == DOMAIN or not isinstance(_bound_rule(node, bound), str)
+
+
+def lowered(node: Node, values: Mapping[str, Any], **keywords: Any) -> Any:
+    """The node's outputs as a tuple, by its rule; or a `Goto`, or an `InNumpy`."""
+    current = draft()
+    if node not in current.prepared:
+        current.prepared[node] = _prepared(node, current.context)
+    if isinstance(function := current.prepared[node], str):
+        raise Unsupported(function)
+    result = function(values, **keywords)
+    return result if isinstance(result, tuple) and type(result) is not Opaque else (result,)
+
+
+def chain(*nodes: Node, anchor: str | None = None) -> Elementwise:
+    """That of some elementwise nodes, fused or not."""
+    prepared, context = draft().prepared, draft().context
+    if (nodes, anchor) not in prepared:
+        bounds = [context.bound[leaf] for node in nodes for leaf in leaves(node)]
+        members = [
+            Member(bound, found)
+            for bound in bounds
+            if (found := pointwise(bound, context.constants))
+        ]
+        prepared[nodes, anchor] = Elementwise(members, anchor)
+    return prepared[nodes, anchor]
+
+
+def _prepared(node: Node, context: Context) -> Callable[..., Any] | str:
+    """A function of the node's values, or why there is none."""
+    if parts(node):
+        return partial(_with_arrays, partial(_RULES[node.full_op].function, **node.attributes))
+    if node.domain == DOMAIN:
+        function = partial(_RULES[node.full_op].function, **node.attributes)
+        return lambda values: function(*[values[name] for name in node.inputs])
+    bound = context.bound[node]
+    if pointwise(bound, context.constants):
+        return partial(_with_arrays, chain(node))
+    if isinstance(bound_rule := _bound_rule(node, context.bound), str):
+        return bound_rule
+
+    def call(values: Mapping[str, Any], **keywords: Any) -> Any:
+        inputs = [values[name] for name in node.inputs]
+        if not _RULES[node.full_op].takes_objects:
+            _check_arrays(inputs)
+        dtypes = tuple([getattr(x, "dtype", None) for x in inputs])
+        if not any(type(x) is Opaque for x in inputs):
+            bound.check_dtypes(dtypes)
+        return bound_rule(*inputs, **keywords)
+
+    return call
+
+
+def _bound_rule(node: Node, bound: BoundOps) -> Callable[..., Any] | str:
+    found = _RULES.get(node.full_op)
+    if found is None:
+        return "the op has no kernel"
+    if not is_settled(node):
+        return f"it has no kernel at opset {node.opset}"
+    if found.outputs and any(node.outputs[found.outputs :]):
+        return f"its kernel gives only {found.outputs} of its outputs"
+    try:
+        return bound[node].bind(found.function, owner="its kernel", bound=bound[node])
+    except GraphrunError as error:
+        return str(error).rstrip(".")
+
+
+def _with_arrays(function: Callable[..., Any], values: Mapping[str, Any], **keywords: Any) -> Any:
+    _check_arrays(values.values())
+    return function(values, **keywords)
+
+
+def _check_arrays(values: Any) -> None:
+    needs(Opaque not in map(type, values), "kernels hold no strings, complex numbers or sequences")

@@ -1,0 +1,47 @@
+"""Ops that only look at the same elements in another way."""
+
+from typing import Any
+
+from graphrun.compiler.lowering.arrays import Array, constant
+from graphrun.compiler.lowering.launches import FLOAT, needs
+from graphrun.compiler.lowering.rules.registry import rule
+from graphrun.ir import Tensor
+from graphrun.ir.dtypes import is_plain
+from graphrun.limits import reserve
+from graphrun.ops import BoundOp
+from graphrun.ops.common import joint_shape, sizes
+
+_VIEW_OPS = "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split"
+# These cost nothing, so they are not folded where their inputs are constants.
+FREE_OPS = frozenset({*_VIEW_OPS, "Identity", "Expand", "ConstantOfShape"})
+
+
+@rule("Identity", takes_objects=True)
+def identity(x: Any) -> Any:
+    return x
+
+
+@rule(*_VIEW_OPS, "DepthToSpace", "SpaceToDepth", outputs=None)
+def view(x: Array, *parameters: Array | None, bound: BoundOp, **_: Any) -> tuple[Any, ...]:
+    """These NumPy ops only reshape, transpose and slice, so they can take our arrays too."""
+    return bound.compute([x, *[each and each.elements for each in parameters]])
+
+
+@rule("Expand")
+def expand(x: Array, shape: Array) -> Array:
+    dims = joint_shape(x.shape, sizes("shape", shape.elements))
+    reserve(dims, x.dtype.itemsize)
+    return x.broadcast_to(dims)
+
+
+@rule("ConstantOfShape")
+def constant_of_shape(shape: Array, *, value: Tensor | None) -> Array:
+    filler = constant(0, FLOAT) if value is None else constant(value)
+    needs(is_plain(filler.dtype))
+    return expand(filler.reshape(()), shape)
+
+
+@rule("Dropout")
+def dropout(x: Array, _: Array | None = None, training: Array | None = None, **__: Any) -> Array:
+    needs(training is None or (training.size == 1 and not training.value), "it is in training mode")
+    return x

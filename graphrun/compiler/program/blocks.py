@@ -1,0 +1,161 @@
+"""What a program is made of. It holds no closure and no address.
+
+A program is a set of blocks. Each starts at a position in the graph's schedule, and runs to where
+the next sizes come from data: an `If`, a loop's head, or a node that runs in NumPy. It begins with
+guards. If one fails, the next block for that position is tried, and in the end a new one is made.
+
+A value that passes from block to block has three registers: `NAME.placement`, `NAME.address` and
+`NAME.owner`. Symbols are registers too: `NAME:2` is the size of an axis, and `NAME[2]` an element.
+A block's own registers are `%1`, `%2` and so on.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from graphrun.compiler.program.weights import Recipe
+from graphrun.ir import Node
+from graphrun.ir.dtypes import DType
+from graphrun.ir.sizes import Expression
+
+# A number, a register's name, or one of the classes below, which stands for its address or number.
+# A recipe stands for the address of its result.
+Operand: TypeAlias = Any
+# An opcode and its operands. See `kernels/opcodes.py`.
+Instruction: TypeAlias = tuple[Operand, ...]
+
+
+class Kernel(NamedTuple):
+    """`nodes` are the label and the op of each node that this launch is for."""
+
+    name: str
+    key: str
+    nodes: tuple[tuple[str, str], ...]
+
+
+class Position(NamedTuple):
+    step: int
+
+
+class Block(NamedTuple):
+    """`guards` also work out all sizes. Once they have passed, `body` runs."""
+
+    position: int
+    guards: tuple[Instruction, ...]
+    body: tuple[Instruction, ...]
+
+
+class InMemory(NamedTuple):
+    """A tensor at its address. If it `grows` along an axis, there may be room after its end."""
+
+    dtype: DType
+    shape: tuple[Expression, ...]
+    strides: tuple[Expression, ...]
+    grows: int | None = None
+
+    @classmethod
+    def dense(
+        cls, dtype: DType, shape: Sequence[Expression], room: tuple[int, str] | None = None
+    ) -> "InMemory":
+        """`room` is the axis that it grows along, and the symbol for its capacity."""
+        grows, capacity = room or (None, "")
+        strides: list[Expression] = [1]
+        for axis in reversed(range(len(shape))):
+            strides.insert(0, ("*", strides[0], capacity if axis == grows else shape[axis]))
+        return cls(dtype, tuple(shape), tuple(strides[1:]), grows)
+
+
+class InRegisters(NamedTuple):
+    """A few integers that follow from symbols, such as a shape."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    elements: tuple[Expression, ...]
+
+
+class InWeights(NamedTuple):
+    """A constant. With no `view`, of a shape, strides and an offset, it is no plain tensor."""
+
+    recipe: Recipe
+    view: tuple[DType, tuple[int, ...], tuple[int, ...], int] | None
+
+
+class InPython(NamedTuple):
+    """What kernels cannot hold, such as strings or a sequence. Its owner finds it."""
+
+
+Placement: TypeAlias = InMemory | InRegisters | InWeights | InPython
+
+
+class View(NamedTuple):
+    """A tensor for Python to see. These strides count bytes."""
+
+    dtype: DType
+    shape: tuple[Operand, ...]
+    strides: tuple[Operand, ...]
+    address: Operand
+    owner: Operand
+
+
+class Held(NamedTuple):
+    """A Python object."""
+
+    owner: Operand
+
+
+Argument: TypeAlias = View | Held | Recipe | None
+
+
+class NewArray(NamedTuple):
+    """If it `continues` an input along an axis, it may come back as that input. If it has a
+    `past`, that has happened, and it starts with that input's elements and has a `capacity`."""
+
+    dtype: DType
+    shape: tuple[Operand, ...]
+    address: str
+    owner: str
+    continues: int | None = None
+    past: Held | None = None
+    capacity: Operand = 0
+
+
+class Create(NamedTuple):
+    """A request for the arrays that will be handed to the caller."""
+
+    arrays: tuple[NewArray, ...]
+
+
+class Tabulate(NamedTuple):
+    """A request for `function(*arguments, *sizes)`: small tables for a kernel."""
+
+    function: Callable[..., tuple[Any, ...]]
+    arguments: tuple[Any, ...]
+    sizes: tuple[Operand, ...]
+    addresses: tuple[str, ...]
+
+
+class Fallback(NamedTuple):
+    """A request to run a node in NumPy, or `function` in its place.
+
+    The arguments are what the node reads, by name, and the results its outputs that are needed.
+    `within` names the nodes around it.
+    """
+
+    node: Node
+    reason: str
+    within: tuple[str, ...]
+    arguments: Mapping[str, Argument]
+    results: tuple[str, ...]
+    function: Callable[..., Any] | None = None
+
+
+class Repeat(NamedTuple):
+    """A request to repeat a step in NumPy, because one of its kernels gave up."""
+
+    nodes: tuple[Node, ...]
+    within: tuple[str, ...]
+    arguments: Mapping[str, Argument]
+    results: Mapping[str, View]
+
+
+class Return(NamedTuple):
+    outputs: tuple[Argument, ...]

@@ -1,0 +1,176 @@
+"""The functions that make constants from weights. A program on disk names them, so this module
+imports no LLVM."""
+
+import math
+import pickle
+import weakref
+from typing import Any
+
+import numpy as np
+
+from graphrun.compiler.runtime.memory import aligned_bytes
+from graphrun.formats.storage.mapping import release
+from graphrun.ir import Tensor, Value
+from graphrun.ir.dtypes import DType
+from graphrun.kernels.winograd_transforms import transforms
+from graphrun.limits import reserve
+from graphrun.ops import BoundOp
+
+_PACKED_AT_ONCE = 1 << 20
+_HUGE_PAGE, _SLAB_BYTES = 2 << 20, 64 << 20
+
+
+def outputs_of(node: bytes, *inputs: Value) -> tuple[Value, ...]:
+    """`node` is pickled, so that equal nodes make equal recipes."""
+    return BoundOp(pickle.loads(node))(inputs)
+
+
+def output(outputs: tuple[Value, ...], place: int) -> Value:
+    return outputs[place]
+
+
+def dense(tensor: Tensor) -> Tensor:
+    reserve(tensor.shape, tensor.itemsize)
+    return np.asarray(tensor, order="C")
+
+
+def normalizing_factor(scale: Tensor, variance: Tensor, epsilon: float) -> Tensor:
+    return (scale / np.sqrt(variance.astype(float) + epsilon)).astype(np.float32)
+
+
+class _Slabs:
+    """Room for packed weights. NumPy asks for huge pages for arrays as large as a slab, so that
+    reading weights misses the TLB less. Pages that are never touched cost nothing."""
+
+    def __init__(self) -> None:
+        self._slab: Any = lambda: None
+        self._used = self._small = 0
+
+    def take(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        reserve(shape, dtype.itemsize)
+        size, slab = math.prod(shape) * dtype.itemsize, self._slab()
+        if slab is None and self._small + size < _HUGE_PAGE // 4:
+            self._small += size
+            return aligned_bytes(size).view(dtype).reshape(shape)
+        if slab is None or self._used + size > len(slab):
+            slab = np.empty(max(size, _SLAB_BYTES) + _HUGE_PAGE, np.uint8)
+            self._slab, self._used, self._small = (
+                weakref.ref(slab),
+                -slab.ctypes.data % _HUGE_PAGE,
+                0,
+            )
+        start, self._used = self._used, self._used + size + -size % 64
+        return slab[start : start + size].view(dtype).reshape(shape)
+
+
+_slabs = _Slabs()
+
+
+def packed(matrices: Tensor, width: int) -> Tensor:
+    """A stack of matrices as [..., panel, row, `width` columns]. Zeros fill up the last panel."""
+    *outer, depth, columns = matrices.shape
+    panels = _slabs.take((*outer, -(-columns // width), depth, width), matrices.dtype)
+    whole = columns // width
+    source = matrices[..., : whole * width].reshape(*outer, depth, whole, width).swapaxes(-2, -3)
+    # In pieces, in the order of the source, so that a mapped weight is never in memory twice.
+    axis = -3 if abs(source.strides[-3]) > abs(source.strides[-2]) else -2
+    source, filled = (np.moveaxis(a, axis, 0) for a in (source, panels[..., :whole, :, :]))
+    step = max(1, len(source) * _PACKED_AT_ONCE // max(1, source.size))
+    for start in range(0, len(source), step):
+        filled[start : start + step] = source[start : start + step]
+        release(source[start : start + step])
+    panels[..., whole:, :, :] = 0
+    panels[..., whole:, :, : columns % width] = matrices[..., None, :, whole * width :]
+    return panels
+
+
+def centred(codes: Tensor, zeros: Tensor) -> Tensor:
+    return codes.astype(np.int16) - zeros
+
+
+def extremes(tensor: Tensor) -> tuple[int, int]:
+    return int(tensor.min()), int(tensor.max())
+
+
+def column_sums(codes: Tensor) -> Tensor:
+    return codes.sum((-3, -2), dtype=np.int32).ravel()
+
+
+def as_words(codes: Tensor, group: int) -> Tensor:
+    """[..., taps, channels, columns] as [..., rows, columns], each `group` channels in one word."""
+    *outer, taps, channels, columns = codes.shape
+    rows = -(-channels // group)
+    words = np.zeros((*outer, taps, rows, columns, group), f"i{4 // group}")
+    for place in range(group):
+        part = codes[..., place::group, :]
+        words[..., : part.shape[-2], :, place] = part
+    return words.view(np.int32).reshape(*outer, taps * rows, columns)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return bool(np.isfinite(tensor).all())
+
+
+def is_whole(weights: Tensor) -> bool:
+    """Whether any one output channel's weights are all whole numbers, and not all 0."""
+    rows = weights.reshape(len(weights), -1)
+    firsts = rows[:, :16]
+    candidates = rows[(firsts == np.rint(firsts)).all(1)]
+    return bool(((candidates == np.rint(candidates)).all(1) & candidates.any(1)).any())
+
+
+def winograd_weights(weights: Tensor, side: int) -> Tensor:
+    """One matrix, with a row for each position in a patch and each input channel."""
+    outputs, inputs = weights.shape[:2]
+    matrix = np.kron(transforms(side).weights, transforms(side).weights)
+    result = np.empty((len(matrix), inputs, outputs), np.float32)
+    for channel in range(inputs):  # Small products, for which BLAS starts no threads.
+        result[:, channel] = matrix @ weights[:, channel].reshape(outputs, 9).T
+    return result.reshape(-1, outputs)
+
+
+def outline(value: Value) -> tuple[DType, tuple[int, ...]] | None:
+    return (value.dtype, value.shape) if isinstance(value, np.ndarray) else None
+
+
+def resize_plan(attributes: Any, scales: Any, rank: int, *sizes: int) -> list[Any]:
+    """`sizes` are the input's shape, and then those that are asked for, if any."""
+    from graphrun.ops.resampling import resize_taps
+
+    factors = None if scales is None else np.array(scales, np.float32)
+    return resize_taps(
+        sizes[:rank], None, factors, np.array(sizes[rank:], np.int64), **dict(attributes)
+    )
+
+
+def resize_tables(*arguments: Any) -> tuple[Tensor, ...]:
+    """The indices and the weights for each axis that changes."""
+    return tuple(
+        np.ascontiguousarray(table, dtype)
+        for taps in resize_plan(*arguments)
+        for table, dtype in (
+            (taps.indices, np.int64),
+            (0 if taps.weights is None else taps.weights, np.float32),
+        )
+    )
+
+
+def pool_counts(
+    kernel: Any, geometry: Any, with_pads: bool, batch: int, *size: int
+) -> tuple[Tensor]:
+    """What AveragePool divides each pixel by."""
+    from graphrun.ops.pooling import window_counts
+    from graphrun.ops.windows import sliding_window
+
+    window = sliding_window(size, kernel, at_least_one=True, **dict(geometry))
+    return (window_counts(window, with_pads).astype(np.float32)[None].repeat(batch, 0),)
+
+
+def tree_outputs(model: Any, trees: int, totals: Tensor) -> tuple[Tensor, ...]:
+    return model.outputs(totals.astype(np.float64) / trees, totals.dtype)
+
+
+def padded_places(mode: str, before: int, size: int, after: int) -> tuple[Tensor]:
+    from graphrun.ops.slicing import pad
+
+    return (pad(np.arange(size, dtype=np.int64), (before, after), mode=mode),)

@@ -1,0 +1,120 @@
+"""A model's weights, and all that is made from them, once for all its programs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphrun.formats.storage.mapping import MappedFile, mapped_file, release, resident
+from graphrun.ir import Graph, Tensor
+from graphrun.ir.dtypes import STRING, DType
+
+# A tensor with more elements is a weight. Smaller ones are written into programs.
+SMALL = 1024
+_MOST_RECENT = 4
+
+
+class Recipe(NamedTuple):
+    """A constant: `function(*arguments)`, where a recipe among them stands for its result.
+
+    With no function, the one argument is the place of a weight in its model.
+    """
+
+    function: Callable[..., Any] | None
+    arguments: tuple[Any, ...]
+
+
+class Weights:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._kept: dict[Recipe, Any] = {}
+        self._recent: dict[Recipe, Any] = {}
+
+    @cached_property
+    def _tensors(self) -> list[Tensor]:
+        values = [value for part in self._graph.walk() for value in part.constants.values()]
+        values += [value for node in self._graph.all_nodes() for value in node.attributes.values()]
+        return [value for value in values if type(value) is np.ndarray]
+
+    @cached_property
+    def _stored(self) -> list[Tensor]:
+        return [tensor for tensor in self._tensors if tensor.size > SMALL]
+
+    @cached_property
+    def _places(self) -> dict[int, int]:
+        return {id(tensor): place for place, tensor in enumerate(self._stored)}
+
+    @cached_property
+    def _files(self) -> list[MappedFile]:
+        files = filter(None, map(mapped_file, self._tensors))
+        return list({id(file): file for file in files}.values())
+
+    def check_unchanged(self) -> None:
+        for file in self._files:
+            file.check_unchanged()
+
+    def recipe(self, tensor: Tensor) -> Recipe:
+        place = self._places.get(id(tensor))
+        return literal(tensor) if place is None else Recipe(None, (place,))
+
+    def value(self, recipe: Recipe) -> Any:
+        """To be used and let go. A weight may still lie in its mapped file."""
+        if recipe in self._kept:
+            return self._kept[recipe]
+        if recipe.function is None:
+            if file := mapped_file(tensor := self._stored[recipe.arguments[0]]):
+                file.check_unchanged()
+            return tensor
+        if (value := self._recent.get(recipe)) is None:
+            given = [self.value(x) if type(x) is Recipe else x for x in recipe.arguments]
+            with np.errstate(all="ignore"):
+                value = recipe.function(*given)
+            for tensor in given:
+                if type(tensor) is np.ndarray:
+                    release(tensor)
+            self._recent = dict([*self._recent.items(), (recipe, value)][-_MOST_RECENT:])
+        return value
+
+    def kept(self, recipe: Recipe) -> Any:
+        """For good. A tensor is dense and read-only, in memory of our own."""
+        if recipe not in self._kept:
+            self._kept.setdefault(recipe, _owned(self.value(recipe)))
+        return self._kept[recipe]
+
+    def forget_recent(self) -> None:
+        self._recent = {}
+
+
+def _owned(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_owned(item) for item in value]
+    if not isinstance(value, np.ndarray):
+        return value
+    view = np.asarray(resident(value), order="C").view()
+    view.flags.writeable = False
+    return view
+
+
+def literal(tensor: Tensor) -> Recipe:
+    data = tuple(tensor.flat) if tensor.dtype == STRING else tensor.tobytes()
+    return Recipe(_from_data, (tensor.dtype, tensor.shape, data))
+
+
+def _from_data(dtype: DType, shape: tuple[int, ...], data: Any) -> Tensor:
+    if dtype == STRING:
+        return np.array(data, STRING).reshape(shape)
+    return np.frombuffer(data, np.uint8).view(dtype).reshape(shape)
+
+
+def viewed(
+    tensor: Tensor, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+) -> Tensor:
+    """The strides and the offset count elements of `dtype`, in the order of a dense `tensor`."""
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    memory = tensor.ravel().view(np.uint8)
+    start, *steps = (count * dtype.itemsize for count in (offset, *strides))
+    return np.ndarray(shape, dtype, memory, start, steps)

@@ -1,0 +1,1 @@
+"""Running a program: its registers, its memory, and the turns that Python takes."""

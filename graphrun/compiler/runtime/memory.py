@@ -1,0 +1,79 @@
+"""The memory behind a run's arena, and NumPy's views of any address."""
+
+import ctypes
+from array import array
+from typing import Any
+
+import numpy as np
+
+from graphrun.ir import Tensor
+from graphrun.ir.dtypes import DType
+from graphrun.kernels.opcodes import HEADER_BYTES, IS_OBJECT
+
+_FIRST_ADDRESS, _END = 64, 1 << 62
+_ALL: Any = (ctypes.c_char * (_END - _FIRST_ADDRESS)).from_address(_FIRST_ADDRESS)
+_word_at = ctypes.c_int64.from_address
+# Pages that are never touched cost nothing, so a chunk is generous.
+_FIRST_CHUNK, _LATER_CHUNK = 1 << 20, 64 << 20
+# In NumPy's C interface, an array's address comes first after the header of all objects.
+_DATA_FIELD = object.__basicsize__
+
+
+def address_of(tensor: Tensor) -> int:
+    """Like `tensor.ctypes.data`, which takes a microsecond. A decoder has 120 of them."""
+    return _word_at(id(tensor) + _DATA_FIELD).value
+
+
+def view_at(address: int, dtype: DType, shape: Any, strides: Any = None) -> Tensor:
+    """It does not keep the memory alive."""
+    return np.ndarray(shape, dtype, _ALL, max(address - _FIRST_ADDRESS, 0), strides)
+
+
+def is_borrowed(tensor: Tensor) -> bool:
+    """Whether it comes from `view_at`."""
+    owner: Any = tensor
+    while (base := getattr(owner, "base", None)) is not None:
+        owner = base
+    return owner is _ALL
+
+
+def mark_as_object(owner: int) -> None:
+    """Have the machine say when that owner's last reference goes."""
+    _word_at(owner - HEADER_BYTES + 8 * IS_OBJECT).value = 1
+
+
+def aligned_bytes(size: int, alignment: int = HEADER_BYTES) -> Tensor:
+    room = np.empty(size + alignment, np.uint8)
+    return room[-address_of(room) % alignment :][:size]
+
+
+class Arena:
+    """Chunks of memory, and the table of the gaps in them that `kernels/arena.py` works on."""
+
+    def __init__(self) -> None:
+        self.gaps = array("q", [_END, 2 * _END - 1])
+        self._chunks: list[Tensor] = []
+        self._empty = self.gaps[:]
+
+    def make_room(self, count: int) -> None:
+        """For so many more gaps."""
+        self.gaps.extend([0] * 2 * count)
+
+    def grow(self, size: int, most: int, count: int) -> None:
+        """Add a gap for a buffer of `size` to the `count` that there are."""
+        held = sum(map(len, self._chunks))
+        ample = min(most, max(4 * size, 2 * held, _LATER_CHUNK if held else _FIRST_CHUNK))
+        chunk = aligned_bytes(max(ample, size + 2 * HEADER_BYTES) & -HEADER_BYTES)
+        self._chunks.append(chunk)
+        start = address_of(chunk)
+        place = 2 * sum(self.gaps[2 * at] < start for at in range(count))
+        gap = array("q", [start, start + len(chunk)])
+        self.gaps[place:place] = gap
+        self._empty = gap + array("q", [_END, 2 * _END - 1])
+
+    def clear(self) -> int:
+        """Free all buffers, and give the number of gaps. The newest chunk is the one to keep."""
+        if len(self._chunks) > 1:
+            del self._chunks[:-1]
+        self.gaps[: len(self._empty)] = self._empty
+        return len(self._chunks)

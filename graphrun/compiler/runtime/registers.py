@@ -1,0 +1,109 @@
+"""The registers of one run at a time, and the values that Python puts in them."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from graphrun.compiler.program.blocks import InMemory, InPython, Operand, Placement
+from graphrun.compiler.runtime import growth
+from graphrun.compiler.runtime.memory import address_of
+from graphrun.ir import Tensor, Value
+from graphrun.ir.dtypes import DType, is_plain
+from graphrun.kernels.opcodes import Register
+
+
+class Registers:
+    """Each name and each constant has a word. `objects` are the Python values, by their owners."""
+
+    def __init__(self) -> None:
+        self.words = array("q", [0] * len(Register))
+        self.objects: dict[int, Value] = {}
+        self._numbers: dict[Operand, int] = {f"${each.name.lower()}": each for each in Register}
+        self._placements: list[Placement] = []
+        self._codes: dict[tuple[type, Placement], int] = {}
+        self._owners = 0
+
+    def number(self, operand: int | str) -> int:
+        if (number := self._numbers.get(operand)) is None:
+            number = self._numbers[operand] = self.new(0 if isinstance(operand, str) else operand)
+        return number
+
+    def new(self, value: int) -> int:
+        self.words.append(value)
+        return len(self.words) - 1
+
+    def new_owner(self) -> int:
+        """For an object that lasts until the run ends, and so needs no count of references."""
+        self._owners -= 1
+        return self._owners
+
+    def code(self, placement: Placement) -> int:
+        """What a register holds for it."""
+        code = self._codes.setdefault((type(placement), placement), len(self._placements))
+        if code == len(self._placements):
+            self._placements.append(placement)
+        return code
+
+    def placement(self, name: str) -> Placement:
+        return self._placements[self[f"{name}.placement"]]
+
+    def __getitem__(self, name: str) -> int:
+        return self.words[self.number(name)]
+
+    def reader(self, operands: Sequence[int | str]) -> Callable[[Any], Sequence[int]]:
+        """A function that picks the operands' values from `words`."""
+        numbers = [self.number(operand) for operand in operands]
+        if all(isinstance(operand, int) for operand in operands):
+            return lambda _: operands  # type: ignore[return-value]
+        if len(numbers) == 1:
+            return itemgetter(slice(numbers[0], numbers[0] + 1))
+        return itemgetter(*numbers)
+
+
+class Home:
+    """The registers of a value that Python provides: an input, or the result of a NumPy op."""
+
+    def __init__(self, registers: Registers, name: str) -> None:
+        self._registers, self._name = registers, name
+        self._placement, self._address, self.owner = (
+            registers.number(f"{name}.{part}") for part in ("placement", "address", "owner")
+        )
+        self._known: dict[tuple[DType, int, int | None], tuple[int, list[int]]] = {}
+
+    def put(self, value: Value, owner: int, *, may_grow: bool = False) -> None:
+        words = self._registers.words
+        if type(value) is np.ndarray:
+            address, sizes, grows = address_of(value), value.shape, None
+            if may_grow and address in growth.rooms and (room := growth.room_of(value, address)):
+                grows, sizes = room[0], (*sizes, room[1])
+            elif not ((flags := value.flags).c_contiguous and flags.aligned):
+                value = dense(value)
+                address = address_of(value)
+            key = value.dtype, value.ndim, grows
+            words[self._placement], symbols = self._known.get(key) or self._learn(*key)
+            words[self._address] = address
+            for symbol, size in zip(symbols, sizes, strict=False):
+                words[symbol] = size
+        else:
+            words[self._placement] = self._registers.code(InPython())
+        words[self.owner] = owner
+        self._registers.objects[owner] = value
+
+    def _learn(self, dtype: DType, rank: int, grows: int | None) -> tuple[int, list[int]]:
+        shape = tuple(f"{self._name}:{axis}" for axis in range(rank))
+        room = f"{self._name}:room"
+        placement: Placement = InPython()
+        if is_plain(dtype):
+            placement = InMemory.dense(dtype, shape, None if grows is None else (grows, room))
+        symbols = [self._registers.number(name) for name in (*shape, room)]
+        self._known[dtype, rank, grows] = known = self._registers.code(placement), symbols
+        return known
+
+
+def dense(tensor: Tensor) -> Tensor:
+    return tensor.copy()

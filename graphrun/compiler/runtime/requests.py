@@ -1,0 +1,236 @@
+"""What Python does when a program asks: make arrays, run nodes in NumPy, and hand back outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from graphrun.compiler.program.blocks import (
+    Argument,
+    Create,
+    Fallback,
+    Held,
+    NewArray,
+    Repeat,
+    Return,
+    Tabulate,
+    View,
+)
+from graphrun.compiler.program.weights import Recipe, Weights
+from graphrun.compiler.runtime import growth, memory
+from graphrun.compiler.runtime.registers import Home, Registers
+from graphrun.errors import GraphrunError
+from graphrun.interpreter import Interpreter
+from graphrun.interpreter.results import owned, owners
+from graphrun.ir import Graph, Node, Tensor, Value
+from graphrun.ir.dtypes import DType
+from graphrun.kernels.opcodes import Register
+from graphrun.kernels.workers import single_threaded_blas
+from graphrun.limits import COUNTED_BYTES, check_deadline, hold, reserve
+from graphrun.ops import BoundOp
+from graphrun.ops.plugins import is_built_in
+
+# Serves a request. Only `Return` gives anything: the outputs.
+Server = Callable[[], list[Value] | None]
+
+_BLAS_THREADS_FROM = 4096
+
+
+class Host:
+    """`feeds` are the current run's, and `has_workers` tells whether it has woken any."""
+
+    def __init__(self, registers: Registers, weights: Weights) -> None:
+        self._registers, self._weights = registers, weights
+        self._words, self._objects = registers.words, registers.objects
+        self._created: set[int] = set()
+        self.feeds: Iterable[Value] = ()
+        self.has_workers = False
+
+    def server(self, request: Any) -> Server:
+        match request:
+            case Create(arrays):
+                return partial(_call_each, [self._maker(array) for array in arrays])
+            case Tabulate():
+                return self._tabulator(request)
+            case Fallback():
+                return self._fallback(request)
+            case Repeat():
+                return partial(self._repeat, request)
+            case Return(outputs):
+                return partial(self._return, [self._output(output) for output in outputs])
+        raise AssertionError(request)
+
+    def _getter(self, argument: Argument, keep: bool = True) -> Callable[[], Value]:
+        words, objects = self._words, self._objects
+        match argument:
+            case View(dtype, shape, strides, address):
+                sizes, steps, start = map(self._registers.reader, (shape, strides, [address]))
+                return lambda: memory.view_at(start(words)[0], dtype, sizes(words), steps(words))
+            case Held(owner):
+                number = self._registers.number(owner)
+                return lambda: objects[words[number]]
+            case Recipe():
+                return partial(self._weights.kept if keep else self._weights.value, argument)
+        return lambda: None
+
+    def _maker(self, new: NewArray) -> Callable[[], None]:
+        registers, words, objects = self._registers, self._words, self._objects
+        sizes, past = registers.reader(new.shape), self._getter(new.past)
+        address, owner, capacity = map(registers.number, (new.address, new.owner, new.capacity))
+        key, dtype, axis = registers.new_owner(), new.dtype, new.continues
+        self._created.add(key)
+
+        def make() -> None:
+            shape = sizes(words)
+            if axis is not None and new.past:
+                tensor = growth.continued(past(), axis, shape[axis], words[capacity])
+            else:
+                tensor = new_array(shape, dtype)
+                if axis is not None and tensor.size:
+                    growth.remember(tensor, axis, shape[axis])
+            objects[key], words[owner], words[address] = tensor, key, memory.address_of(tensor)
+
+        return make
+
+    def _tabulator(self, request: Tabulate) -> Server:
+        registers = self._registers
+        tabulated = lru_cache(4)(partial(request.function, *request.arguments))
+        sizes, key = registers.reader(request.sizes), registers.new_owner()
+        addresses = [registers.number(name) for name in request.addresses]
+
+        def tabulate() -> None:
+            self._objects[key] = tables = tabulated(*sizes(self._words))
+            for number, table in zip(addresses, tables, strict=True):
+                self._words[number] = memory.address_of(table)
+
+        return tabulate
+
+    def _fallback(self, request: Fallback) -> Server:
+        step = _NumpyStep((request.node,), request.arguments, request.results, request.within)
+        getters = [self._getter(argument) for argument in request.arguments.values()]
+        homes = [Home(self._registers, name) for name in request.results]
+        compute = partial(step.through, request.function) if request.function else step
+
+        def run() -> None:
+            check_deadline()
+            inputs = [get() for get in getters]
+            # BLAS's threads spin long after their work, so it gets none where we use our own.
+            if self.has_workers and any(getattr(x, "size", 0) > _BLAS_THREADS_FROM for x in inputs):
+                with single_threaded_blas():
+                    results = compute(inputs)
+            else:
+                results = compute(inputs)
+            for home, value in zip(homes, results, strict=True):
+                home.put(_detached(value), owner := self._words[home.owner])
+                # A small one can stay until its owner's address is used again.
+                if getattr(value, "nbytes", COUNTED_BYTES) >= COUNTED_BYTES:
+                    memory.mark_as_object(owner)
+
+        return run
+
+    def _repeat(self, request: Repeat) -> None:
+        self._words[Register.FAULT] = 0
+        step = _NumpyStep(request.nodes, request.arguments, request.results, request.within)
+        results = step([self._getter(each, keep=False)() for each in request.arguments.values()])
+        for view, result in zip(request.results.values(), results, strict=True):
+            self._getter(view)()[...] = result
+
+    def _output(self, argument: Argument) -> Callable[[], tuple[Value, bool]]:
+        """Its function gives the output, and whether that is the caller's alone."""
+        get, words, objects = self._getter(argument), self._words, self._objects
+        if not isinstance(argument, View | Held):
+            return lambda: (get(), False)
+        owner, created = self._registers.number(argument.owner), self._created
+        if isinstance(argument, Held):
+            return lambda: (objects[words[owner]], words[owner] in created)
+
+        def whole_or_copy() -> tuple[Value, bool]:
+            view, whole = get(), objects.get(words[owner])
+            if type(whole) is np.ndarray and _place_of(whole) == _place_of(view):
+                return objects.pop(words[owner]), words[owner] in created
+            copy = new_array(view.shape, view.dtype)
+            copy[...] = view
+            return copy, True
+
+        return whole_or_copy
+
+    def _return(self, outputs: Sequence[Callable[[], tuple[Value, bool]]]) -> list[Value]:
+        results, taken = [], None
+        for output in outputs:
+            value, is_new = output()
+            if not is_new:
+                taken = owners(self.feeds) if taken is None else taken
+                value = owned(value, taken)
+            results.append(value)
+        return results
+
+
+def _call_each(functions: Sequence[Callable[[], None]]) -> None:
+    for function in functions:
+        function()
+
+
+def _place_of(tensor: Tensor) -> object:
+    return (
+        memory.address_of(tensor),
+        tensor.dtype,
+        tensor.shape,
+        tensor.flags.c_contiguous or tensor.strides,
+    )
+
+
+def new_array(shape: Sequence[int], dtype: DType) -> Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    if size < COUNTED_BYTES:
+        return np.empty(shape, dtype)
+    reserve(shape, dtype.itemsize)
+    hold(tensor := np.empty(shape, dtype), size)
+    return tensor
+
+
+class _NumpyStep:
+    def __init__(
+        self,
+        nodes: tuple[Node, ...],
+        arguments: Mapping[str, Argument],
+        results: Iterable[str],
+        within: Sequence[str],
+    ) -> None:
+        self._graph, self._within = Graph(nodes, tuple(arguments), tuple(results)), within
+
+    @cached_property
+    def _interpreter(self) -> Interpreter:
+        return Interpreter(self._graph)
+
+    @cached_property
+    def _may_keep_inputs(self) -> bool:
+        """A sequence holds on to its tensors, and a plugin may do anything."""
+        ops = [BoundOp(node) for node in self._graph.nodes]
+        kinds = {
+            kind for op in ops for output in op.signature.outputs for kind in output.types or ()
+        }
+        is_tensors = all(kind.startswith("tensor") for kind in kinds)
+        return not (is_tensors and all(is_built_in(op.op) and not op.node.subgraphs for op in ops))
+
+    def __call__(self, inputs: Sequence[Value]) -> Sequence[Value]:
+        try:
+            if self._may_keep_inputs:
+                inputs = [_detached(value) for value in inputs]
+            return self._interpreter.run(dict(zip(self._graph.inputs, inputs, strict=True)))
+        except GraphrunError as error:
+            if not self._within:
+                raise
+            raise type(error)(" failed: ".join([*self._within, str(error)])) from error
+
+    def through(self, function: Callable[..., Any], inputs: Sequence[Value]) -> Sequence[Value]:
+        with np.errstate(all="ignore"):
+            outputs = dict(zip(self._graph.nodes[0].outputs, function(*inputs), strict=False))
+        return [outputs[name] for name in self._graph.outputs]
+
+
+def _detached(value: Value) -> Value:
+    return value.copy() if type(value) is np.ndarray and memory.is_borrowed(value) else value

@@ -1,0 +1,77 @@
+"""A model's engines: one for each choice of inputs and outputs, all on the same weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from graphrun.interpreter import Interpreter, Timing, loaded_constant
+from graphrun.interpreter.results import owned, owners
+from graphrun.ir import Graph, Tensor, Value
+from graphrun.model.contents import Loaded
+from graphrun.passes.interface import specialized
+
+if TYPE_CHECKING:
+    from graphrun.compiler import CompiledModel
+
+_MOST_ENGINES = 16
+
+
+class Engine(Protocol):
+    def run(self, feeds: Mapping[str, Value]) -> list[Value]: ...
+
+    def profile(self, feeds: Mapping[str, Value]) -> list[Timing]: ...
+
+    def listing(self) -> Iterator[str]: ...
+
+
+class Engines:
+    def __init__(self, loaded: Loaded, compiles: bool, threads: int | None, exact: bool) -> None:
+        self._loaded, self._compiles, self._settings = loaded, compiles, (threads, exact)
+        self._engines: dict[tuple[tuple[str, ...], frozenset[str]], Engine] = {}
+        self._constants: dict[str, Tensor] = {}
+
+    def __call__(self, outputs: tuple[str, ...], feeds: Mapping[str, Value]) -> Engine:
+        key = outputs, frozenset(feeds)
+        if (engine := self._engines.get(key)) is None:
+            self._loaded.check_weights()
+            part = specialized(self._loaded.graph, *key)
+            engine = (self._compiles and self._compiled.engine(part)) or self._interpreted(part)
+            self._engines = dict([*self._engines.items(), (key, engine)][-_MOST_ENGINES:])
+        return engine
+
+    @cached_property
+    def _compiled(self) -> CompiledModel:
+        from graphrun.compiler import CompiledModel
+
+        return CompiledModel(self._loaded.graph, *self._settings)
+
+    def _interpreted(self, part: Graph) -> Engine:
+        for name in part.constants.keys() - self._constants.keys():
+            self._constants[name] = loaded_constant(part.constants[name])
+        constants = {name: self._constants[name] for name in part.constants}
+        return _NumpyEngine(Interpreter(replace(part, constants=constants)))
+
+
+class _NumpyEngine:
+    def __init__(self, interpreter: Interpreter) -> None:
+        self._interpreter = interpreter
+
+    def run(self, feeds: Mapping[str, Value]) -> list[Value]:
+        taken = owners(feeds.values())
+        return [owned(value, taken) for value in self._interpreter.run(_dense(feeds))]
+
+    def profile(self, feeds: Mapping[str, Value]) -> list[Timing]:
+        return self._interpreter.profile(_dense(feeds))
+
+    def listing(self) -> Iterator[str]:
+        yield "The numpy engine runs the graph as written, and has no program."
+
+
+def _dense(feeds: Mapping[str, Value]) -> dict[str, Value]:
+    """NumPy's order of summing follows the layout, and results should not."""
+    return {n: np.asarray(x, order="C") if type(x) is np.ndarray else x for n, x in feeds.items()}
