@@ -114,17 +114,18 @@ def fastembed(_folder: Path) -> Call:
 
 
 def kokoro_onnx(folder: Path) -> Call:
-    """The voice is seeded noise. The phase of a wave follows rounding, so its loudness counts."""
+    """The model takes the phase of what is only rounding noise, so loudness is compared."""
     from huggingface_hub import hf_hub_download
     from kokoro_onnx import Kokoro
 
-    style = np.random.default_rng(0).normal(0, 0.1, 256).astype(np.float32)
-    np.savez(voices := folder / "voices.npz", seeded=np.tile(style, (510, 1, 1)))
-    path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
-    model = Kokoro(path, str(voices))
+    download = partial(hf_hub_download, "onnx-community/Kokoro-82M-v1.0-ONNX")
+    if not (voice := folder / "voices/af_heart.bin").exists():
+        download("voices/af_heart.bin", local_dir=folder)
+    np.savez(voices := folder / "voices.npz", heart=np.fromfile(voice, "<f4").reshape(-1, 1, 256))
+    model = Kokoro(download("onnx/model.onnx"), str(voices))
 
     def loudness() -> np.ndarray:
-        sound, rate = model.create(_SPOKEN.partition(".")[0], "seeded", trim=False)
+        sound, rate = model.create(_SPOKEN.partition(".")[0], "heart", trim=False)
         frame = rate // 20
         return sound[: len(sound) // frame * frame].reshape(-1, frame).std(axis=1)
 

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from client_workloads import WORKLOADS
 
-# Of the largest magnitude. Kokoro divides numbers that are only rounding noise.
+# Of the largest magnitude. Kokoro's sound follows the rounding in its STFT.
 _TOLERANCE, _WIDER = 1e-4, {"kokoro-onnx": 0.1}
 
 
