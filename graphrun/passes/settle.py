@@ -28,8 +28,16 @@ def settled(graph: Graph) -> Graph:
     old = [node for node in graph.all_nodes() if not is_settled(node)]
     if not old:
         return graph
+
+    def rule(b: Builder, node: Node) -> Adapted | None:
+        # Resize would take the scales below 1 that Upsample must refuse.
+        is_unchecked = node.op == "Upsample" and any(
+            b.var(x).constant is None for x in node.inputs[1:]
+        )
+        return None if is_unchecked else settle(b, node)
+
     infer = any(map(_needs_types, old))
-    return expanded(graph, lambda n: not is_settled(n), settle, infer=infer, trust_declared=False)
+    return expanded(graph, lambda n: not is_settled(n), rule, infer=infer, trust_declared=False)
 
 
 def settle(b: Builder, node: Node) -> Adapted | None:

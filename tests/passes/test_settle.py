@@ -14,8 +14,8 @@ from tests.ops.case import assert_same
 from tests.ops.table import case_strategy, versions
 
 CHANGES = [(op, at) for op, at in sorted(UPGRADES) if min(versions(op)) < at <= 21]
-# These versions have forms that no later one has.
-MAY_STAY = {"BatchNormalization", "Scan", "Tile"}
+# These versions have forms that no later one has, or checks that none makes.
+MAY_STAY = {"BatchNormalization", "Scan", "Tile", "Upsample"}
 
 
 @pytest.mark.parametrize(("op", "change"), CHANGES)
@@ -56,6 +56,18 @@ def test_a_rank_that_is_declared_wrongly_is_not_believed():
     assert_same(Interpreter(settled(graph)).run(feeds), Interpreter(graph).run(feeds), 1e-6, 0)
 
 
-def test_a_faulty_node_is_left_for_the_engine_to_report():
-    graph = graph_of("g (float[2] x) => (y) { y = Unsqueeze<axis=0>(x) }", 11)
+@pytest.mark.parametrize(
+    ("opset", "node"),
+    [
+        (11, "Unsqueeze<axis=0>(x)"),
+        (11, "Softmax<axis=2>(x)"),
+        (6, "Add(x, v)"),
+        (6, "Add<broadcast=1>(v, x)"),
+        (6, "Gemm(x, x, v)"),
+        (9, "Upsample(x, v)"),
+        (7, "Upsample<scales=[1.0, 0.5]>(x)"),
+    ],
+)
+def test_a_faulty_node_is_left_for_the_engine_to_report(opset, node):
+    graph = graph_of(f"g (float[2, 2] x, float[2] v) => (y) {{ y = {node} }}", opset)
     assert settled(graph).nodes == graph.nodes

@@ -11,7 +11,8 @@ from graphrun.ir import Node
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import NARROW_FLOATS, dtype_of_code
 from graphrun.ir.schemas import schema_of
-from graphrun.ops.portable import cast_like, rank_of
+from graphrun.ops.common import normal_axis
+from graphrun.ops.portable import cast_like, rank_of, shapes_agree
 from graphrun.passes.opsets.adapters import (
     GRID_SAMPLE_MODES,
     REDUCTIONS,
@@ -61,8 +62,15 @@ UPGRADES.update(dict.fromkeys(_BECAME_INPUTS, _as_inputs))
 @at(v7="Add Sub Mul Div Pow And Or Xor Equal Greater Less")
 def _broadcast_from_axis(b: Builder, node: Node) -> Node:
     x, y = map(b.var, node.inputs)
-    if attribute(node, "broadcast") and "axis" in node.attributes:
+    if not attribute(node, "broadcast"):
+        shapes_agree("its second input", y.shape, x.shape)
+        return changed(node, axis=None, broadcast=None)
+    if "axis" in node.attributes:
         y = _aligned(b, y, x, node.attributes["axis"])
+    sizes = zip(reversed(y.shape or ()), reversed(x.shape or ()), strict=False)
+    grows = any(isinstance(own, int) and own > 1 and other == 1 for own, other in sizes)
+    grows = grows or (x.rank is not None and (y.rank or 0) > x.rank)
+    require(not grows, "only its second input may broadcast")
     return changed(node, x, y, axis=None, broadcast=None)
 
 
@@ -83,9 +91,16 @@ def _slope_by_channel(b: Builder, node: Node) -> Node:
     return changed(node, x, _aligned(b, slope, x, 1)) if by_channel else node
 
 
-@at(v7="Gemm BatchNormalization RNN GRU LSTM")
+@at(v7="Gemm")
+def _broadcast_unasked(b: Builder, node: Node) -> Node:
+    if not attribute(node, "broadcast"):
+        shapes_agree("its C", b.var(node.inputs[2]).shape, b.var(node.outputs[0]).shape)
+    return changed(node, broadcast=None)
+
+
+@at(v7="BatchNormalization RNN GRU LSTM")
 def _without_hints(b: Builder, node: Node) -> Node:
-    return changed(node, broadcast=None, is_test=None, output_sequence=None)
+    return changed(node, is_test=None, output_sequence=None)
 
 
 @at(v7="Dropout")
@@ -227,6 +242,8 @@ def _over_flattened_axes(b: Builder, node: Node) -> Node | Var:
     x, axis = first_input(b, node), attribute(node, "axis")
     if axis == -1 or axis + 1 == x.rank:
         return changed(node, axis=axis)
+    if x.rank is not None:
+        normal_axis(axis, x.rank)
     rows = b.emit(node.op, b.Flatten(x, axis=axis), axis=1)
     return b.Reshape(rows, b.Shape(x), allowzero=1)
 
