@@ -80,7 +80,7 @@ def _weights(group: Mapping[str, Any], files: ExternalFiles) -> Iterator[tuple[s
         stored = dtype_named(packing.get("dtype", entry["dtype"]))
         tensor = raw_tensor(take(math.prod(shape) * stored.itemsize), stored, shape)
         if "scale" in packing:
-            tensor = tensor * packing["scale"] + packing["min"]
+            tensor = tensor.astype(np.float64) * packing["scale"] + packing["min"]
             tensor = tensor if dtype.kind == "f" else np.round(tensor)
         yield entry["name"], np.asarray(tensor, dtype)
     if end != len(data):

@@ -188,6 +188,7 @@ def test_a_checkpoint_is_no_model(tmp_path):
         None,
         {"w": (W.astype(np.float16), {"dtype": "float16"})},
         {"w": ((2 * W + 12).astype(np.uint8), {"dtype": "uint8", "scale": 0.5, "min": -6})},
+        {"w": ((W + 6).astype(np.uint8), {"dtype": "uint8", "scale": 1, "min": -6})},
     ],
 )
 def test_tfjs_weights_run_across_shards_and_may_be_quantized(tmp_path, packed):

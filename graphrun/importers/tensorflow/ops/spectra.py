@@ -10,12 +10,12 @@ from graphrun.importers.tensorflow.ops.table import tf_op
 from graphrun.ir.builder import Builder, Var
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Complex:
     real: Var
     imag: Var
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return "a complex tensor"
 
 
