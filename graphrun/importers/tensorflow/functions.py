@@ -30,6 +30,7 @@ OUTPUT_ARGUMENTS = {
         "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3": "y batch_mean batch_variance "
         "reserve_space_1 reserve_space_2 reserve_space_3",
         "GRUBlockCell": "r u c h",
+        "ListDiff": "out idx",
         "MaxPoolWithArgmax": "output argmax",
         "Merge": "output value_index",
         "NonMaxSuppressionV4": "selected_indices valid_outputs",

@@ -28,7 +28,7 @@ DATA_TYPES: dict[str, tuple[int, Any, str]] = {
     "DT_INT64": (9, np.int64, "int64_val"),
     "DT_BOOL": (10, np.bool_, "bool_val"),
     "DT_QINT8": (11, None, ""),
-    "DT_QUINT8": (12, None, ""),
+    "DT_QUINT8": (12, np.uint8, "int_val"),
     "DT_QINT32": (13, None, ""),
     "DT_BFLOAT16": (14, ml_dtypes.bfloat16, "half_val"),
     "DT_UINT16": (17, np.uint16, "int_val"),

@@ -11,7 +11,7 @@ from graphrun.importers.tensorflow import INDEX_MAGIC
 from graphrun.importers.tensorflow.checkpoint import checksum
 from graphrun.importers.tensorflow.schema import DATA_TYPES, MESSAGES
 
-NUMBERS = {np.dtype(dtype): number for number, dtype, _ in DATA_TYPES.values() if dtype}
+NUMBERS = {np.dtype(dtype): number for number, dtype, _ in reversed(DATA_TYPES.values()) if dtype}
 
 
 class Function(str):

@@ -177,6 +177,30 @@ OPS = {
             tf.math.invert_permutation(tf.argsort(x)),
         ],
     ),
+    "searches": (
+        "f:h,w i:t",
+        lambda x, ids: [
+            raw.Bucketize(input=tf.round(x), boundaries=[-1.0, 0.0, 0.5]),
+            *(tf.searchsorted(tf.sort(x), x[:, :3], side) for side in ("left", "right")),
+            raw.ListDiff(x=tf.range(6), y=ids),
+        ],
+    ),
+    "dequantize": (
+        "f:",
+        lambda x: [
+            raw.Dequantize(
+                input=tf.constant(np.uint8([0, 7, 255]), tf.quint8),
+                min_range=-abs(x),
+                max_range=2.5,
+                mode=mode,
+            )
+            for mode in ("MIN_FIRST", "MIN_COMBINED")
+        ],
+    ),
+    "morphology": (
+        IMAGES,
+        lambda x: nn.erosion2d(x, w(2, 3, 4), [1, 2, 1, 1], "SAME", "NHWC", [1, 1, 2, 1]),
+    ),
     "partition": (
         "f:t,w i:t",
         lambda x, ids: [

@@ -1,5 +1,6 @@
 """Gathering, scattering, segments and searches."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -84,6 +85,30 @@ def unique(b: Builder, x: Var, *, out_idx: int = DT_INT32) -> tuple[Var, ...]:
         places.astype(dtype_of(out_idx)),
         counts.astype(dtype_of(out_idx)),
     )
+
+
+@tf_op("ListDiff")
+def list_diff(b: Builder, x: Var, y: Var, *, out_idx: int = DT_INT32) -> tuple[Var, Var]:
+    places = b.Gather(b.NonZero(b.Equal(_count(b, b.Equal(b.Unsqueeze(x, [1]), y)), 0)), 0)
+    return b.Gather(x, places), places.astype(dtype_of(out_idx))
+
+
+@tf_op("Bucketize")
+def bucketize(b: Builder, x: Var, *, boundaries: Sequence[float] = ()) -> Var:
+    x = x if x.dtype == np.float64 else x.astype(np.float32)
+    return _count(b, ~(b.Unsqueeze(x, [-1]) < list(boundaries)))
+
+
+@tf_op("LowerBound", "UpperBound")
+def search_sorted(
+    b: Builder, rows: Var, x: Var, *, out_type: int = DT_INT32, node: SourceNode
+) -> Var:
+    rows, x = b.Unsqueeze(rows, [1]), b.Unsqueeze(x, [2])
+    return _count(b, rows < x if node.op == "LowerBound" else rows <= x).astype(dtype_of(out_type))
+
+
+def _count(b: Builder, flags: Var) -> Var:
+    return b.ReduceSum(flags.astype(np.int32), [-1], keepdims=0)
 
 
 @tf_op("DynamicPartition")

@@ -182,6 +182,12 @@ def patches(b: Builder, x: Var, *, ksizes: Sequence[int], node: SourceNode) -> V
     return b.Concat(*_taps(b, x, layout.window(layout.spatial(ksizes)), 0), axis=3)
 
 
+@tf_op("Dilation2D")
+def morphological_dilation(b: Builder, x: Var, w: Var, *, node: SourceNode) -> Var:
+    taps = _taps(b, x, _Layout(node, 4).window(_filter_shape(w)[:2]), -math.inf)
+    return b.Max(*(tap + b.Gather(b.Flatten(w, axis=2), at) for at, tap in enumerate(taps)))
+
+
 @tf_op("MaxPoolWithArgmax")
 def pool_with_argmax(
     b: Builder,
