@@ -41,7 +41,7 @@ def program(
         for name, value in wanted.items()
         if name != value and name not in inputs
     ]
-    graph = SourceGraph([*needed, *renames], _input_types(flow, inputs), list(wanted))
+    graph = SourceGraph([*needed, *renames], _input_types(flow, inputs, request), list(wanted))
     if effects:
         TABLE.check(graph.needed([*wanted, *effects]))
     result = converted(graph, TABLE, request)
@@ -62,7 +62,9 @@ def _cut(node: SourceNode, fed: Mapping[str, str]) -> SourceNode:
     return replace(node, op="Identity", inputs=[] if name == f"{node.name}:0" else [name])
 
 
-def _input_types(flow: Dataflow, inputs: Mapping[str, str]) -> dict[str, TensorType]:
+def _input_types(
+    flow: Dataflow, inputs: Mapping[str, str], request: Request
+) -> dict[str, TensorType]:
     """Each free size gets a name of its own, as nothing says that two are equal."""
     types, names = {}, Names()
     for name, value in inputs.items():
@@ -71,6 +73,8 @@ def _input_types(flow: Dataflow, inputs: Mapping[str, str]) -> dict[str, TensorT
             raise GraphrunError(f"its input {name!r} is {value!r}, which nothing defines.")
         attributes: Mapping[str, Any] = node.attributes
         shape = attributes.get("shape")
+        if shape == () and name in request.shapes:  # Old graphs write an unknown shape so.
+            shape = None
         dims = shape and tuple(
             names.fresh("size" if axis else "batch") if size is None else size
             for axis, size in enumerate(shape)

@@ -26,14 +26,11 @@ def read(file: ModelFile, request: Request) -> Program:
 
 
 def read_text(file: ModelFile, request: Request) -> Program:
+    graph = MESSAGES["GraphDef"]()
     try:
-        graph = text_format.Parse(
-            decoded(file.data), MESSAGES["GraphDef"](), allow_unknown_field=True
-        )
+        text_format.Parse(decoded(file.data), graph, allow_unknown_field=True)
     except text_format.ParseError as error:
-        raise GraphrunError(
-            f"it is not a valid GraphDef in text form: {str(error)[:200]!r}."
-        ) from None
+        raise GraphrunError(f"it is no GraphDef in text form: {str(error)[:200]!r}.") from None
     return graph_program(flattened(graph), request)
 
 
@@ -43,9 +40,8 @@ def graph_program(
     """With inputs and outputs named `node:index`. By default, the outputs are the loose ends."""
     flow = Dataflow(nodes)
     outputs = outputs or _loose_ends(flow)
-    needed = {
-        node.name for node in flow.upstream(map(node_name, [*outputs, *(request.outputs or ())]))
-    }
+    ends = map(node_name, [*outputs, *(request.outputs or ())])
+    needed = {node.name for node in flow.upstream(ends)}
     inputs = [f"{n.name}:0" for n in nodes if n.name in needed and _is_input(flow, n, request)]
     return program(nodes, {x: x for x in inputs}, {x: x for x in outputs}, request)
 
@@ -88,8 +84,7 @@ def _result_count(node: SourceNode) -> int:
         return 2 if node.op == "Unique" else len(OUTPUT_ARGUMENTS[node.op])
     if node.op in ("IdentityN", "ShapeN", "While", "StatelessWhile"):
         return len(node.inputs)
-    counts = (node.attributes.get(key) for key in ("num", "num_split", "num_partitions", "Tout"))
-    count = next((count for count in counts if count is not None), 1)
-    if isinstance(count, list):
-        return len(count)
-    return 1 if "Tout" in node.attributes else modest(count)
+    if isinstance(dtypes := node.attributes.get("Tout"), list):
+        return len(dtypes)
+    counts = (node.attributes.get(key) for key in ("num", "num_split", "num_partitions"))
+    return modest(next(filter(None, counts), 1))

@@ -7,6 +7,7 @@ from typing import Any
 
 from graphrun.errors import listing, require
 from graphrun.formats.storage.external import ExternalFiles
+from graphrun.formats.storage.files import refuse_placeholder
 from graphrun.importers.request import ModelFile, Request
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tensorflow.checkpoint import Checkpoint
@@ -19,6 +20,7 @@ from graphrun.ir.names import Names
 
 
 def read(file: ModelFile, request: Request) -> Program:
+    refuse_placeholder(file.data)
     graphs = parsed("SavedModel", file.data).meta_graphs
     require(graphs, "it holds no graph. Download or export it again.")
     meta = next((graph for graph in graphs if graph.meta_info_def.tags == ["serve"]), graphs[0])

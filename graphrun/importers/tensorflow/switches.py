@@ -95,9 +95,8 @@ class _Structure:
                 inputs[value] = None
             elif (node := self._producer(value)) and node.name not in nodes:
                 if node.op in _SWITCHES and self._flow.origin(node.inputs[1]) == predicate:
-                    node = replace(
-                        node, op="IdentityN", inputs=[node.inputs[0]] * len(node.outputs)
-                    )
+                    copies = [node.inputs[0]] * len(node.outputs)
+                    node = replace(node, op="IdentityN", inputs=copies)
                 nodes[node.name] = node
                 stack += node.inputs
         self._depth -= 1
@@ -139,13 +138,10 @@ class _Structure:
     def _add_conditional(self, merge: SourceNode, predicate: str) -> None:
         """One node for all the Merge nodes that are of one `tf.cond`, so that they share work."""
         scope = merge.name.rpartition("/")[0]
-        merges = [merge]
-        siblings = [m for m in self._choices[predicate] if m.name.rpartition("/")[0] == scope]
-        feeders = [node_name(x) for m in siblings for x in m.inputs]
-        if len(siblings) > 1 and {*siblings}.isdisjoint(
-            self._flow.upstream(feeders, round_loops=False)
-        ):
-            merges = siblings
+        merges = [m for m in self._choices[predicate] if m.name.rpartition("/")[0] == scope]
+        feeders = (node_name(value) for m in merges for value in m.inputs)
+        if len(merges) > 1 and {*merges} & {*self._flow.upstream(feeders, round_loops=False)}:
+            merges = [merge]
         branches = [self._branch(merges, (predicate, side)) for side in range(len(merge.inputs))]
         shared = dict.fromkeys(name for branch in branches for name in branch.inputs)
         outputs = [f"{m.name}:0" for m in merges]
@@ -161,15 +157,9 @@ class _Structure:
             return
         merges, predicate = self._frames[frame], switch.inputs[1]
         variables = [f"{m.name}:0" for m in merges]
-        entries, updates = (
-            [
-                flow.nodes[node_name(x)].inputs[0]
-                for m in merges
-                for x in m.inputs
-                if flow.op(x) == op
-            ]
-            for op in ("Enter", "NextIteration")
-        )
+        feeders = [flow.nodes[node_name(value)] for m in merges for value in m.inputs]
+        entries = [node.inputs[0] for node in feeders if node.op == "Enter"]
+        updates = [node.inputs[0] for node in feeders if node.op == "NextIteration"]
         test = flow.nodes[node_name(predicate)].inputs[0]
         nodes, read = self.region(
             [test, *updates], lambda x: x in variables or flow.op(x) == "Enter", predicate

@@ -1,7 +1,7 @@
 """A TF.js graph model: a GraphDef in JSON, with its constants in shards beside it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -37,22 +37,23 @@ def read(file: ModelFile, request: Request) -> Program:
         for group in document.get("weightsManifest", ())
         for name, tensor in _weights(group, files)
     }
-    signature = document.get("signature") or document.get("userDefinedMetadata", {}).get(
-        "signature"
-    )
-    listed = (signature or {}).get("outputs", {})
+    _check_constants(graph, weights)
+    holder = document if "signature" in document else document.get("userDefinedMetadata", {})
+    listed = (holder.get("signature") or {}).get("outputs", {})
     outputs = sorted(value_name(tensor.get("name", key)) for key, tensor in listed.items())
-    for node in (
-        *graph.node,
-        *(n for function in graph.library.function for n in function.node_def),
-    ):
-        if node.op == "Const" and node.name not in weights:
+    return graph_program(flattened(graph, weights), request, outputs)
+
+
+def _check_constants(graph: Any, stored: Container[str]) -> None:
+    """A constant with no values, here or in a shard, would read as zeros."""
+    in_functions = (node for function in graph.library.function for node in function.node_def)
+    for node in (*graph.node, *in_functions):
+        if node.op == "Const" and node.name not in stored:
             fields = {field.name for field, _ in node.attr["value"].tensor.ListFields()}
             require(
                 fields - {"dtype", "tensor_shape"},
                 f"its weightsManifest lacks the constant {node.name!r}. Convert the model again.",
             )
-    return graph_program(flattened(graph, weights), request, outputs)
 
 
 def _weights(group: Mapping[str, Any], files: ExternalFiles) -> Iterator[tuple[str, Tensor]]:

@@ -177,6 +177,18 @@ def test_a_damaged_checkpoint_is_named(tmp_path, name):
         graphrun.load(tmp_path / "model")
 
 
+def test_a_saved_model_that_was_not_downloaded_is_named(tmp_path):
+    (tmp_path / "saved_model.pb").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(GraphrunError, match="Git LFS"):
+        graphrun.load(tmp_path)
+
+
+def test_a_shape_may_replace_the_scalar_that_an_old_graph_declares():
+    g = Graph()
+    g.MatMul(g.input("x", []), W, name="y")
+    assert_array_equal(g.load(shapes={"x:0": ("n", 3)}).run({"x:0": X})["y:0"], X @ W)
+
+
 def test_a_checkpoint_is_no_model(tmp_path):
     with pytest.raises(GraphrunError, match="part of a TensorFlow checkpoint"):
         graphrun.load(saved_dense(tmp_path) / "variables/variables.index")
