@@ -44,7 +44,9 @@ def _by_matrix(signal: Tensor, axis: int, onesided: int) -> Tensor:
 def _fourier_matrix(length: int, onesided: bool) -> Tensor:
     """In float64, with the real and imaginary parts of each bin side by side."""
     turns = np.outer(np.arange(length), np.arange(length // 2 + 1 if onesided else length))
-    return np.exp(turns * (-2j * np.pi / length)).view(np.float64)
+    # A tilt far below float32's rounding puts a negative real bin at the phase +pi, as in NumPy.
+    # With an imaginary part of exactly 0, the atan2 that PyTorch exports would give -pi.
+    return np.exp(turns * (-2j * np.pi / length) - 1e-12j).view(np.float64)
 
 
 def _transform(signal: Tensor, length: int, axis: int, inverse: int, onesided: int) -> Tensor:

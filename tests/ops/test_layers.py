@@ -152,3 +152,10 @@ def test_the_phase_of_a_constant_frame_is_a_number(length):
     bins = run_op("STFT", signal, np.array(length), window)
     assert bins.any(-1).all()
     np.testing.assert_allclose(bins.view("c8")[:, 0, :, 0], np.fft.rfft(signal * window), atol=1e-4)
+
+
+def test_a_negative_real_bin_has_a_positive_phase():
+    signal = np.float32([[-3, 1] * 10])
+    real, imaginary = run_op("STFT", signal, np.array(20), np.ones(20, "f4"))[0, 0, [0, -1]].T
+    assert real.tolist() == [-20, -40]
+    assert ((imaginary > 0) & (imaginary < 1e-9)).all()
