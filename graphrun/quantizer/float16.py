@@ -126,6 +126,7 @@ class _Halver(Rewriter):
         self._halved, self._in_float16 = halved, in_float16
         self._halves: dict[str, str] = {}
         self._casts = {n.outputs[0]: n for n in self.graph.all_nodes() if n.full_op == "Cast"}
+        self._read = {name for values in halved.values() for name in values}
         self._needed = {name for part in self.graph.walk() for name in part.outputs}
         for node in self.graph.all_nodes():
             if node.full_op != "Cast":
@@ -133,8 +134,11 @@ class _Halver(Rewriter):
 
     def rewrite(self, node: Node) -> None:
         values = self._halved.get(node, set())
-        if node.full_op == "Cast" and node.inputs[0] in self._halves:
-            node = replace(node, inputs=(self._halves[node.inputs[0]],))
+        if node.full_op == "Cast" and (
+            node.inputs[0] in self._halves or node.outputs[0] in self._read
+        ):
+            # A new node in any case, as `_converted` may need its input again.
+            node = replace(node, inputs=(self._halves.get(node.inputs[0], node.inputs[0]),))
         elif values:
             inputs = tuple(self._half(name) if name in values else name for name in node.inputs)
             made = [name for name in node.outputs if name in values]

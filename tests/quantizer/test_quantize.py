@@ -93,8 +93,9 @@ def test_what_would_overflow_float16_stays_in_float32():
 
 def test_what_would_cancel_in_float16_is_found_by_its_effect():
     text = """g (float[n, 64] x) => (float[n, 64] y) {
-        a = MatMul(x, w) r = Relu(a) b = Add(r, big) c = Sub(b, big) d = Tanh(c) y = Neg(d) }"""
-    source = model_of(text, w=(64, 64), big=np.float32(3000))
+        positive = Greater(x, zero) mask = Cast<to=1>(positive) a = MatMul(x, w) r = Mul(a, mask)
+        b = Add(r, big) c = Sub(b, big) d = Tanh(c) y = Add(d, mask) }"""
+    source = model_of(text, w=(64, 64), big=np.float32(3000), zero=np.float32(0))
     half = quantize(source, X, to="float16", max_error=0.01)
     dtypes = [value.dtype.name for value in half.run(X, ["b", "d"]).values()]
     assert error(source, half, X) < 0.01 and dtypes == ["float32", "float16"]
