@@ -98,8 +98,8 @@ class _Expander:
         return replace(node, attributes={**node.attributes, **bodies}) if bodies else node
 
     def _node(self, node: Node, scope: Scope | _Untyped, rounds: int = 0) -> Iterator[Node]:
-        b = Builder(scope, self.names, prefix=f"{node.label}/")
-        if not self.wanted(node) or (result := self.rule(b, node)) is None:
+        b = Builder(scope, self.names, prefix=f"{node.label}/") if self.wanted(node) else None
+        if b is None or (result := self.rule(b, node)) is None:
             yield node
             return
         require(rounds < _MOST_ROUNDS, f"{node} is built from itself, without end.")
