@@ -39,7 +39,8 @@ class Cpu(NamedTuple):
             return cls(architecture, name, features, 16, 32, "+avx512vnni" in present)
         if "+avx2" in present:
             return cls(architecture, name, features, 8, 16, "+avxvnni" in present)
-        return cls(architecture, name, features, 4, 16 if architecture == "x86_64" else 32)
+        registers = 16 if architecture == "x86_64" else 32
+        return cls(architecture, name, features, 4, registers, "+dotprod" in present)
 
     @property
     def is_x86(self) -> bool:

@@ -1,14 +1,26 @@
 """Matrix products and convolutions, in floats or in exact integers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from graphrun.kernels.elementwise import Epilogue
 from graphrun.kernels.formulas import Formula
-from graphrun.kernels.language import Span, Value, cpu, local_array, loop, smaller, spans, when
+from graphrun.kernels.language import (
+    Pointer,
+    Span,
+    Value,
+    cpu,
+    local_array,
+    loop,
+    smaller,
+    spans,
+    when,
+)
+from graphrun.kernels.language.values import DType
 from graphrun.kernels.task import Range, Task
 from graphrun.kernels.tiles import (
     CACHE_LINE,
+    Lookahead,
     Panel,
     RowPointer,
     Tile,
@@ -18,6 +30,9 @@ from graphrun.kernels.tiles import (
 )
 from graphrun.kernels.transposing import copy_block
 from graphrun.kernels.windows import Sliding, TapTable
+
+# Writes a tile's sums to a pointer, given its first row in the block and its height.
+MultiplyTile: TypeAlias = Callable[[Pointer, Value, Value], None]
 
 
 def matmul(task: Task, depth: Value, *, tile: Tile, formula: Formula) -> None:
@@ -58,19 +73,37 @@ def _multiply(
     tile: Tile,
     formula: Formula,
 ) -> None:
-    *stored, _, panels = task.matrices
-    epilogue = Epilogue(stored, formula)
-    sums = local_array(panels.pointer.dtype, tile.rows * tile.columns)
-    with loop(*task.columns, tile.columns) as column:
-        left = rows_for(column)
-        start = panels.pointer + column * depth * taps
+    panels = task.matrices[-1].pointer
+
+    def for_panel(column: Value) -> MultiplyTile:
+        left, start = rows_for(column), panels + column * depth * taps
         panel = Panel(start, depth, taps, following=start + depth * taps * tile.columns)
-        with row_tiles(tile, task.rows.size, panel) as (first, height, ahead):
+        ahead = Lookahead(tile, task.rows.size, panel)
+        return lambda sums, first, height: multiply_tile(
+            sums, tile.columns, tile, left, first, height, panel, ahead
+        )
+
+    store_tiles(task, tile, panels.dtype, for_panel, formula)
+
+
+def store_tiles(
+    task: Task,
+    tile: Tile,
+    dtype: DType,
+    for_panel: Callable[[Value], MultiplyTile],
+    formula: Formula,
+) -> None:
+    """Work out each tile of the task's block, in sums of `dtype`, and store it by the formula."""
+    epilogue = Epilogue(task.matrices[:-2], formula)
+    sums = local_array(dtype, tile.rows * tile.columns)
+    with loop(*task.columns, tile.columns) as column:
+        multiply = for_panel(column)
+        with row_tiles(tile, task.rows.size) as (first, height):
             top = task.rows.start + first
             with loop(top, top + height) as row:
                 for line in range(0, tile.columns, CACHE_LINE // 4):
                     epilogue.prefetch(row, column + line)
-            multiply_tile(sums, tile.columns, tile, left, first, height, panel, ahead)
+            multiply(sums, first, height)
             for span in spans(column, smaller(column + tile.columns, task.columns.stop)):
                 store = epilogue.for_columns(span)
                 with loop(height) as row:

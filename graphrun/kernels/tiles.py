@@ -18,7 +18,7 @@ from graphrun.kernels.language import (
     Span,
     Value,
     Variable,
-    choice,
+    cases,
     constant,
     cpu,
     fma,
@@ -37,6 +37,8 @@ AddProducts: TypeAlias = Callable[[Value, Value, Value], Value]
 CACHE_LINE = 64
 TALLEST = 8
 _UNROLL = 4
+# The bytes by which a stream of weights is asked for before it is read.
+_STREAM_AHEAD = 4096
 # Long sums are rounded less if they are added up in parts of about this many terms.
 _PART = 256
 
@@ -92,8 +94,16 @@ def multiply_into(
     target: Pointer, stride: Number, tile: Tile, left: RowPointer, count: Value, panel: Panel
 ) -> None:
     """Write `count` rows of the product to `target`, which has room for TALLEST rows more."""
-    with row_tiles(tile, count, panel) as (first, height, ahead):
+    ahead = Lookahead(tile, count, panel)
+    with row_tiles(tile, count) as (first, height):
         multiply_tile(target + first * stride, stride, tile, left, first, height, panel, ahead)
+
+
+def prefetch_ahead(start: Pointer, count: int) -> None:
+    """For a stream of weights, of which `count` are being read from `start`."""
+    size = start.dtype.itemsize
+    for line in range(0, count * size, CACHE_LINE):
+        (start + (line + _STREAM_AHEAD) // size).prefetch()
 
 
 class Lookahead:
@@ -113,15 +123,21 @@ class Lookahead:
 
 
 @contextmanager
-def row_tiles(tile: Tile, count: Value, panel: Panel) -> Iterator[tuple[Value, Value, Lookahead]]:
+def row_tiles(tile: Tile, count: Value) -> Iterator[tuple[Value, Value]]:
     """Loop over `count` rows in tiles, giving each one's first row and its height."""
-    ahead, first = Lookahead(tile, count, panel), Variable(0)
+    first = Variable(0)
     with loop_while(lambda: first < count):
         left = count - first
         # Two tiles of four rows are faster than a full one and a sliver.
         height = where((left > tile.rows) & (left <= 8), 4, smaller(left, tile.rows))
-        yield first.get(), height, ahead
+        yield first.get(), height
         first += height
+
+
+def tile_heights(tile: Tile, height: Value) -> Iterator[int]:
+    """The body of a `for` over these is written for a few heights. The least that fits runs."""
+    fitting = where(height > 4, tile.rows, where(height > 1, 4, constant(1, height.dtype, 1)))
+    return cases(fitting, sorted({tile.rows, 4, 1}))
 
 
 def multiply_tile(
@@ -134,19 +150,9 @@ def multiply_tile(
     panel: Panel,
     ahead: Lookahead,
 ) -> None:
-    """Write one tile of the product to `target`, with the code for the least height that fits."""
-
-    def dispatch(heights: list[int]) -> None:
-        if len(heights) == 1:
-            _Sums(tile, heights[0], target, stride).add_up(left, first, panel, ahead)
-            return
-        with choice(height > heights[1]) as (taller, lower):
-            with taller:
-                dispatch(heights[:1])
-            with lower:
-                dispatch(heights[1:])
-
-    dispatch(sorted({tile.rows, 4, 1}, reverse=True))
+    """Write one tile of the product to `target`."""
+    for rows in tile_heights(tile, height):
+        _Sums(tile, rows, target, stride).add_up(left, first, panel, ahead)
 
 
 class _Sums:

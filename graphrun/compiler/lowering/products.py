@@ -5,15 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from graphrun.compiler.lowering.arrays import Array, Outline, derived, empty
+from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.guards import typical
-from graphrun.compiler.lowering.launches import FLOAT, launch, target
-from graphrun.compiler.lowering.strides import Ints
+from graphrun.compiler.lowering.launches import launch, target
+from graphrun.compiler.lowering.strides import Ints, reshaped_strides
 from graphrun.compiler.program import recipes
 from graphrun.ir.sizes import ceil_div, maximum, minimum, round_up, surely_equal
 from graphrun.kernels import gemm
 from graphrun.kernels.formulas import Formula
+from graphrun.kernels.language import INT32
 from graphrun.kernels.opcodes import WORTH_SHARING
 from graphrun.kernels.tiles import Tile, best_tile
+from graphrun.ops.common import joint_shape
 
 # Sums of more terms than this are added up in parts.
 _DEEP = 1024
@@ -22,10 +25,14 @@ _CACHE_BYTES = 256 << 10
 
 
 class Panels(NamedTuple):
-    """A stack of matrices of `depth` rows, packed as [..., panel, depth, tile.columns]."""
+    """A stack of matrices of `depth` rows, packed as [..., panel, depth, tile.columns].
+
+    A row takes so many `steps` of multiplying, each with one word of the left matrix.
+    """
 
     array: Array
     tile: Tile
+    steps: int = 1
 
     @property
     def depth(self) -> int:
@@ -67,6 +74,35 @@ def panels_of(matrices: Array, tile: Tile | None = None) -> Panels:
     return panels
 
 
+def product(
+    a: Array,
+    panels: Panels,
+    columns: int,
+    shape: Ints,
+    epilogue: Epilogue,
+    *arguments: Any,
+    kernel: Callable[..., None] = gemm.matmul,
+    **options: Any,
+) -> Array:
+    """`a` times a packed stack of matrices, as a result of `shape`."""
+    a = (a if a.ndim > 1 else a[None]).with_dense_rows()
+    right_outer = panels.array.shape[:-3]
+    outer = joint_shape(a.shape[:-2], right_outer)
+    out = empty(shape, epilogue.dtype)
+    stack = (*outer, a.shape[-2], columns)
+    stored = [out.reshape(stack), *epilogue.viewed(shape, lambda x: x.reshape(stack)).inputs]
+    matrices = [*stored, a.broadcast_to((*outer, *a.shape[-2:]))]
+    # One matrix on the right serves the whole stack best if the stack is one tall matrix.
+    if outer and surely_equal(math.prod(right_outer), 1):
+        tall = [(*(1,) * len(outer), math.prod(x.shape[:-1]), x.shape[-1]) for x in matrices]
+        pairs = list(zip(matrices, tall, strict=True))
+        if all(reshaped_strides(x.shape, x.strides, dims) for x, dims in pairs):
+            matrices = [x.reshape(dims) for x, dims in pairs]
+    *stored, left = matrices
+    multiply(kernel, stored, left, panels, epilogue.formula, *arguments, **options)
+    return out
+
+
 def multiply(
     kernel: Callable[..., None],
     stored: Sequence[Array],
@@ -76,15 +112,17 @@ def multiply(
     *arguments: Any,
     taps: int = 1,
     scratch: Callable[[int], int] = lambda rows: 0,
+    **options: Any,
 ) -> None:
-    """Launch `gemm.matmul` or `gemm.conv`. `stored` are the output and the formula's inputs."""
+    """Launch a kernel like `gemm.matmul`. `stored` are the output and the formula's inputs."""
     *outer, rows, columns = stored[0].shape
-    is_deep = panels.depth > _DEEP and panels.array.dtype == FLOAT
+    is_deep = panels.depth > _DEEP and panels.array.dtype != INT32
     tile = panels.tile._replace(is_deep=is_deep)
     # Below a few rows, the time goes into reading the panels.
     width, stacks = round_up(columns, tile.columns), math.prod(outer)
-    cycles = stacks * maximum(rows, 6) * width * (panels.depth + 8) // (2 * target().cpu.lanes)
-    block = _block(rows, width, panels.depth, tile, stacks, tasks_wanted(cycles))
+    depth = panels.depth * panels.steps
+    cycles = stacks * maximum(rows, 6) * width * (depth + 8) // (2 * target().cpu.lanes)
+    block = _block(rows, width, depth, tile, stacks, tasks_wanted(cycles))
     matrices = [*stored, left, panels.stack(tuple(outer))]
     launch(
         kernel,
@@ -96,6 +134,7 @@ def multiply(
         scratch=scratch(block[0]),
         tile=tile,
         formula=formula,
+        **options,
     )
 
 

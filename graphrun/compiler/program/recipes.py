@@ -107,6 +107,28 @@ def as_words(codes: Tensor, group: int) -> Tensor:
     return words.view(np.int32).reshape(*outer, taps * rows, columns)
 
 
+def code_words(codes: Tensor, bits: int) -> Tensor:
+    """A matrix of integers with each column's codes packed into words, low bits first."""
+    per_word, unsigned = 32 // bits, unsigned_codes(codes, bits)
+    words = np.zeros((-(-len(codes) // per_word), codes.shape[1]), np.uint32)
+    for place in range(per_word):
+        part = unsigned[place::per_word]
+        words[: len(part)] |= part.astype(np.uint32) << place * bits
+    return words.view(np.int32)
+
+
+def unsigned_codes(codes: Tensor, bits: int) -> Tensor:
+    """Signed ones are raised by half their range."""
+    is_signed = not codes.dtype.name.startswith("u")
+    return (codes.view(np.uint8) ^ (is_signed << bits - 1)) & (1 << bits) - 1
+
+
+def split_bytes(rows: Tensor, bits: int) -> Tensor:
+    """The codes in each row's bytes, low bits first."""
+    codes = [rows >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return np.stack(codes, -1).reshape(len(rows), -1)
+
+
 def is_finite(tensor: Tensor) -> bool:
     return bool(np.isfinite(tensor).all())
 

@@ -119,6 +119,10 @@ class Pointer:
         """A vector of any width."""
         return Value(emit().load(self.ir, typ=llvm_type(self.dtype, lanes), align=1), self.dtype)
 
+    def write(self, value: Value) -> None:
+        """A vector of any width and dtype."""
+        emit().store(value.ir, self.ir, align=1)
+
     def gather(self, span: Span, stride: Value) -> Value:
         return vector([self[index * stride] for index in span.indices()])
 

@@ -5,7 +5,7 @@ from llvmlite import ir
 
 from graphrun.kernels.language.emitter import SIGNATURE, cpu, emit, intrinsic
 from graphrun.kernels.language.memory import Pointer
-from graphrun.kernels.language.values import INT32, DType, Value, constant
+from graphrun.kernels.language.values import INT32, DType, Value, Variable, constant, llvm_type
 
 INT8, UINT8, INT16 = map(np.dtype, ("int8", "uint8", "int16"))
 
@@ -18,6 +18,8 @@ _MULTIPLIERS = {
 }
 # Two products of a uint8 and a number up to this size still fit an int16.
 SMALL_BYTE = 64
+# Half as many products of a 4-bit code and an int8 do too.
+SHORT_SUM = 32
 
 
 def add_pair_products(total: Value, a: Value, b: Value) -> Value:
@@ -40,6 +42,11 @@ def _settled(vector: Value) -> Value:
 
 def add_byte_products(total: Value, a: Value, b: Value) -> Value:
     """Likewise for four uint8 in each lane of `a`, and four int8 in each lane of `b`."""
+    if cpu().has("i8mm"):
+        return _arm_dot("usdot", total, a, b)
+    if cpu().has("dotprod"):  # It takes signed bytes only, and `a` is `(a - 128) + 128`.
+        tops = constant(-0x7F7F7F80, INT32)
+        return _arm_dot("sdot", total, a ^ tops, b) - _arm_dot("sdot", constant(0, INT32), tops, b)
     if not (cpu().has("avx512vnni") or cpu().has("avxvnni")):
         return total + _products(a, UINT8, b, INT8)
     # Newer versions of LLVM take bytes here, and upgrade this older form as they read it.
@@ -47,15 +54,53 @@ def add_byte_products(total: Value, a: Value, b: Value) -> Value:
     return Value(intrinsic(name, total.ir.type, total.ir, a.ir, b.ir), INT32)
 
 
+def _arm_dot(name: str, total: Value, a: Value, b: Value) -> Value:
+    operands = total.ir, a.bits_as(INT8).ir, b.bits_as(INT8).ir
+    return Value(intrinsic(f"aarch64.neon.{name}.{{0}}.{{1}}", total.ir.type, *operands), INT32)
+
+
 def add_small_byte_products(total: Value, a: Value, b: Value) -> Value:
     """Like `add_byte_products`, where no byte of `b` exceeds SMALL_BYTE in size. Only then is the
     instruction for bytes that older CPUs have sure not to saturate."""
-    feature, _, name = _MULTIPLIERS[total.lanes]
-    if not cpu().has(feature):
+    if not cpu().has(_MULTIPLIERS[total.lanes][0]):
         return total + _products(a, UINT8, b, INT8)
-    ones = constant(1, INT16, 2 * total.lanes)
-    pairs = Value(intrinsic(name, ones.ir.type, a.bits_as(UINT8).ir, b.bits_as(INT8).ir), INT16)
+    return _add_pairs(total, _byte_pairs(a, b))
+
+
+def _byte_pairs(a: Value, b: Value) -> Value:
+    kind, name = llvm_type(INT16, 2 * a.lanes), _MULTIPLIERS[a.lanes][2]
+    return Value(intrinsic(name, kind, a.bits_as(UINT8).ir, b.bits_as(INT8).ir), INT16)
+
+
+def _add_pairs(total: Value, pairs: Value) -> Value:
+    ones = constant(1, INT16, pairs.lanes)
     return add_pair_products(total, pairs.bits_as(INT32), ones.bits_as(INT32))
+
+
+class CodeSums:
+    """Sums of products as in `add_byte_products`, where the uint8 are codes of so many `bits`.
+
+    Without `byte_products`, x86 adds in int16: it takes at most SHORT_SUM terms, and 4 bits.
+    """
+
+    def __init__(self, bits: int) -> None:
+        self._bits = bits
+        self._is_short = not cpu().byte_products and cpu().has(_MULTIPLIERS[cpu().lanes][0])
+        self._total = Variable(constant(0, INT32))
+
+    def add(self, codes: Value, b: Value) -> None:
+        total = self._total.get()
+        if self._is_short:
+            total = _settled((total.bits_as(INT16) + _byte_pairs(codes, b)).bits_as(INT32))
+        elif cpu().has("dotprod") and self._bits < 8:
+            total = _arm_dot("sdot", total, codes, b)
+        else:
+            total = add_byte_products(total, codes, b)
+        self._total.set(total)
+
+    def get(self) -> Value:
+        total = self._total.get()
+        return _add_pairs(constant(0, INT32), total.bits_as(INT16)) if self._is_short else total
 
 
 def _products(a: Value, a_dtype: DType, b: Value, b_dtype: DType) -> Value:

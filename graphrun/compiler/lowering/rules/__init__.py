@@ -2,6 +2,7 @@
 
 from graphrun.compiler.lowering.rules import (  # noqa: F401
     attention,
+    block_quantized,
     control_flow,
     convolution,
     copies,

@@ -1,19 +1,16 @@
 """Matrix products."""
 
-import math
 import operator
 
-from graphrun.compiler.lowering.arrays import Array, empty
-from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
+from graphrun.compiler.lowering.arrays import Array
+from graphrun.compiler.lowering.epilogues import Finish, no_finish
 from graphrun.compiler.lowering.launches import FLOAT, needs, needs_floats
-from graphrun.compiler.lowering.products import Panels, multiply, panels_of
+from graphrun.compiler.lowering.products import panels_of, product
 from graphrun.compiler.lowering.rules.registry import rule
-from graphrun.compiler.lowering.strides import Ints, reshaped_strides
-from graphrun.ir.sizes import surely_equal
 from graphrun.kernels import formulas
-from graphrun.kernels import gemm as kernels
-from graphrun.ops.common import joint_shape
 from graphrun.ops.linalg import matmul_shape
+
+__all__ = ["product"]
 
 
 @rule("MatMul")
@@ -52,23 +49,3 @@ def gemm(
     elif addends:
         epilogue = epilogue.after(operator.add, *addends)
     return product(a, panels_of(b), shape[1], shape, epilogue)
-
-
-def product(a: Array, panels: Panels, columns: int, shape: Ints, epilogue: Epilogue) -> Array:
-    """`a` times a packed stack of matrices, as a result of `shape`."""
-    a = (a if a.ndim > 1 else a[None]).with_dense_rows()
-    right_outer = panels.array.shape[:-3]
-    outer = joint_shape(a.shape[:-2], right_outer)
-    out = empty(shape, epilogue.dtype)
-    stack = (*outer, a.shape[-2], columns)
-    stored = [out.reshape(stack), *epilogue.viewed(shape, lambda x: x.reshape(stack)).inputs]
-    matrices = [*stored, a.broadcast_to((*outer, *a.shape[-2:]))]
-    # One matrix on the right serves the whole stack best if the stack is one tall matrix.
-    if outer and surely_equal(math.prod(right_outer), 1):
-        tall = [(*(1,) * len(outer), math.prod(x.shape[:-1]), x.shape[-1]) for x in matrices]
-        pairs = list(zip(matrices, tall, strict=True))
-        if all(reshaped_strides(x.shape, x.strides, dims) for x, dims in pairs):
-            matrices = [x.reshape(dims) for x, dims in pairs]
-    *stored, left = matrices
-    multiply(kernels.matmul, stored, left, panels, epilogue.formula)
-    return out

@@ -15,9 +15,8 @@ from graphrun.compiler.lowering.arrays import Array, Outline, apply, constant, d
 from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
 from graphrun.compiler.lowering.images import channels_last, convolve, on_pixels, slide_channelwise
 from graphrun.compiler.lowering.launches import FLOAT, needs, target
-from graphrun.compiler.lowering.products import Panels, panels_of
+from graphrun.compiler.lowering.products import Panels, panels_of, product
 from graphrun.compiler.lowering.rules.convolution import with_bias
-from graphrun.compiler.lowering.rules.linalg import product
 from graphrun.compiler.lowering.rules.reductions import MAX, MIN, reduced
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.strides import Ints

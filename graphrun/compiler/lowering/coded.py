@@ -1,0 +1,132 @@
+"""Constant matrices that stay in codes of a few bits. See `kernels/block_quantized.py`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from graphrun.compiler.lowering.arrays import Array, Outline, constant, derived, empty
+from graphrun.compiler.lowering.epilogues import Epilogue
+from graphrun.compiler.lowering.launches import launch, needs, target
+from graphrun.compiler.lowering.products import Panels, panels_of, product
+from graphrun.compiler.lowering.strides import Ints
+from graphrun.compiler.program import recipes
+from graphrun.ir.dtypes import dtype_name
+from graphrun.ir.sizes import ceil_div, maximum
+from graphrun.kernels import block_quantized as kernels
+from graphrun.kernels.language import INT32
+from graphrun.kernels.language.special import SHORT_SUM, UINT8
+from graphrun.kernels.tiles import best_tile
+
+BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
+# The most products that are summed before they are scaled.
+_LONGEST_RUN = 128
+
+
+class Coded(NamedTuple):
+    """`words` has the codes of each column. `scales` and `zeros` have a row for each `block` of
+    codes, which is whole words. With no `zeros`, the middle code stands for 0."""
+
+    words: Array
+    bits: int
+    block: int
+    scales: Array
+    zeros: Array | None
+
+    @classmethod
+    def of_integers(cls, codes: Array, block: int, scales: Array, zeros: Array | None) -> Coded:
+        """From a matrix with one code in each element. With no `zeros`, 0 stands for 0."""
+        bits, (depth, columns) = BITS[dtype_name(codes.dtype)], codes.shape
+        outline = Outline(INT32, (ceil_div(depth * bits, 32), columns))
+        if zeros is not None:
+            zeros = derived(recipes.unsigned_codes, zeros, bits, like=Outline(UINT8, zeros.shape))
+        elif dtype_name(codes.dtype).startswith("u"):
+            zeros = constant(0, UINT8).broadcast_to(scales.shape)
+        words = derived(recipes.code_words, codes, bits, like=outline)
+        return cls(words, bits, block, scales, zeros)
+
+    @classmethod
+    def of_bytes(
+        cls, rows: Array, bits: int, block: int, scales: Array, zeros: Array | None
+    ) -> Coded:
+        """From matrices with a row for each column, whose bytes may each hold several codes."""
+        (count, length), rows = rows.shape, rows.contiguous()
+        needs(length % 4 == 0 == rows.offset % 4)
+        words = Array(rows.buffer, INT32, (length // 4, count), (1, length // 4), rows.offset // 4)
+        if zeros is not None and zeros.dtype == UINT8:
+            outline = Outline(UINT8, (count, zeros.shape[1] * 8 // bits))
+            zeros = derived(recipes.split_bytes, zeros, bits, like=outline)[:, : scales.shape[1]]
+        return cls(words, bits, block, scales.transpose(), zeros and zeros.transpose())
+
+    def times(self, a: Array, shape: Ints, epilogue: Epilogue, *, in_bytes: bool = False) -> Array:
+        """`a` times the matrix. With `in_bytes`, `a` may be rounded to int8 in short runs."""
+        cpu, per_word = target().cpu, 32 // self.bits
+        depth, columns = self.words.shape
+        a, run, steps = _filled_up(a, depth * per_word), _LONGEST_RUN, per_word
+        if in_bytes and (cpu.byte_products or self.bits < 8):
+            run = min(self.block, run if cpu.byte_products else SHORT_SUM)
+            a, steps = _in_runs(a, run, self.bits), per_word // 4
+        words, arguments = self._packed()
+        tile = words.tile._replace(rows=4) if cpu.registers == 16 else words.tile
+        return product(
+            a,
+            Panels(words.array, tile, steps),
+            columns,
+            shape,
+            epilogue,
+            run // per_word,
+            *arguments,
+            kernel=kernels.block_matmul,
+            bits=self.bits,
+        )
+
+    def columns(self, indices: Array, length: int) -> Array:
+        """The first `length` numbers of each column that a vector of indices names, as rows."""
+        out, (words, arguments) = empty((indices.size, length)), self._packed()
+        launch(
+            kernels.take_columns_decoded,
+            [out],
+            indices.contiguous(),
+            self.words.shape[1],
+            words.array,
+            words.depth,
+            *arguments,
+            block=(4, length),
+            cycles=4 * out.size,
+            bits=self.bits,
+            width=words.tile.columns,
+        )
+        return out
+
+    def _packed(self) -> tuple[Panels, list[int | Array]]:
+        """Alike for every use, so that a table of embeddings that is also multiplied by is kept
+        once. Gives the words, and the kernels' last arguments."""
+        parts = [part for part in (self.words, self.scales, self.zeros) if part]
+        needs(all(part.is_constant for part in parts), "its weights are not constant")
+        words, *others = (panels_of(part, best_tile(target().cpu)) for part in parts)
+        return words, [ceil_div(self.block * self.bits, 32), *(each.array for each in others)]
+
+
+def _filled_up(a: Array, depth: int) -> Array:
+    """With zeros at the end of each row."""
+    if a.shape[-1] == depth:
+        return a
+    filled = empty((*a.shape[:-1], depth))
+    filled[..., : a.shape[-1]], filled[..., a.shape[-1] :] = a, constant(0, np.float32)
+    return filled
+
+
+def _in_runs(a: Array, run: int, bits: int) -> Array:
+    rows, count = a.reshape(-1, a.shape[-1]).with_dense_rows(), a.shape[-1] // run
+    runs = empty((rows.shape[0], count * (run // 4 + kernels.RUN_TRAILER)), INT32)
+    launch(
+        kernels.quantize_runs,
+        [runs, rows],
+        run,
+        size=(rows.shape[0], count),
+        block=(maximum(1, 4096 // a.shape[-1]), count),
+        cycles=a.size,
+        bits=bits,
+    )
+    return runs.reshape(*a.shape[:-1], runs.shape[1])

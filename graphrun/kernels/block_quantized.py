@@ -1,0 +1,224 @@
+"""Products with weights of 2, 4 or 8 bits, which are decoded in registers.
+
+A column's codes are packed into 32-bit words, low bits first, and the words into panels. The scales
+have panels of their own, with a row for each block of codes, and so have the zero points.
+
+The left matrix holds floats, or the *runs* that `quantize_runs` makes of them: some int8, their
+scale, and their sum times the middle code.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphrun.kernels.formulas import Formula
+from graphrun.kernels.gemm import MultiplyTile, store_tiles
+from graphrun.kernels.language import (
+    FLOAT,
+    INT,
+    INT32,
+    Pointer,
+    Span,
+    Value,
+    Variable,
+    constant,
+    cpu,
+    fma,
+    larger,
+    loop,
+    smaller,
+    where,
+)
+from graphrun.kernels.language.special import INT8, CodeSums
+from graphrun.kernels.task import Task
+from graphrun.kernels.tiles import Tile, matrix_rows, prefetch_ahead, tile_heights
+
+# The words that follow a run's codes.
+RUN_TRAILER = 2
+# So many floats are quantized at once, whatever the CPU.
+_GROUP = 16
+
+
+def quantize_runs(task: Task, length: Value, *, bits: int) -> None:
+    """Matrices: the runs, and the floats. Each of the task's columns is a run of `length`."""
+    runs, x = task.matrices
+    # In the order in which masks take the codes out of a word of weights.
+    order = sorted(range(_GROUP), key=lambda at: (at * bits // 32, at * bits % 8))
+    with loop(*task.rows) as row, loop(*task.columns) as run:
+        source = x.row(row) + run * length
+        target = runs.row(row) + run * (length // 4 + RUN_TRAILER)
+        # Compared as integers, so that a NaN is the largest and reaches the result.
+        sizes, total = (Variable(constant(0, INT32, _GROUP)) for _ in range(2))
+        with loop(0, length, _GROUP) as at:
+            sizes.set(larger(sizes, abs((source + at).read(_GROUP)).bits_as(INT32)))
+        scale = sizes.fold(larger).bits_as(FLOAT) / 127
+        inverse = 1 / larger(scale, 1e-37)
+        with loop(0, length, _GROUP) as at:
+            codes = ((source + at).read(_GROUP) * inverse).apply("rint").to(INT32)
+            total += codes
+            (target + at // 4).write(codes.to(INT8).pick(order))
+        trailer = (target + length // 4).to(FLOAT)
+        trailer[0], trailer[1] = scale, (total.fold(Value.__add__) << bits - 1).to(FLOAT)
+
+
+class _Weights(NamedTuple):
+    """`depth` and `block` count words. With no `zeros`, the middle code stands for 0."""
+
+    words: Pointer
+    depth: Value
+    block: Value
+    scales: Pointer
+    zeros: Pointer | None
+    bits: int
+
+    @property
+    def blocks(self) -> Value:
+        return (self.depth + self.block - 1) // self.block
+
+    @property
+    def middle(self) -> float:
+        return 2.0 ** (self.bits - 1)
+
+    def from_column(self, first: Value, lane: Value | int = 0) -> "_Weights":
+        """`first` is the first column of a panel."""
+        skip = first * self.blocks + lane
+        return self._replace(
+            words=self.words + (first * self.depth + lane),
+            scales=self.scales + skip,
+            zeros=self.zeros and self.zeros + skip,
+        )
+
+
+def block_matmul(
+    task: Task,
+    depth: Value,
+    run: Value,
+    block: Value,
+    scales: Pointer,
+    zeros: Pointer | None = None,
+    *,
+    bits: int,
+    tile: Tile,
+    formula: Formula,
+) -> None:
+    """Matrices as for `gemm.matmul`. The products with `run` words are summed, and then scaled."""
+    *_, left, panels = task.matrices
+    rows = matrix_rows(left.row(task.rows.start), left.row_stride, task.rows.size)
+    weights = _Weights(panels.pointer, depth, block, scales, zeros, bits)
+
+    def for_panel(column: Value) -> MultiplyTile:
+        panel = _Panel(weights.from_column(column), tile.columns, run)
+
+        def multiply(totals: Pointer, first: Value, height: Value) -> None:
+            for count in tile_heights(tile, height):
+                panel.multiply([rows(first, first + row) for row in range(count)], totals)
+
+        return multiply
+
+    store_tiles(task, tile, FLOAT, for_panel, formula)
+
+
+@dataclass(frozen=True)
+class _Panel:
+    """Each method gives a vector for each row and each part of the panel's `width`."""
+
+    weights: _Weights
+    width: int
+    run: Value
+
+    def multiply(self, rows: list[Pointer], totals: Pointer) -> None:
+        weights, in_bytes = self.weights, rows[0].dtype != FLOAT
+        places = [Span(at) for at in range(0, len(rows) * self.width, cpu().lanes)]
+        for place in places:
+            totals[place] = 0
+        done = Variable(0)
+        with loop(weights.blocks) as block:
+            end = smaller((block + 1) * weights.block, weights.depth)
+            with loop(block * weights.block, end, self.run) as start:
+                lefts, words = [row + done for row in rows], weights.words + start * self.width
+                count = smaller(self.run, end - start)
+                sums = (self._with_bytes if in_bytes else self._with_floats)(
+                    lefts, words, count, block
+                )
+                scales = self._row(weights.scales, block) * len(rows)
+                for place, total, scale in zip(places, sums, scales, strict=True):
+                    totals[place] = fma(total, scale, totals[place])
+                codes = count * (32 // weights.bits)
+                done += codes // 4 + RUN_TRAILER if in_bytes else codes
+
+    def _row(self, panel: Pointer, row: Value) -> list[Value]:
+        start = panel + row * self.width
+        prefetch_ahead(start, self.width)
+        return [start[Span(column)] for column in range(0, self.width, cpu().lanes)]
+
+    def _zeros(self, block: Value) -> list[Value]:
+        if self.weights.zeros is None:
+            return [constant(self.weights.middle)] * (self.width // cpu().lanes)
+        return [zero.to(FLOAT) for zero in self._row(self.weights.zeros, block)]
+
+    def _with_floats(
+        self, lefts: list[Pointer], words: Pointer, count: Value, block: Value
+    ) -> list[Value]:
+        bits, zeros = self.weights.bits, self._zeros(block)
+        sums = [[Variable(constant(0)) for _ in zeros] for _ in lefts]
+        with loop(count) as at:
+            row = self._row(words, at)
+            for place in range(32 // bits):
+                codes = [(word >> place * bits & (1 << bits) - 1).to(FLOAT) for word in row]
+                centred = [code - zero for code, zero in zip(codes, zeros, strict=True)]
+                for left, totals in zip(lefts, sums, strict=True):
+                    a = (left + at * (32 // bits))[place]
+                    for total, b in zip(totals, centred, strict=True):
+                        total.set(fma(a, b, total))
+        return [total.get() for totals in sums for total in totals]
+
+    def _with_bytes(
+        self, lefts: list[Pointer], words: Pointer, count: Value, block: Value
+    ) -> list[Value]:
+        bits, lanes = self.weights.bits, cpu().lanes
+        mask = -1 if bits == 8 else 0x01010101 * ((1 << bits) - 1)
+        sums = [[CodeSums(bits) for _ in range(self.width // lanes)] for _ in lefts]
+        with loop(count) as at:
+            row = self._row(words, at)
+            for place in range(8 // bits):
+                codes = [word >> place * bits & mask for word in row]
+                for left, totals in zip(lefts, sums, strict=True):
+                    a = (left + at * (8 // bits))[place].spread(lanes)
+                    for total, b in zip(totals, codes, strict=True):
+                        total.add(b, a)
+        shares = [zero * (-1 / self.weights.middle) for zero in self._zeros(block)]
+        trailers = [(left + count * (8 // bits)).to(FLOAT) for left in lefts]
+        return [
+            fma(share, trailer[1], total.get().to(FLOAT)) * trailer[0]
+            for trailer, totals in zip(trailers, sums, strict=True)
+            for share, total in zip(shares, totals, strict=True)
+        ]
+
+
+def take_columns_decoded(
+    task: Task,
+    indices: Pointer,
+    size: Value,
+    words: Pointer,
+    depth: Value,
+    block: Value,
+    scales: Pointer,
+    zeros: Pointer | None = None,
+    *,
+    bits: int,
+    width: int,
+) -> None:
+    """Each row of the one matrix gets one of the weights' `size` columns, or else zeros."""
+    (out,), per_word = task.matrices, 32 // bits
+    with loop(*task.rows) as row:
+        given = indices[row].to(INT)
+        is_valid = (given >= -size) & (given < size)
+        index = where(is_valid, where(given < 0, given + size, given), 0)
+        weights = _Weights(words, depth, block, scales, zeros, bits)
+        column = weights.from_column(index - index % width, index % width)
+        with loop(weights.blocks) as at:
+            zero = column.zeros[at * width].to(FLOAT) if column.zeros else weights.middle
+            scale, start = column.scales[at * width], at * block * per_word
+            with loop(start, smaller(start + block * per_word, task.columns.stop)) as k:
+                word = column.words[k // per_word * width]
+                code = word >> (k % per_word * bits).to(INT32) & (1 << bits) - 1
+                out.row(row)[k] = where(is_valid, (code.to(FLOAT) - zero) * scale, 0)
