@@ -6,18 +6,18 @@ optimized. Only then is the inside searched, one site after another.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphrun.errors import GraphrunError, counted, listing, tolerating_failure
-from graphrun.ir import Graph, Node, Value
+from graphrun.ir import Graph, Node
 from graphrun.ops import is_random
 from graphrun.validation.case import Case, upstream
 from graphrun.validation.checks import Check, Context
-from graphrun.validation.compare.distance import distance, form
+from graphrun.validation.compare.distance import distance
 from graphrun.validation.compare.sensitivity import Judge
 from graphrun.validation.compare.verdict import like, verdict_on
 from graphrun.validation.diagnose.evidence import describe_difference
@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 
 SIDES = ("the module", "the export")
 _MOST_SITES, _MOST_BRANCHES = 24, 4
+# The relative error up to which tensors pair. If no site shows, the next bound is tried.
+_BOUNDS = (1e-5, 1e-6)
 
 
 @dataclass
@@ -75,11 +77,11 @@ class ModuleCheck(Check):
             self.context.table.mark(node, "agree")
         wrong = [name for name in verdicts if verdicts[name] == "differ"]
         if wrong and not self._groups:
-            self._search(case, wrong, theirs)
+            self._search(case, wrong)
 
     def explain(self, case: Case, error: GraphrunError) -> bool:
         if not self._groups:
-            self._search(case, [], {})
+            self._search(case, [])
         self._note("failure", f"The export fails where the module runs: {error}")
         return True
 
@@ -93,31 +95,39 @@ class ModuleCheck(Check):
             self.context.report.findings.append(group.finding)
         self.context.report.notes += self._notes.values()
 
-    def _search(self, case: Case, wrong: Sequence[str], theirs: Mapping[str, Value]) -> None:
+    def _search(self, case: Case, wrong: Sequence[str]) -> None:
         """`wrong` names the outputs that differ, or none if the graph fails."""
         self.context.progress.announce("Pairing the module's tensors with the graph's values")
         recording = self._module.recording(case)
         keys = [self._module.places[name] for name in wrong] or list(recording.outputs)
         tensors = [recording.outputs[key] for key in keys]
-        alignment, scopes = Alignment(case, recording), Scopes(recording)
+        scopes = Scopes(recording)
+        for bound in _BOUNDS:
+            alignment = self._mended(case, Alignment(case, recording, bound), scopes, tensors)
+            if self._groups:
+                break
+        else:
+            name = wrong[0] if wrong else case.graph.outputs[0]
+            self._record_output(case, name, tensors[0], alignment, scopes)
+        self._fill_table(case, alignment)
+
+    def _mended(
+        self, case: Case, alignment: Alignment, scopes: Scopes, wrong: Sequence[Snapshot]
+    ) -> Alignment:
+        """Record each site and set it right, until none is left or one cannot be."""
         for _ in range(_MOST_SITES):
             self.context.progress.announce("Looking for where they part")
-            if not (site := first_site(alignment, scopes, tensors)):
-                break
+            if not (site := first_site(alignment, scopes, wrong)):
+                return alignment
             if not self._is_rounding(site, alignment):
-                site, cause = self._branch(case, site, alignment) or (site, None)
-                cause = cause or causes.cause_at(site, alignment)
-                # Past the first site, only what an experiment has shown is told.
-                if site.name or not self._groups:
-                    self._record(case, site, cause, alignment)
+                site = self._record(case, site, alignment)
             if site.name is None:
-                break
+                return alignment
             alignment = alignment.set_right(site.name, site.tensor)
             if any(words == causes.TRAINING for words, _ in self._groups):
-                break  # It holds for the whole module.
-        if not self._groups:
-            self._record_output(case, wrong[0], theirs[wrong[0]], tensors[0], alignment, scopes)
-        self._fill_table(case, alignment)
+                return alignment  # That holds for the whole module.
+        self._note("search", f"The search ended after {_MOST_SITES} places. There may be more.")
+        return alignment
 
     def _is_rounding(self, site: Site, alignment: Alignment) -> bool:
         """Nodes that amplify rounding may miss the module's tensor, and still be right."""
@@ -148,6 +158,8 @@ class ModuleCheck(Check):
                 if name and not (is_found and name in alignment.pairs):
                     fits = real.value.size == forced.value.size
                     nodes = nodes_before(alignment, name)
+                    if site.nodes and set(site.nodes) <= set(nodes):
+                        nodes = site.nodes  # The rest only follow from these.
                     found = Site([], nodes, decision.call, real, name if fits else None)
                     return found, causes.branch(decision)
         return None
@@ -162,7 +174,14 @@ class ModuleCheck(Check):
             if len(forced.decisions) > at:
                 yield from zip(call.outputs, forced.decisions[at].call.outputs, strict=False)
 
-    def _record(self, case: Case, site: Site, cause: Cause, alignment: Alignment) -> None:
+    def _record(
+        self, case: Case, site: Site, alignment: Alignment, cause: Cause | None = None
+    ) -> Site:
+        """Gives the site, which a branch may widen."""
+        site, cause = self._branch(case, site, alignment) or (site, cause)
+        if self._groups and site.name is None:
+            return site  # Past the first site, only what an experiment has shown is told.
+        cause = cause or causes.cause_at(site, alignment)
         call = cause.operation.call if cause.operation else site.call
         if (key := (cause.words, call.kind)) not in self._groups:
             message = f"The export parts from {call}{': ' * bool(cause.words)}{cause.words}."
@@ -175,26 +194,25 @@ class ModuleCheck(Check):
         self._groups[key].modules.append(call.name)
         for node in site.nodes:
             self.context.table.mark(node, "differ", f"it parts from {call}")
+        return site
 
     def _record_output(
-        self,
-        case: Case,
-        name: str,
-        right: Value,
-        tensor: Snapshot,
-        alignment: Alignment,
-        scopes: Scopes,
+        self, case: Case, name: str, tensor: Snapshot, alignment: Alignment, scopes: Scopes
     ) -> None:
         """The graph computes all that the module does, yet this output is something else."""
         site = Site([], nodes_before(alignment, name), alignment.recording.calls[0], tensor)
-        ours = alignment.values[name]
-        if form(right, dtypes=False) == form(ours, dtypes=False):
+        cause = None
+        if getattr(alignment.values.get(name), "shape", None) != tensor.value.shape:
+            if name in case.graph.producers:
+                site = site_of_node(alignment, scopes, case.graph.producers[name], [], [tensor])
+        elif name not in alignment.pairs:
             site.name = name
             site.call = next(filter(None, map(scopes.call_of, site.nodes)), site.call)
-        elif name in case.graph.producers:
-            site = site_of_node(alignment, scopes, case.graph.producers[name], [], [tensor])
-        site, cause = self._branch(case, site, alignment) or (site, None)
-        self._record(case, site, cause or causes.cause_at(site, alignment), alignment)
+        elif tensor in alignment.pairs[name]:
+            cause = causes.SPREAD
+        else:
+            site.name, cause = name, causes.ANOTHER_TENSOR
+        self._record(case, site, alignment, cause)
 
     def _fill_table(self, case: Case, alignment: Alignment) -> None:
         table, graph = self.context.table, case.graph

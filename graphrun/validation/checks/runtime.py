@@ -80,11 +80,13 @@ class RuntimeCheck(Check):
             self._notes += [Note("runtime", message)] * (not theirs.fatal)
             return not theirs.fatal
         judge = self.context.judge(case)
-        outputs = list(enumerate(case.graph.outputs))
-        if any(verdict_on(judge, at, theirs[name])[0] != "agree" for at, name in outputs):
+        outputs = enumerate(case.graph.outputs)
+        verdicts = {name: verdict_on(judge, at, theirs[name]) for at, name in outputs}
+        if any(status == "differ" for status, _ in verdicts.values()):
             return False
-        for at, name in outputs:
-            self.figures.add(name, case.sample, case.outputs[at], theirs[name], ("agree", ""))
+        for name, ours in zip(case.graph.outputs, case.outputs, strict=True):
+            if verdicts[name][0] == "agree":
+                self.figures.add(name, case.sample, ours, theirs[name], verdicts[name])
         return True
 
     def _note_default_precision(self, case: Case) -> None:

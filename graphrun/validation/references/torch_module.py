@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode, get_testing_overrides
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -125,12 +126,23 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         self._enter("", self._module, inputs, {})
         with ExitStack() as stack:
             for name, module in self._module.named_modules():
-                if name and not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
-                    before = partial(self._enter, name)
-                    stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-                    stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
+                for hook in self._hooks(name, module) if name else ():
+                    stack.enter_context(hook)
             with self:
                 yield
+
+    def _hooks(self, name: str, module: Any) -> Iterator[Any]:
+        if not isinstance(module, torch.jit.ScriptModule):
+            yield module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
+            yield module.register_forward_hook(self._leave, always_call=True)
+            return
+        # It takes no hooks of its own, but those for all modules see it called.
+        yield register_module_forward_pre_hook(
+            lambda each, args: self._enter(name, each, args, {}) if each is module else None
+        )
+        yield register_module_forward_hook(
+            lambda each, *rest: self._leave(each, *rest) if each is module else None
+        )
 
     def snapshot(self, tensor: Any) -> Snapshot:
         version, known = self._latest.get(tensor, (None, None))
@@ -196,7 +208,14 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         self.recording.calls.append(self._calls[-1])
 
     def _leave(self, _module: object, _args: object, result: Any) -> None:
-        self._calls[-1].outputs = self._all(result)
+        call = self._calls[-1]
+        call.outputs = self._all(result)
+        # What compiled code makes comes from no operation that was seen.
+        if unseen := [x for x in call.outputs if not (x.maker or x.name or x in call.inputs)]:
+            operation = Operation("compiled code", call, call.inputs, dict, _refuse, False, unseen)
+            self.recording.operations.append(operation)
+            for each in unseen:
+                each.maker, each.varies = operation, any(x.varies for x in call.inputs)
         self._calls.pop()
 
     def _all(self, tree: Any) -> list[Snapshot]:

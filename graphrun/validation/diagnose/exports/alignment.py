@@ -23,19 +23,18 @@ from graphrun.validation.compare.metrics import relative_error
 from graphrun.validation.references.recording import Operation, Recording, Snapshot, history
 
 _PROBES = 64
-# Two tensors are the same up to this relative error, or this many epsilons.
-_SAME, _SAME_EPSILONS = 1e-5, 4
+_SAME_EPSILONS = 4
 
 
 class Alignment:
     """One run of the graph that goes on from each of the module's tensors that it finds.
 
     `values` holds all of the graph's, `pairs` those that are tensors of the module, and `errors`
-    how far each of those was off.
+    how far each of those was off. Two tensors are the same up to the relative error `bound`.
     """
 
-    def __init__(self, case: Case, recording: Recording) -> None:
-        self.graph, self.recording = case.graph, recording
+    def __init__(self, case: Case, recording: Recording, bound: float) -> None:
+        self.graph, self.recording, self._bound = case.graph, recording, bound
         self.values: dict[str, Value] = {}
         self.pairs: dict[str, list[Snapshot]] = {}
         self.errors: dict[str, float] = {}
@@ -76,7 +75,9 @@ class Alignment:
         sized = (
             (n, x) for n, x in self.values.items() if is_continuous(x) and x.size == tensor.size
         )
-        return next((name for name, x in sized if _is_same(tensor, probes, x, _probed(x))), None)
+        return next(
+            (name for name, x in sized if self._is_same(tensor, probes, x, _probed(x))), None
+        )
 
     def set_right(self, name: str, snapshot: Snapshot) -> Alignment:
         """What the run becomes if the value `name` is the module's tensor."""
@@ -130,8 +131,14 @@ class Alignment:
         if is_continuous(value) and value.size in self._by_size:
             probes = _probed(value)
             sized = self._by_size[value.size]
-            if found := [x for x, own in sized if _is_same(x.value, own, value, probes)]:
+            if found := [x for x, own in sized if self._is_same(x.value, own, value, probes)]:
                 self._pair(name, found)
+
+    def _is_same(self, right: Tensor, probes: Tensor, other: Tensor, other_probes: Tensor) -> bool:
+        bound = max(self._bound, _SAME_EPSILONS * max(epsilon(right.dtype), epsilon(other.dtype)))
+        if np.abs(probes - other_probes).max() > 100 * bound * np.abs(probes).max():
+            return False
+        return relative_error(right.ravel(), other.ravel()) <= bound
 
     def _pair(self, name: str, found: list[Snapshot]) -> None:
         old = self.values[name]
@@ -150,13 +157,6 @@ def is_telling(tensor: Tensor) -> bool:
 def rough_error(right: Tensor, other: Tensor) -> float:
     """Between two tensors of one size, from a few of their elements."""
     return relative_error(_probed(right), _probed(other))
-
-
-def _is_same(right: Tensor, right_probes: Tensor, other: Tensor, other_probes: Tensor) -> bool:
-    bound = max(_SAME, _SAME_EPSILONS * max(epsilon(right.dtype), epsilon(other.dtype)))
-    if np.abs(right_probes - other_probes).max() > 100 * bound * np.abs(right_probes).max():
-        return False
-    return relative_error(right.ravel(), other.ravel()) <= bound
 
 
 def _probed(tensor: Tensor) -> Tensor:

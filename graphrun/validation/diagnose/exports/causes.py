@@ -53,6 +53,16 @@ UNKNOWN = Cause(
     "Compare this module's code with these nodes, and export it alone to try changes quickly. "
     "Tracing fixes each Python condition and size at what it was on the example input.",
 )
+SPREAD = Cause(
+    "small differences add up",
+    "No single module is further off than rounding explains.",
+    "If that is close enough for you, say how close with `rtol`.",
+)
+ANOTHER_TENSOR = Cause(
+    "the output is another of the module's tensors",
+    "",
+    "Check that the module returns what the export does, in the same order.",
+)
 TRAINING = "training mode"
 
 
@@ -213,28 +223,24 @@ def _decision(site: Site, alignment: Alignment) -> Cause | None:
 def _decision_before(site: Site, alignment: Alignment) -> Decision | None:
     """The last decision, in the site's module or around it, after which nothing sound came."""
     operations = alignment.recording.operations
-    last = site.operations[-1] if site.operations else site.tensor.maker
-    end = operations.index(last) if last else 0
+    end = operations.index(site.operations[-1]) if site.operations else None
     for decision in reversed(alignment.recording.decisions):
-        since = operations[decision.after : end]
-        is_near = decision.call in site.call.outwards() and decision.after <= end + _NEAR * (
-            not site.operations
-        )
-        if is_near and all(x.is_view or x not in alignment.sound_operations for x in since):
+        if end is None:
+            is_near = decision.call is site.call
+        else:
+            since = (x for x in operations[decision.after : end] if not x.is_view)
+            is_around = decision.call in site.call.outwards() and decision.after <= end
+            is_near = is_around and alignment.sound_operations.isdisjoint(since)
+        if is_near:
             return decision
     return None
-
-
-_NEAR = 4
 
 
 def _other_ops(site: Site, alignment: Alignment) -> Cause | None:
     if site.name is None:
         return None
-    if all(operation.is_view for operation in site.operations):
-        words = "the export does more than the module"
-    elif site.name in alignment.pairs:
-        words = "the export leaves out a step"
-    else:
-        return None
-    return Cause(words, "", UNKNOWN.remedy)
+    if site.name in alignment.pairs:
+        return Cause("the export leaves out a step", "", UNKNOWN.remedy)
+    if not site.operations:
+        return Cause("the export does more than the module", "", UNKNOWN.remedy)
+    return None

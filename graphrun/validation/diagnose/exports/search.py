@@ -142,6 +142,8 @@ def _site(
     if computing := [each for each in operations if not each.is_view]:
         first = next((each for each in computing if each.outputs[0].varies), computing[0])
         return Site(operations, nodes, innermost(alignment, first.call), tensor, name)
+    if operations and (name in alignment.pairs or not scopes.call_of(nodes[0])):
+        return Site(operations, nodes, innermost(alignment, operations[0].call), tensor, name)
     # The nodes lie between two operations of the module.
     before = {*tensor.maker.call.outwards()} if tensor.maker else {*alignment.recording.calls[:1]}
     around = next(call for call in following.call.outwards() if call in before)
@@ -166,7 +168,12 @@ def _unproven_site(alignment: Alignment, scopes: Scopes, suspects: Sequence[Oper
     doubtful = _computing(alignment, [n for n in graph.nodes if n not in alignment.sound_nodes])
     readers = [node for node in doubtful if read.intersection(node.reads)]
     named = [n for n in doubtful if (call := scopes.call_of(n)) and call.name == first.call.name]
-    nodes = [node for node in readers if node in named] or named[:8] or readers or doubtful[:1]
+    own = [node for node in readers if node in named]
+    if readers and not own and (call := scopes.call_of(readers[0])):
+        # Another module's nodes come first, so the graph does more there than that module did.
+        source = next(name for name in readers[0].reads if name in read)
+        return Site([], readers[:1], call, alignment.pairs[source][-1])
+    nodes = own or readers or named[:8] or doubtful[:1]
     return Site(operations, nodes, innermost(alignment, first.call), tensor)
 
 

@@ -1,0 +1,217 @@
+"""Exports of small PyTorch modules. `export_bugs.py` does the same on real models."""
+
+import copy
+import io
+
+import numpy as np
+import pytest
+
+import graphrun
+from tests.validation.graphs import notes
+
+torch = pytest.importorskip("torch")
+nn, functional = torch.nn, torch.nn.functional
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+both_exporters = pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
+
+
+class Block(nn.Module):
+    """With a BatchNorm to fold, ops in place, and a module that is called twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.conv2 = (nn.Conv2d(4, 4, 3, padding=1, bias=False) for _ in range(2))
+        self.bn1, self.bn2 = nn.BatchNorm2d(4), nn.BatchNorm2d(4)
+        self.relu, self.extra = nn.ReLU(inplace=True), nn.Identity()
+        for norm in (self.bn1, self.bn2):
+            norm.running_mean.normal_()
+            norm.running_var.uniform_(0.5, 2)
+
+    def forward(self, x):
+        out = self.bn2(self.conv2(self.extra(self.relu(self.bn1(self.conv1(x))))))
+        out += x
+        return self.relu(out)
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+class Switch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bright, self.dark = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        return self.bright(x) if x.mean() > 1.5 else self.dark(x)
+
+
+def network(extra=None):
+    torch.manual_seed(0)
+    head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 5))
+    net = nn.Sequential(Block(), Block(), Block(), *head)
+    net[1].extra = extra or nn.Identity()
+    return net.eval()
+
+
+def image(*shape, mean=0.0):
+    return torch.randn(shape or (1, 4, 8, 8), generator=torch.Generator().manual_seed(1)) + mean
+
+
+def export(module, *example, dynamo=False, free=()):
+    names = ["x", "mask"][: len(example)]
+    if dynamo:
+        pytest.importorskip("onnxscript")
+        return torch.onnx.export(module, example, input_names=names, verbose=False).model_proto
+    file, axes = io.BytesIO(), {"x": {axis: f"size_{axis}" for axis in free}}
+    torch.onnx.export(module, example, file, input_names=names, dynamo=False, dynamic_axes=axes)
+    return file.getvalue()
+
+
+def blamed(model, module, x):
+    report = graphrun.validate(model, {"x": x.numpy()}, expect=module)
+    assert all(each.kind == "expected" and each.nodes and each.remedy for each in report.findings)
+    return [(each.module, each.message.partition(": ")[2]) for each in report.findings]
+
+
+@both_exporters
+def test_a_right_export_raises_no_alarm(dynamo):
+    report = graphrun.validate(export(network(), image(), dynamo=dynamo), expect=network())
+    assert report.verdict == "agree"
+    assert (report.outputs[0].top1, report.outputs[0].cosine) == pytest.approx((1, 1))
+
+
+@both_exporters
+def test_each_module_with_other_weights_is_named_though_it_was_folded(dynamo):
+    other = network()
+    with torch.no_grad():
+        other[0].conv2.weight.mul_(1.1)
+        other[1].bn1.running_mean.add_(0.1)
+        other[5].weight.normal_()
+    found = blamed(export(other, image(), dynamo=dynamo), network(), image())
+    assert found == [(name, "it has other weights.") for name in ("0.conv2", "1.bn1", "5")]
+
+
+@pytest.mark.parametrize(
+    ("exported", "meant", "cause"),
+    [
+        (nn.Softplus(1), nn.Softplus(2), ""),
+        (nn.Hardtanh(0, 0.5), nn.Hardtanh(0, 0.25), "`max_val`"),
+        (nn.GELU("tanh"), nn.GELU(), "`approximate`"),
+        (nn.Softmax(1), nn.Softmax(3), "`dim`"),
+        (nn.AvgPool2d(3, 1, 1), nn.AvgPool2d(3, 1, 1, count_include_pad=False), "`count_include"),
+        (nn.Sigmoid(), nn.Tanh(), ""),
+        (nn.Sigmoid(), nn.Identity(), "does more"),
+        (nn.Identity(), nn.Sigmoid(), "leaves out"),
+        (Apply(lambda x: x.transpose(2, 3)), nn.Identity(), "does more"),
+        (nn.Identity(), Apply(lambda x: x.transpose(2, 3)), "leaves out"),
+        (Apply(lambda x: x.flip(2)), Apply(lambda x: x.flip(3)), ""),
+    ],
+)
+def test_another_op_or_attribute_is_laid_on_its_module(exported, meant, cause):
+    [(module, words)] = blamed(export(network(exported), image()), network(meant), image())
+    assert (module, cause in words) == ("1.extra", True)
+
+
+def test_sites_of_one_cause_share_a_finding():
+    def build(approximate):
+        net = network()
+        for block in net[:3]:
+            block.extra = nn.GELU(approximate)
+        return net
+
+    report = graphrun.validate(export(build("tanh"), image()), expect=build("none"))
+    [finding] = report.findings
+    assert finding.module == "0.extra"
+    assert "2 more modules: '1.extra' and '2.extra'" in finding.details[-1]
+
+
+@pytest.mark.parametrize(("traced", "given"), [(0, 9), (9, 0)])
+@pytest.mark.parametrize(
+    "gate",
+    [
+        Switch,
+        lambda: Apply(lambda x: x * 0.5 if x.mean() > 1.5 else x),
+        lambda: Apply(lambda x: x.sin() if x.mean().item() > 1.5 else x.cos()),
+    ],
+)
+def test_a_traced_branch_is_laid_on_the_module_that_takes_it(gate, traced, given):
+    module = nn.Sequential(nn.Tanhshrink(), gate(), network()).eval()
+    model = export(module, image(mean=traced))
+    assert blamed(model, module, image(mean=traced)) == []
+    [(name, words)] = blamed(model, module, image(mean=given))
+    assert (name, "branch" in words) == ("1", True)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: x.reshape(len(x), 4, 8, 8), (2, 4, 8, 8)),
+        (lambda x: x / int(x.shape[2]), (1, 4, 6, 8)),
+        (lambda x: functional.interpolate(x.sin(), (int(x.shape[2]), 8)), (1, 4, 6, 8)),
+        (lambda x: x + torch.linspace(0, 1, int(x.shape[3])), (1, 4, 8, 6)),
+    ],
+)
+def test_a_traced_size_is_named_even_if_the_export_fails(function, shape):
+    module = network(Apply(function))
+    found = blamed(export(module, image(), free=(0, 2, 3)), module, image(*shape))
+    assert found == [("1.extra", "a size was fixed by tracing.")]
+
+
+def test_a_module_in_training_mode_is_named_and_left_as_it_was():
+    module = network().train()
+    before = copy.deepcopy(module.state_dict())
+    assert blamed(export(network(), image()), module, image()) == [("0.bn1", "training mode.")]
+    assert module.training
+    assert not any(each._forward_hooks or each._forward_pre_hooks for each in module.modules())
+    assert all(torch.equal(before[name], value) for name, value in module.state_dict().items())
+
+
+def test_a_fault_in_the_root_has_an_empty_name():
+    found = blamed(
+        export(Apply(lambda x: x.sin() * 2), image()), Apply(lambda x: x.sin() * 3), image()
+    )
+    assert found == [("", "the operand of mul differs.")]
+
+
+def test_results_are_paired_with_outputs_even_if_some_are_left_out():
+    model = export(Apply(lambda x: x.cos()), image())
+    module = Apply(lambda x: {"a": x.sin(), "b": (None, x.cos())})
+    report = graphrun.validate(model, expect=module)
+    assert (report.verdict, notes(report)) == ("agree", {})
+
+
+def test_outputs_in_another_order_differ():
+    model = export(Apply(lambda x: (x.cos(), x.sin())), image())
+    assert [name for name, _ in blamed(model, Apply(lambda x: (x.sin(), x.cos())), image())] == [""]
+
+
+def test_an_attention_layer_of_torchs_own():
+    def build():
+        torch.manual_seed(0)
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
+
+    other, x = build(), image(2, 5, 8)
+    assert blamed(export(other, x), build(), x) == []
+    other.layers[1].norm1.eps = 0.01
+    assert blamed(export(other, x), build(), x) == [("layers.1.norm1", "`eps` differs.")]
+
+
+def test_a_scripted_submodule_is_blamed_as_a_whole():
+    scripted = torch.jit.script(nn.Sequential(nn.Tanh(), nn.Sigmoid()))
+    assert (
+        blamed(export(network(nn.Sigmoid()), image()), network(scripted), image())[0][0]
+        == "1.extra"
+    )
+
+
+def test_a_module_that_fails_is_one_clear_error():
+    with pytest.raises(graphrun.GraphrunError, match="fails on the inputs 'x', given by position"):
+        graphrun.validate(export(network(), image()), expect=Apply(lambda x, y: np.add(x, y)))
