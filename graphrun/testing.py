@@ -1,18 +1,18 @@
 """Assertions for your own tests."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from graphrun.formats import Source
 from graphrun.model import Model
 from graphrun.validation import Report, validate
+from graphrun.validation.given import Inputs
 
 __all__ = ["assert_matches_onnxruntime"]
 
 
 def assert_matches_onnxruntime(
     model: Model | Source,
-    inputs: Mapping[str, Any] | None = None,
+    inputs: Inputs = None,
     *,
     allow_unchecked: bool = False,
     **options: Any,

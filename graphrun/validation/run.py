@@ -104,7 +104,7 @@ def _expectations(
     expect: Expectation | None, sampler: Sampler, context: Context
 ) -> Iterator[Check]:
     if hasattr(expect, "named_modules"):
-        from graphrun.validation.references.torch_module import TorchModule  # Imports torch.
+        from graphrun.validation.references.pytorch.module import TorchModule  # Imports torch.
 
         yield ModuleCheck(TorchModule(expect), context)
     elif expect is not None:

@@ -1,11 +1,13 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
 
 from graphrun.cli import main
+from graphrun.formats.inputs.output_files import write_values
 from tests.validation.graphs import backward_slice, model
 
 SOUND = model("g (float[n] x) => (float[n] y) { y = Exp(x) }")
@@ -54,6 +56,20 @@ def test_against_compares_two_files(validate):
     assert "in node 'y' (Exp)" in result.stdout
 
 
+def test_a_folder_or_several_files_are_samples_and_stored_outputs_are_checked(validate):
+    for name, size in (("a", 2), ("b", 3)):
+        np.savez(f"{name}.npz", x=np.ones(size, np.float32))
+    for arguments in (["-i", "."], ["-i", "a.npz", "-i", "b.npz"]):
+        report = json.loads(validate(SOUND, *arguments, "--json").stdout)
+        assert report["sample_names"] == ["a.npz", "b.npz"]
+    write_values("set/", {"y": np.ones(2, np.float32)})
+    write_values("set/input_0.pb", {"x": np.ones(2, np.float32)})
+    for arguments in (["-i", "set"], ["-i", "a.npz", "--expect", "set/output_0.pb"]):
+        result = validate(SOUND, *arguments)
+        assert (result.exit_code, "parts from" in result.stdout) == (1, True)
+    assert "were not checked" in validate(SOUND, "-i", "set", "-i", "x=[5]").stdout
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -62,6 +78,8 @@ def test_against_compares_two_files(validate):
         (["other.onnx"], "a second model after --against"),
         (["--repro", "m.onnx"], "is not a folder"),
         (["--against", "m.onnx", "--repro", "bug"], "need no reproducer"),
+        (["--html", "m.onnx"], "m.onnx"),
+        (["--runtime", "tensorrt"], "no runtime 'tensorrt'"),
         (["--dim", "m=3"], "no dimension 'm'"),
     ],
 )

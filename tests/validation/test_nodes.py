@@ -97,6 +97,12 @@ def test_an_exact_tie_that_is_rounded_the_wrong_way_is_no_rounding_error(plant):
     assert named(report) == [["y"]]
 
 
+def test_a_subnormal_number_may_be_flushed_to_zero(plant):
+    plant("Neg", lambda y, _: np.where(np.abs(y) < 1e-38, 0, y))
+    negate = model("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    assert graphrun.validate(negate, {"x": [1e-40, 1]}).verdict == "agree"
+
+
 def test_own_tolerances_replace_the_measured_ones(plant):
     assert graphrun.validate(deep_network(), rtol=0, atol=0).verdict == "differ"
     plant("Conv", lambda y, *_: scaled(y))

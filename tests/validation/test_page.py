@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import graphrun
 from graphrun.validation.report import NodeResult, Report
-from tests.validation.graphs import double_quantization
+from tests.validation.graphs import double_quantization, model
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 MARKUP = "</script><img src=x onerror=alert(1)>"
@@ -51,6 +51,28 @@ def test_a_finding_shows_its_neighbourhood_and_worst_elements(page, report):
     expect(page.locator("#nodes .chosen")).to_contain_text("Sin")
     page.select_option("#status", "finding")
     expect(page.locator("#nodes tbody tr")).to_have_count(4)
+
+
+def test_the_first_screen_has_the_output_error_the_chart_and_what_to_do(page, report):
+    page.set_content(report.to_html())
+    expect(page.locator("#outputs")).to_contain_text("Relative error")
+    expect(page.locator("#advice")).to_contain_text("disabled_optimizers")
+    for part in (".verdict", "#outputs", "#chart", "#advice"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=1)
+
+
+def test_constants_are_hidden_until_asked_for_and_a_row_opens_its_details(page):
+    nodes = "half = Constant<value_float = 0.5>() a = Mul(x, half) y = Elu<alpha = 0.25>(a)"
+    proto = model(f"g (float[3] x) => (float[3] y) {{ {nodes} }}")
+    page.set_content(graphrun.validate(proto, against=proto).to_html())
+    rows = page.locator("#nodes tbody tr:not(.details)")
+    expect(rows).to_have_count(2)
+    rows.last.click()
+    expect(page.locator(".details")).to_contain_text("alpha: 0.25")
+    page.click(".details button")
+    expect(page.locator(".details")).to_contain_text("half: float32[] = [0.5]")
+    page.check("#constants")
+    expect(rows).to_have_count(3)
 
 
 def test_names_stay_text(page, report):

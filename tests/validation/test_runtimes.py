@@ -11,6 +11,8 @@ import pytest
 
 import graphrun
 from graphrun.validation.references import process
+from tests.importers.tflite.files import model_of, written
+from tests.importers.tflite.support import SAME, numbers, op, x
 from tests.validation.graphs import deep_network, model, named, notes
 
 NEGATE = model("g (float[4] x) => (float[4] y) { y = Neg(x) }")
@@ -33,6 +35,21 @@ def test_a_difference_from_openvino_has_its_node_and_a_reproducer(plant, tmp_pat
     assert "onnxruntime" not in str(report) + (tmp_path / "repro.py").read_text()
     script = subprocess.run([sys.executable, tmp_path / "repro.py"], capture_output=True, text=True)
     assert (script.returncode, "Mismatched elements" in script.stdout) == (1, True)
+
+
+@pytest.mark.skipif(not find_spec("ai_edge_litert"), reason="ai-edge-litert is not installed")
+def test_an_import_is_compared_with_litert_op_by_op(plant, tmp_path):
+    window = {"padding": SAME, "stride_h": 1, "stride_w": 1}
+    ops = [op("CONV_2D", x(1, 3, 3, 3), numbers(3, 1, 1, 3), numbers(3), kind="Conv2D", **window)]
+    for name in ("ABS", "TANH", "LOGISTIC"):
+        ops[-1].outputs[0].name = f"before {name}"
+        ops.append(op(name, *ops[-1].outputs))
+    (path := tmp_path / "model.tflite").write_bytes(written(model_of(*ops)))
+    report = graphrun.validate(path, runtime="litert")
+    assert (report.verdict, report.against[:7]) == ("agree", "LiteRT ")
+    plant("Tanh", lambda y, _: y / 2, opset=21)
+    report = graphrun.validate(path, runtime="litert")
+    assert [report.table[row].op for row in report.findings[0].rows] == ["Tanh"]
 
 
 def test_a_provider_reaches_every_session_and_the_reproducer(sabotage, plant, tmp_path):

@@ -16,10 +16,10 @@ from graphrun.validation.checks import Check, Context
 from graphrun.validation.compare.distance import distance, flat, form, gaps
 from graphrun.validation.compare.metrics import relative_error
 from graphrun.validation.compare.sensitivity import Judge
-from graphrun.validation.compare.verdict import is_plain_rounding, like, verdict_on
+from graphrun.validation.compare.verdict import Status, is_plain_rounding, like, verdict_on
 from graphrun.validation.diagnose.evidence import describe_difference
 from graphrun.validation.references.expected import Expected
-from graphrun.validation.report.results import Finding, Note, Status
+from graphrun.validation.report.results import Finding, Note
 from graphrun.validation.report.words import amount, named
 
 SIDES = ("the reference", "the model")

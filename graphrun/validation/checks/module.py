@@ -31,12 +31,12 @@ from graphrun.validation.diagnose.exports.search import (
     nodes_before,
     site_of_node,
 )
-from graphrun.validation.references.recording import Snapshot
+from graphrun.validation.references.pytorch.recording import Snapshot
 from graphrun.validation.report.results import Finding, Note
 from graphrun.validation.report.words import joined, named
 
 if TYPE_CHECKING:
-    from graphrun.validation.references.torch_module import TorchModule
+    from graphrun.validation.references.pytorch.module import TorchModule
 
 SIDES = ("the module", "the export")
 _MOST_SITES, _MOST_BRANCHES = 24, 4

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import ml_dtypes
 import numpy as np
 
 from graphrun.errors import counted
@@ -175,7 +176,8 @@ class NodeChecker:
         continuous = is_continuous(ours)
         may_round = continuous or rounds_to_codes(node)
         if is_exact(node) or is_cast(node) or not may_round or not apart.any():
-            return np.asarray(apart > 0)
+            may_be_flushed = continuous and ours.dtype != np.float16
+            return np.asarray(apart > (ml_dtypes.finfo(ours.dtype).tiny if may_be_flushed else 0))
         allowance = rounding(visit.op, visit.inputs, ours).allowance(ours) if continuous else 0
         outside = apart > allowance
         spreads = node_spreads(visit, at, ours)

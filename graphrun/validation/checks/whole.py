@@ -13,6 +13,7 @@ from graphrun.validation.checks import Context
 from graphrun.validation.checks.nodes import Trace
 from graphrun.validation.compare.distance import Tolerance, distance, flat, is_continuous
 from graphrun.validation.compare.sensitivity import Judge, in_float64
+from graphrun.validation.compare.verdict import Status
 from graphrun.validation.diagnose.amplification import Amplification
 from graphrun.validation.diagnose.comparison import Comparison
 from graphrun.validation.diagnose.evidence import ANOTHER_RESULT, Fault
@@ -22,7 +23,7 @@ from graphrun.validation.references import Failure
 from graphrun.validation.references.deploy import Deployment, type_of
 from graphrun.validation.references.runtimes import OPTIMIZED, UNOPTIMIZED, Setting
 from graphrun.validation.report.outputs import OutputFigures
-from graphrun.validation.report.results import Finding, Kind, RunResult, Status
+from graphrun.validation.report.results import Finding, Kind, RunResult
 from graphrun.validation.report.table import greatest, merge_run
 
 _SECONDS_FOR_WINDOWS = 15

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -21,7 +22,8 @@ from graphrun.validation.compare.distance import (
 )
 from graphrun.validation.compare.open_order import in_order
 from graphrun.validation.compare.sensitivity import Judge
-from graphrun.validation.report.results import Status
+
+Status: TypeAlias = Literal["agree", "differ", "unchecked", "not run"]
 
 # In epsilons: the error that needs no closer look, and the RMS error of a narrower type.
 PLAIN_ROUNDING, _NARROW_ROUNDING = 64, 4

@@ -38,10 +38,14 @@ class LiteRT(Expected):
         if isinstance(outcome, Failure):
             raise GraphrunError(f"LiteRT {outcome}. There is nothing to compare with.")
         [tensors], made = outcome, case.graph.producers
-        moved = {f"{name}{_MOVED}": x for name, x in tensors.items() if name not in made}
-        inner = {name: value for name, value in moved.items() if name in made}
         same = {name: value for name, value in tensors.items() if name in made}
-        return {**in_our_layout(case, same | inner)[0], **same} if inner else same
+        moved = {f"{name}{_MOVED}": x for name, x in tensors.items() if name not in made}
+        moved = {name: value for name, value in moved.items() if name in made}
+        if not moved:
+            return same
+        # One whose axes were reordered in another way does not fit, and is left out.
+        fitted, rearranged = in_our_layout(case, same | moved)
+        return same | {name: fitted[name] for name in rearranged if name in moved}
 
 
 @contextmanager

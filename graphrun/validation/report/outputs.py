@@ -11,7 +11,8 @@ from graphrun.validation.compare.metrics import (
     relative_error,
     top1_hits,
 )
-from graphrun.validation.report.results import OutputResult, Status, severity
+from graphrun.validation.compare.verdict import Status
+from graphrun.validation.report.results import OutputResult, severity
 
 
 class OutputFigures:

@@ -6,8 +6,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from graphrun.validation.compare.verdict import Status
+
 Verdict: TypeAlias = Literal["agree", "differ", "incomplete"]
-Status: TypeAlias = Literal["agree", "differ", "unchecked", "not run"]
 Kind: TypeAlias = Literal["node", "optimizer", "model", "engine", "accuracy", "expected"]
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from graphrun.errors import counted
 from graphrun.ir import Graph, Node, Value, describe
 from graphrun.validation.case import constant_values
-from graphrun.validation.report.results import Finding, NodeResult, RunResult, Status, severity
+from graphrun.validation.compare.verdict import Status
+from graphrun.validation.report.results import Finding, NodeResult, RunResult, severity
 
 _LONGEST_TEXT, _MOST_ITEMS = 80, 8
 

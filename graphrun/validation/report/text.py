@@ -7,14 +7,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from graphrun.errors import counted, printable
-from graphrun.validation.report.results import (
-    Finding,
-    NodeResult,
-    Results,
-    RunResult,
-    Status,
-    severity,
-)
+from graphrun.validation.compare.verdict import Status
+from graphrun.validation.report.results import Finding, NodeResult, Results, RunResult, severity
 from graphrun.validation.report.words import amount, joined
 
 _WIDTH = 100

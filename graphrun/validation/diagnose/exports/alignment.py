@@ -20,7 +20,7 @@ from graphrun.ir import Graph, Node, Tensor, Value
 from graphrun.validation.case import Case, constant_values, upstream
 from graphrun.validation.compare.distance import distance, epsilon, is_continuous
 from graphrun.validation.compare.metrics import relative_error
-from graphrun.validation.references.recording import Operation, Recording, Snapshot, history
+from graphrun.validation.references.pytorch.recording import Operation, Recording, Snapshot, history
 
 _PROBES = 64
 _SAME_EPSILONS = 4

@@ -16,7 +16,7 @@ from graphrun.ops import BoundOp, is_random
 from graphrun.validation.diagnose.exports.alignment import Alignment
 from graphrun.validation.diagnose.exports.search import Site, with_fixed_size
 from graphrun.validation.diagnose.exports.weights import other_weights
-from graphrun.validation.references.recording import Decision, Operation, Snapshot, history
+from graphrun.validation.references.pytorch.recording import Decision, Operation, Snapshot, history
 
 _WORDS = {
     "mode": ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "constant", "reflect"),

@@ -3,7 +3,7 @@
 import re
 
 from graphrun.ir import Node
-from graphrun.validation.references.recording import Call, Recording
+from graphrun.validation.references.pytorch.recording import Call, Recording
 
 _DYNAMO_KEY = "pkg.torch.onnx.name_scopes"
 

@@ -18,7 +18,7 @@ from graphrun.validation.compare.distance import is_continuous
 from graphrun.validation.compare.rounding import is_exact, is_sum
 from graphrun.validation.diagnose.exports.alignment import Alignment, is_telling, rough_error
 from graphrun.validation.diagnose.exports.scopes import Scopes
-from graphrun.validation.references.recording import Call, Operation, Snapshot, history
+from graphrun.validation.references.pytorch.recording import Call, Operation, Snapshot, history
 
 _MOST_OPERATIONS, _MOST_VALUES = 8, 2
 # A trial is given up after this many sums, or nodes, have given nothing that the module has.

@@ -9,7 +9,7 @@ from graphrun.validation.compare.distance import is_continuous
 from graphrun.validation.compare.metrics import relative_error
 from graphrun.validation.diagnose.exports.alignment import Alignment
 from graphrun.validation.diagnose.exports.search import Site
-from graphrun.validation.references.recording import Operation, Snapshot
+from graphrun.validation.references.pytorch.recording import Operation, Snapshot
 from graphrun.validation.report.words import amount
 
 _SAME = 1e-5

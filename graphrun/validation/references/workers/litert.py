@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import ai_edge_litert
+import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 VERSION = ai_edge_litert.__version__
@@ -41,7 +42,7 @@ def load(path: str, options: tuple[Any, ...], _: object) -> Callable[..., list[A
             interpreter.get_tensor_details if keeps_all else interpreter.get_output_details
         )():
             with suppress(ValueError):  # A tensor that holds no data.
-                found[each["name"]] = interpreter.get_tensor(each["index"])
+                found[each["name"]] = np.asarray(interpreter.get_tensor(each["index"]))
         return [found]
 
     return run

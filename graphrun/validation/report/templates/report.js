@@ -143,8 +143,8 @@ function plotScales(width, height) {
   const [left, right, top, bottom] = [52, width - 12, 10, height - 24];
   const errors = measured.flatMap((node) => [node.own, node.accumulated]);
   const powers = errors.filter((error) => error > 0).map((error) => Math.log10(Math.min(error, 2)));
-  const low = Math.max(-18, Math.floor(powers.reduce((a, b) => Math.min(a, b), -7)));
-  const high = Math.ceil(powers.reduce((a, b) => Math.max(a, b), -5));
+  const low = Math.max(-18, Math.floor(powers.reduce((a, b) => Math.min(a, b), -3)));
+  const high = Math.ceil(powers.reduce((a, b) => Math.max(a, b), low + 2));
   const power = (error) => Math.min(Math.max(Math.log10(error), low), high);
   return {
     left, right, top, bottom, low, high,

@@ -1,4 +1,4 @@
-"""What one run of a PyTorch module did, as plain data. Only `torch_module` imports torch."""
+"""What one run of a PyTorch module did, as plain data."""
 
 from __future__ import annotations
 

@@ -1,0 +1,195 @@
+"""Record each torch function that a module calls, and each call of a submodule."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from graphrun.ir import Tensor
+from graphrun.validation.references.pytorch.recording import (
+    Call,
+    Decision,
+    Operation,
+    Recording,
+    Snapshot,
+)
+from graphrun.validation.references.pytorch.tensors import (
+    StoredCall,
+    StoredTensor,
+    array_of,
+    mapped,
+    tensors_in,
+)
+
+_BRANCHES = ("__bool__", "is_nonzero", "equal", "allclose")
+_NUMBERS = ("item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__")
+
+
+class Recorder(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, module: Any, flipped: int | None) -> None:
+        super().__init__()
+        self.recording = Recording()
+        self._module, self._flipped = module, flipped
+        self._calls: list[Call] = []
+        self._latest = WeakIdKeyDictionary()  # For each tensor, its version and its snapshot.
+        self._written: list[Snapshot] = []
+        self._names = {
+            id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())
+        }
+        self._is_paused = False
+
+    @contextmanager
+    def watching(self, names: Sequence[str], inputs: Sequence[Any]) -> Iterator[None]:
+        for name, value in zip(names, inputs, strict=True):
+            for tensor in tensors_in(value):
+                self._keep(tensor, Snapshot(array_of(tensor), None, name, varies=True))
+        self._enter("", self._module, inputs, {})
+        with ExitStack() as stack:
+            for name, module in self._module.named_modules():
+                for hook in self._hooks(name, module) if name else ():
+                    stack.enter_context(hook)
+            with self:
+                yield
+
+    def _hooks(self, name: str, module: Any) -> Iterator[Any]:
+        if not isinstance(module, torch.jit.ScriptModule):
+            yield module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
+            yield module.register_forward_hook(self._leave, always_call=True)
+            return
+        # It takes no hooks of its own, but those for all modules see it called.
+        yield register_module_forward_pre_hook(
+            lambda each, args: self._enter(name, each, args, {}) if each is module else None
+        )
+        yield register_module_forward_hook(
+            lambda each, *rest: self._leave(each, *rest) if each is module else None
+        )
+
+    def snapshot(self, tensor: Any) -> Snapshot:
+        version, known = self._latest.get(tensor, (None, None))
+        if known and version == _version(tensor):
+            return known
+        if known is None:
+            is_shared = isinstance(tensor, torch.nn.Parameter)
+            name = self._names.get(id(tensor), "")
+            return self._keep(tensor, Snapshot(array_of(tensor, copy=not is_shared), None, name))
+        # It was changed through a view.
+        write = Operation("copy_", self._calls[-1], [known, *self._written], dict, _refuse, True)
+        return self._made(write, [tensor])[0]
+
+    def __torch_function__(
+        self, function: Any, _: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
+        if self._is_paused or (name == "__get__" and not _is_view_property(function)):
+            return function(*args, **kwargs)
+        tensors = tensors_in((args, kwargs))
+        inputs, versions = list(map(self.snapshot, tensors)), list(map(_version, tensors))
+        result = function(*args, **kwargs)
+        if name in (*_BRANCHES, *_NUMBERS) and any(each.varies for each in inputs):
+            return self._decided(result, name in _BRANCHES)
+        written = [x for x, old in zip(tensors, versions, strict=True) if _version(x) != old]
+        if outputs := tensors_in(result) or written:
+            snapshots = dict(zip(map(id, tensors), inputs, strict=True))
+            call = StoredCall(
+                function, mapped((args, kwargs), lambda x: StoredTensor(snapshots[id(x)], x.dtype))
+            )
+            operation = Operation(
+                name.strip("_"), self._calls[-1], inputs, call.arguments, call.run
+            )
+            made = self._made(operation, outputs)
+            operation.is_view = all(_is_rearranged(each, inputs) for each in made) or (
+                not written and all(_shares_memory(x, tensors) for x in outputs)
+            )
+            self._written = made if written else self._written
+        return result
+
+    def _made(self, operation: Operation, tensors: Sequence[Any]) -> list[Snapshot]:
+        varies = any(each.varies for each in operation.inputs)
+        operation.outputs = [
+            self._keep(x, Snapshot(array_of(x), operation, "", varies)) for x in tensors
+        ]
+        self.recording.operations.append(operation)
+        return operation.outputs
+
+    def _keep(self, tensor: Any, snapshot: Snapshot) -> Snapshot:
+        self._latest[tensor] = _version(tensor), snapshot
+        self.recording.snapshots.append(snapshot)
+        return snapshot
+
+    def _decided(self, result: Any, is_branch: bool) -> Any:
+        decisions, after = self.recording.decisions, len(self.recording.operations)
+        decisions.append(Decision(self._calls[-1], after, _users_line(), is_branch))
+        return not result if self._flipped == len(decisions) - 1 else result
+
+    def _enter(self, name: str, module: Any, args: Any, kwargs: Any) -> None:
+        parent = self._calls[-1] if self._calls else None
+        self._calls.append(Call(name, type(module).__name__, parent, self._all((args, kwargs))))
+        self.recording.calls.append(self._calls[-1])
+
+    def _leave(self, _module: object, _args: object, result: Any) -> None:
+        call = self._calls[-1]
+        call.outputs = self._all(result)
+        # What compiled code makes comes from no operation that was seen.
+        if unseen := [x for x in call.outputs if not (x.maker or x.name or x in call.inputs)]:
+            operation = Operation("compiled code", call, call.inputs, dict, _refuse, False, unseen)
+            self.recording.operations.append(operation)
+            for each in unseen:
+                each.maker, each.varies = operation, any(x.varies for x in call.inputs)
+        self._calls.pop()
+
+    def _all(self, tree: Any) -> list[Snapshot]:
+        """For hooks, which run while this mode is on."""
+        self._is_paused = True
+        try:
+            return list(map(self.snapshot, tensors_in(tree)))
+        finally:
+            self._is_paused = False
+
+
+def _version(tensor: Any) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _is_view_property(getter: Any) -> bool:
+    return getattr(getter.__self__, "__name__", "") in ("T", "mT", "data", "real", "imag")
+
+
+def _shares_memory(tensor: Any, others: Sequence[Any]) -> bool:
+    dense = [x.untyped_storage().data_ptr() for x in (tensor, *others) if x.layout == torch.strided]
+    return tensor.layout == torch.strided and dense[0] in dense[1:]
+
+
+def _is_rearranged(made: Snapshot, inputs: Sequence[Snapshot]) -> bool:
+    """Whether it holds the first input's elements, as far as their sum and their range tell."""
+    if not inputs or inputs[0].value.size != made.value.size or not made.value.size:
+        return False
+    old, new = inputs[0].value, made.value
+    if old.dtype.kind == "c" or (old.min(), old.max()) != (new.min(), new.max()):
+        return False
+    return bool(np.isclose(old.sum(dtype=np.float64), new.sum(dtype=np.float64), 1e-10, 0))
+
+
+def _refuse(*_: object) -> list[Tensor]:
+    return []
+
+
+def _users_line() -> str:
+    """The innermost line of code that is neither torch's nor this module's."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", __name__)):
+        frame = frame.f_back
+    path, number = frame.f_code.co_filename, frame.f_lineno
+    code = linecache.getline(path, number).strip()
+    return f"`{code}` ({Path(path).name}:{number})" if code else f"line {number} of {path}"
