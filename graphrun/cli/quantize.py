@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+import sys
+import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
 Facts = dict[str, Any]
 
 _MOST_KEPT_SHOWN = 15
-_SECONDS_TIMED = 0.5
+_SECONDS_TIMED, _SECONDS_BETWEEN_LINES = 0.5, 5
 
 
 def _share(text: str) -> float:
@@ -96,7 +99,8 @@ def command(
     before = Summary.of(loaded(model).program, files)
     with model.limits.enforced():
         samples = read_samples(inputs.sources, loaded(model).graph)
-    with progress_bar() as progress:
+    with progress_bar() as bar:
+        progress = bar if sys.stderr.isatty() else _logger()
         result = quantized(model, samples, to, max_error, inputs.seed, inputs.dims, progress)
     result.model.save(target)
     after = Summary.of_file(target, loader.limits)
@@ -110,6 +114,19 @@ def command(
     for warning in result.report.warnings:
         note(f"warning: {warning}")
     (say_json if as_json else _show)(facts)
+
+
+def _logger() -> Callable[[str, float], None]:
+    """Where there is no terminal for a bar, a long search writes a line now and then."""
+    last = time.monotonic()
+
+    def log(stage: str, done: float) -> None:
+        nonlocal last
+        if time.monotonic() - last > _SECONDS_BETWEEN_LINES:
+            last = time.monotonic()
+            note(f"{done:4.0%} {stage}")
+
+    return log
 
 
 def _seconds(model: Model, result: Quantized) -> Facts | None:

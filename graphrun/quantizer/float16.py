@@ -36,12 +36,8 @@ class Float16Arithmetic(Arithmetic):
         kept = {weight.name for weight, form in stored.formats.items() if form == FLOAT32}
         nodes = nodes_in_order(stored.graph)
         codes = set(stored.codes.values())
-        self._in_float16 = codes | {
-            name
-            for node in nodes
-            for name in node.outputs
-            if node.op == "Gather" and node.inputs[0] in codes
-        }
+        lookups = (node for node in nodes if node.op == "Gather" and node.inputs[0] in codes)
+        self._in_float16 = codes | {node.outputs[0] for node in lookups}
         for dtypes in calibration.dtypes.values():
             self._in_float16.update(name for name, dtype in dtypes.items() if dtype == np.float16)
         masks, data = self._masks(nodes), self._data(nodes)
@@ -65,8 +61,8 @@ class Float16Arithmetic(Arithmetic):
 
     def _masks(self, nodes: list[Node]) -> set[str]:
         """The values that can hold a mask's large number, even if these inputs mask nothing."""
-        constants, ranges = self.stored.graph.constants, self.calibration.ranges
-        masks = {name for name in constants if ranges.get(name, (0, 0))[0] < -LARGEST_HALF}
+        constants = self.stored.graph.constants
+        masks = {name for name in constants if self.calibration.peak(name) > LARGEST_HALF}
         for node in nodes:
             passes = node.full_op in _PASS_MASKS or has_trait(node, Trait.MOVES)
             if passes and not masks.isdisjoint(node.inputs):
@@ -92,9 +88,8 @@ class Float16Arithmetic(Arithmetic):
     def _halved_values(self, node: Node) -> set[str]:
         """None, unless each of its float32 outputs follows the dtype of an input."""
         dtypes = self.calibration.dtypes[node]
-        if node.subgraphs or not all(
-            name in dtypes for name in (*node.reads, *node.outputs) if name
-        ):
+        are_tensors = all(name in dtypes for name in (*node.reads, *node.outputs) if name)
+        if node.subgraphs or node.op == "Cast" or not are_tensors:
             return set()
         floats = {name for name, dtype in dtypes.items() if dtype == np.float32}
         schema = schema_of(node.domain, node.op, node.opset)

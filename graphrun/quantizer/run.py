@@ -61,8 +61,8 @@ def quantized(
         tuner = Tuner(program.graph, program.opsets[""], target, judge, progress)
         require(
             tuner.weights or target == "float16",
-            f"it has no float32 weights to store in {target}. If it is quantized or in float16 "
-            "already, start from the float32 model.",
+            f"it has no float32 weights that are large enough to gain from {target}. If it is "
+            "quantized or in float16 already, start from the float32 model.",
         )
         tuned, held_out, warnings = _tuned(tuner, judge, program.graph, cases, bound)
         _check_worth(tuned, tuner, judge, cases, target, bound)

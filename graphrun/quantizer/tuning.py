@@ -57,7 +57,7 @@ class Tuner:
         self.weights = find_weights(graph, self._calibration, target)
 
     def add(self, cases: Sequence[Case]) -> None:
-        """Tune on these as well. The ranking is made on the first of all."""
+        """Tune on these as well."""
         for case in cases:
             with located(case.name):
                 Case(self._graph, case.feeds).run(self._calibration)
@@ -89,11 +89,11 @@ class Tuner:
         def storage(choice: Choice) -> Stored:
             return self.stored({w: ladders[w][at] for w, at in zip(ladders, choice, strict=True)})
 
-        def sites() -> list[list[Level]]:
+        def sites(case: Case) -> list[list[Level]]:
             losses = {w: [w.loss(form) for form in ladder] for w, ladder in ladders.items()}
             new = [w for w in ladders if w not in self._effects and len(ladders[w]) > 1]
             self._effects |= ranked(
-                Case(self._graph, self._cases[0].feeds),
+                Case(self._graph, case.feeds),
                 {weight: weight.array.size for weight in new},
                 {weight: losses[weight][0] for weight in new},
                 lambda group: self.stored({weight: ladders[weight][0] for weight in group}).graph,
@@ -127,11 +127,11 @@ class Tuner:
                 node for node, is_kept in zip(costs, choice, strict=True) if not is_kept
             )
 
-        def sites() -> list[list[Level]]:
+        def sites(case: Case) -> list[list[Level]]:
             if not arithmetic.is_simulated:  # The trials will find the true scale of these.
                 return [[Level(0, bound / len(costs) ** 0.5), Level(c, 0)] for c in costs.values()]
             self._effects |= ranked(
-                Case(arithmetic.stored.graph, self._cases[0].feeds),
+                Case(arithmetic.stored.graph, case.feeds),
                 {node: cost for node, cost in costs.items() if node not in self._effects},
                 {},
                 lambda group: arithmetic.applied(set(group)),
@@ -157,7 +157,7 @@ class Tuner:
     def _choose(
         self,
         count: int,
-        sites: Callable[[], list[list[Level]]],
+        sites: Callable[[Case], list[list[Level]]],
         graph_of: Callable[[Choice], Graph],
         bounds: tuple[float, float],
         spent: Errors,
@@ -165,22 +165,23 @@ class Tuner:
     ) -> tuple[Choice, Errors]:
         """All the lowest levels if they meet the first bound, which needs no ranking.
 
-        Otherwise the best choice within the second.
+        Otherwise the best choice within the second, by a ranking on the case that failed.
         """
-        seen: dict[Choice, Errors] = {}
+        seen: dict[Choice, list[Errors]] = {}
 
         def error_of(choice: Choice) -> float:
             if choice not in seen:
                 if seen:
                     advance(len(seen) / (MOST_TRIALS + 1))
-                each = self._judge.errors(graph_of(choice), self._cases, bounds[0])
-                seen[choice] = merged(each)
-            return worst(seen[choice])
+                seen[choice] = self._judge.errors(graph_of(choice), self._cases, bounds[0])
+            return worst(merged(seen[choice]))
 
         choice = (0,) * count
         if error_of(choice) > bounds[0]:
-            choice = search(sites(), error_of, bounds[1], worst(spent))
-        return choice, seen.get(choice, spent)
+            errors = [max(each.values(), default=0) for each in seen[choice]]
+            failed = self._cases[errors.index(max(errors))]
+            choice = search(sites(failed), error_of, bounds[1], worst(spent))
+        return choice, merged(seen.get(choice, [spent]))
 
     @property
     def _probes(self) -> int:

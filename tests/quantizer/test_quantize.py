@@ -160,7 +160,10 @@ def command(tmp_path, monkeypatch):
 
 def test_the_command_tells_what_it_kept_and_why(command, monkeypatch):
     monkeypatch.setenv("GRAPHRUN_ENGINE", "compiled")
-    text = command("m.onnx out.onnx --to int8 -i x.npz --max-error 2%").stdout
+    monkeypatch.setattr("graphrun.cli.quantize._SECONDS_BETWEEN_LINES", -1)
+    result = command("m.onnx out.onnx --to int8 -i x.npz --max-error 2%")
+    assert "Ranking the weights" in result.stderr
+    text = result.stdout
     assert re.search(
         r"touchy +MatMul +weight +float16 +in int8, it alone gives [\d.]+% error", text
     )
