@@ -1,5 +1,6 @@
 """How much memory, time and nesting a graph may ask for."""
 
+import gc
 import math
 import os
 import time
@@ -121,6 +122,18 @@ def _within(budget: _Budget) -> Iterator[None]:
         raise LimitError("it nests deeper than Python can follow.") from None
     finally:
         _budget.reset(token)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many lasting objects, which Python would search again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def current_limits() -> Limits:

@@ -101,7 +101,7 @@ def _result_suffix(model: Model, kind: str | None) -> str:
 
 def _local_pool(recipe: Recipe, workers: int | None, threads: int | None, inputs: int) -> Pool:
     from graphrun.batch.local import LocalPool
-    from graphrun.kernels.workers import usable_cpus
+    from graphrun.limits import usable_cpus
 
     cpus = usable_cpus()
     workers = min(workers or max(1, cpus // (threads or 1)), inputs)

@@ -12,7 +12,6 @@ from graphrun.compiler.program import store
 from graphrun.compiler.program.weights import Weights
 from graphrun.ir import Graph
 from graphrun.kernels.cpu import target_cpu
-from graphrun.kernels.workers import workers_for
 from graphrun.limits import usable_cpus
 
 
@@ -31,12 +30,11 @@ class CompiledModel:
         """None, with a warning, where machine code cannot run."""
         try:
             target = Target(target_cpu(), self._threads or usable_cpus(), self._exact)
-            workers_for(target.cpu, target.threads)
-        except (OSError, RuntimeError) as error:
+            key = store.program_key(self._digest, part.inputs, part.outputs, target)
+            return CompiledEngine(part, target, self._weights, key)
+        except OSError as error:
             _warn_once(str(error))
             return None
-        key = store.program_key(self._digest, part.inputs, part.outputs, target)
-        return CompiledEngine(part, target, self._weights, key)
 
 
 def kernel_ops() -> frozenset[str]:

@@ -17,13 +17,16 @@ from graphrun.errors import LimitError
 from graphrun.interpreter import Timing
 from graphrun.ir import Graph, Value
 from graphrun.kernels.cpu import Cpu
-from graphrun.kernels.workers import workers_for
+from graphrun.kernels.workers import is_cache_new, workers_for
+from graphrun.limits import collector_paused
 
 if TYPE_CHECKING:
     from graphrun.compiler.lowering import Compiler
+    from graphrun.kernels.assistants import Assistants
 
 # With more blocks than this for one position, the program starts afresh after the run.
 _MOST_VERSIONS = 256
+_MANY_NODES = 20
 
 # Compiling is Python, so threads lose nothing by taking turns. A fork must not copy it half done.
 _compiling = threading.RLock()
@@ -42,17 +45,33 @@ class Target(NamedTuple):
 
 
 class CompiledEngine:
-    """Several threads can run it at once. `key` is its program's on disk."""
+    """Several threads can run it at once. `key` is its program's on disk.
+
+    It raises OSError where the system forbids generated code.
+    """
 
     def __init__(self, graph: Graph, target: Target, weights: Weights, key: str) -> None:
         self._graph, self._target, self._weights, self._key = graph, target, weights, key
         self._program = _Program(self, store.load(key))
+        if (
+            not self.blocks
+            and is_cache_new(target.cpu)
+            and len(list(graph.all_nodes())) > _MANY_NODES
+        ):
+            self.assistants.start()  # There will be much to compile.
+        workers_for(*target[:2])
+
+    @cached_property
+    def assistants(self) -> Assistants:
+        from graphrun.kernels.assistants import Assistants
+
+        return Assistants(self._target.threads)
 
     @cached_property
     def compiler(self) -> Compiler:
         from graphrun.compiler.lowering import Compiler  # Loads LLVM.
 
-        return Compiler(self._graph, self._target, self._weights)
+        return Compiler(self._graph, self._target, self._weights, self.assistants)
 
     @property
     def blocks(self) -> list[Block]:
@@ -88,6 +107,7 @@ class CompiledEngine:
     def _settle(self, program: _Program) -> None:
         with _compiling:
             program.has_grown = False
+            self.assistants.dismiss()
             if max(map(len, program.versions.values())) > _MOST_VERSIONS:
                 self._program = _Program(self, [])
             store.save(self._key, self.blocks)
@@ -106,9 +126,10 @@ class _Program:
         with _compiling:
             versions = self.versions.setdefault(position, [])
             if count == len(versions):
-                block = self._engine.compiler.block(position, registers)
+                self.has_grown = True
+                with collector_paused():
+                    block = self._engine.compiler.block(position, registers)
                 if versions and block.guards == versions[-1].guards:
                     raise LimitError("its sizes are too large to count in 64 bits.")
                 versions.append(block)
-                self.has_grown = True
             return versions[count]

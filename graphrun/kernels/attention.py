@@ -1,14 +1,34 @@
 """Attention for a block of queries at a time, so that their scores never leave the cache."""
 
 import math
+from collections.abc import Sequence
 from enum import Enum, auto
 
 from graphrun.kernels.formulas import Formula, identity
-from graphrun.kernels.language import FLOAT, Span, Value, constant, loop, spans, when
+from graphrun.kernels.language import (
+    FLOAT,
+    INT,
+    Pointer,
+    Span,
+    Value,
+    Variable,
+    choice,
+    constant,
+    cpu,
+    fma,
+    local_array,
+    loop,
+    smaller,
+    spans,
+    when,
+)
 from graphrun.kernels.normalization import exponentials
-from graphrun.kernels.task import Task
-from graphrun.kernels.tiles import TALLEST, Panel, Tile, matrix_rows, multiply_into
+from graphrun.kernels.task import Matrix, Task
+from graphrun.kernels.tiles import CACHE_LINE, TALLEST, Panel, Tile, matrix_rows, multiply_into
 from graphrun.kernels.windows import Count, odd_lines
+
+# How many rows ahead keys and values are fetched.
+_AHEAD = 16
 
 
 class Zeroed(Enum):
@@ -51,22 +71,9 @@ def attention(
         multiply_into(scores + column, stride, tile, left, count, panel)
 
     with loop(count) as index:
-        row = scores + index * stride
-        for span in spans(length) if formula is not identity else ():
-            others = (matrix[task.rows.start + index, span] for matrix in inputs)
-            row[Span(span.start)] = formula(row[Span(span.start)], *others)
+        _adjust(task, scores + index * stride, inputs, task.rows.start + index, formula)
     with loop(count) as index:
-        row = scores + index * stride
-        top, total = exponentials(row, row, task.columns, exact_top=zeroed is Zeroed.MASKED_ROWS)
-        scales[index] = 1 / total
-        if zeroed is not Zeroed.NOTHING:
-            with when(total.is_nan()):
-                if zeroed is Zeroed.MASKED_ROWS:
-                    with when(top.differs(-math.inf)):
-                        task.give_up()
-                scales[index] = 1.0
-                for span in spans(length):
-                    row[span] = constant(0)
+        scales[index] = _exponentiate(task, scores + index * stride, zeroed)
 
     with loop(0, value_size, tile.columns) as column:
         panel = Panel(values.pointer + column * length, length)
@@ -76,3 +83,95 @@ def attention(
         for span in spans(value_size):
             result = (results + index * out_stride)[Span(span.start)]
             out.row(task.rows.start + index)[span] = result * scales[index]
+
+
+def attention_in_place(
+    task: Task, *, depth: int, value_size: int, formula: Formula, zeroed: Zeroed
+) -> None:
+    """Like `attention`, for so few queries that packing would cost more than it saves.
+
+    The last two matrices are the keys and the values as they lie, with a dense row for each.
+    """
+    out, *inputs, queries, keys, values = task.matrices
+    lanes, length, scores = cpu().lanes, task.columns.size, task.scratch.to(FLOAT)
+    products = local_array(FLOAT, lanes * lanes)
+    with loop(*task.rows) as row:
+        query = [(span, queries.row(row)[span]) for span in _fixed_spans(depth)]
+        with loop(0, length, lanes) as first:
+            with loop(lanes) as lane:
+                key = keys.pointer + smaller(first + lane, length - 1) * keys.row_stride
+                _prefetch(key + _AHEAD * keys.row_stride, depth)
+                total = constant(0)
+                for span, part in query:
+                    total = fma(key[span], part, total)
+                products[Span(lane * lanes)] = total
+            scores[Span(first)] = _totals([products[Span(at * lanes)] for at in range(lanes)])
+        _adjust(task, scores, inputs, row, formula)
+        scale = _exponentiate(task, scores, zeroed)
+        sums = [(span, Variable(constant(0))) for span in _fixed_spans(value_size)]
+        with loop(length) as place:
+            value, weight = values.pointer + place * values.row_stride, scores[place]
+            _prefetch(value + _AHEAD * values.row_stride, value_size)
+            for span, part in sums:
+                part.set(fma(value[span], weight, part))
+        for span, part in sums:
+            out.row(row)[span] = part * scale
+
+
+def _adjust(
+    task: Task, scores: Pointer, inputs: Sequence[Matrix], row: Value, formula: Formula
+) -> None:
+    for span in spans(task.columns.size) if formula is not identity else ():
+        others = (matrix[row, span] for matrix in inputs)
+        scores[Span(span.start)] = formula(scores[Span(span.start)], *others)
+
+
+def _exponentiate(task: Task, scores: Pointer, zeroed: Zeroed) -> Value:
+    """Turn a row into its softmax but for a factor, and give that."""
+    top, total = exponentials(scores, scores, task.columns, exact_top=zeroed is Zeroed.MASKED_ROWS)
+    scale = Variable(1 / total)
+    if zeroed is not Zeroed.NOTHING:
+        with when(total.is_nan()):
+            if zeroed is Zeroed.MASKED_ROWS:
+                with when(top.differs(-math.inf)):
+                    task.give_up()
+            scale.set(1.0)
+            for span in spans(task.columns.size):
+                scores[span] = constant(0)
+    return scale.get()
+
+
+def _fixed_spans(size: int) -> list[Span]:
+    lanes = cpu().lanes
+    return [
+        Span(start, constant(size - start, INT, 1) if size - start < lanes else None)
+        for start in range(0, size, lanes)
+    ]
+
+
+def _prefetch(row: Pointer, size: int) -> None:
+    for start in range(0, size, CACHE_LINE // 4):
+        (row + start).prefetch()
+
+
+def _totals(vectors: list[Value]) -> Value:
+    """The sum of each vector's lanes, side by side. There are as many vectors as lanes."""
+    evens, odds = (range(start, 2 * cpu().lanes, 2) for start in (0, 1))
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [a.pick(evens, b) + a.pick(odds, b) for a, b in pairs]
+    return vectors[0]
+
+
+def put_rows(task: Task, room: Value, *, circular: bool) -> None:
+    """Matrices: a cache of `room` rows, new rows, and the row at which those start."""
+    cache, new, starts = task.matrices
+    start = starts.pointer[0].to(INT)
+    with loop(*task.rows) as row:
+        place = (start + row) % room if circular else start + row
+        with choice((start >= 0) & (place >= 0) & (place < room)) as (inside, outside):
+            with inside:
+                for span in spans(*task.columns):
+                    cache[place, span] = new[row, span]
+            with outside:
+                task.give_up()

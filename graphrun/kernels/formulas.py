@@ -245,14 +245,6 @@ def with_options(function: Callable[..., Value], inputs: int, **options: Any) ->
     return Chain((Term(function, tuple(range(inputs)), tuple(options.items())),))
 
 
-def masked(score: Value, mask: Value) -> Value:
-    return score + (where(mask, 0.0, -math.inf) if mask.dtype == bool else mask)
-
-
-def causal(score: Value, key: Value, query: Value, past: Value) -> Value:
-    return masked(score, key <= query + past)
-
-
 def on_codes(
     a: Value,
     a_scale: Value,

@@ -26,11 +26,16 @@ _ATTRIBUTES = 'nounwind noredzone "no-builtins" "probe-stack"="inline-asm"'
 _keys: dict[object, str] = {}
 
 
+def is_compiled(kernel: Variant | Routine, cpu: Cpu) -> bool:
+    if (kernel, cpu) not in _keys:
+        _keys[kernel, cpu] = disk.kernel_key(_spelled(kernel), cpu)
+    return loader.address(_keys[kernel, cpu]) is not None
+
+
 def compiled(kernel: Variant | Routine, cpu: Cpu) -> str:
     """The key under which `loader` then has the kernel."""
-    if (key := _keys.get((kernel, cpu))) is None:
-        key = _keys[kernel, cpu] = disk.kernel_key(_spelled(kernel), cpu)
-    if loader.address(key) is None:
+    is_ready, key = is_compiled(kernel, cpu), _keys[kernel, cpu]
+    if not is_ready:
         check_deadline()
         code = machine_code(kernel, cpu)
         disk.write(key, code)
@@ -68,11 +73,13 @@ def optimized(kernel: Variant | Routine, cpu: Cpu) -> Any:
     machine = target_machine(cpu)
     module.data_layout = str(machine.target_data)
     module.verify()
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_vectorization = tuning.slp_vectorization = False
-    tuning.loop_unrolling = tuning.loop_interleaving = False
-    builder = llvm.create_pass_builder(machine, tuning)
-    builder.getModulePassManager().run(module, builder)
+    # Kernels are unrolled and vectorized as written. With all of LLVM's passes they run no faster.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module
 
 

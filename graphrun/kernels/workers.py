@@ -15,7 +15,6 @@ from graphrun.kernels import cache as disk
 from graphrun.kernels import loader
 from graphrun.kernels.cpu import Cpu
 from graphrun.kernels.opcodes import CURSORS, LINE
-from graphrun.limits import usable_cpus as usable_cpus
 
 # Calling through this type lets go of the GIL.
 _NativeFunction = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
@@ -65,6 +64,10 @@ class Workers:
     def _serve(self, thread: int, gate: threading.Lock) -> None:
         while gate.acquire():
             self._help(0, 0, thread, self._address)
+
+
+def is_cache_new(cpu: Cpu) -> bool:
+    return loader.address(disk.kernel_key("graphrun.kernels.machine.run_program", cpu)) is None
 
 
 def _routine(module: str, name: str, cpu: Cpu) -> Any:

@@ -18,7 +18,7 @@ from graphrun.interpreter import Timing
 from graphrun.interpreter.stepping import Stepper
 from graphrun.ir import Dim, Program, Type, Value
 from graphrun.ir.pickling import PackedProgram
-from graphrun.limits import Limits
+from graphrun.limits import Limits, collector_paused
 from graphrun.model.contents import Loaded
 from graphrun.model.display import Display
 from graphrun.model.engines import Engines
@@ -59,7 +59,7 @@ def load_requested(
     """`load` for the rest of graphrun, whose request may hold a sample of the inputs."""
     origin = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
     limits = limits or Limits()
-    with located(origin), limits.enforced():
+    with located(origin), limits.enforced(), collector_paused():
         program = read_model(source, request, InstalledOps())
     return Model(program, limits=limits, origin=origin, **settings)
 

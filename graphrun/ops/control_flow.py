@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
@@ -21,13 +22,18 @@ def current_passes() -> tuple[int, ...]:
     return _passes.get()
 
 
-def _run_pass(body: Body, number: int, *inputs: Value) -> list[Value]:
-    check_deadline()
-    token = _passes.set((*_passes.get(), number))
+def in_passes(passes: Sequence[int], function: Callable[..., Any], *inputs: Value) -> Any:
+    """Call `function` as if within further loops, which are in these passes."""
+    token = _passes.set((*_passes.get(), *passes))
     try:
-        return body(*inputs)
+        return function(*inputs)
     finally:
         _passes.reset(token)
+
+
+def _run_pass(body: Body, number: int, *inputs: Value) -> list[Value]:
+    check_deadline()
+    return in_passes([number], body, *inputs)
 
 
 class _Stack:

@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from graphrun.ir import Value
-from graphrun.kernels.workers import usable_cpus
+from graphrun.limits import usable_cpus
 from graphrun.model import Model, loaded
 from graphrun.ops import is_random
 from graphrun.validation.compare.distance import distance, is_surprising

@@ -124,7 +124,7 @@ def test_without_machine_code_it_says_so_once(monkeypatch):
     def forbidden(*_):
         raise PermissionError("no executable memory")
 
-    monkeypatch.setattr(compiler, "workers_for", forbidden)
+    monkeypatch.setattr(compiler.engine, "workers_for", forbidden)
     with pytest.warns(RuntimeWarning, match="no executable memory") as warnings:
         ran = [check([node("Neg", "x")], {"x": noise(rng, 3)}) for _ in range(2)]
     assert (ran, len(warnings)) == ([["numpy"]] * 2, 1)

@@ -174,7 +174,8 @@ def test_attention_op(rng, queries, keys, sharing, past, mask_type, is_causal):
     heads = {"q_num_heads": 2 * sharing, "kv_num_heads": 2}
     inputs = "q k k mask" + " past past" * bool(past)
     attention = node("Attention", inputs, "y keys", is_causal=int(is_causal), opset=23, **heads)
-    assert "attention" in check([attention], feeds, outputs="y keys")
+    ran = check([attention], feeds, outputs="y keys")
+    assert ("attention_in_place" if queries == 1 else "attention") in ran
 
 
 @pytest.mark.parametrize(

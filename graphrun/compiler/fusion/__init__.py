@@ -6,13 +6,14 @@ rule declines the shapes or dtypes that turn up.
 
 from collections.abc import Sequence
 
-from graphrun.compiler.fusion import dequantized, idioms
+from graphrun.compiler.fusion import decoders, dequantized, idioms
 from graphrun.compiler.fusion.chains import with_chains
 from graphrun.compiler.fusion.patterns import Context, rewritten
 from graphrun.ir import Node
 
 
 def fused(nodes: Sequence[Node], outputs: Sequence[str], context: Context) -> Sequence[Node]:
+    nodes = decoders.with_extreme_lengths(nodes, context)
     nodes = dequantized.with_own_dequantizers(nodes, outputs, context)
     for fusion in (idioms.normalization, idioms.padded_conv, dequantized.integer_product):
         nodes = rewritten(nodes, outputs, fusion, context)

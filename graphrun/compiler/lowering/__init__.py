@@ -17,6 +17,7 @@ from graphrun.compiler.runtime.registers import Registers
 from graphrun.ir import Graph, Node, Tensor
 from graphrun.ir.names import Names
 from graphrun.ir.sizes import Expression
+from graphrun.kernels.assistants import Assistants
 from graphrun.ops import Trait, find_op, has_trait
 from graphrun.ops.lowering import has_lowering
 from graphrun.ops.plugins import is_built_in
@@ -27,8 +28,11 @@ from graphrun.passes.simplify import simplified
 class Compiler:
     """All that the blocks of one program have in common."""
 
-    def __init__(self, graph: Graph, target: Target, weights: Weights) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, weights: Weights, assistants: Assistants | None = None
+    ) -> None:
         self.target, self.weights = target, weights
+        self.assistants = assistants or Assistants(1)
         weights.check_unchanged()
         self.graph = simplified(_in_few_ops(graph), _should_fold)
         self.outputs = dict.fromkeys(graph.outputs)

@@ -187,13 +187,16 @@ class Array(Strided):
     def copy(self) -> Array:
         out = empty(self.shape, self.dtype)
         out[...] = self
-        out.buffer.source = out, identity, (self,)
         return out
 
     def contiguous(self) -> Array:
         if self.is_contiguous:
             return self
-        return derived(recipes.dense, self, like=self) if self.is_constant else self.copy()
+        if self.is_constant:
+            return derived(recipes.dense, self, like=self)
+        out = self.copy()
+        out.buffer.source = out, identity, (self,)
+        return out
 
     def with_dense_rows(self) -> Array:
         """With the elements along the last axis adjacent."""

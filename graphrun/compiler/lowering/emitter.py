@@ -19,7 +19,8 @@ from graphrun.compiler.program.blocks import (
     View,
 )
 from graphrun.ir.sizes import Size, maximum, round_up, surely_equal
-from graphrun.kernels.jit import compiled
+from graphrun.kernels.assistants import Assistants
+from graphrun.kernels.jit import compiled, is_compiled
 from graphrun.kernels.opcodes import HEADER_BYTES, Opcode
 
 _OPCODES = {
@@ -29,6 +30,9 @@ _OPCODES = {
     "min": Opcode.LEAST,
     "max": Opcode.GREATEST,
 }
+
+# So many kernels to compile at once.
+_WORTH_ASSISTING = 6
 
 
 class Action(NamedTuple):
@@ -105,9 +109,14 @@ class Emitter:
             return value.buffer.recipe or Held(self.owner(value.buffer))
         return value.recipe if value.is_constant else self.view(value)
 
-    def write(self, draft: Draft, taken: Iterable[Buffer]) -> None:
+    def write(self, draft: Draft, taken: Iterable[Buffer], assistants: Assistants) -> None:
         """`taken` are the values of earlier blocks that are not needed after this one."""
         actions, last_uses = _needed(draft.actions)
+        variants = dict.fromkeys(each.variant for each, _ in actions if type(each) is Launch)
+        missing = [each for each in variants if not is_compiled(each, draft.target.cpu)]
+        if len(missing) >= _WORTH_ASSISTING:
+            assistants.start()
+        assistants.offer(missing[1:], draft.target.cpu)
         for buffer in last_uses:
             if buffer.name is not None:
                 self._places[buffer] = (

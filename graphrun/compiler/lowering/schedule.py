@@ -12,6 +12,7 @@ from typing import Any
 
 from graphrun.compiler.fusion import fused
 from graphrun.compiler.fusion.patterns import DOMAIN, Context, parts
+from graphrun.compiler.lowering.rules.registry import without_unused_outputs
 from graphrun.ir import Graph, Node, pruned
 from graphrun.ops.control_flow import counter_shapes
 
@@ -22,11 +23,13 @@ _BRANCHES = ("then_branch", "else_branch")
 class Step:
     """`following` comes next, unless its rule says to go inside or to `otherwise`.
 
-    `within` names the nodes around it. `finished` are the values that nothing needs after it.
+    `within` names the nodes around it, and `counters` the passes of those that are loops.
+    `finished` are the values that nothing needs after it.
     """
 
     node: Node
     within: tuple[str, ...]
+    counters: tuple[str, ...]
     depth: int
     following: int
     otherwise: int = 0
@@ -40,6 +43,7 @@ class Schedule:
     def __init__(self, graph: Graph, context: Context) -> None:
         self.steps: list[Step] = []
         self._context, self._within, self._depth = context, tuple[str, ...](), 0
+        self._counters: tuple[str, ...] = ()
         self._loops: list[tuple[int, int]] = []
         counts = Counter(name for part in graph.walk() for name in part.defined)
         self._repeated = {name for name, count in counts.items() if count > 1}
@@ -63,14 +67,15 @@ class Schedule:
         return names
 
     def _add_graph(self, graph: Graph) -> None:
-        for node in fused(graph.nodes, graph.outputs, self._context):
+        # Binding refuses a faulty node, whether or not a run reaches it.
+        used, bound = {*graph.consumers, *graph.outputs}, self._context.bound
+        nodes = [without_unused_outputs(bound[node], used) for node in graph.nodes]
+        for node in fused(nodes, graph.outputs, self._context):
             self._add_node(node)
 
     def _add_node(self, node: Node) -> None:
         step, outer = self._add(node), self._within
         self._depth += 1
-        if not parts(node):
-            self._context.bound[node]  # Refuses a faulty node, whether or not a run reaches it.
         if node.subgraphs:
             self._within = (*outer, str(node.source))
             {"If": self._add_if, "Loop": self._add_loop, "Scan": self._add_scan}.get(
@@ -81,7 +86,9 @@ class Schedule:
         self._depth, self._within, step.following = self._depth - 1, outer, len(self.steps)
 
     def _add(self, node: Node) -> Step:
-        self.steps.append(Step(node, self._within, self._depth, len(self.steps) + 1))
+        self.steps.append(
+            Step(node, self._within, self._counters, self._depth, len(self.steps) + 1)
+        )
         return self.steps[-1]
 
     def _own(
@@ -185,7 +192,9 @@ class Schedule:
                 "While", start, [following, *body.inputs[:2]], shapes=counter_shapes(body)
             )
         test.starts_block, step.otherwise = True, head
+        self._counters += (counter,)
         self._add_graph(body)
+        self._counters = self._counters[:-1]
         for stack, row, result in zip(stacks, rows, grown, strict=True):
             # The body's block should not depend on whether a stack is full.
             self._own(

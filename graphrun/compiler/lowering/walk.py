@@ -52,7 +52,7 @@ class Walk:
             with np.errstate(all="ignore"):
                 following = self._walk()
             taken = [self._buffer_of(name) for name in self._taken]
-            self._emitter.write(self._draft, taken)
+            self._emitter.write(self._draft, taken, self._compiler.assistants)
         finally:
             current.reset(token)
         body = self._emitter.body
@@ -200,6 +200,7 @@ class Walk:
             function, reason = why.function, why.reason
             values = {str(at): x for at, x in enumerate(why.inputs)}
             node = Node(node.op, (), node.outputs, domain=node.domain, name=node.label)
+        passes = [self._value(name).elements.item() for name in step.counters if is_random(node)]
         self._advance(position, step.following, dict.fromkeys(node.outputs, True))
         results = tuple(name for name in node.outputs if self._made.pop(name, None))
         buffers, arguments = self._arguments(values)
@@ -207,7 +208,10 @@ class Walk:
 
         def write() -> None:
             emitter.body += [(Opcode.ALLOCATE, f"{name}.owner", 0) for name in results]
-            emitter.request(Fallback(node, reason, _places(step), arguments(), results, function))
+            numbers = tuple(map(emitter.size, passes))
+            emitter.request(
+                Fallback(node, reason, _places(step), arguments(), results, numbers, function)
+            )
 
         self._draft.actions.append(Action(buffers, write))
 
@@ -224,9 +228,9 @@ class Walk:
 
         def write() -> None:
             described = arguments()
-            for at, x in enumerate(outputs):
-                if emitter.handed_over.get(x.buffer) is x:
-                    described[at] = Held(emitter.owner(x.buffer))
+            for at, (x, buffer) in enumerate((x, x.buffer) for x in outputs):
+                if buffer in emitter.handed_over and emitter.handed_over[buffer] is x:
+                    described[at] = Held(emitter.owner(buffer))
             emitter.request(Return(tuple(described.values())))
 
         self._draft.actions.append(Action(buffers, write))

@@ -137,7 +137,7 @@ class Fallback(NamedTuple):
     """A request to run a node in NumPy, or `function` in its place.
 
     The arguments are what the node reads, by name, and the results its outputs that are needed.
-    `within` names the nodes around it.
+    `within` names the nodes around it. A random node also needs the `passes` that loops are in.
     """
 
     node: Node
@@ -145,6 +145,7 @@ class Fallback(NamedTuple):
     within: tuple[str, ...]
     arguments: Mapping[str, Argument]
     results: tuple[str, ...]
+    passes: tuple[Operand, ...] = ()
     function: Callable[..., Any] | None = None
 
 

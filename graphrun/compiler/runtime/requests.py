@@ -113,7 +113,9 @@ class Host:
         step = _NumpyStep((request.node,), request.arguments, request.results, request.within)
         getters = [self._getter(argument) for argument in request.arguments.values()]
         homes = [Home(self._registers, name) for name in request.results]
-        compute = partial(step.through, request.function) if request.function else step
+        compute: Any = partial(step.through, request.function) if request.function else step
+        if request.passes:
+            compute = partial(self._in_passes, self._registers.reader(request.passes), compute)
 
         def run() -> None:
             check_deadline()
@@ -131,6 +133,11 @@ class Host:
                     memory.mark_as_object(owner)
 
         return run
+
+    def _in_passes(self, passes: Callable[[Any], Any], step: Any, inputs: Sequence[Value]) -> Any:
+        from graphrun.ops.control_flow import in_passes
+
+        return in_passes(passes(self._words), step, inputs)
 
     def _repeat(self, request: Repeat) -> None:
         self._words[Register.FAULT] = 0
@@ -207,6 +214,16 @@ class _NumpyStep:
         return Interpreter(self._graph)
 
     @cached_property
+    def _only_op(self) -> tuple[BoundOp, list[int | None], list[int]] | None:
+        """A plain node needs no interpreter: its op, and the places of its inputs and results."""
+        node, *others = self._graph.nodes
+        if others or node.subgraphs:
+            return None
+        places = {name: at for at, name in enumerate(self._graph.inputs)}
+        results = [node.outputs.index(name) for name in self._graph.outputs]
+        return BoundOp(node), [places.get(name) for name in node.inputs], results
+
+    @cached_property
     def _may_keep_inputs(self) -> bool:
         """A sequence holds on to its tensors, and a plugin may do anything."""
         ops = [BoundOp(node) for node in self._graph.nodes]
@@ -220,7 +237,12 @@ class _NumpyStep:
         try:
             if self._may_keep_inputs:
                 inputs = [_detached(value) for value in inputs]
-            return self._interpreter.run(dict(zip(self._graph.inputs, inputs, strict=True)))
+            if self._only_op is None:
+                return self._interpreter.run(dict(zip(self._graph.inputs, inputs, strict=True)))
+            op, sources, results = self._only_op
+            with np.errstate(all="ignore"):
+                outputs = op([None if at is None else inputs[at] for at in sources])
+            return [outputs[at] for at in results]
         except GraphrunError as error:
             if not self._within:
                 raise

@@ -3,6 +3,7 @@
 from graphrun.compiler.lowering.rules import (  # noqa: F401
     attention,
     block_quantized,
+    caches,
     control_flow,
     convolution,
     copies,

@@ -37,6 +37,9 @@ def concat(*given: Any, axis: int) -> Array:
     length = sum(part.shape[axis] for part in parts)
     # Where an axis has size 1, its place in the layout is an accident.
     order = layout_of(largest.shape, [largest]) if typical(largest.shape[axis]) > 1 else None
+    if given[0].buffer.whole is given[0] and resized(given[0].shape, axis, 0) == shape:
+        parts = [given[0], *parts[parts[0] is given[0] :]]  # Even an empty past is continued.
+        first = given[0]
     out, start = continuation(first, axis, length, order), first.shape[axis]
     for part in parts[1:]:
         out[along(axis, slice(start, start + part.shape[axis]))] = part

@@ -9,9 +9,9 @@ import numpy as np
 
 from graphrun.compiler.fusion.patterns import without_epilogue
 from graphrun.compiler.lowering.arrays import Array
+from graphrun.compiler.lowering.attending import attend
 from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
 from graphrun.compiler.lowering.launches import FLOAT, draft, needs
-from graphrun.compiler.lowering.rules.attention import attend
 from graphrun.compiler.lowering.rules.convolution import with_bias
 from graphrun.compiler.lowering.rules.copies import pad_margins
 from graphrun.compiler.lowering.rules.normalization import normalize_rows

@@ -1,6 +1,7 @@
 """The table of rules. A rule lowers one op: it checks shapes, and launches kernels."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,7 @@ from graphrun.compiler.lowering.guards import Unsupported
 from graphrun.compiler.lowering.launches import draft, needs
 from graphrun.errors import GraphrunError
 from graphrun.ir import Node
+from graphrun.ops import BoundOp
 from graphrun.ops.signature import python_parameters
 from graphrun.passes.settle import is_settled
 
@@ -73,6 +75,17 @@ def own_rule(op: str) -> Callable[[Function], Function]:
 
 def ops_with_rules() -> frozenset[str]:
     return frozenset(name for name in _RULES if not name.startswith(f"{DOMAIN}."))
+
+
+def without_unused_outputs(bound: BoundOp, used: Container[str]) -> Node:
+    """So that a rule serves a node which names further outputs that nothing reads."""
+    node, found = bound.node, _RULES.get(bound.node.full_op)
+    count, least = len(node.outputs), max(1, bound.signature.output_counts.start)
+    while found and found.outputs and count > least and node.outputs[count - 1] not in used:
+        count -= 1
+    if count == len(node.outputs):
+        return node
+    return replace(node, outputs=node.outputs[:count], name=node.label, origin=node.source)
 
 
 def takes_epilogue(bound: BoundOps, node: Node) -> bool:

@@ -1,0 +1,48 @@
+"""The formulas of attention: what is done to scores, and rotary embeddings."""
+
+import math
+
+from graphrun.kernels import maths
+from graphrun.kernels.language import INT, INT32, Value, fma, smaller, where
+
+
+def masked(score: Value, mask: Value) -> Value:
+    return score + (where(mask, 0.0, -math.inf) if mask.dtype == bool else mask)
+
+
+def penalized(score: Value, is_seen: Value, penalty: Value) -> Value:
+    return score + where(is_seen > 0, 0.0, penalty)
+
+
+def capped(score: Value, cap: Value) -> Value:
+    return cap * maths.tanh(score / cap)
+
+
+def between(key: Value, first: Value, last: Value) -> Value:
+    return (key >= first) & (key <= last)
+
+
+def in_window(score: Value, key: Value, first: Value, last: Value, *, adds: bool) -> Value:
+    """Other keys' scores become -inf, or have it added, which keeps a NaN."""
+    is_seen = between(key, first, last)
+    return masked(score, is_seen) if adds else where(is_seen, score, -math.inf)
+
+
+def key_bound(query: Value, start: Value, reach: Value, length: Value) -> Value:
+    return smaller(query + start.to(INT) + reach, length.to(INT) - 1).to(INT32)
+
+
+def in_bounds(key: Value, start: Value, end: Value) -> Value:
+    return between(key, start.to(INT), end.to(INT) - 1).to(INT32)
+
+
+def shifted(a: Value, b: Value) -> Value:
+    return a.to(INT) + b.to(INT)
+
+
+def before(x: Value, place: Value, start: Value) -> Value:
+    return where(place < start, x, 0)
+
+
+def rotated(x: Value, partner: Value, cos: Value, sin: Value, sign: Value) -> Value:
+    return fma(partner, sin * sign, x * cos)
