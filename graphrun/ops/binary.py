@@ -59,6 +59,9 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     if exponent.size == 1 and exponent.ndim <= base.ndim and exponent.item() in (2, 3):
         return base * base if exponent.item() == 2 else base * base * base
     if base.dtype.kind == "f":
+        if exponent.size == 1 and exponent.item() == 0.5:
+            # NumPy would take a root, which keeps the sign of -0 and makes NaN of -inf.
+            base = np.where(base == -np.inf, np.inf, base + 0)
         return np.power(base, exponent).astype(base.dtype, copy=False)
     if exponent.dtype.kind != "f":
         return _integer_power(base, exponent)
