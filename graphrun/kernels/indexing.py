@@ -15,15 +15,27 @@ from graphrun.kernels.language import (
 )
 from graphrun.kernels.task import Task
 
+_NOWHERE = -(1 << 63)
+
+
+def _from_the_front(index: Value, size: Value) -> tuple[Value, Value]:
+    """The index, and whether it is in range."""
+    index = where(index < 0, index + size, index)
+    return index, (index >= 0) & (index < size)
+
 
 def _checked(task: Task, index: Value, size: Value) -> Value:
     """An index counted from the front, and safe to use even if it was out of range."""
-    index = index.to(INT)
-    index = where(index < 0, index + size, index)
-    is_valid = (index >= 0) & (index < size)
+    index, is_valid = _from_the_front(index.to(INT), size)
     with when(~is_valid):
         task.give_up()
     return where(is_valid, index, 0)
+
+
+def flat_index(outer: Value, index: Value, size: Value) -> Value:
+    """An index for two axes as one. It is out of range if either was."""
+    index, is_valid = _from_the_front(index, size)
+    return where(is_valid & (outer >= 0), outer * size + index, _NOWHERE)
 
 
 def take_rows(task: Task, indices: Pointer, size: Value) -> None:
@@ -33,6 +45,15 @@ def take_rows(task: Task, indices: Pointer, size: Value) -> None:
         source = _checked(task, indices[row], size)
         for span in spans(*task.columns):
             out[row, span] = x[source, span]
+
+
+def put_rows(task: Task, indices: Pointer, size: Value) -> None:
+    """Matrices: an output with `size` rows, and an input. Each input row has an index."""
+    out, x = task.matrices
+    with loop(*task.rows) as row:
+        target = _checked(task, indices[row], size)
+        for span in spans(*task.columns):
+            out[target, span] = x[row, span]
 
 
 def take_columns(task: Task, indices: Pointer, size: Value) -> None:
@@ -91,3 +112,13 @@ def running_sums(task: Task, *, exclusive: bool) -> None:
             before = total.get()
             total += x.row(row)[column * x.column_stride]
             out.row(row)[column * out.column_stride] = before if exclusive else total.get()
+
+
+def running_sums_of_rows(task: Task, *, exclusive: bool) -> None:
+    """Like `running_sums`, down whole columns."""
+    out, x = task.matrices
+    for span in spans(*task.columns):
+        out[0, span] = constant(0, out.pointer.dtype) if exclusive else x[0, span]
+    with loop(1, task.rows.stop) as row:
+        for span in spans(*task.columns):
+            out[row, span] = out[row - 1, span] + x[row - int(exclusive), span]

@@ -4,7 +4,17 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from graphrun.kernels.formulas import Formula
-from graphrun.kernels.language import FLOAT, Span, Value, Variable, constant, cpu, loop, spans
+from graphrun.kernels.language import (
+    FLOAT,
+    Span,
+    Value,
+    Variable,
+    constant,
+    cpu,
+    loop,
+    spans,
+    where,
+)
 from graphrun.kernels.task import Range, Task
 
 Combine: TypeAlias = Callable[[Value, Value], Value]
@@ -63,6 +73,11 @@ def reduce_rows(
         with loop(pairs, task.rows.stop) as row:
             even.set(combine(even.get(), read(row)))
         out[task.rows.start // block, span] = _divided(combine(even, odd), divisor)
+
+
+def place_of(x: Value, extreme: Value, place: Value, *, nowhere: int) -> Value:
+    """`place` where `x` is the extreme. If there is a NaN, that is the extreme."""
+    return where(x.equals(extreme) | x.is_nan(), place, nowhere)
 
 
 def _divided(total: Value, divisor: Value) -> Value:

@@ -71,7 +71,7 @@ class TapTable:
         self._find_corners(task, image, window, corners, positions)
         with loop(window.taps) as tap:
             shifts = [window.shifts[tap * len(axes) + axis] for axis in axes]
-            offset = _dot(shifts, window.strides) * image.dtype.itemsize
+            offset = dot(shifts, window.strides) * image.dtype.itemsize
             with loop(0, height, cpu().lanes) as row:
                 # As unsigned numbers, positions before the start are past the end.
                 first, *rest = (
@@ -97,7 +97,7 @@ class TapTable:
         with loop(self._height) as row:
             axes = zip(pixel, window.steps, window.before, strict=True)
             corner = [index * step - before for index, step, before in axes]
-            corners[row] = (image + _dot(corner, window.strides)).address
+            corners[row] = (image + dot(corner, window.strides)).address
             for position, index in zip(positions, corner, strict=True):
                 position[row] = index.to(INT32)
             _count_on(pixel, window.outputs)
@@ -122,6 +122,6 @@ def _count_on(indices: list[Variable], sizes: tuple[Value, ...]) -> None:
             _count_on(indices[:-1], sizes[:-1])
 
 
-def _dot(left: list[Value], right: tuple[Value, ...]) -> Value:
+def dot(left: list[Value], right: tuple[Value, ...]) -> Value:
     first, *rest = (a * b for a, b in zip(left, right, strict=True))
     return sum(rest, first)

@@ -5,7 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.compiler.support import check, node, noise, rngs, sizes, small, threads, with_specials
+from graphrun import GraphrunError
+from tests.compiler.support import (
+    check,
+    models,
+    node,
+    noise,
+    rngs,
+    sizes,
+    small,
+    threads,
+    with_specials,
+)
 
 pytestmark = pytest.mark.usefixtures("each_cpu")
 
@@ -36,6 +47,58 @@ def test_reductions(rng, shape, order, chosen, keep, threads, op):
     constants = {"axes": np.array(sorted(chosen), np.int64)}
     nodes = [node(op, "x axes", keepdims=int(keep))]
     check_transposed(rng, shape, order, nodes, constants, threads=threads, tolerance=1e-4)
+
+
+@given(rngs, st.tuples(small, small, sizes), orders, axes)
+def test_product(rng, shape, order, axis):
+    nodes = [node("Tanh", "x", "small"), node("ReduceProd", "small axes")]
+    check_transposed(rng, shape, order, nodes, {"axes": [axis]})
+
+
+@given(rngs, shapes, orders, axes, st.sampled_from(["ArgMax", "ArgMin"]), st.booleans(), threads)
+def test_places_of_extremes(rng, shape, order, axis, op, last, threads):
+    find = node(op, "tied", axis=axis, select_last_index=int(last), keepdims=int(rng.integers(2)))
+    if shape[axis]:
+        check_transposed(rng, shape, order, [node("Round", "x", "tied"), find], threads=threads)
+
+
+@given(rngs, shapes, orders, axes, st.booleans(), st.booleans(), threads)
+def test_running_sums(rng, shape, order, axis, exclusive, reverse, threads):
+    nodes = [node("CumSum", "x axis", exclusive=int(exclusive), reverse=int(reverse))]
+    check_transposed(rng, shape, order, nodes, {"axis": axis}, threads=threads)
+
+
+def coordinates(rng, outer, sizes):
+    return np.stack([rng.integers(-size, size, outer) for size in sizes], -1)
+
+
+@given(rngs, st.tuples(small, sizes, sizes), orders, st.integers(0, 2), st.integers(1, 3), small)
+def test_gather_nd(rng, shape, order, batch, depth, count):
+    indices = coordinates(rng, (*shape[:batch], count), shape[batch:][:depth])
+    check_transposed(rng, shape, order, [node("GatherND", "x i", batch_dims=batch)], {"i": indices})
+
+
+@given(rngs, st.tuples(small, sizes, sizes), orders, st.integers(1, 3), small)
+def test_scatter_nd(rng, shape, order, depth, count):
+    given = {"i": coordinates(rng, (2, count), shape[:depth])}
+    given["u"] = noise(rng, 2, count, *shape[depth:])
+    check_transposed(rng, shape, order, [node("ScatterND", "x i u")], given)
+
+
+@pytest.mark.parametrize("index", [[0, 3], [2, -3], [-3, 0], [2**62, 0], [1, -(2**63)]])
+@pytest.mark.parametrize("step", [node("GatherND", "x i"), node("ScatterND", "x i u")])
+def test_each_coordinate_must_be_in_range(step, index):
+    compiled, _ = models([step], ["x", "i"], {"u": np.float32([1])})
+    with pytest.raises(GraphrunError, match="out of range"):
+        compiled.run({"x": np.zeros((2, 3), np.float32), "i": np.array([index])})
+
+
+@pytest.mark.parametrize("exponent", [0.5, -0.5])
+def test_half_a_power_is_no_square_root(exponent):
+    x = np.float32([-np.inf, -1, -0.0, 4])
+    powers = [np.inf, np.nan, 0, 2] if exponent > 0 else [0, np.nan, np.inf, 0.5]
+    for model in models([node("Pow", "x e")], ["x"], {"e": np.float32(exponent)}):
+        np.testing.assert_array_equal(model.run({"x": x})["y"], powers)
 
 
 @given(

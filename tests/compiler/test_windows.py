@@ -3,8 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from graphrun.model import profile
 from tests.compiler.support import (
+    assert_close,
     check,
+    models,
     node,
     noise,
     rngs,
@@ -41,7 +44,7 @@ def windows(draw):
 
 
 channels = st.sampled_from(
-    [(1, 3, 16), (1, 1, 5), (1, 12, 24), (2, 9, 3), (19, 1, 1), (3, 1, 2), (3, 4, 16)]
+    [(1, 3, 16), (1, 1, 5), (1, 12, 24), (2, 9, 3), (19, 1, 1), (3, 1, 2), (3, 4, 16), (1, 6, 2)]
 )
 
 
@@ -79,40 +82,39 @@ def test_pooling(rng, window, channels, op, ceil_mode, threads):
     if op == "AveragePool":
         attributes["count_include_pad"] = int(rng.integers(2))
     x = with_specials(rng, noise(rng, 2, channels, *space))
-    assert "pool" in check(
-        [node(op, "x", ceil_mode=int(ceil_mode), **attributes)], {"x": x}, threads=threads
-    )
+    pool = node(op, "x", ceil_mode=int(ceil_mode), **attributes)
+    assert "numpy" not in check([pool], {"x": x}, threads=threads)
 
 
-@given(
-    rngs,
-    st.integers(1, 2),
-    st.integers(7, 30),
-    st.integers(7, 30),
-    st.sampled_from([(64, 64), (99, 70)]),
-    threads,
-)
-def test_winograd_with_a_residual(rng, batch, height, width, channels, threads):
-    inputs, outputs = channels
-    feeds = {
-        "x": noise(rng, batch, inputs, height, width),
-        "r": noise(rng, batch, outputs, height, width),
-    }
-    nodes = [node("Conv", "x w", "z", pads=[1, 1, 1, 1]), node("Add", "z r")]
-    ran = check(
-        nodes, feeds, {"w": noise(rng, outputs, inputs, 3, 3)}, threads=threads, tolerance=1e-5
-    )
-    assert "winograd_conv" in ran or min(height, width) < 12
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(("side", "stride", "pad"), [(9, 1, 4), (40, 3, 20), (2000, 2000, 0)])
+def test_a_wide_pool_goes_one_axis_at_a_time(op, side, stride, pad):
+    window = {"kernel_shape": [side] * 2, "strides": [stride] * 2, "pads": [pad] * 4}
+    x = noise(np.random.default_rng(0), 2, 9, 12, 19)
+    assert not {"numpy", "pool"} & set(check([node(op, "x", ceil_mode=1, **window)], {"x": x}))
 
 
-@pytest.mark.parametrize("special", [np.nan, np.inf])
-def test_winograd_does_not_spread_a_value_that_is_not_finite(special):
+@pytest.mark.parametrize(("groups", "inputs", "outputs"), [(1, 5, 1), (1, 2, 3), (9, 1, 2)])
+@pytest.mark.parametrize("strides", [[1, 1], [2, 3]])
+def test_few_output_channels_fill_vectors_with_pixels(groups, inputs, outputs, strides):
     rng = np.random.default_rng(0)
-    x = noise(rng, 1, 64, 20, 20)
-    x[0, 3, 5, 6] = special
-    assert "winograd_conv" in check(
-        [node("Conv", "x w")], {"x": x}, {"w": noise(rng, 64, 64, 3, 3)}
-    )
+    conv = node("Conv", "x w", group=groups, strides=strides, pads=[1, 0, 2, 3], dilations=[2, 1])
+    weights = {"w": noise(rng, groups * outputs, inputs, 3, 4)}
+    compiled, reference = models([conv], ["x"], weights, threads=3)
+    for space in ((40, 61), (21, 30), (2, 1), (9, 2500)):
+        feeds = {"x": with_specials(rng, noise(rng, 2, groups * inputs, *space))}
+        assert_close(compiled.run(feeds)["y"], reference.run(feeds)["y"])
+    assert "conv_planes" in [timing.runner for timing in profile(compiled, feeds)]
+
+
+@pytest.mark.parametrize("outputs", [1, 9])
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize("special", [np.inf, np.nan])
+def test_conv_transpose_multiplies_no_padding_by_its_weights(outputs, is_constant, special):
+    rng = np.random.default_rng(0)
+    x, w = noise(rng, 1, 3, 6), noise(rng, 3, outputs, 5)
+    w[1, 0, 4] = special
+    check([node("ConvTranspose", "x w", strides=[2])], *split_weights(is_constant, {"x": x}, w=w))
 
 
 def test_channels_stay_adjacent_from_layer_to_layer():

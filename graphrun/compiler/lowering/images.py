@@ -26,6 +26,8 @@ from graphrun.kernels.windows import table_bytes
 from graphrun.limits import reserve
 from graphrun.ops.windows import Window
 
+# Fewer channels than this are too short a loop, and leave most of a vector empty.
+FEW_CHANNELS = 8
 # Positions within an image are 32-bit, and a few of them are added up.
 _FARTHEST = 1 << 28
 
@@ -52,14 +54,18 @@ def as_rows(out: Array, epilogue: Epilogue, compute: Callable[[list[Array]], Non
         out[...] = rows.reshape(out.shape)
 
 
+def needs_modest(image: Array, window: Window) -> None:
+    sizes = image.shape + window.extents + window.strides + window.before + window.after
+    needs(all(-_FARTHEST < size < _FARTHEST for size in sizes))
+
+
 def sliding(
     image: Array, window: Window, filler: Array, shifts: Array | None = None
 ) -> tuple[Any, ...]:
     """The arguments that `kernels.windows.Sliding` describes."""
-    sizes = image.shape + window.extents + window.strides + window.before + window.after
-    needs(all(-_FARTHEST < size < _FARTHEST for size in sizes))
+    needs_modest(image, window)
     batch = image.shape[0]
-    shifts = shifts or constant(_shifts(window.kernel, window.dilations))
+    shifts = shifts or constant(tap_shifts(window.kernel, window.dilations))
     return (
         shifts.shape[0],
         shifts,
@@ -72,7 +78,8 @@ def sliding(
     )
 
 
-def _shifts(kernel: Ints, dilations: Ints) -> Tensor:
+def tap_shifts(kernel: Ints, dilations: Ints) -> Tensor:
+    """A row for each tap, with its displacement along the batch and each axis of the space."""
     kernel = tuple(map(int, kernel))
     reserve((*kernel, 1 + len(kernel)), 8)
     taps = np.indices((1, *kernel), np.int64).reshape(1 + len(kernel), -1).T
@@ -149,7 +156,7 @@ def slide_channelwise(
     **options: Any,
 ) -> None:
     """Launch one of `kernels.pooling`."""
-    needs(max(window.strides + window.extents) < _FARTHEST)
+    needs_modest(image, window)
     channels, width = image.shape[-1], window.output[-1]
     is_one_line = window.dilations[-1] == 1 and window.kernel[-1] <= WIDEST_LINE
     run = Run(int(window.kernel[-1]) if is_one_line else 1, window.strides[-1])
@@ -184,7 +191,7 @@ def slide_channelwise(
 
 
 def _run_shifts(kernel: Ints, dilations: Ints, run: Run) -> Array:
-    lines = _shifts(kernel, dilations)[:: run.width]
+    lines = tap_shifts(kernel, dilations)[:: run.width]
     shifts = lines.repeat(len(run.offsets), axis=0)
     shifts[:, -1] += np.tile(run.offsets, len(lines))
     return constant(shifts)

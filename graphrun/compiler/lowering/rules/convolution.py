@@ -1,18 +1,25 @@
 """Convolution and its transpose."""
 
+import itertools
 import math
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import Any, NamedTuple
 
-from graphrun.compiler.lowering.arrays import Array, constant, empty
+from graphrun.compiler.lowering.arrays import Array, constant
 from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
-from graphrun.compiler.lowering.images import channels_last, convolve, on_pixels, slide_channelwise
+from graphrun.compiler.lowering.images import (
+    FEW_CHANNELS,
+    channels_last,
+    convolve,
+    on_pixels,
+    slide_channelwise,
+)
 from graphrun.compiler.lowering.launches import FLOAT, launch, needs
-from graphrun.compiler.lowering.products import panels_of
+from graphrun.compiler.lowering.planes import convolved_planes, overlapped, suits_planes
+from graphrun.compiler.lowering.products import panels_of, product
 from graphrun.compiler.lowering.rules.copies import padded
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.strides import Ints, resized
@@ -22,9 +29,6 @@ from graphrun.ir.sizes import all_surely_equal
 from graphrun.kernels.elementwise import check_finite
 from graphrun.kernels.pooling import depthwise_conv
 from graphrun.ops.windows import Window, conv_transpose_window, conv_window
-
-# With fewer channels than this, a tap is too short a loop.
-_FEW_CHANNELS = 8
 
 
 def with_bias(epilogue: Epilogue, bias: Array | None, shape: Ints) -> Epilogue:
@@ -56,6 +60,8 @@ def conv(
     shape = (x.shape[0], weights.shape[0], *window.output)
     x = x.view(resized(x.shape, 1, group * weights.shape[1]), x.strides)
     epilogue = with_bias(finish(shape, FLOAT), bias, shape)
+    if suits_planes(window, weights.shape, group):
+        return epilogue(convolved_planes(x, window, weights, group))
     return on_pixels(shape, epilogue, partial(_convolve, channels_last(x), window, weights, group))
 
 
@@ -63,7 +69,7 @@ def _convolve(
     image: Array, window: Window, weights: Array, groups: int, out: Array, epilogue: Epilogue
 ) -> None:
     channels = groups * weights.shape[1]
-    if groups == 1 and channels < _FEW_CHANNELS and window.kernel[-1] > 1 == window.dilations[-1]:
+    if groups == 1 and channels < FEW_CHANNELS and window.kernel[-1] > 1 == window.dilations[-1]:
         image, window = _with_padded_rows(image, window)
     image = image.with_dense_rows()
     if groups == channels == weights.shape[0] > 1:
@@ -100,30 +106,39 @@ def conv_transpose(
     window = conv_transpose_window(x.shape, weights.shape, group=group, **geometry)
     shape = (x.shape[0], weights.shape[1] * group, *window.output)
     epilogue = with_bias(finish(shape, FLOAT), bias, shape)
-    image = channels_last(x).with_dense_rows()
-    tiles = window.kernel == window.strides == window.extents and not any(
-        window.before + window.after
-    )
-    compute = _by_blocks if tiles and group == 1 and window.taps > 1 else _by_phases
+    image = channels_last(x)
+    compute = _by_blocks if group == 1 and _suits_blocks(window, weights) else _by_phases
     return on_pixels(shape, epilogue, partial(compute, image, window, weights, group))
+
+
+def _suits_blocks(window: Window, weights: Array) -> bool:
+    """Blocks that overlap take a pass to add up, which pays if a phase cannot fill a vector."""
+    if window.taps == 1 or window.kernel != window.extents:
+        return False
+    (inputs, outputs), layers = weights.shape[:2], window.taps // math.prod(window.strides)
+    return window.kernel == window.strides or (outputs < FEW_CHANNELS and 0 < layers <= 4 * inputs)
 
 
 def _by_blocks(
     image: Array, window: Window, weights: Array, _: int, out: Array, epilogue: Epilogue
 ) -> None:
     """Each pixel becomes a block of pixels, all of which one matrix product gives."""
-    (batch, *space, _), rank, channels = image.shape, window.rank, out.shape[-1]
-
-    matrix = weights.transpose(0, *range(2, rank + 2), 1).reshape(1, weights.shape[0], -1)
-    ones, zeros = (1,) * rank, (0,) * rank
-    pointwise = Window(window.input, ones, ones, ones, zeros, zeros, window.input)
-    blocks = empty((batch, *space, window.taps * channels))
-    convolve(image, pointwise, panels_of(matrix), blocks, Epilogue(FLOAT))
-    pairs = [at for axis in range(1, rank + 1) for at in (axis, axis + rank)]
-    spread = blocks.reshape(batch, *space, *window.kernel, channels).transpose(
-        0, *pairs, 2 * rank + 1
-    )
-    epilogue.viewed(out.shape, lambda x: x.reshape(spread.shape))(spread, out.reshape(spread.shape))
+    (batch, *space, inputs), rank, channels = image.shape, window.rank, out.shape[-1]
+    pixels, matrix = image.reshape(-1, inputs), weights.moveaxis(1, -1).reshape(inputs, -1)
+    # Blocks that overlap are added up in vectors of pixels.
+    is_tiled = window.kernel == window.strides
+    left, right = (pixels, matrix) if is_tiled else (matrix.transpose(), pixels.transpose())
+    shape = left.shape[0], right.shape[1]
+    blocks = product(left, panels_of(right), shape[1], shape, Epilogue(FLOAT))
+    blocks = blocks if is_tiled else blocks.transpose()
+    spread = overlapped(blocks.reshape(batch, *space, *window.kernel, channels), window)
+    whole = tuple(map(operator.mul, spread.shape[1:-1:2], window.strides))
+    if all_surely_equal((*whole, *window.before), (*window.output, *[0] * rank)):
+        by_strides = epilogue.viewed(out.shape, lambda x: x.reshape(spread.shape))
+        by_strides(spread, out.reshape(spread.shape))
+    else:
+        kept = map(slice, window.before, map(operator.add, window.before, window.output))
+        epilogue(spread.reshape(batch, *whole, channels)[(slice(None), *kept)], out)
 
 
 class _Phase(NamedTuple):
@@ -165,9 +180,9 @@ def _by_phases(
             cycles=flat.size // 8,
             may_give_up=True,
         )
-    swapped = _with_channels_swapped(weights, groups)
+    image, swapped = image.with_dense_rows(), _with_channels_swapped(weights, groups)
     ones = (1,) * window.rank
-    for phases in product(*(_phases(window, axis) for axis in range(window.rank))):
+    for phases in itertools.product(*(_phases(window, axis) for axis in range(window.rank))):
         outputs, taps, dilations, before = zip(*phases, strict=True)
         view = operator.itemgetter((slice(None), *outputs))
         part, kernel = view(out), swapped[(..., *taps)]

@@ -1,5 +1,6 @@
 """Ops that pick elements by their positions, and ranges of those."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,9 @@ from graphrun.compiler.lowering.arrays import (
     stacked,
 )
 from graphrun.compiler.lowering.guards import is_fixed, typical
-from graphrun.compiler.lowering.launches import launch, needs
+from graphrun.compiler.lowering.launches import FEW_ROWS, launch, needs
 from graphrun.compiler.lowering.rules.registry import rule
-from graphrun.compiler.lowering.strides import merged, resized
+from graphrun.compiler.lowering.strides import Ints, merged, resized
 from graphrun.compiler.program.weights import SMALL
 from graphrun.ir.sizes import all_surely_equal, ceil_div, maximum, minimum, surely_equal
 from graphrun.kernels import formulas, indexing
@@ -53,6 +54,55 @@ def gather_elements(x: Array, indices: Array, *, axis: int) -> Array:
     block, arguments = (4096 // width, width), (x.shape[axis], x.strides[axis])
     launch(take_elements, matrices, *arguments, block=block, cycles=3 * out.size, may_give_up=True)
     return out
+
+
+@rule("GatherND")
+def gather_slices(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
+    shape = _shape_of_slices(x, indices, batch_dims)
+    if not indices.size:
+        return empty(shape, x.dtype)
+    return take(*_as_rows(x, indices, batch_dims), 0, may_give_up=True).reshape(shape)
+
+
+@rule("ScatterND")
+def scatter_slices(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
+    needs(reduction == "none", "its kernel has no reduction")
+    needs(updates.shape == _shape_of_slices(x, indices, 0))
+    if not indices.size:
+        return x
+    rows, places = _as_rows(x, indices, 0)
+    out, (count, width) = empty(rows.shape, x.dtype), rows.shape
+    out[...] = rows
+    # One task takes all rows, so that of two updates to one place, the later wins.
+    launch(
+        indexing.put_rows,
+        [out.bits, updates.reshape(places.size, width).bits],
+        places,
+        count,
+        size=(places.size, width),
+        block=(places.size, 1024),
+        cycles=updates.size + 4 * places.size,
+        may_give_up=True,
+    )
+    return out.reshape(x.shape)
+
+
+def _shape_of_slices(x: Array, indices: Array, batch_dims: int) -> Ints:
+    needs(0 <= batch_dims < min(x.ndim, indices.ndim))
+    needs(x.shape[:batch_dims] == indices.shape[:batch_dims])
+    needs(0 < (depth := int(indices.shape[-1])) <= x.ndim - batch_dims)
+    return indices.shape[:-1] + x.shape[batch_dims + depth :]
+
+
+def _as_rows(x: Array, indices: Array, batch_dims: int) -> tuple[Array, Array]:
+    """`x` with a row for each slice, and the numbers of the rows that `indices` name."""
+    needs(x.size, "its input is empty")
+    batch, depth = math.prod(x.shape[:batch_dims]), int(indices.shape[-1])
+    coordinates, places = indices.reshape(batch, -1, depth), counting(batch)[:, None]
+    sizes = x.shape[batch_dims : batch_dims + depth]
+    for at, size in enumerate(sizes):
+        places = apply(indexing.flat_index, places, coordinates[..., at], constant(size, np.int64))
+    return x.reshape(batch * math.prod(sizes), -1), places.reshape(-1).contiguous()
 
 
 def take(x: Array, indices: Array, axis: int, *, may_give_up: bool = False) -> Array:
@@ -141,9 +191,12 @@ def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: in
 def cumulative_sum(x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:
     needs(x.size and axis.size == 1)
     out, last = empty(x.shape, x.dtype), normal_axis(axis.value.item(), x.ndim)
-    matrices = [each.moveaxis(last, -1)[None, ..., :: -1 if reverse else 1] for each in (out, x)]
-    block = maximum(1, 4096 // x.shape[last]), x.shape[last]
-    launch(
-        indexing.running_sums, matrices, block=block, cycles=4 * x.size, exclusive=bool(exclusive)
-    )
+    length = x.shape[last]
+    pair = [each.moveaxis(last, 0)[:: -1 if reverse else 1] for each in (out, x)]
+    if last < x.ndim - 1 and typical(x.shape[-1]) >= FEW_ROWS:
+        kernel, place, block = indexing.running_sums_of_rows, -2, (length, 1024)
+    else:
+        kernel, place, block = indexing.running_sums, -1, (maximum(1, 4096 // length), length)
+    matrices = [each.moveaxis(0, place)[None] for each in pair]
+    launch(kernel, matrices, block=block, cycles=4 * x.size, exclusive=bool(exclusive))
     return out

@@ -10,16 +10,25 @@ import numpy as np
 from graphrun.compiler.lowering.arrays import Array, Outline, apply, constant, tables
 from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
 from graphrun.compiler.lowering.guards import typical
-from graphrun.compiler.lowering.images import channels_last, on_pixels, slide_channelwise
+from graphrun.compiler.lowering.images import (
+    FEW_CHANNELS,
+    channels_last,
+    needs_modest,
+    on_pixels,
+    slide_channelwise,
+)
 from graphrun.compiler.lowering.launches import FLOAT, needs
+from graphrun.compiler.lowering.planes import pooled_by_axes
+from graphrun.compiler.lowering.rules.reductions import MAX, SUM, Reduction
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.program import recipes
 from graphrun.ir.sizes import all_surely_equal
-from graphrun.kernels import maths
 from graphrun.kernels.formulas import cast, with_options
 from graphrun.kernels.pooling import pool
-from graphrun.kernels.reductions import Combine
 from graphrun.ops.windows import Window, sliding_window
+
+# A larger window is faster one axis at a time.
+_MOST_TAPS = 64
 
 
 @rule("MaxPool")
@@ -41,7 +50,7 @@ def max_pool(
             np.iinfo(x.dtype).min,
         )
         x = apply(with_options(cast, 1, dtype=FLOAT), x, dtype=FLOAT)
-    return _pooled(x, window, epilogue, maths.maximum, float(lowest))
+    return _pooled(x, window, epilogue, MAX._replace(initial=float(lowest)))
 
 
 @rule("AveragePool")
@@ -66,22 +75,16 @@ def average_pool(
         (counts,) = tables(recipes.pool_counts, settings, (x.shape[0], *x.shape[2:]), outline)
         divisor = counts[:, None]
     epilogue = finish(x.shape[:2] + window.output, FLOAT)
-    return _pooled(x, window, epilogue.after(operator.truediv, divisor), operator.add, 0.0)
+    return _pooled(x, window, epilogue.after(operator.truediv, divisor), SUM)
 
 
-def _pooled(
-    x: Array, window: Window, epilogue: Epilogue, combine: Combine, initial: float
-) -> Array:
-    image = channels_last(x).with_dense_rows()
-    if (
-        any(
-            typical(size) < extent
-            for size, extent in zip(window.input, window.extents, strict=True)
-        )
-        or window.taps > 1024
-    ):
-        window = window.trimmed()
+def _pooled(x: Array, window: Window, epilogue: Epilogue, how: Reduction) -> Array:
+    needs_modest(x, window)
+    if typical(x.shape[1]) < FEW_CHANNELS or window.taps > _MOST_TAPS:
+        overhangs = map(operator.lt, map(typical, window.input), window.extents)
+        return epilogue(pooled_by_axes(x, window.trimmed() if any(overhangs) else window, how))
+    image, start = channels_last(x).with_dense_rows(), how.initial
     compute = partial(
-        slide_channelwise, pool, image, window, filler=initial, combine=combine, initial=initial
+        slide_channelwise, pool, image, window, filler=start, combine=how.combine, initial=start
     )
     return on_pixels(x.shape[:2] + window.output, epilogue, compute)

@@ -14,8 +14,7 @@ from graphrun.compiler.lowering.arrays import (
 )
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.launches import FLOAT, launch, needs, target
-from graphrun.compiler.lowering.products import even_parts, panels_of
-from graphrun.compiler.lowering.rules.linalg import product
+from graphrun.compiler.lowering.products import even_parts, panels_of, product
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.ir.sizes import minimum
 from graphrun.kernels import recurrent as kernels

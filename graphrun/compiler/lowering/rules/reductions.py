@@ -1,4 +1,4 @@
-"""Sums, means and extremes over some axes."""
+"""Sums, products, means and extremes over some axes."""
 
 import math
 import operator
@@ -14,23 +14,28 @@ from graphrun.compiler.lowering.arrays import (
     layout_of,
     stacked,
 )
-from graphrun.compiler.lowering.guards import is_fixed
-from graphrun.compiler.lowering.launches import launch, needs, needs_floats
+from graphrun.compiler.lowering.guards import is_fixed, typical
+from graphrun.compiler.lowering.launches import FEW_ROWS, launch, needs, needs_floats
+from graphrun.compiler.lowering.rules.indexing import counting
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.strides import merged, resized
+from graphrun.ir.dtypes import DType
 from graphrun.ir.sizes import ceil_div, maximum, surely_equal
 from graphrun.kernels import formulas, maths
-from graphrun.kernels.formulas import Formula, identity
-from graphrun.kernels.reductions import Combine, reduce_columns, reduce_rows
+from graphrun.kernels.formulas import Formula, identity, with_options
+from graphrun.kernels.reductions import Combine, place_of, reduce_columns, reduce_rows
 from graphrun.ops import BoundOp
-from graphrun.ops.common import distinct_axes, ints
+from graphrun.ops.common import distinct_axes, ints, normal_axis
 
 
 class Reduction(NamedTuple):
+    """`dtype` is what `each` gives, if that is not its input's."""
+
     combine: Combine
     initial: float
     each: Formula = identity
     is_mean: bool = False
+    dtype: DType | None = None
 
 
 SUM, MEAN = Reduction(operator.add, 0.0), Reduction(operator.add, 0.0, is_mean=True)
@@ -40,6 +45,7 @@ _SQUARES = Reduction(operator.add, 0.0, formulas.square)
 _BY_OP = {
     "ReduceSum": SUM,
     "ReduceMean": MEAN,
+    "ReduceProd": Reduction(operator.mul, 1.0),
     "ReduceMax": MAX,
     "ReduceMin": MIN,
     "ReduceSumSquare": _SQUARES,
@@ -63,6 +69,20 @@ def reduce_op(x: Array, listed: Array | None = None, *, bound: BoundOp, **_: Any
     return result if bound.attributes["keepdims"] else result.squeeze(chosen)
 
 
+@rule("ArgMax", "ArgMin")
+def place_of_extreme(
+    x: Array, *, bound: BoundOp, axis: int, keepdims: int, select_last_index: int = 0
+) -> Array:
+    axes = [axis := normal_axis(axis, x.ndim)]
+    extreme = reduced(MAX if bound.node.op == "ArgMax" else MIN, axes, x)
+    places = counting(x.shape[axis]).reshape(resized((1,) * x.ndim, axis, x.shape[axis]))
+    how, nowhere = (MAX, -1) if select_last_index else (MIN, np.iinfo(places.dtype).max)
+    each = with_options(place_of, 3, nowhere=nowhere)
+    found = Reduction(how.combine, nowhere, each, dtype=places.dtype)
+    result = reduced(found, axes, x, extreme, places)
+    return result if keepdims else result.squeeze(axes)
+
+
 @rule("GlobalAveragePool")
 def global_average_pool(x: Array) -> Array:
     needs(x.ndim > 2)
@@ -81,14 +101,19 @@ def reduced(how: Reduction, axes: Sequence[int], x: Array, *others: Array) -> Ar
     if x.dtype.kind == "i" and how.each is identity and not how.is_mean:
         limits = np.iinfo(x.dtype)
         how = how._replace(initial=min(max(how.initial, limits.min), limits.max))
-    else:
+    elif how.dtype is None:
         needs_floats(x)
     order = layout_of(x.shape, [x]) or tuple(range(x.ndim))
-    out = empty(tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)), x.dtype, order)
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    out = empty(shape, how.dtype or x.dtype, order)
     arrays = [array.broadcast_to(x.shape) for array in (out, x, *others)]
-    target, *inputs = stacked(
-        arrays, merged(x.shape, [a.strides for a in arrays], order) or [(1, (0,) * len(arrays))]
-    )
+    runs = merged(x.shape, [array.strides for array in arrays], order) or [(1, (0,) * len(arrays))]
+    kept = [
+        at for at, (size, steps) in enumerate(runs) if typical(size) >= 16 and typical(steps[0])
+    ]
+    if typical(runs[-1][0]) < FEW_ROWS and kept:  # The last is too short to fill a vector.
+        runs.append(runs.pop(kept[-1]))
+    target, *inputs = stacked(arrays, runs)
     divisor = math.prod(x.shape[axis] for axis in axes) if how.is_mean else 1
     _reduce(how, target[None], [array[None] for array in inputs], divisor)
     return out
@@ -130,7 +155,9 @@ def _reduce(
         block,
         divisor if is_final else 1,
         size=(rows, columns),
-        block=(maximum(1, _COLUMNS // columns), block) if is_last else (block, 256),
+        block=(maximum(1, _COLUMNS // columns), block)
+        if is_last
+        else (block, 256 * maximum(1, 32 // block)),
         cycles=inputs[0].size // 3,
         formula=how.each,
         combine=how.combine,

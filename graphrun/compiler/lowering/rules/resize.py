@@ -90,7 +90,8 @@ def _lengths(shape: Ints, axes: Ints | None, factors: Any, wanted: Ints) -> dict
 
 
 def _turn(taps: AxisTaps, x: Array) -> tuple[bool, int]:
-    return taps.size > example(x.shape[taps.axis]), abs(typical(x.strides[taps.axis]))
+    grows, stride = taps.size > example(x.shape[taps.axis]), abs(typical(x.strides[taps.axis]))
+    return grows, stride if grows else -stride
 
 
 def _only_repeats(taps: AxisTaps, old: int, new: int, factors: Any) -> bool:
