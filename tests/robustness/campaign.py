@@ -23,9 +23,11 @@ from tests.robustness.layers import random_model
 from tests.robustness.mutations import mutated, other_tensor, pick
 
 LIMITS = Limits(max_memory=20_000_000, timeout=10)
+# Enough unless there are kernels to compile. A mutant may well loop for ever.
+HASTY = Limits(max_memory=20_000_000, timeout=0.5)
 HANG_SECONDS = 60
 # Neighbouring seeds spoil the same model, and so need few new kernels.
-MUTANTS_OF_A_MODEL = 50
+MUTANTS_OF_A_MODEL = 200
 TOLERANCE = 2e-4
 SOUND = ("same result", "both refuse", "over a limit", "ill-conditioned")
 
@@ -45,8 +47,8 @@ def mutant(seed):
     return graph, [feeds, feeds | changed]
 
 
-def loaded(graph, engine, threads=1):
-    return Model(Program(graph, {"": 21}), engine=engine, threads=threads, limits=LIMITS)
+def loaded(graph, engine, threads=1, limits=HASTY):
+    return Model(Program(graph, {"": 21}), engine=engine, threads=threads, limits=limits)
 
 
 def outcome(model, feeds):
@@ -106,13 +108,17 @@ def verdict(graph, feeds, actual, expected):
 def verdicts(seed):
     graph, runs = mutant(seed)
     try:
-        compiled, reference = loaded(graph, "compiled", 1 + seed % 3), loaded(graph, "numpy")
+        reference = loaded(graph, "numpy")
     except GraphrunError:
         return ["both refuse"]
+    expected = [outcome(reference, feeds) for feeds in runs]
+    is_costly = any(isinstance(each, LimitError) for each in expected)
+    compiled = loaded(graph, "compiled", 1 + seed % 3, HASTY if is_costly else LIMITS)
     with pytest.MonkeyPatch.context() as patch:
-        if seed % 2:
+        if seed % 2 and not is_costly:
             guard_pages.__wrapped__(patch)
-        return [verdict(graph, x, outcome(compiled, x), outcome(reference, x)) for x in runs]
+        pairs = zip(runs, expected, strict=True)
+        return [verdict(graph, x, outcome(compiled, x), right) for x, right in pairs]
 
 
 def work(seeds, pipe):
