@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 DIGITS = models/digits/model.json -i models/digits/samples.npz
 
-.PHONY: demo test lint
+.PHONY: demo test lint platforms
 
 demo: $(VENV)/.base
 	$(BIN)/graphrun validate $(DIGITS)
@@ -19,6 +19,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# Outside CI, since it downloads a Python for each, and needs micromamba, qemu-user and Wine.
+platforms: | $(BIN)/pip
+	PYTHON=$(abspath $(BIN))/python tests/platforms/run aarch64 $(VENV)/aarch64
+	PYTHON=$(abspath $(BIN))/python tests/platforms/run windows $(VENV)/windows
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
