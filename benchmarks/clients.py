@@ -10,9 +10,11 @@ result differs.
 
 import argparse
 import gc
+import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,9 +52,10 @@ def trial(name: str, folder: Path, is_patched: bool, repeats: int) -> Trial:
 
 def trial_apart(name: str, runtime: str, options: argparse.Namespace) -> Trial:
     command = [sys.executable, __file__, options.folder, "--only", name, "--trial", runtime]
-    done = subprocess.run(
-        [*command, f"--repeats={options.repeats}"], capture_output=True, text=True
-    )
+    command.append(f"--repeats={options.repeats}")
+    with tempfile.TemporaryDirectory() as cache:  # So that the first call compiles.
+        environment = os.environ | {"GRAPHRUN_CACHE": cache}
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
         raise RuntimeError(f"{name} failed on {runtime}:\n{done.stderr[-3000:]}")
     return Trial(*pickle.loads((options.folder / f"{runtime}.pickle").read_bytes()))
@@ -88,7 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="for the models that are exported: 2.5 GB")
     parser.add_argument("--only", default="", help="the clients whose names hold this")
-    parser.add_argument("--repeats", type=int, default=5, help="calls after the first")
+    parser.add_argument("--repeats", type=int, default=3, help="calls after the first")
     parser.add_argument("--trial", choices=["onnxruntime", "graphrun"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
