@@ -36,10 +36,14 @@ class GraphrunBackend(Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
-        """The keywords `engine`, `threads` and `limits` are those of `graphrun.load`."""
+        """The keywords `engine`, `threads`, `exact` and `limits` are those of `graphrun.load`.
+
+        Here `exact` is the default: each node is rounded to its own dtype, as the standard has it.
+        """
         require(cls.supports_device(device), f"graphrun runs on the CPU, not on {device!r}.")
         options = {key: kwargs[key] for key in ("engine", "threads", "limits") if key in kwargs}
-        return PreparedModel(load(model, **options), [info.name for info in model.graph.output])
+        prepared = load(model, exact=kwargs.get("exact", True), **options)
+        return PreparedModel(prepared, [info.name for info in model.graph.output])
 
     @classmethod
     def run_node(

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from onnx import helper, parser
 
+import graphrun
 from graphrun import GraphrunError, backend
 
 A, B = np.array([5, 7], np.float32), np.array([1, 2], np.float32)
@@ -44,3 +45,9 @@ def test_only_the_cpu_is_supported():
 def test_the_number_of_inputs_is_checked():
     with pytest.raises(GraphrunError, match="expected 2 inputs, not 1"):
         backend.prepare(MODEL).run(A)
+
+
+def test_a_prepared_model_is_exact_unless_told_otherwise():
+    model = graphrun.load("docs/examples/dense.json").to_onnx()
+    assert graphrun.backend.prepare(model)._model.exact
+    assert not graphrun.backend.prepare(model, exact=False)._model.exact
