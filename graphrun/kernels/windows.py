@@ -102,6 +102,10 @@ class TapTable:
                 position[row] = index.to(INT32)
             _count_on(pixel, window.outputs)
 
+    def rows_from(self, row: Value) -> tuple[Pointer, Value]:
+        """Where the first tap of `row` is in the table, and how far apart its taps are."""
+        return self._table + row, self._height
+
     def __call__(self, tap: Value, row: Value) -> Pointer:
         return Pointer.at(self._table[tap * self._height + row], self._dtype)
 
