@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from graphrun.cli.terminal import say, table
 from graphrun.errors import printable
 from graphrun.formats.storage.atomic import write_text
-from graphrun.interpreter import Timing
+from graphrun.ir.timing import Timing
 
 _NODES_SHOWN = 25
 

@@ -9,22 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
 
 from graphrun.compat import errors
 from graphrun.compat.options import Overrides, SessionOptions
 from graphrun.errors import GraphrunError, located, require
 from graphrun.formats import Source
-from graphrun.formats.onnx.reader import from_proto, read_binary
 from graphrun.formats.storage.files import file_data
 from graphrun.formats.tensors.arrays import as_array
-from graphrun.importers import read_model
 from graphrun.importers.request import Request
 from graphrun.ir import Dim, Graph, Program, Tensor, TensorType, describe
-from graphrun.limits import Limits
-from graphrun.model import Model, loaded
-from graphrun.ops.plugins import InstalledOps
+from graphrun.limits import Limits, collector_paused
+from graphrun.model import Model, loaded, remembered
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 # Config entries that ask for the standard's own rounding, which `exact` gives.
@@ -51,7 +46,7 @@ def configured_model(source: Source, options: Any) -> Model:
     _warn_of_departures(options)
     limits = Limits()
     with errors.raised_as(errors.NO_FILE if is_missing else errors.BAD_FILE):
-        with located(origin), limits.enforced():
+        with located(origin), limits.enforced(), collector_paused():
             overrides = options._overrides if is_ours else Overrides()
             program = _read(source, _entry(options, _DATA_FOLDER), overrides)
     with errors.raised_as(errors.BAD_MODEL):
@@ -86,7 +81,12 @@ def _warn_of_departures(options: Any) -> None:
 def _read(source: Source, data_folder: str, overrides: Overrides) -> Program:
     has_data = overrides.external_tensors or overrides.external_files
     if not (data_folder or has_data):
-        return read_model(source, Request(), InstalledOps())
+        return remembered.read(source, Request())
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    from graphrun.formats.onnx.reader import from_proto, read_binary
+
     if isinstance(source, str | os.PathLike):
         data, path = file_data(Path(source)), Path(source)
     elif isinstance(source, bytes):
@@ -103,8 +103,10 @@ def _read(source: Source, data_folder: str, overrides: Overrides) -> Program:
     return from_proto(proto, path, raw_data=_given_data(proto.graph, overrides))
 
 
-def _given_data(graph: onnx.GraphProto, overrides: Overrides) -> list[memoryview | None]:
+def _given_data(graph: Any, overrides: Overrides) -> list[memoryview | None]:
     """Each initializer's bytes, if the options hold them. It then no longer counts as external."""
+    import onnx
+
     for name in overrides.external_tensors.keys() - {tensor.name for tensor in graph.initializer}:
         raise GraphrunError(f"the options add data for {name!r}, which is no initializer.")
     given: list[memoryview | None] = [None] * len(graph.initializer)

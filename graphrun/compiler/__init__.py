@@ -5,7 +5,7 @@ that is on disk needs only the last two.
 """
 
 import warnings
-from functools import cache, cached_property
+from functools import cache
 
 from graphrun.compiler.engine import CompiledEngine, Target
 from graphrun.compiler.program import store
@@ -18,13 +18,14 @@ from graphrun.limits import usable_cpus
 class CompiledModel:
     """What the engines for all parts of a graph share. Its functions have been inlined."""
 
-    def __init__(self, graph: Graph, threads: int | None, exact: bool) -> None:
-        self._graph, self._threads, self._exact = graph, threads, exact
+    def __init__(self, graph: Graph, digest: str | None, threads: int | None, exact: bool) -> None:
+        """`digest` stands for all of the graph, if the caller has one at hand."""
+        self._digest, self._threads, self._exact = (
+            digest or store.graph_digest(graph),
+            threads,
+            exact,
+        )
         self._weights = Weights(graph)
-
-    @cached_property
-    def _digest(self) -> str:
-        return store.graph_digest(self._graph)
 
     def engine(self, part: Graph) -> CompiledEngine | None:
         """None, with a warning, where machine code cannot run."""

@@ -14,8 +14,8 @@ from graphrun.compiler.program.weights import Weights
 from graphrun.compiler.runtime.registers import Registers
 from graphrun.compiler.runtime.workspace import Workspace
 from graphrun.errors import LimitError
-from graphrun.interpreter import Timing
 from graphrun.ir import Graph, Value
+from graphrun.ir.timing import Timing
 from graphrun.kernels.cpu import Cpu
 from graphrun.kernels.workers import is_cache_new, workers_for
 from graphrun.limits import collector_paused

@@ -2,17 +2,17 @@
 
 import os
 from pathlib import Path
-from typing import Any, TypeAlias
-
-from onnx import ModelProto
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 from graphrun.errors import GraphrunError, LimitError
 from graphrun.formats.json.lookup import OpLookup
-from graphrun.formats.onnx.reader import from_proto, read_binary
 from graphrun.formats.storage.files import file_data
 from graphrun.ir import Program
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | dict[str, Any]
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+Source: TypeAlias = Union[str, os.PathLike[str], bytes, "ModelProto", dict[str, Any]]
 
 # Nearly every binary model starts with the key of `ir_version`, which no text does.
 _BINARY_START = b"\x08"
@@ -24,6 +24,10 @@ def read_program(source: Source, ops: OpLookup | None = None, *, weights: bool =
     The content tells the format. `ops` gives the attribute types of a JSON graph's nodes. Without
     `weights`, large tensors that would take time to read may be stand-in zeros.
     """
+    from onnx import ModelProto
+
+    from graphrun.formats.onnx.reader import from_proto
+
     try:
         if isinstance(source, str | os.PathLike):
             return read_data(file_data(Path(source)), Path(source), ops, weights)
@@ -47,6 +51,8 @@ def read_program(source: Source, ops: OpLookup | None = None, *, weights: bool =
 
 def read_data(data: memoryview, path: Path | None, ops: OpLookup | None, weights: bool) -> Program:
     """As `read_program`, from the contents of a file."""
+    from graphrun.formats.onnx.reader import read_binary
+
     if data[:1] != _BINARY_START:
         from graphrun.formats.text_models import read_text
 

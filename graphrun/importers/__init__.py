@@ -44,7 +44,7 @@ def read_model(
 
 def format_of(file: ModelFile) -> str | None:
     """The importer for `file`, or None if it is left to ONNX and the JSON graph."""
-    if _is_plain_onnx(file.data):
+    if is_plain_onnx(file.data):
         return None
     return next((name for name in FORMATS if _importer(name).recognizes(file)), None)
 
@@ -53,7 +53,7 @@ def _importer(package: str) -> ModuleType:
     return import_module(f"{__name__}.{package}")
 
 
-def _is_plain_onnx(data: memoryview) -> bool:
+def is_plain_onnx(data: memoryview) -> bool:
     """It starts with an `ir_version` from 3 on. A SavedModel has 1 there, and a FlatBuffer a 0."""
     return len(data) > 2 and data[0] == 8 and data[1] >= 3 and data[2] != 0
 

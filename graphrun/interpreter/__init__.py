@@ -13,6 +13,7 @@ import numpy as np
 from graphrun.formats.storage.mapping import resident
 from graphrun.ir import Graph, Node, SparseTensor, Tensor, Value, pruned
 from graphrun.ir.order import last_uses
+from graphrun.ir.timing import Timing
 from graphrun.limits import check_deadline
 from graphrun.ops import Body, BoundOp
 
@@ -36,17 +37,6 @@ class Visit:
 
     def outputs(self) -> Sequence[Value]:
         return self.op(self.inputs, self.bodies)
-
-
-@dataclass(frozen=True, slots=True)
-class Timing:
-    """One piece of a profiled run. `runner` is "numpy" or the name of a kernel."""
-
-    nodes: tuple[Node, ...]
-    runner: str
-    start: float
-    seconds: float
-    reason: str = ""  # Why NumPy ran it, in the compiled engine.
 
 
 # Gives the outputs of each node, so it may time, inspect or replace them.

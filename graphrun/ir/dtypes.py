@@ -1,10 +1,10 @@
 """Element types: NumPy's, ml_dtypes' small ones, and their numbers and names in ONNX."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
-from onnx import TensorProto, helper
 
 from graphrun.errors import GraphrunError, suggestion
 
@@ -12,11 +12,13 @@ DType: TypeAlias = np.dtype[Any]
 
 STRING: DType = np.dtype(object)
 
-_BY_CODE: dict[int, DType] = {
-    code: np.dtype(helper.tensor_dtype_to_np_dtype(code))
-    for code in TensorProto.DataType.values()
-    if code != TensorProto.UNDEFINED
-}
+# In the order of their numbers in ONNX, from 1. Asking onnx would take longer than a warm start.
+_NAMES = (
+    "float32 uint8 int8 uint16 int16 int32 int64 object bool float16 float64 uint32 uint64 "
+    "complex64 complex128 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz uint4 "
+    "int4 float4_e2m1fn float8_e8m0fnu uint2 int2 float6_e2m3fn float6_e3m2fn"
+)
+_BY_CODE: dict[int, DType] = {code: np.dtype(name) for code, name in enumerate(_NAMES.split(), 1)}
 _CODES = {dtype: code for code, dtype in _BY_CODE.items()}
 
 DTYPES = tuple(_CODES)
@@ -56,8 +58,11 @@ def code_of_dtype(dtype: DType) -> int:
     return _CODES[dtype]
 
 
+@cache
 def schema_name(dtype: DType) -> str:
     """How ONNX's schemas and onnxruntime spell a dtype: `float`, `double`, `float8e5m2`."""
+    from onnx import TensorProto
+
     return TensorProto.DataType.Name(code_of_dtype(dtype)).lower()
 
 

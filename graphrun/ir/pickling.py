@@ -6,12 +6,13 @@ along whatever the graph has cached.
 
 import io
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
-from graphrun.ir.dtypes import code_of_dtype, dtype_of_code
+from graphrun.ir.dtypes import DTYPES, STRING, DType, code_of_dtype, dtype_of_code
 from graphrun.ir.graph import Graph, Node, Program
 from graphrun.ir.types import Tensor
 
@@ -47,11 +48,15 @@ class _Packer(pickle.Pickler):
         return (code_of_dtype(item), None) if isinstance(item, np.dtype) else None
 
     def reducer_override(self, item: Any) -> Any:
-        if isinstance(item, Graph | Node):
-            # A batch knows its model by these bytes, so they must stay as they were released.
-            names = (field.name for field in fields(item) if field.name != "origin")
-            return type(item), tuple(getattr(item, name) for name in names)
+        return _without_caches(item)
+
+
+def _without_caches(item: Any) -> Any:
+    if not isinstance(item, Graph | Node):
         return NotImplemented
+    # A batch knows its model by these bytes, so they must stay as they were released.
+    names = (field.name for field in fields(item) if field.name != "origin")
+    return type(item), tuple(getattr(item, name) for name in names)
 
 
 class _Unpacker(pickle.Unpickler):
@@ -66,3 +71,34 @@ class _Unpacker(pickle.Unpickler):
         tensor = self._tensors[place].view(dtype_of_code(code))
         tensor.flags.writeable = False
         return tensor
+
+
+def reduced_tensor(tensor: Tensor) -> Any:
+    """The function and the arguments that make it again, read-only."""
+    data = tuple(tensor.flat) if tensor.dtype == STRING else tensor.tobytes()
+    return tensor_from, (tensor.dtype, tensor.shape, data)
+
+
+def tensor_from(dtype: DType, shape: tuple[int, ...], data: Any) -> Tensor:
+    flat = np.array(data, STRING) if dtype == STRING else np.frombuffer(data, np.uint8).view(dtype)
+    flat.flags.writeable = False
+    return flat.reshape(shape)
+
+
+def dumped(thing: object, reduce: Callable[[Tensor], Any] = reduced_tensor) -> bytes:
+    """Anything that holds nodes, for the cache on disk. Unlike a `PackedProgram`, it is read only
+    by the code that wrote it."""
+
+    class Dumper(pickle.Pickler):
+        def reducer_override(self, item: Any) -> Any:
+            if isinstance(item, np.ndarray):
+                return reduce(item)
+            if isinstance(item, np.dtype) and item in DTYPES:
+                return dtype_of_code, (code_of_dtype(item),)
+            return _without_caches(item)
+
+    pickler = Dumper(stream := io.BytesIO(), protocol=5)
+    # Equal nodes then give equal bytes, whichever of their strings are one object.
+    pickler.fast = isinstance(thing, Graph | Node)
+    pickler.dump(thing)
+    return stream.getvalue()

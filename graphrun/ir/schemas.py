@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from onnx import defs, helper
-
 
 @lru_cache(maxsize=4096)
 def schema_of(domain: str, op: str, opset: int) -> Any:
     """The OpSchema in force at `opset`, or None."""
+    from onnx import defs  # A warm start needs none.
+
     try:
         return defs.get_schema(op, opset, domain)
     except (defs.SchemaError, TypeError):
@@ -35,6 +35,8 @@ def formal_at(formals: list[Any], at: int) -> Any:
 
 def attribute_default(formal: Any) -> Any:
     """The default of one of a schema's attributes, as a Node would hold it, or None."""
+    from onnx import helper
+
     if not formal.default_value.type:
         return None
     value = helper.get_attribute_value(formal.default_value)

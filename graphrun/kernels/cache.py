@@ -5,31 +5,45 @@ import os
 import stat
 from contextlib import suppress
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
-import llvmlite
+import xxhash
 
 MAX_BYTES = 256 << 20
 _BLOCK_BYTES = 4096
-_DIGEST_BYTES = 32
+_DIGEST_BYTES = 16
 # Keys are random, so about one write in 256 looks at the folder's size. So do large ones.
 _TRIMMING_KEYS, _TRIMMING_BYTES = "00", 1 << 20
 
 
 def kernel_key(*parts: object) -> str:
     """It changes with `parts`, and with the code that writes kernels."""
-    identity = source_digest("kernels"), llvmlite.__version__, os.name, parts
+    identity = source_digest("kernels"), package_stamp("llvmlite"), os.name, parts
     return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
 
 @cache
-def source_digest(*packages: str) -> str:
+def package_stamp(name: str) -> object:
+    """It changes when that package is installed anew. It does not import it."""
+    origin = getattr(find_spec(name), "origin", "")
+    with suppress(OSError, TypeError):
+        status = Path(origin).stat()
+        return origin, status.st_size, status.st_mtime_ns
+    return origin
+
+
+def source_digest(*packages: str) -> list[str]:
     """Of some of graphrun's packages, whether they are source, bytecode alone or in a zip file."""
+    return [_digest_of_package(package) for package in packages]
+
+
+@cache
+def _digest_of_package(package: str) -> str:
     paths = [archive] if (archive := getattr(__spec__.loader, "archive", None)) else []
-    for package in packages:
-        for folder, _, names in os.walk(Path(__file__).parents[1] / package):
-            if not folder.endswith("__pycache__"):
-                paths += [f"{folder}/{name}" for name in names if name.endswith((".py", ".pyc"))]
+    for folder, _, names in os.walk(Path(__file__).parents[1] / package):
+        if not folder.endswith("__pycache__"):
+            paths += [f"{folder}/{name}" for name in names if name.endswith((".py", ".pyc"))]
     digest = hashlib.sha256()
     for path in sorted(paths):
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123  It is on the path of each start.
@@ -60,7 +74,9 @@ def write(key: str, code: bytes) -> None:
 
 
 def _digest(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
+    checksum = xxhash.xxh3_128(key.encode())
+    checksum.update(code)
+    return checksum.digest()
 
 
 def _folder() -> Path:

@@ -5,25 +5,26 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
-
-import onnx
+from typing import TYPE_CHECKING, Any
 
 from graphrun.errors import GraphrunError, listing, located, require
 from graphrun.formats import Source, model_suffix, write_program
 from graphrun.formats.inputs.feeds import checked_feeds
-from graphrun.importers import read_model
 from graphrun.importers.request import Request
-from graphrun.interpreter import Timing
-from graphrun.interpreter.stepping import Stepper
 from graphrun.ir import Dim, Program, Type, Value
 from graphrun.ir.pickling import PackedProgram
+from graphrun.ir.timing import Timing
 from graphrun.limits import Limits, collector_paused
+from graphrun.model import remembered
 from graphrun.model.contents import Loaded
-from graphrun.model.display import Display
 from graphrun.model.engines import Engines
-from graphrun.ops.plugins import InstalledOps
 from graphrun.passes.interface import specialized
+
+if TYPE_CHECKING:
+    import onnx
+
+    from graphrun.interpreter.stepping import Stepper
+    from graphrun.model.display import Display
 
 ENGINES = ("compiled", "numpy")
 
@@ -60,7 +61,7 @@ def load_requested(
     origin = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
     limits = limits or Limits()
     with located(origin), limits.enforced(), collector_paused():
-        program = read_model(source, request, InstalledOps())
+        program = remembered.read(source, request)
     return Model(program, limits=limits, origin=origin, **settings)
 
 
@@ -123,6 +124,8 @@ class Model:
         self, inputs: Mapping[str, Any] | None = None, outputs: Sequence[str] | None = None
     ) -> Stepper:
         """Like `run`, but a node at a time, on the numpy engine. See docs/python.md."""
+        from graphrun.interpreter.stepping import Stepper
+
         names = self._output_names(outputs)
         with self._loaded.in_use():
             feeds = checked_feeds(self._graph, {} if inputs is None else inputs)
@@ -163,6 +166,8 @@ class Model:
         return self._display().html()
 
     def _display(self) -> Display:
+        from graphrun.model.display import Display
+
         return Display(self._loaded.origin, self.engine, self._graph, self.inputs, self.outputs)
 
     def __getstate__(self) -> tuple[PackedProgram, dict[str, Any]]:

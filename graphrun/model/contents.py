@@ -11,9 +11,7 @@ from graphrun.errors import GraphrunError, located
 from graphrun.formats.storage.mapping import MappedFile, mapped_file
 from graphrun.ir import Graph, Program, SparseTensor
 from graphrun.limits import Limits
-from graphrun.ops import check_ops, unknown_nodes
-from graphrun.ops.gradient import GRADIENT
-from graphrun.ops.plugins import load_installed
+from graphrun.model import remembered
 from graphrun.passes.inline import inlined
 
 
@@ -29,14 +27,34 @@ class Loaded:
         self.program = self.exportable = program
         self.portable = True  # Whether saving puts standard ops in place of onnxruntime's own.
         with located(origin), limits.enforced():
-            self.graph = inlined(program)
-            _check_ops(self.graph)
-            if any(node.full_op == GRADIENT for node in self.graph.all_nodes()):
-                from graphrun.gradients import without_gradient_ops
-
-                self.graph = without_gradient_ops(self.graph)
-                self.exportable = replace(program, graph=self.graph, functions=())
+            entry = remembered.entry_of(program)
+            self.graph = program.graph if entry and entry.is_on_disk else self._checked()
             self.check_weights()
+
+    def _checked(self) -> Graph:
+        from graphrun.ops.gradient import GRADIENT
+
+        _check_ops(graph := inlined(self.program))
+        if any(node.full_op == GRADIENT for node in graph.all_nodes()):
+            from graphrun.gradients import without_gradient_ops
+
+            graph = without_gradient_ops(graph)
+            self.exportable = replace(self.program, graph=graph, functions=())
+        return graph
+
+    def remembered(self) -> str | None:
+        """Let the next load of the same file skip its checks. Gives the key that it finds it by."""
+        entry = remembered.entry_of(self.program)
+        if entry and not entry.is_on_disk and not self.program.functions:
+            from graphrun.ops import find_op
+            from graphrun.ops.plugins import is_built_in
+
+            definitions = {find_op(node) for node in self.graph.all_nodes()}
+            if self.exportable is self.program and all(
+                op and is_built_in(op) for op in definitions
+            ):
+                remembered.remember(self.program)
+        return entry.key if entry and entry.is_on_disk else None
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -62,6 +80,9 @@ class Loaded:
 
 def _check_ops(graph: Graph) -> None:
     """Installed plugins are imported only if an op is missing."""
+    from graphrun.ops import check_ops, unknown_nodes
+    from graphrun.ops.plugins import load_installed
+
     try:
         check_ops(graph)
     except GraphrunError:

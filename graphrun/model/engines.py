@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from graphrun.interpreter import Interpreter, Timing, loaded_constant
-from graphrun.interpreter.results import owned, owners
 from graphrun.ir import Graph, Tensor, Value
+from graphrun.ir.ownership import owned, owners
+from graphrun.ir.timing import Timing
 from graphrun.model.contents import Loaded
 from graphrun.passes.interface import specialized
 
 if TYPE_CHECKING:
     from graphrun.compiler import CompiledModel
+    from graphrun.interpreter import Interpreter
 
 _MOST_ENGINES = 16
 
@@ -48,9 +49,11 @@ class Engines:
     def _compiled(self) -> CompiledModel:
         from graphrun.compiler import CompiledModel
 
-        return CompiledModel(self._loaded.graph, *self._settings)
+        return CompiledModel(self._loaded.graph, self._loaded.remembered(), *self._settings)
 
     def _interpreted(self, part: Graph) -> Engine:
+        from graphrun.interpreter import Interpreter, loaded_constant
+
         for name in part.constants.keys() - self._constants.keys():
             self._constants[name] = loaded_constant(part.constants[name])
         constants = {name: self._constants[name] for name in part.constants}

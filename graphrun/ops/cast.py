@@ -4,7 +4,6 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from onnx import TensorProto
 
 from graphrun.errors import GraphrunError, require
 from graphrun.ir import Tensor
@@ -59,6 +58,8 @@ def _cast_before_24(x: Tensor, dtype: DType, saturate: int) -> Tensor:
 
 @op("Cast")
 def cast_by_name(x: Tensor, *, to: str) -> Tensor:
+    from onnx import TensorProto
+
     return cast_to(x, dtype_of_code(choose("to", to, dict(TensorProto.DataType.items()))))
 
 

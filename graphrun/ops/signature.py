@@ -11,9 +11,7 @@ from functools import cache, lru_cache
 from typing import Any, Optional, get_args, get_origin
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
-from onnx import defs
 
 from graphrun.errors import GraphrunError
 from graphrun.ir import Tensor
@@ -89,6 +87,8 @@ def find_schema(full_op: str, opset: int) -> Any:
 def check_opset(domain: str, opset: int) -> None:
     newest = _newest_opsets().get(domain, MANY)
     if opset > newest:
+        import onnx
+
         raise GraphrunError(
             f"it uses opset {opset} of {domain or 'ONNX'}, but the installed onnx "
             f"{onnx.__version__} ends at opset {newest}. Upgrade onnx and graphrun, or export the "
@@ -98,6 +98,8 @@ def check_opset(domain: str, opset: int) -> None:
 
 @cache
 def _newest_opsets() -> dict[str, int]:
+    from onnx import defs
+
     return {domain: last for domain, (_, last) in defs.C.schema_version_map().items()}
 
 
@@ -114,7 +116,7 @@ def python_parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Para
 
 def _from_schema(schema: Any) -> Signature:
     def parameter(formal: Any) -> Parameter:
-        optional = formal.option == defs.OpSchema.FormalParameterOption.Optional
+        optional = formal.option.name == "Optional"
         group = formal.type_str if formal.is_homogeneous else None
         return Parameter(formal.name, optional, group, frozenset(formal.types))
 

@@ -10,10 +10,10 @@ from graphrun.compiler.lowering.arrays import Array, Opaque, constant, made_by
 from graphrun.compiler.lowering.boundary import HEAVIEST, MODEST, MOST_ELEMENTS
 from graphrun.compiler.lowering.launches import draft
 from graphrun.compiler.program import recipes
-from graphrun.compiler.program.store import packed_node
 from graphrun.compiler.program.weights import SMALL, Recipe
 from graphrun.ir import Node, Value
 from graphrun.ir.dtypes import dtype_of_code, is_plain
+from graphrun.ir.pickling import dumped
 from graphrun.ir.sizes import maximum, minimum
 from graphrun.ops import BoundOp
 
@@ -22,7 +22,7 @@ def folded(bound: BoundOp, inputs: Sequence[Array | Opaque | None]) -> list[Arra
     """The outputs of a node whose inputs are all constants. Large ones are recipes."""
     node, weights = bound.node, draft().weights
     sources = [x.recipe if isinstance(x, Array) else x and x.buffer.recipe for x in inputs]
-    recipe = Recipe(recipes.outputs_of, (packed_node(_anonymous(node)), *sources))
+    recipe = Recipe(recipes.outputs_of, (dumped(_anonymous(node)), *sources))
     outputs = [Recipe(recipes.output, (recipe, at)) for at in range(len(node.outputs))]
     if any(isinstance(x, Array) and x.size > SMALL for x in inputs):
         return [

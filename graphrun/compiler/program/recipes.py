@@ -1,5 +1,5 @@
 """The functions that make constants from weights. A program on disk names them, so this module
-imports no LLVM."""
+imports no LLVM, and no ops until it needs one."""
 
 import math
 import pickle
@@ -14,7 +14,6 @@ from graphrun.ir import Tensor, Value
 from graphrun.ir.dtypes import DType
 from graphrun.kernels.winograd_transforms import transforms
 from graphrun.limits import reserve
-from graphrun.ops import BoundOp
 
 _PACKED_AT_ONCE = 1 << 20
 _HUGE_PAGE, _SLAB_BYTES = 2 << 20, 64 << 20
@@ -22,6 +21,8 @@ _HUGE_PAGE, _SLAB_BYTES = 2 << 20, 64 << 20
 
 def outputs_of(node: bytes, *inputs: Value) -> tuple[Value, ...]:
     """`node` is pickled, so that equal nodes make equal recipes."""
+    from graphrun.ops import BoundOp
+
     return BoundOp(pickle.loads(node))(inputs)
 
 

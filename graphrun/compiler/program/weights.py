@@ -10,7 +10,8 @@ import numpy as np
 
 from graphrun.formats.storage.mapping import MappedFile, mapped_file, release, resident
 from graphrun.ir import Graph, Tensor
-from graphrun.ir.dtypes import STRING, DType
+from graphrun.ir.dtypes import DType
+from graphrun.ir.pickling import reduced_tensor
 
 # A tensor with more elements is a weight. Smaller ones are written into programs.
 SMALL = 1024
@@ -99,14 +100,7 @@ def _owned(value: Any) -> Any:
 
 
 def literal(tensor: Tensor) -> Recipe:
-    data = tuple(tensor.flat) if tensor.dtype == STRING else tensor.tobytes()
-    return Recipe(_from_data, (tensor.dtype, tensor.shape, data))
-
-
-def _from_data(dtype: DType, shape: tuple[int, ...], data: Any) -> Tensor:
-    if dtype == STRING:
-        return np.array(data, STRING).reshape(shape)
-    return np.frombuffer(data, np.uint8).view(dtype).reshape(shape)
+    return Recipe(*reduced_tensor(tensor))
 
 
 def viewed(

@@ -14,7 +14,6 @@ import numpy as np
 from graphrun.compiler.runtime.memory import address_of
 from graphrun.ir import Tensor
 from graphrun.limits import hold, reserve
-from graphrun.ops.common import along
 
 
 @dataclass(slots=True)
@@ -62,11 +61,12 @@ def continued(past: Tensor, axis: int, length: int, capacity: int) -> Tensor:
         else:
             whole = None
         room.lock.release()
+    leading = [slice(None)] * axis
     if whole is None:
         shape = (*past.shape[:axis], capacity, *past.shape[axis + 1 :])
         reserve(shape, past.itemsize)
         whole = np.empty(shape, past.dtype)
         hold(whole, whole.nbytes)
-        whole[along(axis, slice(count))] = past
+        whole[(*leading, slice(count))] = past
         remember(whole, axis, length)
-    return whole[along(axis, slice(length))]
+    return whole[(*leading, slice(length))]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.ir import Tensor
+from graphrun.ir import Tensor, Value
 from graphrun.ir.dtypes import DType
 from graphrun.kernels.opcodes import HEADER_BYTES, IS_OBJECT
 
@@ -29,12 +29,12 @@ def view_at(address: int, dtype: DType, shape: Any, strides: Any = None) -> Tens
     return np.ndarray(shape, dtype, _ALL, max(address - _FIRST_ADDRESS, 0), strides)
 
 
-def is_borrowed(tensor: Tensor) -> bool:
-    """Whether it comes from `view_at`."""
-    owner: Any = tensor
+def detached(value: Value) -> Value:
+    """A copy, if it comes from `view_at`."""
+    owner = value
     while (base := getattr(owner, "base", None)) is not None:
         owner = base
-    return owner is _ALL
+    return value.copy() if owner is _ALL else value
 
 
 def mark_as_object(owner: int) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache, partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,16 +23,12 @@ from graphrun.compiler.program.blocks import (
 from graphrun.compiler.program.weights import Recipe, Weights
 from graphrun.compiler.runtime import growth, memory
 from graphrun.compiler.runtime.registers import Home, Registers
-from graphrun.errors import GraphrunError
-from graphrun.interpreter import Interpreter
-from graphrun.interpreter.results import owned, owners
-from graphrun.ir import Graph, Node, Tensor, Value
+from graphrun.ir import Node, Tensor, Value
 from graphrun.ir.dtypes import DType
+from graphrun.ir.ownership import owned, owners
 from graphrun.kernels.opcodes import Register
 from graphrun.kernels.workers import single_threaded_blas
 from graphrun.limits import COUNTED_BYTES, check_deadline, hold, reserve
-from graphrun.ops import BoundOp
-from graphrun.ops.plugins import is_built_in
 
 # Serves a request. Only `Return` gives anything: the outputs.
 Server = Callable[[], list[Value] | None]
@@ -110,12 +106,9 @@ class Host:
         return tabulate
 
     def _fallback(self, request: Fallback) -> Server:
-        step = _NumpyStep((request.node,), request.arguments, request.results, request.within)
         getters = [self._getter(argument) for argument in request.arguments.values()]
         homes = [Home(self._registers, name) for name in request.results]
-        compute: Any = partial(step.through, request.function) if request.function else step
-        if request.passes:
-            compute = partial(self._in_passes, self._registers.reader(request.passes), compute)
+        compute = self._computer(request)
 
         def run() -> None:
             check_deadline()
@@ -127,21 +120,31 @@ class Host:
             else:
                 results = compute(inputs)
             for home, value in zip(homes, results, strict=True):
-                home.put(_detached(value), owner := self._words[home.owner])
+                home.put(memory.detached(value), owner := self._words[home.owner])
                 # A small one can stay until its owner's address is used again.
                 if getattr(value, "nbytes", COUNTED_BYTES) >= COUNTED_BYTES:
                     memory.mark_as_object(owner)
 
         return run
 
-    def _in_passes(self, passes: Callable[[Any], Any], step: Any, inputs: Sequence[Value]) -> Any:
-        from graphrun.ops.control_flow import in_passes
+    def _computer(self, request: Fallback) -> Callable[[Sequence[Value]], Sequence[Value]]:
+        if function := request.function:
+            places = [request.node.outputs.index(name) for name in request.results]
 
-        return in_passes(passes(self._words), step, inputs)
+            def finish(inputs: Sequence[Value]) -> Sequence[Value]:
+                with np.errstate(all="ignore"):
+                    outputs = function(*inputs)
+                return [outputs[at] for at in places]
+
+            return finish
+        step, passes = _numpy_step((request.node,), request), self._registers.reader(request.passes)
+        return (
+            (lambda inputs: step.in_passes(passes(self._words), inputs)) if request.passes else step
+        )
 
     def _repeat(self, request: Repeat) -> None:
         self._words[Register.FAULT] = 0
-        step = _NumpyStep(request.nodes, request.arguments, request.results, request.within)
+        step = _numpy_step(request.nodes, request)
         results = step([self._getter(each, keep=False)() for each in request.arguments.values()])
         for view, result in zip(request.results.values(), results, strict=True):
             self._getter(view)()[...] = result
@@ -176,6 +179,12 @@ class Host:
         return results
 
 
+def _numpy_step(nodes: tuple[Node, ...], request: Fallback | Repeat) -> Any:
+    from graphrun.compiler.runtime.fallback import NumpyStep  # Most programs need no op.
+
+    return NumpyStep(nodes, request.arguments, request.results, request.within)
+
+
 def _call_each(functions: Sequence[Callable[[], None]]) -> None:
     for function in functions:
         function()
@@ -197,62 +206,3 @@ def new_array(shape: Sequence[int], dtype: DType) -> Tensor:
     reserve(shape, dtype.itemsize)
     hold(tensor := np.empty(shape, dtype), size)
     return tensor
-
-
-class _NumpyStep:
-    def __init__(
-        self,
-        nodes: tuple[Node, ...],
-        arguments: Mapping[str, Argument],
-        results: Iterable[str],
-        within: Sequence[str],
-    ) -> None:
-        self._graph, self._within = Graph(nodes, tuple(arguments), tuple(results)), within
-
-    @cached_property
-    def _interpreter(self) -> Interpreter:
-        return Interpreter(self._graph)
-
-    @cached_property
-    def _only_op(self) -> tuple[BoundOp, list[int | None], list[int]] | None:
-        """A plain node needs no interpreter: its op, and the places of its inputs and results."""
-        node, *others = self._graph.nodes
-        if others or node.subgraphs:
-            return None
-        places = {name: at for at, name in enumerate(self._graph.inputs)}
-        results = [node.outputs.index(name) for name in self._graph.outputs]
-        return BoundOp(node), [places.get(name) for name in node.inputs], results
-
-    @cached_property
-    def _may_keep_inputs(self) -> bool:
-        """A sequence holds on to its tensors, and a plugin may do anything."""
-        ops = [BoundOp(node) for node in self._graph.nodes]
-        kinds = {
-            kind for op in ops for output in op.signature.outputs for kind in output.types or ()
-        }
-        is_tensors = all(kind.startswith("tensor") for kind in kinds)
-        return not (is_tensors and all(is_built_in(op.op) and not op.node.subgraphs for op in ops))
-
-    def __call__(self, inputs: Sequence[Value]) -> Sequence[Value]:
-        try:
-            if self._may_keep_inputs:
-                inputs = [_detached(value) for value in inputs]
-            if self._only_op is None:
-                return self._interpreter.run(dict(zip(self._graph.inputs, inputs, strict=True)))
-            op, sources, results = self._only_op
-            with np.errstate(all="ignore"):
-                outputs = op([None if at is None else inputs[at] for at in sources])
-            return [outputs[at] for at in results]
-        except GraphrunError as error:
-            if not self._within:
-                raise
-            raise type(error)(" failed: ".join([*self._within, str(error)])) from error
-
-    def through(self, function: Callable[..., Any], inputs: Sequence[Value]) -> Sequence[Value]:
-        with np.errstate(all="ignore"):
-            outputs = dict(zip(self._graph.nodes[0].outputs, function(*inputs), strict=False))
-        return [outputs[name] for name in self._graph.outputs]
-
-
-def _detached(value: Value) -> Value:
-    return value.copy() if type(value) is np.ndarray and memory.is_borrowed(value) else value

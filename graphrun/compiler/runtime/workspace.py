@@ -23,8 +23,8 @@ from graphrun.compiler.program.weights import Recipe, Weights
 from graphrun.compiler.runtime.memory import Arena, address_of
 from graphrun.compiler.runtime.registers import Home, Registers
 from graphrun.compiler.runtime.requests import Host, Server
-from graphrun.interpreter import Timing
 from graphrun.ir import Node, Value
+from graphrun.ir.timing import Timing
 from graphrun.kernels import loader
 from graphrun.kernels.opcodes import HEADER_BYTES, LENGTH_SHIFT, Opcode, Register, Request
 from graphrun.kernels.workers import Workers

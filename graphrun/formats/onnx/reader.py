@@ -11,7 +11,8 @@ from onnx import AttributeProto
 from graphrun.errors import GraphrunError, LimitError, located, require
 from graphrun.formats.onnx.wire import parse_without_weights
 from graphrun.formats.storage.files import MAP_FILES_FROM, refuse_foreign
-from graphrun.formats.tensors.protos import TensorReader, bytes_as_text
+from graphrun.formats.tensors.arrays import bytes_as_text
+from graphrun.formats.tensors.protos import TensorReader
 from graphrun.ir import (
     AttributeRef,
     Dim,

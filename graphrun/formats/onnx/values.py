@@ -9,8 +9,8 @@ from google.protobuf.message import DecodeError, Message
 
 from graphrun.errors import GraphrunError, require
 from graphrun.formats.onnx.writer import tensor_proto
-from graphrun.formats.tensors.arrays import as_array
-from graphrun.formats.tensors.protos import TensorReader, bytes_as_text
+from graphrun.formats.tensors.arrays import as_array, bytes_as_text
+from graphrun.formats.tensors.protos import TensorReader
 from graphrun.ir import MapType, OptionalType, SequenceType, Type, Value
 from graphrun.ir.dtypes import STRING, code_of_dtype
 

@@ -7,7 +7,6 @@ import ml_dtypes
 import numpy as np
 
 from graphrun.errors import GraphrunError, require
-from graphrun.formats.tensors.protos import bytes_as_text
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import DTYPES, FLOATS, INTEGERS, STRING, DType, dtype_name, integer_bounds
 from graphrun.limits import reserve
@@ -18,6 +17,11 @@ _NAMED_NUMBERS = {
     for sign in ("", "+", "-")
     for name in ("nan", "inf", "infinity")
 }
+
+
+def bytes_as_text(data: bytes) -> str:
+    """ONNX's strings may hold any bytes. Those that are not UTF-8 survive as surrogates."""
+    return data.decode(errors="surrogateescape")
 
 
 def as_array(value: Any, dtype: DType | None) -> Tensor:

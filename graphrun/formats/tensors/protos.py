@@ -9,17 +9,13 @@ from onnx import helper, numpy_helper
 
 from graphrun.errors import GraphrunError, located, require
 from graphrun.formats.storage.external import ExternalFiles
+from graphrun.formats.tensors.arrays import bytes_as_text
 from graphrun.formats.tensors.raw import PACKED_BITS, checked_shape, from_raw, raw_size
 from graphrun.ir import SparseTensor, Tensor
 from graphrun.ir.dtypes import STRING, DType, dtype_of_code
 
 # Shape inference reads small tensors, so those are loaded even when weights are not.
 _SMALL_ELEMENTS = 1024
-
-
-def bytes_as_text(data: bytes) -> str:
-    """ONNX's strings may hold any bytes. Those that are not UTF-8 survive as surrogates."""
-    return data.decode(errors="surrogateescape")
 
 
 class TensorReader:

@@ -1,0 +1,156 @@
+"""Attention over a cache, and a cache that grows in place."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from graphrun import GraphrunError
+from graphrun.model import profile
+from tests.compiler.support import assert_close, blocks, check, models, node, noise, rngs
+
+rng = np.random.default_rng(0)
+flags = st.booleans()
+MICROSOFT = {"opset": 1}
+
+
+def appending():
+    nodes = [node("Concat", "past new", "present", axis=2), node("ReduceSum", "present")]
+    return models(nodes, ["past", "new"], outputs="present y")[0]
+
+
+def step(model, past, count=1):
+    new = noise(rng, 2, 3, count, 8)
+    expected = np.concatenate([past, new], axis=2)
+    results = model.run({"past": past, "new": new})
+    np.testing.assert_array_equal(results["present"], expected)
+    assert_close(results["y"], expected.sum(keepdims=True), 1e-4)
+    return results["present"]
+
+
+def test_a_cache_grows_in_place_and_what_the_caller_holds_never_changes():
+    model, past, held, moves = appending(), np.zeros((2, 3, 0, 8), "f4"), [], 0
+    for _ in range(300):
+        present = step(model, past)
+        moves += not np.shares_memory(present, past)
+        held.append((present, present.copy()))
+        past = present
+    assert moves < 6
+    assert all(np.array_equal(array, copy) for array, copy in held)
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 99), st.sampled_from(["go", "cut", "edit", "copy"])), max_size=30
+    )
+)
+def test_any_cache_can_be_continued_again_as_in_beam_search(moves):
+    model = appending()
+    held = [step(model, step(model, noise(rng, 2, 3, 4, 8)))]
+    copies = [held[0].copy()]
+    for number, how in moves:
+        past = held[number % len(held)]
+        if how == "edit":
+            past = step(model, past.copy())
+            past[:, :, 0] = number
+        past = {"cut": past[:, :, : past.shape[2] - 1], "copy": past[[1, 0]]}.get(how, past)
+        held.append(step(model, past, count=1 + number % 3))
+        copies.append(held[-1].copy())
+    assert all(map(np.array_equal, held, copies))
+
+
+def test_a_cache_outlives_its_model_and_serves_another():
+    present = step(first := appending(), step(first, noise(rng, 2, 3, 4, 8)))
+    copy = present.copy()
+    del first
+    step(appending(), present)
+    np.testing.assert_array_equal(present, copy)
+
+
+def spelled_out():
+    """As PyTorch exports it: shared heads are repeated, and the keys are scaled."""
+    nodes = [node("Concat", "past new", "present", axis=2), node("Shape", "present", "n", start=2)]
+    nodes += [
+        node("Unsqueeze", "present two", "spread"),
+        node("Concat", "copies n", "five", axis=0),
+        node("Expand", "spread five", "repeated"),
+        node("Concat", "heads n", "four", axis=0),
+        node("Reshape", "repeated four", "values"),
+        node("Transpose", "values", "across", perm=[0, 1, 3, 2]),
+        node("Mul", "across scale", "keys"),
+        node("MatMul", "q keys", "scores"),
+        node("Softmax", "scores", "weights"),
+        node("MatMul", "weights values"),
+    ]
+    constants = {"two": [2], "copies": [1, 2, 3], "heads": [1, 6], "scale": np.float32(0.3)}
+    return models(nodes, ["q", "past", "new"], constants, "y present")
+
+
+def test_a_token_reads_the_cache_where_it_lies(each_cpu):
+    compiled, reference = spelled_out()
+    past = noise(rng, 1, 2, 9, 20)
+    for _ in range(20):
+        feeds = {"q": noise(rng, 1, 6, 1, 20), "past": past, "new": noise(rng, 1, 2, 1, 20)}
+        results = compiled.run(feeds)
+        assert_close(results["y"], reference.run(feeds)["y"])
+        past = results["present"]
+    ran = [timing.runner for timing in profile(compiled, feeds)]
+    assert ran == ["elementwise"] * 2 + ["attention_in_place"]
+    assert len(blocks(compiled, feeds)) <= 2
+
+
+@given(
+    rngs, st.sampled_from([1, 5]), st.sampled_from([0, 7]), flags, flags, flags, st.integers(-1, 3)
+)
+def test_group_query_attention(rng, count, before, is_ragged, is_packed, rotates, window):
+    total = before + count
+    lengths = np.maximum(total - rng.integers(0, 3, 2) * is_ragged, count if before else 1)
+    feeds = {
+        "q": noise(rng, 2, count, (8 if is_packed else 4) * 16),
+        "k": noise(rng, 2, count, 2 * 16),
+        "past": noise(rng, 2, 2, before, 16),
+        "last": np.int32(lengths - 1),
+        "total": np.int32(total),
+    }
+    inputs = f"q {'_ _' if is_packed else 'k k'} past past last total cos sin"
+    settings = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": int(rotates), "softcap": 9.0}
+    settings |= {"local_window_size": window or -1, "rotary_interleaved": count % 2}
+    op = node("com.microsoft.GroupQueryAttention", inputs, "y keys values", **MICROSOFT, **settings)
+    constants = {"cos": noise(rng, 20, 4), "sin": noise(rng, 20, 4)}
+    assert "numpy" not in check([op], feeds, constants, "y keys values", tolerance=1e-5)
+
+
+@pytest.mark.parametrize("mask", [[9, 4], [9, 8, 1, 3], [[1] * 9, [1] * 5 + [0] * 4]])
+@pytest.mark.parametrize("op", ["Attention", "MultiHeadAttention"])
+def test_onnxruntime_s_attention(op, mask):
+    feeds = {"x": noise(rng, 2, 3, 24), "mask": np.int32(mask), "past": noise(rng, 2, 2, 2, 6, 12)}
+    inputs, outputs = "x w b mask past", "y keys"
+    if op == "MultiHeadAttention":
+        inputs, outputs, feeds["past"] = "x x x b mask _ past past", "y keys v", feeds["past"][0]
+    attention = node(
+        f"com.microsoft.{op}", inputs, outputs, **MICROSOFT, num_heads=2, unidirectional=1
+    )
+    constants = {"w": noise(rng, 24, 72) / 4, "b": noise(rng, 72)}
+    assert "numpy" not in check([attention], feeds, constants, outputs, tolerance=1e-5)
+
+
+@given(rngs, st.sampled_from(["linear", "circular"]), st.integers(1, 3), flags, flags)
+def test_a_cache_of_fixed_size(rng, mode, count, interleaved, is_causal):
+    nodes = [
+        node("RotaryEmbedding", "q cos sin places", "r", opset=23, interleaved=int(interleaved)),
+        node("TensorScatter", "cache r starts", "keys", opset=24, mode=mode),
+        node("Attention", "r keys keys _ _ _ counts", opset=24, is_causal=int(is_causal)),
+    ]
+    starts = rng.integers(0, 9 if mode == "circular" else 7, 2)
+    feeds = {"q": noise(rng, 2, 2, count, 8), "cache": noise(rng, 2, 2, 9, 8), "starts": starts}
+    feeds |= {"places": starts[:, None] + np.arange(count), "counts": rng.integers(0, 10, 2)}
+    constants = {"cos": noise(rng, 12, 4), "sin": noise(rng, 12, 4)}
+    assert "numpy" not in check(nodes, feeds, constants, "y keys", tolerance=1e-5)
+
+
+def test_rows_that_do_not_fit_are_refused(guard_pages):
+    compiled, _ = models([node("TensorScatter", "cache new at", opset=24)], ["cache", "new", "at"])
+    for start in (-1, 8, 2**63 - 1):
+        feeds = {"cache": noise(rng, 1, 9, 8), "new": noise(rng, 1, 2, 8), "at": [start]}
+        with pytest.raises(GraphrunError, match="between 0 and 7"):
+            compiled.run(feeds)
