@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphrun import GraphrunError
+from graphrun import GraphrunError, Model
+from graphrun.ir import Graph, Program, TensorType
 from graphrun.model import profile
 from tests.compiler.support import assert_close, blocks, check, models, node, noise, rngs
 
@@ -16,7 +17,9 @@ MICROSOFT = {"opset": 1}
 
 def appending():
     nodes = [node("Concat", "past new", "present", axis=2), node("ReduceSum", "present")]
-    return models(nodes, ["past", "new"], outputs="present y")[0]
+    cache = TensorType(np.dtype("f4"), (2, 3, "rows", 8))
+    graph = Graph(tuple(nodes), ("past", "new"), ("present", "y"), {}, {"past": cache})
+    return Model(Program(graph, {"": 21}), engine="compiled")
 
 
 def step(model, past, count=1):

@@ -93,7 +93,8 @@ def test_attention(rng, queries, keys, depth, value_size, fill, threads):
         "mask": np.where(rng.random((2, 1, queries, keys)) < 0.4, -np.inf, 0).astype("f4"),
     }
     constants = {"scale": np.float32(0.2), "fill": np.float32(0)}
-    assert "attention" in check(attention(fill=fill), feeds, constants, threads=threads)
+    ran = check(attention(fill=fill), feeds, constants, threads=threads)
+    assert {"attention", "attention_in_place"} & set(ran)
 
 
 @pytest.mark.parametrize(
@@ -115,9 +116,8 @@ def test_near_misses_of_attention(graph, changes, outputs):
     constants = {"scale": np.float32(0.2)} | {
         name: noise(rng, 3, 5, 5) for name in ("k", "v", "mask")
     }
-    assert "attention" not in check(
-        attention(**graph), {"q": noise(rng, 3, 5, 5)}, constants | changes, outputs
-    )
+    ran = check(attention(**graph), {"q": noise(rng, 3, 5, 5)}, constants | changes, outputs)
+    assert not {"attention", "attention_in_place"} & set(ran)
 
 
 @pytest.mark.parametrize(
