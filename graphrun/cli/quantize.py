@@ -130,13 +130,13 @@ def _logger() -> Callable[[str, float], None]:
 
 
 def _seconds(model: Model, result: Quantized) -> Facts | None:
-    """The median time of a run in onnxruntime, if that can run the models."""
+    """The time of a run in onnxruntime, if that can run the models. Busy spells are left out."""
     from graphrun.validation.benchmark import session_run, take_turns
 
     if "onnxruntime" not in result.report.errors:
         return None
     runs = [session_run(each, result.feeds) for each in (model, result.model)]
-    before, after = (times.percentile(50) for times in take_turns(runs, _SECONDS_TIMED))
+    before, after = (times.percentile(10) for times in take_turns(runs, _SECONDS_TIMED))
     return {"before": before, "after": after}
 
 

@@ -1,5 +1,6 @@
 """`graphrun view`: open a model in Netron."""
 
+import logging
 import re
 import sys
 import tempfile
@@ -36,6 +37,7 @@ def command(path: str, port: int, no_browser: bool, loader: Loader) -> None:
     except ImportError:
         raise GraphrunError("view needs Netron. Run `pip install 'graphrun[view]'`.") from None
 
+    logging.getLogger("netron").setLevel(logging.WARNING)
     # Netron serves every file of the model's folder, and puts the name in its page unescaped.
     with tempfile.TemporaryDirectory(prefix="graphrun-") as folder:
         copy = Path(

@@ -7,14 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphrun.ir import Graph, Node, SparseTensor, Tensor, TensorType, Type
+from graphrun.ops import Trait, has_trait
 
-# Ops that move, pick or relabel values, and do no arithmetic.
-_FREE = frozenset(
-    """Cast CastLike Compress Concat ConcatFromSequence Constant ConstantOfShape DepthToSpace
-    Dropout Expand EyeLike Flatten Gather GatherElements GatherND Identity NonZero OneHot Pad Range
-    Reshape ReverseSequence ScatterElements ScatterND Shape Size Slice SpaceToDepth Split Squeeze
-    Tile Transpose Trilu Unsqueeze ZipMap""".split()  # noqa: SIM905
-)
+# Beside those that only move or convert values, these do no arithmetic.
+_FREE = frozenset(("Dropout", "NonZero", "Range", "ScatterElements", "ScatterND", "ZipMap"))
 # Operations for each element of the output, where that is not one.
 _PER_ELEMENT = {
     "BatchNormalization": 2,
@@ -69,7 +65,8 @@ class _Shapes:
 
 def flops(node: Node, types: Mapping[str, Type]) -> int | None:
     """An estimate in which a multiply-add counts as two, or None if it cannot be known."""
-    if node.op in _FREE and node.is_standard:
+    is_free = node.op in _FREE or has_trait(node, Trait.MOVES, Trait.CONVERTS, Trait.SHAPE_ONLY)
+    if is_free and node.is_standard:
         return 0
     shapes = _Shapes(node, types)
     try:

@@ -40,7 +40,7 @@ def simplified(graph: Graph, should_fold: FoldPolicy = keeps_size) -> Graph:
         return _Simplifier(graph, should_fold, {}).result()
 
 
-def meaning(node: Node) -> Hashable:
+def _function_key(node: Node) -> Hashable:
     """Equal for nodes that apply the same function."""
     attributes = tuple((name, _key(value)) for name, value in node.attributes.items())
     return node.domain, node.op, node.opset, attributes, tuple(map(bool, node.outputs))
@@ -91,7 +91,7 @@ class _Simplifier:
         is_copy = node.full_op == "Identity" and len(node.reads) == 1 and not node.attributes
         if is_copy and self._merge(node, node.inputs):
             return None
-        earlier = self._seen.setdefault((meaning(node), node.inputs), node.outputs)
+        earlier = self._seen.setdefault((_function_key(node), node.inputs), node.outputs)
         if earlier is not node.outputs and self._merge(node, earlier):
             return None
         return None if self._fold(node) else node

@@ -80,7 +80,7 @@ def _kept_weights(tuned: Tuned, target: str) -> Iterator[Kept]:
         elif form == FLOAT32:
             reason = f"its values reach {weight.peak:.2g}, as a mask's do"
         else:
-            reason = f"it is not of a kind or a shape that {target} can hold"
+            reason = f"{weight.name!r} is not of a kind or a shape that {target} can hold"
         yield Kept(node.label, node.op, weight.name, form.name, reason, effect)
 
 

@@ -25,6 +25,7 @@ from graphrun.validation.samples import Sampler
 DEFAULT_BOUNDS = {"float16": 0.01, "int8": 0.05, "int4": 0.25}
 # Each trial runs all the inputs that it tunes on. The others run once.
 _MOST_TUNED_ON, _MOST_ADDED = 8, 4
+_GENERATED = 4
 # A result that saves less than this share of what could be saved is the source in all but name.
 _LEAST_SAVING = 0.1
 # More than this is not the rounding of float32.
@@ -55,6 +56,8 @@ def quantized(
     with source.in_use():
         progress("Running the model", 0)
         sampler = Sampler(source.graph, inputs, None, seed, dims)
+        if sampler.generated and not sampler.given and len(sampler.samples) == 1:
+            sampler = replace(sampler, inputs=[{}] * _GENERATED)
         cases = list(islice(sampler.cases(), len(sampler.samples)))
         program = prepared(source.exportable, target, cases[0].feeds)
         judge = Judge(model, program)
