@@ -1,6 +1,7 @@
 """Names and constants across subgraphs."""
 
 from dataclasses import replace
+from itertools import islice
 
 from graphrun.ir import Graph, SparseTensor, Tensor
 from graphrun.ir.names import Names
@@ -38,12 +39,14 @@ def with_hoisted_constants(graph: Graph) -> Graph:
 
 
 def without_final_copies(graph: Graph) -> Graph:
-    """Where an Identity makes an output, the node before it does. Names must be unique."""
+    """Where an Identity makes an output, the node before it does."""
     renames: dict[str, str] = {}
+    hidden = {name for body in islice(graph.walk(), 1, None) for name in body.defined}
     for name in graph.outputs:
         node = graph.producers.get(name)
         source = node.inputs[0] if node and node.full_op == "Identity" else ""
-        if source in graph.producers and source not in graph.outputs:
+        is_inner = source in graph.producers and source not in graph.outputs
+        if is_inner and hidden.isdisjoint((source, name)):
             renames.setdefault(source, name)
     copies = {graph.producers[name] for name in renames.values()}
     nodes = (node.map_subgraphs(without_final_copies) for node in graph.nodes if node not in copies)

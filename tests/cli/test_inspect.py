@@ -46,6 +46,7 @@ def test_it_shows_types_weights_and_ops_that_cannot_run(path):
     assert re.search(r"cannot run +my.Mystery", text)
     assert re.search(r"FLOPs +2,016 at batch=1", text)
     assert "maps" not in inspect(path, "--brief")
+    assert "Gemm" not in inspect(path, "--output", "flat")
 
 
 def test_flops_follow_the_sizes(path):
