@@ -67,7 +67,7 @@ class Sampler:
 
     def _completed(self, given: Mapping[str, Value], at: int) -> Case:
         name = self.samples[at].name
-        with located(name):
+        with located(name or f"sample {at + 1}" * bool(at)):
             graph = specialized(self.graph, self.graph.outputs, {*given, *self.generated})
         if self.generated:
             given = random_feeds(

@@ -94,6 +94,18 @@ def test_a_dump_is_matched_despite_its_names_and_layout(tmp_path, suffix, dtype)
     assert named(graphrun.validate(network(-1), X, expect=tmp_path)) == [["C"]]
 
 
+def test_maps_and_plain_lists_can_be_expected():
+    text = """g (float[1, 2] x) => (seq(map(string, float)) s, float[1, 2] y) {
+        s = ai.onnx.ml.ZipMap<classlabels_strings = ["b", "a"]>(x)
+        y = Neg(x)
+    }"""
+    proto, inputs = model(text, domains=', "ai.onnx.ml": 3'), {"x": [[1, 2]]}
+    expected = {"s": [{"b": 1, "a": 2}], "y": [[-1, -2]]}
+    assert graphrun.validate(proto, inputs, expect=expected).verdict == "agree"
+    expected["s"][0]["a"] = 3
+    assert named(graphrun.validate(proto, inputs, expect=expected)) == [["s"]]
+
+
 def test_a_transposed_array_in_a_dict_is_a_difference():
     expected = {"y": right()["y"].transpose(0, 2, 3, 1)}
     assert graphrun.validate(network(), X, expect=expected).verdict == "differ"

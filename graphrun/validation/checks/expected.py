@@ -69,7 +69,7 @@ class ExpectedCheck(Check):
         report.notes += self._notes()
 
     def _require_same_inputs(self, case: Case, given: Mapping[str, Value]) -> None:
-        for name in given.keys() & case.feeds.keys():
+        for name in given.keys() & case.feeds.keys() - set(case.graph.outputs):
             require(
                 relative_error(case.feeds[name], like(case.feeds[name], given[name]))
                 <= _ANOTHER_INPUT,
@@ -133,7 +133,7 @@ class ExpectedCheck(Check):
             places += [blamed] * all(each[-1:] != blamed[-1:] for each in places)
             return
         finding = self._finding(case, name, nodes, is_vague)
-        describe_difference(finding, name, given[name], like(given[name], own))
+        describe_difference(finding, name, like(own, given[name]), own)
         self._found[key] = finding, [blamed]
 
     def _finding(self, case: Case, name: str, nodes: list[Node], is_vague: bool) -> Finding:
@@ -189,7 +189,7 @@ class ExpectedCheck(Check):
         )
         remedy = "Validate with a smaller `--rtol`, to see which nodes add the most."
         finding = Finding("expected", message, [], remedy=remedy, sides=SIDES, sample=case.sample)
-        describe_difference(finding, name, right, like(right, own))
+        describe_difference(finding, name, like(own, right), own)
         self._found.setdefault(name, (finding, [[case.graph.producers[name]]]))
 
     def _notes(self) -> Iterator[Note]:
@@ -197,7 +197,7 @@ class ExpectedCheck(Check):
         if unmatched := expected.unmatched:
             message = (
                 f"{counted(len(unmatched), 'name')} in {expected.name} matched no value that the "
-                f"model computes: {listing(unmatched)}.{next(iter(unmatched.values()))}"
+                f"model computes: {listing(unmatched)}.{expected.hint}"
             )
             yield Note("unmatched", message)
         if self._uncovered:

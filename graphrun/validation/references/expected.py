@@ -17,7 +17,7 @@ from graphrun.formats.inputs.feeds import as_value
 from graphrun.formats.inputs.tensor_files import read_named, read_value
 from graphrun.formats.onnx.values import stored_name
 from graphrun.formats.storage.files import file_data
-from graphrun.ir import Graph, TensorType, Value
+from graphrun.ir import Graph, TensorType, Type, Value
 from graphrun.validation.case import Case
 from graphrun.validation.references.layouts import in_our_layout
 
@@ -43,6 +43,11 @@ class Expected:
         self.unmatched: dict[str, str] = {}
         self.rearranged: set[str] = set()
 
+    @property
+    def hint(self) -> str:
+        """A sentence on why one name matched nothing, where that can be told."""
+        return next(filter(None, self.unmatched.values()), "")
+
     def values(self, case: Case) -> Mapping[str, Value]:
         source, graph = self._source(case), case.graph
         if source is None:
@@ -53,14 +58,16 @@ class Expected:
             given = _read_folder(Path(source), graph)
         else:
             given = _read_file(Path(source), graph)
+        require(given, f"there is no value in {self.name}.")
         found = self._matched(given, graph)
         if isinstance(source, str | os.PathLike) and _is_dump(Path(source)):
             found = self._fitted(case, found)
-        require(
-            found.keys() & graph.producers or found.keys() & graph.outputs,
-            f"none of {listing(given, 6)} in {self.name} is a value that the model computes. Its "
-            f"outputs are {listing(graph.outputs)}, and `graphrun inspect` lists the other names.",
-        )
+        if not (found.keys() & graph.producers or found.keys() & graph.outputs):
+            raise GraphrunError(
+                f"none of {listing(given, 6)} in {self.name} fits a value that the model computes."
+                f"{self.hint} The outputs are {listing(graph.outputs)}, and `graphrun inspect` "
+                "lists the other names."
+            )
         return found
 
     def _matched(self, given: Mapping[str, Any], graph: Graph) -> dict[str, Any]:
@@ -75,14 +82,16 @@ class Expected:
                 found[free.pop()] = given[name]
             else:
                 hint = suggestion(name, known) if len(self.unmatched) < 3 else ""
-                self.unmatched[name] = f" It could be {listing(sorted(fits))}." if fits else hint
+                self.unmatched[name] = (
+                    f" {name!r} could be {listing(sorted(fits))}." if fits else hint
+                )
         return found
 
     def _fitted(self, case: Case, dumped: Mapping[str, Any]) -> dict[str, Value]:
         fitted, rearranged = in_our_layout(case, dumped)
         self.rearranged |= rearranged
         for name in dumped.keys() - fitted.keys():
-            self.unmatched[name] = " Its size in bytes does not fit that value."
+            self.unmatched[name] = f" The file for {name!r} has another size than that value."
         return fitted
 
 
@@ -139,7 +148,7 @@ def _by_name(source: Any, graph: Graph) -> dict[str, Value]:
     for name, value in source.items():
         with located(f"the expected {name!r}"):
             plain = value.detach().cpu() if hasattr(value, "detach") else value
-            values[str(name)] = as_value(plain, None)
+            values[str(name)] = as_value(plain, _kind(graph, name))
     return values
 
 
@@ -183,8 +192,13 @@ def _read_tensor(path: Path, name: str, graph: Graph) -> tuple[str, Any]:
         elif place := _POSITIONAL.fullmatch(path.name):
             names = graph.required_inputs if place[1].lower() == "input" else graph.outputs
             name = next(iter(names[int(place[2]) :]), name)
+    return name, read_value(path, _kind(graph, name))
+
+
+def _kind(graph: Graph, name: str) -> Type | None:
+    """The declared type but for a tensor's dtype and shape, as a difference in those is a finding."""
     declared = graph.types.get(name)
-    return name, read_value(path, None if isinstance(declared, TensorType) else declared)
+    return TensorType(None) if isinstance(declared, TensorType) else declared
 
 
 def _is_dump(path: Path) -> bool:

@@ -65,4 +65,9 @@ def find_runtime(name: str | None, providers: Sequence[Provider] | None) -> Runt
     if not providers:
         return runtime
     require(runtime is ONNXRUNTIME, f"providers are onnxruntime's, and {runtime.name} has none.")
-    return replace(runtime, providers=(providers,) if isinstance(providers, str) else (*providers,))
+    listed = (providers,) if isinstance(providers, str) else tuple(providers)
+    for each in listed:
+        require(
+            isinstance(each, str | tuple), f"a provider is a name or (name, options), not {each!r}."
+        )
+    return replace(runtime, providers=listed)
