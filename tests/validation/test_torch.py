@@ -4,6 +4,7 @@ import copy
 import io
 
 import numpy as np
+import onnx
 import pytest
 
 import graphrun
@@ -171,6 +172,21 @@ def test_a_module_in_training_mode_is_named_and_left_as_it_was():
     assert module.training
     assert not any(each._forward_hooks or each._forward_pre_hooks for each in module.modules())
     assert all(torch.equal(before[name], value) for name, value in module.state_dict().items())
+
+
+def test_the_callers_inference_mode_changes_nothing():
+    model, module = export(network(nn.ReLU6()), image()), network(nn.SiLU(inplace=True))
+    with torch.inference_mode():
+        assert blamed(model, module, image()) == [("1.extra", "")]
+
+
+def test_a_mask_that_the_export_never_reads_is_named():
+    masked = Apply(lambda x, mask: (x + mask).softmax(-1))
+    proto = onnx.load_from_string(export(masked, image(), image()))
+    proto.graph.node[0].op_type = "Identity"
+    del proto.graph.node[0].input[1]
+    [finding] = graphrun.validate(proto, expect=masked).findings
+    assert "'mask', which the export never reads" in finding.details[0]
 
 
 def test_a_fault_in_the_root_has_an_empty_name():

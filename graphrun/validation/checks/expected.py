@@ -79,17 +79,11 @@ class ExpectedCheck(Check):
 
     def _each_by_itself(
         self, case: Case, free: Mapping[str, Value], given: Mapping[str, Value]
-    ) -> tuple[dict[str, Value], dict[str, tuple[Status, str]]]:
+    ) -> tuple[Mapping[str, Value], dict[str, tuple[Status, str]]]:
         """Each value as the model computes it from the expected ones before it, and its status."""
         graph, tolerance = case.graph, self.context.tolerance
-        fitting = {name: like(free[name], given[name]) for name in free if name in graph.consumers}
-        fed = {name: x for name, x in fitting.items() if form(x) == form(free[name])}
-        fed = {name: value for name, value in fed.items() if name in graph.producers}
-        cut, own = _cut(case, {}, free), dict(free)
-        if fed:
-            with tolerating_failure():  # Wrong sizes among the expected values can stop the run.
-                own = dict(zip(free, (tried := _cut(case, fed, free)).outputs, strict=True))
-                cut = tried
+        cut = _corrected(case, free, given)
+        own = dict(zip(free, cut.outputs, strict=True)) if len(cut.feeds) > len(case.feeds) else free
         suspects = [name for name in own if tolerance or not self._is_close(own[name], given[name])]
         outputs = dict(zip(own, cut.graph.outputs, strict=True))
         part = replace(cut, graph=pruned(cut.graph, [outputs[name] for name in suspects]))
@@ -207,6 +201,17 @@ class ExpectedCheck(Check):
             )
         if count := len(expected.rearranged):
             yield Note("layout", f"The channels of {counted(count, 'value')} were moved to fit.")
+
+
+def _corrected(case: Case, free: Mapping[str, Value], given: Mapping[str, Value]) -> Case:
+    """The case that gives the values of `free`, and goes on from each of `given` that fits."""
+    inner = free.keys() & case.graph.producers.keys() & case.graph.consumers.keys()
+    fitted = {name: like(free[name], given[name]) for name in inner}
+    if fed := {name: x for name, x in fitted.items() if form(x) == form(free[name])}:
+        with tolerating_failure():  # Wrong sizes among the expected values can stop the run.
+            if (cut := _cut(case, fed, free)).outputs:
+                return cut
+    return _cut(case, {}, free)
 
 
 def _cut(case: Case, fed: Mapping[str, Value], outputs: Collection[str]) -> Case:

@@ -196,7 +196,7 @@ def _read_tensor(path: Path, name: str, graph: Graph) -> tuple[str, Any]:
 
 
 def _kind(graph: Graph, name: str) -> Type | None:
-    """The declared type but for a tensor's dtype and shape, as a difference in those is a finding."""
+    """The declared type, but for a tensor's dtype and shape: a difference there is a finding."""
     declared = graph.types.get(name)
     return TensorType(None) if isinstance(declared, TensorType) else declared
 

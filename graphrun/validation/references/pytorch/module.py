@@ -91,7 +91,8 @@ def _places(case: Case, results: Mapping[str | int, Tensor]) -> dict[str, str | 
 def _undisturbed(module: Any) -> Iterator[None]:
     """In training mode, a run would move the running statistics and use up random numbers."""
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    # In inference mode, a tensor would not show that it was changed in place.
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
         try:
             yield
         finally:
