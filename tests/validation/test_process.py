@@ -8,7 +8,7 @@ import pytest
 
 import graphrun
 from graphrun.validation.references import process
-from tests.validation.graphs import model, named
+from tests.validation.graphs import backward_slice, model, named
 
 CHAIN = model("g (float[4] x) => (float[4] y) { a = Abs(x) b = Sinh(a) y = Neg(b) }")
 CRASH = "os.kill(os.getpid(), signal.SIGKILL)"
@@ -57,3 +57,8 @@ def test_a_script_needs_no_main_guard_and_never_imports_onnxruntime(tmp_path):
     )
     printed = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True)
     assert printed == "agree False\n"
+
+
+def test_the_real_onnxruntime_is_reached_after_it_is_patched():
+    with graphrun.patch_onnxruntime():
+        assert named(graphrun.validate(backward_slice())) == [["cut"]]

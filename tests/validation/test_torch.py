@@ -175,7 +175,7 @@ def test_a_module_in_training_mode_is_named_and_left_as_it_was():
 
 
 def test_the_callers_inference_mode_changes_nothing():
-    model, module = export(network(nn.ReLU6()), image()), network(nn.SiLU(inplace=True))
+    model, module = export(network(nn.Sigmoid()), image()), network(nn.SiLU(inplace=True))
     with torch.inference_mode():
         assert blamed(model, module, image()) == [("1.extra", "")]
 

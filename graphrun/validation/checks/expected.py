@@ -83,7 +83,9 @@ class ExpectedCheck(Check):
         """Each value as the model computes it from the expected ones before it, and its status."""
         graph, tolerance = case.graph, self.context.tolerance
         cut = _corrected(case, free, given)
-        own = dict(zip(free, cut.outputs, strict=True)) if len(cut.feeds) > len(case.feeds) else free
+        own = (
+            dict(zip(free, cut.outputs, strict=True)) if len(cut.feeds) > len(case.feeds) else free
+        )
         suspects = [name for name in own if tolerance or not self._is_close(own[name], given[name])]
         outputs = dict(zip(own, cut.graph.outputs, strict=True))
         part = replace(cut, graph=pruned(cut.graph, [outputs[name] for name in suspects]))
