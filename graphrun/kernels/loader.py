@@ -23,6 +23,11 @@ def load(key: str, code: bytes) -> None:
     _addresses.setdefault(key, _executable(code))
 
 
+def address_of_yield() -> int:
+    """The system's function by which a thread lets another have its CPU."""
+    return ctypes.cast(_yield, ctypes.c_void_p).value or 0
+
+
 def _function(library: Any, name: str, result: Any, count: int) -> Any:
     function = getattr(library, name)
     function.restype, function.argtypes = result, [ctypes.c_size_t] * count
@@ -35,6 +40,7 @@ if sys.platform == "win32":
     _allocate = _function(_kernel32, "VirtualAlloc", ctypes.c_size_t, 4)
     _protect = _function(_kernel32, "VirtualProtect", ctypes.c_int, 4)
     _flush = _function(_kernel32, "FlushInstructionCache", ctypes.c_int, 3)
+    _yield = _kernel32.SwitchToThread
 
     def _executable(code: bytes) -> int:
         start, before = _allocate(0, len(code), _COMMIT_AND_RESERVE, _READ_WRITE), ctypes.c_ulong()
@@ -48,6 +54,7 @@ if sys.platform == "win32":
 else:
     _libc = ctypes.CDLL(None, use_errno=True)
     _protect = _function(_libc, "mprotect", ctypes.c_int, 3)
+    _yield = _libc.sched_yield
 
     def _executable(code: bytes) -> int:
         pages = mmap.mmap(-1, len(code), mmap.MAP_PRIVATE)

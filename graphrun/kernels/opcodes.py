@@ -60,5 +60,5 @@ REFERENCES, BYTES, IS_OBJECT = range(3)
 
 # The board is what threads share. What is written at different times has a cache line of its own.
 LINE = 16
-TICKET, KERNEL, TASKS, WORDS, FAULT, SCRATCH, SCRATCH_BYTES, THREADS = range(8)
+TICKET, KERNEL, TASKS, WORDS, FAULT, SCRATCH, SCRATCH_BYTES, THREADS, YIELD = range(9)
 HELPING, ISSUED, RUNNING, CURSORS = LINE, 2 * LINE, 3 * LINE, 4 * LINE

@@ -32,12 +32,14 @@ from graphrun.kernels.opcodes import (
     THREADS,
     TICKET,
     WORDS,
+    YIELD,
     Register,
 )
 
 _CLOSED = 0
 # About a third of a millisecond, which bridges most of Python's turns within a run.
 _SPINS_BEFORE_SLEEP = 12_000
+_SPINS_BEFORE_YIELD = 1024
 _CLAIMS_PER_THREAD = 32
 
 
@@ -63,7 +65,7 @@ def run_tasks(
 
 def help_until_idle(_: Pointer, __: Pointer, thread: Value, board: Pointer) -> None:
     """Run on a worker's thread."""
-    served, spins = Variable(_CLOSED), Variable(0)
+    served, spins, waited = Variable(_CLOSED), Variable(0), Variable(0)
     with loop_while(lambda: spins < _SPINS_BEFORE_SLEEP):
         ticket = (board + TICKET).atomic_read()
         with choice(ticket.differs(_CLOSED) & ticket.differs(served)) as (work, wait):
@@ -75,8 +77,9 @@ def help_until_idle(_: Pointer, __: Pointer, thread: Value, board: Pointer) -> N
                 (board + HELPING).atomic("add", -1)
                 served.set(ticket)
                 spins.set(0)
+                waited.set(0)
             with wait:
-                pause()
+                _wait(board, waited)
                 spins += where((board + RUNNING).atomic_read() > 0, 0, 1)
 
 
@@ -87,8 +90,17 @@ def _share(board: Pointer, tasks: Value, threads: Value) -> None:
     (board + TICKET).atomic("xchg", board[ISSUED])
     _take_tasks(board, Variable(0))
     (board + TICKET).atomic("xchg", _CLOSED)
+    waited = Variable(0)
     with loop_while(lambda: (board + HELPING).atomic_read() > 0):
-        pause()
+        _wait(board, waited)
+
+
+def _wait(board: Pointer, waited: Variable) -> None:
+    """With more threads than CPUs, the thread that is waited for may need this one's CPU."""
+    pause()
+    waited += 1
+    with when((waited % _SPINS_BEFORE_YIELD).equals(0)):
+        call(board[YIELD], board, board, waited.get(), board)
 
 
 def _take_tasks(board: Pointer, thread: Value) -> None:

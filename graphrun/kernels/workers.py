@@ -14,7 +14,7 @@ import numpy as np
 from graphrun.kernels import cache as disk
 from graphrun.kernels import loader
 from graphrun.kernels.cpu import Cpu
-from graphrun.kernels.opcodes import CURSORS, LINE
+from graphrun.kernels.opcodes import CURSORS, LINE, YIELD
 
 # Calling through this type lets go of the GIL.
 _NativeFunction = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
@@ -29,6 +29,7 @@ class Workers:
         self._help = _routine("scheduler", "help_until_idle", cpu)
         self._board = np.zeros(CURSORS + (threads + 1) * LINE, np.int64)
         self._address = self._board.ctypes.data + -self._board.ctypes.data % (8 * LINE)
+        ctypes.c_int64.from_address(self._address + 8 * YIELD).value = loader.address_of_yield()
         self._in_use = threading.Lock()
         self._gates: list[threading.Lock] | None = None
 
