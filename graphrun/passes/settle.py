@@ -30,11 +30,7 @@ def settled(graph: Graph) -> Graph:
         return graph
 
     def rule(b: Builder, node: Node) -> Adapted | None:
-        # Resize would take the scales below 1 that Upsample must refuse.
-        is_unchecked = node.op == "Upsample" and any(
-            b.var(x).constant is None for x in node.inputs[1:]
-        )
-        return None if is_unchecked else settle(b, node)
+        return None if _may_hide_a_fault(b, node) else settle(b, node)
 
     infer = any(map(_needs_types, old))
     return expanded(graph, lambda n: not is_settled(n), rule, infer=infer, trust_declared=False)
@@ -46,6 +42,26 @@ def settle(b: Builder, node: Node) -> Adapted | None:
         BoundOp(node)
         return adapted(b, node, upgrades(node, _SETTLED_FROM[node.full_op]))
     return None
+
+
+def _may_hide_a_fault(b: Builder, node: Node) -> bool:
+    """Whether the newer op might take inputs that this one must refuse."""
+    inputs = [b.var(name) for name in node.inputs if name]
+    if node.op == "Upsample":  # Resize takes scales below 1.
+        return any(x.constant is None for x in inputs[1:])
+    if node.opset >= 7:
+        return False
+    # Before opset 7, ops took fewer dtypes, and broadcast only if asked to.
+    dtypes = tuple(b.var(name).dtype if name else None for name in node.inputs)
+    with tolerating_failure():
+        BoundOp(node).check_dtypes(dtypes)
+        if UPGRADES.get((node.op, 7)) is UPGRADES["Add", 7] and not node.attributes.get(
+            "broadcast"
+        ):
+            first, second = (x.shape for x in inputs)
+            return first is None or None in first or first != second
+        return False
+    return True
 
 
 def _needs_types(node: Node) -> bool:

@@ -63,11 +63,14 @@ def test_a_rank_that_is_declared_wrongly_is_not_believed():
         (11, "Softmax<axis=2>(x)"),
         (6, "Add(x, v)"),
         (6, "Add<broadcast=1>(v, x)"),
+        (6, "Add(x, free)"),
+        (1, "Concat<axis=0>(count, count)"),
         (6, "Gemm(x, x, v)"),
         (9, "Upsample(x, v)"),
         (7, "Upsample<scales=[1.0, 0.5]>(x)"),
     ],
 )
 def test_a_faulty_node_is_left_for_the_engine_to_report(opset, node):
-    graph = graph_of(f"g (float[2, 2] x, float[2] v) => (y) {{ y = {node} }}", opset)
+    inputs = "float[2, 2] x, float[2] v, float[n, 2] free, int64[1] count"
+    graph = graph_of(f"g ({inputs}) => (y) {{ y = {node} }}", opset)
     assert settled(graph).nodes == graph.nodes
