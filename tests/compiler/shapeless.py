@@ -11,7 +11,7 @@ import numpy as np
 from graphrun.ir import Graph, TensorType
 from tests.compiler.support import node
 
-FLOAT, INT64, BOOL = 1, 7, 9
+FLOAT, INT32, BOOL, DOUBLE = 1, 6, 9, 11
 LAYERS, NESTING_LAYERS = [], []
 
 
@@ -113,10 +113,11 @@ def nesting_layer(function):
 
 
 def random_graph(rng):
-    """Its inputs are `x` and `other`, of rank 3, and a count `n`. The last axis of `x` is 3."""
+    """It takes `x` and `other`, of rank 3, and a count `n`. Its first output continues `x`."""
     d = Draft(rng)
     x = d.layers("x", d.pick(2, 3, 4))
-    outputs = x, d.pick(*d.visible), _rounding(d, d.pick(*d.visible))
+    grown = d.add("Concat", "x", d.add("Slice", d.add("Neg", "x"), [0], d.number(), [1]), axis=1)
+    outputs = grown, x, d.pick(*d.visible), _rounding(d, d.pick(*d.visible))
     shapes = d.pick((), (("a", "b", 3), ("a", "c", "d")), ((None, "b", None), ("b", None, "b")))
     types = {
         name: TensorType(np.dtype("f4"), shape)
@@ -134,7 +135,31 @@ def _rounding(d, x):
         lambda: d.add("Resize", x, "_", np.float32([1, 1, 1.5]), mode="linear"),
         lambda: d.add("AveragePool", x, **window),
         lambda: d.add("Shape", x),
+        lambda: _attention(d, x),
+        lambda: _attention_with_a_cache(d, x),
     )()
+
+
+def _attention(d, x):
+    keys = d.add("Mul", d.add("Transpose", x, perm=[0, 2, 1]), np.float32(1 / 64))
+    return d.add("MatMul", d.add("Softmax", d.add("MatMul", x, keys), axis=-1), x)
+
+
+def _attention_with_a_cache(d, x):
+    """The last rows of `x` are new, and the rest are the past. Samples may be padded."""
+    column = d.add("Mul", d.tamed(d.total(x, 2)), np.float32(1 / 8))
+    rows, cut = d.add("MatMul", column, d.whole(1, 8)), d.add("Neg", d.add("Add", d.number(), [1]))
+    new = d.add("Slice", rows, cut, [2**62], [1])
+    past = d.add("Unsqueeze", d.add("Slice", rows, [0], cut, [1]), [1])
+    inputs = d.add("Concat", new, d.add("Neg", new), axis=2), new, new
+    if d.pick(True, False):
+        heads = {"q_num_heads": 2, "kv_num_heads": 1, "is_causal": d.pick(0, 1)}
+        return d.add("Attention", *inputs, "_", past, past, outputs=3, opset=23, **heads)[0]
+    total, samples = d.size(x, 1), d.add("Range", 0, d.scalar(d.size(x, 0)), 1)
+    lasts = d.add("Sub", d.add("Sub", total, [1]), d.add("Mod", samples, d.pick(1, 2)))
+    inputs += past, past, *(d.add("Cast", each, to=INT32) for each in (lasts, d.scalar(total)))
+    op = "com.microsoft.GroupQueryAttention"
+    return d.add(op, *inputs, outputs=3, opset=1, num_heads=2, kv_num_heads=1)[d.pick(0, 0, 1)]
 
 
 @layer
@@ -244,6 +269,17 @@ def selection(d, x):
 
 
 @layer
+def masked_update(d, x):
+    places = d.add("Transpose", d.add("NonZero", d.add("Greater", x, np.float32(d.pick(0, 4)))))
+    return d.add("ScatterND", x, places, d.add("Neg", d.add("GatherND", x, places)))
+
+
+@layer
+def running_sums(d, x):
+    return d.tamed(d.add("CumSum", x, d.axis(), reverse=d.pick(0, 1), exclusive=d.pick(0, 1)))
+
+
+@layer
 def extreme(d, x):
     axis = d.axis()
     places = d.add(d.pick("ArgMax", "ArgMin"), x, axis=axis, select_last_index=d.pick(0, 1))
@@ -253,7 +289,7 @@ def extreme(d, x):
 @layer
 def in_numpy(d, x):
     """Kernels have no float64."""
-    return d.add("Cast", d.add("Neg", d.add("Cast", x, to=11)), to=FLOAT)
+    return d.add("Cast", d.add("Neg", d.add("Cast", x, to=DOUBLE)), to=FLOAT)
 
 
 @nesting_layer

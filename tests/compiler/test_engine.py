@@ -159,3 +159,14 @@ def test_a_weight_that_is_sliced_by_the_input_is_not_kept_in_every_size():
         assert_close(compiled.run(feeds)["y"], reference.run(feeds)["y"])
     assert len(blocks(compiled, feeds)) == 1
     assert profile(compiled, feeds)[0].runner == "pack_panels"
+
+
+def test_an_input_with_room_to_grow_may_be_an_output_too():
+    nodes, row = [node("Concat", "x row", axis=1)], np.float32([[1], [2]])
+    compiled, _ = models(nodes, ["x"], {"row": row}, "y x")
+    past = row
+    for count in range(2, 6):
+        present, same = compiled.run({"x": past}).values()
+        np.testing.assert_array_equal(same, past)
+        np.testing.assert_array_equal(present, row.repeat(count, 1))
+        past = present

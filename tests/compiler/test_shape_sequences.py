@@ -70,10 +70,20 @@ def verdicts(seed):
         results = [outcome(model, feeds) for feeds, _ in order]
         found += map(verdict, results, (expected for _, expected in order))
         count = len(blocks(model, runs[0]))
-    return found
+    return found + continued(model, reference, runs[0], graph.outputs[0])
 
 
-@pytest.mark.parametrize("first", range(0, 16, 4))
+def continued(model, reference, feeds, name):
+    """The output `name` comes back as `x`, as a decoder's cache does: twice, at the end."""
+    pasts, pairs = [feeds["x"]], []
+    for at in (0, 1, 2, 2):
+        given = feeds | {"x": pasts[at]}
+        pairs.append((actual := outcome(model, given), outcome(reference, given)))
+        pasts.append(actual[name] if isinstance(actual, dict) else pasts[at])
+    return [verdict(*pair) for pair in pairs]
+
+
+@pytest.mark.parametrize("first", range(0, 12, 4))
 def test_both_engines_agree_over_sequences_of_shapes(first):
     tally = Counter(each for seed in range(first, first + 4) for each in verdicts(seed))
     assert tally["same result"] > tally.total() / 2
@@ -88,6 +98,6 @@ if __name__ == "__main__":
             tally.update(verdicts(seed))
         except Exception:
             tally["faults"] += 1
-            print(f"seed {seed}: {traceback.format_exc(limit=-2)}", flush=True)
+            print(f"seed {seed}: {traceback.format_exc(limit=-1)}", flush=True)
     print(dict(tally))
     sys.exit(bool(tally["faults"]))

@@ -247,7 +247,7 @@ class Walk:
         buffer, new = value.buffer, self._emitter.handed_over
         if not buffer.is_local and value.is_contiguous:
             return value
-        if buffer.whole is value and buffer not in new:
+        if buffer.is_local and buffer.whole is value and buffer not in new:
             new[buffer] = value
             return value
         is_whole = value.is_contiguous and surely_equal(
