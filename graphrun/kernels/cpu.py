@@ -70,7 +70,7 @@ def _narrowed(level: str) -> Cpu:
     usable = [name for name, (_, feature) in _LEVELS.items() if host.has(feature)]
     require(level in usable, f"GRAPHRUN_CPU is {level!r}, but this CPU offers {listing(usable)}.")
     name, feature = _LEVELS[level]
-    return Cpu.with_features(host.architecture, name, f"+{feature}")
+    return Cpu.with_features(host.architecture, name, f"+{feature}" + ",+f16c" * (level != "sse"))
 
 
 def _host() -> str:

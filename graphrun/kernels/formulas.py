@@ -13,6 +13,7 @@ import numpy as np
 
 from graphrun.kernels import maths
 from graphrun.kernels.language import FLOAT, INT, INT32, Value, fma, larger, smaller, where
+from graphrun.kernels.language.halves import HALVES, narrowed, widened
 
 # An index that is out of every range.
 _NOWHERE = 1 << 62
@@ -57,8 +58,10 @@ def identity(x: Value) -> Value:
     return x
 
 
-def cast(x: Value, *, dtype: np.dtype[Any]) -> Value:
-    return x.to(dtype)
+def cast(x: Value, *, dtype: np.dtype[Any], half: np.dtype[Any] | None = None) -> Value:
+    """With `half`, `x` holds the bits of that dtype."""
+    x = x if half is None else widened(x, half)
+    return narrowed(x.to(FLOAT), dtype) if dtype in HALVES else x.to(dtype)
 
 
 def total(first: Value, *rest: Value) -> Value:

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 from graphrun.kernels.elementwise import Epilogue
 from graphrun.kernels.formulas import Formula
 from graphrun.kernels.language import (
+    FLOAT,
+    INT32,
     Pointer,
     Span,
     Value,
@@ -40,8 +42,8 @@ def matmul(task: Task, depth: Value, *, tile: Tile, formula: Formula) -> None:
 
     `depth` counts 32-bit words, into which narrow integers are grouped.
     """
-    *_, left, panels = task.matrices
-    first = left.row(task.rows.start).to(panels.pointer.dtype)
+    left = task.matrices[-2]
+    first = left.row(task.rows.start).to(_word(task))
     stride = left.row_stride * left.pointer.dtype.itemsize // 4
     rows = matrix_rows(first, stride, task.rows.size)
     _multiply(task, lambda _: rows, 1, depth, tile, formula)
@@ -54,15 +56,19 @@ def conv(
 
     Each `group_size` columns read the next `depth` of the image's channels.
     """
-    *_, image, panels = task.matrices
     window = Sliding(*sliding)
-    table = TapTable(task, image.pointer, window, panels.pointer.dtype)
+    table = TapTable(task, task.matrices[-2].pointer, window, _word(task))
 
     def rows_for(column: Value) -> RowPointer:
         channel = column // group_size * depth
         return lambda tap, row: table(tap, row) + channel
 
     _multiply(task, rows_for, window.taps, depth, tile, formula)
+
+
+def _word(task: Task) -> DType:
+    """What the left matrix is read as, and the sums are kept in."""
+    return FLOAT if task.matrices[-2].pointer.dtype == FLOAT else INT32
 
 
 def _multiply(
@@ -83,7 +89,7 @@ def _multiply(
             sums, tile.columns, tile, left, first, height, panel, ahead
         )
 
-    store_tiles(task, tile, panels.dtype, for_panel, formula)
+    store_tiles(task, tile, _word(task), for_panel, formula)
 
 
 def store_tiles(

@@ -28,6 +28,8 @@ from graphrun.kernels.language import (
     when,
     where,
 )
+from graphrun.kernels.language.halves import widened
+from graphrun.kernels.language.values import DType
 
 # Gives the start of a row, from a tap and a row.
 RowPointer: TypeAlias = Callable[[Value, Value], Pointer]
@@ -55,10 +57,13 @@ def add_float_products(total: Value, a: Value, b: Value) -> Value:
 
 
 class Tile(NamedTuple):
+    """With `half`, the panels hold the bits of that dtype."""
+
     rows: int
     columns: int
     add_products: AddProducts = add_float_products
     is_deep: bool = False
+    half: DType | None = None
 
 
 @cache
@@ -110,7 +115,7 @@ class Lookahead:
     """Fetches the following panel from memory, bit by bit, while this one is in use."""
 
     def __init__(self, tile: Tile, count: Value, panel: Panel) -> None:
-        self._lines = max(1, _UNROLL * 4 * tile.columns // CACHE_LINE // 2)
+        self._lines = max(1, _UNROLL * panel.start.dtype.itemsize * tile.columns // CACHE_LINE // 2)
         self._next = None if panel.following is None else Variable(panel.following.address)
         tiles = (count + tile.rows - 1) // tile.rows
         self._step = smaller(CACHE_LINE, (2 * CACHE_LINE + tiles - 1) // tiles)
@@ -205,6 +210,8 @@ class _Sums:
 
     def _step(self, lefts: list[Pointer], right: Pointer, sums: list[Variable]) -> None:
         vectors = [right[Span(column)] for column in self._columns]
+        if self._tile.half is not None:
+            vectors = [widened(vector, self._tile.half) for vector in vectors]
         totals = iter(sums)
         for left in lefts:
             a = left[0].spread(cpu().lanes)

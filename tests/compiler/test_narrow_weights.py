@@ -1,12 +1,17 @@
 """Weights that stay in 2 to 16 bits, and are decoded in the kernels."""
 
+from itertools import product
+
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.compiler.support import check, node, noise, rngs, sizes, threads
+from graphrun.ir import Graph, Program, TensorType
+from graphrun.ir.dtypes import code_of_dtype
+from graphrun.model import Model, profile
+from tests.compiler.support import assert_close, check, models, node, noise, rngs, sizes, threads
 
 N_BITS, GATHER = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
 
@@ -80,3 +85,85 @@ def test_gather_from_int4(dtype, zeros):
     nodes = [node(GATHER, f"b i s {zeros}", opset=1, block_size=16)]
     weights = {"b": codes, "s": noise(rng, 40, 3), "z": z}
     assert check(nodes, {"i": np.arange(40)}, weights) == ["take_columns_decoded"]
+
+
+CODES = ["int8", "uint8", ml_dtypes.int4, ml_dtypes.uint4]
+
+
+@pytest.mark.usefixtures("guard_pages")
+@pytest.mark.parametrize(
+    ("stored", "scales", "attributes", "form", "is_narrow"),
+    [
+        ((70, 48), (), {}, "plain", True),
+        ((70, 48), (48,), {"axis": 1}, "plain", True),
+        ((300, 48), (48,), {"axis": -1}, "plain", True),
+        ((70, 48), (5, 48), {"axis": 0, "block_size": 16}, "plain", True),
+        ((48, 70), (48,), {"axis": 0}, "transposed", True),
+        ((48, 70), (48, 3), {"axis": 1, "block_size": 32}, "gemm", True),
+        ((48, 4, 16), (48, 4, 1), {"axis": 2, "block_size": 16}, "gemm", True),
+        ((192, 16), (192,), {"axis": 0}, "transposed", True),
+        ((70, 48), (70,), {"axis": 0}, "plain", False),
+        ((70, 48), (70, 3), {"axis": 1, "block_size": 16}, "plain", False),
+        ((70, 48), (7, 48), {"axis": 0, "block_size": 10}, "plain", False),
+        ((48, 70), (70,), {"axis": 1}, "gemm", False),
+    ],
+)
+def test_dequantized_weights(stored, scales, attributes, form, is_narrow):
+    rng = np.random.default_rng(0)
+    for dtype, zeros in product(CODES, ("", "z")):
+        codes, z = (random_bytes(rng, *shape).astype(dtype) for shape in (stored, scales))
+        weights = {"b": codes, "s": noise(rng, *scales), "z": z}
+        weights["shape"] = np.array([-1, 48] if form == "plain" else [48, -1])
+        nodes = [
+            node("DequantizeLinear", f"b s {zeros}", "d", **attributes),
+            node("Reshape", "d shape", "w"),
+            node("Transpose", "w", "t", perm=[1, 0] if form == "transposed" else [0, 1]),
+            node("Gemm", "a t", transB=1) if form == "gemm" else node("MatMul", "a t"),
+        ]
+        ran = check(nodes, {"a": noise(rng, 9, codes.size // 48)}, weights)
+        assert ran[-1] == ("block_matmul" if is_narrow else "matmul")
+
+
+halves = pytest.mark.parametrize("half", [np.dtype("f2"), np.dtype(ml_dtypes.bfloat16)], ids=str)
+
+
+@pytest.mark.usefixtures("each_cpu")
+@halves
+def test_casts_of_every_half_and_every_tie(half):
+    every = np.arange(1 << 16).astype("u2").view(half)
+    with np.errstate(all="ignore"):
+        wide = every.astype("f4")
+        ties = wide[:-1] / 2 + wide[1:] / 2
+        near = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
+    floats = np.concatenate([wide, ties, *near, np.array([65520, -1e30, 3.4e38, 1e-30], "f4")])
+    for x, dtype in ((every, wide.dtype), (floats, half)):
+        compiled, reference = models([node("Cast", "x", to=code_of_dtype(dtype))], ["x"])
+        actual, expected = (model.run({"x": x})["y"] for model in (compiled, reference))
+        assert actual.dtype == dtype
+        assert [each.runner for each in profile(compiled, {"x": x})] == ["elementwise"]
+        np.testing.assert_array_equal(actual.astype("f4"), expected.astype("f4"))
+        np.testing.assert_array_equal(np.signbit(actual), np.signbit(expected))
+
+
+@pytest.mark.usefixtures("each_cpu")
+@halves
+@settings(max_examples=8)
+@given(rngs, sizes, st.sampled_from([33, 70, 1100]), st.booleans(), threads)
+def test_weights_of_16_bits(half, rng, rows, depth, is_transposed, threads):
+    b = noise(rng, *(45, depth)[:: 1 if is_transposed else -1]).astype(half)
+    nodes = [node("Cast", "b", "w", to=1), node("Gemm", "a w", transB=int(is_transposed))]
+    feeds = {"a": noise(rng, rows, depth)}
+    compiled, reference = models(nodes, feeds, {"b": b}, threads=threads)
+    assert_close(compiled.run(feeds)["y"], reference.run(feeds)["y"])
+    kept = compiled._engine(("y",), feeds)._weights._kept.values()
+    assert {x.dtype for x in kept if isinstance(x, np.ndarray)} == {half}
+
+
+@pytest.mark.parametrize(("exact", "expected"), [(False, 300), (True, np.inf)])
+def test_float16_overflows_on_the_way_only_if_exact(exact, expected):
+    nodes = node("Mul", "x x", "square"), node("Sqrt", "square")
+    graph = Graph(nodes, ("x",), ("y",), {}, {"x": TensorType(np.dtype("f2"), (3,))})
+    model = Model(Program(graph, {"": 21}), engine="compiled", exact=exact)
+    feeds = {"x": np.full(3, 300, "f2")}
+    assert_close(model.run(feeds)["y"], np.full(3, expected, "f2"), 0)
+    assert [each.runner for each in profile(model, feeds)] == ["elementwise"]

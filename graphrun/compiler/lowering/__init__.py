@@ -23,6 +23,7 @@ from graphrun.ops.lowering import has_lowering
 from graphrun.ops.plugins import is_built_in
 from graphrun.passes.settle import settled
 from graphrun.passes.simplify import simplified
+from graphrun.passes.widen import widened
 
 
 class Compiler:
@@ -34,7 +35,7 @@ class Compiler:
         self.target, self.weights = target, weights
         self.assistants = assistants or Assistants(1)
         weights.check_unchanged()
-        self.graph = simplified(_in_few_ops(graph), _should_fold)
+        self.graph = simplified(widened(_in_few_ops(graph), target.exact), _should_fold)
         self.outputs = dict.fromkeys(graph.outputs)
         bound, names = BoundOps(), Names(self.graph.all_names())
         self.context = Context(

@@ -15,6 +15,7 @@ from graphrun.errors import GraphrunError
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import DType, dtype_name
 from graphrun.kernels.formulas import Chain, Term, cast
+from graphrun.kernels.language.halves import HALVES
 from graphrun.ops import BoundOp
 
 
@@ -107,7 +108,7 @@ def _operands(each: _Pass, values: dict[str, Array]) -> list[Array]:
         else:
             array = derived(source.function, *map(values.get, source.constants), *source.arguments)
         arrays.append(array.reshape(array.shape + (1,) * extra_axes) if extra_axes else array)
-    return arrays
+    return [x.bits if each.formula and x.dtype in HALVES else x for x in arrays]
 
 
 class _Splitter:
@@ -123,11 +124,13 @@ class _Splitter:
         for name, (bound, pointwise) in self._members.items():
             given = [samples.get(source) for source in bound.node.inputs]
             (samples[name],) = bound(given)
-            first = samples[bound.node.inputs[0]].dtype
+            first, result = samples[bound.node.inputs[0]].dtype, samples[name].dtype
+            takes = HALVES if pointwise.formula is cast else frozenset()
+            is_taken = first in takes or (first in NATIVE and first.kind in pointwise.kinds)
+            halves = HALVES.intersection(x.dtype for x in given if x is not None)
+            is_taken &= halves <= takes
             # Floats above 2**63 would not reach uint64 by way of int64.
-            if first.kind not in pointwise.kinds or samples[name].dtype not in NATIVE - {
-                np.dtype(np.uint64)
-            }:
+            if not is_taken or result not in NATIVE | takes or result == np.uint64:
                 raise GraphrunError(f"it has no kernel for {dtype_name(first)}")
 
     def passes(self, output: str) -> list[_Pass]:
@@ -206,4 +209,6 @@ class _Splitter:
         options = (
             {"dtype": self._samples[name].dtype} if pointwise.takes_dtype else pointwise.options
         )
+        if (source := self._samples[self._members[name].bound.node.inputs[0]].dtype) in HALVES:
+            options = {**options, "half": source}
         return Term(pointwise.formula, arguments, tuple(options.items()))

@@ -18,6 +18,7 @@ from graphrun.compiler.program.weights import Recipe, Weights
 from graphrun.ir import Node, Tensor
 from graphrun.ir.dtypes import DType, dtype_name
 from graphrun.ir.sizes import ceil_div, surely_equal
+from graphrun.kernels.language.halves import HALVES
 from graphrun.kernels.task import Access, Kind, Variant
 
 FLOAT = np.dtype(np.float32)
@@ -162,8 +163,10 @@ def launch(
     for axis in axes:
         words += outer[axis], *[matrix.strides[axis] for matrix in matrices]
         tasks *= outer[axis]
+    # Only a formula's last cast gives 16-bit floats.
+    cast = matrices[0] if "formula" in options and matrices[0].dtype in HALVES else None
     for word in words:
-        if isinstance(word, Strided) and word.dtype not in NATIVE:
+        if isinstance(word, Strided) and word.dtype not in NATIVE and word is not cast:
             raise Unsupported(f"it has no kernel for {dtype_name(word.dtype)}")
     if not surely_equal(tasks, 0):
         accesses = [(matrix.dtype, _access(matrix)) for matrix in matrices]

@@ -14,6 +14,7 @@ from graphrun.ir.sizes import ceil_div, maximum, minimum, round_up, surely_equal
 from graphrun.kernels import gemm
 from graphrun.kernels.formulas import Formula
 from graphrun.kernels.language import INT32
+from graphrun.kernels.language.halves import HALVES
 from graphrun.kernels.opcodes import WORTH_SHARING
 from graphrun.kernels.tiles import Tile, best_tile
 from graphrun.ops.common import joint_shape
@@ -60,7 +61,8 @@ def panels_of(matrices: Array, tile: Tile | None = None) -> Panels:
     shape = (*outer, ceil_div(columns, width), depth, width)
     if matrices.is_constant:
         like = Outline(matrices.dtype, shape)
-        return Panels(derived(recipes.packed, matrices, width, like=like), tile)
+        packed = derived(recipes.packed, matrices, width, like=like)
+        return Panels(packed.bits, tile._replace(half=like.dtype) if like.dtype in HALVES else tile)
     panels = Panels(empty(shape), tile)
     launch(
         gemm.pack_panels,

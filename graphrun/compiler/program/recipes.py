@@ -35,6 +35,10 @@ def dense(tensor: Tensor) -> Tensor:
     return np.asarray(tensor, order="C")
 
 
+def as_floats(tensor: Tensor) -> Tensor:
+    return tensor.astype(np.float32)
+
+
 def normalizing_factor(scale: Tensor, variance: Tensor, epsilon: float) -> Tensor:
     return (scale / np.sqrt(variance.astype(float) + epsilon)).astype(np.float32)
 

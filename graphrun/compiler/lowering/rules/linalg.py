@@ -5,7 +5,8 @@ import operator
 from graphrun.compiler.lowering.arrays import Array
 from graphrun.compiler.lowering.epilogues import Finish, no_finish
 from graphrun.compiler.lowering.launches import FLOAT, needs, needs_floats
-from graphrun.compiler.lowering.products import panels_of, product
+from graphrun.compiler.lowering.narrow import float_product
+from graphrun.compiler.lowering.products import product
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.kernels import formulas
 from graphrun.ops.linalg import matmul_shape
@@ -19,7 +20,7 @@ def matmul(a: Array, b: Array, *, finish: Finish = no_finish) -> Array:
     needs(a.size and b.size)
     shape = matmul_shape(a.shape, b.shape)
     right = b if b.ndim > 1 else b[:, None]
-    return product(a, panels_of(right), right.shape[-1], shape, finish(shape, FLOAT))
+    return float_product(a, right, shape, finish(shape, FLOAT))
 
 
 @rule("Gemm")
@@ -48,4 +49,4 @@ def gemm(
         epilogue = epilogue.after(formula, *addends)
     elif addends:
         epilogue = epilogue.after(operator.add, *addends)
-    return product(a, panels_of(b), shape[1], shape, epilogue)
+    return float_product(a, b, shape, epilogue)

@@ -1,0 +1,94 @@
+"""Products with float32 constants that the model makes from narrower ones, which are kept instead.
+
+A constant's recipe tells how it was made, whatever views have been taken of it since.
+"""
+
+import math
+import pickle
+from typing import NamedTuple
+
+from graphrun.compiler.lowering.arrays import Array, Outline, derived, made_by
+from graphrun.compiler.lowering.coded import BITS, Coded
+from graphrun.compiler.lowering.epilogues import Epilogue
+from graphrun.compiler.lowering.launches import FLOAT, target
+from graphrun.compiler.lowering.products import panels_of, product
+from graphrun.compiler.lowering.strides import Ints
+from graphrun.compiler.program import recipes
+from graphrun.ir import Node
+from graphrun.ir.dtypes import dtype_name
+from graphrun.kernels.language.halves import HALVES
+from graphrun.ops.common import normal_axis
+
+
+def float_product(a: Array, b: Array, shape: Ints, epilogue: Epilogue) -> Array:
+    """`a` times a stack of matrices, as a result of `shape`."""
+    b = _before_cast(b)
+    if coded := _before_dequantizing(b):
+        return coded.times(a, shape, epilogue)
+    return product(a, panels_of(b), b.shape[-1], shape, epilogue)
+
+
+class _Origin(NamedTuple):
+    node: Node
+    inputs: list[Array | None]
+
+
+def _origin(array: Array, op: str) -> _Origin | None:
+    """That of the whole buffer, if folding an `op` has made it."""
+    recipe = array.buffer.recipe
+    if not (recipe and array.is_constant and recipe.function is recipes.output):
+        return None
+    function, arguments = recipe.arguments[0]
+    if function is not recipes.outputs_of or (node := pickle.loads(arguments[0])).full_op != op:
+        return None
+    inputs = [source and made_by(source) for source in arguments[1:]]
+    return _Origin(node, [each if isinstance(each, Array) else None for each in inputs])
+
+
+def _before_cast(b: Array) -> Array:
+    source = origin.inputs[0] if (origin := _origin(b, "Cast")) else None
+    if source is None or source.dtype not in HALVES:
+        return b
+    return Array(source.buffer, source.dtype, b.shape, b.strides, b.offset)
+
+
+def _before_dequantizing(b: Array) -> Coded | None:
+    """For a matrix that is all of a DequantizeLinear's result, or the transpose of that."""
+    origin = _origin(b, "DequantizeLinear")
+    if origin is None or b.ndim != 2 or (b.dtype != FLOAT and target().exact):
+        return None
+    codes, scales, zeros = [*origin.inputs, None][:3]
+    if not (codes and scales and codes.size == b.size):
+        return None
+    bits, is_transposed = BITS.get(dtype_name(codes.dtype)), not b.is_contiguous
+    if not bits or (is_transposed and not b.transpose().is_contiguous):
+        return None
+    depth, columns = b.shape
+    block = _block(origin.node, codes.shape, scales.size, b.shape, is_transposed)
+    if block is None or (block < depth and block * bits % 32):
+        return None
+
+    def by_block(x: Array) -> Array:
+        if x.size == 1:
+            return x.reshape(1, 1).broadcast_to((1, columns))
+        return x.reshape(columns, -1).transpose() if is_transposed else x.reshape(-1, columns)
+
+    if scales.dtype != FLOAT:
+        scales = derived(recipes.as_floats, scales, like=Outline(FLOAT, scales.shape))
+    matrix = codes.view(b.shape, b.strides)
+    return Coded.of_integers(matrix, min(block, depth), by_block(scales), zeros and by_block(zeros))
+
+
+def _block(node: Node, shape: Ints, scales: int, matrix: Ints, is_transposed: bool) -> int | None:
+    """How many of a column's codes share a scale, if the scales form a matrix of such blocks."""
+    depth, columns = matrix
+    if scales == 1:
+        return depth
+    axis = normal_axis(node.attributes.get("axis", 1), len(shape))
+    outer, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    if block := node.attributes.get("block_size"):
+        is_aligned = length == depth or length % block == 0 == depth % block
+        return block if is_aligned and inner == (1 if is_transposed else columns) else None
+    if is_transposed:
+        return inner if outer == 1 and depth % inner == 0 else None
+    return depth if (length, inner) == (columns, 1) else None
