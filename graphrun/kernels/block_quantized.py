@@ -8,10 +8,10 @@ scale, and their sum times the middle code.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphrun.kernels.formulas import Formula
-from graphrun.kernels.gemm import MultiplyTile, store_tiles
+from graphrun.kernels.gemm import store_tiles
 from graphrun.kernels.language import (
     FLOAT,
     INT,
@@ -29,8 +29,10 @@ from graphrun.kernels.language import (
     where,
 )
 from graphrun.kernels.language.special import INT8, CodeSums
+from graphrun.kernels.language.values import DType
+from graphrun.kernels.subroutines import call_shared
 from graphrun.kernels.task import Task
-from graphrun.kernels.tiles import Tile, matrix_rows, prefetch_ahead, tile_heights
+from graphrun.kernels.tiles import MultiplyTile, Tile, matrix_rows, prefetch_ahead, tile_heights
 
 # The words that follow a run's codes.
 RUN_TRAILER = 2
@@ -63,12 +65,12 @@ def quantize_runs(task: Task, length: Value, *, bits: int) -> None:
 class _Weights(NamedTuple):
     """`depth` and `block` count words. With no `zeros`, the middle code stands for 0."""
 
+    bits: int
     words: Pointer
     depth: Value
     block: Value
     scales: Pointer
-    zeros: Pointer | None
-    bits: int
+    zeros: Pointer | None = None
 
     @property
     def blocks(self) -> Value:
@@ -103,18 +105,33 @@ def block_matmul(
     """Matrices as for `gemm.matmul`. The products with `run` words are summed, and then scaled."""
     *_, left, panels = task.matrices
     rows = matrix_rows(left.row(task.rows.start), left.row_stride, task.rows.size)
-    weights = _Weights(panels.pointer, depth, block, scales, zeros, bits)
+    weights = _Weights(bits, panels.pointer, depth, block, scales, zeros)
 
     def for_panel(column: Value) -> MultiplyTile:
-        panel = _Panel(weights.from_column(column), tile.columns, run)
+        panel = [part for part in weights.from_column(column)[1:] if part is not None]
 
         def multiply(totals: Pointer, first: Value, height: Value) -> None:
-            for count in tile_heights(tile, height):
-                panel.multiply([rows(first, first + row) for row in range(count)], totals)
+            given = totals, height, rows(first).table, run, *panel
+            call_shared(_tile, *given, bits=bits, tile=tile, word=left.pointer.dtype)
 
         return multiply
 
     store_tiles(task, tile, FLOAT, for_panel, formula)
+
+
+def _tile(
+    totals: Pointer,
+    height: Value,
+    table: Pointer,
+    run: Value,
+    *weights: Any,
+    bits: int,
+    tile: Tile,
+    word: DType,
+) -> None:
+    panel = _Panel(_Weights(bits, *weights), tile.columns, run)
+    for rows in tile_heights(tile, height):
+        panel.multiply([Pointer.at(table[row], word) for row in range(rows)], totals)
 
 
 @dataclass(frozen=True)
@@ -213,7 +230,7 @@ def take_columns_decoded(
         given = indices[row].to(INT)
         is_valid = (given >= -size) & (given < size)
         index = where(is_valid, where(given < 0, given + size, given), 0)
-        weights = _Weights(words, depth, block, scales, zeros, bits)
+        weights = _Weights(bits, words, depth, block, scales, zeros)
         column = weights.from_column(index - index % width, index % width)
         with loop(weights.blocks) as at:
             zero = column.zeros[at * width].to(FLOAT) if column.zeros else weights.middle

@@ -1,14 +1,13 @@
 """Matrix products and convolutions, in floats or in exact integers."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from graphrun.kernels.elementwise import Epilogue
 from graphrun.kernels.formulas import Formula
 from graphrun.kernels.language import (
     FLOAT,
     INT32,
-    Pointer,
     Span,
     Value,
     cpu,
@@ -22,19 +21,17 @@ from graphrun.kernels.language.values import DType
 from graphrun.kernels.task import Range, Task
 from graphrun.kernels.tiles import (
     CACHE_LINE,
-    Lookahead,
+    LeftRows,
+    MultiplyTile,
     Panel,
-    RowPointer,
+    Taps,
     Tile,
     matrix_rows,
-    multiply_tile,
     row_tiles,
+    tile_multiplier,
 )
 from graphrun.kernels.transposing import copy_block
 from graphrun.kernels.windows import Sliding, TapTable
-
-# Writes a tile's sums to a pointer, given its first row in the block and its height.
-MultiplyTile: TypeAlias = Callable[[Pointer, Value, Value], None]
 
 
 def matmul(task: Task, depth: Value, *, tile: Tile, formula: Formula) -> None:
@@ -59,9 +56,9 @@ def conv(
     window = Sliding(*sliding)
     table = TapTable(task, task.matrices[-2].pointer, window, _word(task))
 
-    def rows_for(column: Value) -> RowPointer:
+    def rows_for(column: Value) -> LeftRows:
         channel = column // group_size * depth
-        return lambda tap, row: table(tap, row) + channel
+        return lambda first: Taps(table._table + first, table._height, channel)
 
     _multiply(task, rows_for, window.taps, depth, tile, formula)
 
@@ -73,7 +70,7 @@ def _word(task: Task) -> DType:
 
 def _multiply(
     task: Task,
-    rows_for: Callable[[Value], RowPointer],
+    rows_for: Callable[[Value], LeftRows],
     taps: Value | int,
     depth: Value,
     tile: Tile,
@@ -84,10 +81,7 @@ def _multiply(
     def for_panel(column: Value) -> MultiplyTile:
         left, start = rows_for(column), panels + column * depth * taps
         panel = Panel(start, depth, taps, following=start + depth * taps * tile.columns)
-        ahead = Lookahead(tile, task.rows.size, panel)
-        return lambda sums, first, height: multiply_tile(
-            sums, tile.columns, tile, left, first, height, panel, ahead
-        )
+        return tile_multiplier(tile, left, task.rows.size, panel, tile.columns)
 
     store_tiles(task, tile, _word(task), for_panel, formula)
 

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from graphrun.kernels.cpu import Cpu
 from graphrun.kernels.language import (
+    INT,
     Number,
     Pointer,
     Span,
@@ -22,19 +23,22 @@ from graphrun.kernels.language import (
     constant,
     cpu,
     fma,
+    local_array,
     loop,
     loop_while,
     smaller,
+    vector,
     when,
     where,
 )
 from graphrun.kernels.language.halves import widened
-from graphrun.kernels.language.values import DType
+from graphrun.kernels.language.values import DType, as_value
+from graphrun.kernels.subroutines import call_shared
 
-# Gives the start of a row, from a tap and a row.
-RowPointer: TypeAlias = Callable[[Value, Value], Pointer]
 # Gives the new sums, from the old ones and a vector from each side.
 AddProducts: TypeAlias = Callable[[Value, Value, Value], Value]
+# Writes a tile's sums to a pointer, given its first row and its height.
+MultiplyTile: TypeAlias = Callable[[Pointer, Value, Value], None]
 
 CACHE_LINE = 64
 TALLEST = 8
@@ -90,18 +94,59 @@ class Panel:
     following: Pointer | None = None
 
 
-def matrix_rows(first: Pointer, stride: Number, count: Value) -> RowPointer:
+class Taps(NamedTuple):
+    """A tile's left matrix. Row `r` of tap `t` is `skip` words after `table[t * stride + r]`."""
+
+    table: Pointer
+    stride: Number = 0
+    skip: Number = 0
+
+
+# Gives them for the tile that starts at some row.
+LeftRows: TypeAlias = Callable[[Value], Taps]
+
+
+def matrix_rows(start: Pointer, stride: Number, count: Value) -> LeftRows:
     """A tile may be taller than what is left of the matrix. It then reads the last row again."""
-    return lambda _, row: first + smaller(row, count - 1) * stride
+
+    def taps(first: Value) -> Taps:
+        table = local_array(INT, TALLEST)
+        rows = smaller(first + vector([as_value(row) for row in range(TALLEST)]), count - 1)
+        table.write(start.address + rows * (stride * start.dtype.itemsize))
+        return Taps(table)
+
+    return taps
 
 
 def multiply_into(
-    target: Pointer, stride: Number, tile: Tile, left: RowPointer, count: Value, panel: Panel
+    target: Pointer, stride: Number, tile: Tile, left: LeftRows, count: Value, panel: Panel
 ) -> None:
     """Write `count` rows of the product to `target`, which has room for TALLEST rows more."""
-    ahead = Lookahead(tile, count, panel)
+    multiply = tile_multiplier(tile, left, count, panel, stride)
     with row_tiles(tile, count) as (first, height):
-        multiply_tile(target + first * stride, stride, tile, left, first, height, panel, ahead)
+        multiply(target + first * stride, first, height)
+
+
+def tile_multiplier(
+    tile: Tile, left: LeftRows, count: Value, panel: Panel, stride: Number
+) -> MultiplyTile:
+    """While the tiles of `count` rows use this panel, they fetch the following one bit by bit."""
+    tiles = (count + tile.rows - 1) // tile.rows
+    pace = smaller(CACHE_LINE, (2 * CACHE_LINE + tiles - 1) // tiles) if panel.following else 0
+    ahead = Variable((panel.following or panel.start).address)
+    share = panel.depth // _UNROLL * panel.taps * (pace * _lines_ahead(tile, panel.start))
+
+    def multiply(target: Pointer, first: Value, height: Value) -> None:
+        right = panel.start, panel.depth, panel.taps
+        call_shared(_tile, target, stride, height, ahead, pace, *right, *left(first), tile=tile)
+        ahead.set(ahead + share)
+
+    return multiply
+
+
+def _lines_ahead(tile: Tile, panel: Pointer) -> int:
+    """Half as many as one pass of the inner loop reads."""
+    return max(1, _UNROLL * panel.dtype.itemsize * tile.columns // CACHE_LINE // 2)
 
 
 def prefetch_ahead(start: Pointer, count: int) -> None:
@@ -109,22 +154,6 @@ def prefetch_ahead(start: Pointer, count: int) -> None:
     size = start.dtype.itemsize
     for line in range(0, count * size, CACHE_LINE):
         (start + (line + _STREAM_AHEAD) // size).prefetch()
-
-
-class Lookahead:
-    """Fetches the following panel from memory, bit by bit, while this one is in use."""
-
-    def __init__(self, tile: Tile, count: Value, panel: Panel) -> None:
-        self._lines = max(1, _UNROLL * panel.start.dtype.itemsize * tile.columns // CACHE_LINE // 2)
-        self._next = None if panel.following is None else Variable(panel.following.address)
-        tiles = (count + tile.rows - 1) // tile.rows
-        self._step = smaller(CACHE_LINE, (2 * CACHE_LINE + tiles - 1) // tiles)
-
-    def advance(self) -> None:
-        if self._next is not None:
-            for _ in range(self._lines):
-                Pointer.at(self._next, self._next.dtype).prefetch(soon=False)
-                self._next += self._step
 
 
 @contextmanager
@@ -145,26 +174,37 @@ def tile_heights(tile: Tile, height: Value) -> Iterator[int]:
     return cases(fitting, sorted({tile.rows, 4, 1}))
 
 
-def multiply_tile(
-    target: Pointer,
-    stride: Number,
-    tile: Tile,
-    left: RowPointer,
-    first: Value,
-    height: Value,
-    panel: Panel,
-    ahead: Lookahead,
+def _tile(
+    target: Pointer, stride: Value, height: Value, ahead: Value, pace: Value, *rest: Any, tile: Tile
 ) -> None:
-    """Write one tile of the product to `target`."""
+    panel, left, line = Panel(*rest[:3]), Taps(*rest[3:]), Variable(ahead)
+
+    def fetch_following(_: Pointer) -> None:
+        for _line in range(_lines_ahead(tile, panel.start)):
+            Pointer.at(line, INT).prefetch(soon=False)
+            line.set(line + pace)
+
+    def fetch_own(right: Pointer) -> None:
+        prefetch_ahead(right, _UNROLL * tile.columns)
+
     for rows in tile_heights(tile, height):
-        _Sums(tile, rows, target, stride).add_up(left, first, panel, ahead)
+        # A low tile is soon done with a panel, and waits for memory rather than for its sums.
+        fetch = fetch_own if rows < tile.rows else fetch_following
+        _Sums(tile, rows, target, stride, fetch).add_up(left, panel)
 
 
 class _Sums:
-    """The registers of one tile."""
+    """The registers of one tile. `fetch` is told how far the panel has been read."""
 
-    def __init__(self, tile: Tile, height: int, target: Pointer, stride: Number) -> None:
-        self._tile, self._height = tile, height
+    def __init__(
+        self,
+        tile: Tile,
+        height: int,
+        target: Pointer,
+        stride: Number,
+        fetch: Callable[[Pointer], None],
+    ) -> None:
+        self._tile, self._height, self._fetch, self._word = tile, height, fetch, target.dtype
         self._columns = range(0, tile.columns, cpu().lanes)
         self._places = [
             (target + stride * row + column) for row in range(height) for column in self._columns
@@ -174,34 +214,33 @@ class _Sums:
         self._zero = constant(0, target.dtype)
         self._sums = [[Variable(self._zero) for _ in self._places] for _ in range(copies)]
 
-    def add_up(self, left: RowPointer, first: Value, panel: Panel, ahead: Lookahead) -> None:
+    def add_up(self, left: Taps, panel: Panel) -> None:
         width, is_deep = self._tile.columns, self._tile.is_deep
         pending = Variable(0)
         for place in self._places if is_deep else ():
             place[Span(0)] = self._zero
         with loop(panel.taps) as tap:
-            rows = [left(tap, first + row) for row in range(self._height)]
+            table = left.table + tap * left.stride
+            rows = [Pointer.at(table[row], self._word) + left.skip for row in range(self._height)]
             right = panel.start + tap * panel.depth * width
             if is_deep:
                 with loop(0, panel.depth, _PART) as start:
                     stop = smaller(start + _PART, panel.depth)
-                    self._steps(rows, right, start, stop, ahead)
+                    self._steps(rows, right, start, stop)
                     pending += stop - start
                     with when(pending >= _PART):
                         self._flush()
                         pending.set(0)
             else:
-                self._steps(rows, right, 0, panel.depth, ahead)
+                self._steps(rows, right, 0, panel.depth)
         self._flush()
 
-    def _steps(
-        self, rows: list[Pointer], right: Pointer, start: Number, stop: Value, ahead: Lookahead
-    ) -> None:
+    def _steps(self, rows: list[Pointer], right: Pointer, start: Number, stop: Value) -> None:
         whole = stop - stop % _UNROLL
         width = self._tile.columns
         with loop(start, whole, _UNROLL) as k:
-            ahead.advance()
             lefts, rights = [row + k for row in rows], right + k * width
+            self._fetch(rights)
             for step in range(_UNROLL):
                 sums = self._sums[step % len(self._sums)]
                 self._step([left + step for left in lefts], rights + step * width, sums)
