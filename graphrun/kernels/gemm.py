@@ -58,7 +58,7 @@ def conv(
 
     def rows_for(column: Value) -> LeftRows:
         channel = column // group_size * depth
-        return lambda first: Taps(table._table + first, table._height, channel)
+        return lambda first: Taps(*table.rows_from(first), channel)
 
     _multiply(task, rows_for, window.taps, depth, tile, formula)
 

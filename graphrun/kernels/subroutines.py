@@ -27,7 +27,7 @@ class _Subroutine(NamedTuple):
     kinds: tuple[DType | None, ...]
     options: tuple[tuple[str, Any], ...]
 
-    def __call__(self, words: Pointer, _: Pointer, __: Value, ___: Pointer) -> None:
+    def __call__(self, words: Pointer, *_: Any) -> None:
         emit().function.calling_convention = ""  # Not the system's: only kernels call it.
         arguments = [
             words[at] if kind is None else Pointer.at(words[at], kind)
