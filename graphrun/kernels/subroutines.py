@@ -4,8 +4,9 @@ Its machine code goes into each of them as a constant, so a kernel still calls n
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 
@@ -20,7 +21,8 @@ from graphrun.kernels.language.values import DType, as_value
 _PAGE = 4096
 
 
-class _Subroutine(NamedTuple):
+@dataclass(frozen=True)
+class _Subroutine:
     """`kinds` has what each argument points at, or None for an integer."""
 
     function: Callable[..., None]
