@@ -6,24 +6,26 @@ import copy
 import math
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from graphrun.compat.errors import BAD_BINDING, raised_as
 from graphrun.compat.values import OrtValue, binding_error, check_device, element_dtype, plain_value
 from graphrun.formats.inputs.feeds import check_input_name
-from graphrun.ir import Tensor, Value, describe
+from graphrun.ir import Graph, Tensor, Value, describe
 from graphrun.ir.dtypes import STRING
 
-if TYPE_CHECKING:
-    from graphrun.compat.session import InferenceSession
+
+class _Session(Protocol):
+    @property
+    def _graph(self) -> Graph: ...
 
 
 class IOBinding:
     """Bound memory is read or written at each `run_with_iobinding`, and not before."""
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: _Session) -> None:
         self._graph = session._graph
         self._inputs: dict[str, Any] = {}
         # For each output, the memory that it goes to, or None if each run gives it new memory.

@@ -7,9 +7,10 @@ that is on disk needs only the last two.
 import warnings
 from functools import cache
 
-from graphrun.compiler.engine import CompiledEngine, Target
+from graphrun.compiler.engine import CompiledEngine
 from graphrun.compiler.program import store
 from graphrun.compiler.program.weights import Weights
+from graphrun.compiler.target import Target
 from graphrun.ir import Graph
 from graphrun.kernels.cpu import target_cpu
 from graphrun.limits import usable_cpus

@@ -6,17 +6,17 @@ import os
 import threading
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from graphrun.compiler.program import store
 from graphrun.compiler.program.blocks import Block
 from graphrun.compiler.program.weights import Weights
 from graphrun.compiler.runtime.registers import Registers
 from graphrun.compiler.runtime.workspace import Workspace
+from graphrun.compiler.target import Target
 from graphrun.errors import LimitError
 from graphrun.ir import Graph, Value
 from graphrun.ir.timing import Timing
-from graphrun.kernels.cpu import Cpu
 from graphrun.kernels.workers import is_cache_new, workers_for
 from graphrun.limits import collector_paused
 
@@ -36,12 +36,6 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_compiling.release,
         after_in_child=_compiling.release,
     )
-
-
-class Target(NamedTuple):
-    cpu: Cpu
-    threads: int
-    exact: bool = False
 
 
 class CompiledEngine:

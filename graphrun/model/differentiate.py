@@ -76,7 +76,7 @@ def check_gradients(
     graph, random, largest = source.graph, np.random.default_rng(seed), 0.0
     with source.in_use():
         require(order >= 1, f"the order must be at least 1, not {order}.")
-        feeds = random_feeds(graph, inputs or {}, seed=seed)
+        feeds = random_feeds(graph, {} if inputs is None else inputs, seed=seed)
         targets = _floats(inferred(graph), graph.outputs, "output") if of is None else [of]
         for target in targets:
             for found in comparisons(graph, feeds, target, _variables(graph, wrt), order, random):

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from graphrun.compiler.engine import Target
 from graphrun.compiler.lowering import Compiler, emitter
 from graphrun.compiler.program.weights import Weights
 from graphrun.compiler.runtime.registers import Home, Registers
+from graphrun.compiler.target import Target
 from graphrun.ir import Graph
 from graphrun.kernels import jit, machine, scheduler
 from graphrun.kernels.cpu import Cpu

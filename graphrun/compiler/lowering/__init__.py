@@ -4,7 +4,6 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from graphrun.compiler.engine import Target
 from graphrun.compiler.fusion.patterns import BoundOps, Context
 from graphrun.compiler.fusion.pointwise import elementwise_ops
 from graphrun.compiler.lowering.rules import ops_with_rules, takes_epilogue
@@ -14,6 +13,7 @@ from graphrun.compiler.lowering.walk import Walk
 from graphrun.compiler.program.blocks import Block
 from graphrun.compiler.program.weights import SMALL, Weights
 from graphrun.compiler.runtime.registers import Registers
+from graphrun.compiler.target import Target
 from graphrun.ir import Graph, Node, Tensor
 from graphrun.ir.names import Names
 from graphrun.ir.sizes import Expression

@@ -12,6 +12,7 @@ from graphrun.compiler.lowering.emitter import Action, Emitter
 from graphrun.compiler.lowering.guards import Guards, is_fixed
 from graphrun.compiler.lowering.launches import Buffer, NeedsData, needs
 from graphrun.compiler.lowering.strides import dense_strides
+from graphrun.compiler.memory import view_at
 from graphrun.compiler.program.blocks import (
     InMemory,
     InPython,
@@ -20,7 +21,6 @@ from graphrun.compiler.program.blocks import (
     Operand,
     Placement,
 )
-from graphrun.compiler.runtime.memory import view_at
 from graphrun.compiler.runtime.registers import Registers
 from graphrun.ir import Dim, Graph, Tensor
 from graphrun.ir.sizes import Expression, evaluated, expression

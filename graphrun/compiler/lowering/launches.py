@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrun.compiler.engine import Target
 from graphrun.compiler.fusion.patterns import Context
 from graphrun.compiler.lowering.guards import Unsupported, typical
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.compiler.program.weights import Recipe, Weights
+from graphrun.compiler.target import Target
 from graphrun.ir import Node, Tensor
 from graphrun.ir.dtypes import DType, dtype_name
 from graphrun.ir.sizes import ceil_div, surely_equal

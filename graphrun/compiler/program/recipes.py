@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.compiler.runtime.memory import aligned_bytes
+from graphrun.compiler.memory import aligned_bytes
 from graphrun.formats.storage.mapping import release
 from graphrun.ir import Tensor, Value
 from graphrun.ir.dtypes import DType

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from graphrun.compiler.memory import detached
 from graphrun.compiler.program.blocks import Argument
-from graphrun.compiler.runtime.memory import detached
 from graphrun.errors import GraphrunError
 from graphrun.interpreter import Interpreter
 from graphrun.ir import Graph, Node, Value

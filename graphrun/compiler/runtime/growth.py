@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphrun.compiler.runtime.memory import address_of
+from graphrun.compiler.memory import address_of
 from graphrun.ir import Tensor
 from graphrun.limits import hold, reserve
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from graphrun.compiler.memory import address_of
 from graphrun.compiler.program.blocks import InMemory, InPython, Operand, Placement
 from graphrun.compiler.runtime import growth
-from graphrun.compiler.runtime.memory import address_of
 from graphrun.ir import Tensor, Value
 from graphrun.ir.dtypes import DType, is_plain
 from graphrun.kernels.opcodes import Register

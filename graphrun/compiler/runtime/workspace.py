@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from graphrun.compiler.memory import Arena, address_of
 from graphrun.compiler.program.blocks import (
     Block,
     Fallback,
@@ -20,7 +21,6 @@ from graphrun.compiler.program.blocks import (
     Repeat,
 )
 from graphrun.compiler.program.weights import Recipe, Weights
-from graphrun.compiler.runtime.memory import Arena, address_of
 from graphrun.compiler.runtime.registers import Home, Registers
 from graphrun.compiler.runtime.requests import Host, Server
 from graphrun.ir import Node, Value

@@ -18,9 +18,9 @@ from graphrun.compiler.lowering.images import (
     slide_channelwise,
 )
 from graphrun.compiler.lowering.launches import FLOAT, launch, needs
-from graphrun.compiler.lowering.planes import convolved_planes, overlapped, suits_planes
 from graphrun.compiler.lowering.products import panels_of, product
 from graphrun.compiler.lowering.rules.copies import padded
+from graphrun.compiler.lowering.rules.planes import convolved_planes, overlapped, suits_planes
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.strides import Ints, resized
 from graphrun.compiler.lowering.winograd import best_side, convolve_by_patches

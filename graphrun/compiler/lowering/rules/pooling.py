@@ -18,7 +18,7 @@ from graphrun.compiler.lowering.images import (
     slide_channelwise,
 )
 from graphrun.compiler.lowering.launches import FLOAT, needs
-from graphrun.compiler.lowering.planes import pooled_by_axes
+from graphrun.compiler.lowering.rules.planes import pooled_by_axes
 from graphrun.compiler.lowering.rules.reductions import MAX, SUM, Reduction
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.program import recipes
