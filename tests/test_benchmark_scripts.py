@@ -1,4 +1,4 @@
-"""The script that makes our table still works, on a tiny model. No time is asserted."""
+"""The scripts that make our tables still work, on tiny models. No time is asserted."""
 
 import subprocess
 import sys
@@ -8,6 +8,8 @@ from xml.etree import ElementTree
 import numpy as np
 import onnx
 
+from benchmarks import coefficients
+from graphrun.kernels import maths
 from tests.validation.graphs import model
 
 COMPARE = Path(__file__).parents[1] / "benchmarks" / "compare.py"
@@ -30,3 +32,12 @@ def test_each_model_gets_a_row_and_a_bar_and_a_wrong_one_fails_the_script(tmp_pa
     assert {"noisy", "steady"} <= set(
         ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
     )
+
+
+def test_the_kernels_hold_the_constants_that_the_script_derives():
+    for name, derived in coefficients.constants().items():
+        held = getattr(maths, name)
+        if name in coefficients.FITS:  # The last digit may depend on the system's libm.
+            np.testing.assert_allclose(held, derived, rtol=1e-7, err_msg=name)
+        else:
+            assert held == derived, name
