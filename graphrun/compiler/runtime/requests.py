@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from graphrun.compiler import memory
 from graphrun.compiler.program.blocks import (
     Argument,
     Create,
@@ -21,7 +22,7 @@ from graphrun.compiler.program.blocks import (
     View,
 )
 from graphrun.compiler.program.weights import Recipe, Weights
-from graphrun.compiler.runtime import growth, memory
+from graphrun.compiler.runtime import growth
 from graphrun.compiler.runtime.registers import Home, Registers
 from graphrun.ir import Node, Tensor, Value
 from graphrun.ir.dtypes import DType
