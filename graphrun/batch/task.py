@@ -13,6 +13,7 @@ from graphrun.errors import cause_of
 from graphrun.formats.inputs.output_files import write_values
 from graphrun.formats.inputs.tensor_files import read_values
 from graphrun.formats.tables.options import TextOptions, text_options
+from graphrun.ir import Program
 from graphrun.ir.dtypes import STRING
 from graphrun.ir.pickling import PackedProgram
 from graphrun.model import Model, loaded
@@ -56,10 +57,11 @@ class Recipe:
     fingerprint: bytes
 
     @classmethod
-    def of(cls, model: Model, plugins: Sequence[str]) -> "Recipe":
+    def of(cls, model: Model, plugins: Sequence[str], uncut: Program | None = None) -> "Recipe":
+        """`uncut` is the program that the model was cut from, by which records know it."""
         sources = {Path(path).resolve(): Path(path).read_bytes() for path in plugins}
         pickled = pickle.dumps(model, protocol=5)
-        packed = PackedProgram.of(loaded(model).program)
+        packed = PackedProgram.of(uncut or loaded(model).program)
         digest = hashlib.sha256(packed.structure)
         engine = f"{model.engine}, exact" if model.exact else model.engine
         digest.update(repr((engine, *model.outputs, *sources.values())).encode())

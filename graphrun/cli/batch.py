@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from contextlib import closing
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ from graphrun.errors import GraphrunError, printable, require
 if TYPE_CHECKING:
     from graphrun.batch.folder import Batch
     from graphrun.batch.task import Pool, Recipe
+    from graphrun.ir import Program
     from graphrun.model import Model
 
 
@@ -69,7 +71,7 @@ def command(
     with protecting_model():
         model = loader.load(path, [str(first_input(source))])
     suffix = _result_suffix(model, kind)
-    recipe = Recipe.of(model, loader.plugins)
+    recipe = Recipe.of(model, loader.plugins, _uncut(path, loader))
     del model  # The workers load their own.
     with unwinding_on_termination(), open_batch(source, target, suffix) as batch:
         if scheduler is None:
@@ -83,6 +85,20 @@ def command(
         _report(batch, target)
     if batch.counts["failed"]:
         raise GraphrunError(f"{batch.counts['failed']:,} of {batch.size:,} inputs failed.")
+
+
+def _uncut(path: str, loader: Loader) -> Program | None:
+    """All of an ONNX or JSON model that --output has cut. Saved records hold the hash of that."""
+    from graphrun.formats.storage.files import file_data
+    from graphrun.importers import format_of
+    from graphrun.importers.request import ModelFile
+
+    file = Path(path)
+    if not loader.outputs or loader.shapes or not file.is_file():
+        return None
+    if format_of(ModelFile(file_data(file), file)):
+        return None
+    return replace(loader, outputs=()).read(path)
 
 
 def _result_suffix(model: Model, kind: str | None) -> str:

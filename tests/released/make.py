@@ -32,6 +32,7 @@ FIRST = (np.arange(1200, dtype=np.float32).reshape(3, 400) % 7 - 3) / 8
 SECOND = (np.arange(800).reshape(400, 2) % 5 - 2).astype(ml_dtypes.bfloat16)
 # A batch knows a result by its size and time, and git keeps no times.
 RESULT_TIME_NS = 1_700_000_000 * 10**9
+BATCHES = {"out": [], "cut": ["--output", "z"]}
 
 
 def proto():
@@ -53,6 +54,16 @@ def write(folder):
     model.save(folder / "model.json")
     (folder / "model.pickle").write_bytes(pickle.dumps(model))
     np.savez(folder / "in" / "first.npz", **FEEDS)
+    for target in BATCHES:
+        run_batch(folder, target)
+
+
+def batch_command(target):
+    options = ["--engine", "numpy", "--workers", "1", *BATCHES[target]]
+    return ["batch", "model.json", "in", target, *options]
+
+
+def run_batch(folder, target):
     # Each result is stamped as it is recorded, so the time is set from within.
     batch = f"""if True:
         import os
@@ -64,7 +75,7 @@ def write(folder):
                 os.utime(result, ns=({RESULT_TIME_NS},) * 2)
             return state(result)
         folder._state = dated
-        main(["batch", "model.json", "in", "out", "--engine", "numpy", "--workers", "1"])"""
+        main({batch_command(target)})"""
     subprocess.run([sys.executable, "-c", batch], cwd=folder, check=True)
 
 

@@ -13,7 +13,7 @@ import graphrun
 from graphrun.cli import main
 from graphrun.formats.onnx.writer import to_proto
 from graphrun.model import loaded
-from tests.released.make import FEEDS, FIRST, RESULT_TIME_NS, SECOND, proto
+from tests.released.make import BATCHES, FEEDS, FIRST, RESULT_TIME_NS, SECOND, batch_command, proto
 
 SAVED = Path(__file__).with_name("0.1")
 
@@ -38,11 +38,12 @@ def test_a_pickled_model():
 
 
 @pytest.mark.parametrize("is_touched", [False, True])
-def test_a_batch_record_still_says_what_is_done(is_touched, tmp_path, monkeypatch):
+@pytest.mark.parametrize("target", BATCHES)
+def test_a_batch_record_still_says_what_is_done(target, is_touched, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(SAVED, tmp_path / "copy"))
-    result = Path("out", "first.npz")
+    result = Path(target, "first.npz")
     os.utime(result, ns=(RESULT_TIME_NS + is_touched * 10**9,) * 2)
     before = result.stat().st_mtime_ns
-    command = ["batch", "model.json", "in", "out", "--engine", "numpy", "--workers", "1"]
+    command = batch_command(target)
     assert CliRunner().invoke(main, command, catch_exceptions=False).exit_code == 0
     assert (result.stat().st_mtime_ns != before) == is_touched
