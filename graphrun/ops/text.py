@@ -23,7 +23,10 @@ _TURKIC_UPPER = str.maketrans("\u0131i", "I\u0130")
 
 def compiled_regex(pattern: str, *, longest_match: bool = False) -> Any:
     """An RE2 expression. It matches in linear time, whatever the pattern."""
-    import re2
+    try:
+        import re2
+    except ImportError:
+        raise GraphrunError("regular expressions need RE2: pip install google-re2") from None
 
     options = re2.Options()
     options.log_errors, options.longest_match, options.never_capture = False, longest_match, True

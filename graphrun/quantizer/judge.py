@@ -21,6 +21,7 @@ from graphrun.validation.references.process import MissingRuntimeError, Outcome
 # By runtime, the worst of any output.
 Errors: TypeAlias = Mapping[str, float]
 
+NOT_INSTALLED = Failure("is not installed")
 RUNTIMES = {
     "numpy": "the numpy engine",
     "onnxruntime": "onnxruntime",
@@ -87,7 +88,7 @@ class Judge:
             try:
                 yield from run_in_onnxruntime(self.model(graph), [case.feeds for case in cases])
             except MissingRuntimeError:
-                yield from [Failure("is not installed")] * len(cases)
+                yield from [NOT_INSTALLED] * len(cases)
 
 
 def _run_on_numpy(case: Case) -> Outcome:

@@ -13,7 +13,7 @@ from graphrun.errors import GraphrunError, counted, listing, require, suggestion
 from graphrun.ir import Graph, Value
 from graphrun.model import Model, loaded
 from graphrun.quantizer.codes import FLOAT16, FLOAT32, Format
-from graphrun.quantizer.judge import RUNTIMES, Errors, Judge, merged, worst
+from graphrun.quantizer.judge import NOT_INSTALLED, RUNTIMES, Errors, Judge, merged, worst
 from graphrun.quantizer.preparing import prepared
 from graphrun.quantizer.report import HeldOut, Report, kept_in, node_counts, percent, weight_counts
 from graphrun.quantizer.tuning import Progress, Tuned, Tuner
@@ -139,10 +139,9 @@ def _unchanged_errors(
         judge.runtimes.remove(runtime)
         error = errors.pop(runtime)
         fault = judge.failures.pop(runtime, None) or f"is off by {percent(error)}"
-        warnings.append(
-            f"the result is not checked in {RUNTIMES[runtime]}, which even for the source {fault}. "
-            "`graphrun validate` tells more."
-        )
+        if fault is not NOT_INSTALLED:
+            fault = f"even for the source {fault}. `graphrun validate` tells more"
+        warnings.append(f"the result is not checked in {RUNTIMES[runtime]}, which {fault}.")
     return errors
 
 

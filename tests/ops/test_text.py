@@ -1,4 +1,5 @@
 import io
+import sys
 
 import numpy as np
 import pytest
@@ -17,6 +18,12 @@ def strings(*texts):
 def test_a_pattern_cannot_make_matching_backtrack():
     x = strings("a" * 10000, "a" * 10000 + "!")
     assert run_op("RegexFullMatch", x, pattern="(a+)+").tolist() == [True, False]
+
+
+def test_without_re2_a_pattern_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "re2", None)
+    with pytest.raises(graphrun.GraphrunError, match="pip install google-re2"):
+        run_op("RegexFullMatch", strings("a"), pattern="a+")
 
 
 def test_patterns_have_the_meaning_of_re2_and_not_of_python():
