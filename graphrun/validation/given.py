@@ -13,10 +13,13 @@ from graphrun.errors import require, tolerating_failure
 from graphrun.formats import Source
 from graphrun.formats.inputs.feeds import checked_feeds
 from graphrun.formats.inputs.sources import read_sources
-from graphrun.formats.inputs.tensor_files import SUFFIXES, read_value, read_values
+from graphrun.formats.inputs.tensor_files import SUFFIXES, note_unread, read_value, read_values
+from graphrun.formats.storage.notes import hushed
 from graphrun.importers.request import Request
 from graphrun.ir import Graph, Value
 from graphrun.model import Model, load_requested
+
+_UNREADABLE = f"as inputs come from {', '.join(SUFFIXES)} files"
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Sample:
         if self.path is None:
             stored = {}
         elif files := _file_for_each_input(self.path, graph):
+            note_unread(self.path, files, _UNREADABLE)
             stored = {x.stem: read_value(x, graph.types.get(x.stem), x.stem) for x in files}
         else:
             stored = read_values(self.path, graph)
@@ -81,7 +85,8 @@ def first_sources(sources: Sequence[str]) -> list[str]:
     unknown = Graph((), (), ())
     folders = [source for source in sources if os.path.isdir(source)]  # noqa: PTH112
     first: list[str] = []
-    with tolerating_failure():  # The model's input names may yet make sense of the folder.
+    # The model's input names may yet make sense of the folder.
+    with tolerating_failure(), hushed():
         first += (sample.name for folder in folders[:1] for sample in listed(folder, unknown)[:1])
     return first + [source for source in sources if source not in folders]
 
@@ -102,7 +107,8 @@ def _samples_in(path: Path, graph: Graph) -> list[Path]:
     if not path.is_dir() or _is_test_data_set(path) or _file_for_each_input(path, graph):
         return [path]
     entries = sorted(path.glob("[!.]*"), key=_by_number)
-    found = [each for each in entries if _is_test_data_set(each)] or [
+    data_sets = [each for each in entries if _is_test_data_set(each)]
+    found = data_sets or [
         each
         for each in entries
         if each.suffix.lower() in SUFFIXES or _file_for_each_input(each, graph)
@@ -112,6 +118,7 @@ def _samples_in(path: Path, graph: Graph) -> list[Path]:
         f"{path}: this folder holds no input_0.pb, no test_data_set folder and no "
         f"{', '.join(SUFFIXES)} file.",
     )
+    note_unread(path, found, "as the inputs are in its folders" if data_sets else _UNREADABLE)
     return found
 
 

@@ -27,6 +27,8 @@ from graphrun.ir import Graph, MapType, TensorType, Type, Value
 SUFFIXES = (".npz", ".safetensors", ".json", ".npy", ".pb", ".raw", ".csv", ".parquet")
 _ONE_VALUE = (".npy", ".pb", ".raw")
 _TABLES = (".csv", ".parquet")
+_TEST_INPUT = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
+_TEST_REST = re.compile(r"output_\d+\.pb|.*\.onnx", re.IGNORECASE)
 _FIX_SHAPE = "Give its shape, as in --shape NAME=1,3,224,224."
 
 
@@ -194,6 +196,8 @@ def _text(data: memoryview) -> str:
 def _read_folder(folder: Path, graph: Graph) -> dict[str, Value]:
     """ONNX's test data, or a file for each input that is named after it."""
     if (values := _read_test_data(folder, graph)) or not graph.inputs:
+        read = [path for path in folder.glob("input_*") if _TEST_INPUT.fullmatch(path.name)]
+        note_unread(folder, read, "as the inputs are in input_N.pb files")
         return values
     files = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in _ONE_VALUE)
     with reading(str(folder)):
@@ -206,9 +210,16 @@ def _read_folder(folder: Path, graph: Graph) -> dict[str, Value]:
             "this folder has no input_0.pb, and no .npy file that is named after an input "
             f"({listing(graph.required_inputs)}). To run on each file, use `graphrun batch`.",
         )
-        if spare := [path.name for path in files if path not in found.values()]:
-            note(f"passed over {listing(spare)}, as no input has such a name.")
+    why = "as an input is read from the .npy, .pb or .raw file of its name"
+    note_unread(folder, found.values(), why)
     return {name: read_value(path, graph.types.get(name), name) for name, path in found.items()}
+
+
+def note_unread(folder: Path, read: Iterable[Path], why: str) -> None:
+    """Name what else a folder of inputs holds, but for hidden files and the rest of a test."""
+    others = set(folder.glob("[!.]*")).difference(read)
+    if spare := sorted(path.name for path in others if not _TEST_REST.fullmatch(path.name)):
+        note(f"{folder}: passed over {listing(spare, 5)}, {why}.")
 
 
 def _read_test_data(folder: Path, graph: Graph) -> dict[str, Value]:
@@ -216,7 +227,7 @@ def _read_test_data(folder: Path, graph: Graph) -> dict[str, Value]:
     names = (*graph.required_inputs, *(name for name in graph.inputs if name in graph.constants))
     values = {}
     for path in sorted(folder.glob("input_*")):
-        if number := re.fullmatch(r"input_(\d+)\.pb", path.name, re.IGNORECASE):
+        if number := _TEST_INPUT.fullmatch(path.name):
             with located(str(path)):
                 name = stored_name(file_data(path))
                 if name not in graph.input_types:

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from graphrun.errors import located, printable
 
 _place: ContextVar[str] = ContextVar("place", default="")
+_is_hushed: ContextVar[bool] = ContextVar("is_hushed", default=False)
 
 
 @contextmanager
@@ -20,7 +21,18 @@ def reading(place: str) -> Iterator[None]:
         _place.reset(token)
 
 
+@contextmanager
+def hushed() -> Iterator[None]:
+    """For a first look at files that will be read again, so that no note comes twice."""
+    token = _is_hushed.set(True)
+    try:
+        yield
+    finally:
+        _is_hushed.reset(token)
+
+
 def note(text: str) -> None:
     import logging
 
-    logging.getLogger("graphrun").warning(printable(f"note: {_place.get()}{text}"))
+    if not _is_hushed.get():
+        logging.getLogger("graphrun").warning(printable(f"note: {_place.get()}{text}"))
