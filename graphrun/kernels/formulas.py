@@ -17,6 +17,8 @@ from graphrun.kernels.language.halves import HALVES, narrowed, widened
 
 # An index that is out of every range.
 _NOWHERE = 1 << 62
+# Added to a small float, it rounds that to an integer, which the sum's low bits then hold.
+_ROUNDER = 1.5 * 2**23
 
 
 class Term(NamedTuple):
@@ -198,10 +200,19 @@ def quantize(x: Value, scale: Value, zero: Value | None = None, *, dtype: np.dty
 
 
 def _encode(steps: Value, zero: Value | None, dtype: np.dtype[Any]) -> Value:
-    """NaN takes the lowest code."""
-    code = steps.apply("rint") if zero is None else steps.apply("rint") + zero.to(FLOAT)
-    limits = np.iinfo(dtype)
-    return smaller(limits.max, larger(code, limits.min)).to(dtype, fits=True)
+    code = (_clamped(steps, zero, dtype) + _ROUNDER).bits_as(INT32)
+    return (code if zero is None else code + zero.to(INT32)).to(dtype)
+
+
+def _clamped(steps: Value, zero: Value | None, dtype: np.dtype[Any]) -> Value:
+    """To what codes of at most 16 bits can stand for. NaN takes the lowest."""
+    limits, shift = np.iinfo(dtype), 0.0 if zero is None else zero.to(FLOAT)
+    return smaller(larger(steps, limits.min - shift), limits.max - shift)
+
+
+def round_trip(x: Value, scale: Value, zero: Value | None = None, *, dtype: np.dtype[Any]) -> Value:
+    """`quantize`, and then `dequantize` alike."""
+    return (_clamped(x / scale, zero, dtype) + _ROUNDER - _ROUNDER) * scale
 
 
 def dequantize(x: Value, scale: Value, zero: Value | None = None) -> Value:

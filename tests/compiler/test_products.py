@@ -210,6 +210,40 @@ def test_products_of_dequantized_operands(op, shape, axis, outputs, is_integer):
     assert (len(profile(compiled, feeds)[-1].nodes) == 5) == is_integer
 
 
+@given(rngs, sizes, st.booleans(), st.booleans(), st.sampled_from([1.0, 0.5]))
+def test_gemm_of_dequantized_operands(rng, columns, flips_a, flips_b, alpha):
+    nodes = [
+        node("DequantizeLinear", "codes s z", "x"),
+        node("DequantizeLinear", "w scales", "real", axis=int(not flips_b)),
+        node("Gemm", "x real bias", transA=int(flips_a), transB=int(flips_b), alpha=alpha),
+    ]
+    weights, left = codes(rng, np.int8, 33, columns), codes(rng, np.uint8, 5, 33)
+    constants = {"w": weights.T if flips_b else weights, "s": np.float32(0.1), "z": np.uint8(7)}
+    constants |= {"scales": noise(rng, columns), "bias": noise(rng, columns)}
+    assert "numpy" not in check(nodes, {"codes": left.T if flips_a else left}, constants)
+
+
+@given(rngs, bytes_, small, st.integers(1, 7), small, st.integers(0, 7), st.integers(0, 7))
+def test_integer_convolutions_of_few_channels(rng, dtype, channels, taps, stride, before, after):
+    geometry = {"pads": [1, before, 2, after], "strides": [2, stride]}
+    constants = {"w": codes(rng, np.int8, 9, channels, 3, taps), "z": codes(rng, dtype)}
+    feeds = {"x": codes(rng, dtype, 2, channels, 6, 11)}
+    assert "numpy" not in check([node("ConvInteger", "x w z", **geometry)], feeds, constants)
+
+
+@given(rngs, st.sampled_from([np.int8, np.uint8, np.int16, np.uint16]), st.sampled_from("zw"))
+def test_quantizing_and_dequantizing_is_exact(rng, dtype, second_zero):
+    nodes = [
+        node("QuantizeLinear", "x s z", "q"),
+        node("DequantizeLinear", f"q s {second_zero}"),
+        node("QuantizeLinear", "x s z", "codes"),
+    ]
+    ties = np.arange(-300, 300, dtype=np.float32) / 8
+    x = np.concatenate([ties, ties * 999, noise(rng, 99), np.float32([np.inf, -np.inf, 3e38])])
+    constants = {"s": np.float32(0.25), "z": codes(rng, dtype), "w": codes(rng, dtype)}
+    assert "numpy" not in check(nodes, {"x": x}, constants, "y codes", tolerance=0)
+
+
 @given(rngs, sizes, bytes_, st.sampled_from(["QLinearAdd", "QLinearMul"]))
 def test_ops_on_codes_are_exact(rng, size, dtype, op):
     nodes = [

@@ -11,7 +11,7 @@ from graphrun.compiler.fusion.patterns import Context, Match, Uses, fusion, prov
 from graphrun.ir import Graph, Node, pruned
 
 _DEQUANTIZE = "DequantizeLinear"
-_PRODUCTS = ("Conv", "MatMul")
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
 
 
 @fusion("IntegerProduct", [(op, (_DEQUANTIZE, "x"), (_DEQUANTIZE, "weights")) for op in _PRODUCTS])

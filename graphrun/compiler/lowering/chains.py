@@ -14,7 +14,7 @@ from graphrun.compiler.lowering.strides import Ints
 from graphrun.errors import GraphrunError
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import DType, dtype_name
-from graphrun.kernels.formulas import Chain, Term, cast
+from graphrun.kernels.formulas import Chain, Term, cast, dequantize, quantize, round_trip
 from graphrun.kernels.language.halves import HALVES
 from graphrun.ops import BoundOp
 
@@ -111,6 +111,19 @@ def _operands(each: _Pass, values: dict[str, Array]) -> list[Array]:
     return [x.bits if each.formula and x.dtype in HALVES else x for x in arrays]
 
 
+def _shortened(terms: tuple[Term, ...], inputs: int) -> Chain:
+    """A value that is quantized and then dequantized alike need never be an integer."""
+
+    def shorter(term: Term) -> Term:
+        if term.function is not dequantize or (place := term.arguments[0] or 0) < inputs:
+            return term
+        source = terms[place - inputs]
+        is_undone = source.function is quantize and source.arguments[1:] == term.arguments[1:]
+        return source._replace(function=round_trip) if is_undone else term
+
+    return Chain(tuple(map(shorter, terms)))
+
+
 class _Splitter:
     """Turns nodes into passes. Their NumPy ops, run on tiny samples of the inputs, refuse whatever
     is invalid and tell each result's dtype and rank."""
@@ -169,7 +182,7 @@ class _Splitter:
             self._samples[source].dtype != dtype for source, _ in places if isinstance(source, str)
         )
         self._passes[output] = _Pass(
-            output, Chain(terms) if changes else None, tuple(inputs), dtype
+            output, _shortened(terms, len(inputs)) if changes else None, tuple(inputs), dtype
         )
 
     def _is_better_apart(self, name: str, output: str) -> bool:

@@ -7,6 +7,7 @@ from graphrun.compiler.lowering.rules import (  # noqa: F401
     control_flow,
     convolution,
     copies,
+    dequantized,
     embeddings,
     fused,
     indexing,

@@ -5,30 +5,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from graphrun.compiler.fusion.patterns import without_epilogue
 from graphrun.compiler.lowering.arrays import Array
 from graphrun.compiler.lowering.attending import attend
-from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
+from graphrun.compiler.lowering.epilogues import Finish, no_finish
 from graphrun.compiler.lowering.launches import FLOAT, draft, needs
-from graphrun.compiler.lowering.rules.convolution import with_bias
 from graphrun.compiler.lowering.rules.copies import pad_margins
 from graphrun.compiler.lowering.rules.normalization import normalize_rows
-from graphrun.compiler.lowering.rules.quantized import conv_integer, matmul_integer, per_column
 from graphrun.compiler.lowering.rules.registry import Values, chain, lowered, own_rule
-from graphrun.compiler.lowering.strides import Ints
 from graphrun.ir import Node
-from graphrun.kernels import formulas
 from graphrun.kernels.attention import Zeroed
-from graphrun.ops import BoundOp
-from graphrun.ops.common import normal_axes, normal_axis
-
-_BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
-# Each product, and the axis of its weights that its output channels run along.
-_OUTPUT_AXES = {"Conv": 0, "MatMul": 1}
-# So many products of two differences of bytes cannot overflow an int32.
-_MOST_TERMS = 2**31 // 255**2
+from graphrun.ops.common import normal_axes
 
 
 @own_rule("Elementwise")
@@ -85,34 +72,3 @@ def attention(values: Values, *, parts: Sequence[Node], axis: int, zeroed: Zeroe
     needs(axis in (-1, max(queries.ndim, keys.ndim) - 1))
     result = attend(queries, keys, values[mix.inputs[1]], _finish(score, on_scores, values), zeroed)
     return _finish(mix, after, values)(result.shape, FLOAT)(result)
-
-
-@own_rule("IntegerProduct")
-def integer_product(values: Values, *, parts: Sequence[Node], finish: Finish = no_finish) -> Array:
-    left, right, product = (draft().context.bound[node] for node in parts)
-    (x, x_scale, x_zero), (w, w_scale, w_zero) = (
-        _dequantized(left, values),
-        _dequantized(right, values),
-    )
-    op, bias = product.node.op, values[(*product.node.inputs, "")[2]]
-    axis = _OUTPUT_AXES[op]
-    needs(w.ndim > 1 and (bias is None or bias.dtype == FLOAT))
-    needs(w_scale.size == 1 or normal_axis(right.attributes.get("axis", 1), w.ndim) == axis)
-    needs(w.size <= _MOST_TERMS * w.shape[axis], "its sums could overflow 32 bits")
-
-    def scaled(shape: Ints, _: object) -> Epilogue:
-        by_output = per_column(w_scale, w.shape[axis], w.ndim - 2)
-        epilogue = with_bias(finish(shape, FLOAT), bias, shape)
-        return epilogue.after(formulas.scale_sums, x_scale.reshape(()), by_output)
-
-    rule = conv_integer if op == "Conv" else matmul_integer
-    return rule(x, w, x_zero, w_zero, finish=scaled, **product.attributes)
-
-
-def _dequantized(bound: BoundOp, values: Values) -> tuple[Array, Array, Array | None]:
-    """The inputs of a valid DequantizeLinear that turns bytes into float32, not by blocks."""
-    codes, scale, zero = (values[name] for name in (*bound.node.inputs, "")[:3])
-    needs(not zero or (zero.dtype == codes.dtype and zero.size == scale.size and zero.ndim <= 1))
-    needs(codes.dtype in _BYTES and scale.dtype == FLOAT and scale.ndim <= 1)
-    needs(not (bound.attributes.get("block_size") or bound.attributes.get("output_dtype")))
-    return codes, scale, zero

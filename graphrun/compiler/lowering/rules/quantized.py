@@ -6,6 +6,7 @@ codes at a time instead, and the epilogue takes off what the left zero point has
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,6 +34,8 @@ from graphrun.ops.windows import Window, conv_window
 UINT8, INT16, INT32 = map(np.dtype, ("uint8", "int16", "int32"))
 # Up to this many products of differences add up exactly in float32.
 _EXACT_TAPS = 2**24 // 255**2
+# With no more channels than this, a tap is too short a loop of its own.
+_FEW_CHANNELS = 12
 
 
 @rule("DynamicQuantizeLinear", outputs=3)
@@ -79,15 +82,38 @@ def _best_products(low: int, high: int) -> AddProducts:
 
 def _as_words(codes: Array, zero: Array, in_bytes: bool) -> Array:
     """The left operand, with rows of whole words. What fills them up meets weights of 0."""
-    group, depth = 4 if in_bytes else 2, codes.shape[-1]
-    if in_bytes and codes.dtype == UINT8 and depth % group == 0 and codes.is_contiguous:
+    is_ready = in_bytes and codes.dtype == UINT8 and codes.shape[-1] % 4 == 0
+    if is_ready and codes.is_contiguous:
         return codes
-    words = empty((*codes.shape[:-1], round_up(depth, group)), UINT8 if in_bytes else INT16)
-    if in_bytes:
-        apply(formulas.unsigned, codes, out=words[..., :depth])
-    else:
-        apply(with_options(formulas.centre, 2, dtype=INT16), codes, zero, out=words[..., :depth])
+    words = _room_for_words(codes.shape, in_bytes)
+    _write_words(words[..., : codes.shape[-1]], codes, zero)
     return words
+
+
+def _room_for_words(shape: Ints, in_bytes: bool) -> Array:
+    depth = round_up(shape[-1], 4 if in_bytes else 2)
+    return empty((*shape[:-1], depth), UINT8 if in_bytes else INT16)
+
+
+def _write_words(words: Array, codes: Array, zero: Array) -> None:
+    if words.dtype == UINT8:
+        apply(formulas.unsigned, codes, out=words)
+    else:
+        apply(with_options(formulas.centre, 2, dtype=INT16), codes, zero, out=words)
+
+
+def _with_margins(
+    image: Array, zero: Array, in_bytes: bool, window: Window
+) -> tuple[Array, Window]:
+    """The image as words, with each line's padding in place, so that a line's taps are one."""
+    *outer, length, channels = image.shape
+    before, after = window.before[-1], window.reach_after[-1]
+    words = _room_for_words((*outer, before + length + after, channels), in_bytes)
+    _write_words(words, zero, zero)
+    _write_words(words[..., before : before + length, :channels], image, zero)
+    last = {"input": before + length + after, "before": 0, "after": 0}
+    changes = {field: (*getattr(window, field)[:-1], size) for field, size in last.items()}
+    return words, replace(window, **changes)
 
 
 def _single(parameter: Array | None, like: Array) -> Array:
@@ -183,12 +209,17 @@ def _convolve(
     codes = w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).transpose(0, 3, 2, 1)
     zeros = w_zero and w_zero.broadcast_to(w.shape[:1]).reshape(groups, 1, 1, -1)
     panels, sums = _weights(codes, zeros)
-    words = _as_words(image.reshape(*image.shape[:-1], groups, -1), zero, bool(sums))
+    is_shallow = groups == 1 and w.shape[1] <= _FEW_CHANNELS and window.dilations[-1] == 1
+    if is_shallow and 0 < window.before[-1] < window.kernel[-1]:
+        words, window = _with_margins(image, zero, bool(sums), window)
+    else:
+        words = _as_words(image.reshape(*image.shape[:-1], groups, -1), zero, bool(sums))
+        words = words.reshape(*image.shape[:-1], -1)
     filler = None
     if sums:
         epilogue = epilogue.after(formulas.less_zero_point, zero, sums)
         filler = apply(formulas.unsigned, zero, out=empty((4 * groups * panels.depth,), UINT8))
-    convolve(words.reshape(*image.shape[:-1], -1), window, panels, out, epilogue, filler)
+    convolve(words, window, panels, out, epilogue, filler)
 
 
 def _depthwise(
