@@ -20,11 +20,15 @@ class Workload:
     feeds: Feeds
 
     def save(self, folder: Path) -> None:
-        """The inputs come last, and mark the folder as complete."""
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "model.onnx").write_bytes(self.model)
-        np.savez(folder / "draft.npz", **self.feeds)
-        (folder / "draft.npz").replace(folder / "inputs.npz")
+        save_inputs(folder, self.feeds)
+
+
+def save_inputs(folder: Path, feeds: Feeds) -> None:
+    """They come last, and mark the folder as complete."""
+    np.savez(folder / "draft.npz", **feeds)
+    (folder / "draft.npz").replace(folder / "inputs.npz")
 
 
 def normal(*shape: int) -> np.ndarray:

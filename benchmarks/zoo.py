@@ -1,8 +1,10 @@
 """Fetch or export the benchmark models. Each becomes FOLDER/NAME/{model.onnx,inputs.npz}.
 
-    python benchmarks/zoo.py zoo              # the eight trained models of the main table
-    python benchmarks/zoo.py more --more      # twenty others
-    python benchmarks/zoo.py zoo vad llama    # only these
+    python benchmarks/zoo.py zoo                  # the eight trained models of the main table
+    python benchmarks/zoo.py more --more          # twenty others
+    python benchmarks/zoo.py deployed --deployed  # in float16, int8, int4 and fused ops
+    python benchmarks/zoo.py decoders --decoders  # with a key-value cache, for decoding.py
+    python benchmarks/zoo.py zoo vad llama        # only these
 
 benchmarks/README.md lists the packages that this needs.
 """
@@ -12,7 +14,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import deployed
 import numpy as np
+from decoders import DECODERS
 from sources import (
     Workload,
     exported,
@@ -131,21 +135,29 @@ MORE: dict[str, Callable[[], Workload]] = {
     "tashkeel": arabic_diacritizer,
     **{name: partial(untrained, name) for name in UNTRAINED},
 }
+DEPLOYED: dict[str, Callable[[], Workload]] = {
+    "minilm_fp16": lambda: deployed.in_float16(MAIN["minilm"]()),
+    "minilm_int4": lambda: deployed.in_int4(MAIN["minilm"]()),
+    "minilm_fused": lambda: deployed.fused(MAIN["minilm"]()),
+    "resnet50_int8": lambda: deployed.in_int8(MAIN["resnet50"]()),
+}
 
 
 def main() -> None:
-    makers = MAIN | MORE
+    makers = MAIN | MORE | DEPLOYED | DECODERS
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="name", help=" ".join(makers))
-    parser.add_argument("--more", action="store_true")
+    sets = parser.add_mutually_exclusive_group()
+    for flag, names in {"--more": MORE, "--deployed": DEPLOYED, "--decoders": DECODERS}.items():
+        sets.add_argument(flag, dest="chosen", action="store_const", const=names)
     args = parser.parse_args()
     for name in args.names:
         if name not in makers:
             parser.error(f"{name!r} is none of {', '.join(makers)}")
-    for name in args.names or (MORE if args.more else MAIN):
+    for name in args.names or args.chosen or MAIN:
         target = args.folder / name
         if (target / "inputs.npz").is_file():
             print(f"Kept {target}")
