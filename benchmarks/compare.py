@@ -16,7 +16,7 @@ from statistics import geometric_mean
 
 import numpy as np
 from chart import bar_chart
-from trial import Trial, machine, print_header, print_row, trial, usable_cpus
+from trial import Trial, best, machine, print_header, print_row, trial, usable_cpus
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ def error_of(result: Trial, expected: Trial) -> float:
 
 def is_right(name: str, error: float) -> bool:
     """In a quantized model, one value that rounds the other way grows to a tenth of the output."""
-    return error <= (0.2 if "int8" in name else 1e-3)
+    bounds = {"int8": 0.2, "int4": 0.2, "fp16": 0.02}
+    return error <= bounds.get(name.rpartition("_")[2], 1e-3)
 
 
-def best(trials: tuple[Trial, ...]) -> Trial:
-    least = (min(getattr(each, key) for each in trials) for key in ("start", "run", "memory"))
-    return Trial(*least, trials[0].outputs)
+def verdict(name: str, error: float) -> str:
+    return f"{error:.0e}" + ("" if is_right(name, error) else " **wrong**")
 
 
 def measure(folder: Path, args: argparse.Namespace) -> Row:
@@ -91,8 +91,7 @@ def show(row: Row) -> None:
         f"{seconds * 1e3:.{1 if seconds > 0.01 else 3}f}" for seconds in (row.ours, row.theirs)
     )
     ratios = (x if isinstance(x, str) else f"{x:.2f}" for x in row.ratios.values())
-    error = f"{row.error:.0e}" + ("" if is_right(row.name, row.error) else " **wrong**")
-    print_row(row.name, *times, *ratios, f"{row.first_start:.1f}", error)
+    print_row(row.name, *times, *ratios, f"{row.first_start:.1f}", verdict(row.name, row.error))
 
 
 def mean_of(rows: list[Row], column: str) -> str:
@@ -101,6 +100,13 @@ def mean_of(rows: list[Row], column: str) -> str:
         return ""
     share = "" if len(ratios) == len(rows) else f" ({len(ratios)} of {len(rows)})"
     return f"**{geometric_mean(ratios):.2f}**{share}"
+
+
+def chosen_models(parser: argparse.ArgumentParser, folder: Path, names: list[str]) -> list[str]:
+    present = sorted(file.parent.name for file in folder.glob("*/inputs.npz"))
+    if not present or not set(names) <= set(present):
+        parser.error(f"the models in {folder} are: {', '.join(present) or 'none'}")
+    return names or present
 
 
 def parsed_arguments() -> argparse.Namespace:
@@ -115,10 +121,7 @@ def parsed_arguments() -> argparse.Namespace:
     parser.add_argument("--also", nargs="+", choices=["numpy", "onnx.reference"], default=[])
     parser.add_argument("--chart", type=Path, help="draw the ratios of time in this SVG file")
     args = parser.parse_args()
-    present = sorted(file.parent.name for file in args.folder.glob("*/inputs.npz"))
-    if not present or not set(args.names) <= set(present):
-        parser.error(f"the models in {args.folder} are: {', '.join(present) or 'none'}")
-    args.names = args.names or present
+    args.names = chosen_models(parser, args.folder, args.names)
     args.threads = list(dict.fromkeys(args.threads or [usable_cpus(), 1]))
     return args
 

@@ -8,11 +8,13 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,6 +30,15 @@ class Trial:
     outputs: list[np.ndarray]
 
 
+T = TypeVar("T", bound=Trial)
+
+
+def best(trials: Sequence[T]) -> T:
+    """The least of each figure."""
+    figures = vars(trials[0]).keys() - {"outputs"}
+    return replace(trials[0], **{key: min(vars(each)[key] for each in trials) for key in figures})
+
+
 def graphrun_runner(path: Path, threads: int, engine: str) -> Runner:
     import graphrun
 
@@ -35,12 +46,16 @@ def graphrun_runner(path: Path, threads: int, engine: str) -> Runner:
     return lambda feeds: [*model.run(feeds).values()]
 
 
-def onnxruntime_runner(path: Path, threads: int) -> Runner:
-    from onnxruntime import InferenceSession, SessionOptions
-
-    settings = SessionOptions()
+def session_of(package: str, path: Path, threads: int) -> Any:
+    """graphrun has onnxruntime's interface too."""
+    runtime = import_module(package)
+    settings = runtime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = threads, 3
-    return partial(InferenceSession(path, settings, ["CPUExecutionProvider"]).run, None)
+    return runtime.InferenceSession(path, settings, ["CPUExecutionProvider"])
+
+
+def onnxruntime_runner(path: Path, threads: int) -> Runner:
+    return partial(session_of("onnxruntime", path, threads).run, None)
 
 
 def reference_runner(path: Path, threads: int) -> Runner:
@@ -59,14 +74,22 @@ RUNNERS: dict[str, Callable[[Path, int], Runner]] = {
 
 def trial(runtime: str, path: Path, feeds: Feeds, threads: int, seconds: float) -> Trial:
     """Times runs for about `seconds`, and at least one."""
+    return in_new_process(partial(_measured, runtime, path, feeds, threads, seconds), threads)
+
+
+def in_new_process(measure: Callable[[], T], threads: int) -> T:
     os.environ["OPENBLAS_NUM_THREADS"] = str(threads)  # The child's NumPy reads it on import.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(_measured, runtime, path, feeds, threads, seconds).result()
+        return child.submit(_from_scratch, measure).result()
+
+
+def _from_scratch(measure: Callable[[], T]) -> T:
+    # The child imports the calling script too, so no script may import a runtime at its top.
+    assert sys.modules.keys().isdisjoint({"graphrun", "onnx", "onnxruntime"})
+    return measure()
 
 
 def _measured(runtime: str, path: Path, feeds: Feeds, threads: int, seconds: float) -> Trial:
-    # The child imports the calling script too, so no script may import a runtime at its top.
-    assert sys.modules.keys().isdisjoint({"graphrun", "onnx", "onnxruntime"})
     launch = time.perf_counter()
     runner = RUNNERS[runtime](path, threads)
     runner(feeds)
@@ -90,7 +113,7 @@ def usable_cpus() -> int:
     return limits.usable_cpus()
 
 
-def machine() -> str:
+def machine(*peers: str) -> str:
     """The CPU, and the versions of what is compared."""
     from importlib.metadata import version
 
@@ -101,7 +124,8 @@ def machine() -> str:
     else:
         name = _field("/proc/cpuinfo", "model name") or platform.machine()
     cpu = target_cpu()
-    versions = ", ".join(f"{package} {version(package)}" for package in ("graphrun", "onnxruntime"))
+    packages = ("graphrun", "onnxruntime", *peers)
+    versions = ", ".join(f"{package} {version(package)}" for package in packages)
     return f"{name} ({cpu.name}, {32 * cpu.lanes}-bit vectors); {versions}"
 
 
