@@ -1,7 +1,7 @@
 """The docs' examples work as printed, and their links lead somewhere.
 
-`python` and `sh` blocks are run. Other kinds, such as `console`, are only shown, and .ci/run
-tries the README's `bash` block.
+`python` and `sh` blocks are run, and an `output` block holds lines that the one before it prints.
+Other kinds, such as `console`, are only shown, and .ci/run tries the README's `bash` block.
 """
 
 import os
@@ -24,7 +24,16 @@ SHELLS = {"python": [sys.executable, "-c"], "sh": ["bash", "-euo", "pipefail", "
 
 
 def examples(page):
-    return [(kind, code) for kind, code in BLOCK.findall(page.read_text("utf-8")) if kind in SHELLS]
+    blocks = BLOCK.findall(page.read_text("utf-8"))
+    return [(kind, code) for kind, code in blocks if kind in (*SHELLS, "output")]
+
+
+def assert_printed(shown, printed):
+    """The lines come in this order, and `...` stands for any text."""
+    lines = iter(printed.splitlines())
+    for line in filter(None, map(str.strip, shown.splitlines())):
+        pattern = re.compile(".*".join(map(re.escape, line.split("..."))))
+        assert any(pattern.fullmatch(each.strip()) for each in lines), f"{line}\n\n{printed}"
 
 
 def promised(kind, code):
@@ -57,7 +66,11 @@ def test_the_examples_work_in_order(page, tmp_path):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = {**os.environ, "PATH": path, "TMPDIR": str(tmp_path)}
+    result = None
     for kind, code in examples(page):
+        if kind == "output":
+            assert_printed(code, result.stdout)
+            continue
         assert "/tmp" not in code, "an example keeps its files in the current folder"
         command = [*SHELLS[kind], code]
         result = subprocess.run(
