@@ -10,42 +10,50 @@ import time
 from pathlib import Path
 
 import numpy as np
-from sources import sentences
-from trial import RUNNERS, machine, print_header, print_row, trial, usable_cpus
+from sources import Feeds, sentences
+from trial import RUNNERS, Runner, machine, print_header, print_row, trial, usable_cpus
 
 RIVALS = ("graphrun", "onnxruntime")
 WARM_LENGTH, LENGTHS = 128, range(8, 257)
 BATCHES = (1, 10)
-CALLS_IN_A_TURN = 25
+LENGTHS_IN_A_TURN, REPEATS = 10, 3
 SECONDS_TO_SETTLE = 0.3  # For the other runtime's workers to stop spinning.
 
 
+def seconds_of(runner: Runner, feeds: Feeds) -> float:
+    began = time.perf_counter()
+    runner(feeds)
+    return time.perf_counter() - began
+
+
 def changing_lengths(path: Path, threads: int, calls: int, cache: Path) -> None:
-    """Each compilation leaves a file in the empty `cache`, which is how they are counted."""
+    """Each length is run several times in a row. The first call is the one with a length never
+    seen before, and the last stands for a fixed length, so both rows time the same work.
+
+    Each new kernel leaves a file in the empty `cache`, as does the program.
+    """
     runners = {name: RUNNERS[name](path, threads) for name in RIVALS}
     for runner in runners.values():
         runner(sentences(WARM_LENGTH))
     at_first = len(list(cache.iterdir()))
     unseen = [length for length in LENGTHS if length != WARM_LENGTH]
-    requests = [
-        sentences(length) for length in np.random.default_rng(0).permutation(unseen)[:calls]
-    ]
-    spent = dict.fromkeys(RIVALS, 0.0)
-    for first in range(0, len(requests), CALLS_IN_A_TURN):
+    lengths = np.random.default_rng(0).permutation(unseen)[:calls]
+    seconds: dict[str, list[list[float]]] = {name: [] for name in RIVALS}
+    for first in range(0, len(lengths), LENGTHS_IN_A_TURN):
         for name, runner in runners.items():
             time.sleep(SECONDS_TO_SETTLE)
-            began = time.perf_counter()
-            for feeds in requests[first : first + CALLS_IN_A_TURN]:
-                runner(feeds)
-            spent[name] += time.perf_counter() - began
-    ours, theirs = (1e3 * spent[name] / len(requests) for name in RIVALS)
+            runner(sentences(WARM_LENGTH))  # So that no timed call has to wake the workers.
+            for feeds in map(sentences, lengths[first : first + LENGTHS_IN_A_TURN]):
+                seconds[name].append([seconds_of(runner, feeds) for _ in range(REPEATS)])
+    print_header("Length", *(f"{name} (ms)" for name in RIVALS), "Ratio", "Median ratio")
+    for label, call in {"Never seen before": 0, "The same as in the call before": -1}.items():
+        ours, theirs = (1e3 * np.array(seconds[name])[:, call] for name in RIVALS)
+        ratios = ours.sum() / theirs.sum(), np.median(ours / theirs)
+        means = f"{ours.mean():.1f}", f"{theirs.mean():.1f}"
+        print_row(label, *means, *(f"{ratio:.2f}" for ratio in ratios))
     later = len(list(cache.iterdir())) - at_first
-    print_header("Calls", "graphrun (ms)", "onnxruntime (ms)", "Ratio", "Kernels compiled")
-    print_row(
-        f"{len(requests)}, each of a new length from {LENGTHS[0]} to {LENGTHS[-1]}",
-        *(f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"),
-        f"{later}, after {at_first} for a first call of {WARM_LENGTH}",
-    )
+    print(f"\n{len(lengths)} lengths from {LENGTHS[0]} to {LENGTHS[-1]} compiled {later} kernels,")
+    print(f"after a first call of {WARM_LENGTH} tokens had left {at_first} files in the cache.")
 
 
 def growing_batch(path: Path, threads: int, seconds: float) -> None:
