@@ -10,6 +10,7 @@ import onnx
 
 from benchmarks import coefficients
 from graphrun.kernels import maths
+from tests.test_chat_example import DECODER
 from tests.validation.graphs import model
 
 COMPARE = Path(__file__).parents[1] / "benchmarks" / "compare.py"
@@ -41,3 +42,17 @@ def test_the_kernels_hold_the_constants_that_the_script_derives():
             np.testing.assert_allclose(held, derived, rtol=1e-7, err_msg=name)
         else:
             assert held == derived, name
+
+
+def test_decoding_gives_each_runtime_a_row_and_names_a_model_that_is_too_short(tmp_path):
+    for name, length in {"long": 40, "short": 5}.items():
+        (tmp_path / name).mkdir()
+        onnx.save(model(DECODER), tmp_path / name / "model.onnx")
+        np.savez(tmp_path / name / "inputs.npz", input_ids=np.arange(length)[None])
+    options = ["--prompt=4", "--tokens=3", "--threads=1", "--rounds=1", "--peers"]
+    command = [sys.executable, COMPARE.with_name("decoding.py"), tmp_path, *options]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    theirs, ours, short = result.stdout.splitlines()[-3:]
+    assert theirs.startswith("| long | onnxruntime |")
+    assert ours.startswith("| long | graphrun |") and ours.endswith("| 0e+00 |")
+    assert short.startswith("| short | takes at most 5 tokens |")
