@@ -1,4 +1,7 @@
 import os
+import re
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ from graphrun.formats import read_program
 from graphrun.formats.onnx import reader
 from graphrun.formats.storage import files
 from graphrun.formats.storage.mapping import mapped_file, release, resident
+from graphrun.passes.optimize import optimized
 from tests.formats.support import adding
 
 SIZE = 100_000
@@ -102,3 +106,14 @@ def test_a_resident_copy_has_the_views_elements(path):
         copy = resident(view)
         assert mapped_file(copy) is None
         np.testing.assert_array_equal(copy, view, strict=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_optimizing_leaves_the_weights_of_a_product_in_their_file(path):
+    model = adding(np.arange(SIZE, dtype=np.float32))
+    model.graph.node[0].op_type = "MatMul"
+    path.write_bytes(model.SerializeToString())
+    program = read_program(path)
+    optimized(program.graph)
+    maps = Path("/proc/self/smaps").read_text()
+    assert re.findall(rf"{re.escape(str(path))}\n(?:.*\n)*?Rss: +(\d+)", maps) == ["0"]

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from graphrun.formats.storage.mapping import release
 from graphrun.ir import Dim, Graph, Node, Tensor, TensorType, Type
 from graphrun.ir.dtypes import DType
 from graphrun.ir.names import Names
@@ -136,6 +137,8 @@ class Optimizer:
         first = self.first_with((value.dtype, value.shape, sample), name)
         if first != name and self._constants[first].tobytes() == value.tobytes():
             self._alias(name, first)
+        for read in {name: value, first: self._constants[first]}.values():
+            release(read)  # Even a sample brings in most of a mapped weight's pages.
 
     def _alias(self, name: str, equal: str) -> None:
         self._aliases[name] = equal
