@@ -72,4 +72,4 @@ def _discard_output() -> None:
 )
 @click.version_option(__version__, prog_name="graphrun", message="%(prog)s %(version)s")
 def main() -> None:
-    """Run, convert and validate saved op graphs: ONNX and JSON."""
+    """Run, convert and validate saved op graphs: ONNX, JSON, TFLite, TensorFlow and others."""
