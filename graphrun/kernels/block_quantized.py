@@ -20,6 +20,7 @@ from graphrun.kernels.language import (
     Span,
     Value,
     Variable,
+    choice,
     constant,
     cpu,
     fma,
@@ -32,7 +33,7 @@ from graphrun.kernels.language.special import INT8, CodeSums
 from graphrun.kernels.language.values import DType
 from graphrun.kernels.subroutines import call_shared
 from graphrun.kernels.task import Task
-from graphrun.kernels.tiles import MultiplyTile, Tile, matrix_rows, prefetch_ahead, tile_heights
+from graphrun.kernels.tiles import MultiplyStrip, Tile, matrix_rows, prefetch_ahead, row_tiles
 
 # The words that follow a run's codes.
 RUN_TRAILER = 2
@@ -107,19 +108,19 @@ def block_matmul(
     rows = matrix_rows(left.row(task.rows.start), left.row_stride, task.rows.size)
     weights = _Weights(bits, panels.pointer, depth, block, scales, zeros)
 
-    def for_panel(column: Value) -> MultiplyTile:
+    def for_panel(column: Value) -> MultiplyStrip:
         panel = [part for part in weights.from_column(column)[1:] if part is not None]
 
         def multiply(totals: Pointer, first: Value, height: Value) -> None:
-            given = totals, height, rows(first).table, run, *panel
-            call_shared(_tile, *given, bits=bits, tile=tile, word=left.pointer.dtype)
+            given = totals, height, rows(first, height).table, run, *panel
+            call_shared(_strip, *given, bits=bits, tile=tile, word=left.pointer.dtype)
 
         return multiply
 
-    store_tiles(task, tile, FLOAT, for_panel, formula)
+    store_tiles(task, tile, 2, FLOAT, for_panel, formula)
 
 
-def _tile(
+def _strip(
     totals: Pointer,
     height: Value,
     table: Pointer,
@@ -130,8 +131,13 @@ def _tile(
     word: DType,
 ) -> None:
     panel = _Panel(_Weights(bits, *weights), tile.columns, run)
-    for rows in tile_heights(tile, height):
-        panel.multiply([Pointer.at(table[row], word) for row in range(rows)], totals)
+    with choice(height > 1) as (several, one):
+        with several:
+            for first, rows in row_tiles(tile, height):
+                lefts = [Pointer.at(table[first + row], word) for row in range(rows)]
+                panel.multiply(lefts, totals + first * tile.columns)
+        with one:
+            panel.multiply([Pointer.at(table[0], word)], totals)
 
 
 @dataclass(frozen=True)

@@ -7,31 +7,38 @@ from graphrun.kernels.elementwise import Epilogue
 from graphrun.kernels.formulas import Formula
 from graphrun.kernels.language import (
     FLOAT,
+    INT,
     INT32,
+    Number,
     Span,
     Value,
+    constant,
     cpu,
     local_array,
     loop,
     smaller,
     spans,
     when,
+    where,
 )
 from graphrun.kernels.language.values import DType
 from graphrun.kernels.task import Range, Task
 from graphrun.kernels.tiles import (
     CACHE_LINE,
+    STRIP_TILES,
     LeftRows,
-    MultiplyTile,
+    MultiplyStrip,
     Panel,
     Taps,
     Tile,
     matrix_rows,
-    row_tiles,
-    tile_multiplier,
+    strip_multiplier,
+    strips,
 )
 from graphrun.kernels.transposing import copy_block
 from graphrun.kernels.windows import Sliding, TapTable
+
+_SHALLOW = 100
 
 
 def matmul(task: Task, depth: Value, *, tile: Tile, formula: Formula) -> None:
@@ -58,7 +65,7 @@ def conv(
 
     def rows_for(column: Value) -> LeftRows:
         channel = column // group_size * depth
-        return lambda first: Taps(*table.rows_from(first), channel)
+        return lambda first, _: Taps(*table.rows_from(first), channel)
 
     _multiply(task, rows_for, window.taps, depth, tile, formula)
 
@@ -78,27 +85,30 @@ def _multiply(
 ) -> None:
     panels = task.matrices[-1].pointer
 
-    def for_panel(column: Value) -> MultiplyTile:
+    def for_panel(column: Value) -> MultiplyStrip:
         left, start = rows_for(column), panels + column * depth * taps
         panel = Panel(start, depth, taps, following=start + depth * taps * tile.columns)
-        return tile_multiplier(tile, left, task.rows.size, panel, tile.columns)
+        return strip_multiplier(tile, left, task.rows.size, panel, tile.columns)
 
-    store_tiles(task, tile, _word(task), for_panel, formula)
+    # A call costs little beside a long sum, and what the formula reads is best fetched in bits.
+    tiles = where(depth * taps > _SHALLOW, 1, constant(STRIP_TILES, INT, 1))
+    store_tiles(task, tile, tiles, _word(task), for_panel, formula)
 
 
 def store_tiles(
     task: Task,
     tile: Tile,
+    tiles: Number,
     dtype: DType,
-    for_panel: Callable[[Value], MultiplyTile],
+    for_panel: Callable[[Value], MultiplyStrip],
     formula: Formula,
 ) -> None:
-    """Work out each tile of the task's block, in sums of `dtype`, and store it by the formula."""
+    """Work out the task's block in strips of `tiles`, as `dtype`, and store it by the formula."""
     epilogue = Epilogue(task.matrices[:-2], formula)
-    sums = local_array(dtype, tile.rows * tile.columns)
+    sums = local_array(dtype, tile.strip_room * tile.columns)
     with loop(*task.columns, tile.columns) as column:
         multiply = for_panel(column)
-        with row_tiles(tile, task.rows.size) as (first, height):
+        with strips(tile, task.rows.size, tiles) as (first, height):
             top = task.rows.start + first
             with loop(top, top + height) as row:
                 for line in range(0, tile.columns, CACHE_LINE // 4):

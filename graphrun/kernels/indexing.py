@@ -20,13 +20,13 @@ _NOWHERE = -(1 << 63)
 
 def _from_the_front(index: Value, size: Value) -> tuple[Value, Value]:
     """The index, and whether it is in range."""
-    index = where(index < 0, index + size, index)
+    index = where(index < 0, index.to(INT) + size, index.to(INT))
     return index, (index >= 0) & (index < size)
 
 
 def _checked(task: Task, index: Value, size: Value) -> Value:
     """An index counted from the front, and safe to use even if it was out of range."""
-    index, is_valid = _from_the_front(index.to(INT), size)
+    index, is_valid = _from_the_front(index, size)
     with when(~is_valid):
         task.give_up()
     return where(is_valid, index, 0)

@@ -2,7 +2,8 @@
 
 The right-hand matrix is packed in *panels*, each as wide as a tile, so that it is read in order.
 The left-hand one is read where it lies, through one pointer for each row and *tap*. A matrix
-product has one tap, and a convolution has one for each position in its window.
+product has one tap, and a convolution has one for each position in its window. One call works out
+a *strip* of a few tiles, one below the other.
 """
 
 from collections.abc import Callable, Iterator
@@ -37,11 +38,12 @@ from graphrun.kernels.subroutines import call_shared
 
 # Gives the new sums, from the old ones and a vector from each side.
 AddProducts: TypeAlias = Callable[[Value, Value, Value], Value]
-# Writes a tile's sums to a pointer, given its first row and its height.
-MultiplyTile: TypeAlias = Callable[[Pointer, Value, Value], None]
+# Writes a strip's sums to a pointer, given its first row and its height.
+MultiplyStrip: TypeAlias = Callable[[Pointer, Value, Value], None]
 
 CACHE_LINE = 64
-TALLEST = 8
+TALLEST, LOW = 8, 4
+STRIP_TILES = 4
 _UNROLL = 4
 # The bytes by which a stream of weights is asked for before it is read.
 _STREAM_AHEAD = 4096
@@ -69,6 +71,11 @@ class Tile(NamedTuple):
     is_deep: bool = False
     half: DType | None = None
 
+    @property
+    def strip_room(self) -> int:
+        """The most rows that a strip reads or writes."""
+        return STRIP_TILES * self.rows + TALLEST
+
 
 @cache
 def best_tile(target: Cpu, columns: int | None = None) -> Tile:
@@ -95,24 +102,26 @@ class Panel:
 
 
 class Taps(NamedTuple):
-    """A tile's left matrix. Row `r` of tap `t` is `skip` words after `table[t * stride + r]`."""
+    """A strip's left matrix. Row `r` of tap `t` is `skip` words after `table[t * stride + r]`."""
 
     table: Pointer
     stride: Number = 0
     skip: Number = 0
 
 
-# Gives them for the tile that starts at some row.
-LeftRows: TypeAlias = Callable[[Value], Taps]
+# Gives them for the strip of some first row and height.
+LeftRows: TypeAlias = Callable[[Value, Value], Taps]
 
 
 def matrix_rows(start: Pointer, stride: Number, count: Value) -> LeftRows:
     """A tile may be taller than what is left of the matrix. It then reads the last row again."""
 
-    def taps(first: Value) -> Taps:
-        table = local_array(INT, TALLEST)
-        rows = smaller(first + vector([as_value(row) for row in range(TALLEST)]), count - 1)
-        table.write(start.address + rows * (stride * start.dtype.itemsize))
+    def taps(first: Value, height: Value) -> Taps:
+        table = local_array(INT, (STRIP_TILES + 2) * TALLEST)
+        steps = vector([as_value(row) for row in range(TALLEST)])
+        with loop(0, height + 3, TALLEST) as at:
+            rows = smaller(first + at + steps, count - 1)
+            (table + at).write(start.address + rows * (stride * start.dtype.itemsize))
         return Taps(table)
 
     return taps
@@ -122,14 +131,14 @@ def multiply_into(
     target: Pointer, stride: Number, tile: Tile, left: LeftRows, count: Value, panel: Panel
 ) -> None:
     """Write `count` rows of the product to `target`, which has room for TALLEST rows more."""
-    multiply = tile_multiplier(tile, left, count, panel, stride)
-    with row_tiles(tile, count) as (first, height):
+    multiply = strip_multiplier(tile, left, count, panel, stride)
+    with strips(tile, count, STRIP_TILES) as (first, height):
         multiply(target + first * stride, first, height)
 
 
-def tile_multiplier(
+def strip_multiplier(
     tile: Tile, left: LeftRows, count: Value, panel: Panel, stride: Number
-) -> MultiplyTile:
+) -> MultiplyStrip:
     """While the tiles of `count` rows use this panel, they fetch the following one bit by bit."""
     tiles = (count + tile.rows - 1) // tile.rows
     pace = smaller(CACHE_LINE, (2 * CACHE_LINE + tiles - 1) // tiles) if panel.following else 0
@@ -137,9 +146,9 @@ def tile_multiplier(
     share = panel.depth // _UNROLL * panel.taps * (pace * _lines_ahead(tile, panel.start))
 
     def multiply(target: Pointer, first: Value, height: Value) -> None:
-        right = panel.start, panel.depth, panel.taps
-        call_shared(_tile, target, stride, height, ahead, pace, *right, *left(first), tile=tile)
-        ahead.set(ahead + share)
+        given = target, stride, height, count, ahead, pace, panel.start, panel.depth, panel.taps
+        call_shared(_strip, *given, *left(first, height), tile=tile)
+        ahead.set(ahead + share * (height // tile.rows))
 
     return multiply
 
@@ -157,44 +166,54 @@ def prefetch_ahead(start: Pointer, count: int) -> None:
 
 
 @contextmanager
-def row_tiles(tile: Tile, count: Value) -> Iterator[tuple[Value, Value]]:
-    """Loop over `count` rows in tiles, giving each one's first row and its height."""
-    first = Variable(0)
+def strips(tile: Tile, count: Value, tiles: Number) -> Iterator[tuple[Value, Value]]:
+    """Loop over `count` rows in strips of so many tiles, giving each one's first row and height."""
+    first, usual = Variable(0), as_value(tiles * tile.rows)
     with loop_while(lambda: first < count):
-        left = count - first
-        # Two tiles of four rows are faster than a full one and a sliver.
-        height = where((left > tile.rows) & (left <= 8), 4, smaller(left, tile.rows))
+        height = where(count - first > usual + 2, usual, count - first)
         yield first.get(), height
         first += height
 
 
-def tile_heights(tile: Tile, height: Value) -> Iterator[int]:
-    """The body of a `for` over these is written for a few heights. The least that fits runs."""
-    fitting = where(height > 4, tile.rows, where(height > 1, 4, constant(1, height.dtype, 1)))
-    return cases(fitting, sorted({tile.rows, 4, 1}))
+def row_tiles(tile: Tile, count: Value) -> Iterator[tuple[Value, int]]:
+    """The body of a `for` over these runs for each tile of `count` rows, with its first row and
+    its height. It is written once for each height."""
+    first = Variable(0)
+    with loop_while(lambda: first < count):
+        left = count - first
+        # Two tiles of four rows are faster than a full one and a sliver.
+        is_low = (left <= LOW) | ((left > tile.rows) & (left <= 2 * LOW))
+        height = where(is_low, LOW, constant(tile.rows, INT, 1))
+        for rows in cases(height, sorted({tile.rows, LOW})):
+            yield first.get(), rows
+        first += height
 
 
-def _tile(
-    target: Pointer, stride: Value, height: Value, ahead: Value, pace: Value, *rest: Any, tile: Tile
+def _strip(
+    target: Pointer, stride: Value, height: Value, count: Value, *rest: Any, tile: Tile
 ) -> None:
-    panel, left, line = Panel(*rest[:3]), Taps(*rest[3:]), Variable(ahead)
+    """`count` is the rows of all strips. With few, the time goes into reading the panel."""
+    line, pace, panel, left = Variable(rest[0]), rest[1], Panel(*rest[2:5]), Taps(*rest[5:])
 
-    def fetch_following(_: Pointer) -> None:
-        for _line in range(_lines_ahead(tile, panel.start)):
+    def fetch_following() -> None:
+        for _ in range(_lines_ahead(tile, panel.start)):
             Pointer.at(line, INT).prefetch(soon=False)
             line.set(line + pace)
 
-    def fetch_own(right: Pointer) -> None:
-        prefetch_ahead(right, _UNROLL * tile.columns)
-
-    for rows in tile_heights(tile, height):
-        # A low tile is soon done with a panel, and waits for memory rather than for its sums.
-        fetch = fetch_own if rows < tile.rows else fetch_following
-        _Sums(tile, rows, target, stride, fetch).add_up(left, panel)
+    for rows in cases(
+        where(count > 1, where(count > LOW, 0, constant(LOW, INT, 1)), 1), (0, 1, LOW)
+    ):
+        if rows:
+            _Sums(tile, rows, target, stride).add_up(left, panel)
+            continue
+        for first, rows in row_tiles(tile, height):
+            sums = _Sums(tile, rows, target + first * stride, stride, fetch_following)
+            sums.add_up(left._replace(table=left.table + first), panel)
 
 
 class _Sums:
-    """The registers of one tile. `fetch` is told how far the panel has been read."""
+    """The registers of one tile. With nothing to `fetch` meanwhile, it reads the panel's
+    quarters side by side, since a CPU fetches several streams from memory faster than one."""
 
     def __init__(
         self,
@@ -202,7 +221,7 @@ class _Sums:
         height: int,
         target: Pointer,
         stride: Number,
-        fetch: Callable[[Pointer], None],
+        fetch: Callable[[], None] | None = None,
     ) -> None:
         self._tile, self._height, self._fetch, self._word = tile, height, fetch, target.dtype
         self._columns = range(0, tile.columns, cpu().lanes)
@@ -224,8 +243,9 @@ class _Sums:
             rows = [Pointer.at(table[row], self._word) + left.skip for row in range(self._height)]
             right = panel.start + tap * panel.depth * width
             if is_deep:
-                with loop(0, panel.depth, _PART) as start:
-                    stop = smaller(start + _PART, panel.depth)
+                part = _PART * (1 if self._fetch else _UNROLL)
+                with loop(0, panel.depth, part) as start:
+                    stop = smaller(start + part, panel.depth)
                     self._steps(rows, right, start, stop)
                     pending += stop - start
                     with when(pending >= _PART):
@@ -238,11 +258,14 @@ class _Sums:
     def _steps(self, rows: list[Pointer], right: Pointer, start: Number, stop: Value) -> None:
         whole = stop - stop % _UNROLL
         width = self._tile.columns
-        with loop(start, whole, _UNROLL) as k:
+        apart = 1 if self._fetch else (whole - start) // _UNROLL
+        passes = (whole, _UNROLL) if self._fetch else (start + apart, 1)
+        with loop(start, *passes) as k:
             lefts, rights = [row + k for row in rows], right + k * width
-            self._fetch(rights)
-            for step in range(_UNROLL):
-                sums = self._sums[step % len(self._sums)]
+            if self._fetch:
+                self._fetch()
+            for turn in range(_UNROLL):
+                sums, step = self._sums[turn % len(self._sums)], apart * turn
                 self._step([left + step for left in lefts], rights + step * width, sums)
         with loop(whole, stop) as k:
             self._step([row + k for row in rows], right + k * width, self._sums[0])

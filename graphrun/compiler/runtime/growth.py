@@ -5,68 +5,76 @@ the room after it, its continuation is written there. Elements that were handed 
 written again, so continuing one array twice copies it once.
 """
 
-import threading
+import math
 import weakref
-from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from graphrun.compiler.memory import address_of
 from graphrun.ir import Tensor
+from graphrun.ir.dtypes import DType
 from graphrun.limits import hold, reserve
 
 
-@dataclass(slots=True)
-class _Room:
-    whole: "weakref.ref[Tensor]"
+class Front(NamedTuple):
+    """The start, along `axis`, of a dense array. All of a decoder's layers share one."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
     axis: int
-    claimed: int
-    lock: threading.Lock
+    capacity: int
+    rows: tuple[slice, ...]
 
 
-# By address, since an array may come back wrapped anew, as by way of PyTorch.
-rooms: dict[int, _Room] = {}
+@lru_cache(16)
+def front_of(dtype: DType, shape: tuple[int, ...], axis: int, capacity: int) -> Front:
+    whole = (*shape[:axis], capacity, *shape[axis + 1 :])
+    strides = tuple(dtype.itemsize * math.prod(whole[at + 1 :]) for at in range(len(whole)))
+    return Front(dtype, shape, strides, axis, capacity, (*[slice(None)] * axis, slice(shape[axis])))
 
 
-def remember(whole: Tensor, axis: int, claimed: int) -> None:
-    address, forget = address_of(whole), rooms.pop
-    reference = weakref.ref(whole, lambda _: forget(address, None))
-    rooms[address] = _Room(reference, axis, claimed, threading.Lock())
+# Each whole array, and as much of it as was handed out. By address, since an array may come back
+# wrapped anew, as by way of PyTorch. A thread claims the room by taking the entry out.
+_rooms: dict[int, tuple["weakref.ref[Tensor]", Front]] = {}
 
 
-def room_of(tensor: Tensor, address: int) -> tuple[int, int] | None:
-    """The axis and the capacity of the array whose front `tensor` is, if any."""
-    room = rooms.get(address)
-    if room is None or (whole := room.whole()) is None or tensor.dtype != whole.dtype:
+def remember(whole: Tensor, front: Front) -> None:
+    address, forget = address_of(whole), _rooms.pop
+    _rooms[address] = weakref.ref(whole, lambda _: forget(address, None)), front
+
+
+def as_front(tensor: Tensor, address: int) -> Front | None:
+    """What `tensor` is of an array that was handed out, if it is its front."""
+    if (room := _rooms.get(address)) is None or (front := room[1]).dtype != tensor.dtype:
         return None
-    axis, shape, most = room.axis, tensor.shape, whole.shape
+    shape, strides = tensor.shape, tensor.strides
+    if shape == front.shape and strides == front.strides:
+        return front
+    axis = front.axis
     is_front = (
-        len(shape) == len(most)
-        and shape[:axis] == most[:axis]
-        and shape[axis + 1 :] == most[axis + 1 :]
-        and all(
-            n == 1 or a == b for n, a, b in zip(shape, tensor.strides, whole.strides, strict=True)
-        )
+        len(shape) == len(front.shape)
+        and (shape[:axis], shape[axis + 1 :]) == (front.shape[:axis], front.shape[axis + 1 :])
+        and all(n == 1 or a == b for n, a, b in zip(shape, strides, front.strides, strict=True))
     )
-    return (axis, most[axis]) if is_front else None
+    return front_of(front.dtype, shape, axis, front.capacity) if is_front else None
 
 
-def continued(past: Tensor, axis: int, length: int, capacity: int) -> Tensor:
-    """An array of that length that starts with `past`, and is the front of one of that capacity."""
-    room, whole, count = rooms.get(address_of(past)), None, past.shape[axis]
-    if room is not None and room.lock.acquire(blocking=False):
-        whole = room.whole()
-        if whole is not None and room.claimed == count and whole.shape[axis] == capacity:
-            room.claimed = length
-        else:
-            whole = None
-        room.lock.release()
-    leading = [slice(None)] * axis
-    if whole is None:
-        shape = (*past.shape[:axis], capacity, *past.shape[axis + 1 :])
-        reserve(shape, past.itemsize)
-        whole = np.empty(shape, past.dtype)
-        hold(whole, whole.nbytes)
-        whole[(*leading, slice(count))] = past
-        remember(whole, axis, length)
-    return whole[(*leading, slice(length))]
+def continued(past: Tensor, front: Front) -> tuple[Tensor, int]:
+    """An array like `front` that starts with `past`, and its address."""
+    address, axis = address_of(past), front.axis
+    if room := _rooms.pop(address, None):
+        whole, claimed = room[0](), room[1]
+        if whole is not None and claimed.shape == past.shape and claimed.capacity == front.capacity:
+            _rooms[address] = room[0], front
+            return whole[front.rows], address
+        _rooms[address] = room
+    shape = (*front.shape[:axis], front.capacity, *front.shape[axis + 1 :])
+    reserve(shape, past.itemsize)
+    whole = np.empty(shape, past.dtype)
+    hold(whole, whole.nbytes)
+    whole[(*front.rows[:-1], slice(past.shape[axis]))] = past
+    remember(whole, front)
+    return whole[front.rows], address_of(whole)

@@ -79,8 +79,8 @@ class Home:
         words = self._registers.words
         if type(value) is np.ndarray:
             address, sizes, grows = address_of(value), value.shape, None
-            if may_grow and address in growth.rooms and (room := growth.room_of(value, address)):
-                grows, sizes = room[0], (*sizes, room[1])
+            if may_grow and (front := growth.as_front(value, address)):
+                grows, sizes = front.axis, (*sizes, front.capacity)
             elif not ((flags := value.flags).c_contiguous and flags.aligned):
                 value = dense(value)
                 address = address_of(value)

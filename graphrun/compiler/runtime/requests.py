@@ -82,16 +82,18 @@ class Host:
         self._created.add(key)
 
         def make() -> None:
-            shape = sizes(words)
-            if axis is not None and new.past:
-                tensor = growth.continued(past(), axis, shape[axis], words[capacity])
-            else:
-                tensor = new_array(shape, dtype)
-                if axis is not None and tensor.size:
-                    growth.remember(tensor, axis, shape[axis])
+            tensor = new_array(sizes(words), dtype)
+            if axis is not None and tensor.size:
+                front = growth.front_of(dtype, tensor.shape, axis, tensor.shape[axis])
+                growth.remember(tensor, front)
             objects[key], words[owner], words[address] = tensor, key, memory.address_of(tensor)
 
-        return make
+        def extend() -> None:
+            front = growth.front_of(dtype, tuple(sizes(words)), axis, words[capacity])
+            objects[key], words[address] = growth.continued(past(), front)
+            words[owner] = key
+
+        return extend if axis is not None and new.past else make
 
     def _tabulator(self, request: Tabulate) -> Server:
         registers = self._registers

@@ -204,17 +204,20 @@ def group_query_attention(
         _normalized(x, weight, epsilon or qk_norm_epsilon) if weight else x
         for x, weight, epsilon in ((q, q_norm, q_norm_epsilon), (k, k_norm, k_norm_epsilon))
     )
+    earliest = 0 if is_first else least - count
     if do_rotary:
-        needs(cos and sin and (position_ids is None or position_ids.ndim == 2))
+        needs(cos and sin and cos.ndim == 2 and sin.shape == cos.shape)
         assert cos and sin
         places = apply(formulas.shifted, counting(count), starts)
         if position_ids:
-            needs(position_ids.shape[1] >= count and position_ids.size)
+            needs(position_ids.ndim == 2 and position_ids.shape[1] >= count and position_ids.size)
             first = position_ids[:1, :1]
             places = apply(formulas.shifted, places, first) if is_first else position_ids[:, :count]
-        angles = rows_of(cos, places), rows_of(sin, places)
-        q, k = (_rotated(x, *angles, rotary_interleaved) for x in (q, k))
-    earliest = 0 if is_first else least - count
+        if not position_ids and (is_first or least == total) and total <= cos.shape[0]:
+            cos, sin = (x[None, total - count : total] for x in (cos, sin))
+        else:
+            cos, sin = rows_of(cos, places), rows_of(sin, places)
+        q, k = (_rotated(x, cos, sin, rotary_interleaved) for x in (q, k))
     keys, values = (
         _appended(*pair, starts, earliest, total) for pair in ((past_key, k), (past_value, v))
     )
