@@ -15,6 +15,8 @@ _ALL: Any = (ctypes.c_char * (_END - _FIRST_ADDRESS)).from_address(_FIRST_ADDRES
 _word_at = ctypes.c_int64.from_address
 # Pages that are never touched cost nothing, so a chunk is generous.
 _FIRST_CHUNK, _LATER_CHUNK = 1 << 20, 64 << 20
+# NumPy asks for such pages for an array as large as two.
+HUGE_PAGE = 2 << 20
 # In NumPy's C interface, an array's address comes first after the header of all objects.
 _DATA_FIELD = object.__basicsize__
 

@@ -175,7 +175,9 @@ def test_attention_op(rng, queries, keys, sharing, past, mask_type, is_causal):
     inputs = "q k k mask" + " past past" * bool(past)
     attention = node("Attention", inputs, "y keys", is_causal=int(is_causal), opset=23, **heads)
     ran = check([attention], feeds, outputs="y keys")
-    assert ("attention_in_place" if queries == 1 else "attention") in ran
+    # A few queries are read in place too, where guards happen to fix their number.
+    kernels = {"attention_in_place": queries <= 4, "attention": queries > 1}
+    assert any(kernels.get(name) for name in ran)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.compiler.memory import aligned_bytes
+from graphrun.compiler.memory import HUGE_PAGE, aligned_bytes
 from graphrun.formats.storage.mapping import release
 from graphrun.ir import Tensor, Value
 from graphrun.ir.dtypes import DType
@@ -16,7 +16,7 @@ from graphrun.kernels.winograd_transforms import transforms
 from graphrun.limits import reserve
 
 _PACKED_AT_ONCE = 1 << 20
-_HUGE_PAGE, _SLAB_BYTES = 2 << 20, 64 << 20
+_SLAB_BYTES = 64 << 20
 
 
 def outputs_of(node: bytes, *inputs: Value) -> tuple[Value, ...]:
@@ -54,14 +54,14 @@ class _Slabs:
     def take(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         reserve(shape, dtype.itemsize)
         size, slab = math.prod(shape) * dtype.itemsize, self._slab()
-        if slab is None and self._small + size < _HUGE_PAGE // 4:
+        if slab is None and self._small + size < HUGE_PAGE // 4:
             self._small += size
             return aligned_bytes(size).view(dtype).reshape(shape)
         if slab is None or self._used + size > len(slab):
-            slab = np.empty(max(size, _SLAB_BYTES) + _HUGE_PAGE, np.uint8)
+            slab = np.empty(max(size, _SLAB_BYTES) + HUGE_PAGE, np.uint8)
             self._slab, self._used, self._small = (
                 weakref.ref(slab),
-                -slab.ctypes.data % _HUGE_PAGE,
+                -slab.ctypes.data % HUGE_PAGE,
                 0,
             )
         start, self._used = self._used, self._used + size + -size % 64

@@ -207,5 +207,10 @@ def new_array(shape: Sequence[int], dtype: DType) -> Tensor:
     if size < COUNTED_BYTES:
         return np.empty(shape, dtype)
     reserve(shape, dtype.itemsize)
-    hold(tensor := np.empty(shape, dtype), size)
-    return tensor
+    if size < memory.HUGE_PAGE or dtype.hasobject:
+        hold(tensor := np.empty(shape, dtype), size)
+        return tensor
+    # On new memory, the faults of small pages cost five times as much as the writing.
+    room = memory.aligned_bytes(size, memory.HUGE_PAGE)
+    hold(room.base, size)
+    return room.view(dtype).reshape(shape)
