@@ -7,13 +7,15 @@ written when a kernel is needed, this process compiles itself.
 import pickle
 import subprocess
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from graphrun.kernels import jit, loader
 from graphrun.kernels.cpu import Cpu
 
 _MOST = 3
+# So many kernels to compile.
+_WORTH_STARTING = 6
 # The packages' places come first, as the path may have been changed since Python started.
 _SCRIPT = (
     "import sys; sys.path[:0] = sys.argv[1:]; import graphrun.kernels.assistants as a; a.serve()"
@@ -26,6 +28,8 @@ class Assistants:
         is_python = Path(sys.executable or "").name.lower().startswith("python")
         self._wanted = min(threads - 1, _MOST) if is_python else 0
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._offered: dict[object, Cpu] = {}
+        self._sent = 0
 
     def start(self) -> None:
         """They take as long to start as a few kernels do to compile."""
@@ -38,23 +42,30 @@ class Assistants:
                     )
                 )
 
-    def offer(self, kernels: Sequence[object], cpu: Cpu) -> None:
-        """They take these from the last, so this process should take them from the first."""
-        for at, process in enumerate(self._processes):
+    def offer(self, kernel: object, cpu: Cpu) -> None:
+        """They take kernels in this order, so this process should take them from the last."""
+        if kernel in self._offered or loader.address(jit.key_of(kernel, cpu)):
+            return
+        self._offered[kernel] = cpu
+        if len(self._offered) == _WORTH_STARTING:
+            self.start()
+        self._send()
+
+    def _send(self) -> None:
+        while self._processes and self._sent < len(self._offered):
+            pipe = self._processes[self._sent % len(self._processes)].stdin
             with suppress(OSError):
-                assert process.stdin
-                pickle.dump((kernels[::-1][at :: len(self._processes)], cpu), process.stdin)
+                assert pipe
+                pickle.dump(list(self._offered.items())[self._sent], pipe)
+            self._sent += 1
 
     def dismiss(self) -> None:
+        self._offered, self._sent = {}, 0
         while self._processes:
             with self._processes.pop() as process:
                 process.kill()
 
 
 def serve() -> None:
-    from graphrun.kernels.jit import compiled
-
     while True:
-        kernels, cpu = pickle.load(sys.stdin.buffer)
-        for kernel in kernels:
-            compiled(kernel, cpu)
+        jit.compiled(*pickle.load(sys.stdin.buffer))

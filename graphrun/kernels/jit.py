@@ -23,24 +23,29 @@ Routine = Callable[[Pointer, Pointer, Value, Pointer], None]
 # each page of a large stack frame touched in turn.
 _ATTRIBUTES = 'nounwind noredzone "no-builtins" "probe-stack"="inline-asm"'
 
+
 _keys: dict[object, str] = {}
 
 
-def is_compiled(kernel: Variant | Routine, cpu: Cpu) -> bool:
-    if (kernel, cpu) not in _keys:
-        _keys[kernel, cpu] = disk.kernel_key(_spelled(kernel), cpu)
-    return loader.address(_keys[kernel, cpu]) is not None
+def key_of(kernel: object, cpu: Cpu) -> str:
+    if (key := _keys.get((kernel, cpu))) is None:
+        key = _keys[kernel, cpu] = disk.kernel_key(_spelled(kernel), cpu)
+    return key
 
 
 def compiled(kernel: Variant | Routine, cpu: Cpu) -> str:
     """The key under which `loader` then has the kernel."""
-    is_ready, key = is_compiled(kernel, cpu), _keys[kernel, cpu]
-    if not is_ready:
-        check_deadline()
-        code = machine_code(kernel, cpu)
-        disk.write(key, code)
-        loader.load(key, code)
+    if loader.address(key := key_of(kernel, cpu)) is None:
+        loader.load(key, kept_code(kernel, cpu, key))
     return key
+
+
+def kept_code(kernel: Variant | Routine, cpu: Cpu, key: str) -> bytes:
+    """From the disk, or else compiled and kept there."""
+    if (code := disk.read(key)) is None:
+        check_deadline()
+        disk.write(key, code := machine_code(kernel, cpu))
+    return code
 
 
 def machine_code(kernel: Variant | Routine, cpu: Cpu) -> bytes:

@@ -52,7 +52,8 @@ def call_shared(
 
 @cache
 def _code(subroutine: _Subroutine, target: Cpu) -> bytes:
-    return jit.machine_code(subroutine, target)
+    parts = subroutine.function, subroutine.kinds, subroutine.options
+    return jit.kept_code(subroutine, target, jit.key_of(parts, target))
 
 
 def _address_of(code: bytes) -> Value:

@@ -49,16 +49,14 @@ def test_kernels_compile(target, instructions, monkeypatch):
         "nibbles": np.ones((8, 1, 8), "u1"),
         "halves": np.ones((8, 200), "f2"),
     }
-    cpu, listings, machine_code = Cpu.with_features(*target), {}, jit.machine_code
+    cpu, listings, kept_code = Cpu.with_features(*target), {}, jit.kept_code
 
     def assemble(kernel, cpu):
         if kernel not in listings:
             listings[kernel] = jit.target_machine(cpu).emit_assembly(jit.optimized(kernel, cpu))
 
     # Subroutines come this way.
-    monkeypatch.setattr(
-        jit, "machine_code", lambda *given: assemble(*given) or machine_code(*given)
-    )
+    monkeypatch.setattr(jit, "kept_code", lambda *given: assemble(*given[:2]) or kept_code(*given))
     monkeypatch.setattr(emitter, "compiled", assemble)
     graph, registers = Graph(nodes, ("x",), ("y",), constants), Registers()
     Home(registers, "x").put(np.ones((1, 64, 20, 20), "f4"), 0)

@@ -19,8 +19,7 @@ from graphrun.compiler.program.blocks import (
     View,
 )
 from graphrun.ir.sizes import Size, maximum, round_up, surely_equal
-from graphrun.kernels.assistants import Assistants
-from graphrun.kernels.jit import compiled, is_compiled
+from graphrun.kernels.jit import compiled
 from graphrun.kernels.opcodes import HEADER_BYTES, Opcode
 
 _OPCODES = {
@@ -30,9 +29,6 @@ _OPCODES = {
     "min": Opcode.LEAST,
     "max": Opcode.GREATEST,
 }
-
-# So many kernels to compile at once.
-_WORTH_ASSISTING = 6
 
 
 class Action(NamedTuple):
@@ -109,14 +105,11 @@ class Emitter:
             return value.buffer.recipe or Held(self.owner(value.buffer))
         return value.recipe if value.is_constant else self.view(value)
 
-    def write(self, draft: Draft, taken: Iterable[Buffer], assistants: Assistants) -> None:
+    def write(self, draft: Draft, taken: Iterable[Buffer]) -> None:
         """`taken` are the values of earlier blocks that are not needed after this one."""
         actions, last_uses = _needed(draft.actions)
         variants = dict.fromkeys(each.variant for each, _ in actions if type(each) is Launch)
-        missing = [each for each in variants if not is_compiled(each, draft.target.cpu)]
-        if len(missing) >= _WORTH_ASSISTING:
-            assistants.start()
-        assistants.offer(missing[1:], draft.target.cpu)
+        keys = {each: compiled(each, draft.target.cpu) for each in reversed(variants)}
         for buffer in last_uses:
             if buffer.name is not None:
                 self._places[buffer] = (
@@ -144,7 +137,7 @@ class Emitter:
             for buffer in buffers:
                 if buffer not in self._places:
                     self._allocate(buffer)
-            self._launch(action, draft) if type(action) is Launch else action.write()
+            self._launch(action, keys[action.variant]) if type(action) is Launch else action.write()
             ending = (each for each in buffers if last_uses[each] == at and each in counted)
             self.body += [(Opcode.RELEASE, self.owner(buffer)) for buffer in ending]
         self.body += [(Opcode.RELEASE, scratch_owner)] if scratch_owner else []
@@ -188,11 +181,10 @@ class Emitter:
         self.body.append((Opcode.ALLOCATE, address, size))
         return address
 
-    def _launch(self, launch: Launch, draft: Draft) -> None:
+    def _launch(self, launch: Launch, key: str) -> None:
         words = [self.address(x) if isinstance(x, Strided) else self.size(x) for x in launch.words]
         sources = dict.fromkeys(node.source for node in launch.nodes)
         nodes = tuple((node.label, node.full_op) for node in sources)
-        key = compiled(launch.variant, draft.target.cpu)
         kernel = Kernel(launch.variant.function.__name__, key, nodes)
         self.body.append(
             (Opcode.LAUNCH, kernel, self.size(launch.tasks), self.size(launch.cycles), *words)

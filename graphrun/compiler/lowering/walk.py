@@ -52,7 +52,7 @@ class Walk:
             with np.errstate(all="ignore"):
                 following = self._walk()
             taken = [self._buffer_of(name) for name in self._taken]
-            self._emitter.write(self._draft, taken, self._compiler.assistants)
+            self._emitter.write(self._draft, taken)
         finally:
             current.reset(token)
         body = self._emitter.body
@@ -140,7 +140,10 @@ class Walk:
                 raise kind(" failed: ".join([*places, f"{error}".rstrip(".") + "."])) from None
             # If anything is wrong, the NumPy op will say what.
             return Unsupported(str(error) or "it depends on data that it computes itself")
-        if any(type(each) is Launch and each.may_give_up for each in draft.actions[count:]):
+        launches = [each for each in draft.actions[count:] if type(each) is Launch]
+        for launch in launches:
+            self._compiler.assistants.offer(launch.variant, draft.target.cpu)
+        if any(launch.may_give_up for launch in launches):
             self._repeat_if_given_up(step, values, result)
         return result
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ BOOL, FLOAT, INT, INT32 = map(np.dtype, ("bool", "float32", "int64", "int32"))
 _LANE = ir.IntType(32)
 
 
+@cache
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
     element = ir.FloatType() if dtype == FLOAT else ir.IntType(8 * dtype.itemsize)
     element = ir.IntType(1) if dtype == BOOL else element
@@ -132,9 +134,8 @@ class Value:
 
     def pick(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """A vector of the given lanes. Those of `other` are numbered on from this one's."""
-        order = ir.Constant(ir.VectorType(_LANE, len(lanes)), [_LANE(lane) for lane in lanes])
         second = self if other is None else other
-        return Value(emit().shuffle_vector(self.ir, second.ir, order), self.dtype)
+        return Value(emit().shuffle_vector(self.ir, second.ir, _order(*lanes)), self.dtype)
 
     def spread(self, lanes: int) -> Value:
         """A scalar repeated in each lane."""
@@ -183,6 +184,11 @@ def constant(number: float, dtype: DType = FLOAT, lanes: int | None = None) -> V
     return Value(
         ir.Constant(llvm_type(dtype, lanes), [element] * lanes) if lanes > 1 else element, dtype
     )
+
+
+@cache
+def _order(*lanes: int) -> Any:
+    return ir.Constant(ir.VectorType(_LANE, len(lanes)), [_LANE(lane) for lane in lanes])
 
 
 def as_value(number: Number, dtype: DType | None = None) -> Value:

@@ -279,8 +279,9 @@ def _renamed_modes(b: Builder, node: Node) -> Node:
 @at(v21="GroupNormalization")
 def _parameters_by_channel(b: Builder, node: Node) -> Node:
     x, *by_group = map(b.var, node.inputs)
-    group_size = b.Gather(b.Shape(x), 1) / node.attributes["num_groups"]
-    spread = (b.Expand(b.Unsqueeze(p, [1]), [1, group_size]) for p in by_group)
+    groups = node.attributes["num_groups"]
+    group_size = b.Gather(b.Shape(x), 1) / groups
+    spread = (b.Expand(b.Reshape(p, [groups, 1]), [1, group_size]) for p in by_group)
     return changed(node, x, *(b.Reshape(p, [-1]) for p in spread))
 
 
