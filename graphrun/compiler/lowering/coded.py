@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +66,7 @@ class Coded(NamedTuple):
         depth, columns = self.words.shape
         a, run, steps = _filled_up(a, depth * per_word), _LONGEST_RUN, per_word
         if in_bytes and (cpu.byte_products or self.bits < 8):
-            run = min(self.block, run if cpu.byte_products else SHORT_SUM)
+            run = math.gcd(self.block, a.shape[-1], run if cpu.byte_products else SHORT_SUM)
             a, steps = _in_runs(a, run, self.bits), per_word // 4
         words, arguments = self._packed()
         tile = words.tile._replace(rows=4) if cpu.registers == 16 else words.tile

@@ -9,7 +9,7 @@ from graphrun.compiler.lowering.launches import FLOAT, needs, needs_floats, targ
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.ir.dtypes import dtype_name
 from graphrun.ir.sizes import ceil_div
-from graphrun.kernels.language.special import UINT8
+from graphrun.kernels.language.special import SHORT_SUM, UINT8
 from graphrun.ops.common import normal_axis
 
 # The `accuracy_level` that allows int8 activations.
@@ -41,6 +41,8 @@ def matmul_n_bits(
         needs(zeros.dtype in (UINT8, FLOAT))
         zeros = zeros.reshape(N, blocks if zeros.dtype == FLOAT else ceil_div(blocks * bits, 8))
     rows = b.reshape(N, blocks * block_size * bits // 8)
+    if K % SHORT_SUM == 0:  # What fills up the last block need not be read.
+        rows = rows[:, : K * bits // 8]
     weights = Coded.of_bytes(rows, bits, block_size, scales.reshape(N, blocks), zeros)
     epilogue = finish(shape, FLOAT)
     epilogue = epilogue.after(operator.add, bias) if bias else epilogue
