@@ -29,7 +29,11 @@ _BY_DTYPE = ("BitCast", "CastLike", "QuantizeLinear")
 
 def widened(graph: Graph, exact: bool = False) -> Graph:
     """With `exact`, the result of every node is rounded to its own dtype all the same."""
-    if not any(map(_has_halves, graph.walk())):
+    # Inference would guess an undeclared dtype from a branch that may never run.
+    is_declared = all(
+        getattr(kind, "dtype", kind) is not None for kind in graph.input_types.values()
+    )
+    if not (is_declared and any(map(_has_halves, graph.walk()))):
         return graph
     from graphrun.passes.infer import inferred  # Slow to import.
 

@@ -66,7 +66,8 @@ def either(first: Type | None, second: Type | None) -> Type | None:
     """What holds for a value that has one type or the other."""
     match first, second:
         case TensorType(dtype, one), TensorType(other_dtype, other):
-            dtype = other_dtype if dtype is None else dtype
+            known = {dtype, other_dtype} - {None}
+            dtype = known.pop() if len(known) == 1 else None
             if one is None or other is None or len(one) != len(other):
                 return TensorType(dtype)
             pairs = zip(one, other, strict=True)
