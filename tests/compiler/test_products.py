@@ -27,7 +27,17 @@ def test_matmul(rng, stack, rows, depth, columns, is_constant, threads):
     a = with_specials(rng, noise(rng, *stack[0], rows, depth))
     given = split_weights(is_constant, {"a": a}, b=noise(rng, *stack[1], depth, columns))
     ran = check([node("MatMul", "a b")], *given, threads=threads, tolerance=1e-5)
-    assert ran[-1] == "matmul"
+    is_dot = not stack[1] and columns == 1 and depth >= 32
+    assert ran[-1] in (("reduce_rows", "reduce_columns") if is_dot else ("matmul",))
+
+
+@pytest.mark.parametrize("op", ["MatMul", "Gemm"])
+@pytest.mark.parametrize(("rows", "depth"), [(1, 20_000), (70, 33)])
+def test_one_column_is_a_dot_product_for_each_row(op, rows, depth):
+    rng = np.random.default_rng(0)
+    nodes = [node(op, "a b", "z"), node("Tanh", "z")]
+    ran = check(nodes, {"a": noise(rng, rows, depth) / 64}, {"b": noise(rng, depth, 1)})
+    assert not {"matmul", "numpy"} & set(ran)
 
 
 @pytest.mark.parametrize(

@@ -140,9 +140,16 @@ def convolve(
 def _with_runs_joined(window: Window, image: Array) -> Window:
     """Where the taps along the last axis are adjacent and never padding, they are one long tap."""
     is_dense = surely_equal(image.strides[-2], image.shape[-1]) and window.dilations[-1] == 1
-    if not (is_dense and all_surely_equal((window.before[-1], window.reach_after[-1]), (0, 0))):
+    if not (is_dense and stays_within_rows(window)):
         return window
     return replace(window, kernel=(*window.kernel[:-1], 1))
+
+
+def stays_within_rows(window: Window) -> bool:
+    """Whether a convolution surely reads no padding along the last axis."""
+    # With a free size and a stride, only the pads tell.
+    ends = window.after[-1], window.reach_after[-1]
+    return surely_equal(window.before[-1], 0) and any(surely_equal(end, 0) for end in ends)
 
 
 def slide_channelwise(

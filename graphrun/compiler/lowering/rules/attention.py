@@ -11,11 +11,10 @@ from graphrun.compiler.lowering.arrays import Array, apply, constant
 from graphrun.compiler.lowering.attending import attend
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.launches import FLOAT, needs, needs_floats
-from graphrun.compiler.lowering.products import panels_of
+from graphrun.compiler.lowering.products import panels_of, product
 from graphrun.compiler.lowering.rules.copies import concat, continuation
 from graphrun.compiler.lowering.rules.embeddings import rows_of
 from graphrun.compiler.lowering.rules.indexing import counting
-from graphrun.compiler.lowering.rules.linalg import product
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.kernels import attention_formulas as formulas
 from graphrun.kernels.attention import Zeroed

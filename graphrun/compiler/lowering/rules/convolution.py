@@ -16,6 +16,7 @@ from graphrun.compiler.lowering.images import (
     convolve,
     on_pixels,
     slide_channelwise,
+    stays_within_rows,
 )
 from graphrun.compiler.lowering.launches import FLOAT, launch, needs
 from graphrun.compiler.lowering.products import panels_of, product
@@ -85,11 +86,12 @@ def _convolve(
 def _with_padded_rows(image: Array, window: Window) -> tuple[Array, Window]:
     """Pad the last axis for real, so that its taps can be joined."""
     before, after = window.before[-1], window.reach_after[-1]
-    if before < 0 or all_surely_equal((before, after), (0, 0)):
+    if before < 0 or stays_within_rows(window):
         return image.contiguous(), window
     order = tuple(range(image.ndim))
     image = padded(image, {image.ndim - 2: (before, after)}, constant(0, FLOAT), order)
-    return image, replace(window, input=image.shape[1:-1], before=(*window.before[:-1], 0))
+    befores, afters = (*window.before[:-1], 0), (*window.after[:-1], 0)
+    return image, replace(window, input=image.shape[1:-1], before=befores, after=afters)
 
 
 @rule("ConvTranspose")
@@ -191,7 +193,7 @@ def _by_phases(
             own = Window(
                 window.input, kernel.shape[2:], ones, dilations, before, before, part.shape[1:-1]
             )
-            _convolve(image, own, kernel, groups, part, finish)
+            _convolve(image, replace(own, after=own.reach_after), kernel, groups, part, finish)
         else:
             finish(constant(0, FLOAT), part)
 
