@@ -65,6 +65,8 @@ def _may_hide_a_fault(b: Builder, node: Node) -> bool:
 
 
 def _needs_types(node: Node) -> bool:
-    """For opsets from 11 on, only Softmax and its kin are better off with a rank."""
+    """For opsets from 11 on, only Softmax, its kin and GroupNormalization look at shapes."""
+    if node.op == "GroupNormalization":
+        return True
     is_flattening = UPGRADES.get((node.op, 13)) is UPGRADES["Softmax", 13]
     return node.opset < 11 or (is_flattening and node.attributes.get("axis") != -1)

@@ -63,7 +63,10 @@ def test_a_rank_that_is_declared_wrongly_is_not_believed():
         (11, "Softmax<axis=2>(x)"),
         (6, "Add(x, v)"),
         (6, "Add<broadcast=1>(v, x)"),
+        (6, "Add<broadcast=1>(one, none)"),
         (6, "Add(x, free)"),
+        (1, "Tile(x, half, huge)"),
+        (18, "GroupNormalization<num_groups=2>(x, v, column)"),
         (1, "Concat<axis=0>(count, count)"),
         (6, "Gemm(x, x, v)"),
         (9, "Upsample(x, v)"),
@@ -72,5 +75,7 @@ def test_a_rank_that_is_declared_wrongly_is_not_believed():
 )
 def test_a_faulty_node_is_left_for_the_engine_to_report(opset, node):
     inputs = "float[2, 2] x, float[2] v, float[n, 2] free, int64[1] count"
-    graph = graph_of(f"g ({inputs}) => (y) {{ y = {node} }}", opset)
+    inputs += ", float[1] one, float[0] none, float[2, 1] column"
+    constants = "float half = {0.5}, float huge = {1e30}"
+    graph = graph_of(f"g ({inputs}) => (y) <{constants}> {{ y = {node} }}", opset)
     assert settled(graph).nodes == graph.nodes

@@ -68,7 +68,7 @@ def _broadcast_from_axis(b: Builder, node: Node) -> Node:
     if "axis" in node.attributes:
         y = _aligned(b, y, x, node.attributes["axis"])
     sizes = zip(reversed(y.shape or ()), reversed(x.shape or ()), strict=False)
-    grows = any(isinstance(own, int) and own > 1 and other == 1 for own, other in sizes)
+    grows = any(isinstance(own, int) and own != 1 and other == 1 for own, other in sizes)
     grows = grows or (x.rank is not None and (y.rank or 0) > x.rank)
     require(not grows, "only its second input may broadcast")
     return changed(node, x, y, axis=None, broadcast=None)
@@ -280,6 +280,8 @@ def _renamed_modes(b: Builder, node: Node) -> Node:
 def _parameters_by_channel(b: Builder, node: Node) -> Node:
     x, *by_group = map(b.var, node.inputs)
     groups = node.attributes["num_groups"]
+    for name, parameter in zip(("its scale", "its bias"), by_group, strict=True):
+        shapes_agree(name, parameter.shape, (groups,))
     group_size = b.Gather(b.Shape(x), 1) / groups
     spread = (b.Expand(b.Reshape(p, [groups, 1]), [1, group_size]) for p in by_group)
     return changed(node, x, *(b.Reshape(p, [-1]) for p in spread))
@@ -307,8 +309,10 @@ def _exact_coefficients(b: Builder, node: Node) -> Node:
 @at(v6="Tile")
 def _repeats_by_axis(b: Builder, node: Node) -> Node:
     x, tiles, axis = map(b.var, node.inputs)
+    place, count = constant_of(axis, "axis").item(), constant_of(tiles, "tiles").item()
+    require(abs(place) <= rank_of(x) and 0 <= count < 2**63, "its axis or tiles is out of range")
     repeats = np.ones(rank_of(x), np.int64)
-    repeats[int(constant_of(axis, "axis").item())] = constant_of(tiles, "tiles").item()
+    repeats[normal_axis(int(place), rank_of(x))] = count
     return changed(node, x, b.constant(repeats))
 
 
