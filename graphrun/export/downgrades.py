@@ -11,7 +11,7 @@ from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import FLOATS, NARROW_FLOATS, STRING, DType
 from graphrun.ir.schemas import schema_of
 from graphrun.ops.common import ints, normal_axes
-from graphrun.ops.portable import rank_of, size_of
+from graphrun.ops.portable import pads_for_all_axes, rank_of, size_of
 from graphrun.passes.opsets.adapters import (
     GRID_SAMPLE_MODES,
     REDUCTIONS,
@@ -128,14 +128,12 @@ def _reduced_axes_as_attribute(b: Builder, node: Node) -> Node | Var:
 
 
 @at(v18="Pad")
-def _pads_for_all_axes(b: Builder, node: Node) -> Node:
+def _pad_without_axes(b: Builder, node: Node) -> Node:
     x, pads, value, axes = first_input(b, node), *(input_at(b, node, n) for n in (1, 2, 3))
     if axes is None:
         return node
-    rank = rank_of(x)
-    places = np.array(normal_axes(ints(constant_of(axes, "axes")), rank), np.int64)
-    both_ends = np.concatenate([places, places + rank])
-    return changed(node, x, b.ScatterElements([0] * 2 * rank, both_ends, pads), value)
+    spread = pads_for_all_axes(b, pads, ints(constant_of(axes, "axes")), rank_of(x))
+    return changed(node, x, spread, value)
 
 
 @at(v18="Resize")

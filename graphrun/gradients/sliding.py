@@ -10,7 +10,7 @@ import numpy as np
 
 from graphrun.gradients.tensors import size_vector
 from graphrun.ir.builder import Builder, Var
-from graphrun.ops.portable import reshaped
+from graphrun.ops.portable import pad_axes, reshaped
 from graphrun.ops.windows import Sizes
 
 
@@ -65,7 +65,7 @@ class Sliding:
         )
 
     def _padded(self, x: Var, amounts: Var) -> Var:
-        return self.b.Pad(x, amounts, None, self.space)
+        return pad_axes(self.b, x, amounts, None, self.space)
 
 
 def sliding(

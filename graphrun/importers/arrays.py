@@ -12,7 +12,7 @@ from graphrun.importers.slicing import int64, vector
 from graphrun.ir import Tensor
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import INTEGERS, STRING
-from graphrun.ops.portable import carried
+from graphrun.ops.portable import carried, pad_axes
 
 
 def reshape(b: Builder, x: Var, shape: Any) -> Var:
@@ -123,7 +123,7 @@ def flipped(b: Builder, x: Var) -> Var:
 def space_to_batch(b: Builder, x: Var, block_shape: Var, paddings: Var) -> Var:
     blocks = fixed(block_shape, "block shape").tolist()
     count = len(blocks)
-    x = b.Pad(x, _flat_pads(b, paddings), None, list(range(1, count + 1)))
+    x = pad_axes(b, x, _flat_pads(b, paddings), None, list(range(1, count + 1)))
     dims = sizes(b, x)
     rest = dims[count + 1 :]
     outer = [_quotient(size, block) for size, block in zip(dims[1:], blocks, strict=False)]

@@ -9,6 +9,7 @@ from graphrun.errors import GraphrunError, require
 from graphrun.ir import Dim, Tensor, TensorType
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import NARROW_FLOATS, DType, dtype_name, dtype_named
+from graphrun.ops.common import ints, normal_axes
 
 END = np.iinfo(np.int64).max
 
@@ -147,3 +148,18 @@ def sliced(
     b: Builder, x: Var, axis: int, start: Var | int, end: Var | int = END, step: int = 1
 ) -> Var:
     return b.Slice(x, [start], [end], [axis], None if step == 1 else [step])
+
+
+def pad_axes(b: Builder, x: Var, pads: Any, value: Any, axes: Any, **attributes: Any) -> Var:
+    """Pad, with `pads` for every axis if it can. onnxruntime fails on `axes` after a Transpose."""
+    known = axes.constant if isinstance(axes, Var) else axes
+    if known is not None and x.rank is not None:
+        pads, axes = pads_for_all_axes(b, pads, ints(np.asarray(known)), x.rank), None
+    return b.Pad(x, pads, value, axes, **attributes)
+
+
+def pads_for_all_axes(b: Builder, pads: Any, axes: Sequence[int], rank: int) -> Var:
+    places = np.array(normal_axes(axes, rank), np.int64)
+    sources = np.zeros(2 * rank, np.int64)
+    sources[[*places, *(places + rank)]] = np.arange(1, 2 * len(places) + 1)
+    return b.Gather(b.Concat(b.constant([0]), pads, axis=0), sources)

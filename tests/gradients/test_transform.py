@@ -297,3 +297,16 @@ def test_a_scatter_may_write_one_place_twice(reduction):
     scatter = f'ScatterElements<reduction="{reduction}">(x, places, u)'
     text = f"(float[3] x, float[3] u) => (y) <int64[3] places = {{2, 0, 2}}> {{ y = {scatter} }}"
     assert graphrun.check_gradients(model_of(text, opset=29)) < 1e-6
+
+
+def test_onnxruntime_can_move_a_transpose_past_the_gradient_of_a_slice():
+    model = model_of("""(float[2, 3, 4] x) => (float[2, 2, 3] y)
+        <int64[1] start = {1}, int64[1] end = {3}, int64[1] axis = {2}> {
+        cut = Slice(x, start, end, axis)
+        y = Transpose<perm=[2, 0, 1]>(cut)
+    }""")
+    feeds = {"x": noise(2, 3, 4), "y_upstream": noise(2, 2, 3)}
+    proto = graphrun.grad(model, "y", ["x"], upstream=True).to_onnx()
+    assert all(len(node.input) < 4 for node in proto.graph.node if node.op_type == "Pad")
+    expected = np.pad(feeds["y_upstream"].transpose(1, 2, 0), [(0, 0), (0, 0), (1, 1)])
+    assert_array_equal(in_onnxruntime(proto, feeds)[1], expected)

@@ -11,7 +11,7 @@ from graphrun.gradients.rules.indexing import last_written
 from graphrun.gradients.sliding import Sliding, sliding
 from graphrun.gradients.tensors import nonzero, sent_back, size_vector
 from graphrun.ir.builder import Builder, Var
-from graphrun.ops.portable import filled, flat, reshaped, shaped_like
+from graphrun.ops.portable import filled, flat, pad_axes, reshaped, shaped_like
 from graphrun.ops.windows import Sizes
 
 
@@ -41,7 +41,7 @@ def average_pool(
     # Count the taps of each window. Those that reach past the padding never count.
     counted, counter = filled(b, g, 1, [1, 1, b.Shape(x, start=2)]), slide
     if count_include_pad and (pads := geometry.get("pads")):
-        counted = b.Pad(counted, pads, 1, slide.space)
+        counted = pad_axes(b, counted, pads, 1, slide.space)
         counter = replace(slide, margins=slide.margins - pads)
     return _spread(b, g / nonzero(b, counter.to_narrow(counted, taps)), x, slide, taps)
 

@@ -7,7 +7,7 @@ import numpy as np
 from graphrun.gradients.registry import Gradients, rule
 from graphrun.gradients.tensors import positions, sent_back, size_vector, unbroadcast
 from graphrun.ir.builder import Builder, Var
-from graphrun.ops.portable import filled, reshaped, shaped_like
+from graphrun.ops.portable import filled, pad_axes, reshaped, shaped_like
 
 
 @rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -63,7 +63,7 @@ def slice_tensor(
     axes = b.Range(0, b.Size(starts), 1) if axes is None else axes.astype(np.int64)
     sizes, kept = b.Gather(b.Shape(x), axes), b.Gather(b.Shape(y), axes)
     before = b.Min(b.Max(b.Where(starts < 0, starts + sizes, starts), 0), sizes)
-    return b.Pad(g, b.Concat(before, sizes - before - kept, axis=0), None, axes)
+    return pad_axes(b, g, b.Concat(before, sizes - before - kept, axis=0), None, axes)
 
 
 @rule("Pad")
@@ -79,10 +79,10 @@ def pad(
     mode: str,
 ) -> Gradients:
     if mode == "constant":
-        inner = b.Pad(g, -pads, None, axes)
-        margin = b.Pad(filled(b, x, 0), pads, 1, axes)
+        inner = pad_axes(b, g, -pads, None, axes)
+        margin = pad_axes(b, filled(b, x, 0), pads, 1, axes)
     else:
-        inner = sent_back(b, g, b.Pad(positions(b, x), pads, None, axes, mode=mode), x)
+        inner = sent_back(b, g, pad_axes(b, positions(b, x), pads, None, axes, mode=mode), x)
         margin = filled(b, g, 0)
     if value is None:
         return [inner]

@@ -16,7 +16,7 @@ from graphrun.importers.tensorflow.ops.table import DT_INT64, tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
 from graphrun.importers.windows import Window
 from graphrun.ir.builder import Builder, Var
-from graphrun.ops.portable import carried
+from graphrun.ops.portable import carried, pad_axes
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ def _taps(b: Builder, x: Var, window: Window, fill: float) -> list[Var]:
     if window.padding == "SAME":
         axes = zip(sizes(b, x, [1, 2]), window.spans, window.strides, strict=True)
         before, after = zip(*(windows.same_pads(b, *axis) for axis in axes), strict=True)
-        x = b.Pad(x, [*before, *after], fill, [1, 2])
+        x = pad_axes(b, x, [*before, *after], fill, [1, 2])
     modest(math.prod(window.kernel))
     taps, steps = [], window.dilations or (1, 1)
     for place in itertools.product(*map(range, window.kernel)):

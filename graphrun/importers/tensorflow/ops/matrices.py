@@ -9,7 +9,7 @@ from graphrun.importers.slicing import FAR, int64
 from graphrun.importers.tensorflow.ops.table import tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
 from graphrun.ir.builder import Builder, Var
-from graphrun.ops.portable import size_of
+from graphrun.ops.portable import pad_axes, size_of
 
 
 @tf_op("MatMul")
@@ -81,7 +81,7 @@ def diag(b: Builder, v: Var, k: Var | None = None, *settings: Var) -> Var:
     is_square = rows == columns == -1
     below = left * is_square if rows == -1 else rows - above - length
     right = above * is_square if columns == -1 else columns - left - length
-    return b.Pad(square, [above, left, below, right], None, [-2, -1])
+    return pad_axes(b, square, [above, left, below, right], None, [-2, -1])
 
 
 @tf_op("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")

@@ -10,6 +10,7 @@ from graphrun.importers.converter import fixed, rank_of
 from graphrun.importers.slicing import vector
 from graphrun.importers.tflite.ops.table import tflite_op
 from graphrun.ir.builder import Builder, Var
+from graphrun.ops.portable import pad_axes
 
 
 @tflite_op("NON_MAX_SUPPRESSION_V4")
@@ -79,6 +80,6 @@ def _decoded(b: Builder, encodings: Var, anchors: Var) -> Var:
 
 
 def _filled(b: Builder, x: Var, length: int | Var) -> Var:
-    padded = b.Pad(x, [0, length - b.Shape(x, end=1)], None, [0])
+    padded = pad_axes(b, x, [0, length - b.Shape(x, end=1)], None, [0])
     # The Reshape changes nothing, but makes the length known before the run.
     return b.Reshape(padded, [length, *[0] * (rank_of(x) - 1)])

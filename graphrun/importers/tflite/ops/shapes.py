@@ -14,6 +14,7 @@ from graphrun.importers.tflite.ops.spectra import Complex
 from graphrun.importers.tflite.ops.table import Declared, activated, tflite_op
 from graphrun.ir import Dim
 from graphrun.ir.builder import Builder, Var
+from graphrun.ops.portable import pad_axes
 
 
 @tflite_op("RESHAPE")
@@ -141,7 +142,7 @@ def matrix_diag(b: Builder, diagonal: Var) -> Var:
 def matrix_set_diag(b: Builder, x: Var, diagonal: Var) -> Var:
     require(rank_of(x) > 1, "its input must hold matrices.")
     rows, columns = sizes(b, x, [-2, -1])
-    by_row = b.Pad(diagonal, [0, rows - sizes(b, diagonal, [-1])[0]], None, [-1])
+    by_row = pad_axes(b, diagonal, [0, rows - sizes(b, diagonal, [-1])[0]], None, [-1])
     return arrays.select(b, _eye(b, rows, columns), b.Unsqueeze(by_row, [-1]), x)
 
 
