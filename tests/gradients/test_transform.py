@@ -310,3 +310,20 @@ def test_onnxruntime_can_move_a_transpose_past_the_gradient_of_a_slice():
     assert all(len(node.input) < 4 for node in proto.graph.node if node.op_type == "Pad")
     expected = np.pad(feeds["y_upstream"].transpose(1, 2, 0), [(0, 0), (0, 0), (1, 1)])
     assert_array_equal(in_onnxruntime(proto, feeds)[1], expected)
+
+
+@pytest.mark.parametrize(
+    ("opset", "node"),
+    [
+        (22, "AveragePool<kernel_shape=[2], strides=[2], dilations=[2], ceil_mode=1, {pads}>(x)"),
+        (11, 'Resize<mode="linear", {shifting}>(x, none, scales)'),
+        (11, 'Resize<mode="cubic", {shifting}>(x, none, scales)'),
+        (11, 'Resize<nearest_mode="ceil", {shifting}>(x, none, scales)'),
+    ],
+)
+def test_gradients_follow_the_corners_of_the_standard(opset, node):
+    shifting = 'coordinate_transformation_mode="tf_half_pixel_for_nn"'
+    node = node.format(pads="count_include_pad=1", shifting=shifting)
+    constants = "float[0] none = {}, float[3] scales = {1, 1, 2}"
+    model = model_of(f"(double[2, 3, 4] x) => (y) <{constants}> {{ y = {node} }}", opset)
+    assert graphrun.check_gradients(model, {"x": np.float64(noise(2, 3, 4))}, of="y") < 1e-6

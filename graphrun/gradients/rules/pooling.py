@@ -36,7 +36,8 @@ def average_pool(
     margins = slide.margins.constant
     is_inside = margins is not None and (margins <= 0).all()
     overhangs = geometry.get("ceil_mode") and not geometry["auto_pad"].startswith("SAME")
-    if is_inside or (count_include_pad and not overhangs):
+    is_dilated = max(slide.dilations) > 1  # Then the overhang counts as padding.
+    if is_inside or (count_include_pad and (is_dilated or not overhangs)):
         return _spread(b, g / math.prod(geometry["kernel_shape"]), x, slide, taps)
     # Count the taps of each window. Those that reach past the padding never count.
     counted, counter = filled(b, g, 1, [1, 1, b.Shape(x, start=2)]), slide

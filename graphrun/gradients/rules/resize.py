@@ -15,7 +15,7 @@ from graphrun.gradients.rules.indexing import summed_along
 from graphrun.gradients.tensors import fixed_size, size_vector
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.common import normal_axes
-from graphrun.ops.portable import cast_like, flat, rank_of
+from graphrun.ops.portable import cast_like, flat, rank_of, size_of, sliced
 
 # Resizes the last axis of a tensor of rank 4, as the node does one axis of its input.
 Probe = Callable[[Var], Var]
@@ -40,7 +40,7 @@ def resize(
     transform = manner["coordinate_transformation_mode"]
     roi = _given(roi) if transform == "tf_crop_and_resize" else None
     scales, sizes = _given(scales), _given(sizes)
-    if transform == "tf_half_pixel_for_nn":  # Opset 13 dropped it.
+    if shifts := transform == "tf_half_pixel_for_nn":  # Opset 13 dropped it.
         manner["opset"] = 11
     if sizes is not None and keep_aspect_ratio_policy != "stretch":
         manner["keep_aspect_ratio_policy"] = keep_aspect_ratio_policy
@@ -58,9 +58,17 @@ def resize(
 
     copies = manner["mode"] == "nearest" and roi is None
     for at, axis in enumerate(axes):
-        if roi is not None or not _keeps(x, y, axis, scales if sizes is None else None, at):
+        if shifts:
+            g = _along(b, g, x, axis, partial(_with_steady_rows, b, partial(probe, at)), copies)
+        elif roi is not None or not _keeps(x, y, axis, scales if sizes is None else None, at):
             g = _along(b, g, x, axis, partial(probe, at), copies)
     return g
+
+
+def _with_steady_rows(b: Builder, probe: Probe, lines: Var) -> Var:
+    """For a resize that moves every axis by half a step. Amid copies of itself, a row stays."""
+    rows = b.Range(0, 4 * size_of(b, lines, 1), 1) / 4
+    return sliced(b, probe(b.Gather(lines, rows, axis=1)), 1, 1, step=4)
 
 
 def _given(x: Var | None) -> Var | None:
