@@ -66,6 +66,15 @@ def shapes_agree(what: str, shape: Sequence[Dim] | None, wanted: Sequence[Dim] |
     return len(fixed) == len(shape)
 
 
+def fitting(what: str, small: Var, large: Var) -> Var:
+    """`small`, unless it is known that broadcasting it would make `large` grow."""
+    sizes = zip(reversed(small.shape or ()), reversed(large.shape or ()), strict=False)
+    grows = any(isinstance(own, int) and own != 1 and other == 1 for own, other in sizes)
+    grows = grows or (large.rank is not None and (small.rank or 0) > large.rank)
+    require(not grows, f"{what} must broadcast to the shape of its first input")
+    return small
+
+
 def size_of(b: Builder, x: Var, axis: int) -> Var:
     """The size of one axis, as a scalar. An axis that `x` lacks stops the run."""
     if x.shape is not None and isinstance(x.shape[axis], int):

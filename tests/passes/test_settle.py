@@ -15,7 +15,7 @@ from tests.ops.table import case_strategy, versions
 
 CHANGES = [(op, at) for op, at in sorted(UPGRADES) if min(versions(op)) < at <= 21]
 # These versions have forms that no later one has, or checks that none makes.
-MAY_STAY = {"BatchNormalization", "Scan", "Tile", "Upsample"}
+MAY_STAY = {"BatchNormalization", "Scan", "Upsample"}
 
 
 @pytest.mark.parametrize(("op", "change"), CHANGES)
@@ -65,7 +65,7 @@ def test_a_rank_that_is_declared_wrongly_is_not_believed():
         (6, "Add<broadcast=1>(v, x)"),
         (6, "Add<broadcast=1>(one, none)"),
         (6, "Add(x, free)"),
-        (1, "Tile(x, half, huge)"),
+        (6, "Add<broadcast=1, axis=1>(x, x)"),
         (18, "GroupNormalization<num_groups=2>(x, v, column)"),
         (1, "Concat<axis=0>(count, count)"),
         (6, "Gemm(x, x, v)"),
@@ -76,6 +76,5 @@ def test_a_rank_that_is_declared_wrongly_is_not_believed():
 def test_a_faulty_node_is_left_for_the_engine_to_report(opset, node):
     inputs = "float[2, 2] x, float[2] v, float[n, 2] free, int64[1] count"
     inputs += ", float[1] one, float[0] none, float[2, 1] column"
-    constants = "float half = {0.5}, float huge = {1e30}"
-    graph = graph_of(f"g ({inputs}) => (y) <{constants}> {{ y = {node} }}", opset)
+    graph = graph_of(f"g ({inputs}) => (y) {{ y = {node} }}", opset)
     assert settled(graph).nodes == graph.nodes

@@ -12,7 +12,7 @@ from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import NARROW_FLOATS, dtype_of_code
 from graphrun.ir.schemas import schema_of
 from graphrun.ops.common import normal_axis
-from graphrun.ops.portable import cast_like, rank_of, shapes_agree
+from graphrun.ops.portable import cast_like, fitting, rank_of, shapes_agree
 from graphrun.passes.opsets.adapters import (
     GRID_SAMPLE_MODES,
     REDUCTIONS,
@@ -20,7 +20,6 @@ from graphrun.passes.opsets.adapters import (
     Adapters,
     attribute,
     changed,
-    constant_of,
     first_input,
     input_at,
 )
@@ -65,19 +64,16 @@ def _broadcast_from_axis(b: Builder, node: Node) -> Node:
     if not attribute(node, "broadcast"):
         shapes_agree("its second input", y.shape, x.shape)
         return changed(node, axis=None, broadcast=None)
-    if "axis" in node.attributes:
+    if "axis" in node.attributes and (y.shape is None or set(y.shape) - {1}):
         y = _aligned(b, y, x, node.attributes["axis"])
-    sizes = zip(reversed(y.shape or ()), reversed(x.shape or ()), strict=False)
-    grows = any(isinstance(own, int) and own != 1 and other == 1 for own, other in sizes)
-    grows = grows or (x.rank is not None and (y.rank or 0) > x.rank)
-    require(not grows, "only its second input may broadcast")
-    return changed(node, x, y, axis=None, broadcast=None)
+    return changed(node, x, fitting("its second input", y, x), axis=None, broadcast=None)
 
 
 def _aligned(b: Builder, y: Var, x: Var, axis: int) -> Var:
     """`y` with trailing axes of size 1, so that its first lines up with `axis` of `x`."""
-    missing = rank_of(x) - axis % max(1, rank_of(x)) - rank_of(y)
-    return b.Unsqueeze(y, list(range(rank_of(y), rank_of(y) + missing))) if missing > 0 else y
+    missing = rank_of(x) - normal_axis(axis, rank_of(x)) - rank_of(y)
+    require(missing >= 0, f"its second input has too many axes to start at axis {axis}")
+    return b.Unsqueeze(y, list(range(rank_of(y), rank_of(y) + missing))) if missing else y
 
 
 @at(v7="PRelu")
@@ -309,11 +305,8 @@ def _exact_coefficients(b: Builder, node: Node) -> Node:
 @at(v6="Tile")
 def _repeats_by_axis(b: Builder, node: Node) -> Node:
     x, tiles, axis = map(b.var, node.inputs)
-    place, count = constant_of(axis, "axis").item(), constant_of(tiles, "tiles").item()
-    require(abs(place) <= rank_of(x) and 0 <= count < 2**63, "its axis or tiles is out of range")
-    repeats = np.ones(rank_of(x), np.int64)
-    repeats[normal_axis(int(place), rank_of(x))] = count
-    return changed(node, x, b.constant(repeats))
+    place, count = (b.Reshape(each.astype(np.int64), [1]) for each in (axis, tiles))
+    return changed(node, x, b.ScatterElements([1] * rank_of(x), place, count))
 
 
 @at(v9="MeanVarianceNormalization")

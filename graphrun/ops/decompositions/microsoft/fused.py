@@ -12,7 +12,7 @@ from graphrun.ops.decompositions.microsoft.common import lowering
 from graphrun.ops.decompositions.microsoft.quantized import dequantized
 from graphrun.ops.decompositions.standard.normalization import axes_from, stashed
 from graphrun.ops.microsoft import extras, fused, normalization
-from graphrun.ops.portable import plus, rank_of, size_of, zeros
+from graphrun.ops.portable import fitting, plus, rank_of, size_of, zeros
 
 
 def _activated(b: Builder, x: Var, activation: str, parameters: dict[str, Any]) -> Var:
@@ -63,14 +63,18 @@ def _gelu(b: Builder, x: Var) -> Var:
     return b.Gelu(x)
 
 
+def _biased(x: Var, bias: Var | None) -> Var:
+    return x if bias is None else x + fitting("its bias", bias, x)
+
+
 @lowering(fused.bias_gelu)
 def _bias_gelu(b: Builder, x: Var, bias: Var) -> Var:
-    return b.Gelu(x + bias)
+    return b.Gelu(_biased(x, bias))
 
 
 @lowering(fused.fast_gelu)
 def _fast_gelu(b: Builder, x: Var, bias: Var | None = None) -> Var:
-    return b.Gelu(plus(x, bias), approximate="tanh")
+    return b.Gelu(_biased(x, bias), approximate="tanh")
 
 
 @lowering(fused.quick_gelu)
@@ -104,7 +108,7 @@ def _skip_layer_normalization(
     *,
     epsilon: float,
 ) -> tuple[Var, ...]:
-    total = plus(x + skip, bias)
+    total = _biased(x + fitting("its skip", skip, x), bias)
     return *b.LayerNormalization(total, gamma, beta, epsilon=epsilon, outputs=3), total
 
 
@@ -112,7 +116,7 @@ def _skip_layer_normalization(
 def _skip_simplified_layer_normalization(
     b: Builder, x: Var, skip: Var, gamma: Var, bias: Var | None = None, *, epsilon: float
 ) -> tuple[Var, ...]:
-    total = plus(x + skip, bias)
+    total = _biased(x + fitting("its skip", skip, x), bias)
     inverse = _inverse_root_mean_square(b, total, epsilon)
     mean = b.ConstantOfShape(b.Shape(inverse))
     y = b.RMSNormalization(total, gamma, epsilon=epsilon, opset=23)
