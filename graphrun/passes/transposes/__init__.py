@@ -10,6 +10,7 @@ from dataclasses import replace
 from graphrun.ir import Graph, TensorType
 from graphrun.ir.names import Names
 from graphrun.passes.infer import inferred
+from graphrun.passes.scopes import without_final_copies
 from graphrun.passes.transposes.layouts import Layouts
 from graphrun.passes.transposes.regions import connected_regions, lone_quantizers, planned
 from graphrun.passes.transposes.reshapes import with_reshapes
@@ -50,21 +51,6 @@ def _cancelled(graph: Graph, outer: Shapes, names: Names) -> Graph:
             if moved.total_cost > layouts.total_cost:
                 break
             layouts = moved
-    result = _without_final_copies(with_reshapes(layouts, names))
+    result = without_final_copies(with_reshapes(layouts, names))
     edges = (*result.inputs, *result.outputs)
     return replace(result, types={name: graph.types[name] for name in edges if name in graph.types})
-
-
-def _without_final_copies(graph: Graph) -> Graph:
-    """Where a pair cancelled just before an output, the node before it makes that output."""
-    renames: dict[str, str] = {}
-    inner = {name for body in list(graph.walk())[1:] for name in body.defined}
-    for name in graph.outputs:
-        node = graph.producers.get(name)
-        source = node.inputs[0] if node and node.full_op == "Identity" else ""
-        is_inner = source in graph.producers and source not in graph.outputs
-        if is_inner and inner.isdisjoint((source, name)):
-            renames.setdefault(source, name)
-    copies = {graph.producers[name] for name in renames.values()}
-    nodes = (node.renamed(renames) for node in graph.nodes if node not in copies)
-    return replace(graph, nodes=tuple(nodes)) if renames else graph
