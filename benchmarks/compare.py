@@ -1,6 +1,6 @@
 """Time graphrun beside onnxruntime on the models in a folder, and print a Markdown table.
 
-    python benchmarks/compare.py zoo --chart docs/performance.svg
+    python benchmarks/compare.py zoo --chart chart.svg
     python benchmarks/compare.py zoo minilm vad --threads 4 --also numpy onnx.reference
 
 benchmarks/README.md explains the columns.
