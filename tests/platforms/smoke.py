@@ -1,13 +1,12 @@
 """Models that reach the code which differs by platform: linking, loading, threads and the cache.
 
-    python -m tests.platforms.smoke cold|warm
+    python -m tests.platforms.smoke cold|warm FOLDER
 
 A `warm` start follows a `cold` one, and must find everything on disk.
 """
 
 import platform
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -91,18 +90,18 @@ def check(path, shapes, rng):
     return sorted(kernels)
 
 
-def main(start):
+def main(start, folder):
+    """A program is kept under its file's path, so both starts need the same folder."""
     rng = np.random.default_rng(0)
     print(f"A {start} start on {platform.system()}, {platform.machine()}")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        for name, (text, weights, shapes) in MODELS.items():
-            model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g {text}')
-            model.graph.initializer.extend(
-                onnx.numpy_helper.from_array(rng.standard_normal(shape, np.float32) / 8, key)
-                for key, shape in weights.items()
-            )
-            onnx.save(model, path := Path(folder, f"{name}.onnx"))
-            print(f"  {name}: {', '.join(check(path, shapes, rng))}", flush=True)
+    for name, (text, weights, shapes) in MODELS.items():
+        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g {text}')
+        model.graph.initializer.extend(
+            onnx.numpy_helper.from_array(rng.standard_normal(shape, np.float32) / 8, key)
+            for key, shape in weights.items()
+        )
+        onnx.save(model, path := Path(folder, f"{name}.onnx"))
+        print(f"  {name}: {', '.join(check(path, shapes, rng))}", flush=True)
     assert ("llvmlite.binding" in sys.modules) == (start == "cold")
 
 
