@@ -49,7 +49,8 @@ def attention(
     depth: Value,
     value_size: Value,
     *,
-    tile: Tile,
+    key_tile: Tile,
+    value_tile: Tile,
     formula: Formula,
     zeroed: Zeroed,
 ) -> None:
@@ -60,25 +61,25 @@ def attention(
     """
     out, *inputs, queries, keys, values = task.matrices
     count, length = task.rows.size, task.columns.size
-    stride, out_stride = row_floats(length, tile), row_floats(value_size, tile)
+    stride, out_stride = row_floats(length, key_tile), row_floats(value_size, value_tile)
     scores = task.scratch.to(FLOAT)
     results = scores + (count + TALLEST) * stride
     scales = results + (count + TALLEST) * out_stride
 
     left = matrix_rows(queries.row(task.rows.start), queries.row_stride, count)
-    with loop(0, length, tile.columns) as column:
+    with loop(0, length, key_tile.columns) as column:
         panel = Panel(keys.pointer + column * depth, depth)
-        multiply_into(scores + column, stride, tile, left, count, panel)
+        multiply_into(scores + column, stride, key_tile, left, count, panel)
 
     with loop(count) as index:
         _adjust(task, scores + index * stride, inputs, task.rows.start + index, formula)
     with loop(count) as index:
         scales[index] = _exponentiate(task, scores + index * stride, zeroed)
 
-    with loop(0, value_size, tile.columns) as column:
+    with loop(0, value_size, value_tile.columns) as column:
         panel = Panel(values.pointer + column * length, length)
         weights = matrix_rows(scores, stride, count)
-        multiply_into(results + column, out_stride, tile, weights, count, panel)
+        multiply_into(results + column, out_stride, value_tile, weights, count, panel)
     with loop(count) as index:
         for span in spans(value_size):
             result = (results + index * out_stride)[Span(span.start)]

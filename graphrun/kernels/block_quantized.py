@@ -29,6 +29,7 @@ from graphrun.kernels.language import (
     smaller,
     where,
 )
+from graphrun.kernels.language.halves import widened
 from graphrun.kernels.language.special import INT8, CodeSums
 from graphrun.kernels.language.values import DType
 from graphrun.kernels.subroutines import call_shared
@@ -64,9 +65,11 @@ def quantize_runs(task: Task, length: Value, *, bits: int) -> None:
 
 
 class _Weights(NamedTuple):
-    """`depth` and `block` count words. With no `zeros`, the middle code stands for 0."""
+    """`depth` and `block` count words. With no `zeros`, the middle code stands for 0.
+    With `half`, the scales are the bits of that dtype."""
 
     bits: int
+    half: DType | None
     words: Pointer
     depth: Value
     block: Value
@@ -80,6 +83,9 @@ class _Weights(NamedTuple):
     @property
     def middle(self) -> float:
         return 2.0 ** (self.bits - 1)
+
+    def scale(self, stored: Value) -> Value:
+        return stored if self.half is None else widened(stored, self.half)
 
     def from_column(self, first: Value, lane: Value | int = 0) -> "_Weights":
         """`first` is the first column of a panel."""
@@ -100,20 +106,21 @@ def block_matmul(
     zeros: Pointer | None = None,
     *,
     bits: int,
+    half: DType | None,
     tile: Tile,
     formula: Formula,
 ) -> None:
     """Matrices as for `gemm.matmul`. The products with `run` words are summed, and then scaled."""
     *_, left, panels = task.matrices
     rows = matrix_rows(left.row(task.rows.start), left.row_stride, task.rows.size)
-    weights = _Weights(bits, panels.pointer, depth, block, scales, zeros)
+    weights = _Weights(bits, half, panels.pointer, depth, block, scales, zeros)
 
     def for_panel(column: Value) -> MultiplyStrip:
-        panel = [part for part in weights.from_column(column)[1:] if part is not None]
+        panel = [part for part in weights.from_column(column)[2:] if part is not None]
 
         def multiply(totals: Pointer, first: Value, height: Value) -> None:
             given = totals, height, rows(first, height).table, run, *panel
-            call_shared(_strip, *given, bits=bits, tile=tile, word=left.pointer.dtype)
+            call_shared(_strip, *given, bits=bits, half=half, tile=tile, word=left.pointer.dtype)
 
         return multiply
 
@@ -127,10 +134,11 @@ def _strip(
     run: Value,
     *weights: Any,
     bits: int,
+    half: DType | None,
     tile: Tile,
     word: DType,
 ) -> None:
-    panel = _Panel(_Weights(bits, *weights), tile.columns, run)
+    panel = _Panel(_Weights(bits, half, *weights), tile.columns, run)
     with choice(height > 1) as (several, one):
         with several:
             for first, rows in row_tiles(tile, height):
@@ -162,7 +170,7 @@ class _Panel:
                 sums = (self._with_bytes if in_bytes else self._with_floats)(
                     lefts, words, count, block
                 )
-                scales = self._row(weights.scales, block) * len(rows)
+                scales = [*map(weights.scale, self._row(weights.scales, block))] * len(rows)
                 for place, total, scale in zip(places, sums, scales, strict=True):
                     totals[place] = fma(total, scale, totals[place])
                 codes = count * (32 // weights.bits)
@@ -228,6 +236,7 @@ def take_columns_decoded(
     zeros: Pointer | None = None,
     *,
     bits: int,
+    half: DType | None,
     width: int,
 ) -> None:
     """Each row of the one matrix gets one of the weights' `size` columns, or else zeros."""
@@ -236,11 +245,11 @@ def take_columns_decoded(
         given = indices[row].to(INT)
         is_valid = (given >= -size) & (given < size)
         index = where(is_valid, where(given < 0, given + size, given), 0)
-        weights = _Weights(bits, words, depth, block, scales, zeros)
+        weights = _Weights(bits, half, words, depth, block, scales, zeros)
         column = weights.from_column(index - index % width, index % width)
         with loop(weights.blocks) as at:
             zero = column.zeros[at * width].to(FLOAT) if column.zeros else weights.middle
-            scale, start = column.scales[at * width], at * block * per_word
+            scale, start = weights.scale(column.scales[at * width]), at * block * per_word
             with loop(start, smaller(start + block * per_word, task.columns.stop)) as k:
                 word = column.words[k // per_word * width]
                 code = word >> (k % per_word * bits).to(INT32) & (1 << bits) - 1

@@ -1,6 +1,7 @@
 """Matrix products and convolutions, in floats or in exact integers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from graphrun.kernels.elementwise import Epilogue
@@ -10,8 +11,10 @@ from graphrun.kernels.language import (
     INT,
     INT32,
     Number,
+    Pointer,
     Span,
     Value,
+    choice,
     constant,
     cpu,
     local_array,
@@ -21,6 +24,7 @@ from graphrun.kernels.language import (
     when,
     where,
 )
+from graphrun.kernels.language.halves import widened
 from graphrun.kernels.language.values import DType
 from graphrun.kernels.task import Range, Task
 from graphrun.kernels.tiles import (
@@ -39,6 +43,7 @@ from graphrun.kernels.transposing import copy_block
 from graphrun.kernels.windows import Sliding, TapTable
 
 _SHALLOW = 100
+_FEW_TILES = 3
 
 
 def matmul(task: Task, depth: Value, *, tile: Tile, formula: Formula) -> None:
@@ -88,11 +93,34 @@ def _multiply(
     def for_panel(column: Value) -> MultiplyStrip:
         left, start = rows_for(column), panels + column * depth * taps
         panel = Panel(start, depth, taps, following=start + depth * taps * tile.columns)
-        return strip_multiplier(tile, left, task.rows.size, panel, tile.columns)
+        if tile.half is None:
+            return strip_multiplier(tile, left, task.rows.size, panel, tile.columns)
+        return _half_multiplier(tile, left, task.rows.size, panel, task.scratch.to(FLOAT))
 
     # A call costs little beside a long sum, and what the formula reads is best fetched in bits.
     tiles = where(depth * taps > _SHALLOW, 1, constant(STRIP_TILES, INT, 1))
     store_tiles(task, tile, tiles, _word(task), for_panel, formula)
+
+
+def _half_multiplier(
+    tile: Tile, left: LeftRows, count: Value, panel: Panel, scratch: Pointer
+) -> MultiplyStrip:
+    """A few rows widen a panel of 16 bits in registers. For many, it is widened once."""
+    assert tile.half is not None
+    is_shared = count > _FEW_TILES * tile.rows
+    with when(is_shared), loop(0, panel.depth * panel.taps * tile.columns, tile.columns) as row:
+        for column in range(0, tile.columns, cpu().lanes):
+            scratch[Span(row + column)] = widened(panel.start[Span(row + column)], tile.half)
+    ways = (tile._replace(half=None), replace(panel, start=scratch)), (tile, panel)
+    multipliers = [strip_multiplier(way, left, count, right, tile.columns) for way, right in ways]
+
+    def multiply(target: Pointer, first: Value, height: Value) -> None:
+        with choice(is_shared) as branches:
+            for branch, multiplier in zip(branches, multipliers, strict=True):
+                with branch:
+                    multiplier(target, first, height)
+
+    return multiply
 
 
 def store_tiles(

@@ -141,7 +141,10 @@ def strip_multiplier(
 ) -> MultiplyStrip:
     """While the tiles of `count` rows use this panel, they fetch the following one bit by bit."""
     tiles = (count + tile.rows - 1) // tile.rows
-    pace = smaller(CACHE_LINE, (2 * CACHE_LINE + tiles - 1) // tiles) if panel.following else 0
+    pace: Number = 0
+    if panel.following:
+        for_all = 2 * CACHE_LINE * panel.following.dtype.itemsize // panel.start.dtype.itemsize
+        pace = smaller(CACHE_LINE, (for_all + tiles - 1) // tiles)
     ahead = Variable((panel.following or panel.start).address)
     share = panel.depth // _UNROLL * panel.taps * (pace * _lines_ahead(tile, panel.start))
 

@@ -109,9 +109,9 @@ class Array(Strided):
         """The very elements. Where they vary, each value takes a block of its own."""
         return self.elements.astype(self.dtype, copy=False)
 
-    def fact(self, function: Callable[[Tensor], Any]) -> Any:
+    def fact(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function` of a constant, worked out once."""
-        return draft().weights.kept(Recipe(function, (self.recipe,)))
+        return draft().weights.kept(Recipe(function, (self.recipe, *arguments)))
 
     def view(self, shape: Ints, strides: Ints, skip: int = 0) -> Array:
         return Array(self.buffer, self.dtype, shape, strides, self.offset + skip)

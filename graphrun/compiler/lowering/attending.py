@@ -5,7 +5,7 @@ import operator
 
 from graphrun.compiler.lowering.arrays import Array, empty
 from graphrun.compiler.lowering.epilogues import Epilogue, Finish
-from graphrun.compiler.lowering.guards import is_fixed
+from graphrun.compiler.lowering.guards import is_fixed, typical
 from graphrun.compiler.lowering.launches import FLOAT, launch, needs, needs_floats, target
 from graphrun.compiler.lowering.origins import origin
 from graphrun.compiler.lowering.products import even_parts, panels_of, tasks_wanted
@@ -19,6 +19,8 @@ from graphrun.ops.linalg import matmul_shape
 _SCORES_IN_A_BLOCK = 32 << 10
 # With up to so many queries and features, keys and values are read where they lie.
 _FEW_QUERIES, _MOST_FEATURES = 4, 256
+# With fewer, a tile that suits one length could be mostly empty at the next.
+_MANY_KEYS = 256
 
 
 def attend(queries: Array, keys: Array, values: Array, on_scores: Finish, zeroed: Zeroed) -> Array:
@@ -59,9 +61,9 @@ def _launch(
     out: Array, queries: Array, keys: Array, values: Array, epilogue: Epilogue, zeroed: Zeroed
 ) -> None:
     (*outer, count, value_size), (depth, length) = out.shape, keys.shape[-2:]
-    lanes, tile, stacks = target().cpu.lanes, best_tile(target().cpu), math.prod(outer)
+    cpu, stacks = target().cpu, math.prod(outer)
     matrices = [out, *epilogue.inputs, queries]
-    cycles = stacks * count * length * ((depth + value_size) // (2 * lanes) + 2)
+    cycles = stacks * count * length * ((depth + value_size) // (2 * cpu.lanes) + 2)
     settings = {"size": (count, length), "may_give_up": zeroed is Zeroed.MASKED_ROWS}
     options = {**settings, "formula": epilogue.formula, "zeroed": zeroed}
     has_rows = surely_equal(keys.strides[-2], 1) and surely_equal(values.strides[-1], 1)
@@ -72,24 +74,28 @@ def _launch(
             [*matrices, keys.moveaxis(-1, -2), values],
             block=(count, length),
             cycles=8 * cycles,  # The time goes into fetching the cache.
-            scratch=4 * round_up(length, lanes),
+            scratch=4 * round_up(length, cpu.lanes),
             depth=int(depth),
             value_size=int(value_size),
             **options,  # type: ignore[arg-type]
         )
         return
     most = minimum(48, _SCORES_IN_A_BLOCK // length, count * stacks // tasks_wanted(cycles))
-    rows = even_parts(count, maximum(most, 4 * tile.rows), tile.rows)
-    row_floats = kernels.row_floats(length, tile) + kernels.row_floats(value_size, tile) + 1
+    key_tile = best_tile(cpu, typical(length) if typical(length) >= _MANY_KEYS else None)
+    value_tile = best_tile(cpu, typical(value_size))
+    rows = even_parts(count, maximum(most, 4 * key_tile.rows), key_tile.rows)
+    row_floats = kernels.row_floats(length, key_tile) + kernels.row_floats(value_size, value_tile)
+    panels = panels_of(_distinct(keys), key_tile), panels_of(_distinct(values), value_tile)
     launch(
         kernels.attention,
-        [*matrices, *(panels_of(_distinct(x), tile).stack(tuple(outer)) for x in (keys, values))],
+        [*matrices, *(each.stack(tuple(outer)) for each in panels)],
         depth,
         value_size,
         block=(rows, length),
         cycles=cycles,
-        scratch=4 * (rows + TALLEST) * row_floats,
-        tile=tile,
+        scratch=4 * (rows + TALLEST) * (row_floats + 1),
+        key_tile=key_tile,
+        value_tile=value_tile,
         **options,  # type: ignore[arg-type]
     )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,7 +68,7 @@ class Coded(NamedTuple):
         if in_bytes and (cpu.byte_products or self.bits < 8):
             run = math.gcd(self.block, a.shape[-1], run if cpu.byte_products else SHORT_SUM)
             a, steps = _in_runs(a, run, self.bits), per_word // 4
-        words, arguments = self._packed()
+        words, arguments, options = self._packed()
         tile = words.tile._replace(rows=4) if cpu.registers == 16 else words.tile
         return product(
             a,
@@ -79,12 +79,12 @@ class Coded(NamedTuple):
             run // per_word,
             *arguments,
             kernel=kernels.block_matmul,
-            bits=self.bits,
+            **options,
         )
 
     def columns(self, indices: Array, length: int) -> Array:
         """The first `length` numbers of each column that a vector of indices names, as rows."""
-        out, (words, arguments) = empty((indices.size, length)), self._packed()
+        out, (words, arguments, options) = empty((indices.size, length)), self._packed()
         launch(
             kernels.take_columns_decoded,
             [out],
@@ -95,18 +95,20 @@ class Coded(NamedTuple):
             *arguments,
             block=(4, length),
             cycles=4 * out.size,
-            bits=self.bits,
             width=words.tile.columns,
+            **options,
         )
         return out
 
-    def _packed(self) -> tuple[Panels, list[int | Array]]:
+    def _packed(self) -> tuple[Panels, list[int | Array], dict[str, Any]]:
         """Alike for every use, so that a table of embeddings that is also multiplied by is kept
-        once. Gives the words, and the kernels' last arguments."""
+        once. Gives the words, and the kernels' last arguments and their options."""
         parts = [part for part in (self.words, self.scales, self.zeros) if part]
         needs(all(part.is_constant for part in parts), "its weights are not constant")
-        words, *others = (panels_of(part, best_tile(target().cpu)) for part in parts)
-        return words, [ceil_div(self.block * self.bits, 32), *(each.array for each in others)]
+        tile = best_tile(target().cpu)
+        words, *others = (panels_of(x, tile, may_narrow=x is self.scales) for x in parts)
+        arguments = [ceil_div(self.block * self.bits, 32), *(each.array for each in others)]
+        return words, arguments, {"bits": self.bits, "half": others[0].tile.half}
 
 
 def _filled_up(a: Array, depth: int) -> Array:

@@ -25,7 +25,7 @@ def float_product(a: Array, b: Array, shape: Ints, epilogue: Epilogue) -> Array:
     b = _before_cast(b)
     if coded := _before_dequantizing(b):
         return coded.times(a, shape, epilogue)
-    return product(a, panels_of(b), b.shape[-1], shape, epilogue)
+    return product(a, panels_of(b, may_narrow=True), b.shape[-1], shape, epilogue)
 
 
 class _Origin(NamedTuple):

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 from graphrun.compiler.lowering.arrays import Array, Outline, derived, empty
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.guards import typical
-from graphrun.compiler.lowering.launches import launch, target
+from graphrun.compiler.lowering.launches import FLOAT, launch, target
 from graphrun.compiler.lowering.strides import Ints, reshaped_strides
 from graphrun.compiler.program import recipes
+from graphrun.compiler.program.weights import SMALL
+from graphrun.ir.dtypes import DType
 from graphrun.ir.sizes import ceil_div, maximum, minimum, round_up, surely_equal
 from graphrun.kernels import gemm
 from graphrun.kernels.formulas import Formula
 from graphrun.kernels.language import INT32
-from graphrun.kernels.language.halves import HALVES
+from graphrun.kernels.language.halves import HALVES, cheap_halves
 from graphrun.kernels.opcodes import WORTH_SHARING
 from graphrun.kernels.tiles import Tile, best_tile
 from graphrun.ops.common import joint_shape
@@ -50,18 +52,19 @@ def only_start(array: Array, own_axes: int, outer: Ints) -> Array:
     return array.view((*outer, 2, 2), (*starts.strides, 2, 1))
 
 
-def panels_of(matrices: Array, tile: Tile | None = None) -> Panels:
+def panels_of(matrices: Array, tile: Tile | None = None, *, may_narrow: bool = False) -> Panels:
     """A stack of matrices of floats, or of words that each hold a few integers, as panels.
 
-    A weight is packed once, and anything else in each run.
+    A weight is packed once, and anything else in each run. With `may_narrow`, a float32 weight is
+    packed in 16 bits if that loses nothing, as when the model was trained in those.
     """
     *outer, depth, columns = matrices.shape
     tile = tile or best_tile(target().cpu, columns if matrices.is_constant else None)
     width = tile.columns
     shape = (*outer, ceil_div(columns, width), depth, width)
     if matrices.is_constant:
-        like = Outline(matrices.dtype, shape)
-        packed = derived(recipes.packed, matrices, width, like=like)
+        like = Outline(_narrowest(matrices) if may_narrow else matrices.dtype, shape)
+        packed = derived(recipes.packed, matrices, width, like.dtype, like=like)
         return Panels(packed.bits, tile._replace(half=like.dtype) if like.dtype in HALVES else tile)
     panels = Panels(empty(shape), tile)
     launch(
@@ -74,6 +77,13 @@ def panels_of(matrices: Array, tile: Tile | None = None) -> Panels:
         width=width,
     )
     return panels
+
+
+def _narrowest(weights: Array) -> DType:
+    if weights.dtype != FLOAT or weights.size <= SMALL:
+        return weights.dtype
+    exact = (x for x in cheap_halves(target().cpu) if weights.fact(recipes.is_exact_in, x))
+    return next(exact, FLOAT)
 
 
 def product(
@@ -133,7 +143,7 @@ def multiply(
         *arguments,
         block=block,
         cycles=cycles,
-        scratch=scratch(block[0]),
+        scratch=scratch(block[0]) if tile.half is None else 4 * depth * tile.columns,
         tile=tile,
         formula=formula,
         **options,

@@ -15,7 +15,7 @@ from graphrun.ir.dtypes import DType
 from graphrun.kernels.winograd_transforms import transforms
 from graphrun.limits import reserve
 
-_PACKED_AT_ONCE = 1 << 20
+_PACKED_AT_ONCE, _CHECKED_AT_ONCE = 1 << 20, 1 << 16
 _SLAB_BYTES = 64 << 20
 
 
@@ -71,10 +71,10 @@ class _Slabs:
 _slabs = _Slabs()
 
 
-def packed(matrices: Tensor, width: int) -> Tensor:
+def packed(matrices: Tensor, width: int, dtype: DType) -> Tensor:
     """A stack of matrices as [..., panel, row, `width` columns]. Zeros fill up the last panel."""
     *outer, depth, columns = matrices.shape
-    panels = _slabs.take((*outer, -(-columns // width), depth, width), matrices.dtype)
+    panels = _slabs.take((*outer, -(-columns // width), depth, width), dtype)
     whole = columns // width
     source = matrices[..., : whole * width].reshape(*outer, depth, whole, width).swapaxes(-2, -3)
     # In pieces, in the order of the source, so that a mapped weight is never in memory twice.
@@ -87,6 +87,19 @@ def packed(matrices: Tensor, width: int) -> Tensor:
     panels[..., whole:, :, :] = 0
     panels[..., whole:, :, : columns % width] = matrices[..., None, :, whole * width :]
     return panels
+
+
+def is_exact_in(weights: Tensor, dtype: DType) -> bool:
+    """Whether rounding float32 weights to `dtype` changes no bit."""
+    rows = np.moveaxis(weights, int(np.argmax(np.abs(weights.strides))), 0)
+    step = max(1, len(rows) * _CHECKED_AT_ONCE // rows.size)
+    for start in range(0, len(rows), step):
+        part = rows[start : start + step]
+        is_exact = np.array_equal(part.astype(dtype).astype(part.dtype).view("u4"), part.view("u4"))
+        release(part)
+        if not is_exact:
+            return False
+    return True
 
 
 def centred(codes: Tensor, zeros: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 from llvmlite import ir
 
+from graphrun.kernels.cpu import Cpu
 from graphrun.kernels.language.emitter import cpu, emit
 from graphrun.kernels.language.values import FLOAT, INT32, DType, Value, llvm_type, smaller, where
 
@@ -18,7 +19,7 @@ _ONE_HALF = 126 << 23
 
 def widened(bits: Value, dtype: DType) -> Value:
     """The float32 that the bits of a `dtype` stand for."""
-    if dtype == _FLOAT16 and _converts_float16():
+    if dtype == _FLOAT16 and _converts_float16(cpu()):
         half = emit().bitcast(bits.ir, _half_type(bits.lanes))
         return Value(emit().fpext(half, llvm_type(FLOAT, bits.lanes)), FLOAT)
     word = bits.bits_as(_UINT16).to(INT32)
@@ -33,7 +34,7 @@ def widened(bits: Value, dtype: DType) -> Value:
 
 def narrowed(x: Value, dtype: DType) -> Value:
     """A float32 rounded to the nearest `dtype`, ties to even."""
-    if dtype == _FLOAT16 and _converts_float16():
+    if dtype == _FLOAT16 and _converts_float16(cpu()):
         half = emit().fptrunc(x.ir, _half_type(x.lanes))
         return Value(emit().bitcast(half, llvm_type(_INT16, x.lanes)), dtype)
     size = abs(x).bits_as(INT32)
@@ -51,9 +52,14 @@ def _rounded_off(word: Value, bits: int) -> Value:
     return word + ((1 << bits - 1) - 1) + (word >> bits & 1) >> bits
 
 
-def _converts_float16() -> bool:
+def cheap_halves(target: Cpu) -> tuple[DType, ...]:
+    """Those that an instruction or two widen."""
+    return (_BFLOAT16, _FLOAT16) if _converts_float16(target) else (_BFLOAT16,)
+
+
+def _converts_float16(target: Cpu) -> bool:
     """Elsewhere LLVM would call a library."""
-    return not cpu().is_x86 or cpu().has("f16c")
+    return not target.is_x86 or target.has("f16c")
 
 
 def _half_type(lanes: int) -> ir.Type:

@@ -195,7 +195,9 @@ def projected_attention(
     needs(len(widths) == 3 and min(widths) > 0 and sum(widths) == width)
     needs(bias is None or bias.shape == (width,))
     biased = Epilogue(FLOAT, operator.add, (bias,)) if bias else Epilogue(FLOAT)
-    projected = product(x, panels_of(weights), width, (*x.shape[:2], width), biased)
+    projected = product(
+        x, panels_of(weights, may_narrow=True), width, (*x.shape[:2], width), biased
+    )
     ends = 0, widths[0], widths[0] + widths[1], width
     q, k, v = (heads_of(projected[..., ends[at] : ends[at + 1]], num_heads) for at in range(3))
     before, present = 0, []
