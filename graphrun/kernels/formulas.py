@@ -12,7 +12,18 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from graphrun.kernels import maths
-from graphrun.kernels.language import FLOAT, INT, INT32, Value, fma, larger, smaller, where
+from graphrun.kernels.language import (
+    FLOAT,
+    INT,
+    INT32,
+    Number,
+    Value,
+    cpu,
+    fma,
+    larger,
+    smaller,
+    where,
+)
 from graphrun.kernels.language.halves import HALVES, narrowed, widened
 
 # An index that is out of every range.
@@ -195,24 +206,39 @@ def gelu_tanh(x: Value) -> Value:
     return x * maths.sigmoid(x * fma(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi))
 
 
-def quantize(x: Value, scale: Value, zero: Value | None = None, *, dtype: np.dtype[Any]) -> Value:
-    return _encode(x / scale.to(FLOAT), zero, dtype)
+def quantize(
+    x: Value, scale: Value, zero: Value | None = None, *, dtype: np.dtype[Any], tame: bool = False
+) -> Value:
+    """A `tame` scale is positive, and so near 1 that no product with it under- or overflows."""
+    return _encode(_steps(x, scale.to(FLOAT), zero, dtype, tame), zero, dtype)
+
+
+def round_trip(
+    x: Value, scale: Value, zero: Value | None = None, *, dtype: np.dtype[Any], tame: bool = False
+) -> Value:
+    """`quantize`, and then `dequantize` alike."""
+    return (_steps(x, scale, zero, dtype, tame) + _ROUNDER - _ROUNDER) * scale
+
+
+def _steps(x: Value, scale: Value, zero: Value | None, dtype: np.dtype[Any], tame: bool) -> Value:
+    if not (tame and cpu().has("avx512vl")):
+        return _clamped(x / scale, zero, dtype)
+    # Wide divisions are slow. One fused correction gives the same quotient to the last bit
+    # (Brisebarre, Muller and Raina, 2004).
+    x, inverse = _clamped(x, zero, dtype, scale), 1 / scale
+    guess = x * inverse
+    return fma(fma(-guess, scale, x), inverse, guess)
+
+
+def _clamped(x: Value, zero: Value | None, dtype: np.dtype[Any], step: Number = 1.0) -> Value:
+    """To what codes of at most 16 bits can stand for. NaN takes the lowest."""
+    limits, shift = np.iinfo(dtype), 0.0 if zero is None else zero.to(FLOAT)
+    return smaller(larger(x, (limits.min - shift) * step), (limits.max - shift) * step)
 
 
 def _encode(steps: Value, zero: Value | None, dtype: np.dtype[Any]) -> Value:
-    code = (_clamped(steps, zero, dtype) + _ROUNDER).bits_as(INT32)
+    code = (steps + _ROUNDER).bits_as(INT32)
     return (code if zero is None else code + zero.to(INT32)).to(dtype)
-
-
-def _clamped(steps: Value, zero: Value | None, dtype: np.dtype[Any]) -> Value:
-    """To what codes of at most 16 bits can stand for. NaN takes the lowest."""
-    limits, shift = np.iinfo(dtype), 0.0 if zero is None else zero.to(FLOAT)
-    return smaller(larger(steps, limits.min - shift), limits.max - shift)
-
-
-def round_trip(x: Value, scale: Value, zero: Value | None = None, *, dtype: np.dtype[Any]) -> Value:
-    """`quantize`, and then `dequantize` alike."""
-    return (_clamped(x / scale, zero, dtype) + _ROUNDER - _ROUNDER) * scale
 
 
 def dequantize(x: Value, scale: Value, zero: Value | None = None) -> Value:
@@ -247,7 +273,7 @@ def scale_sums(total: Value, a_scale: Value, b_scale: Value) -> Value:
 
 
 def requantize(total: Value, scale: Value, zero: Value) -> Value:
-    return _encode(total.to(FLOAT) * scale, zero, zero.dtype)
+    return _encode(_clamped(total.to(FLOAT) * scale, zero, zero.dtype), zero, zero.dtype)
 
 
 def combined_scale(a: Value, b: Value, result: Value) -> Value:

@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from graphrun import compiler
 from graphrun.ir import Graph, Program, TensorType
 from graphrun.ir.dtypes import code_of_dtype
+from graphrun.kernels.language.halves import cheap_halves
 from graphrun.model import Model, profile
 from tests.compiler.support import assert_close, check, models, node, noise, rngs, sizes, threads
 
@@ -155,8 +157,53 @@ def test_weights_of_16_bits(half, rng, rows, depth, is_transposed, threads):
     feeds = {"a": noise(rng, rows, depth)}
     compiled, reference = models(nodes, feeds, {"b": b}, threads=threads)
     assert_close(compiled.run(feeds)["y"], reference.run(feeds)["y"])
-    kept = compiled._engine(("y",), feeds)._weights._kept.values()
-    assert {x.dtype for x in kept if isinstance(x, np.ndarray)} == {half}
+    assert kept_dtypes(compiled, feeds) == {half}
+
+
+def kept_dtypes(model, feeds):
+    kept = model._engine(("y",), feeds)._weights._kept.values()
+    return {x.dtype for x in kept if isinstance(x, np.ndarray)}
+
+
+@pytest.mark.usefixtures("each_cpu")
+@halves
+@settings(max_examples=8)
+@given(rngs, sizes, st.sampled_from([70, 1500]), st.booleans(), threads)
+def test_floats_that_fit_16_bits_are_kept_so(half, rng, rows, depth, is_transposed, threads):
+    """One weight that does not fit, in a column of its own, keeps the others in float32."""
+    b = rng.standard_normal((45, depth)).astype(half).astype("f4")
+    b[0, :3] = np.inf, -0.0, 2.0**-24
+    odd = b.copy()
+    odd[-1, -1] = np.nextafter(odd[-1, -1], np.inf)
+    nodes, feeds = [node("Gemm", "a b", transB=int(is_transposed))], {"a": noise(rng, rows, depth)}
+    (narrow, reference), (wide, _) = (
+        models(nodes, feeds, {"b": x if is_transposed else x.T.copy()}, threads=threads)
+        for x in (b, odd)
+    )
+    y = narrow.run(feeds)["y"]
+    assert_close(y, reference.run(feeds)["y"])
+    np.testing.assert_array_equal(y[:, :-1], wide.run(feeds)["y"][:, :-1])
+    is_cheap = half in cheap_halves(compiler.target_cpu())
+    assert kept_dtypes(narrow, feeds) == {half if is_cheap else b.dtype}
+    assert kept_dtypes(wide, feeds) == {b.dtype}
+
+
+@pytest.mark.usefixtures("guard_pages")
+@halves
+@pytest.mark.parametrize("rows", [1, 9])
+def test_scales_that_fit_16_bits_are_kept_so(half, rows):
+    rng = np.random.default_rng(0)
+    weights = n_bits_weights(rng, 256, 70, 4, 16, "packed")
+    weights["s"] = weights["s"].astype(half).astype("f4")
+    weights["table"] = weights["b"].reshape(70, -1)
+    nodes = [
+        node(GATHER, "table i s z", "a", opset=1, bits=4, block_size=16),
+        node(N_BITS, "a b s z", opset=1, K=256, N=70, block_size=16),
+    ]
+    feeds = {"i": rng.integers(0, 70, rows)}
+    compiled, reference = models(nodes, feeds, weights)
+    assert_close(compiled.run(feeds)["y"], reference.run(feeds)["y"])
+    assert kept_dtypes(compiled, feeds) == {half, np.dtype("i4"), np.dtype("u1")}
 
 
 @pytest.mark.parametrize(("exact", "expected"), [(False, 300), (True, np.inf)])

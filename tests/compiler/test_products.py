@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphrun.model import profile
@@ -265,3 +265,25 @@ def test_ops_on_codes_are_exact(rng, size, dtype, op):
     feeds = {"a": codes(rng, dtype, 2, size, 5), "b": codes(rng, dtype, size, 1)}
     constants = {"s": np.float32(0.02), "t": np.float32(0.05), "z": codes(rng, dtype)}
     assert "numpy" not in check(nodes, feeds, constants)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2"])
+@settings(max_examples=8)
+@given(rngs, st.sampled_from([1e-14, 1e-3, 1, 1e14, 1e-40, 1e37, -1]))
+def test_quantizing_by_a_constant_rounds_as_division_does(dtype, rng, size):
+    """Near every tie, for a scale in each column."""
+    limits, scales = np.iinfo(dtype), (size * rng.uniform(1, 2, 33)).astype("f4")
+    scales[0] = np.nextafter(np.float32(2 ** np.ceil(np.log2(abs(size)))), 0)
+    steps = rng.integers(limits.min - 5, limits.max + 5, (400, 1)) + 0.5
+    with np.errstate(over="ignore"):
+        ties = (steps * scales).astype("f4")
+    near = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
+    far = np.float32([[np.inf], [-np.inf], [3e38], [-3e38], [0], [1e-44]]).repeat(33, 1)
+    nodes = [
+        node("QuantizeLinear", "x s z", "y"),
+        node("QuantizeLinear", "again s z", "q"),
+        node("DequantizeLinear", "q s z", "back"),
+    ]
+    constants = {"s": scales, "z": rng.integers(0, 3, 33).astype(dtype)}
+    feeds = dict.fromkeys(("x", "again"), np.concatenate([ties, *near, far]))
+    assert "numpy" not in check(nodes, feeds, constants, "y back", tolerance=0)

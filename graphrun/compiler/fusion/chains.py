@@ -25,6 +25,8 @@ def with_chains(nodes: Sequence[Node], outputs: Sequence[str], context: Context)
         lasts = {last_of.get(reader) for name in used for reader in readers[name]}
         last = lasts.pop() if len(lasts) == 1 and used == [node.outputs[0]] else None
         is_link = not parts(node) and pointwise(context.bound[node], context.constants)
+        # A chain's second kernel does better to store bytes than floats.
+        last = None if last in anchors and node.full_op == "QuantizeLinear" else last
         if node in early:
             kept.append(node)
         elif is_link and last and len(chains[last]) < _LONGEST_CHAIN:

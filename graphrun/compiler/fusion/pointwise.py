@@ -166,10 +166,16 @@ def _batch_normalization(bound: BoundOp, constants: Constants) -> Pointwise | No
 
 
 @_special("QuantizeLinear")
-def _quantize(bound: BoundOp, _: Constants) -> Pointwise | None:
+def _quantize(bound: BoundOp, constants: Constants) -> Pointwise | None:
     if bound.attributes.get("block_size") or bound.attributes.get("precision"):
         return None
-    return Pointwise(formulas.quantize, axis=bound.attributes.get("axis", 1), takes_dtype=True)
+    scale, axis = constants.get(bound.node.inputs[1]), bound.attributes.get("axis", 1)
+    is_tame = (
+        isinstance(scale, np.ndarray)
+        and scale.dtype == "f4"
+        and bool(np.all((scale > 1e-15) & (scale < 1e15)))
+    )
+    return Pointwise(formulas.quantize, options={"tame": is_tame}, axis=axis, takes_dtype=True)
 
 
 @_special("DequantizeLinear")

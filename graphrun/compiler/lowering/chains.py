@@ -219,9 +219,9 @@ class _Splitter:
 
     def _term(self, name: str, arguments: tuple[int | None, ...]) -> Term:
         pointwise = self._members[name].pointwise
-        options = (
-            {"dtype": self._samples[name].dtype} if pointwise.takes_dtype else pointwise.options
-        )
+        options = pointwise.options
+        if pointwise.takes_dtype:
+            options = {**options, "dtype": self._samples[name].dtype}
         if (source := self._samples[self._members[name].bound.node.inputs[0]].dtype) in HALVES:
             options = {**options, "half": source}
         return Term(pointwise.formula, arguments, tuple(options.items()))

@@ -91,7 +91,10 @@ def packed(matrices: Tensor, width: int, dtype: DType) -> Tensor:
 
 def is_exact_in(weights: Tensor, dtype: DType) -> bool:
     """Whether rounding float32 weights to `dtype` changes no bit."""
-    rows = np.moveaxis(weights, int(np.argmax(np.abs(weights.strides))), 0)
+    reserve(weights.shape, dtype.itemsize)
+    rows = weights.squeeze()
+    # In pieces, in the order of the source, as in `packed`.
+    rows = np.moveaxis(rows, int(np.argmax(np.abs(rows.strides))), 0)
     step = max(1, len(rows) * _CHECKED_AT_ONCE // rows.size)
     for start in range(0, len(rows), step):
         part = rows[start : start + step]
