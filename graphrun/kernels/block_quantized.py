@@ -7,6 +7,7 @@ The left matrix holds floats, or the *runs* that `quantize_runs` makes of them: 
 scale, and their sum times the middle code.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,11 +17,11 @@ from graphrun.kernels.language import (
     FLOAT,
     INT,
     INT32,
+    Number,
     Pointer,
     Span,
     Value,
     Variable,
-    choice,
     constant,
     cpu,
     fma,
@@ -127,6 +128,50 @@ def block_matmul(
     store_tiles(task, tile, 2, FLOAT, for_panel, formula)
 
 
+def block_matvec(
+    task: Task,
+    depth: Value,
+    run: Value,
+    block: Value,
+    scales: Pointer,
+    zeros: Pointer | None = None,
+    *,
+    bits: int,
+    half: DType | None,
+    width: int,
+    tile: Tile,
+    formula: Formula,
+) -> None:
+    """Like `block_matmul`, for one row. Its tile may span several panels of `width`."""
+    *_, left, panels = task.matrices
+    weights = _Weights(bits, half, panels.pointer, depth, block, scales, zeros)
+
+    def for_tile(column: Value) -> MultiplyStrip:
+        panel = [part for part in weights.from_column(column)[2:] if part is not None]
+        given = left.row(task.rows.start), run, task.columns.stop - column, *panel
+        options = {"bits": bits, "half": half, "width": width, "count": tile.columns // width}
+        return lambda totals, *_: call_shared(_row_of_panels, totals, *given, **options)
+
+    store_tiles(task, tile, 1, FLOAT, for_tile, formula)
+
+
+def _row_of_panels(
+    totals: Pointer,
+    left: Pointer,
+    run: Value,
+    columns: Value,
+    *weights: Any,
+    bits: int,
+    half: DType | None,
+    width: int,
+    count: int,
+) -> None:
+    """Past the end of the `columns`, it reads the last panel again."""
+    last = (columns - 1) // width * width
+    firsts = [smaller(at * width, last) for at in range(count)]
+    _Panels(_Weights(bits, half, *weights), width, run, firsts).multiply([left], totals)
+
+
 def _strip(
     totals: Pointer,
     height: Value,
@@ -138,27 +183,29 @@ def _strip(
     tile: Tile,
     word: DType,
 ) -> None:
-    panel = _Panel(_Weights(bits, half, *weights), tile.columns, run)
-    with choice(height > 1) as (several, one):
-        with several:
-            for first, rows in row_tiles(tile, height):
-                lefts = [Pointer.at(table[first + row], word) for row in range(rows)]
-                panel.multiply(lefts, totals + first * tile.columns)
-        with one:
-            panel.multiply([Pointer.at(table[0], word)], totals)
+    panel = _Panels(_Weights(bits, half, *weights), tile.columns, run)
+    for first, rows in row_tiles(tile, height):
+        lefts = [Pointer.at(table[first + row], word) for row in range(rows)]
+        panel.multiply(lefts, totals + first * tile.columns)
 
 
 @dataclass(frozen=True)
-class _Panel:
-    """Each method gives a vector for each row and each part of the panel's `width`."""
+class _Panels:
+    """Those that start at the columns `firsts`. Each method gives a vector for each row, and each
+    part of each panel's `width`."""
 
     weights: _Weights
     width: int
     run: Value
+    firsts: Sequence[Number] = (0,)
+
+    @property
+    def _vectors(self) -> int:
+        return len(self.firsts) * self.width // cpu().lanes
 
     def multiply(self, rows: list[Pointer], totals: Pointer) -> None:
         weights, in_bytes = self.weights, rows[0].dtype != FLOAT
-        places = [Span(at) for at in range(0, len(rows) * self.width, cpu().lanes)]
+        places = [Span(at * cpu().lanes) for at in range(len(rows) * self._vectors)]
         for place in places:
             totals[place] = 0
         done = Variable(0)
@@ -170,21 +217,23 @@ class _Panel:
                 sums = (self._with_bytes if in_bytes else self._with_floats)(
                     lefts, words, count, block
                 )
-                scales = [*map(weights.scale, self._row(weights.scales, block))] * len(rows)
+                stored = self._row(weights.scales, block, weights.blocks)
+                scales = [*map(weights.scale, stored)] * len(rows)
                 for place, total, scale in zip(places, sums, scales, strict=True):
                     totals[place] = fma(total, scale, totals[place])
                 codes = count * (32 // weights.bits)
                 done += codes // 4 + RUN_TRAILER if in_bytes else codes
 
-    def _row(self, panel: Pointer, row: Value) -> list[Value]:
-        start = panel + row * self.width
-        prefetch_ahead(start, self.width)
-        return [start[Span(column)] for column in range(0, self.width, cpu().lanes)]
+    def _row(self, panels: Pointer, row: Value, rows: Value) -> list[Value]:
+        starts = [panels + first * rows + row * self.width for first in self.firsts]
+        if len(starts) == 1:  # With several, asking would only hinder the CPU's own fetching.
+            prefetch_ahead(starts[0], self.width)
+        return [x[Span(column)] for x in starts for column in range(0, self.width, cpu().lanes)]
 
     def _zeros(self, block: Value) -> list[Value]:
         if self.weights.zeros is None:
-            return [constant(self.weights.middle)] * (self.width // cpu().lanes)
-        return [zero.to(FLOAT) for zero in self._row(self.weights.zeros, block)]
+            return [constant(self.weights.middle)] * self._vectors
+        return [x.to(FLOAT) for x in self._row(self.weights.zeros, block, self.weights.blocks)]
 
     def _with_floats(
         self, lefts: list[Pointer], words: Pointer, count: Value, block: Value
@@ -192,7 +241,7 @@ class _Panel:
         bits, zeros = self.weights.bits, self._zeros(block)
         sums = [[Variable(constant(0)) for _ in zeros] for _ in lefts]
         with loop(count) as at:
-            row = self._row(words, at)
+            row = self._row(words, at, self.weights.depth)
             for place in range(32 // bits):
                 codes = [(word >> place * bits & (1 << bits) - 1).to(FLOAT) for word in row]
                 centred = [code - zero for code, zero in zip(codes, zeros, strict=True)]
@@ -207,9 +256,9 @@ class _Panel:
     ) -> list[Value]:
         bits, lanes = self.weights.bits, cpu().lanes
         mask = -1 if bits == 8 else 0x01010101 * ((1 << bits) - 1)
-        sums = [[CodeSums(bits) for _ in range(self.width // lanes)] for _ in lefts]
+        sums = [[CodeSums(bits) for _ in range(self._vectors)] for _ in lefts]
         with loop(count) as at:
-            row = self._row(words, at)
+            row = self._row(words, at, self.weights.depth)
             for place in range(8 // bits):
                 codes = [word >> place * bits & mask for word in row]
                 for left, totals in zip(lefts, sums, strict=True):

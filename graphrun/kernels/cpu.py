@@ -47,6 +47,11 @@ class Cpu(NamedTuple):
         return self.architecture == "x86_64"
 
     @property
+    def is_intel(self) -> bool:
+        """Any x86-64 that is not known to be AMD's Zen."""
+        return self.is_x86 and not self.name.startswith("znver")
+
+    @property
     def triple(self) -> str:
         """Kernels use nothing of the system, so they are ELF objects on every one."""
         return f"{self.architecture}-unknown-linux-gnu"

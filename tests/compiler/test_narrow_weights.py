@@ -60,6 +60,18 @@ def test_matmul_n_bits(bits, zeros, level, rng, rows, depth, columns, block, thr
 
 
 @pytest.mark.usefixtures("each_cpu")
+@pytest.mark.parametrize(("zeros", "level"), [(None, 4), ("packed", 0)])
+@settings(max_examples=8)
+@given(rngs, st.integers(1, 300), st.integers(2, 300), threads)
+def test_matmul_n_bits_for_one_row(zeros, level, rng, depth, columns, threads):
+    weights = n_bits_weights(rng, depth, columns, 4, 32, zeros)
+    sizes = {"K": depth, "N": columns, "block_size": 32}
+    nodes = [node(N_BITS, "a b s" + " z" * bool(zeros), opset=1, accuracy_level=level, **sizes)]
+    ran = check(nodes, {"a": whole_bytes(rng, 1, depth)}, weights, threads=threads, tolerance=1e-5)
+    assert ran[-1] == "block_matvec"
+
+
+@pytest.mark.usefixtures("each_cpu")
 def test_the_largest_codes_do_not_saturate():
     weights = {"b": np.full((3, 1, 128), 255, "u1"), "s": np.ones((3, 1), "f4")}
     nodes = [node(N_BITS, "a b s", opset=1, accuracy_level=4, K=256, N=3, block_size=256)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,15 +15,17 @@ from graphrun.compiler.lowering.products import Panels, panels_of, product
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.compiler.program import recipes
 from graphrun.ir.dtypes import dtype_name
-from graphrun.ir.sizes import ceil_div, maximum
+from graphrun.ir.sizes import ceil_div, maximum, surely_equal
 from graphrun.kernels import block_quantized as kernels
 from graphrun.kernels.language import INT32
 from graphrun.kernels.language.special import SHORT_SUM, UINT8
-from graphrun.kernels.tiles import best_tile
+from graphrun.kernels.tiles import Tile, best_tile
 
 BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
 # The most products that are summed before they are scaled.
 _LONGEST_RUN = 128
+# Intel's CPUs fetch so many panels side by side a tenth faster than one after another.
+_STREAMS = 3
 
 
 class Coded(NamedTuple):
@@ -70,6 +73,10 @@ class Coded(NamedTuple):
             a, steps = _in_runs(a, run, self.bits), per_word // 4
         words, arguments, options = self._packed()
         tile = words.tile._replace(rows=4) if cpu.registers == 16 else words.tile
+        kernel: Callable[..., None] = kernels.block_matmul
+        if surely_equal(math.prod(a.shape[:-1]), 1):
+            kernel, options["width"] = kernels.block_matvec, tile.columns
+            tile = Tile(1, tile.columns * (_STREAMS if cpu.is_intel else 1))
         return product(
             a,
             Panels(words.array, tile, steps),
@@ -78,7 +85,7 @@ class Coded(NamedTuple):
             epilogue,
             run // per_word,
             *arguments,
-            kernel=kernels.block_matmul,
+            kernel=kernel,
             **options,
         )
 
