@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphrun import compiler
+from graphrun import GraphrunError, compiler
 from graphrun.ir import Graph, Program, TensorType
 from graphrun.ir.dtypes import code_of_dtype
 from graphrun.kernels.language.halves import cheap_halves
@@ -198,6 +198,18 @@ def test_floats_that_fit_16_bits_are_kept_so(half, rng, rows, depth, is_transpos
     is_cheap = half in cheap_halves(compiler.target_cpu())
     assert kept_dtypes(narrow, feeds) == {half if is_cheap else b.dtype}
     assert kept_dtypes(wide, feeds) == {b.dtype}
+
+
+@halves
+def test_embeddings_that_fit_16_bits_are_kept_so(half):
+    table = np.random.default_rng(0).standard_normal((4000, 70)).astype(half).astype("f4")
+    compiled, _ = models([node("Gather", "table i")], ["i"], {"table": table})
+    feeds = {"i": np.array([[0, -1, 17], [3999, 17, -4000]])}
+    np.testing.assert_array_equal(compiled.run(feeds)["y"], table[feeds["i"]], strict=True)
+    is_cheap = half in cheap_halves(compiler.target_cpu())
+    assert kept_dtypes(compiled, feeds) == {half if is_cheap else table.dtype}
+    with pytest.raises(GraphrunError, match="4000"):
+        compiled.run({"i": np.array([[1, 2], [4000, 3]])})
 
 
 @pytest.mark.usefixtures("guard_pages")

@@ -1,4 +1,4 @@
-"""Products with float32 constants that the model makes from narrower ones, which are kept instead.
+"""Float32 constants that are made from narrower ones, or fit them. Those are kept instead.
 
 A constant's recipe tells how it was made, whatever views have been taken of it since.
 """
@@ -11,13 +11,16 @@ from graphrun.compiler.lowering.arrays import Array, Outline, derived, made_by
 from graphrun.compiler.lowering.coded import BITS, Coded
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.launches import FLOAT, target
-from graphrun.compiler.lowering.products import panels_of, product
+from graphrun.compiler.lowering.products import narrowest, panels_of, product
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.compiler.program import recipes
 from graphrun.ir import Node
 from graphrun.ir.dtypes import dtype_name
 from graphrun.kernels.language.halves import HALVES
 from graphrun.ops.common import normal_axis
+
+# With fewer elements, the memory saved is not worth a launch that widens the rows.
+_LARGE_TABLE = 1 << 18
 
 
 def float_product(a: Array, b: Array, shape: Ints, epilogue: Epilogue) -> Array:
@@ -26,6 +29,15 @@ def float_product(a: Array, b: Array, shape: Ints, epilogue: Epilogue) -> Array:
     if coded := _before_dequantizing(b):
         return coded.times(a, shape, epilogue)
     return product(a, panels_of(b, may_narrow=True), b.shape[-1], shape, epilogue)
+
+
+def narrow_table(table: Array) -> Array:
+    """A large matrix of embeddings in 16 bits, if that loses nothing. Otherwise it is unchanged."""
+    is_large = table.is_constant and table.ndim == 2 and table.size >= _LARGE_TABLE
+    if not is_large or (dtype := narrowest(table)) == table.dtype:
+        return table
+    one_panel = Outline(dtype, (1, *table.shape))
+    return derived(recipes.packed, table, table.shape[1], dtype, like=one_panel)[0]
 
 
 class _Origin(NamedTuple):

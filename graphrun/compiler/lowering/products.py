@@ -63,7 +63,7 @@ def panels_of(matrices: Array, tile: Tile | None = None, *, may_narrow: bool = F
     width = tile.columns
     shape = (*outer, ceil_div(columns, width), depth, width)
     if matrices.is_constant:
-        like = Outline(_narrowest(matrices) if may_narrow else matrices.dtype, shape)
+        like = Outline(narrowest(matrices) if may_narrow else matrices.dtype, shape)
         packed = derived(recipes.packed, matrices, width, like.dtype, like=like)
         return Panels(packed.bits, tile._replace(half=like.dtype) if like.dtype in HALVES else tile)
     panels = Panels(empty(shape), tile)
@@ -79,7 +79,8 @@ def panels_of(matrices: Array, tile: Tile | None = None, *, may_narrow: bool = F
     return panels
 
 
-def _narrowest(weights: Array) -> DType:
+def narrowest(weights: Array) -> DType:
+    """The dtype in which to keep a constant, with no bit lost."""
     if weights.dtype != FLOAT or weights.size <= SMALL:
         return weights.dtype
     exact = (x for x in cheap_halves(target().cpu) if weights.fact(recipes.is_exact_in, x))

@@ -16,6 +16,7 @@ from graphrun.compiler.lowering.arrays import (
 )
 from graphrun.compiler.lowering.guards import is_fixed, typical
 from graphrun.compiler.lowering.launches import FEW_ROWS, launch, needs
+from graphrun.compiler.lowering.narrow import narrow_table
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.strides import Ints, merged, resized
 from graphrun.compiler.program.weights import SMALL
@@ -39,7 +40,11 @@ def gather(x: Array, indices: Array, *, axis: int) -> Array:
         needs(-x.shape[axis] <= index < x.shape[axis], "its index is out of range")
         taken = x[along(axis, index)]
     else:
-        taken = take(x, indices.reshape(-1).contiguous(), axis, may_give_up=True)
+        table = narrow_table(x) if axis == 0 else x
+        taken = take(table, indices.reshape(-1).contiguous(), axis, may_give_up=True)
+        if table.dtype != x.dtype:
+            widen = with_options(formulas.cast, 1, dtype=x.dtype, half=table.dtype)
+            taken = apply(widen, taken.bits, dtype=x.dtype)
     return taken.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 
