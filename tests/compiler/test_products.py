@@ -68,6 +68,29 @@ def test_large_products_are_cut_into_blocks(rng, rows, depth, columns, threads):
     assert check(nodes, feeds, {"b": noise(rng, depth, columns)}, threads=threads) == ["matmul"]
 
 
+@settings(max_examples=8)
+@given(rngs, stacks, sizes, st.integers(1537, 4000), st.booleans(), threads)
+def test_deep_products_are_summed_in_parts(rng, stack, rows, depth, is_constant, threads):
+    a = with_specials(rng, noise(rng, *stack[0], rows, depth))
+    weights = {"b": noise(rng, *stack[1], depth, 20), "c": noise(rng, 20)}
+    nodes = [node("MatMul", "a b", "z"), node("Add", "z c", "biased"), node("Relu", "biased")]
+    ran = check(nodes, *split_weights(is_constant, {"a": a}, **weights), threads=threads)
+    assert "numpy" not in ran
+    assert ran.count("matmul") > 1 or not is_constant
+
+
+@pytest.mark.parametrize(
+    ("channels", "kernel", "pad"), [(2100, 1, 0), (200, 3, 1), (200, 3, 0), (70, 5, 2), (1, 41, 20)]
+)
+def test_deep_convolutions_are_summed_in_parts(channels, kernel, pad):
+    rng = np.random.default_rng(0)
+    nodes = [node("Conv", "x w b", "z", strides=[2, 2], pads=[pad] * 4), node("Relu", "z")]
+    weights = {"w": noise(rng, 20, channels, kernel, kernel), "b": noise(rng, 20)}
+    ran = check(nodes, {"x": noise(rng, 2, channels, 7, 6)}, weights)
+    assert "numpy" not in ran
+    assert (ran.count("conv") > 1) == (channels > 16)
+
+
 def codes(rng, dtype, *shape):
     """Mostly the extremes, where a saturating shortcut would show."""
     limits = np.iinfo(dtype)

@@ -11,7 +11,7 @@ from graphrun.compiler.lowering.arrays import Array, Outline, derived, made_by
 from graphrun.compiler.lowering.coded import BITS, Coded
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.launches import FLOAT, target
-from graphrun.compiler.lowering.products import narrowest, panels_of, product
+from graphrun.compiler.lowering.products import all_but_last_part, narrowest, panels_of, product
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.compiler.program import recipes
 from graphrun.ir import Node
@@ -28,7 +28,12 @@ def float_product(a: Array, b: Array, shape: Ints, epilogue: Epilogue) -> Array:
     b = _before_cast(b)
     if coded := _before_dequantizing(b):
         return coded.times(a, shape, epilogue)
-    return product(a, panels_of(b, may_narrow=True), b.shape[-1], shape, epilogue)
+
+    def compute(part: slice, finish: Epilogue) -> Array:
+        panels = panels_of(b[..., part, :], may_narrow=True)
+        return product(a[..., part], panels, b.shape[-1], shape, finish)
+
+    return compute(*all_but_last_part(b.shape[-2], 1, epilogue, compute))
 
 
 def narrow_table(table: Array) -> Array:

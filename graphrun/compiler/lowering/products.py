@@ -1,12 +1,13 @@
 """What matrix products and convolutions share: packing the right matrix, and cutting blocks."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from graphrun.compiler.lowering.arrays import Array, Outline, derived, empty
 from graphrun.compiler.lowering.epilogues import Epilogue
-from graphrun.compiler.lowering.guards import typical
+from graphrun.compiler.lowering.guards import is_fixed, typical
 from graphrun.compiler.lowering.launches import FLOAT, launch, target
 from graphrun.compiler.lowering.strides import Ints, reshaped_strides
 from graphrun.compiler.program import recipes
@@ -23,6 +24,7 @@ from graphrun.ops.common import joint_shape
 
 # Sums of more terms than this are added up in parts.
 _DEEP = 1024
+_LEAST_PART, _MOST_PARTS = 64, 32
 # What a block of the left matrix, or all of the right one, may take of the second-level cache.
 _CACHE_BYTES = 256 << 10
 
@@ -114,6 +116,24 @@ def product(
     *stored, left = matrices
     multiply(kernel, stored, left, panels, epilogue.formula, *arguments, **options)
     return out
+
+
+def all_but_last_part(
+    depth: int, taps: int, epilogue: Epilogue, compute: Callable[[slice, Epilogue], Array]
+) -> tuple[slice, Epilogue]:
+    """A deep product's panels would overflow the cache, so it is a sum over parts of its depth.
+
+    Gives the last part, and the epilogue that adds the others to it. The parts do not depend on
+    the rows, since all of a program's blocks share the packed weights.
+    """
+    if not is_fixed(depth, taps) or depth * taps <= _DEEP * 3 // 2:
+        return slice(None), epilogue
+    step = even_parts(depth, max(_DEEP // taps, _LEAST_PART, depth // _MOST_PARTS), 16)
+    *starts, last = range(0, depth, step)
+    adding = Epilogue(FLOAT)
+    for start in starts:
+        adding = Epilogue(FLOAT, operator.add, (compute(slice(start, start + step), adding),))
+    return slice(last, None), epilogue.after(operator.add, *adding.inputs) if last else epilogue
 
 
 def multiply(

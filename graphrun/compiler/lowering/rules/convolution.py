@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from graphrun.compiler.lowering.arrays import Array, constant
+from graphrun.compiler.lowering.arrays import Array, constant, empty
 from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
 from graphrun.compiler.lowering.images import (
     FEW_CHANNELS,
@@ -19,7 +19,7 @@ from graphrun.compiler.lowering.images import (
     stays_within_rows,
 )
 from graphrun.compiler.lowering.launches import FLOAT, launch, needs
-from graphrun.compiler.lowering.products import panels_of, product
+from graphrun.compiler.lowering.products import all_but_last_part, panels_of, product
 from graphrun.compiler.lowering.rules.copies import padded
 from graphrun.compiler.lowering.rules.planes import convolved_planes, overlapped, suits_planes
 from graphrun.compiler.lowering.rules.registry import rule
@@ -78,9 +78,16 @@ def _convolve(
         slide_channelwise(depthwise_conv, image, window, out, epilogue, by_tap)
     elif groups == 1 and (side := best_side(image.shape[0], window, weights)):
         convolve_by_patches(image, window, weights, side, out, epilogue)
+    elif groups == 1:
+
+        def compute(part: slice, finish: Epilogue, into: Array | None = None) -> Array:
+            panels, into = panels_of(_group_matrices(weights[:, part], 1)), into or empty(out.shape)
+            convolve(image[..., part], window, panels, into, finish)
+            return into
+
+        compute(*all_but_last_part(channels, window.taps, epilogue, compute), out)
     else:
-        panels = panels_of(_group_matrices(weights, groups))
-        convolve(image, window, panels, out, epilogue)
+        convolve(image, window, panels_of(_group_matrices(weights, groups)), out, epilogue)
 
 
 def _with_padded_rows(image: Array, window: Window) -> tuple[Array, Window]:
