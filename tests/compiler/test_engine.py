@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from graphrun import GraphrunError, compiler
 from graphrun.compiler.lowering.strides import reshaped_strides
 from graphrun.model import profile
-from tests.compiler.support import assert_close, blocks, check, models, node, noise
+from tests.compiler.support import assert_close, blocks, check, models, node, noise, split_weights
 
 rng = np.random.default_rng(0)
 
@@ -170,3 +170,15 @@ def test_an_input_with_room_to_grow_may_be_an_output_too():
         np.testing.assert_array_equal(same, past)
         np.testing.assert_array_equal(present, row.repeat(count, 1))
         past = present
+
+
+@pytest.mark.parametrize("op", ["Tile", "Expand", "Reshape"])
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_an_empty_result_with_vast_sizes_is_refused(op, is_constant):
+    x, sizes = np.zeros((1, 1, 1, int(op == "Tile")), "f4"), np.array([1 << 30] * 3 + [0])
+    feeds, constants = split_weights(is_constant, {"x": x}, sizes=sizes)
+    for model in models([node(op, "x sizes")], feeds, constants):
+        if not is_constant:
+            assert model.run(feeds | {"sizes": np.minimum(sizes, 2)})["y"].shape == (2, 2, 2, 0)
+        with pytest.raises(GraphrunError):
+            model.run(feeds)

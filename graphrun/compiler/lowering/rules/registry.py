@@ -1,5 +1,6 @@
 """The table of rules. A rule lowers one op: it checks shapes, and launches kernels."""
 
+import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,11 +14,14 @@ from graphrun.compiler.lowering.guards import Unsupported
 from graphrun.compiler.lowering.launches import draft, needs
 from graphrun.errors import GraphrunError
 from graphrun.ir import Node
+from graphrun.ir.sizes import maximum, surely_equal
 from graphrun.ops import BoundOp
 from graphrun.ops.signature import python_parameters
 from graphrun.passes.settle import is_settled
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_MOST_ELEMENTS = 1 << 56
 
 
 class InNumpy(NamedTuple):
@@ -103,7 +107,13 @@ def lowered(node: Node, values: Mapping[str, Any], **keywords: Any) -> Any:
     if isinstance(function := current.prepared[node], str):
         raise Unsupported(function)
     result = function(values, **keywords)
-    return result if isinstance(result, tuple) and type(result) is not Opaque else (result,)
+    results = result if isinstance(result, tuple) and type(result) is not Opaque else (result,)
+    for each in results:
+        # No memory limit bounds the other sizes of an empty array, but NumPy does.
+        if type(each) is Array and any(surely_equal(size, 0) for size in each.shape):
+            others = math.prod([maximum(1, size) for size in each.shape])
+            needs(others < _MOST_ELEMENTS, "its sizes are too large")
+    return results
 
 
 def chain(*nodes: Node, anchor: str | None = None) -> Elementwise:
