@@ -97,6 +97,11 @@ class _Weights(NamedTuple):
             zeros=self.zeros and self.zeros + skip,
         )
 
+    @property
+    def arguments(self) -> list[Value | Pointer]:
+        """The fields that are known only at run time, for a subroutine."""
+        return [part for part in self[2:] if part is not None]
+
 
 def block_matmul(
     task: Task,
@@ -117,7 +122,7 @@ def block_matmul(
     weights = _Weights(bits, half, panels.pointer, depth, block, scales, zeros)
 
     def for_panel(column: Value) -> MultiplyStrip:
-        panel = [part for part in weights.from_column(column)[2:] if part is not None]
+        panel = weights.from_column(column).arguments
 
         def multiply(totals: Pointer, first: Value, height: Value) -> None:
             given = totals, height, rows(first, height).table, run, *panel
@@ -147,7 +152,7 @@ def block_matvec(
     weights = _Weights(bits, half, panels.pointer, depth, block, scales, zeros)
 
     def for_tile(column: Value) -> MultiplyStrip:
-        panel = [part for part in weights.from_column(column)[2:] if part is not None]
+        panel = weights.from_column(column).arguments
         given = left.row(task.rows.start), run, task.columns.stop - column, *panel
         options = {"bits": bits, "half": half, "width": width, "count": tile.columns // width}
         return lambda totals, *_: call_shared(_row_of_panels, totals, *given, **options)

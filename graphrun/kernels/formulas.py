@@ -223,8 +223,7 @@ def round_trip(
 def _steps(x: Value, scale: Value, zero: Value | None, dtype: np.dtype[Any], tame: bool) -> Value:
     if not (tame and cpu().has("avx512vl")):
         return _clamped(x / scale, zero, dtype)
-    # Wide divisions are slow. One fused correction gives the same quotient to the last bit
-    # (Brisebarre, Muller and Raina, 2004).
+    # Wide divisions are slow. One fused correction gives the same quotient to the last bit.
     x, inverse = _clamped(x, zero, dtype, scale), 1 / scale
     guess = x * inverse
     return fma(fma(-guess, scale, x), inverse, guess)

@@ -71,19 +71,24 @@ class _Slabs:
 _slabs = _Slabs()
 
 
+def _pieces(tensor: Tensor, elements: int) -> list[slice]:
+    """Along the first axis, so that a mapped weight is never in memory whole."""
+    step = max(1, len(tensor) * elements // max(1, tensor.size))
+    return [slice(start, start + step) for start in range(0, len(tensor), step)]
+
+
 def packed(matrices: Tensor, width: int, dtype: DType) -> Tensor:
     """A stack of matrices as [..., panel, row, `width` columns]. Zeros fill up the last panel."""
     *outer, depth, columns = matrices.shape
     panels = _slabs.take((*outer, -(-columns // width), depth, width), dtype)
     whole = columns // width
     source = matrices[..., : whole * width].reshape(*outer, depth, whole, width).swapaxes(-2, -3)
-    # In pieces, in the order of the source, so that a mapped weight is never in memory twice.
+    # In the order of the source, so that each piece's pages are read once.
     axis = -3 if abs(source.strides[-3]) > abs(source.strides[-2]) else -2
     source, filled = (np.moveaxis(a, axis, 0) for a in (source, panels[..., :whole, :, :]))
-    step = max(1, len(source) * _PACKED_AT_ONCE // max(1, source.size))
-    for start in range(0, len(source), step):
-        filled[start : start + step] = source[start : start + step]
-        release(source[start : start + step])
+    for piece in _pieces(source, _PACKED_AT_ONCE):
+        filled[piece] = source[piece]
+        release(source[piece])
     panels[..., whole:, :, :] = 0
     panels[..., whole:, :, : columns % width] = matrices[..., None, :, whole * width :]
     return panels
@@ -93,11 +98,9 @@ def is_exact_in(weights: Tensor, dtype: DType) -> bool:
     """Whether rounding float32 weights to `dtype` changes no bit."""
     reserve(weights.shape, dtype.itemsize)
     rows = weights.squeeze()
-    # In pieces, in the order of the source, as in `packed`.
     rows = np.moveaxis(rows, int(np.argmax(np.abs(rows.strides))), 0)
-    step = max(1, len(rows) * _CHECKED_AT_ONCE // rows.size)
-    for start in range(0, len(rows), step):
-        part = rows[start : start + step]
+    for piece in _pieces(rows, _CHECKED_AT_ONCE):
+        part = rows[piece]
         is_exact = np.array_equal(part.astype(dtype).astype(part.dtype).view("u4"), part.view("u4"))
         release(part)
         if not is_exact:

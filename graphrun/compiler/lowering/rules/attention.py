@@ -11,7 +11,7 @@ from graphrun.compiler.lowering.arrays import Array, apply, constant
 from graphrun.compiler.lowering.attending import attend
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.launches import FLOAT, needs, needs_floats
-from graphrun.compiler.lowering.products import panels_of, product
+from graphrun.compiler.lowering.narrow import float_product
 from graphrun.compiler.lowering.rules.copies import concat, continuation
 from graphrun.compiler.lowering.rules.embeddings import rows_of
 from graphrun.compiler.lowering.rules.indexing import counting
@@ -195,9 +195,7 @@ def projected_attention(
     needs(len(widths) == 3 and min(widths) > 0 and sum(widths) == width)
     needs(bias is None or bias.shape == (width,))
     biased = Epilogue(FLOAT, operator.add, (bias,)) if bias else Epilogue(FLOAT)
-    projected = product(
-        x, panels_of(weights, may_narrow=True), width, (*x.shape[:2], width), biased
-    )
+    projected = float_product(x, weights, (*x.shape[:2], width), biased)
     ends = 0, widths[0], widths[0] + widths[1], width
     q, k, v = (heads_of(projected[..., ends[at] : ends[at + 1]], num_heads) for at in range(3))
     before, present = 0, []
