@@ -86,6 +86,21 @@ def test_pooling(rng, window, channels, op, ceil_mode, threads):
     assert "numpy" not in check([pool], {"x": x}, threads=threads)
 
 
+@pytest.mark.parametrize("op", ["Conv", "MaxPool", "AveragePool"])
+@pytest.mark.parametrize(
+    ("space", "stride"), [((21, 1), 1), ((21, 1), 2), ((1, 1), 1), ((9, 1, 1), 2)]
+)
+def test_a_sequence_may_be_an_image_of_width_one(op, space, stride):
+    rng, ones = np.random.default_rng(0), [1] * (len(space) - 1)
+    pads = [2, *[0] * len(ones)] * 2
+    window = {"kernel_shape": [5, *ones], "strides": [stride] * len(space), "pads": pads}
+    weights = {"w": noise(rng, 19, 1, 5, *ones)} if op == "Conv" else {}
+    layer = node(op, " ".join(["x", *weights]), **window, **({"group": 19} if weights else {}))
+    assert {"depthwise_conv", "pool"} & set(
+        check([layer], {"x": noise(rng, 2, 19, *space)}, weights)
+    )
+
+
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
 @pytest.mark.parametrize(("side", "stride", "pad"), [(9, 1, 4), (40, 3, 20), (2000, 2000, 0)])
 def test_a_wide_pool_goes_one_axis_at_a_time(op, side, stride, pad):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -164,6 +164,7 @@ def slide_channelwise(
 ) -> None:
     """Launch one of `kernels.pooling`."""
     needs_modest(image, window)
+    image, window = _without_unit_width(image, window)
     channels, width = image.shape[-1], window.output[-1]
     is_one_line = window.dilations[-1] == 1 and window.kernel[-1] <= WIDEST_LINE
     run = Run(int(window.kernel[-1]) if is_one_line else 1, window.strides[-1])
@@ -195,6 +196,15 @@ def slide_channelwise(
         )
 
     as_rows(out, epilogue, compute)
+
+
+def _without_unit_width(image: Array, window: Window) -> tuple[Array, Window]:
+    """A sequence is often stored as an image of width 1, which would fill one pixel of each run."""
+    last = window.input[-1], window.kernel[-1], window.output[-1], window.before[-1]
+    if window.rank == 1 or not all_surely_equal(last, (1, 1, 1, 0)):
+        return image, window
+    shorter = Window(*(getattr(window, field.name)[:-1] for field in fields(window)))
+    return _without_unit_width(image[..., 0, :], shorter)
 
 
 def _run_shifts(kernel: Ints, dilations: Ints, run: Run) -> Array:
