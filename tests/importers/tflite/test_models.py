@@ -13,7 +13,7 @@ from tests.importers.mutation import check_mutants
 from tests.importers.tflite import files
 from tests.importers.tflite.cases import CASES
 from tests.importers.tflite.files import Subgraph, Tensor, constant, fed, model_of, scaled, written
-from tests.importers.tflite.support import RELU, SAME, numbers, op, x
+from tests.importers.tflite.support import RELU, SAME, VALID, codes, numbers, op, x
 
 
 def network(free=(0,), flat=(-1, 18)):
@@ -95,6 +95,30 @@ def test_a_quantized_op_lies_right_between_its_quantizers():
     ops = ops_of(graphrun.load(written(*CASES[name])))
     assert ops[-4:] == ["Conv", "Relu", "QuantizeLinear", "Transpose"]
     assert ops[ops.index("Transpose") + 1] == "DequantizeLinear"
+
+
+@pytest.mark.parametrize(("dtype", "zero_point"), [("int8", -21), ("uint8", 107)])
+@pytest.mark.parametrize(("side", "activation"), [(2, 0), (2, RELU), (3, 0), (12, 0)])
+def test_a_mean_of_codes_rounds_ties_away_from_zero(dtype, zero_point, side, activation, engine):
+    quantization = scaled(0.0371, zero_point)
+    image = codes(1, 12, 12, 500, dtype=dtype, quantization=quantization)
+    window = dict.fromkeys(["filter_height", "filter_width", "stride_h", "stride_w"], side)
+    options = {"kind": "Pool2D", "fused_activation_function": activation, "padding": VALID}
+    result = Tensor(dtype, quantization=quantization)
+    data = written(model_of(op("AVERAGE_POOL_2D", image, to=result, **window, **options)))
+    mean = image.value.reshape(1, 12 // side, side, 12 // side, side, -1).mean((2, 4))
+    wanted = np.maximum(np.trunc(mean + np.copysign(0.5, mean)), zero_point if activation else -128)
+    got = graphrun.load(data, engine=engine).run({"x0": image.value})["y0"]
+    np.testing.assert_array_equal(got, wanted)
+
+
+def test_resized_codes_round_ties_away_from_zero(engine):
+    quantization = scaled(0.0371, -21)
+    image = fed(np.reshape([-3, -2, 2, 3], (1, 1, 4, 1)), "int8", quantization=quantization)
+    result = Tensor("int8", quantization=quantization)
+    data = written(model_of(op("RESIZE_BILINEAR", image, [1, 8], to=result)))
+    got = graphrun.load(data, engine=engine).run({"x0": image.value})["y0"]
+    assert got.ravel().tolist() == [-3, -3, -2, 0, 2, 3, 3, 3]
 
 
 def test_weights_may_follow_the_flatbuffer():

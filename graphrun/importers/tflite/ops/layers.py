@@ -1,7 +1,9 @@
 """Convolutions, pools, products and resizing. Their tensors have channels last."""
 
+import math
 import struct
 from collections.abc import Sequence
+from functools import partial
 
 from tflite import Padding
 
@@ -11,12 +13,15 @@ from graphrun.importers.converter import rank_of, sizes
 from graphrun.importers.layout import channels_first, channels_last
 from graphrun.importers.slicing import int64, length_of
 from graphrun.importers.source import SourceNode
+from graphrun.importers.tflite.ops.quantization import averaged, dequantize, quantize
 from graphrun.importers.tflite.ops.table import Declared, activated, tflite_op
 from graphrun.importers.windows import Window
 from graphrun.ir.builder import Builder, Var
 
 # MediaPipe's options are LiteRT's C struct, whose numbers for these are one higher.
 _SAME_IN_C = 1
+# An image made up to 16 times as wide and high has weights that are whole 1,024ths.
+_BILINEAR_TERMS = 1024
 
 
 def _window(node: SourceNode, kernel: Sequence[int]) -> Window:
@@ -99,14 +104,31 @@ def mediapipe_transpose_conv(
     return channels_last(b, windows.conv_transpose(b, x, w, bias, window), 4)
 
 
-@tflite_op("AVERAGE_POOL_2D", "L2_POOL_2D", "MAX_POOL_2D")
+@tflite_op("L2_POOL_2D", "MAX_POOL_2D")
 def pool(b: Builder, x: Var, *, node: SourceNode, filter_height: int, filter_width: int) -> Var:
     x, window = channels_first(b, x, 4), _window(node, [filter_height, filter_width])
     if node.op == "MAX_POOL_2D":
         return _finished(b, windows.max_pool(b, x, window), node)
-    if node.op == "L2_POOL_2D":
-        return _finished(b, b.Sqrt(windows.average_pool(b, x * x, window)), node)
-    return _finished(b, windows.average_pool(b, x, window), node)
+    return _finished(b, b.Sqrt(windows.average_pool(b, x * x, window)), node)
+
+
+@tflite_op("AVERAGE_POOL_2D")
+def average_pool(
+    b: Builder,
+    x: Var,
+    *,
+    node: SourceNode,
+    results: Declared,
+    filter_height: int,
+    filter_width: int,
+    fused_activation_function: int = 0,
+) -> Var:
+    x, window = channels_first(b, x, 4), _window(node, [filter_height, filter_width])
+    y = averaged(b, x, partial(windows.average_pool, b, window=window), math.prod(window.kernel))
+    codes = results[0].quantization
+    if codes and y.dtype == codes.dtype and fused_activation_function:
+        return quantize(b, _finished(b, dequantize(b, y, source=codes), node), target=codes)
+    return _finished(b, y, node)
 
 
 @tflite_op("FULLY_CONNECTED")
@@ -148,8 +170,10 @@ def resize(
 ) -> Var:
     if align_corners and half_pixel_centers:
         raise GraphrunError("it has both align_corners and half_pixel_centers.")
-    mode = "linear" if node.op == "RESIZE_BILINEAR" else "nearest"
-    return arrays.resize(b, x, size, mode, align_corners, half_pixel_centers)
+    grid = align_corners, half_pixel_centers
+    if node.op == "RESIZE_NEAREST_NEIGHBOR":
+        return arrays.resize(b, x, size, "nearest", *grid)
+    return averaged(b, x, lambda x: arrays.resize(b, x, size, "linear", *grid), _BILINEAR_TERMS)
 
 
 @tflite_op("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")

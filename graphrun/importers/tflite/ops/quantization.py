@@ -1,5 +1,6 @@
 """Between codes and the numbers that they stand for."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,19 @@ def quantize(
     assert target
     scale, zero_point, attributes = _parameters(target)
     return b.QuantizeLinear(dequantize(b, x, source=source), scale, zero_point, **attributes)
+
+
+def averaged(b: Builder, x: Var, average: Callable[[Var], Var], terms: int) -> Var:
+    """`average(x)`, which has that many `terms`. Of codes, a tie is rounded away from 0.
+
+    QuantizeLinear would round it to even, and one in four means of four codes is a tie. So its
+    scale is just under 1: by too little to carry any other mean of bytes past a half.
+    """
+    if x.dtype not in (np.int8, np.uint8):
+        return average(x)
+    zero_point = np.zeros((), x.dtype)
+    mean = average(b.DequantizeLinear(x, np.float32(1), zero_point))
+    return b.QuantizeLinear(mean, np.float32(1 - 1 / (1024 * terms)), zero_point)
 
 
 def _parameters(quantization: Quantization) -> tuple[Any, Any, dict[str, int]]:

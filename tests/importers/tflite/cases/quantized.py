@@ -64,6 +64,7 @@ for dtype, zero in (("int8", -9), ("uint8", 119), ("int16", 0)):
         pot_scale_int16=False,
     )
     case("MEAN", value(1, 3, 4, 2), [1, 2], to=same(), kind="Reducer")
+    case("RESIZE_BILINEAR", value(1, 3, 4, 2), [6, 8], to=same(), kind="ResizeBilinear")
     case("PAD", value(2, 3), [[1, 0], [0, 1]], to=same())
     case("RESHAPE", value(2, 3), [3, 2], to=same())
     case("CONCATENATION", value(2), value(3), to=same(), kind="Concatenation")
