@@ -1,6 +1,6 @@
 """What is to be loaded: the file, and the shapes and outputs that the caller asks for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
@@ -55,6 +55,11 @@ class Request:
         """Whether inputs that the outputs do not need stay, since the user may be giving them."""
         return self.sample is not None
 
+    def signature(self, outputs: Mapping[str, Collection[str]]) -> str | None:
+        """Of signatures with those `outputs`, the first that has one that was asked for."""
+        wanted = set(self.outputs or ())
+        return next((key for key, names in outputs.items() if wanted.intersection(names)), None)
+
     def input_types(self, declared: Mapping[str, Type | None]) -> dict[str, Type | None]:
         """`declared` with the shapes asked for. One that has no rank takes the sample's shape."""
         types = self._with_shapes(declared)
@@ -105,6 +110,12 @@ class Request:
             )
             types[name] = replace(kind, shape=tuple(shape))
         return types
+
+
+def choice_of_signature(outputs: Mapping[str, Collection[str]]) -> str:
+    """A sentence that tells how to choose among signatures with those `outputs`."""
+    offers = "; ".join(f"{key!r} has {listing(names)}" for key, names in outputs.items())
+    return f"To choose a signature, name its outputs with --output: {offers}."
 
 
 def require_shapes(types: Mapping[str, Type | None], reason: str) -> None:

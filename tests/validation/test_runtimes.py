@@ -11,12 +11,15 @@ import pytest
 
 import graphrun
 from graphrun.validation.references import process
-from tests.importers.tflite.files import model_of, written
+from tests.importers.tflite.files import Tensor, model_of, written
 from tests.importers.tflite.support import SAME, numbers, op, x
 from tests.validation.graphs import deep_network, model, named, notes
 
 NEGATE = model("g (float[4] x) => (float[4] y) { y = Neg(x) }")
 needs_openvino = pytest.mark.skipif(not find_spec("openvino"), reason="openvino is not installed")
+needs_litert = pytest.mark.skipif(
+    not find_spec("ai_edge_litert"), reason="ai-edge-litert is not installed"
+)
 
 
 @needs_openvino
@@ -37,7 +40,7 @@ def test_a_difference_from_openvino_has_its_node_and_a_reproducer(plant, tmp_pat
     assert (script.returncode, "Mismatched elements" in script.stdout) == (1, True)
 
 
-@pytest.mark.skipif(not find_spec("ai_edge_litert"), reason="ai-edge-litert is not installed")
+@needs_litert
 def test_an_import_is_compared_with_litert_op_by_op(plant, tmp_path):
     window = {"padding": SAME, "stride_h": 1, "stride_w": 1}
     ops = [op("CONV_2D", x(1, 3, 3, 3), numbers(3, 1, 1, 3), numbers(3), kind="Conv2D", **window)]
@@ -50,6 +53,17 @@ def test_an_import_is_compared_with_litert_op_by_op(plant, tmp_path):
     plant("Tanh", lambda y, _: y / 2, opset=21)
     report = graphrun.validate(path, runtime="litert")
     assert [report.table[row].op for row in report.findings[0].rows] == ["Tanh"]
+
+
+@needs_litert
+def test_litert_runs_the_signature_that_is_chosen(plant, tmp_path):
+    second = op("TANH", x(3, name="code"), to=Tensor(name="decoded"))
+    data = written(model_of(op("NEG", x(2))), model_of(second), signatures=["encode", "decode"])
+    (path := tmp_path / "model.tflite").write_bytes(data)
+    model = graphrun.load(path, outputs=["decoded"])
+    assert graphrun.validate(model, runtime="litert").verdict == "agree"
+    plant("Tanh", lambda y, _: y / 2, opset=21)
+    assert graphrun.validate(model, runtime="litert").verdict == "differ"
 
 
 def test_a_provider_reaches_every_session_and_the_reproducer(sabotage, plant, tmp_path):

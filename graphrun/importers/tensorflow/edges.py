@@ -13,6 +13,7 @@ from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.importers.tensorflow.dataflow import Dataflow, node_name
 from graphrun.importers.tensorflow.functions import value_name
 from graphrun.importers.tensorflow.ops import TABLE
+from graphrun.importers.tensorflow.ops.lookups import with_filled_tables
 from graphrun.importers.tensorflow.schema import dtype_of
 from graphrun.importers.tensorflow.switches import structured
 from graphrun.ir import Program, TensorType
@@ -26,6 +27,7 @@ def program(
     request: Request,
 ) -> Program:
     """`inputs` and `outputs` map the model's own names to values, which are `node:index`."""
+    nodes = with_filled_tables(nodes)
     flow = Dataflow(nodes)
     known = {**{name: f"{name}:0" for name in flow.nodes}, **inputs, **outputs}
     wanted = {name: known.get(name, name) for name in request.outputs or outputs}

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from graphrun.errors import listing, require
+from graphrun.errors import require
 from graphrun.formats.storage.external import ExternalFiles
 from graphrun.formats.storage.files import refuse_placeholder
-from graphrun.importers.request import ModelFile, Request
+from graphrun.importers.request import ModelFile, Request, choice_of_signature
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tensorflow.checkpoint import Checkpoint
 from graphrun.importers.tensorflow.dataflow import Dataflow, node_name, port
@@ -18,13 +18,15 @@ from graphrun.importers.tensorflow.schema import parsed, shape_of
 from graphrun.ir import Program
 from graphrun.ir.names import Names
 
+_DEFAULT = "serving_default"
+
 
 def read(file: ModelFile, request: Request) -> Program:
     refuse_placeholder(file.data)
     graphs = parsed("SavedModel", file.data).meta_graphs
     require(graphs, "it holds no graph. Download or export it again.")
     meta = next((graph for graph in graphs if graph.meta_info_def.tags == ["serve"]), graphs[0])
-    signature = _signature(meta)
+    signature = _signature(meta, request)
     nodes = {node.name: node for node in flattened(meta.graph_def)}
     checkpoint = Checkpoint(ExternalFiles(file.path))
     for name, key in _checkpoint_keys([*nodes.values()], meta.saver_def.restore_op_name):
@@ -43,14 +45,19 @@ def read(file: ModelFile, request: Request) -> Program:
     return program([*nodes.values()], inputs, outputs, request)
 
 
-def _signature(meta: Any) -> Any:
-    keys = sorted(key for key in meta.signature_def if not key.startswith("__"))
+def _signature(meta: Any, request: Request) -> Any:
+    """Signatures often share their outputs' keys, so the values' own names choose too."""
+    keys = [key for key in meta.signature_def if not key.startswith("__")]
+    keys.sort(key=lambda key: (key != _DEFAULT, key))
+    require(keys, "it has no signature. Save it with tf.saved_model.save(model, folder, function).")
+    outputs = {key: meta.signature_def[key].outputs for key in keys}
+    values = {key: sorted(value_name(x.name) for x in outputs[key].values()) for key in keys}
+    chosen = request.signature({key: [*outputs[key], *values[key]] for key in keys})
     require(
-        "serving_default" in keys or len(keys) == 1,
-        f"it needs a signature 'serving_default', or a single one, and has {listing(keys)}. "
-        "Save it with tf.saved_model.save(model, folder, signatures=function).",
+        chosen or keys[0] == _DEFAULT or len(keys) == 1,
+        f"it has several signatures and no {_DEFAULT!r}. {choice_of_signature(values)}",
     )
-    return meta.signature_def["serving_default" if "serving_default" in keys else keys[0]]
+    return meta.signature_def[chosen or keys[0]]
 
 
 def _value(key: str, tensor: Any) -> str:

@@ -5,14 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from graphrun.errors import require
+from graphrun.formats.storage.notes import note
 from graphrun.importers.converter import Converter, converted, fixed
-from graphrun.importers.request import Request
+from graphrun.importers.request import Request, choice_of_signature
 from graphrun.importers.source import SourceGraph
 from graphrun.importers.table import OpTable
 from graphrun.importers.tflite.dataflow import Dataflow, variable_name
 from graphrun.importers.tflite.dilations import with_dilations
 from graphrun.importers.tflite.ops import TABLE
-from graphrun.importers.tflite.reader import Subgraph, read_subgraphs
+from graphrun.importers.tflite.ops.lookups import with_filled_tables
+from graphrun.importers.tflite.reader import Subgraph, read_signatures, read_subgraphs
 from graphrun.importers.tflite.tensors import StoredTensor
 from graphrun.ir import Program, Tensor, TensorType, Type
 from graphrun.limits import reserve
@@ -23,11 +25,12 @@ _OPSET_FOR_INT8 = 20
 
 
 def imported(data: memoryview, request: Request) -> Program:
-    subgraphs = list(map(with_dilations, read_subgraphs(data)))
-    main = subgraphs[0]
-    initial = _initial_values(subgraphs)
+    subgraphs = with_filled_tables(list(map(with_dilations, read_subgraphs(data))))
+    index = _main_index(subgraphs, read_signatures(data), request)
+    main = subgraphs[index]
+    initial = _initial_values(subgraphs, main)
     variables = _variable_types(subgraphs, initial)
-    flow = Dataflow(subgraphs, 0, list(variables))
+    flow = Dataflow(subgraphs, index, list(variables))
     graph = flow.graph()
     states = {flow.names[x]: x for x in main.tensors if x.is_state}
     inputs = _input_types(main) | variables | {name: x.type for name, x in states.items()}
@@ -39,6 +42,17 @@ def imported(data: memoryview, request: Request) -> Program:
     if any(x.quantization and x.dtype == np.int8 for x in main.tensors):
         return replace(program, opsets={**program.opsets, "": _OPSET_FOR_INT8})
     return program
+
+
+def _main_index(subgraphs: list[Subgraph], signatures: dict[str, int], request: Request) -> int:
+    """The first subgraph, as in LiteRT, unless the outputs that are asked for are another's."""
+    keys = sorted(signatures, key=signatures.__getitem__)
+    outputs = {key: [x.name for x in subgraphs[signatures[key]].outputs] for key in keys}
+    if chosen := request.signature(outputs):
+        return signatures[chosen]
+    if len(keys) > 1:
+        note(f"only its signature {keys[0]!r} is read. {choice_of_signature(outputs)}")
+    return 0
 
 
 def _table_for(subgraphs: list[Subgraph]) -> OpTable:
@@ -66,10 +80,10 @@ def _input_types(main: Subgraph) -> dict[str, Type | None]:
     return types
 
 
-def _initial_values(subgraphs: list[Subgraph]) -> dict[str, Tensor]:
+def _initial_values(subgraphs: list[Subgraph], main: Subgraph) -> dict[str, Tensor]:
     """What the subgraphs that run once, before the first call, assign to the variables."""
     values = {}
-    for operator in subgraphs[0].operators:
+    for operator in main.operators:
         if operator.op == "CALL_ONCE":
             flow = Dataflow(subgraphs, operator.options["init_subgraph_index"], [])
             graph = flow.graph()

@@ -47,6 +47,17 @@ def read_subgraphs(data: memoryview) -> list[Subgraph]:
     return [_subgraph(model.Subgraphs(at), ops, model, data) for at in range(count)]
 
 
+def read_signatures(data: memoryview) -> dict[str, int]:
+    """The index of each signature's subgraph."""
+    model = tflite.Model.GetRootAs(data)
+    signatures = {}
+    for at in range(model.SignatureDefsLength()):
+        check_deadline()
+        signature = model.SignatureDefs(at)
+        signatures[_text(signature.SignatureKey())] = signature.SubgraphIndex()
+    return signatures
+
+
 def _op_name(code: Any) -> str:
     check_deadline()
     # A writer may fill in either field, but the package's BuiltinCode() trusts the older one.

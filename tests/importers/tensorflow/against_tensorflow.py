@@ -166,6 +166,19 @@ def test_a_checkpoint_of_several_blocks(tmp_path):
     check_saved(graphrun.load(tmp_path), tf.saved_model.load(str(tmp_path)), ["f:200"])
 
 
+def test_a_table_may_be_read_in_a_loop(tmp_path):
+    module = tf.Module()
+    contents = tf.lookup.KeyValueTensorInitializer([1, 3], [0.5, 2.0])
+    module.table = tf.lookup.StaticHashTable(contents, -1.0)
+
+    @tf.function(input_signature=[spec("i:n,t")])
+    def looked_up(x):
+        return tf.map_fn(module.table.lookup, x, fn_output_signature=tf.float32)
+
+    tf.saved_model.save(module, str(tmp_path), looked_up)
+    check_saved(graphrun.load(tmp_path), tf.saved_model.load(str(tmp_path)), ["i:n,t"])
+
+
 def test_a_model_that_changes_a_variable_is_refused(tmp_path):
     module = tf.Module()
     module.calls = tf.Variable(0.0)

@@ -64,6 +64,11 @@ LAYERS = {
     "rms, prelu": ("f:n,6", lambda: [L.RMSNormalization(), L.PReLU(), L.ReLU(1.0, 0.1, 0.2)]),
     "einsum dense": (STEPS, lambda: [L.EinsumDense("abc,cde->abde", (None, 2, 3), bias_axes="e")]),
     "activations": (STEPS, lambda: [lambda x: [L.Activation(a)(x) for a in ACTIVATIONS.split()]]),
+    "lookup": (TOKENS, lambda: [L.IntegerLookup(vocabulary=[3, 1]), masked()]),
+    "multi-hot lookup": (
+        "i:n,3",
+        lambda: [L.IntegerLookup(vocabulary=[2, 0], output_mode="multi_hot")],
+    ),
     "one hot": ("i:n,3", lambda: [L.CategoryEncoding(4, "count")]),
     "spectrogram": ("f:n,64", lambda: [lambda x: keras.ops.stft(x, 16, 8, 16)]),
 }

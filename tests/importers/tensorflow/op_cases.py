@@ -320,6 +320,31 @@ OPS = {
     "bilinear": (IMAGES, resizes(raw.ResizeBilinear)),
     "bicubic": (IMAGES, resizes(raw.ResizeBicubic)),
     "area": (IMAGES, lambda x: [image.resize(x, size, "area") for size in ([3, 4], [20, 13])]),
+    "antialiased": (
+        IMAGES,
+        lambda x: [
+            image.resize(x, size, method, antialias=antialias)
+            for method in (
+                "bilinear",
+                "bicubic",
+                "lanczos3",
+                "lanczos5",
+                "gaussian",
+                "mitchellcubic",
+            )
+            for size in ([3, 4], [20, 13])
+            for antialias in (False, True)
+        ],
+    ),
+    "scale and translate": (
+        IMAGES,
+        lambda x: [
+            raw.ScaleAndTranslate(
+                images=x, size=[9, 8], scale=[1.3, 0.6], translation=[2.1, -0.7], kernel_type=kernel
+            )
+            for kernel in ("box", "lanczos1", "lanczos3")
+        ],
+    ),
     "resize by a factor": (IMAGES, lambda x: image.resize(x, 2 * tf.shape(x)[1:3])),
     "contrast": (IMAGES, lambda x: image.adjust_contrast(x, 1.5)),
     "crop and resize": (

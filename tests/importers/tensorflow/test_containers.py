@@ -160,8 +160,22 @@ def test_the_signature_must_be_the_default_or_the_only_one(tmp_path):
     assert list(graphrun.load(saved_dense(tmp_path / "a", ["__init", "only"])).outputs) == [
         "scores"
     ]
-    with pytest.raises(GraphrunError, match="has 'one', 'two'"):
+    with pytest.raises(GraphrunError, match="--output: 'one' has 'f:1'; 'two' has 'f:1'"):
         graphrun.load(saved_dense(tmp_path / "b", ["one", "two"]))
+
+
+@pytest.mark.parametrize("output", ["negated", "minus:0"])
+def test_an_output_chooses_its_signature(tmp_path, output):
+    g = Graph()
+    g.Abs(g.input("serve_x", [None, 3]), name="plus")
+    g.Neg(g.input("serve_z", [None, 3]), name="minus")
+    signatures = {
+        "serving_default": ({"x": [None, 3]}, {"y": "plus:0"}),
+        "other": ({"z": [None, 3]}, {"y": "minus:0", "negated": "minus:0"}),
+    }
+    folder = save_model(tmp_path, g, {g.VarHandleOp(name="bias"): BIAS}, signatures)
+    assert_array_equal(graphrun.load(folder, outputs=[output]).run({"z": X})[output], -X)
+    assert_array_equal(graphrun.load(folder, outputs=["y"]).run({"x": X})["y"], abs(X))
 
 
 @pytest.mark.parametrize("name", ["variables.index", "variables.data-00000-of-00001"])

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from graphrun import GraphrunError
 from graphrun.model import loaded
 from tests.importers.tensorflow.files import Graph, run_op
 
@@ -160,3 +161,44 @@ def test_the_magnitude_of_a_spectrum():
     g = Graph()
     g.ComplexAbs(g.RFFT(g.input("x", [None, 3]), [8]), name="y")
     assert_allclose(g.load().run({"x:0": M})["y:0"], abs(np.fft.rfft(M, 8)), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "antialias", "expected"),
+    [
+        ("box", True, [0.5, 5]),
+        ("triangle", True, [5 / 7, 31 / 7]),
+        ("triangle", False, [0.5, 5]),
+        ("keyscubic", False, [7 / 17, 89 / 17]),
+    ],
+)
+def test_halving_a_row_with_a_kernel(kernel, antialias, expected):
+    row = np.float32([0, 1, 2, 8]).reshape(1, 1, 4, 1)
+    options = {"kernel_type": kernel, "antialias": antialias}
+    y = run_op("ScaleAndTranslate", row, [1, 2], [1.0, 0.5], [0.0, 0.0], **options)
+    assert_allclose(y.ravel(), expected, atol=1e-6)
+
+
+@given(st.dictionaries(st.integers(-3, 3), st.integers(0, 9)), st.booleans(), st.booleans())
+def test_a_lookup_table_is_a_dict(pairs, has_text_keys, has_text_values):
+    def as_array(numbers, is_text):
+        return np.array([f"é{n}" for n in numbers], object) if is_text else np.int64([*numbers])
+
+    g, asked = Graph(), range(-4, 4)
+    table, x = g.HashTableV2(), as_array(asked, has_text_keys).reshape(2, 4)
+    contents = as_array(pairs, has_text_keys), as_array(pairs.values(), has_text_values)
+    g.LookupTableImportV2(g.Identity(table), *contents)
+    default = as_array([-1], has_text_values).reshape(())
+    g.LookupTableFindV2(table, g.input("x", [None, 4], x.dtype), default, name="y")
+    g.LookupTableSizeV2(table, name="size")
+    found = g.load(outputs=["y:0", "size:0"]).run({"x:0": x})
+    wanted = as_array([pairs.get(key, -1) for key in asked], has_text_values)
+    assert_array_equal(found["y:0"], wanted.reshape(2, 4), strict=True)
+    assert found["size:0"] == len(pairs)
+
+
+def test_a_table_without_contents_is_refused():
+    g = Graph()
+    g.LookupTableFindV2(g.HashTableV2(name="words"), g.input("x", [2], np.int32), -1)
+    with pytest.raises(GraphrunError, match=r"'words'.* does not hold this table's contents"):
+        g.load()

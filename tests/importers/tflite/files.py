@@ -74,15 +74,29 @@ def model_of(*ops):
     return Subgraph(inputs, list(ops), ops[-1].outputs)
 
 
-def written(*subgraphs):
+def written(*subgraphs, signatures=()):
+    """`signatures` are the keys of the first subgraphs."""
     ops = list(dict.fromkeys(op.op for subgraph in subgraphs for op in subgraph.ops))
     buffers = [("Buffer", {})]
     graphs = [_subgraph(subgraph, ops, buffers) for subgraph in subgraphs]
     codes = list(map(_operator_code, ops))
     model = {"version": 3, "operator_codes": codes, "subgraphs": graphs, "buffers": buffers}
+    model["signature_defs"] = [
+        _signature(key, at, graphs[at][1]) for at, key in enumerate(signatures)
+    ]
     builder = flatbuffers.Builder()
     builder.Finish(_built(builder, ("Model", model)), b"TFL3")
     return bytes(builder.Output())
+
+
+def _signature(key, index, subgraph):
+    edges = {
+        side: [
+            ("TensorMap", {"name": f"port{at}", "tensor_index": int(at)}) for at in subgraph[side]
+        ]
+        for side in ("inputs", "outputs")
+    }
+    return "SignatureDef", {"signature_key": key, "subgraph_index": index, **edges}
 
 
 def _operator_code(op):
@@ -120,7 +134,7 @@ def _subgraph(subgraph, ops, buffers):
 def _tensor(x, buffers):
     fields = {
         "name": x.name,
-        "type": getattr(tflite.TensorType, x.dtype.upper()),
+        "type": getattr(tflite.TensorType, x.dtype.upper().replace("OBJECT", "STRING")),
         "shape": np.int32([1 if size is None else size for size in x.shape]),
         "shape_signature": np.int32([-1 if size is None else size for size in x.shape]),
         "is_variable": x.is_variable,
@@ -128,11 +142,18 @@ def _tensor(x, buffers):
         "sparsity": x.sparsity and ("SparsityParameters", x.sparsity),
     }
     if x.value is not None and not x.is_fed:
-        data = np.frombuffer(b"".join(raw_chunks(x.value)), np.uint8)
+        chunks = _strings(x.value) if x.dtype == "object" else raw_chunks(x.value)
+        data = np.frombuffer(b"".join(chunks), np.uint8)
         fields["buffer"] = len(buffers)
         apart = {"offset": x.offset, "size": data.size}
         buffers.append(("Buffer", apart if x.offset else {"data": data}))
     return "Tensor", fields
+
+
+def _strings(value):
+    texts = [text.encode() for text in value.flat]
+    offsets = np.cumsum([4 * (len(texts) + 2), *map(len, texts)])
+    return [np.int32([len(texts), *offsets]).tobytes(), *texts]
 
 
 def _built(builder, value):

@@ -136,6 +136,26 @@ def test_strings_are_read():
     assert graphrun.load(data, engine="numpy").run({"x0": [1, 0]})["y0"].tolist() == ["bé", "a"]
 
 
+def test_a_hash_table_gives_its_values_or_the_default(engine):
+    (words,) = CASES["HASHTABLE-0"][0].inputs
+    model = graphrun.load(written(*CASES["HASHTABLE-0"]), engine=engine)
+    assert model.run({"x0": words.value})["y0"].tolist() == [[9, -1], [0, -1]]
+
+
+def two_signatures():
+    first, second = op("NEG", x(2)), op("ABS", x(3, name="code"), to=Tensor(name="decoded"))
+    return written(model_of(first), model_of(second), signatures=["encode", "decode"])
+
+
+def test_an_output_chooses_its_signature(caplog):
+    model = graphrun.load(two_signatures(), outputs=["decoded"], engine="numpy")
+    assert model.run({"code": np.float32([1, -2, 3])})["decoded"].tolist() == [1, 2, 3]
+    assert not caplog.text
+    assert list(graphrun.load(two_signatures()).outputs) == ["y0"]
+    assert "only its signature 'encode' is read" in caplog.text
+    assert "'decode' has 'decoded'" in caplog.text
+
+
 def test_tensors_may_share_a_name():
     first = op("NEG", fed([1.0], name="same"), to=Tensor(name="y"))
     second = op("ADD", *first.outputs, constant([5.0], name="same"), to=Tensor(name="y"))
@@ -193,6 +213,8 @@ def test_a_file_that_is_cut_short_says_so():
         graphrun.load(network()[:300])
 
 
-@pytest.mark.parametrize("name", ["dilated-1", "DENSIFY-1", "variable-1", "FULLY_CONNECTED-5"])
+@pytest.mark.parametrize(
+    "name", ["dilated-1", "DENSIFY-1", "variable-1", "FULLY_CONNECTED-5", "HASHTABLE-0"]
+)
 def test_damaged_files_run_or_are_refused(name):
     check_mutants(written(*CASES[name]))

@@ -1,74 +1,14 @@
-"""Resizing and cropping images, whose channels are last, and choosing among boxes."""
-
-from collections.abc import Callable
+"""Cropping images, whose channels are last, and choosing among boxes."""
 
 import numpy as np
 
 from graphrun.errors import require
-from graphrun.importers import arrays, slicing
+from graphrun.importers import slicing
 from graphrun.importers.converter import fixed
 from graphrun.importers.slicing import int64, vector
 from graphrun.importers.tensorflow.ops.table import tf_op
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.portable import carried, size_of
-
-# The steps between two pixels for which TensorFlow keeps the weights of bicubic resizing.
-_CUBIC_STEPS = 1024
-
-
-@tf_op("ResizeNearestNeighbor")
-def resize_nearest(
-    b: Builder, x: Var, size: Var, *, align_corners: bool = False, half_pixel_centers: bool = False
-) -> Var:
-    return arrays.resize(b, x, size, "nearest", align_corners, half_pixel_centers)
-
-
-@tf_op("ResizeBilinear")
-def resize_bilinear(
-    b: Builder, x: Var, size: Var, *, align_corners: bool = False, half_pixel_centers: bool = False
-) -> Var:
-    return arrays.resize(b, _float(x), size, "linear", align_corners, half_pixel_centers)
-
-
-@tf_op("ResizeBicubic")
-def resize_bicubic(
-    b: Builder, x: Var, size: Var, *, align_corners: bool = False, half_pixel_centers: bool = False
-) -> Var:
-    """Not ONNX's Resize, which does not round each position to a table's step."""
-    a = -0.5 if half_pixel_centers else -0.75
-
-    def weights(outputs: Var, scale: Var, pixels: Var, last: Var) -> Var:
-        at = (outputs + 0.5) * scale - 0.5 if half_pixel_centers else outputs * scale
-        total = b.constant(0.0)
-        for step in (-1, 0, 1, 2):
-            tap = b.Floor(at) + step
-            d = abs(b.Round((at - b.Floor(at)) * _CUBIC_STEPS) / _CUBIC_STEPS - step)
-            near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
-            hits = b.Equal(pixels, tap if half_pixel_centers else b.Clip(tap, 0, last))
-            total += b.Where(hits, near if step in (0, 1) else far, 0)
-        return total / b.ReduceSum(total, [1])
-
-    return _resampled(b, x, size, align_corners, weights)
-
-
-@tf_op("ResizeArea")
-def resize_area(b: Builder, x: Var, size: Var, *, align_corners: bool = False) -> Var:
-    def weights(outputs: Var, scale: Var, pixels: Var, last: Var) -> Var:
-        ends = b.Where(pixels < last, pixels + 1, np.inf)  # The last pixel repeats.
-        return b.Relu(b.Min(ends, (outputs + 1) * scale) - b.Max(pixels, outputs * scale)) / scale
-
-    return _resampled(b, x, size, align_corners, weights)
-
-
-def _resampled(b: Builder, x: Var, size: Var, align: bool, weights: Callable[..., Var]) -> Var:
-    """`weights` gives a matrix, with a row for each output pixel and a column for each input's."""
-    x = _float(x)
-    for axis, equation in ((1, "oh,nhwc->nowc"), (2, "ow,nhwc->nhoc")):
-        old, new = _float(size_of(b, x, axis)), _float(b.Gather(size, axis - 1))
-        scale = b.Where(new > 1, (old - 1) / (new - 1), old / new) if align else old / new
-        outputs = b.Unsqueeze(b.Range(0, new, 1), [1])
-        x = b.Einsum(weights(outputs, scale, b.Range(0, old, 1), old - 1), x, equation=equation)
-    return x
 
 
 def _float(x: Var) -> Var:

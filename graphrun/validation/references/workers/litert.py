@@ -30,6 +30,8 @@ def load(path: str, options: tuple[Any, ...], _: object) -> Callable[..., list[A
         )
         ports = {port["name"]: port["index"] for port in interpreter.get_input_details()}
         for name in feeds.keys() - ports.keys():
+            if outputs := _from_another_signature(interpreter, feeds):
+                return [outputs]
             raise ValueError(f"it cannot be given {name!r}, which is no input of the file")
         for name, value in feeds.items():
             interpreter.resize_tensor_input(ports[name], value.shape)
@@ -46,3 +48,14 @@ def load(path: str, options: tuple[Any, ...], _: object) -> Callable[..., list[A
         return [found]
 
     return run
+
+
+def _from_another_signature(interpreter: Any, feeds: dict[str, Any]) -> dict[str, Any]:
+    """The outputs of the one that takes these inputs, if any. LiteRT shows no more of it."""
+    for key in interpreter.get_signature_list():
+        runner = interpreter.get_signature_runner(key)
+        keywords = {port["name"]: word for word, port in runner.get_input_details().items()}
+        if keywords.keys() == feeds.keys():
+            found = runner(**{keywords[name]: value for name, value in feeds.items()})
+            return {port["name"]: found[word] for word, port in runner.get_output_details().items()}
+    return {}

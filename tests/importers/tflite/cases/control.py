@@ -1,7 +1,8 @@
 import numpy as np
+import tflite
 from flatbuffers import flexbuffers
 
-from tests.importers.tflite.files import Subgraph, Tensor, fed, model_of
+from tests.importers.tflite.files import Subgraph, Tensor, constant, fed, model_of
 from tests.importers.tflite.support import add, numbers, op, x
 
 
@@ -118,3 +119,19 @@ add(
         [count, passed], [counting, *accumulating(passed, [0.5, 1.0])], [*counting.outputs, passed]
     ),
 )
+
+
+def vocabulary():
+    kinds = {"key_dtype": tflite.TensorType.STRING, "value_dtype": tflite.TensorType.INT64}
+    return op("HASHTABLE", to=Tensor("resource", (1,)), kind="Hashtable", table_id=7, **kinds)
+
+
+first, second = vocabulary(), vocabulary()
+contents = constant(["red", "grün", "blue"], object), constant([4, 0, 9], "int64")
+filling = op("HASHTABLE_IMPORT", *second.outputs, *contents, to=[], kind="HashtableImport")
+words = fed([["blue", ""], ["grün", "Red"]], object)
+for last in (
+    op("HASHTABLE_FIND", *first.outputs, words, constant([-1], "int64"), to="int64"),
+    op("HASHTABLE_SIZE", *first.outputs, to="int64"),
+):
+    add("HASHTABLE", model_of(ONCE, first, last), Subgraph([], [second, filling], []))
