@@ -121,6 +121,13 @@ def test_resized_codes_round_ties_away_from_zero(engine):
     assert got.ravel().tolist() == [-3, -3, -2, 0, 2, 3, 3, 3]
 
 
+def test_a_quantized_root_is_rounded_down(engine):
+    squares = fed([0, 1, 3, 8, 9, 120], "int8", quantization=scaled(0.25))
+    data = written(model_of(op("SQRT", squares, to=Tensor("int8", quantization=scaled(0.5, -9)))))
+    got = graphrun.load(data, engine=engine).run({"x0": squares.value})["y0"]
+    assert (got + 9).tolist() == [0, 1, 1, 2, 3, 10]
+
+
 def test_weights_may_follow_the_flatbuffer():
     weights = constant([1.0, 2.0], offset=1001)
     data = written(model_of(op("ADD", x(2), weights))).ljust(1001) + weights.value.tobytes()

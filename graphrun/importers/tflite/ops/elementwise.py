@@ -43,7 +43,6 @@ _SAME_IN_ONNX = {
     "ROUND": "Round",
     "SIGN": "Sign",
     "SIN": "Sin",
-    "SQRT": "Sqrt",
     "SUB": "Sub",
     "TANH": "Tanh",
 }
@@ -73,6 +72,14 @@ def gelu(b: Builder, x: Var, *, approximate: bool = False) -> Var:
 @tflite_op("SOFTMAX")
 def softmax(b: Builder, x: Var, *, beta: float = 0.0) -> Var:
     return b.Softmax(x if beta == 1 else x * beta)
+
+
+@tflite_op("SQRT")
+def sqrt(b: Builder, x: Var, *, results: Declared) -> Var:
+    """LiteRT rounds a quantized root down."""
+    if codes := results[0].quantization:
+        return b.Floor(b.Sqrt(x) / codes.scales[0]) * codes.scales[0]
+    return b.Sqrt(x)
 
 
 @tflite_op("RSQRT")
