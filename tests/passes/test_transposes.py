@@ -1,5 +1,7 @@
 """Cancelling transposes changes no result, and leaves few."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -30,9 +32,10 @@ def cancelled(build, shape, free=()):
     before = simplified(Graph(tuple(b.nodes), ("x",), outputs, types=types))
     after = sorted_graph(without_transposes(before))
     feeds = {"x": numbers(*shape)}
-    for got, wanted in zip(
-        Interpreter(after).run(feeds), Interpreter(before).run(feeds), strict=True
-    ):
+    # An inner value that keeps its name keeps its numbers.
+    kept = (*outputs, *(before.producers.keys() & after.producers.keys() - {*outputs}))
+    results = (Interpreter(replace(graph, outputs=kept)).run(feeds) for graph in (after, before))
+    for got, wanted in zip(*results, strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4, strict=True)
     assert transposes(after) <= transposes(before)
     return after

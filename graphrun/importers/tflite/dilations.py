@@ -1,7 +1,8 @@
 """Restore the dilated convolutions that the converter leaves in three ops when a size is free.
 
 SPACE_TO_BATCH_ND, a convolution and BATCH_TO_SPACE_ND are a padding, a dilated convolution and a
-crop. In one dimension, an axis is added before the convolution and dropped after it.
+crop. In one dimension, an axis is added before the convolution and dropped after it. The values
+between are others than the file's, so they have other names, and the old ops stay for `--output`.
 """
 
 from dataclasses import replace
@@ -24,7 +25,7 @@ def with_dilations(subgraph: Subgraph) -> Subgraph:
     for operator in subgraph.operators:
         for x in operator.inputs:
             readers.setdefault(x, []).append(operator)
-    replacements: dict[Operator, Operator] = {}
+    replacements: dict[Operator, list[Operator]] = {}
     for first in subgraph.operators:
         if first.op != "SPACE_TO_BATCH_ND":
             continue
@@ -35,12 +36,25 @@ def with_dilations(subgraph: Subgraph) -> Subgraph:
                     chain.append(reader)
                 case _:
                     break
-        replacements |= zip(chain, _dilated(chain), strict=False)
-    return replace(subgraph, operators=[replacements.get(op, op) for op in subgraph.operators])
+        if made := _dilated(chain):
+            replacements[chain[-1]] = _linked(made)
+    operators = [made for op in subgraph.operators for made in replacements.get(op, [op])]
+    added = [op.outputs[0] for made in replacements.values() for op in made[:-1]]
+    return replace(subgraph, operators=operators, tensors=[*subgraph.tensors, *added])
+
+
+def _linked(chain: list[Operator]) -> list[Operator]:
+    """With new tensors between the operators."""
+    between = [replace(op.outputs[0], name=f"{op.outputs[0].name}/dilated") for op in chain[:-1]]
+    reads, writes = [chain[0].inputs[0], *between], [*between, chain[-1].outputs[0]]
+    return [
+        replace(op, inputs=[x, *op.inputs[1:]], outputs=[y])
+        for op, x, y in zip(chain, reads, writes, strict=True)
+    ]
 
 
 def _dilated(chain: list[Operator]) -> list[Operator]:
-    """What takes the place of each operator, or nothing if they are no dilated convolution."""
+    """An operator for each of `chain`, or none if that is no dilated convolution."""
     first, conv, last = chain[0], chain[len(chain) // 2], chain[-1]
     if last.op != "BATCH_TO_SPACE_ND" or conv.op not in _CONVOLUTIONS:
         return []

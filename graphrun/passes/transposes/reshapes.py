@@ -15,6 +15,7 @@ def with_reshapes(layouts: Layouts, names: Names) -> Graph:
     graph = layouts.graph
     constants = dict(graph.constants)
     replacements: dict[Node, Node] = {}
+    reordered: list[str] = []
 
     def stored(stem: str, value: Tensor) -> str:
         value.flags.writeable = False
@@ -28,7 +29,9 @@ def with_reshapes(layouts: Layouts, names: Names) -> Graph:
             inputs = (*node.inputs, stored(f"{node.label}/shape", np.array(target, np.int64)))
             replacements[node] = replace(node, op="Reshape", inputs=inputs, attributes={}, opset=21)
         elif found := _flattened_for_weight(layouts, node, perm):
-            flatten, reader, at, axis = found
+            (flatten, *quantizers), reader, at, axis = found
+            reordered += [each.outputs[0] for each in (flatten, *quantizers)]
+            reordered += reader.outputs if at == 0 else ()
             name, sizes = reader.inputs[at], layouts.shapes[node.inputs[0]][1:]
             order = np.arange(math.prod(sizes)).reshape(1, *sizes).transpose(perm)  # type: ignore[arg-type]
             weight = np.take(layouts.constants[name], np.argsort(order.ravel()), axis)
@@ -36,7 +39,9 @@ def with_reshapes(layouts: Layouts, names: Names) -> Graph:
             replacements[reader] = replace(reader, inputs=inputs)
             replacements[flatten] = Node("Flatten", node.inputs, flatten.outputs, name=flatten.name)
     nodes = tuple(replacements.get(node, node) for node in graph.nodes)
-    return pruned(replace(graph, nodes=nodes, constants=constants))
+    graph = pruned(replace(graph, nodes=nodes, constants=constants))
+    renames = {name: names.fresh(f"{name}/reordered") for name in reordered}
+    return graph.renamed(renames) if renames else graph
 
 
 def _same_data_shape(layouts: Layouts, node: Node, perm: Axes) -> list[int] | None:
@@ -54,10 +59,11 @@ def _same_data_shape(layouts: Layouts, node: Node, perm: Axes) -> list[int] | No
 
 def _flattened_for_weight(
     layouts: Layouts, node: Node, perm: Axes
-) -> tuple[Node, Node, int, int] | None:
+) -> tuple[list[Node], Node, int, int] | None:
     """Where features are flattened only for a dense layer, its weights can take the new order.
 
-    Gives the node that flattens, the node and input that read the stored weight, and its axis.
+    Gives the node that flattens and any quantizers after it, the node and input that read the
+    stored weight, and its axis.
     """
     sizes = layouts.shapes[node.inputs[0]][1:]
     flatten = _only_reader(layouts, node.outputs[0])
@@ -66,8 +72,9 @@ def _flattened_for_weight(
     features = math.prod(size if isinstance(size, int) else 0 for size in sizes)
     if not features or layouts.shapes.get(flatten.outputs[0], ())[1:] != (features,):
         return None
-    dense = _only_reader(layouts, flatten.outputs[0])
+    chain, dense = [flatten], _only_reader(layouts, flatten.outputs[0])
     while dense and dense.full_op in QUANTIZING and _scale_count(layouts, dense) == 1:
+        chain.append(dense)
         dense = _only_reader(layouts, dense.outputs[0])
     if dense is None or dense.full_op not in ("Gemm", "MatMul") or dense.attributes.get("transA"):
         return None
@@ -76,11 +83,11 @@ def _flattened_for_weight(
     if not layouts.is_weight(name) or len(shape) != 2 or shape[axis != 0] != features:
         return None
     if (decoder := layouts.decoder(name)) is None:
-        return flatten, dense, 1, int(axis != 0)
+        return chain, dense, 1, int(axis != 0)
     by_feature = decoder.op != "Cast" and _scale_count(layouts, decoder) != 1
     by_feature &= decoder.attributes.get("axis", 1) % 2 == (axis != 0)
     is_shared = layouts.graph.consumers[name] != [dense] or name in layouts.graph.outputs
-    return None if by_feature or is_shared else (flatten, decoder, 0, int(axis != 0))
+    return None if by_feature or is_shared else (chain, decoder, 0, int(axis != 0))
 
 
 def _only_reader(layouts: Layouts, name: str) -> Node | None:

@@ -86,6 +86,17 @@ def test_a_dilated_convolution_is_one_again(name):
     assert "Reshape" not in ops_of(graphrun.load(written(*CASES[name])))
 
 
+def test_the_values_within_a_dilated_convolution_are_still_the_files():
+    image = x(1, 4, 4, 1, name="image")
+    ops = [op("SPACE_TO_BATCH_ND", image, [2, 2], [[0, 0], [0, 0]], to=Tensor(name="tiles"))]
+    plain = {"padding": VALID, "stride_h": 1, "stride_w": 1}
+    ops += [op("CONV_2D", *ops[0].outputs, numbers(1, 2, 2, 1), [0.0], kind="Conv2D", **plain)]
+    ops += [op("BATCH_TO_SPACE_ND", *ops[1].outputs, [2, 2], [[0, 0], [0, 0]])]
+    model = graphrun.load(written(model_of(*ops)), outputs=["tiles", "y0"], engine="numpy")
+    tiles = [image.value[0, row::2, column::2] for row in (0, 1) for column in (0, 1)]
+    np.testing.assert_array_equal(model.run({"image": image.value})["tiles"], tiles)
+
+
 def test_a_quantized_op_lies_right_between_its_quantizers():
     name = next(
         name
