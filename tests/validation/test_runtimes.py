@@ -11,8 +11,8 @@ import pytest
 
 import graphrun
 from graphrun.validation.references import process
-from tests.importers.tflite.files import Tensor, model_of, written
-from tests.importers.tflite.support import SAME, numbers, op, x
+from tests.importers.tflite.files import Tensor, model_of, scaled, written
+from tests.importers.tflite.support import SAME, codes, numbers, op, x
 from tests.validation.graphs import deep_network, model, named, notes
 
 NEGATE = model("g (float[4] x) => (float[4] y) { y = Neg(x) }")
@@ -64,6 +64,14 @@ def test_litert_runs_the_signature_that_is_chosen(plant, tmp_path):
     assert graphrun.validate(model, runtime="litert").verdict == "agree"
     plant("Tanh", lambda y, _: y / 2, opset=21)
     assert graphrun.validate(model, runtime="litert").verdict == "differ"
+
+
+def test_an_import_reaches_the_runtime_at_the_opset_that_convert_writes():
+    # At 21, onnxruntime's optimizer adds a QuantizeLinear here, and then refuses it.
+    ops = [op("DEQUANTIZE", codes(2, 3, quantization=scaled(0.1, 3)))]
+    ops += [op("EXPAND_DIMS", *ops[-1].outputs, 0)]
+    ops += [op("SIN", *ops[-1].outputs)]
+    assert graphrun.validate(written(model_of(*ops))).verdict == "agree"
 
 
 def test_a_provider_reaches_every_session_and_the_reproducer(sabotage, plant, tmp_path):

@@ -47,6 +47,12 @@ def _lacks_lowering(node: Node) -> bool:
     return definition is not None and not has_lowering(node) and not is_built_in(definition)
 
 
+def _declares_an_older_opset(program: Program) -> bool:
+    """An importer does, to say which opset `convert` is to write."""
+    own = program.opsets.get("", 0)
+    return any(0 < own < node.opset for node in program.graph.all_nodes() if not node.domain)
+
+
 def type_of(value: Value, sized: bool = True) -> Type | None:
     """Without `sized`, a tensor's type has only its rank."""
     if isinstance(value, np.ndarray):
@@ -103,6 +109,8 @@ class Deployer:
             raise GraphrunError(f"{node} has no lowering to standard ops.")
         if any(map(is_custom, graph.all_nodes())):
             program = replace(program, graph=lowered(graph, is_custom), functions=())
+        if opset is None and _declares_an_older_opset(program):
+            program = at_opset(program, None)
         declared = {} if not program.functions else program.opsets
         opsets = {node.opset for node in program.graph.all_nodes() if not node.domain}
         opsets = opsets or {declared.get("", _SAFE_OPSET)}
