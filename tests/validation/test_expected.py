@@ -55,6 +55,21 @@ def test_with_few_values_the_nodes_between_them_are_named():
     assert named(report) == [["C", "D"]]
 
 
+@pytest.mark.parametrize(("error", "verdict"), [(1e-5, "agree"), (1e-4, "differ")])
+def test_a_long_sum_is_granted_its_own_bound(error, verdict):
+    text = "g (float[8, 1024] x) => (float[8, 8] y) { s = MatMul(x, w) y = Relu(s) }"
+    proto, inputs = model(text, w=abs(normal(1024, 8, seed=1))), {"x": abs(normal(8, 1024))}
+    y = graphrun.load(proto, engine="numpy").run(inputs)["y"] * np.float32(1 + error)
+    assert graphrun.validate(proto, inputs, expect={"y": y}).verdict == verdict
+
+
+@pytest.mark.parametrize(("value", "verdict"), [(2e-39, "agree"), (2e-37, "differ")])
+def test_a_subnormal_number_may_be_flushed(value, verdict):
+    proto = model("g (float[1] x) => (float[1] y) { y = Sigmoid(x) }")
+    report = graphrun.validate(proto, {"x": [-200.0]}, expect={"y": np.float32([value])})
+    assert report.verdict == verdict
+
+
 def test_a_wrong_shape_is_blamed_once():
     expected = {name: x if name in NAMES[:2] else x[:, :2] for name, x in right().items()}
     assert named(graphrun.validate(network(), X, expect=expected)) == [["C"]]

@@ -15,6 +15,7 @@ from graphrun.validation.case import Case, downstream, upstream
 from graphrun.validation.checks import Check, Context
 from graphrun.validation.compare.distance import distance, flat, form, gaps
 from graphrun.validation.compare.metrics import relative_error
+from graphrun.validation.compare.rounding import is_sum
 from graphrun.validation.compare.sensitivity import Judge
 from graphrun.validation.compare.verdict import Status, is_plain_rounding, like, verdict_on
 from graphrun.validation.diagnose.evidence import describe_difference
@@ -90,6 +91,7 @@ class ExpectedCheck(Check):
         outputs = dict(zip(own, cut.graph.outputs, strict=True))
         part = replace(cut, graph=pruned(cut.graph, [outputs[name] for name in suspects]))
         judge = Judge(part, [own[name] for name in suspects], tolerance)
+        lenient = Judge(part, judge.ours, tolerance, worst=True)
         statuses: dict[str, tuple[Status, str]] = dict.fromkeys(own, ("agree", ""))
         stuck: set[str] = set()  # Wrong values that could not be set right.
         for at, name in enumerate(suspects):
@@ -98,6 +100,9 @@ class ExpectedCheck(Check):
                 statuses[name] = "not run", ""
                 continue
             statuses[name] = verdict_on(judge, at, given[name])
+            # One sum is granted its whole bound, as when it is checked alone.
+            if statuses[name][0] == "differ" and sum(map(is_sum, before)) == 1:
+                statuses[name] = verdict_on(lenient, at, given[name])
             if statuses[name][0] == "differ" and name not in cut.feeds:
                 stuck.add(name)
         return own, statuses

@@ -150,6 +150,8 @@ def errors(ours: Tensor, theirs: Tensor) -> Tensor:
     apart = gaps(ours, theirs)
     if not is_continuous(ours):
         return np.asarray(apart > 0, np.float32)
+    # Runtimes may flush subnormal numbers to zero.
+    apart = np.where(apart < np.finfo(apart.dtype).tiny, 0, apart)
     return np.asarray(np.minimum(apart / _scales(ours), WORST))
 
 
