@@ -24,8 +24,8 @@ _MOST_ROUNDS = 16
 def without_transposes(graph: Graph) -> Graph:
     """`graph`, which has been `simplified`, with the same inputs and outputs.
 
-    An inner value whose axes now have another order is called `NAME/transposed`, and one whose
-    flattened features have is called `NAME/reordered`.
+    An inner value whose axes now have another order is called `NAME/transposed`. A flattened
+    one whose features are in another order is called `NAME/reordered`.
     """
     if not any(node.full_op == "Transpose" for node in graph.all_nodes()):
         return graph

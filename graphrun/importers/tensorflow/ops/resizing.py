@@ -47,18 +47,13 @@ def resize_bicubic(
     a = -0.5 if half_pixel_centers else -0.75
 
     def weights(axis: _Axis) -> Var:
-        outputs, pixels, scale, last = (
-            axis.outputs,
-            axis.pixels,
-            _step(b, axis, align_corners),
-            axis.old - 1,
-        )
-        at = (outputs + 0.5) * scale - 0.5 if half_pixel_centers else outputs * scale
+        scale, last = _step(b, axis, align_corners), axis.old - 1
+        at = (axis.outputs + 0.5) * scale - 0.5 if half_pixel_centers else axis.outputs * scale
         total = b.constant(0.0)
         for step in (-1, 0, 1, 2):
             tap = b.Floor(at) + step
             d = abs(b.Round((at - b.Floor(at)) * _CUBIC_STEPS) / _CUBIC_STEPS - step)
-            hits = b.Equal(pixels, tap if half_pixel_centers else b.Clip(tap, 0, last))
+            hits = b.Equal(axis.pixels, tap if half_pixel_centers else b.Clip(tap, 0, last))
             total += b.Where(hits, _keys_cubic(d, a)[step not in (0, 1)], 0)
         return total / b.ReduceSum(total, [1])
 
