@@ -25,8 +25,6 @@ _ON_CODES = {"CAST", "DENSIFY", "RANK", "SHAPE"}
 _MOVES = {"BROADCAST_TO", "CONCATENATION", "EMBEDDING_LOOKUP", "EXPAND_DIMS", "GATHER", "GATHER_ND"}
 _MOVES |= {"PACK", "RESHAPE", "SLICE", "SPLIT", "SPLIT_V", "SQUEEZE", "STRIDED_SLICE", "TILE"}
 _MOVES |= {"TRANSPOSE", "UNPACK"}
-# And these, if their codes are also bytes.
-_AVERAGES = {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
 # Only to these are 32 or 64 bits codes, such as a bias. Others ignore a scale on an index.
 _WITH_BIAS = re.compile("CONV|FULLY_CONNECTED|LSTM|RNN|SVDF|MATMUL")
 # The first converter stored their int8 weights as uint8, where the op itself is a float one.
@@ -193,8 +191,7 @@ def _quantizations(operator: Operator) -> dict[StoredTensor | None, Quantization
         if x and x.quantization and x.quantization.dtype.itemsize <= widest
     }
     is_uniform = len(set(found.values())) == 1 and all(x in found for x in operator.outputs)
-    is_average = operator.op in _AVERAGES and all(x.dtype.itemsize == 1 for x in found.values())
-    if operator.op in _ON_CODES or (is_uniform and (is_average or operator.op in _MOVES)):
+    if operator.op in _ON_CODES or (operator.op in _MOVES and is_uniform):
         return {}
     is_hybrid = operator.op in _HYBRID and all(x.dtype == np.float32 for x in operator.outputs)
     signed = np.dtype(np.int8)

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from flatbuffers import flexbuffers
+from onnx import numpy_helper
 
 import graphrun
 from graphrun import GraphrunError
@@ -121,6 +122,18 @@ def test_a_mean_of_codes_rounds_ties_away_from_zero(dtype, zero_point, side, act
     wanted = np.maximum(np.trunc(mean + np.copysign(0.5, mean)), zero_point if activation else -128)
     got = graphrun.load(data, engine=engine).run({"x0": image.value})["y0"]
     np.testing.assert_array_equal(got, wanted)
+
+
+def test_an_average_keeps_the_zero_points_that_onnxruntime_needs_to_fuse_its_neighbours():
+    quantization = scaled(0.0371, -21)
+    image = codes(1, 2, 2, 3, quantization=quantization)
+    window = dict.fromkeys(["filter_height", "filter_width", "stride_h", "stride_w"], 2)
+    result = Tensor("int8", quantization=quantization)
+    pool = op("AVERAGE_POOL_2D", image, to=result, kind="Pool2D", padding=VALID, **window)
+    graph = graphrun.load(written(model_of(pool))).to_onnx().graph
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    zero_points = [stored[node.input[2]] for node in graph.node if node.op_type.endswith("Linear")]
+    assert zero_points == [-21, -21]
 
 
 def test_resized_codes_round_ties_away_from_zero(engine):

@@ -1,9 +1,7 @@
 """Convolutions, pools, products and resizing. Their tensors have channels last."""
 
-import math
 import struct
 from collections.abc import Sequence
-from functools import partial
 
 from tflite import Padding
 
@@ -13,7 +11,7 @@ from graphrun.importers.converter import rank_of, sizes
 from graphrun.importers.layout import channels_first, channels_last
 from graphrun.importers.slicing import int64, length_of
 from graphrun.importers.source import SourceNode
-from graphrun.importers.tflite.ops.quantization import averaged, dequantize, quantize
+from graphrun.importers.tflite.ops.quantization import with_ties_broken
 from graphrun.importers.tflite.ops.table import Declared, activated, tflite_op
 from graphrun.importers.windows import Window
 from graphrun.ir.builder import Builder, Var
@@ -104,16 +102,8 @@ def mediapipe_transpose_conv(
     return channels_last(b, windows.conv_transpose(b, x, w, bias, window), 4)
 
 
-@tflite_op("L2_POOL_2D", "MAX_POOL_2D")
-def pool(b: Builder, x: Var, *, node: SourceNode, filter_height: int, filter_width: int) -> Var:
-    x, window = channels_first(b, x, 4), _window(node, [filter_height, filter_width])
-    if node.op == "MAX_POOL_2D":
-        return _finished(b, windows.max_pool(b, x, window), node)
-    return _finished(b, b.Sqrt(windows.average_pool(b, x * x, window)), node)
-
-
-@tflite_op("AVERAGE_POOL_2D")
-def average_pool(
+@tflite_op("AVERAGE_POOL_2D", "L2_POOL_2D", "MAX_POOL_2D")
+def pool(
     b: Builder,
     x: Var,
     *,
@@ -121,14 +111,14 @@ def average_pool(
     results: Declared,
     filter_height: int,
     filter_width: int,
-    fused_activation_function: int = 0,
 ) -> Var:
     x, window = channels_first(b, x, 4), _window(node, [filter_height, filter_width])
-    y = averaged(b, x, partial(windows.average_pool, b, window=window), math.prod(window.kernel))
-    codes = results[0].quantization
-    if codes and y.dtype == codes.dtype and fused_activation_function:
-        return quantize(b, _finished(b, dequantize(b, y, source=codes), node), target=codes)
-    return _finished(b, y, node)
+    if node.op == "MAX_POOL_2D":
+        return _finished(b, windows.max_pool(b, x, window), node)
+    if node.op == "L2_POOL_2D":
+        return _finished(b, b.Sqrt(windows.average_pool(b, x * x, window)), node)
+    mean, terms = windows.average_pool(b, x, window), filter_height * filter_width
+    return _finished(b, with_ties_broken(b, mean, results[0].quantization, terms), node)
 
 
 @tflite_op("FULLY_CONNECTED")
@@ -165,15 +155,17 @@ def resize(
     size: Var,
     *,
     node: SourceNode,
+    results: Declared,
     align_corners: bool = False,
     half_pixel_centers: bool = False,
 ) -> Var:
     if align_corners and half_pixel_centers:
         raise GraphrunError("it has both align_corners and half_pixel_centers.")
-    grid = align_corners, half_pixel_centers
-    if node.op == "RESIZE_NEAREST_NEIGHBOR":
-        return arrays.resize(b, x, size, "nearest", *grid)
-    return averaged(b, x, lambda x: arrays.resize(b, x, size, "linear", *grid), _BILINEAR_TERMS)
+    mode = "linear" if node.op == "RESIZE_BILINEAR" else "nearest"
+    y = arrays.resize(b, x, size, mode, align_corners, half_pixel_centers)
+    if mode == "nearest":
+        return y
+    return with_ties_broken(b, y, results[0].quantization, _BILINEAR_TERMS)
 
 
 @tflite_op("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")

@@ -1,6 +1,5 @@
 """Between codes and the numbers that they stand for."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -32,17 +31,17 @@ def quantize(
     return b.QuantizeLinear(dequantize(b, x, source=source), scale, zero_point, **attributes)
 
 
-def averaged(b: Builder, x: Var, average: Callable[[Var], Var], terms: int) -> Var:
-    """`average(x)`, which has that many `terms`. Of codes, a tie is rounded away from 0.
+def with_ties_broken(b: Builder, mean: Var, target: Quantization | None, terms: int) -> Var:
+    """LiteRT rounds a mean of codes away from the code 0, and QuantizeLinear would round to even.
 
-    QuantizeLinear would round it to even, and one in four means of four codes is a tie. So its
-    scale is just under 1: by too little to carry any other mean of bytes past a half.
+    One in four means of four codes is such a tie. So a mean of that many `terms` moves outwards,
+    by too little to carry any other past a half.
     """
-    if x.dtype not in (np.int8, np.uint8):
-        return average(x)
-    zero_point = np.zeros((), x.dtype)
-    mean = average(b.DequantizeLinear(x, np.float32(1), zero_point))
-    return b.QuantizeLinear(mean, np.float32(1 - 1 / (1024 * terms)), zero_point)
+    if target is None:
+        return mean
+    (scale,), (zero_point,) = target.scales, target.zero_points
+    nudge = np.float32(scale / (4 * terms))
+    return mean + b.Where(mean > -zero_point * scale, nudge, -nudge)
 
 
 def _parameters(quantization: Quantization) -> tuple[Any, Any, dict[str, int]]:
