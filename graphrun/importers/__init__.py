@@ -11,6 +11,7 @@ from types import ModuleType
 
 from graphrun.errors import GraphrunError, require
 from graphrun.formats import Source, read_data, read_program
+from graphrun.formats.failures import explained
 from graphrun.formats.json.lookup import OpLookup
 from graphrun.formats.storage.files import file_data
 from graphrun.importers.request import ModelFile, Request
@@ -74,8 +75,5 @@ def _imported(package: str, file: ModelFile, request: Request) -> Program:
         return _importer(package).read(file, request)
     except (GraphrunError, MemoryError, RecursionError, ImportError):
         raise
-    except Exception as error:  # A FlatBuffer is not checked until a field is read.
-        raise GraphrunError(
-            f"it is a {FORMATS[package]} model that is cut short or damaged. "
-            "Save or download it again."
-        ) from error
+    except Exception as error:
+        raise explained(error, FORMATS[package]) from error

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.errors import GraphrunError, LimitError, cause_of, require
+from graphrun.errors import GraphrunError, LimitError, require
+from graphrun.formats.failures import InternalError, explained
 from graphrun.formats.onnx.reader import check_depth
 from graphrun.importers.folding import FoldingScope
 from graphrun.importers.request import Request
@@ -85,13 +86,14 @@ class Converter(Builder):
         self.prefix, self._depth = f"{node.name}/", self._depth + 1
         try:
             result = self._table.call(self, node, inputs)
-        except (LimitError, MemoryError, RecursionError, _NodeError):
+        except (LimitError, InternalError, MemoryError, RecursionError, _NodeError):
             raise
         except Exception as error:
             kinds = ", ".join(str(x.type or "?") for x in inputs[:12] if isinstance(x, Var))
             given = f" Its inputs: {kinds}." if kinds else ""
-            cause = cause_of(error).rstrip(".")
-            raise _NodeError(f"{node} cannot be imported: {cause}.{given}") from error
+            cause = explained(error, self._table.system)
+            kind = InternalError if isinstance(cause, InternalError) else _NodeError
+            raise kind(f"{node} cannot be imported: {str(cause).rstrip('.')}.{given}") from error
         finally:
             self.prefix, self._depth = outer, self._depth - 1
         self._name_node(self.nodes[start:], node.name)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from graphrun.errors import GraphrunError, counted, require
 from graphrun.importers.source import SourceNode, with_nested
-from graphrun.ir.builder import Builder
+from graphrun.ir.builder import Builder, Var
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -50,9 +50,10 @@ class OpTable:
 
     def call(self, b: Builder, node: SourceNode, inputs: Sequence[Any]) -> Any:
         function = self.functions[node.op]
+        _check_inputs(function, inputs)
         given = {**node.attributes, "node": node}
         keywords = {}
-        for formal in _keywords(function):
+        for formal in _parameters(function, inspect.Parameter.KEYWORD_ONLY):
             if formal.name in given:
                 keywords[formal.name] = given[formal.name]
             else:
@@ -60,7 +61,20 @@ class OpTable:
         return function(b, *inputs, **keywords)
 
 
+def _check_inputs(function: Callable[..., Any], inputs: Sequence[Any]) -> None:
+    """Refuse a node with too many or too few inputs, which Python would call a TypeError."""
+    formals = _parameters(function, inspect.Parameter.POSITIONAL_OR_KEYWORD)[1:]
+    least = sum(formal.default is formal.empty for formal in formals)
+    given = f"it has {counted(len(inputs), 'input')}"
+    require(len(inputs) >= least, f"{given}, but needs at least {least}.")
+    is_variadic = _parameters(function, inspect.Parameter.VAR_POSITIONAL)
+    require(is_variadic or len(inputs) <= len(formals), f"{given}, but takes {len(formals)}.")
+    for formal, value in zip(formals, inputs, strict=False):
+        is_required = formal.annotation in (Var, "Var")
+        require(value is not None or not is_required, f"its input {formal.name!r} is left out.")
+
+
 @cache
-def _keywords(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def _parameters(function: Callable[..., Any], kind: int) -> list[inspect.Parameter]:
     formals = inspect.signature(function).parameters.values()
-    return [formal for formal in formals if formal.kind == formal.KEYWORD_ONLY]
+    return [formal for formal in formals if formal.kind == kind]
