@@ -12,14 +12,12 @@ from typing import Literal, TypeAlias
 from graphrun.batch.ledger import Ledger, ledger_in
 from graphrun.batch.task import Job, Pool, WorkerDiedError
 from graphrun.errors import GraphrunError, require
-from graphrun.formats.inputs.tensor_files import SUFFIXES
+from graphrun.formats.inputs.tensor_files import INPUT_FILES, SUFFIXES, input_suffixes
 from graphrun.formats.storage.atomic import make_folder
 from graphrun.formats.storage.files import nearest_file
 from graphrun.formats.storage.protection import check_writable
 
 Outcome: TypeAlias = Literal["done", "skipped", "failed"]
-
-_INPUT_SUFFIXES = (*SUFFIXES, ".tsv")
 
 
 def first_input(source: Path) -> Path:
@@ -31,8 +29,7 @@ def first_input(source: Path) -> Path:
     first = min((name for name, stem in _entries(source) if stem), default="")
     require(
         first,
-        f"{str(source)!r} holds no inputs. They are {', '.join(_INPUT_SUFFIXES)} files, "
-        "or folders with an input_0.pb.",
+        f"{str(source)!r} holds no inputs. They are {INPUT_FILES}, or folders with an input_0.pb.",
     )
     return source / first
 
@@ -109,6 +106,8 @@ class Batch:
 
 def _entries(folder: Path) -> Iterator[tuple[str, str]]:
     """Each name that is not hidden, with its stem if it is an input's."""
+    suffixes = input_suffixes(folder)
+    suffixes += (".tsv",) if suffixes == SUFFIXES else ()
     with os.scandir(folder) as entries:
         for entry in entries:
             if entry.name.startswith("."):
@@ -118,7 +117,7 @@ def _entries(folder: Path) -> Iterator[tuple[str, str]]:
                 is_input = os.path.exists(Path(entry, "input_0.pb"))  # noqa: PTH110
                 yield entry.name, entry.name if is_input else ""
             else:
-                yield entry.name, stem if suffix.lower() in _INPUT_SUFFIXES else ""
+                yield entry.name, stem if suffix.lower() in suffixes else ""
 
 
 def _attempt(pool: Pool, job: Job) -> str | None:

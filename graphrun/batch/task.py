@@ -12,7 +12,7 @@ import numpy as np
 from graphrun.errors import cause_of
 from graphrun.formats.inputs.output_files import write_values
 from graphrun.formats.inputs.tensor_files import read_values
-from graphrun.formats.tables.options import TextOptions, text_options
+from graphrun.formats.storage.options import ReadOptions, read_options
 from graphrun.ir import Program
 from graphrun.ir.dtypes import STRING
 from graphrun.ir.pickling import PackedProgram
@@ -52,7 +52,7 @@ class Recipe:
 
     model: bytes
     plugins: dict[Path, bytes]
-    text: TextOptions
+    text: ReadOptions
     # Changes when the results could.
     fingerprint: bytes
 
@@ -65,7 +65,7 @@ class Recipe:
         digest = hashlib.sha256(packed.structure)
         engine = f"{model.engine}, exact" if model.exact else model.engine
         digest.update(repr((engine, *model.outputs, *sources.values())).encode())
-        if (text := text_options()) != TextOptions():
+        if (text := read_options()) != ReadOptions():
             digest.update(repr(text).encode())
         for tensor in packed.tensors:
             digest.update(repr(tensor.shape).encode())

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from graphrun.cli.guard import protecting_model
-from graphrun.cli.inputs import text_options
+from graphrun.cli.inputs import reading_options
 from graphrun.cli.options import Loader, engine_options, examples, output_option
 from graphrun.cli.terminal import note, progress_bar, say
 from graphrun.errors import GraphrunError, printable, require
@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     help="Of the results. Default: npz, or json if an output is not a tensor.",
 )
 @output_option
-@text_options
+@reading_options
 @engine_options
 def command(
     path: str,

@@ -85,8 +85,8 @@ def _encoding(name: str) -> str:
     return name
 
 
-def text_options(command: Command) -> Command:
-    """Adds the options that say how to read text. They hold for all that the command reads."""
+def reading_options(command: Command) -> Command:
+    """Adds the options that say how to read files. They hold for all that the command reads."""
 
     @click.option(
         "--encoding",
@@ -99,11 +99,25 @@ def text_options(command: Command) -> Command:
         default=None,
         help="Whether a CSV file's first row names its columns. Default: told from the file.",
     )
+    @click.option(
+        "--normalize",
+        metavar="0..1|-1..1|0..255|imagenet",
+        help="How the model expects the pixels of images to be scaled. A float input needs "
+        "this, or --mean and --std.",
+    )
+    @click.option(
+        "--mean",
+        metavar="R,G,B",
+        help="Subtract this from each pixel, whose range is 0..1 unless --normalize gives another.",
+    )
+    @click.option("--std", metavar="R,G,B", help="Then divide each pixel by this.")
     @functools.wraps(command)
-    def with_options(encoding: str | None, header: bool | None, **arguments: Any) -> None:
-        from graphrun.formats.tables.options import TextOptions
+    def with_options(**arguments: Any) -> None:
+        from graphrun.formats.storage.options import PixelScaling, ReadOptions
 
-        with TextOptions(encoding, header).applied():
+        text = {name: arguments.pop(name) for name in ("encoding", "header")}
+        scaling = PixelScaling.of(*(arguments.pop(name) for name in ("normalize", "mean", "std")))
+        with ReadOptions(**text, scaling=scaling).applied():
             command(**arguments)
 
     return with_options
@@ -119,10 +133,11 @@ input_options = gathered(
         metavar="[NAME=]FILE",
         multiple=True,
         help="All inputs, from .npz, .safetensors, .json, .csv, .parquet or a folder; or one, "
-        "also from .npy, .pb or .raw, or typed as JSON: x=[[1,2],[3,4]].",
+        "also from .npy, .pb, .raw, an image or a folder of images, "
+        "or typed as JSON: x=[[1,2],[3,4]].",
     ),
     click.option("--random", is_flag=True, help="Generate the inputs that are not given."),
     click.option("--seed", type=click.IntRange(min=0), metavar="N", default=0, help="Default: 0."),
     dim_option,
-    text_options,
+    reading_options,
 )

@@ -42,7 +42,7 @@ def notes_for(command, names, folder, caplog):
 )
 def test_a_file_that_is_not_read_gets_one_note(command, read, unread, tmp_path, caplog):
     (message,) = notes_for(command, f"{read} {unread}", tmp_path, caplog)
-    assert f"passed over {unread!r}, as" in message
+    assert f"skipped {unread!r}, as" in message
 
 
 @pytest.mark.parametrize(

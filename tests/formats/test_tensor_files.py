@@ -122,7 +122,7 @@ def test_a_folder_has_a_file_for_each_input(tmp_path, caplog):
     feeds = read_values(tmp_path, graph)
     assert_same(feeds["in/a:0"], np.float32([1, 2]))
     assert_same(feeds["b"], np.int16([[-29921, 8], [1, 2]]))
-    assert "passed over 'labels.npy'" in caplog.text
+    assert "skipped 'labels.npy'" in caplog.text
     with pytest.raises(GraphrunError, match="graphrun batch"):
         read_values(tmp_path, graph_of(passing_through(x=FLOATS)))
 

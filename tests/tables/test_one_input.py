@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from graphrun import GraphrunError
 from graphrun.formats.inputs.tensor_files import read_value
+from graphrun.formats.storage.options import ReadOptions
 from graphrun.formats.tables.columns import Wanted
 from graphrun.formats.tables.csv_file import read_csv
-from graphrun.formats.tables.options import TextOptions
 from graphrun.ir import TensorType
 from graphrun.ir.dtypes import dtype_named
 
@@ -159,7 +159,7 @@ def test_a_stray_quote_swallows_no_rows(tmp_path):
 def test_the_user_can_say_whether_there_is_a_header(
     tmp_path, caplog, text, dtype, header, expected
 ):
-    with TextOptions(header=header).applied():
+    with ReadOptions(header=header).applied():
         assert from_csv(tmp_path, text, ("n", 2), dtype).tolist() == expected
     assert not caplog.text
 
@@ -211,7 +211,7 @@ def test_a_guessed_encoding_is_named(tmp_path, caplog, text, encoding, is_guess)
 def test_an_encoding_that_cannot_be_told_gets_a_note_and_can_be_named(tmp_path, caplog, encoding):
     from_csv(tmp_path, "Погода", ("n",), "string", encoding)
     assert "--encoding" in caplog.text
-    with TextOptions(encoding).applied():
+    with ReadOptions(encoding).applied():
         assert from_csv(tmp_path, "Погода", ("n",), "string", encoding).tolist() == ["Погода"]
-    with TextOptions("ascii").applied(), pytest.raises(GraphrunError, match="not ascii text"):
+    with ReadOptions("ascii").applied(), pytest.raises(GraphrunError, match="not ascii text"):
         from_csv(tmp_path, "é", ("n",), "string", "utf-8")

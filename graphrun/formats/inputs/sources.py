@@ -3,10 +3,19 @@
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 from graphrun.errors import GraphrunError, located
 from graphrun.formats.inputs.feeds import as_value, check_input_name
-from graphrun.formats.inputs.tensor_files import SUFFIXES, read_value, read_values, values_from_json
+from graphrun.formats.inputs.tensor_files import (
+    SUFFIXES,
+    images_in,
+    is_image,
+    read_value,
+    read_values,
+    refuse_unused_scaling,
+    values_from_json,
+)
 from graphrun.formats.storage.json_text import parse_json
 from graphrun.formats.tensors.json_values import value_from_json
 from graphrun.ir import Graph, Value
@@ -49,7 +58,7 @@ def _is_table(path: str) -> bool:
 
 
 def _is_json(text: str) -> bool:
-    is_file = os.path.lexists(text) or text.lower().endswith(SUFFIXES)
+    is_file = os.path.lexists(text) or text.lower().endswith(SUFFIXES) or is_image(text)
     return not is_file and bool(_JSON_START.match(text))
 
 
@@ -57,15 +66,18 @@ def _read_unnamed(text: str, graph: Graph, given: list[str]) -> dict[str, Value]
     if not _is_json(text):
         return read_values(os.path.expanduser(text), graph, given)  # noqa: PTH111
     with located("the text after -i"):
+        refuse_unused_scaling(graph)
         return values_from_json(parse_json(text), graph)
 
 
 def _read_named(name: str, text: str, graph: Graph) -> dict[str, Value]:
     declared = graph.types.get(name)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 - A shell leaves a ~ that follows NAME=.
     with located(f"input {name!r}"):
+        if not (is_image(path) or images_in(path)):
+            refuse_unused_scaling(graph)
         if _is_json(text):
             return {name: as_value(value_from_json(parse_json(text), declared), declared)}
         if not text or ("," in text and not os.path.lexists(text) and _is_json(f"[{text}]")):
             raise GraphrunError(f"give a file, or JSON in brackets, as in {name}=[1,2,3].")
-        # A shell does not expand a ~ that follows NAME=.
-        return {name: read_value(os.path.expanduser(text), declared, name)}  # noqa: PTH111
+        return {name: read_value(path, declared, name)}

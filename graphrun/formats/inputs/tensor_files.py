@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -9,15 +10,16 @@ import numpy as np
 
 from graphrun.errors import GraphrunError, listing, located, require
 from graphrun.formats.inputs.feeds import as_value, check_input_name
+from graphrun.formats.inputs.images import IMAGE_SUFFIXES, read_images, takes_images
 from graphrun.formats.onnx.values import read_value_proto, stored_name
 from graphrun.formats.storage.atomic import AnyPath
 from graphrun.formats.storage.files import decoded, file_data, opening_text, refuse_placeholder
 from graphrun.formats.storage.json_text import parse_json
 from graphrun.formats.storage.notes import note, reading
+from graphrun.formats.storage.options import read_options
 from graphrun.formats.tables.columns import Names, Wanted
 from graphrun.formats.tables.csv_file import read_csv
 from graphrun.formats.tables.frames import read_parquet
-from graphrun.formats.tables.options import text_options
 from graphrun.formats.tensors.json_values import is_tensor_object, value_from_json
 from graphrun.formats.tensors.numpy_files import read_npy, read_npz
 from graphrun.formats.tensors.raw import from_raw, raw_size
@@ -25,7 +27,9 @@ from graphrun.formats.tensors.safetensors_file import read_safetensors
 from graphrun.ir import Graph, MapType, TensorType, Type, Value
 
 SUFFIXES = (".npz", ".safetensors", ".json", ".npy", ".pb", ".raw", ".csv", ".parquet")
+INPUT_FILES = f"{', '.join(SUFFIXES)} files, or images such as .jpg and .png"
 _ONE_VALUE = (".npy", ".pb", ".raw")
+_ARCHIVES = (".npz", ".safetensors")
 _TABLES = (".csv", ".parquet")
 _TEST_INPUT = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
 _TEST_REST = re.compile(r"output_\d+\.pb|.*\.onnx", re.IGNORECASE)
@@ -38,8 +42,13 @@ def read_values(path: AnyPath, graph: Graph, given: Iterable[str] = ()) -> dict[
     A table must have a column for each input but those that are `given` elsewhere.
     """
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises for some bad names.
-        return _read_folder(Path(path), graph)
+        return _read_folder(Path(path), graph, given)
+    if is_image(path):
+        with reading(os.fspath(path)):
+            name = _image_input(graph, given)
+            return {name: read_value(path, graph.types.get(name))}
     with reading(os.fspath(path)):
+        refuse_unused_scaling(graph)
         data, kind = _opened(Path(path))
         if kind == ".json":
             return values_from_json(parse_json(_text(data)), graph)
@@ -59,6 +68,8 @@ def read_values(path: AnyPath, graph: Graph, given: Iterable[str] = ()) -> dict[
 def read_value(path: AnyPath, declared: Type | None, name: str = "") -> Value:
     """One value of the declared type. `name` picks it from a file that holds several."""
     with reading(os.fspath(path)):
+        if images := [Path(path)] if is_image(path) else images_in(Path(path)):
+            return as_value(read_images(images, declared), declared)
         data, kind = _opened(Path(path))
         if kind == ".json":
             document = parse_json(_text(data))
@@ -72,6 +83,56 @@ def read_value(path: AnyPath, declared: Type | None, name: str = "") -> Value:
         else:
             value = _picked(_read_archive(data, kind), name)
         return as_value(value, declared)
+
+
+def is_image(path: AnyPath) -> bool:
+    """Whether a file's suffix is that of an image."""
+    return Path(path).suffix.lower() in IMAGE_SUFFIXES and not os.path.isdir(path)  # noqa: PTH112
+
+
+def input_suffixes(folder: Path) -> tuple[str, ...]:
+    """The suffixes of a folder's input files: those of images, or those of tensors and tables.
+
+    Photos often lie beside their labels, and tensors beside a plot. So the images count if they
+    are the most, or if the user has said how to scale them.
+    """
+    with os.scandir(folder) as entries:
+        counts = Counter(Path(x.name).suffix.lower() for x in entries if x.name[0] != ".")
+    images, others = (sum(counts[x] for x in kinds) for kinds in (IMAGE_SUFFIXES, SUFFIXES))
+    return IMAGE_SUFFIXES if images > (0 if read_options().scaling else others) else SUFFIXES
+
+
+def images_in(folder: Path) -> list[Path]:
+    """The images of a folder of images, or of its subfolders if it has one for each class."""
+    if not os.path.isdir(folder):  # noqa: PTH112
+        return []
+    entries = sorted(folder.glob("[!.]*"), key=by_number)
+    if input_suffixes(folder) == IMAGE_SUFFIXES:
+        return [path for path in entries if is_image(path)]
+    if any(path.suffix.lower() in _ONE_VALUE + _ARCHIVES for path in entries):
+        return []
+    classes = [x for x in entries if x.is_dir() and input_suffixes(x) == IMAGE_SUFFIXES]
+    return [path for each in classes for path in images_in(each)]
+
+
+def by_number(path: Path) -> list[str | int]:
+    """A sort key by which 2.npz comes before 10.npz."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", path.name))]
+
+
+def refuse_unused_scaling(graph: Graph) -> None:
+    """Call this for a value that is no image, which the user may wrongly expect to be scaled."""
+    require(
+        read_options().scaling is None or len(graph.required_inputs) > 1,
+        "--normalize, --mean and --std apply only to image files. Leave them out.",
+    )
+
+
+def _image_input(graph: Graph, given: Iterable[str]) -> str:
+    """The input that an image is for, when the user has not named one."""
+    names = [name for name in graph.required_inputs if name not in set(given)]
+    fitting = [name for name in names if takes_images(graph.types.get(name))]
+    return fitting[0] if len(fitting) == 1 else only_input(graph)
 
 
 def read_named(path: AnyPath) -> dict[str, Value]:
@@ -147,7 +208,7 @@ def _opened(path: Path) -> tuple[memoryview, str]:
         return data, suffix
     if opening_text(data).startswith(("[", "{")):
         return data, ".json"
-    require(suffix in (".tsv", ".txt", ""), f"inputs come from {', '.join(SUFFIXES)} files.")
+    require(suffix in (".tsv", ".txt", ""), f"inputs come from {INPUT_FILES}.")
     return data, ".csv"
 
 
@@ -190,36 +251,42 @@ def _read_table(data: memoryview, kind: str, wanted: Wanted) -> dict[str, Value]
 
 
 def _text(data: memoryview) -> str:
-    return decoded(data, text_options().encoding)
+    return decoded(data, read_options().encoding)
 
 
-def _read_folder(folder: Path, graph: Graph) -> dict[str, Value]:
-    """ONNX's test data, or a file for each input that is named after it."""
+def _read_folder(folder: Path, graph: Graph, given: Iterable[str]) -> dict[str, Value]:
+    """ONNX's test data, a file for each input that is named after it, or a batch of images."""
     if (values := _read_test_data(folder, graph)) or not graph.inputs:
         read = [path for path in folder.glob("input_*") if _TEST_INPUT.fullmatch(path.name)]
         note_unread(folder, read, "as the inputs are in input_N.pb files")
         return values
+    images = images_in(folder)
     files = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in _ONE_VALUE)
     with reading(str(folder)):
+        if images and not {path.stem for path in images} <= set(graph.inputs):
+            name = _image_input(graph, given)
+            note_unread(folder, images, "as the inputs are its images")
+            return {name: read_value(folder, graph.types.get(name))}
+        files += images
         stems = Names([path.stem for path in files], graph.inputs)
         found = {name: files[at] for name in graph.inputs if (at := stems.find(name)) is not None}
         if not found and len(files) == len(graph.required_inputs) == 1:
             found = {only_input(graph): files[0]}
         require(
             found,
-            "this folder has no input_0.pb, and no .npy file that is named after an input "
-            f"({listing(graph.required_inputs)}). To run on each file, use `graphrun batch`.",
+            "this folder has no input_0.pb, no image, and no .npy file that is named after an "
+            f"input ({listing(graph.required_inputs)}). To run on each file, use `graphrun batch`.",
         )
-    why = "as an input is read from the .npy, .pb or .raw file of its name"
+    why = "as an input is read from the .npy, .pb, .raw or image file of its name"
     note_unread(folder, found.values(), why)
     return {name: read_value(path, graph.types.get(name), name) for name, path in found.items()}
 
 
 def note_unread(folder: Path, read: Iterable[Path], why: str) -> None:
     """Name what else a folder of inputs holds, but for hidden files and the rest of a test."""
-    others = set(folder.glob("[!.]*")).difference(read)
+    others = set(folder.glob("[!.]*")) - {x for path in read for x in (path, path.parent)}
     if spare := sorted(path.name for path in others if not _TEST_REST.fullmatch(path.name)):
-        note(f"{folder}: passed over {listing(spare, 5)}, {why}.")
+        note(f"{folder}: skipped {listing(spare, 5)}, {why}.")
 
 
 def _read_test_data(folder: Path, graph: Graph) -> dict[str, Value]:

@@ -8,9 +8,9 @@ from itertools import islice
 
 from graphrun.errors import GraphrunError, listing, require
 from graphrun.formats.storage.notes import note
+from graphrun.formats.storage.options import read_options
 from graphrun.formats.tables.columns import Choice, Wanted, row_size
 from graphrun.formats.tables.numbers import is_value
-from graphrun.formats.tables.options import text_options
 from graphrun.formats.tables.rows import (
     DECORATION,
     DELIMITERS,
@@ -43,7 +43,7 @@ def find_layout(text: str, wanted: Wanted) -> Layout:
     stated = re.match(r'"?sep=(.)"?(?=\n)', text)  # Excel's way to state the delimiter.
     text, delimiter = (text[stated.end() :], stated[1]) if stated else (text, None)
     # Old exporters name an input `0`, which is no sign of a header.
-    if text_options().header is False or (wanted.only and is_value(wanted.only[0])):
+    if read_options().header is False or (wanted.only and is_value(wanted.only[0])):
         require(wanted.only, "the model has several inputs, so a header must name its columns.")
     elif layout := _by_name(text, delimiter, wanted):
         return layout
@@ -81,7 +81,7 @@ def _by_name(text: str, stated: str | None, wanted: Wanted) -> Layout | None:
         return None
     _note_passed_over([row for row in _leading(sheet) if row.line < header.line])
     is_text = wanted.only and wanted.only[1].dtype == STRING
-    if is_text and len(header.cells) == 1 and text_options().header is None:
+    if is_text and len(header.cells) == 1 and read_options().header is None:
         _note_reading(header, is_header=True)
     sheet = replace(sheet, has_text=True, is_padded=_is_padded(sheet, header, wanted))
     first, width = _first_after(sheet, header), used_width(header.cells)
@@ -165,7 +165,7 @@ def _text_start(sheet: Sheet) -> tuple[list[str], Row]:
     """The header, if any, and the first row of data."""
     rows = _leading(sheet)
     require(rows, "it holds no values.")
-    first, says_header = rows[0], text_options().header
+    first, says_header = rows[0], read_options().header
     if says_header:
         return first.cells, _first_after(sheet, first)
     is_new = all(set(first.cells).isdisjoint(row.cells) for row in rows[1:])
@@ -176,7 +176,7 @@ def _text_start(sheet: Sheet) -> tuple[list[str], Row]:
 
 def _number_start(sheet: Sheet) -> tuple[list[str], Row]:
     """As `_text_start`. Words above the numbers are a header, and perhaps a title or units."""
-    rows, says_header = _leading(sheet), text_options().header
+    rows, says_header = _leading(sheet), read_options().header
     require(rows, "it holds no values.")
     start = 0 if says_header is False else _first_numbers(rows)
     require(start < len(rows), "it holds no values.")
