@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.errors import GraphrunError, LimitError, require
+from graphrun.errors import GraphrunError, LimitError, require, tolerating_failure
 from graphrun.formats.failures import InternalError, explained
 from graphrun.formats.onnx.reader import check_depth
 from graphrun.importers.folding import FoldingScope
-from graphrun.importers.request import Request
-from graphrun.importers.source import SourceGraph, SourceNode
+from graphrun.importers.request import Request, with_dtype
+from graphrun.importers.source import SourceGraph, SourceNode, with_nested
 from graphrun.importers.table import OpTable
-from graphrun.ir import Graph, Node, Program, Tensor, Type, pruned
+from graphrun.ir import Graph, Node, Program, Tensor, TensorType, Type, pruned
 from graphrun.ir.builder import OPSET, Builder, Var
 from graphrun.ir.names import Names
 from graphrun.limits import check_deadline, current_limits
@@ -28,16 +28,46 @@ def converted(graph: SourceGraph, table: OpTable, request: Request) -> Program:
     """The part of `graph` that the request's outputs need, or else its own."""
     outputs = request.outputs or tuple(dict.fromkeys(graph.outputs))
     require(outputs, "it has no outputs. Name a value with --output.")
+    if request.inputs:
+        graph = graph.cut_at(
+            {name: _cut_type(graph, table, request, name) for name in request.inputs}
+        )
     nodes = graph.needed(outputs)
     table.check(nodes)
     types = request.input_types(graph.inputs)
-    if request.outputs and not request.keeps_inputs:
-        read = {*outputs, *(name for node in nodes for name in node.inputs)}
+    if request.inputs or (request.outputs and not request.keeps_inputs):
+        read = {*outputs, *request.inputs, *(name for node in nodes for name in node.inputs)}
         types = {name: kind for name, kind in types.items() if name in read}
     b = Converter(table, types)
     results = b.inline(replace(graph, inputs=types, outputs=outputs), *map(b.var, types))
     defaults = {name: graph.constants[name] for name in types if name in graph.constants}
     return b.program(dict(zip(outputs, results, strict=True)), defaults)
+
+
+def _cut_type(graph: SourceGraph, table: OpTable, request: Request, name: str) -> Type | None:
+    """The type of a value that becomes an input, as far as the nodes before it tell.
+
+    Inference starts again behind each op that cannot be imported, from what the file declares.
+    """
+    if name in graph.inputs:
+        return graph.inputs[name]
+    unknown = (
+        node
+        for node in graph.needed([name])
+        if any(part.op not in table.functions for part in with_nested([node]))
+    )
+    front = graph.cut_at({x: graph.declared(x) for node in unknown for x in node.outputs if x})
+    shapes = {key: shape for key, shape in request.shapes.items() if key in graph.inputs}
+    types, found = Request(shapes).input_types(front.inputs), None
+    with tolerating_failure():
+        b = Converter(table, types)
+        (value,) = b.inline(replace(front, outputs=[name]), *map(b.var, types))
+        found = value.type if isinstance(value, Var) else None
+    declared = graph.declared(name) or TensorType(None)
+    if isinstance(found, TensorType) and isinstance(declared, TensorType):
+        shape = declared.shape if found.shape is None else found.shape
+        found = TensorType(declared.dtype if found.dtype is None else found.dtype, shape)
+    return with_dtype(name, found or declared)
 
 
 class Converter(Builder):

@@ -1,6 +1,6 @@
-"""What is to be loaded: the file, and the shapes and outputs that the caller asks for."""
+"""What is to be loaded: the file, and the shapes, inputs and outputs that the caller asks for."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphrun.errors import GraphrunError, listing, require, suggestion
-from graphrun.formats.storage.notes import hushed
+from graphrun.formats.storage.notes import hushed, note
 from graphrun.ir import Dim, Graph, Program, TensorType, Type, Value, pruned
 from graphrun.ir.types import MAX_RANK
 from graphrun.passes.inline import inlined
@@ -36,19 +36,29 @@ class Request:
     outputs: tuple[str, ...] | None = None
     weights: Path | None = None
     sample: Sample | None = None
+    # Values that become inputs, so that the nodes that computed them are dropped.
+    inputs: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, shapes: Any, outputs: Any, weights: Any, sample: Sample | None = None) -> "Request":
-        """From the keywords as a user gave them."""
+    def of(
+        cls,
+        shapes: Any,
+        outputs: Any,
+        weights: Any,
+        sample: Sample | None = None,
+        inputs: Any = None,
+    ) -> "Request":
+        """Check the keywords as a user gave them, and make a request of them."""
         require(
             shapes is None or isinstance(shapes, Mapping),
             "shapes must be a dict by input name, such as {'image': (1, 3, 224, 224)}.",
         )
         if outputs is not None:
-            outputs = (outputs,) if isinstance(outputs, str) else tuple(dict.fromkeys(outputs))
+            outputs = _checked_names("outputs", outputs)
             require(outputs, "outputs is empty. Name a value, or leave it out.")
         checked = {name: _checked_shape(name, shape) for name, shape in (shapes or {}).items()}
-        return cls(checked, outputs, None if weights is None else Path(weights), sample)
+        cuts = () if inputs is None else _checked_names("inputs", inputs)
+        return cls(checked, outputs, None if weights is None else Path(weights), sample, cuts)
 
     @property
     def keeps_inputs(self) -> bool:
@@ -74,7 +84,10 @@ class Request:
         return types
 
     def applied(self, program: Program) -> Program:
-        """A program that was read as it is, from ONNX or JSON, with the shapes and outputs."""
+        """Apply the shapes, inputs and outputs to a program that was read from ONNX or JSON."""
+        if self.inputs:
+            shapes = {name: x for name, x in self.shapes.items() if name not in self.inputs}
+            return self.cut(replace(self, shapes=shapes, inputs=()).applied(program))
         if not self.shapes and self.outputs is None:
             return program
         graph = program.graph
@@ -92,10 +105,24 @@ class Request:
         program = replace(program, graph=graph)
         return _with_output_shapes(program) if self.shapes else program
 
+    def cut(self, program: Program) -> Program:
+        """Make the values in `inputs` the program's inputs, with the shapes asked for."""
+        if not self.inputs:
+            return program
+        from graphrun.passes.editing import cut_at
+
+        program = cut_at(program, self.inputs)
+        types = {name: with_dtype(name, program.graph.types[name]) for name in self.inputs}
+        graph = replace(program.graph, types={**program.graph.types, **types})
+        shapes = {name: shape for name, shape in self.shapes.items() if name in self.inputs}
+        return Request(shapes).applied(replace(program, graph=graph))
+
     def _with_shapes(self, declared: Mapping[str, Type | None]) -> dict[str, Type | None]:
         types = dict(declared)
         for name, shape in self.shapes.items():
             if name not in types:
+                if name in self.inputs:  # It takes its shape once the graph is cut.
+                    continue
                 raise GraphrunError(
                     f"a shape is given for {name!r}, but the inputs are {listing(types)}."
                     + suggestion(str(name), types)
@@ -112,6 +139,14 @@ class Request:
         return types
 
 
+def with_dtype(name: str, kind: Type) -> Type:
+    """The type of a value that becomes an input. Nothing is known of what an unknown op made."""
+    if not isinstance(kind, TensorType) or kind.dtype is not None:
+        return kind
+    note(f"the dtype of {name!r} cannot be inferred. It is taken to be float32.")
+    return replace(kind, dtype=np.dtype(np.float32))
+
+
 def choice_of_signature(outputs: Mapping[str, Collection[str]]) -> str:
     """A sentence that tells how to choose among signatures with those `outputs`."""
     offers = "; ".join(f"{key!r} has {listing(names)}" for key, names in outputs.items())
@@ -126,6 +161,16 @@ def require_shapes(types: Mapping[str, Type | None], reason: str) -> None:
             f"{reason}. Give the shape of {listing(missing)}, with --shape NAME=batch,3,224,224 "
             "or, in Python, shapes={NAME: ('batch', 3, 224, 224)}."
         )
+
+
+def _checked_names(keyword: str, names: Any) -> tuple[str, ...]:
+    listed = [names] if isinstance(names, str) else names
+    listed = list(listed) if isinstance(listed, Iterable) else [None]
+    require(
+        all(isinstance(name, str) for name in listed),
+        f"{keyword} must be a list of the names of values.",
+    )
+    return tuple(dict.fromkeys(listed))
 
 
 def _checked_shape(name: str, shape: Any) -> tuple[Dim, ...]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphrun.errors import GraphrunError, suggestion
@@ -31,12 +31,25 @@ class SourceNode:
 
 @dataclass(frozen=True, eq=False)
 class SourceGraph:
-    """`nodes` may come in any order. A constant that is also an input is its default."""
+    """`nodes` may come in any order. A constant that is also an input is its default.
+
+    `declared` gives the type that the file states for a value, which may become an input.
+    """
 
     nodes: Sequence[SourceNode]
     inputs: Mapping[str, Type | None]
     outputs: Sequence[str]
     constants: Mapping[str, Tensor] = field(default_factory=dict)
+    declared: Callable[[str], Type | None] = lambda name: None
+
+    def cut_at(self, types: Mapping[str, Type | None]) -> SourceGraph:
+        """Make these values inputs. A node may have to stay for another of its outputs."""
+        nodes = [
+            replace(node, outputs=["" if name in types else name for name in node.outputs])
+            for node in self.nodes
+        ]
+        constants = {name: x for name, x in self.constants.items() if name not in types}
+        return replace(self, nodes=nodes, inputs={**self.inputs, **types}, constants=constants)
 
     def needed(self, outputs: Iterable[str]) -> list[SourceNode]:
         """The nodes that `outputs` depend on, in an order in which they can run."""
