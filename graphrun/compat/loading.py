@@ -19,7 +19,7 @@ from graphrun.formats.tensors.arrays import as_array
 from graphrun.importers.request import Request
 from graphrun.ir import Dim, Graph, Program, Tensor, TensorType, describe
 from graphrun.limits import Limits, collector_paused
-from graphrun.model import Model, loaded, remembered
+from graphrun.model import Model, cache, loaded
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 # Config entries that ask for the standard's own rounding, which `exact` gives.
@@ -81,7 +81,7 @@ def _warn_of_departures(options: Any) -> None:
 def _read(source: Source, data_folder: str, overrides: Overrides) -> Program:
     has_data = overrides.external_tensors or overrides.external_files
     if not (data_folder or has_data):
-        return remembered.read(source, Request())
+        return cache.read(source, Request())
     import onnx
     from google.protobuf.message import DecodeError
 

@@ -9,7 +9,7 @@ from functools import cache
 
 from graphrun.compiler.engine import CompiledEngine
 from graphrun.compiler.program import store
-from graphrun.compiler.program.weights import Weights
+from graphrun.compiler.program.weights import WeightStore
 from graphrun.compiler.target import Target
 from graphrun.ir import Graph
 from graphrun.kernels.cpu import target_cpu
@@ -26,7 +26,7 @@ class CompiledModel:
             threads,
             exact,
         )
-        self._weights = Weights(graph)
+        self._weights = WeightStore(graph)
 
     def engine(self, part: Graph) -> CompiledEngine | None:
         """None, with a warning, where machine code cannot run."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from graphrun.compiler.program import store
 from graphrun.compiler.program.blocks import Block
-from graphrun.compiler.program.weights import Weights
+from graphrun.compiler.program.weights import WeightStore
 from graphrun.compiler.runtime.registers import Registers
 from graphrun.compiler.runtime.workspace import Workspace
 from graphrun.compiler.target import Target
@@ -22,7 +22,7 @@ from graphrun.limits import collector_paused
 
 if TYPE_CHECKING:
     from graphrun.compiler.lowering import Compiler
-    from graphrun.kernels.assistants import Assistants
+    from graphrun.kernels.compile_pool import CompilePool
 
 # With more blocks than this for one position, the program starts afresh after the run.
 _MOST_VERSIONS = 256
@@ -44,7 +44,7 @@ class CompiledEngine:
     It raises OSError where the system forbids generated code.
     """
 
-    def __init__(self, graph: Graph, target: Target, weights: Weights, key: str) -> None:
+    def __init__(self, graph: Graph, target: Target, weights: WeightStore, key: str) -> None:
         self._graph, self._target, self._weights, self._key = graph, target, weights, key
         self._program = _Program(self, store.load(key))
         if (
@@ -52,20 +52,20 @@ class CompiledEngine:
             and is_cache_new(target.cpu)
             and len(list(graph.all_nodes())) > _MANY_NODES
         ):
-            self.assistants.start()  # There will be much to compile.
+            self.compile_pool.start()  # There will be much to compile.
         workers_for(*target[:2])
 
     @cached_property
-    def assistants(self) -> Assistants:
-        from graphrun.kernels.assistants import Assistants
+    def compile_pool(self) -> CompilePool:
+        from graphrun.kernels.compile_pool import CompilePool
 
-        return Assistants(self._target.threads)
+        return CompilePool(self._target.threads)
 
     @cached_property
     def compiler(self) -> Compiler:
         from graphrun.compiler.lowering import Compiler  # Loads LLVM.
 
-        return Compiler(self._graph, self._target, self._weights, self.assistants)
+        return Compiler(self._graph, self._target, self._weights, self.compile_pool)
 
     @property
     def blocks(self) -> list[Block]:
@@ -101,7 +101,7 @@ class CompiledEngine:
     def _settle(self, program: _Program) -> None:
         with _compiling:
             program.has_grown = False
-            self.assistants.dismiss()
+            self.compile_pool.dismiss()
             if max(map(len, program.versions.values())) > _MOST_VERSIONS:
                 self._program = _Program(self, [])
             store.save(self._key, self.blocks)

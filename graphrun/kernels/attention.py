@@ -24,8 +24,15 @@ from graphrun.kernels.language import (
 )
 from graphrun.kernels.normalization import exponentials
 from graphrun.kernels.task import Matrix, Task
-from graphrun.kernels.tiles import CACHE_LINE, TALLEST, Panel, Tile, matrix_rows, multiply_into
-from graphrun.kernels.windows import Count, odd_lines
+from graphrun.kernels.tiles import (
+    CACHE_LINE,
+    MAX_TILE_ROWS,
+    Panel,
+    Tile,
+    matrix_rows,
+    multiply_into,
+)
+from graphrun.kernels.windows import Count, padded_row_size
 
 # How many rows ahead keys and values are fetched.
 _AHEAD = 16
@@ -41,7 +48,7 @@ class Zeroed(Enum):
 
 def row_floats(columns: Count, tile: Tile) -> Count:
     """Room for whole tiles."""
-    return odd_lines((columns + tile.columns - 1) // tile.columns * tile.columns)
+    return padded_row_size((columns + tile.columns - 1) // tile.columns * tile.columns)
 
 
 def attention(
@@ -63,8 +70,8 @@ def attention(
     count, length = task.rows.size, task.columns.size
     stride, out_stride = row_floats(length, key_tile), row_floats(value_size, value_tile)
     scores = task.scratch.to(FLOAT)
-    results = scores + (count + TALLEST) * stride
-    scales = results + (count + TALLEST) * out_stride
+    results = scores + (count + MAX_TILE_ROWS) * stride
+    scales = results + (count + MAX_TILE_ROWS) * out_stride
 
     left = matrix_rows(queries.row(task.rows.start), queries.row_stride, count)
     with loop(0, length, key_tile.columns) as column:
@@ -135,7 +142,7 @@ def _exponentiate(task: Task, scores: Pointer, zeroed: Zeroed) -> Value:
         with when(total.is_nan()):
             if zeroed is Zeroed.MASKED_ROWS:
                 with when(top.differs(-math.inf)):
-                    task.give_up()
+                    task.trap()
             scale.set(1.0)
             for span in spans(task.columns.size):
                 scores[span] = constant(0)
@@ -164,7 +171,7 @@ def _totals(vectors: list[Value]) -> Value:
     return vectors[0]
 
 
-def put_rows(task: Task, room: Value, *, circular: bool) -> None:
+def write_cache_rows(task: Task, room: Value, *, circular: bool) -> None:
     """Matrices: a cache of `room` rows, new rows, and the row at which those start."""
     cache, new, starts = task.matrices
     start = starts.pointer[0].to(INT)
@@ -175,4 +182,4 @@ def put_rows(task: Task, room: Value, *, circular: bool) -> None:
                 for span in spans(*task.columns):
                     cache[place, span] = new[row, span]
             with outside:
-                task.give_up()
+                task.trap()

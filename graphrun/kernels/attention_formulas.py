@@ -14,7 +14,7 @@ def penalized(score: Value, is_seen: Value, penalty: Value) -> Value:
     return score + where(is_seen > 0, 0.0, penalty)
 
 
-def capped(score: Value, cap: Value) -> Value:
+def soft_cap(score: Value, cap: Value) -> Value:
     return cap * maths.tanh(score / cap)
 
 
@@ -36,13 +36,13 @@ def in_bounds(key: Value, start: Value, end: Value) -> Value:
     return between(key, start.to(INT), end.to(INT) - 1).to(INT32)
 
 
-def shifted(a: Value, b: Value) -> Value:
+def add_indices(a: Value, b: Value) -> Value:
     return a.to(INT) + b.to(INT)
 
 
-def before(x: Value, place: Value, start: Value) -> Value:
+def zero_from(x: Value, place: Value, start: Value) -> Value:
     return where(place < start, x, 0)
 
 
-def rotated(x: Value, partner: Value, cos: Value, sin: Value, sign: Value) -> Value:
+def rotary_embedding(x: Value, partner: Value, cos: Value, sin: Value, sign: Value) -> Value:
     return fma(partner, sin * sign, x * cos)

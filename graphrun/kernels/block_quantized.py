@@ -31,7 +31,7 @@ from graphrun.kernels.language import (
     where,
 )
 from graphrun.kernels.language.halves import widened
-from graphrun.kernels.language.special import INT8, CodeSums
+from graphrun.kernels.language.special import INT8, QuantizedSums
 from graphrun.kernels.language.values import DType
 from graphrun.kernels.subroutines import call_shared
 from graphrun.kernels.task import Task
@@ -65,7 +65,7 @@ def quantize_runs(task: Task, length: Value, *, bits: int) -> None:
         trailer[0], trailer[1] = scale, (total.fold(Value.__add__) << bits - 1).to(FLOAT)
 
 
-class _Weights(NamedTuple):
+class _QuantizedPanels(NamedTuple):
     """`depth` and `block` count words. With no `zeros`, the middle code stands for 0.
     With `half`, the scales are the bits of that dtype."""
 
@@ -88,7 +88,7 @@ class _Weights(NamedTuple):
     def scale(self, stored: Value) -> Value:
         return stored if self.half is None else widened(stored, self.half)
 
-    def from_column(self, first: Value, lane: Value | int = 0) -> "_Weights":
+    def from_column(self, first: Value, lane: Value | int = 0) -> "_QuantizedPanels":
         """`first` is the first column of a panel."""
         skip = first * self.blocks + lane
         return self._replace(
@@ -119,7 +119,7 @@ def block_matmul(
     """Matrices as for `gemm.matmul`. The products with `run` words are summed, and then scaled."""
     *_, left, panels = task.matrices
     rows = matrix_rows(left.row(task.rows.start), left.row_stride, task.rows.size)
-    weights = _Weights(bits, half, panels.pointer, depth, block, scales, zeros)
+    weights = _QuantizedPanels(bits, half, panels.pointer, depth, block, scales, zeros)
 
     def for_panel(column: Value) -> MultiplyStrip:
         panel = weights.from_column(column).arguments
@@ -149,7 +149,7 @@ def block_matvec(
 ) -> None:
     """Like `block_matmul`, for one row. Its tile may span several panels of `width`."""
     *_, left, panels = task.matrices
-    weights = _Weights(bits, half, panels.pointer, depth, block, scales, zeros)
+    weights = _QuantizedPanels(bits, half, panels.pointer, depth, block, scales, zeros)
 
     def for_tile(column: Value) -> MultiplyStrip:
         panel = weights.from_column(column).arguments
@@ -174,7 +174,7 @@ def _row_of_panels(
     """Past the end of the `columns`, it reads the last panel again."""
     last = (columns - 1) // width * width
     firsts = [smaller(at * width, last) for at in range(count)]
-    _Panels(_Weights(bits, half, *weights), width, run, firsts).multiply([left], totals)
+    _Panels(_QuantizedPanels(bits, half, *weights), width, run, firsts).multiply([left], totals)
 
 
 def _strip(
@@ -188,7 +188,7 @@ def _strip(
     tile: Tile,
     word: DType,
 ) -> None:
-    panel = _Panels(_Weights(bits, half, *weights), tile.columns, run)
+    panel = _Panels(_QuantizedPanels(bits, half, *weights), tile.columns, run)
     for first, rows in row_tiles(tile, height):
         lefts = [Pointer.at(table[first + row], word) for row in range(rows)]
         panel.multiply(lefts, totals + first * tile.columns)
@@ -199,7 +199,7 @@ class _Panels:
     """Those that start at the columns `firsts`. Each method gives a vector for each row, and each
     part of each panel's `width`."""
 
-    weights: _Weights
+    weights: _QuantizedPanels
     width: int
     run: Value
     firsts: Sequence[Number] = (0,)
@@ -261,7 +261,7 @@ class _Panels:
     ) -> list[Value]:
         bits, lanes = self.weights.bits, cpu().lanes
         mask = -1 if bits == 8 else 0x01010101 * ((1 << bits) - 1)
-        sums = [[CodeSums(bits) for _ in range(self._vectors)] for _ in lefts]
+        sums = [[QuantizedSums(bits) for _ in range(self._vectors)] for _ in lefts]
         with loop(count) as at:
             row = self._row(words, at, self.weights.depth)
             for place in range(8 // bits):
@@ -279,7 +279,7 @@ class _Panels:
         ]
 
 
-def take_columns_decoded(
+def gather_dequantized(
     task: Task,
     indices: Pointer,
     size: Value,
@@ -299,7 +299,7 @@ def take_columns_decoded(
         given = indices[row].to(INT)
         is_valid = (given >= -size) & (given < size)
         index = where(is_valid, where(given < 0, given + size, given), 0)
-        weights = _Weights(bits, half, words, depth, block, scales, zeros)
+        weights = _QuantizedPanels(bits, half, words, depth, block, scales, zeros)
         column = weights.from_column(index - index % width, index % width)
         with loop(weights.blocks) as at:
             zero = column.zeros[at * width].to(FLOAT) if column.zeros else weights.middle

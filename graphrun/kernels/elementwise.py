@@ -35,7 +35,7 @@ def check_finite(task: Task) -> None:
     (x,) = task.matrices
     for span in spans(*task.columns):
         with when((x[0, span] - x[0, span]).fold(Value.__add__).is_nan()):
-            task.give_up()
+            task.trap()
 
 
 def _staged(task: Task, matrix: Matrix) -> Matrix:

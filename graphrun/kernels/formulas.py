@@ -105,7 +105,7 @@ def squared_distance(x: Value, centre: Value) -> Value:
     return square(x - centre)
 
 
-def root(x: Value) -> Value:
+def sqrt(x: Value) -> Value:
     return x.apply("sqrt")
 
 
@@ -244,12 +244,12 @@ def dequantize(x: Value, scale: Value, zero: Value | None = None) -> Value:
     return (x.to(INT32) if zero is None else x.to(INT32) - zero.to(INT32)).to(FLOAT) * scale
 
 
-def range_scale(low: Value, high: Value) -> Value:
+def dynamic_scale(low: Value, high: Value) -> Value:
     """The scale that spreads a range over the 256 codes of a byte."""
     return where(low.equals(high), 1.0, (high - low) / 255)
 
 
-def centre(code: Value, zero: Value, *, dtype: np.dtype[Any]) -> Value:
+def subtract_zero_point(code: Value, zero: Value, *, dtype: np.dtype[Any]) -> Value:
     return (code.to(INT32) - zero.to(INT32)).to(dtype)
 
 
@@ -259,11 +259,11 @@ def unsigned(code: Value) -> Value:
     return code if code.dtype == byte else code.to(byte) ^ 128
 
 
-def less_zero_point(total: Value, zero: Value, weight_sum: Value) -> Value:
+def correct_for_zero_point(total: Value, zero: Value, weight_sum: Value) -> Value:
     return total - unsigned(zero).to(INT32) * weight_sum
 
 
-def code_of_zero(low: Value, scale: Value) -> Value:
+def dynamic_zero_point(low: Value, scale: Value) -> Value:
     return quantize(-low, scale, dtype=np.dtype("uint8"))
 
 
@@ -284,7 +284,7 @@ def with_options(function: Callable[..., Value], inputs: int, **options: Any) ->
     return Chain((Term(function, tuple(range(inputs)), tuple(options.items())),))
 
 
-def on_codes(
+def quantized_binary(
     a: Value,
     a_scale: Value,
     a_zero: Value | None,
@@ -300,19 +300,19 @@ def on_codes(
     return quantize(left + right if adds else left * right, scale, zero, dtype=a.dtype)
 
 
-def on_triangle(x: Value, row: Value, column: Value, diagonal: Value, *, upper: bool) -> Value:
+def trilu(x: Value, row: Value, column: Value, diagonal: Value, *, upper: bool) -> Value:
     return where(column - row >= diagonal if upper else column - row <= diagonal, x, 0)
 
 
-def in_sequence(place: Value, start: Value, step: Value) -> Value:
+def range_element(place: Value, start: Value, step: Value) -> Value:
     return start + place.to(start.dtype) * step
 
 
-def reversed_place(time: Value, length: Value) -> Value:
+def reversed_index(time: Value, length: Value) -> Value:
     """A negative length gives a place that is out of range."""
     return where(length < 0, _NOWHERE, where(time < length, length - 1 - time, time))
 
 
-def from_the_front(index: Value) -> Value:
+def refuse_negative(index: Value) -> Value:
     """A negative index becomes one that is out of range."""
     return where(index < 0, _NOWHERE, index.to(INT))

@@ -28,7 +28,7 @@ def _checked(task: Task, index: Value, size: Value) -> Value:
     """An index counted from the front, and safe to use even if it was out of range."""
     index, is_valid = _from_the_front(index, size)
     with when(~is_valid):
-        task.give_up()
+        task.trap()
     return where(is_valid, index, 0)
 
 
@@ -38,7 +38,7 @@ def flat_index(outer: Value, index: Value, size: Value) -> Value:
     return where(is_valid & (outer >= 0), outer * size + index, _NOWHERE)
 
 
-def take_rows(task: Task, indices: Pointer, size: Value) -> None:
+def gather_rows(task: Task, indices: Pointer, size: Value) -> None:
     """Matrices: the output, and an input with `size` rows. Each output row has an index."""
     out, x = task.matrices
     with loop(*task.rows) as row:
@@ -47,7 +47,7 @@ def take_rows(task: Task, indices: Pointer, size: Value) -> None:
             out[row, span] = x[source, span]
 
 
-def put_rows(task: Task, indices: Pointer, size: Value) -> None:
+def scatter_rows(task: Task, indices: Pointer, size: Value) -> None:
     """Matrices: an output with `size` rows, and an input. Each input row has an index."""
     out, x = task.matrices
     with loop(*task.rows) as row:
@@ -56,15 +56,15 @@ def put_rows(task: Task, indices: Pointer, size: Value) -> None:
             out[target, span] = x[row, span]
 
 
-def take_columns(task: Task, indices: Pointer, size: Value) -> None:
-    """Like `take_rows`, with an index for each output column."""
+def gather_columns(task: Task, indices: Pointer, size: Value) -> None:
+    """Like `gather_rows`, with an index for each output column."""
     out, x = task.matrices
     with loop(*task.rows) as row, loop(*task.columns) as column:
         source = _checked(task, indices[column], size)
         out.row(row)[column * out.column_stride] = x.row(row)[source * x.column_stride]
 
 
-def take_elements(task: Task, size: Value, stride: Value) -> None:
+def gather_along_axis(task: Task, size: Value, stride: Value) -> None:
     """Matrices: the output, an index for each element, and the input as seen at index 0."""
     out, indices, x = task.matrices
     with loop(*task.rows) as row, loop(*task.columns) as column:
@@ -72,7 +72,7 @@ def take_elements(task: Task, size: Value, stride: Value) -> None:
         out.row(row)[column] = x.row(row)[column * x.column_stride + index * stride]
 
 
-def blend_rows(task: Task, indices: Pointer, weights: Pointer, taps: Value) -> None:
+def interpolate_rows(task: Task, indices: Pointer, weights: Pointer, taps: Value) -> None:
     """Each output row is a weighted sum of `taps` input rows, whose indices must be in range."""
     out, x = task.matrices
     with loop(*task.rows) as row:
@@ -83,8 +83,8 @@ def blend_rows(task: Task, indices: Pointer, weights: Pointer, taps: Value) -> N
             out[row, span] = total.get()
 
 
-def blend_columns(task: Task, indices: Pointer, weights: Pointer, taps: Value) -> None:
-    """Like `blend_rows`, for each output column."""
+def interpolate_columns(task: Task, indices: Pointer, weights: Pointer, taps: Value) -> None:
+    """Like `interpolate_rows`, for each output column."""
     out, x = task.matrices
     for span in spans(*task.columns):
         with loop(*task.rows) as row:
@@ -103,7 +103,7 @@ def count(task: Task) -> None:
         out.pointer[column] = column
 
 
-def running_sums(task: Task, *, exclusive: bool) -> None:
+def cumsum(task: Task, *, exclusive: bool) -> None:
     """Matrices: the output and the input, each with whole rows."""
     out, x = task.matrices
     with loop(*task.rows) as row:
@@ -114,8 +114,8 @@ def running_sums(task: Task, *, exclusive: bool) -> None:
             out.row(row)[column * out.column_stride] = before if exclusive else total.get()
 
 
-def running_sums_of_rows(task: Task, *, exclusive: bool) -> None:
-    """Like `running_sums`, down whole columns."""
+def cumsum_of_rows(task: Task, *, exclusive: bool) -> None:
+    """Like `cumsum`, down whole columns."""
     out, x = task.matrices
     for span in spans(*task.columns):
         out[0, span] = constant(0, out.pointer.dtype) if exclusive else x[0, span]

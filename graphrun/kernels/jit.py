@@ -36,11 +36,11 @@ def key_of(kernel: object, cpu: Cpu) -> str:
 def compiled(kernel: Variant | Routine, cpu: Cpu) -> str:
     """The key under which `loader` then has the kernel."""
     if loader.address(key := key_of(kernel, cpu)) is None:
-        loader.load(key, kept_code(kernel, cpu, key))
+        loader.load(key, cached_code(kernel, cpu, key))
     return key
 
 
-def kept_code(kernel: Variant | Routine, cpu: Cpu, key: str) -> bytes:
+def cached_code(kernel: Variant | Routine, cpu: Cpu, key: str) -> bytes:
     """From the disk, or else compiled and kept there."""
     if (code := disk.read(key)) is None:
         check_deadline()

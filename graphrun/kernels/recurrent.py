@@ -24,7 +24,7 @@ from graphrun.kernels.language import (
 )
 from graphrun.kernels.maths import sigmoid, tanh
 from graphrun.kernels.task import Matrix, Task
-from graphrun.kernels.tiles import TALLEST, Panel, Tile, matrix_rows, multiply_into
+from graphrun.kernels.tiles import MAX_TILE_ROWS, Panel, Tile, matrix_rows, multiply_into
 
 
 class _Sweep:
@@ -37,7 +37,8 @@ class _Sweep:
 
     def scratch(self, number: int) -> Pointer:
         return (
-            self._task.scratch.to(FLOAT) + (self._task.rows.size + TALLEST) * self.stride * number
+            self._task.scratch.to(FLOAT)
+            + (self._task.rows.size + MAX_TILE_ROWS) * self.stride * number
         )
 
     @contextmanager
@@ -45,7 +46,7 @@ class _Sweep:
         with loop(*self._task.rows) as row:
             length = self._lengths.row(row)[0].to(INT)
             with when((length < 1) | (length > self._steps)):
-                self._task.give_up()
+                self._task.trap()
         with loop(self._steps) as step:
             yield where(self._backwards.pointer[0], self._steps - 1 - step, step)
 

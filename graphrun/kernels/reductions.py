@@ -75,7 +75,7 @@ def reduce_rows(
         out[task.rows.start // block, span] = _divided(combine(even, odd), divisor)
 
 
-def place_of(x: Value, extreme: Value, place: Value, *, nowhere: int) -> Value:
+def index_of_extreme(x: Value, extreme: Value, place: Value, *, nowhere: int) -> Value:
     """`place` where `x` is the extreme. If there is a NaN, that is the extreme."""
     return where(x.equals(extreme) | x.is_nan(), place, nowhere)
 

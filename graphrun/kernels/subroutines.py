@@ -53,7 +53,7 @@ def call_shared(
 @cache
 def _code(subroutine: _Subroutine, target: Cpu) -> bytes:
     parts = subroutine.function, subroutine.kinds, subroutine.options
-    return jit.kept_code(subroutine, target, jit.key_of(parts, target))
+    return jit.cached_code(subroutine, target, jit.key_of(parts, target))
 
 
 def _address_of(code: bytes) -> Value:

@@ -106,7 +106,7 @@ class Task:
     scratch: Pointer
     fault: Pointer
 
-    def give_up(self) -> None:
+    def trap(self) -> None:
         """Have NumPy repeat this step, for its error or its result. The kernel must still end
         without touching memory that is not its own."""
         self.fault[0] = 1

@@ -42,7 +42,7 @@ AddProducts: TypeAlias = Callable[[Value, Value, Value], Value]
 MultiplyStrip: TypeAlias = Callable[[Pointer, Value, Value], None]
 
 CACHE_LINE = 64
-TALLEST, LOW = 8, 4
+MAX_TILE_ROWS, LOW = 8, 4
 STRIP_TILES = 4
 _UNROLL = 4
 # The bytes by which a stream of weights is asked for before it is read.
@@ -74,7 +74,7 @@ class Tile(NamedTuple):
     @property
     def strip_room(self) -> int:
         """The most rows that a strip reads or writes."""
-        return STRIP_TILES * self.rows + TALLEST
+        return STRIP_TILES * self.rows + MAX_TILE_ROWS
 
 
 @cache
@@ -117,9 +117,9 @@ def matrix_rows(start: Pointer, stride: Number, count: Value) -> LeftRows:
     """A tile may be taller than what is left of the matrix. It then reads the last row again."""
 
     def taps(first: Value, height: Value) -> Taps:
-        table = local_array(INT, (STRIP_TILES + 2) * TALLEST)
-        steps = vector([as_value(row) for row in range(TALLEST)])
-        with loop(0, height + 3, TALLEST) as at:
+        table = local_array(INT, (STRIP_TILES + 2) * MAX_TILE_ROWS)
+        steps = vector([as_value(row) for row in range(MAX_TILE_ROWS)])
+        with loop(0, height + 3, MAX_TILE_ROWS) as at:
             rows = smaller(first + at + steps, count - 1)
             (table + at).write(start.address + rows * (stride * start.dtype.itemsize))
         return Taps(table)
@@ -130,7 +130,7 @@ def matrix_rows(start: Pointer, stride: Number, count: Value) -> LeftRows:
 def multiply_into(
     target: Pointer, stride: Number, tile: Tile, left: LeftRows, count: Value, panel: Panel
 ) -> None:
-    """Write `count` rows of the product to `target`, which has room for TALLEST rows more."""
+    """Write `count` rows of the product to `target`, which has room for MAX_TILE_ROWS rows more."""
     multiply = strip_multiplier(tile, left, count, panel, stride)
     with strips(tile, count, STRIP_TILES) as (first, height):
         multiply(target + first * stride, first, height)

@@ -21,7 +21,7 @@ from graphrun.kernels.language import (
 )
 from graphrun.kernels.language.values import DType
 from graphrun.kernels.task import Task
-from graphrun.kernels.tiles import TALLEST
+from graphrun.kernels.tiles import MAX_TILE_ROWS
 
 _UINT32 = np.dtype("uint32")
 Count = TypeVar("Count", int, Value)
@@ -43,7 +43,7 @@ class Sliding(NamedTuple):
     strides: tuple[Value, ...]
 
 
-def odd_lines(floats: Count) -> Count:
+def padded_row_size(floats: Count) -> Count:
     """Room for a row. An odd number of cache lines spreads such rows over the cache."""
     return (floats + 15) // 32 * 32 + 16
 
@@ -54,7 +54,7 @@ def table_bytes(rows: int, taps: int, axes: int) -> int:
 
 
 def _padded(rows: Count) -> Count:
-    return (rows + TALLEST + 15) // 16 * 16
+    return (rows + MAX_TILE_ROWS + 15) // 16 * 16
 
 
 class TapTable:

@@ -33,14 +33,14 @@ from graphrun.kernels.language import (
     where,
 )
 from graphrun.kernels.task import Task
-from graphrun.kernels.tiles import TALLEST, Panel, Tile, matrix_rows, multiply_into
-from graphrun.kernels.windows import Count, Sliding, TapTable, odd_lines, unravel
+from graphrun.kernels.tiles import MAX_TILE_ROWS, Panel, Tile, matrix_rows, multiply_into
+from graphrun.kernels.windows import Count, Sliding, TapTable, padded_row_size, unravel
 from graphrun.kernels.winograd_transforms import transforms
 
 
 def plane_size(patches: Count, width: Count) -> Count:
     """The floats for each position."""
-    return odd_lines(patches * width)
+    return padded_row_size(patches * width)
 
 
 def winograd_conv(
@@ -62,7 +62,7 @@ def winograd_conv(
     count, positions = task.rows.size, (side + 2) ** 2
     patches = _Planes(table.end.to(FLOAT), count, (channels + 15) // 16 * 16)
     width = (task.columns.size + tile.columns - 1) // tile.columns * tile.columns
-    products = _Planes(patches.row(positions, 0), count + TALLEST, width)
+    products = _Planes(patches.row(positions, 0), count + MAX_TILE_ROWS, width)
     _transform_patches(table, patches, count, channels, side)
     with loop(positions) as position, loop(0, width, tile.columns) as column:
         panel_size = channels * tile.columns
@@ -134,7 +134,7 @@ def _transform_products(
                 store((image * height + top + y) * width + left + x, value)
     # An infinity or a NaN has spread over its whole patch, further than it should.
     with when(poison.fold(operator.or_).differs(0)):
-        task.give_up()
+        task.trap()
 
 
 def _both_axes(

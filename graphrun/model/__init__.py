@@ -15,7 +15,7 @@ from graphrun.ir import Dim, Program, Type, Value
 from graphrun.ir.pickling import PackedProgram
 from graphrun.ir.timing import Timing
 from graphrun.limits import Limits, collector_paused
-from graphrun.model import remembered
+from graphrun.model import cache
 from graphrun.model.contents import Loaded
 from graphrun.model.engines import Engines
 from graphrun.passes.interface import specialized
@@ -61,7 +61,7 @@ def load_requested(
     origin = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
     limits = limits or Limits()
     with located(origin), limits.enforced(), collector_paused():
-        program = remembered.read(source, request)
+        program = cache.read(source, request)
     return Model(program, limits=limits, origin=origin, **settings)
 
 

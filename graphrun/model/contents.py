@@ -11,7 +11,7 @@ from graphrun.errors import GraphrunError, located
 from graphrun.formats.storage.mapping import MappedFile, mapped_file
 from graphrun.ir import Graph, Program, SparseTensor
 from graphrun.limits import Limits
-from graphrun.model import remembered
+from graphrun.model import cache
 from graphrun.passes.inline import inlined
 
 
@@ -27,7 +27,7 @@ class Loaded:
         self.program = self.exportable = program
         self.portable = True  # Whether saving puts standard ops in place of onnxruntime's own.
         with located(origin), limits.enforced():
-            entry = remembered.entry_of(program)
+            entry = cache.entry_of(program)
             self.graph = program.graph if entry and entry.is_on_disk else self._checked()
             self.check_weights()
 
@@ -42,9 +42,9 @@ class Loaded:
             self.exportable = replace(self.program, graph=graph, functions=())
         return graph
 
-    def remembered(self) -> str | None:
+    def cache_key(self) -> str | None:
         """Let the next load of the same file skip its checks. Gives the key that it finds it by."""
-        entry = remembered.entry_of(self.program)
+        entry = cache.entry_of(self.program)
         if entry and not entry.is_on_disk and not self.program.functions:
             from graphrun.ops import find_op
             from graphrun.ops.plugins import is_built_in
@@ -53,7 +53,7 @@ class Loaded:
             if self.exportable is self.program and all(
                 op and is_built_in(op) for op in definitions
             ):
-                remembered.remember(self.program)
+                cache.store(self.program)
         return entry.key if entry and entry.is_on_disk else None
 
     @contextmanager

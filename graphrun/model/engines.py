@@ -49,7 +49,7 @@ class Engines:
     def _compiled(self) -> CompiledModel:
         from graphrun.compiler import CompiledModel
 
-        return CompiledModel(self._loaded.graph, self._loaded.remembered(), *self._settings)
+        return CompiledModel(self._loaded.graph, self._loaded.cache_key(), *self._settings)
 
     def _interpreted(self, part: Graph) -> Engine:
         from graphrun.interpreter import Interpreter, loaded_constant

@@ -12,7 +12,7 @@ import pytest
 from graphrun import compiler
 from graphrun.compiler.lowering.emitter import Emitter
 from graphrun.compiler.program import store, weights
-from graphrun.compiler.program.blocks import Tabulate
+from graphrun.compiler.program.blocks import ComputeTables
 from graphrun.compiler.runtime import registers, requests
 from graphrun.kernels.cpu import target_cpu
 
@@ -52,7 +52,7 @@ def read_only(value):
 
 def allocate_in_python(emitter, address, size):
     """In place of the arena. A loop's pass may still need what the one before it made."""
-    request = Tabulate(guarded_buffer, (), (size,), (address,))
+    request = ComputeTables(guarded_buffer, (), (size,), (address,))
     emitter.request(request)
     return 0
 
@@ -64,7 +64,7 @@ def guarded_buffer(size):
 
 @pytest.fixture
 def guard_pages(monkeypatch):
-    put, kept = registers.Home.put, weights._owned
+    put, kept = registers.ValueSlot.put, weights._owned
     _buffers.clear()
     monkeypatch.setattr(requests, "lru_cache", lambda _: lambda function: function)
     monkeypatch.setattr(store, "load", lambda _: [])
@@ -72,7 +72,7 @@ def guard_pages(monkeypatch):
     monkeypatch.setattr(weights, "_owned", lambda value: read_only(guarded_copy(kept(value))))
     monkeypatch.setattr(requests, "new_array", guarded_array)
     monkeypatch.setattr(
-        registers.Home,
+        registers.ValueSlot,
         "put",
         lambda self, x, *rest, **more: put(self, guarded_copy(x), *rest, **more),
     )

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from graphrun import GraphrunError, compiler
 from graphrun.ir import Graph, Program, TensorType
 from graphrun.ir.dtypes import code_of_dtype
-from graphrun.kernels.language.halves import cheap_halves
+from graphrun.kernels.language.halves import fast_half_dtypes
 from graphrun.model import Model, profile
 from tests.compiler.support import assert_close, check, models, node, noise, rngs, sizes, threads
 
@@ -87,7 +87,7 @@ def test_gather_from_bytes(bits, has_zeros, rng, count, words, block):
     weights["b"] = random_bytes(rng, count, 4 * words)
     nodes = [node(GATHER, "b i s" + " z" * has_zeros, opset=1, bits=bits, block_size=block)]
     feeds = {"i": rng.integers(-count - 2, count + 2, (2, 5))}
-    assert check(nodes, feeds, weights) == ["take_columns_decoded"]
+    assert check(nodes, feeds, weights) == ["gather_dequantized"]
 
 
 @pytest.mark.usefixtures("guard_pages")
@@ -98,7 +98,7 @@ def test_gather_from_int4(dtype, zeros):
     codes, z = (random_bytes(rng, 40, length).astype(dtype) for length in (37, 3))
     nodes = [node(GATHER, f"b i s {zeros}", opset=1, block_size=16)]
     weights = {"b": codes, "s": noise(rng, 40, 3), "z": z}
-    assert check(nodes, {"i": np.arange(40)}, weights) == ["take_columns_decoded"]
+    assert check(nodes, {"i": np.arange(40)}, weights) == ["gather_dequantized"]
 
 
 CODES = ["int8", "uint8", ml_dtypes.int4, ml_dtypes.uint4]
@@ -195,7 +195,7 @@ def test_floats_that_fit_16_bits_are_kept_so(half, rng, rows, depth, is_transpos
     y = narrow.run(feeds)["y"]
     assert_close(y, reference.run(feeds)["y"])
     np.testing.assert_array_equal(y[:, :-1], wide.run(feeds)["y"][:, :-1])
-    is_cheap = half in cheap_halves(compiler.target_cpu())
+    is_cheap = half in fast_half_dtypes(compiler.target_cpu())
     assert kept_dtypes(narrow, feeds) == {half if is_cheap else b.dtype}
     assert kept_dtypes(wide, feeds) == {b.dtype}
 
@@ -206,7 +206,7 @@ def test_embeddings_that_fit_16_bits_are_kept_so(half):
     compiled, _ = models([node("Gather", "table i")], ["i"], {"table": table})
     feeds = {"i": np.array([[0, -1, 17], [3999, 17, -4000]])}
     np.testing.assert_array_equal(compiled.run(feeds)["y"], table[feeds["i"]], strict=True)
-    is_cheap = half in cheap_halves(compiler.target_cpu())
+    is_cheap = half in fast_half_dtypes(compiler.target_cpu())
     assert kept_dtypes(compiled, feeds) == {half if is_cheap else table.dtype}
     with pytest.raises(GraphrunError, match="4000"):
         compiled.run({"i": np.array([[1, 2], [4000, 3]])})

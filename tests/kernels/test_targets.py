@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from graphrun.compiler.lowering import Compiler, emitter
-from graphrun.compiler.program.weights import Weights
-from graphrun.compiler.runtime.registers import Home, Registers
+from graphrun.compiler.program.weights import WeightStore
+from graphrun.compiler.runtime.registers import Registers, ValueSlot
 from graphrun.compiler.target import Target
 from graphrun.ir import Graph
 from graphrun.kernels import jit, machine, scheduler
@@ -49,18 +49,20 @@ def test_kernels_compile(target, instructions, monkeypatch):
         "nibbles": np.ones((8, 1, 8), "u1"),
         "halves": np.ones((8, 200), "f2"),
     }
-    cpu, listings, kept_code = Cpu.with_features(*target), {}, jit.kept_code
+    cpu, listings, cached_code = Cpu.with_features(*target), {}, jit.cached_code
 
     def assemble(kernel, cpu):
         if kernel not in listings:
             listings[kernel] = jit.target_machine(cpu).emit_assembly(jit.optimized(kernel, cpu))
 
     # Subroutines come this way.
-    monkeypatch.setattr(jit, "kept_code", lambda *given: assemble(*given[:2]) or kept_code(*given))
+    monkeypatch.setattr(
+        jit, "cached_code", lambda *given: assemble(*given[:2]) or cached_code(*given)
+    )
     monkeypatch.setattr(emitter, "compiled", assemble)
     graph, registers = Graph(nodes, ("x",), ("y",), constants), Registers()
-    Home(registers, "x").put(np.ones((1, 64, 20, 20), "f4"), 0)
-    Compiler(graph, Target(cpu, 2), Weights(graph)).block(0, registers)
+    ValueSlot(registers, "x").put(np.ones((1, 64, 20, 20), "f4"), 0)
+    Compiler(graph, Target(cpu, 2), WeightStore(graph)).block(0, registers)
     assemble(scheduler.help_until_idle, cpu)
     assert [name for name in instructions if name not in "".join(listings.values())] == []
     assert jit.machine_code(machine.run_program, cpu)

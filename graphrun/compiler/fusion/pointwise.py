@@ -75,7 +75,7 @@ _BY_OP: dict[str, Pointwise] = {
     "Floor": Pointwise(formulas.unary, options={"name": "floor"}),
     "Ceil": Pointwise(formulas.unary, options={"name": "ceil"}),
     "Round": Pointwise(formulas.unary, options={"name": "rint"}),
-    "Sqrt": _costly(formulas.root),
+    "Sqrt": _costly(formulas.sqrt),
     "Reciprocal": _costly(formulas.reciprocal),
     "Exp": _costly(maths.exp),
     "Log": _costly(maths.log),
@@ -188,4 +188,4 @@ def _dequantize(bound: BoundOp, _: Constants) -> Pointwise | None:
 @_special("com.microsoft.QLinearAdd")
 @_special("com.microsoft.QLinearMul")
 def _qlinear(bound: BoundOp, _: Constants) -> Pointwise:
-    return Pointwise(formulas.on_codes, "iu", {"adds": bound.node.op == "QLinearAdd"})
+    return Pointwise(formulas.quantized_binary, "iu", {"adds": bound.node.op == "QLinearAdd"})

@@ -11,13 +11,13 @@ from graphrun.compiler.lowering.schedule import Schedule
 from graphrun.compiler.lowering.sensitivity import sensitive_nodes
 from graphrun.compiler.lowering.walk import Walk
 from graphrun.compiler.program.blocks import Block
-from graphrun.compiler.program.weights import SMALL, Weights
+from graphrun.compiler.program.weights import SMALL, WeightStore
 from graphrun.compiler.runtime.registers import Registers
 from graphrun.compiler.target import Target
 from graphrun.ir import Graph, Node, Tensor
 from graphrun.ir.names import Names
 from graphrun.ir.sizes import Expression
-from graphrun.kernels.assistants import Assistants
+from graphrun.kernels.compile_pool import CompilePool
 from graphrun.ops import Trait, find_op, has_trait
 from graphrun.ops.lowering import has_lowering
 from graphrun.ops.plugins import is_built_in
@@ -30,10 +30,14 @@ class Compiler:
     """All that the blocks of one program have in common."""
 
     def __init__(
-        self, graph: Graph, target: Target, weights: Weights, assistants: Assistants | None = None
+        self,
+        graph: Graph,
+        target: Target,
+        weights: WeightStore,
+        compile_pool: CompilePool | None = None,
     ) -> None:
         self.target, self.weights = target, weights
-        self.assistants = assistants or Assistants(1)
+        self.compile_pool = compile_pool or CompilePool(1)
         weights.check_unchanged()
         self.graph = simplified(widened(_in_few_ops(graph), target.exact), _should_fold)
         self.outputs = dict.fromkeys(graph.outputs)

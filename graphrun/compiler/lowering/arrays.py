@@ -21,7 +21,7 @@ from graphrun.compiler.lowering.launches import (
     Buffer,
     Strided,
     Table,
-    draft,
+    builder,
     launch,
     needs,
 )
@@ -94,9 +94,9 @@ class Array(Strided):
     def elements(self) -> Tensor:
         """Integers that vary come as `Size`s. Those from data must be few, and start a block."""
         if self.is_constant:
-            return draft().weights.value(self.recipe)
+            return builder().weights.value(self.recipe)
         if (flat := self.buffer.elements) is None or not self.has_fixed_view:
-            return draft().load(self)
+            return builder().load(self)
         return flat[self.places(len(flat))].reshape(self.shape)
 
     def places(self, count: int) -> Tensor:
@@ -111,7 +111,7 @@ class Array(Strided):
 
     def fact(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function` of a constant, worked out once."""
-        return draft().weights.kept(Recipe(function, (self.recipe, *arguments)))
+        return builder().weights.kept(Recipe(function, (self.recipe, *arguments)))
 
     def view(self, shape: Ints, strides: Ints, skip: int = 0) -> Array:
         return Array(self.buffer, self.dtype, shape, strides, self.offset + skip)
@@ -247,12 +247,12 @@ def constant(value: Any, dtype: Any = None) -> Array:
 def made_by(recipe: Recipe, value: Tensor | None = None) -> Array | Opaque:
     """The constant that a recipe gives. If that is at hand, it is `value`."""
     if value is None:
-        outline = draft().weights.kept(Recipe(recipes.outline, (recipe,)))
+        spec = builder().weights.kept(Recipe(recipes.dtype_and_shape, (recipe,)))
     else:
-        outline = recipes.outline(value)
-    if outline is None or not is_plain(outline[0]):
+        spec = recipes.dtype_and_shape(value)
+    if spec is None or not is_plain(spec[0]):
         return Opaque(Buffer(0, recipe))
-    return _dense(Buffer(0, recipe), *outline)
+    return _dense(Buffer(0, recipe), *spec)
 
 
 def derived(function: Callable[..., Tensor], *arguments: Any, like: Any = None) -> Array:
@@ -268,20 +268,20 @@ def derived(function: Callable[..., Tensor], *arguments: Any, like: Any = None) 
     return array
 
 
-class Outline(NamedTuple):
+class TensorSpec(NamedTuple):
     dtype: DType
     shape: Ints
 
 
 def tables(
-    function: Callable[..., Any], arguments: tuple[Any, ...], sizes: Ints, *outlines: Outline
+    function: Callable[..., Any], arguments: tuple[Any, ...], sizes: Ints, *specs: TensorSpec
 ) -> list[Array]:
     """The dense arrays that `function(*arguments, *sizes)` gives, anew whenever sizes change."""
     if is_fixed(*sizes):
         recipe = Recipe(function, (*arguments, *sizes))
-        return [derived(recipes.output, recipe, at, like=each) for at, each in enumerate(outlines)]
-    arrays = [_dense(Buffer(0), *outline) for outline in outlines]
-    draft().tables.append(Table(function, arguments, sizes, [array.buffer for array in arrays]))
+        return [derived(recipes.output, recipe, at, like=each) for at, each in enumerate(specs)]
+    arrays = [_dense(Buffer(0), *spec) for spec in specs]
+    builder().tables.append(Table(function, arguments, sizes, [array.buffer for array in arrays]))
     return arrays
 
 

@@ -13,7 +13,7 @@ from graphrun.compiler.lowering.strides import Ints
 from graphrun.ir.sizes import maximum, minimum, round_up, surely_equal
 from graphrun.kernels import attention as kernels
 from graphrun.kernels.attention import Zeroed
-from graphrun.kernels.tiles import TALLEST, best_tile
+from graphrun.kernels.tiles import MAX_TILE_ROWS, best_tile
 from graphrun.ops.linalg import matmul_shape
 
 _SCORES_IN_A_BLOCK = 32 << 10
@@ -64,7 +64,7 @@ def _launch(
     cpu, stacks = target().cpu, math.prod(outer)
     matrices = [out, *epilogue.inputs, queries]
     cycles = stacks * count * length * ((depth + value_size) // (2 * cpu.lanes) + 2)
-    settings = {"size": (count, length), "may_give_up": zeroed is Zeroed.MASKED_ROWS}
+    settings = {"size": (count, length), "may_trap": zeroed is Zeroed.MASKED_ROWS}
     options = {**settings, "formula": epilogue.formula, "zeroed": zeroed}
     has_rows = surely_equal(keys.strides[-2], 1) and surely_equal(values.strides[-1], 1)
     is_few = is_fixed(count) and count <= _FEW_QUERIES
@@ -93,7 +93,7 @@ def _launch(
         value_size,
         block=(rows, length),
         cycles=cycles,
-        scratch=4 * (rows + TALLEST) * (row_floats + 1),
+        scratch=4 * (rows + MAX_TILE_ROWS) * (row_floats + 1),
         key_tile=key_tile,
         value_tile=value_tile,
         **options,  # type: ignore[arg-type]

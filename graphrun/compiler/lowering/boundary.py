@@ -27,7 +27,7 @@ from graphrun.ir.sizes import Expression, evaluated, expression
 from graphrun.kernels.opcodes import Opcode
 
 # Sizes and elements up to here cannot overflow when two are multiplied.
-MODEST = (1 << 31) - 1
+INT32_MAX = (1 << 31) - 1
 _FAR = 1 << 62
 MOST_ELEMENTS = 64
 # An axis that is shorter, and has not yet varied, is more likely channels than a length.
@@ -36,7 +36,7 @@ _SHORT = 8
 HEAVIEST = 300
 
 
-class Entrance:
+class BlockInputs:
     """Reads values as they are in the run at hand, and guards what it has read."""
 
     def __init__(
@@ -114,12 +114,12 @@ class Entrance:
         shape = getattr(self._inputs.get(value), "shape", None) or ()
         declared = axis if axis == "room" else next(iter(shape[int(axis) :]), None)
         is_fixed = isinstance(declared, int) or (not declared and self._has_not_varied(name, size))
-        if is_fixed or not 2 <= size <= MODEST:
+        if is_fixed or not 2 <= size <= INT32_MAX:
             return self._within(name, size, size, size)
         if (twin := self._twins.get((declared, size))) is not None:
             self._emitter.guard(Opcode.WITHIN, name, twin.parts, twin.parts)
             return twin
-        symbol = self._within(name, size, 2, MODEST)
+        symbol = self._within(name, size, 2, INT32_MAX)
         if declared:
             self._twins[declared, size] = symbol
         return symbol
@@ -138,9 +138,9 @@ class Entrance:
 def _range_of(element: int, is_fixed: bool = False) -> tuple[int, int]:
     if is_fixed or abs(element) > _FAR:
         return element, element
-    if abs(element) <= MODEST:
-        return -MODEST, MODEST
-    return (MODEST + 1, _FAR) if element > 0 else (-_FAR, -MODEST - 1)
+    if abs(element) <= INT32_MAX:
+        return -INT32_MAX, INT32_MAX
+    return (INT32_MAX + 1, _FAR) if element > 0 else (-_FAR, -INT32_MAX - 1)
 
 
 class Varying(NamedTuple):

@@ -82,13 +82,13 @@ class Elementwise:
 
     def _passes_for(self, values: dict[str, Array]) -> list[_Pass]:
         """The passes depend on dtypes, and on which axes have size 1, but not on other sizes."""
-        outlines = [
+        specs = [
             (a.dtype, tuple([2 if size > 1 else int(size) for size in a.shape]))
             for a in values.values()
         ]
-        key = tuple(outlines)
+        key = tuple(specs)
         if key not in self._passes:
-            samples = {name: np.ones(s, d) for name, (d, s) in zip(values, outlines, strict=True)}
+            samples = {name: np.ones(s, d) for name, (d, s) in zip(values, specs, strict=True)}
             try:
                 self._passes[key] = _Splitter(self.members, samples, self._anchor).passes(
                     self.output

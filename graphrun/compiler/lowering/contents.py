@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, Opaque, constant, made_by
-from graphrun.compiler.lowering.boundary import HEAVIEST, MODEST, MOST_ELEMENTS
-from graphrun.compiler.lowering.launches import draft
+from graphrun.compiler.lowering.boundary import HEAVIEST, INT32_MAX, MOST_ELEMENTS
+from graphrun.compiler.lowering.launches import builder
 from graphrun.compiler.program import recipes
 from graphrun.compiler.program.weights import SMALL, Recipe
 from graphrun.ir import Node, Value
@@ -20,7 +20,7 @@ from graphrun.ops import BoundOp
 
 def folded(bound: BoundOp, inputs: Sequence[Array | Opaque | None]) -> list[Array | Opaque | None]:
     """The outputs of a node whose inputs are all constants. Large ones are recipes."""
-    node, weights = bound.node, draft().weights
+    node, weights = bound.node, builder().weights
     sources = [x.recipe if isinstance(x, Array) else x and x.buffer.recipe for x in inputs]
     recipe = Recipe(recipes.outputs_of, (dumped(_anonymous(node)), *sources))
     outputs = [Recipe(recipes.output, (recipe, at)) for at in range(len(node.outputs))]
@@ -109,20 +109,20 @@ def of_sizes(bound: BoundOp, inputs: Sequence[Array]) -> Array | None:
             return None
         total = given[0][0]
         for element in given[0][1:]:
-            if not _is_modest(total := _REDUCTIONS[op](total, element)):
+            if not _fits_int32(total := _REDUCTIONS[op](total, element)):
                 return None
         results = np.array([total] if attributes["keepdims"] else total, object)
     elif op in _ARITHMETIC and not attributes.get("fmod"):
         if op in ("Div", "Mod") and not all(given[1].flat):
             return None
         if op not in ("Min", "Max", "Where", *_TESTS) and not all(
-            _is_modest(n) for x in given for n in x.flat
+            _fits_int32(n) for x in given for n in x.flat
         ):
             return None
         results, dtype = _each(_ARITHMETIC[op], given), np.dtype(bool) if op in _TESTS else dtype
     else:
         return None
-    return constant(results, dtype) if all(map(_is_modest, results.flat)) else None
+    return constant(results, dtype) if all(map(_fits_int32, results.flat)) else None
 
 
 def _each(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
@@ -131,6 +131,6 @@ def _each(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     return np.array(results, object).reshape(spread[0].shape)
 
 
-def _is_modest(size: Any) -> bool:
+def _fits_int32(size: Any) -> bool:
     """Larger numbers might wrap around, which is left to kernels."""
-    return -MODEST <= size <= MODEST and getattr(size, "weight", 0) < HEAVIEST
+    return -INT32_MAX <= size <= INT32_MAX and getattr(size, "weight", 0) < HEAVIEST

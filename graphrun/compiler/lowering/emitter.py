@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from graphrun.compiler.lowering.arrays import Array, Opaque
-from graphrun.compiler.lowering.launches import Buffer, Draft, Launch, Strided
+from graphrun.compiler.lowering.launches import BlockBuilder, Buffer, Launch, Strided
 from graphrun.compiler.program.blocks import (
+    AllocateOutputs,
     Argument,
-    Create,
-    Held,
+    ComputeTables,
     Instruction,
     Kernel,
     NewArray,
+    ObjectRef,
     Operand,
-    Tabulate,
     View,
 )
 from graphrun.ir.sizes import Size, maximum, round_up, surely_equal
@@ -102,14 +102,14 @@ class Emitter:
     def argument(self, value: Array | Opaque) -> Argument:
         """The value for Python. For a constant, it needs no place."""
         if isinstance(value, Opaque):
-            return value.buffer.recipe or Held(self.owner(value.buffer))
+            return value.buffer.recipe or ObjectRef(self.owner(value.buffer))
         return value.recipe if value.is_constant else self.view(value)
 
-    def write(self, draft: Draft, taken: Iterable[Buffer]) -> None:
+    def write(self, builder: BlockBuilder, taken: Iterable[Buffer]) -> None:
         """`taken` are the values of earlier blocks that are not needed after this one."""
-        actions, last_uses = _needed(draft.actions)
+        actions, last_uses = _needed(builder.actions)
         variants = dict.fromkeys(each.variant for each, _ in actions if type(each) is Launch)
-        keys = {each: compiled(each, draft.target.cpu) for each in reversed(variants)}
+        keys = {each: compiled(each, builder.target.cpu) for each in reversed(variants)}
         for buffer in last_uses:
             if buffer.name is not None:
                 self._places[buffer] = (
@@ -118,7 +118,7 @@ class Emitter:
                 )
             elif buffer.recipe is not None:
                 self._places[buffer] = buffer.recipe, 0
-        self._ask_python(draft, last_uses)
+        self._ask_python(builder, last_uses)
         counted = {buffer for buffer in last_uses if buffer not in self._places}
         for buffer in taken:
             if buffer in last_uses:
@@ -131,7 +131,7 @@ class Emitter:
         if not surely_equal(scratch := round_up(scratch, HEADER_BYTES), 0):
             self.assign("$scratch_bytes", self.size(scratch))
             scratch_owner = self._allocate_bytes(
-                "$scratch", self.size(scratch * draft.target.threads)
+                "$scratch", self.size(scratch * builder.target.threads)
             )
         for at, (action, buffers) in enumerate(actions):
             for buffer in buffers:
@@ -142,18 +142,20 @@ class Emitter:
             self.body += [(Opcode.RELEASE, self.owner(buffer)) for buffer in ending]
         self.body += [(Opcode.RELEASE, scratch_owner)] if scratch_owner else []
 
-    def _ask_python(self, draft: Draft, used: Iterable[Buffer]) -> None:
+    def _ask_python(self, builder: BlockBuilder, used: Iterable[Buffer]) -> None:
         new = [
             self._new_array(buffer)
             for buffer in used
             if buffer in self.handed_over or buffer.continues
         ]
         if new:
-            self.request(Create(tuple(new)))
-        for function, arguments, sizes, buffers in draft.tables:
+            self.request(AllocateOutputs(tuple(new)))
+        for function, arguments, sizes, buffers in builder.tables:
             addresses = tuple(self.register() for _ in buffers)
             self._places |= {buffer: (at, 0) for buffer, at in zip(buffers, addresses, strict=True)}
-            self.request(Tabulate(function, arguments, tuple(map(self.size, sizes)), addresses))
+            self.request(
+                ComputeTables(function, arguments, tuple(map(self.size, sizes)), addresses)
+            )
 
     def _new_array(self, buffer: Buffer) -> NewArray:
         array = self.handed_over.get(buffer, buffer.whole)
@@ -165,7 +167,7 @@ class Emitter:
         if capacity is None:
             return new._replace(continues=axis)
         owner = self.copied(f"{past.name}.owner")
-        return new._replace(continues=axis, past=Held(owner), capacity=self.size(capacity))
+        return new._replace(continues=axis, past=ObjectRef(owner), capacity=self.size(capacity))
 
     def _allocate(self, buffer: Buffer) -> None:
         address = self.register()

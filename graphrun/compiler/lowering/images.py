@@ -54,7 +54,7 @@ def as_rows(out: Array, epilogue: Epilogue, compute: Callable[[list[Array]], Non
         out[...] = rows.reshape(out.shape)
 
 
-def needs_modest(image: Array, window: Window) -> None:
+def needs_small_sizes(image: Array, window: Window) -> None:
     sizes = image.shape + window.extents + window.strides + window.before + window.after
     needs(all(-_FARTHEST < size < _FARTHEST for size in sizes))
 
@@ -63,7 +63,7 @@ def sliding(
     image: Array, window: Window, filler: Array, shifts: Array | None = None
 ) -> tuple[Any, ...]:
     """The arguments that `kernels.windows.Sliding` describes."""
-    needs_modest(image, window)
+    needs_small_sizes(image, window)
     batch = image.shape[0]
     shifts = shifts or constant(tap_shifts(window.kernel, window.dilations))
     return (
@@ -163,7 +163,7 @@ def slide_channelwise(
     **options: Any,
 ) -> None:
     """Launch one of `kernels.pooling`."""
-    needs_modest(image, window)
+    needs_small_sizes(image, window)
     image, window = _without_unit_width(image, window)
     channels, width = image.shape[-1], window.output[-1]
     is_one_line = window.dilations[-1] == 1 and window.kernel[-1] <= WIDEST_LINE

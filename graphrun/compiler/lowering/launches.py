@@ -13,7 +13,7 @@ import numpy as np
 from graphrun.compiler.fusion.patterns import Context
 from graphrun.compiler.lowering.guards import Unsupported, typical
 from graphrun.compiler.lowering.strides import Ints
-from graphrun.compiler.program.weights import Recipe, Weights
+from graphrun.compiler.program.weights import Recipe, WeightStore
 from graphrun.compiler.target import Target
 from graphrun.ir import Node, Tensor
 from graphrun.ir.dtypes import DType, dtype_name
@@ -92,7 +92,7 @@ class Launch(NamedTuple):
     words: list[Any]
     nodes: tuple[Node, ...]
     output: Buffer | None
-    may_give_up: bool
+    may_trap: bool
 
 
 class Table(NamedTuple):
@@ -105,7 +105,7 @@ class Table(NamedTuple):
 
 
 @dataclass
-class Draft:
+class BlockBuilder:
     """A block in the making, as the rules see it.
 
     `nodes` are those being lowered, and `is_sensitive` tells whether a tiny error in their result
@@ -115,7 +115,7 @@ class Draft:
     """
 
     target: Target
-    weights: Weights
+    weights: WeightStore
     context: Context
     prepared: dict[Hashable, Any]
     load: Callable[[Any], Tensor]
@@ -126,12 +126,12 @@ class Draft:
     is_returned: bool = False
 
 
-current: ContextVar[Draft] = ContextVar("draft")
-draft = current.get
+current: ContextVar[BlockBuilder] = ContextVar("builder")
+builder = current.get
 
 
 def target() -> Target:
-    return draft().target
+    return builder().target
 
 
 def launch(
@@ -143,7 +143,7 @@ def launch(
     size: tuple[int, int] | None = None,
     scratch: int = 0,
     only_writes_output: bool = False,
-    may_give_up: bool = False,
+    may_trap: bool = False,
     **options: Any,
 ) -> None:
     """Run `kernel` on each `block` of a stack of matrices, whose last axes are rows and columns.
@@ -173,9 +173,9 @@ def launch(
         is_scattered = accesses[0][1] in (Access.STRIDED, Access.TRANSPOSED)
         accesses[0] = matrices[0].dtype, Access.STRIDED if is_scattered else Access.DENSE
         variant = Variant(kernel, tuple(options.items()), tuple(accesses), kinds)
-        output, nodes = matrices[0].buffer if only_writes_output else None, draft().nodes
-        draft().actions.append(
-            Launch(variant, tasks, cycles, scratch, words, nodes, output, may_give_up)
+        output, nodes = matrices[0].buffer if only_writes_output else None, builder().nodes
+        builder().actions.append(
+            Launch(variant, tasks, cycles, scratch, words, nodes, output, may_trap)
         )
 
 

@@ -7,11 +7,11 @@ import math
 import pickle
 from typing import NamedTuple
 
-from graphrun.compiler.lowering.arrays import Array, Outline, derived, made_by
-from graphrun.compiler.lowering.coded import BITS, Coded
+from graphrun.compiler.lowering.arrays import Array, TensorSpec, derived, made_by
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.launches import FLOAT, target
 from graphrun.compiler.lowering.products import all_but_last_part, narrowest, panels_of, product
+from graphrun.compiler.lowering.quantized_matrix import BITS, QuantizedMatrix
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.compiler.program import recipes
 from graphrun.ir import Node
@@ -26,8 +26,8 @@ _LARGE_TABLE = 1 << 18
 def float_product(a: Array, b: Array, shape: Ints, epilogue: Epilogue) -> Array:
     """`a` times a stack of matrices, as a result of `shape`."""
     b = _before_cast(b)
-    if coded := _before_dequantizing(b):
-        return coded.times(a, shape, epilogue)
+    if quantized := _before_dequantizing(b):
+        return quantized.times(a, shape, epilogue)
 
     def compute(part: slice, finish: Epilogue) -> Array:
         panels = panels_of(b[..., part, :], may_narrow=True)
@@ -41,7 +41,7 @@ def narrow_table(table: Array) -> Array:
     is_large = table.is_constant and table.ndim == 2 and table.size >= _LARGE_TABLE
     if not is_large or (dtype := narrowest(table)) == table.dtype:
         return table
-    one_panel = Outline(dtype, (1, *table.shape))
+    one_panel = TensorSpec(dtype, (1, *table.shape))
     return derived(recipes.packed, table, table.shape[1], dtype, like=one_panel)[0]
 
 
@@ -69,7 +69,7 @@ def _before_cast(b: Array) -> Array:
     return Array(source.buffer, source.dtype, b.shape, b.strides, b.offset)
 
 
-def _before_dequantizing(b: Array) -> Coded | None:
+def _before_dequantizing(b: Array) -> QuantizedMatrix | None:
     """For a matrix that is all of a DequantizeLinear's result, or the transpose of that."""
     origin = _origin(b, "DequantizeLinear")
     if origin is None or b.ndim != 2 or (b.dtype != FLOAT and target().exact):
@@ -91,9 +91,11 @@ def _before_dequantizing(b: Array) -> Coded | None:
         return x.reshape(columns, -1).transpose() if is_transposed else x.reshape(-1, columns)
 
     if scales.dtype != FLOAT:
-        scales = derived(recipes.as_floats, scales, like=Outline(FLOAT, scales.shape))
+        scales = derived(recipes.as_floats, scales, like=TensorSpec(FLOAT, scales.shape))
     matrix = codes.view(b.shape, b.strides)
-    return Coded.of_integers(matrix, min(block, depth), by_block(scales), zeros and by_block(zeros))
+    return QuantizedMatrix.of_integers(
+        matrix, min(block, depth), by_block(scales), zeros and by_block(zeros)
+    )
 
 
 def _block(node: Node, shape: Ints, scales: int, matrix: Ints, is_transposed: bool) -> int | None:

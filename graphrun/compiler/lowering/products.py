@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from graphrun.compiler.lowering.arrays import Array, Outline, derived, empty
+from graphrun.compiler.lowering.arrays import Array, TensorSpec, derived, empty
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.guards import is_fixed, typical
 from graphrun.compiler.lowering.launches import FLOAT, launch, target
@@ -17,7 +17,7 @@ from graphrun.ir.sizes import ceil_div, maximum, minimum, round_up, surely_equal
 from graphrun.kernels import gemm
 from graphrun.kernels.formulas import Formula
 from graphrun.kernels.language import INT32
-from graphrun.kernels.language.halves import HALVES, cheap_halves
+from graphrun.kernels.language.halves import HALVES, fast_half_dtypes
 from graphrun.kernels.opcodes import WORTH_SHARING
 from graphrun.kernels.tiles import Tile, best_tile
 from graphrun.ops.common import joint_shape
@@ -65,7 +65,7 @@ def panels_of(matrices: Array, tile: Tile | None = None, *, may_narrow: bool = F
     width = tile.columns
     shape = (*outer, ceil_div(columns, width), depth, width)
     if matrices.is_constant:
-        like = Outline(narrowest(matrices) if may_narrow else matrices.dtype, shape)
+        like = TensorSpec(narrowest(matrices) if may_narrow else matrices.dtype, shape)
         packed = derived(recipes.packed, matrices, width, like.dtype, like=like)
         return Panels(packed.bits, tile._replace(half=like.dtype) if like.dtype in HALVES else tile)
     panels = Panels(empty(shape), tile)
@@ -85,7 +85,7 @@ def narrowest(weights: Array) -> DType:
     """The dtype in which to keep a constant, with no bit lost."""
     if weights.dtype != FLOAT or weights.size <= SMALL:
         return weights.dtype
-    exact = (x for x in cheap_halves(target().cpu) if weights.fact(recipes.is_exact_in, x))
+    exact = (x for x in fast_half_dtypes(target().cpu) if weights.fact(recipes.is_exact_in, x))
     return next(exact, FLOAT)
 
 

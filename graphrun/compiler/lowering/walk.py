@@ -11,14 +11,14 @@ import numpy as np
 from graphrun.compiler.fusion.patterns import DOMAIN, leaves, parts
 from graphrun.compiler.lowering import contents
 from graphrun.compiler.lowering.arrays import Array, Opaque, constant, made_by
-from graphrun.compiler.lowering.boundary import Entrance, is_heavy, leaving
+from graphrun.compiler.lowering.boundary import BlockInputs, is_heavy, leaving
 from graphrun.compiler.lowering.emitter import Action, Emitter
 from graphrun.compiler.lowering.guards import Guards, Unsupported
-from graphrun.compiler.lowering.launches import Buffer, Draft, Launch, NeedsData, current
+from graphrun.compiler.lowering.launches import BlockBuilder, Buffer, Launch, NeedsData, current
 from graphrun.compiler.lowering.rules.registry import Goto, InNumpy, Values, lowered
 from graphrun.compiler.lowering.rules.views import FREE_OPS
 from graphrun.compiler.lowering.schedule import Step
-from graphrun.compiler.program.blocks import Block, Fallback, Held, Position, Repeat, Return
+from graphrun.compiler.program.blocks import Block, Fallback, ObjectRef, Position, Return, Trap
 from graphrun.compiler.runtime.registers import Registers
 from graphrun.errors import GraphrunError, LimitError
 from graphrun.ir import Node, SparseTensor
@@ -38,21 +38,21 @@ class Walk:
         self._steps, self._births = compiler.schedule.steps, compiler.schedule.births
         self._emitter = emitter = Emitter()
         guards = Guards(emitter.guard, compiler.pins)
-        self._entrance = Entrance(registers, guards, emitter, compiler.graph)
+        self._inputs = BlockInputs(registers, guards, emitter, compiler.graph)
         shared = compiler.target, compiler.weights, compiler.context, compiler.prepared
-        self._draft = Draft(*shared, self._entrance.load)
+        self._builder = BlockBuilder(*shared, self._inputs.load)
         # What has been read from earlier blocks, what this one has made, and what it has used up.
         self._read: dict[str, Any] = {}
         self._made: dict[str, Any] = {}
         self._taken: dict[str, None] = {}
 
     def block(self) -> Block:
-        token = current.set(self._draft)
+        token = current.set(self._builder)
         try:
             with np.errstate(all="ignore"):
                 following = self._walk()
             taken = [self._buffer_of(name) for name in self._taken]
-            self._emitter.write(self._draft, taken)
+            self._emitter.write(self._builder, taken)
         finally:
             current.reset(token)
         body = self._emitter.body
@@ -98,14 +98,14 @@ class Walk:
             return self._made[name]
         if name not in self._read:
             self._read[name] = (
-                self._entrance.value(name) if name in self._births else self._constant(name)
+                self._inputs.value(name) if name in self._births else self._constant(name)
             )
         return self._read[name]
 
     def _constant(self, name: str) -> Array | Opaque:
         tensor = self._compiler.context.constants[name]
         tensor = tensor.dense() if isinstance(tensor, SparseTensor) else tensor
-        return made_by(self._draft.weights.recipe(tensor), tensor)
+        return made_by(self._builder.weights.recipe(tensor), tensor)
 
     def _buffer_of(self, name: str) -> Buffer:
         buffer = self._read[name].buffer if name in self._read else None
@@ -124,27 +124,27 @@ class Walk:
 
     def _attempt(self, step: Step, values: Values, is_first: bool) -> Any:
         """What the step's rule gives, or else why it gives nothing."""
-        draft, node = self._draft, step.node
-        draft.nodes, count = leaves(node), len(draft.actions)
-        draft.is_sensitive = not self._compiler.sensitive.isdisjoint(draft.nodes)
-        draft.is_returned = not self._compiler.returned.isdisjoint(node.outputs)
+        builder, node = self._builder, step.node
+        builder.nodes, count = leaves(node), len(builder.actions)
+        builder.is_sensitive = not self._compiler.sensitive.isdisjoint(builder.nodes)
+        builder.is_returned = not self._compiler.returned.isdisjoint(node.outputs)
         try:
             result = self._known(step, values) or lowered(node, values)
         except (NeedsData, Unsupported, GraphrunError, ZeroDivisionError) as error:
-            del draft.actions[count:]
+            del builder.actions[count:]
             if isinstance(error, NeedsData) and not is_first:
                 raise
             if isinstance(error, LimitError) or (node.domain == DOMAIN and not parts(node)):
-                places = (*step.within, *map(str, draft.nodes[:1]))
+                places = (*step.within, *map(str, builder.nodes[:1]))
                 kind = type(error) if isinstance(error, GraphrunError) else GraphrunError
                 raise kind(" failed: ".join([*places, f"{error}".rstrip(".") + "."])) from None
             # If anything is wrong, the NumPy op will say what.
             return Unsupported(str(error) or "it depends on data that it computes itself")
-        launches = [each for each in draft.actions[count:] if type(each) is Launch]
+        launches = [each for each in builder.actions[count:] if type(each) is Launch]
         for launch in launches:
-            self._compiler.assistants.offer(launch.variant, draft.target.cpu)
-        if any(launch.may_give_up for launch in launches):
-            self._repeat_if_given_up(step, values, result)
+            self._compiler.compile_pool.offer(launch.variant, builder.target.cpu)
+        if any(launch.may_trap for launch in launches):
+            self._handle_traps(step, values, result)
         return result
 
     def _known(self, step: Step, values: Values) -> Sequence[Any] | None:
@@ -158,7 +158,7 @@ class Walk:
         if node.domain == DOMAIN or node.subgraphs:
             return None
         inputs: list[Any] = [values[name] for name in node.inputs]
-        bound = self._draft.context.bound[node]
+        bound = self._builder.context.bound[node]
         if node.full_op in ("Shape", "Size") and type(x := inputs[0]) is Array:
             bound.check_dtypes((x.dtype,))
             part = x.shape[node.attributes.get("start") : node.attributes.get("end")]
@@ -181,7 +181,7 @@ class Walk:
         buffers = [x.buffer for x in values.values() if not _is_constant(x)]
         return buffers, lambda: {name: self._emitter.argument(x) for name, x in values.items()}
 
-    def _repeat_if_given_up(self, step: Step, values: Values, results: Sequence[Array]) -> None:
+    def _handle_traps(self, step: Step, values: Values, results: Sequence[Array]) -> None:
         emitter, (buffers, arguments) = self._emitter, self._arguments(values)
         pairs = zip(step.node.outputs, results, strict=False)
         new = {
@@ -190,9 +190,9 @@ class Walk:
 
         def write() -> None:
             views = {name: emitter.view(x) for name, x in new.items()}
-            emitter.request(Repeat(leaves(step.node), _places(step), arguments(), views), "$fault")
+            emitter.request(Trap(leaves(step.node), _places(step), arguments(), views), "$fault")
 
-        self._draft.actions.append(Action([*buffers, *(x.buffer for x in new.values())], write))
+        self._builder.actions.append(Action([*buffers, *(x.buffer for x in new.values())], write))
 
     def _fall_back(
         self, position: int, values: Mapping[str, Any], why: Unsupported | InNumpy
@@ -216,13 +216,13 @@ class Walk:
                 Fallback(node, reason, _places(step), arguments(), results, numbers, function)
             )
 
-        self._draft.actions.append(Action(buffers, write))
+        self._builder.actions.append(Action(buffers, write))
 
     def _leave(self) -> None:
         self._name_last_copies()
         for name in self._compiler.outputs.keys() & self._made:
             self._made[name] = self._handed_over(self._made[name])
-        self._draft.actions.append(leaving(self._made, self._emitter))
+        self._builder.actions.append(leaving(self._made, self._emitter))
 
     def _return(self) -> None:
         self._name_last_copies()
@@ -233,15 +233,15 @@ class Walk:
             described = arguments()
             for at, (x, buffer) in enumerate((x, x.buffer) for x in outputs):
                 if buffer in emitter.handed_over and emitter.handed_over[buffer] is x:
-                    described[at] = Held(emitter.owner(buffer))
+                    described[at] = ObjectRef(emitter.owner(buffer))
             emitter.request(Return(tuple(described.values())))
 
-        self._draft.actions.append(Action(buffers, write))
+        self._builder.actions.append(Action(buffers, write))
 
     def _name_last_copies(self) -> None:
         """They are put down to the node before them."""
-        launches = (each for each in reversed(self._draft.actions) if type(each) is Launch)
-        self._draft.nodes = next((launch.nodes for launch in launches), ())
+        launches = (each for each in reversed(self._builder.actions) if type(each) is Launch)
+        self._builder.nodes = next((launch.nodes for launch in launches), ())
 
     def _handed_over(self, value: Any) -> Any:
         """An output that this block computes is written where the caller gets it."""

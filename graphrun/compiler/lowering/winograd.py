@@ -2,15 +2,15 @@
 
 import math
 
-from graphrun.compiler.lowering.arrays import Array, Outline, derived
+from graphrun.compiler.lowering.arrays import Array, TensorSpec, derived
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.guards import is_fixed
 from graphrun.compiler.lowering.images import as_rows, filler_row, sliding
-from graphrun.compiler.lowering.launches import draft, launch, target
+from graphrun.compiler.lowering.launches import builder, launch, target
 from graphrun.compiler.lowering.products import even_parts, only_start, panels_of
 from graphrun.compiler.program import recipes
 from graphrun.ir.sizes import ceil_div, maximum, minimum
-from graphrun.kernels.tiles import TALLEST
+from graphrun.kernels.tiles import MAX_TILE_ROWS
 from graphrun.kernels.windows import table_bytes
 from graphrun.kernels.winograd import plane_size, winograd_conv
 from graphrun.ops.windows import Window
@@ -26,7 +26,7 @@ def best_side(batch: int, window: Window, weights: Array) -> int | None:
     if not is_plain or not weights.is_constant or min(inputs, outputs) < 16:
         return None
     # A patch's rounding errors leak into its neighbours' windows, where a result may have to be 0.
-    if target().exact or draft().is_sensitive or weights.fact(recipes.is_whole):
+    if target().exact or builder().is_sensitive or weights.fact(recipes.has_integer_channel):
         return None
     lanes = target().cpu.lanes
     batch, *output = _representative(batch, *window.output)
@@ -55,8 +55,8 @@ def convolve_by_patches(
     image: Array, window: Window, weights: Array, side: int, out: Array, epilogue: Epilogue
 ) -> None:
     (outputs, inputs), positions = weights.shape[:2], (side + 2) ** 2
-    outline = Outline(weights.dtype, (positions * inputs, outputs))
-    panels = panels_of(derived(recipes.winograd_weights, weights, side, like=outline))
+    spec = TensorSpec(weights.dtype, (positions * inputs, outputs))
+    panels = panels_of(derived(recipes.winograd_weights, weights, side, like=spec))
     tile = panels.tile
     counts = tuple(ceil_div(size, side) for size in window.output)
     patches = image.shape[0] * math.prod(counts)
@@ -64,7 +64,7 @@ def convolve_by_patches(
         window.input, (side + 2,) * 2, (side,) * 2, (1, 1), window.before, window.after, counts
     )
     rows, columns = _block(patches, inputs, outputs, positions, tile.rows, tile.columns)
-    floats = plane_size(rows, inputs + -inputs % 16) + plane_size(rows + TALLEST, columns)
+    floats = plane_size(rows, inputs + -inputs % 16) + plane_size(rows + MAX_TILE_ROWS, columns)
 
     def compute(stored: list[Array]) -> None:
         launch(
@@ -76,7 +76,7 @@ def convolve_by_patches(
             size=(patches, outputs),
             block=(rows, columns),
             cycles=patches * positions * inputs * outputs // (2 * target().cpu.lanes),
-            may_give_up=True,
+            may_trap=True,
             scratch=table_bytes(rows, positions, 3) + 4 * positions * floats,
             side=side,
             tile=tile,

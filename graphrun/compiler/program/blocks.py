@@ -96,13 +96,13 @@ class View(NamedTuple):
     owner: Operand
 
 
-class Held(NamedTuple):
+class ObjectRef(NamedTuple):
     """A Python object."""
 
     owner: Operand
 
 
-Argument: TypeAlias = View | Held | Recipe | None
+Argument: TypeAlias = View | ObjectRef | Recipe | None
 
 
 class NewArray(NamedTuple):
@@ -114,17 +114,17 @@ class NewArray(NamedTuple):
     address: str
     owner: str
     continues: int | None = None
-    past: Held | None = None
+    past: ObjectRef | None = None
     capacity: Operand = 0
 
 
-class Create(NamedTuple):
+class AllocateOutputs(NamedTuple):
     """A request for the arrays that will be handed to the caller."""
 
     arrays: tuple[NewArray, ...]
 
 
-class Tabulate(NamedTuple):
+class ComputeTables(NamedTuple):
     """A request for `function(*arguments, *sizes)`: small tables for a kernel."""
 
     function: Callable[..., tuple[Any, ...]]
@@ -149,7 +149,7 @@ class Fallback(NamedTuple):
     function: Callable[..., Any] | None = None
 
 
-class Repeat(NamedTuple):
+class Trap(NamedTuple):
     """A request to repeat a step in NumPy, because one of its kernels gave up."""
 
     nodes: tuple[Node, ...]

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from graphrun.compiler.program.blocks import (
+    AllocateOutputs,
     Block,
-    Create,
+    ComputeTables,
     Fallback,
     InMemory,
     InPython,
@@ -14,9 +15,8 @@ from graphrun.compiler.program.blocks import (
     InWeights,
     Kernel,
     Position,
-    Repeat,
     Return,
-    Tabulate,
+    Trap,
 )
 from graphrun.compiler.program.weights import Recipe
 from graphrun.ir.dtypes import dtype_name
@@ -82,13 +82,13 @@ def _text(operand: Any) -> str:
             return _text(recipe)
         case InPython():
             return "object"
-        case Create(arrays):
+        case AllocateOutputs(arrays):
             return f"{', '.join(array.address for array in arrays)} = new arrays for the caller"
-        case Tabulate(function, _, sizes, addresses):
+        case ComputeTables(function, _, sizes, addresses):
             return f"{', '.join(addresses)} = {function.__name__}({', '.join(map(str, sizes))})"
         case Fallback(node, reason):
             return f"run {node} in NumPy: {reason}"
-        case Repeat(nodes):
+        case Trap(nodes):
             return f"repeat {', '.join(node.label for node in nodes)} in NumPy"
         case Return():
             return "return"

@@ -108,11 +108,11 @@ def is_exact_in(weights: Tensor, dtype: DType) -> bool:
     return True
 
 
-def centred(codes: Tensor, zeros: Tensor) -> Tensor:
+def subtract_zero_points(codes: Tensor, zeros: Tensor) -> Tensor:
     return codes.astype(np.int16) - zeros
 
 
-def extremes(tensor: Tensor) -> tuple[int, int]:
+def min_and_max(tensor: Tensor) -> tuple[int, int]:
     return int(tensor.min()), int(tensor.max())
 
 
@@ -131,9 +131,9 @@ def as_words(codes: Tensor, group: int) -> Tensor:
     return words.view(np.int32).reshape(*outer, taps * rows, columns)
 
 
-def code_words(codes: Tensor, bits: int) -> Tensor:
+def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """A matrix of integers with each column's codes packed into words, low bits first."""
-    per_word, unsigned = 32 // bits, unsigned_codes(codes, bits)
+    per_word, unsigned = 32 // bits, as_unsigned(codes, bits)
     words = np.zeros((-(-len(codes) // per_word), codes.shape[1]), np.uint32)
     for place in range(per_word):
         part = unsigned[place::per_word]
@@ -141,13 +141,13 @@ def code_words(codes: Tensor, bits: int) -> Tensor:
     return words.view(np.int32)
 
 
-def unsigned_codes(codes: Tensor, bits: int) -> Tensor:
+def as_unsigned(codes: Tensor, bits: int) -> Tensor:
     """Signed ones are raised by half their range."""
     is_signed = not codes.dtype.name.startswith("u")
     return (codes.view(np.uint8) ^ (is_signed << bits - 1)) & (1 << bits) - 1
 
 
-def split_bytes(rows: Tensor, bits: int) -> Tensor:
+def unpack_bits(rows: Tensor, bits: int) -> Tensor:
     """The codes in each row's bytes, low bits first."""
     codes = [rows >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
     return np.stack(codes, -1).reshape(len(rows), -1)
@@ -157,7 +157,7 @@ def is_finite(tensor: Tensor) -> bool:
     return bool(np.isfinite(tensor).all())
 
 
-def is_whole(weights: Tensor) -> bool:
+def has_integer_channel(weights: Tensor) -> bool:
     """Whether any one output channel's weights are all whole numbers, and not all 0."""
     rows = weights.reshape(len(weights), -1)
     firsts = rows[:, :16]
@@ -175,7 +175,7 @@ def winograd_weights(weights: Tensor, side: int) -> Tensor:
     return result.reshape(-1, outputs)
 
 
-def outline(value: Value) -> tuple[DType, tuple[int, ...]] | None:
+def dtype_and_shape(value: Value) -> tuple[DType, tuple[int, ...]] | None:
     return (value.dtype, value.shape) if isinstance(value, np.ndarray) else None
 
 
@@ -216,7 +216,7 @@ def tree_outputs(model: Any, trees: int, totals: Tensor) -> tuple[Tensor, ...]:
     return model.outputs(totals.astype(np.float64) / trees, totals.dtype)
 
 
-def padded_places(mode: str, before: int, size: int, after: int) -> tuple[Tensor]:
+def pad_indices(mode: str, before: int, size: int, after: int) -> tuple[Tensor]:
     from graphrun.ops.slicing import pad
 
     return (pad(np.arange(size, dtype=np.int64), (before, after), mode=mode),)

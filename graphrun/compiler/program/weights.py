@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-class Weights:
+class WeightStore:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._kept: dict[Recipe, Any] = {}

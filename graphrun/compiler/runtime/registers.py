@@ -11,7 +11,7 @@ import numpy as np
 
 from graphrun.compiler.memory import address_of
 from graphrun.compiler.program.blocks import InMemory, InPython, Operand, Placement
-from graphrun.compiler.runtime import growth
+from graphrun.compiler.runtime import growing_cache
 from graphrun.ir import Tensor, Value
 from graphrun.ir.dtypes import DType, is_plain
 from graphrun.kernels.opcodes import Register
@@ -65,7 +65,7 @@ class Registers:
         return itemgetter(*numbers)
 
 
-class Home:
+class ValueSlot:
     """The registers of a value that Python provides: an input, or the result of a NumPy op."""
 
     def __init__(self, registers: Registers, name: str) -> None:
@@ -79,8 +79,8 @@ class Home:
         words = self._registers.words
         if type(value) is np.ndarray:
             address, sizes, grows = address_of(value), value.shape, None
-            if may_grow and (front := growth.as_front(value, address)):
-                grows, sizes = front.axis, (*sizes, front.capacity)
+            if may_grow and (view := growing_cache.find_prefix_view(value, address)):
+                grows, sizes = view.axis, (*sizes, view.capacity)
             elif not ((flags := value.flags).c_contiguous and flags.aligned):
                 value = dense(value)
                 address = address_of(value)

@@ -11,19 +11,19 @@ import numpy as np
 
 from graphrun.compiler import memory
 from graphrun.compiler.program.blocks import (
+    AllocateOutputs,
     Argument,
-    Create,
+    ComputeTables,
     Fallback,
-    Held,
     NewArray,
-    Repeat,
+    ObjectRef,
     Return,
-    Tabulate,
+    Trap,
     View,
 )
-from graphrun.compiler.program.weights import Recipe, Weights
-from graphrun.compiler.runtime import growth
-from graphrun.compiler.runtime.registers import Home, Registers
+from graphrun.compiler.program.weights import Recipe, WeightStore
+from graphrun.compiler.runtime import growing_cache
+from graphrun.compiler.runtime.registers import Registers, ValueSlot
 from graphrun.ir import Node, Tensor, Value
 from graphrun.ir.dtypes import DType
 from graphrun.ir.ownership import owned, owners
@@ -32,30 +32,30 @@ from graphrun.kernels.workers import single_threaded_blas
 from graphrun.limits import COUNTED_BYTES, check_deadline, hold, reserve
 
 # Serves a request. Only `Return` gives anything: the outputs.
-Server = Callable[[], list[Value] | None]
+Handler = Callable[[], list[Value] | None]
 
 _BLAS_THREADS_FROM = 4096
 
 
-class Host:
+class RequestHandlers:
     """`feeds` are the current run's, and `has_workers` tells whether it has woken any."""
 
-    def __init__(self, registers: Registers, weights: Weights) -> None:
+    def __init__(self, registers: Registers, weights: WeightStore) -> None:
         self._registers, self._weights = registers, weights
         self._words, self._objects = registers.words, registers.objects
         self._created: set[int] = set()
         self.feeds: Iterable[Value] = ()
         self.has_workers = False
 
-    def server(self, request: Any) -> Server:
+    def server(self, request: Any) -> Handler:
         match request:
-            case Create(arrays):
+            case AllocateOutputs(arrays):
                 return partial(_call_each, [self._maker(array) for array in arrays])
-            case Tabulate():
+            case ComputeTables():
                 return self._tabulator(request)
             case Fallback():
                 return self._fallback(request)
-            case Repeat():
+            case Trap():
                 return partial(self._repeat, request)
             case Return(outputs):
                 return partial(self._return, [self._output(output) for output in outputs])
@@ -67,7 +67,7 @@ class Host:
             case View(dtype, shape, strides, address):
                 sizes, steps, start = map(self._registers.reader, (shape, strides, [address]))
                 return lambda: memory.view_at(start(words)[0], dtype, sizes(words), steps(words))
-            case Held(owner):
+            case ObjectRef(owner):
                 number = self._registers.number(owner)
                 return lambda: objects[words[number]]
             case Recipe():
@@ -84,18 +84,18 @@ class Host:
         def make() -> None:
             tensor = new_array(sizes(words), dtype)
             if axis is not None and tensor.size:
-                front = growth.front_of(dtype, tensor.shape, axis, tensor.shape[axis])
-                growth.remember(tensor, front)
+                view = growing_cache.prefix_view(dtype, tensor.shape, axis, tensor.shape[axis])
+                growing_cache.remember(tensor, view)
             objects[key], words[owner], words[address] = tensor, key, memory.address_of(tensor)
 
         def extend() -> None:
-            front = growth.front_of(dtype, tuple(sizes(words)), axis, words[capacity])
-            objects[key], words[address] = growth.continued(past(), front)
+            view = growing_cache.prefix_view(dtype, tuple(sizes(words)), axis, words[capacity])
+            objects[key], words[address] = growing_cache.continued(past(), view)
             words[owner] = key
 
         return extend if axis is not None and new.past else make
 
-    def _tabulator(self, request: Tabulate) -> Server:
+    def _tabulator(self, request: ComputeTables) -> Handler:
         registers = self._registers
         tabulated = lru_cache(4)(partial(request.function, *request.arguments))
         sizes, key = registers.reader(request.sizes), registers.new_owner()
@@ -108,9 +108,9 @@ class Host:
 
         return tabulate
 
-    def _fallback(self, request: Fallback) -> Server:
+    def _fallback(self, request: Fallback) -> Handler:
         getters = [self._getter(argument) for argument in request.arguments.values()]
-        homes = [Home(self._registers, name) for name in request.results]
+        slots = [ValueSlot(self._registers, name) for name in request.results]
         compute = self._computer(request)
 
         def run() -> None:
@@ -122,8 +122,8 @@ class Host:
                     results = compute(inputs)
             else:
                 results = compute(inputs)
-            for home, value in zip(homes, results, strict=True):
-                home.put(memory.detached(value), owner := self._words[home.owner])
+            for slot, value in zip(slots, results, strict=True):
+                slot.put(memory.detached(value), owner := self._words[slot.owner])
                 # A small one can stay until its owner's address is used again.
                 if getattr(value, "nbytes", COUNTED_BYTES) >= COUNTED_BYTES:
                     memory.mark_as_object(owner)
@@ -145,7 +145,7 @@ class Host:
             (lambda inputs: step.in_passes(passes(self._words), inputs)) if request.passes else step
         )
 
-    def _repeat(self, request: Repeat) -> None:
+    def _repeat(self, request: Trap) -> None:
         self._words[Register.FAULT] = 0
         step = _numpy_step(request.nodes, request)
         results = step([self._getter(each, keep=False)() for each in request.arguments.values()])
@@ -155,10 +155,10 @@ class Host:
     def _output(self, argument: Argument) -> Callable[[], tuple[Value, bool]]:
         """Its function gives the output, and whether that is the caller's alone."""
         get, words, objects = self._getter(argument), self._words, self._objects
-        if not isinstance(argument, View | Held):
+        if not isinstance(argument, View | ObjectRef):
             return lambda: (get(), False)
         owner, created = self._registers.number(argument.owner), self._created
-        if isinstance(argument, Held):
+        if isinstance(argument, ObjectRef):
             return lambda: (objects[words[owner]], words[owner] in created)
 
         def whole_or_copy() -> tuple[Value, bool]:
@@ -182,7 +182,7 @@ class Host:
         return results
 
 
-def _numpy_step(nodes: tuple[Node, ...], request: Fallback | Repeat) -> Any:
+def _numpy_step(nodes: tuple[Node, ...], request: Fallback | Trap) -> Any:
     from graphrun.compiler.runtime.fallback import NumpyStep  # Most programs need no op.
 
     return NumpyStep(nodes, request.arguments, request.results, request.within)

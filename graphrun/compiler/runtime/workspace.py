@@ -18,11 +18,11 @@ from graphrun.compiler.program.blocks import (
     Operand,
     Placement,
     Position,
-    Repeat,
+    Trap,
 )
-from graphrun.compiler.program.weights import Recipe, Weights
-from graphrun.compiler.runtime.registers import Home, Registers
-from graphrun.compiler.runtime.requests import Host, Server
+from graphrun.compiler.program.weights import Recipe, WeightStore
+from graphrun.compiler.runtime.registers import Registers, ValueSlot
+from graphrun.compiler.runtime.requests import Handler, RequestHandlers
 from graphrun.ir import Node, Value
 from graphrun.ir.timing import Timing
 from graphrun.kernels import loader
@@ -41,18 +41,20 @@ _NEXT, _REQUEST, _DETAIL, _FAULT, _FUEL, _ALLOWANCE, _GAP_COUNT, _GAPS = map(
 
 
 class Workspace:
-    def __init__(self, inputs: Sequence[str], weights: Weights, supply: Supplier) -> None:
+    def __init__(self, inputs: Sequence[str], weights: WeightStore, supply: Supplier) -> None:
         self._weights, self._supply = weights, supply
         self._registers = registers = Registers()
-        self._host, self._arena = Host(registers, weights), Arena()
-        self._inputs = [(name, Home(registers, name), registers.new_owner()) for name in inputs]
+        self._host, self._arena = RequestHandlers(registers, weights), Arena()
+        self._inputs = [
+            (name, ValueSlot(registers, name), registers.new_owner()) for name in inputs
+        ]
         self._code, self._arguments = array("q"), array("q", [0])
         # For each position, the register that holds where to go, and the blocks that it has.
         self._entries: dict[int, int] = {}
         self._counts: dict[int, int] = {}
         self._kernels: dict[int, Kernel] = {}
         self._requests: list[Any] = list(Request)
-        self._servers: list[Server] = [self._pause, self._grow, self._drop, self._wake]
+        self._servers: list[Handler] = [self._pause, self._grow, self._drop, self._wake]
         self._fuel, self._start = 0, self._entry(0)
 
     @property
@@ -72,8 +74,8 @@ class Workspace:
         words[_GAP_COUNT], words[_ALLOWANCE] = self._arena.clear(), min(memory_left(), _ENDLESS)
         host.feeds, host.has_workers = feeds.values(), False
         try:
-            for name, home, owner in self._inputs:
-                home.put(feeds[name], owner, may_grow=True)
+            for name, slot, owner in self._inputs:
+                slot.put(feeds[name], owner, may_grow=True)
             while True:
                 run = workers.run if host.has_workers else workers.run_alone
                 if timings is None:
@@ -98,7 +100,7 @@ class Workspace:
         seconds = time.perf_counter() - paused
         if isinstance(request, Fallback):
             timings.append(Timing((request.node,), "numpy", paused, seconds, request.reason))
-        elif isinstance(request, Repeat):
+        elif isinstance(request, Trap):
             reason = "its kernel met values that only NumPy handles"
             timings.append(Timing(request.nodes, "numpy", paused, seconds, reason))
         return outputs
@@ -195,7 +197,7 @@ class Workspace:
             return registers.number(registers.code(operand))
         return self._request(operand, partial(self._first_service, len(self._servers)))
 
-    def _request(self, request: Any, server: Server) -> int:
+    def _request(self, request: Any, server: Handler) -> int:
         """The register that holds its number."""
         self._requests.append(request)
         self._servers.append(server)

@@ -52,7 +52,7 @@ def _rounded_off(word: Value, bits: int) -> Value:
     return word + ((1 << bits - 1) - 1) + (word >> bits & 1) >> bits
 
 
-def cheap_halves(target: Cpu) -> tuple[DType, ...]:
+def fast_half_dtypes(target: Cpu) -> tuple[DType, ...]:
     """Those that an instruction or two widen."""
     return (_BFLOAT16, _FLOAT16) if _converts_float16(target) else (_BFLOAT16,)
 

@@ -77,7 +77,7 @@ def _add_pairs(total: Value, pairs: Value) -> Value:
     return add_pair_products(total, pairs.bits_as(INT32), ones.bits_as(INT32))
 
 
-class CodeSums:
+class QuantizedSums:
     """Sums of products as in `add_byte_products`, where the uint8 are codes of so many `bits`.
 
     Without `byte_products`, x86 adds in int16: it takes at most SHORT_SUM terms, and 4 bits.

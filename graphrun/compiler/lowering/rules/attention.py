@@ -118,7 +118,7 @@ def attention(
     if key_counts:
         needs(key_counts.shape == queries.shape[:1])
         lengths = rows_of(counting(length + 1)[:, None], key_counts).reshape(-1, 1, 1, 1)
-        starts = apply(formulas.shifted, lengths, constant(-count, _INT64))
+        starts = apply(formulas.add_indices, lengths, constant(-count, _INT64))
     epilogue = Epilogue(FLOAT)
     if key_counts or min(behind, ahead) < FAR:
         epilogue = window((count, length), starts, lengths, behind, ahead, adds=True)
@@ -129,7 +129,7 @@ def attention(
         )
         epilogue = epilogue.after(formulas.masked, mask)
     if softcap:
-        epilogue = epilogue.after(formulas.capped, constant(softcap, FLOAT))
+        epilogue = epilogue.after(formulas.soft_cap, constant(softcap, FLOAT))
     y = attend_by_heads(queries, keys, values, scale, epilogue)
     return y if q.ndim == 4 else joined_heads(y), keys, values
 

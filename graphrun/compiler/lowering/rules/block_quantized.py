@@ -3,9 +3,9 @@
 import operator
 
 from graphrun.compiler.lowering.arrays import Array
-from graphrun.compiler.lowering.coded import Coded
 from graphrun.compiler.lowering.epilogues import Finish, no_finish
 from graphrun.compiler.lowering.launches import FLOAT, needs, needs_floats, target
+from graphrun.compiler.lowering.quantized_matrix import QuantizedMatrix
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.ir.dtypes import dtype_name
 from graphrun.ir.sizes import ceil_div
@@ -43,7 +43,7 @@ def matmul_n_bits(
     rows = b.reshape(N, blocks * block_size * bits // 8)
     if K % SHORT_SUM == 0:  # What fills up the last block need not be read.
         rows = rows[:, : K * bits // 8]
-    weights = Coded.of_bytes(rows, bits, block_size, scales.reshape(N, blocks), zeros)
+    weights = QuantizedMatrix.of_bytes(rows, bits, block_size, scales.reshape(N, blocks), zeros)
     epilogue = finish(shape, FLOAT)
     epilogue = epilogue.after(operator.add, bias) if bias else epilogue
     in_bytes = accuracy_level == _INT8_LEVEL and not target().exact
@@ -72,8 +72,8 @@ def gather_block_quantized(
     needs(scales.shape == (count, blocks := ceil_div(length, block_size)))
     needs(not zeros or zeros.shape == (count, ceil_div(blocks, per_element)))
     if data.dtype == UINT8:
-        table = Coded.of_bytes(data, bits, block_size, scales, zeros)
+        table = QuantizedMatrix.of_bytes(data, bits, block_size, scales, zeros)
     else:
         zeros = zeros and zeros.transpose()
-        table = Coded.of_integers(data.transpose(), block_size, scales.transpose(), zeros)
+        table = QuantizedMatrix.of_integers(data.transpose(), block_size, scales.transpose(), zeros)
     return table.columns(indices.reshape(-1), length).reshape(*indices.shape, length)

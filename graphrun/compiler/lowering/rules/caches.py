@@ -25,7 +25,7 @@ from graphrun.compiler.lowering.strides import resized
 from graphrun.ir import Node
 from graphrun.ir.sizes import maximum, surely_equal
 from graphrun.kernels import attention_formulas as formulas
-from graphrun.kernels.attention import put_rows
+from graphrun.kernels.attention import write_cache_rows
 from graphrun.ops.common import normal_axis
 
 _INT64 = np.dtype(np.int64)
@@ -46,7 +46,7 @@ def _rotated(heads: Array, cos: Array, sin: Array, interleaved: int) -> Array:
 
     angles = (each.broadcast_to((batch, count, pairs))[:, None, :, None] for each in (cos, sin))
     inputs = paired(heads), paired(heads)[..., ::-1, :], *angles, constant([[-1], [1]], FLOAT)
-    apply(formulas.rotated, *inputs, out=paired(out))
+    apply(formulas.rotary_embedding, *inputs, out=paired(out))
     out[..., 2 * pairs :] = heads[..., 2 * pairs :]
     return out
 
@@ -90,7 +90,7 @@ def rotary_embedding_by_ids(
     width = rotary_embedding_dim or 2 * int(cos.shape[1])
     needs(width > 1)
     if positions.ndim < 2 and positions.size == 1:  # It is the first token's.
-        positions = apply(formulas.shifted, counting(x.shape[-2]), positions.reshape(1, 1))
+        positions = apply(formulas.add_indices, counting(x.shape[-2]), positions.reshape(1, 1))
     return rotary_embedding(
         x,
         cos[:, : width // 2],
@@ -111,13 +111,13 @@ def _put(cache: Array, new: Array, starts: Array, axis: int, *, circular: bool =
     matrices = [whole.view(resized(rows.shape, rows.ndim - 2, 2), whole.strides), rows, firsts]
     count, columns = rows.shape[-2:]
     launch(
-        put_rows,
+        write_cache_rows,
         matrices,
         cache.shape[axis],
         size=(count, columns),
         block=(maximum(1, 8192 // columns), columns),
         cycles=rows.size // 2,
-        may_give_up=True,
+        may_trap=True,
         circular=circular,
     )
 
@@ -193,12 +193,12 @@ def group_query_attention(
     is_first = total == count
     needs(total >= count and least >= (1 if is_first else count) and most <= total)
     lengths = apply(
-        formulas.shifted, last_places.reshape(batch, 1), constant(1, _INT64), dtype=_INT64
+        formulas.add_indices, last_places.reshape(batch, 1), constant(1, _INT64), dtype=_INT64
     )
     starts = (
         constant([[0]], _INT64)
         if is_first
-        else apply(formulas.shifted, lengths, constant(-count, _INT64))
+        else apply(formulas.add_indices, lengths, constant(-count, _INT64))
     )
     q, k = (
         _normalized(x, weight, epsilon or qk_norm_epsilon) if weight else x
@@ -208,11 +208,13 @@ def group_query_attention(
     if do_rotary:
         needs(cos and sin and cos.ndim == 2 and sin.shape == cos.shape)
         assert cos and sin
-        places = apply(formulas.shifted, counting(count), starts)
+        places = apply(formulas.add_indices, counting(count), starts)
         if position_ids:
             needs(position_ids.ndim == 2 and position_ids.shape[1] >= count and position_ids.size)
             first = position_ids[:1, :1]
-            places = apply(formulas.shifted, places, first) if is_first else position_ids[:, :count]
+            places = (
+                apply(formulas.add_indices, places, first) if is_first else position_ids[:, :count]
+            )
         if not position_ids and (is_first or least == total) and total <= cos.shape[0]:
             cos, sin = (x[None, total - count : total] for x in (cos, sin))
         else:
@@ -229,7 +231,7 @@ def group_query_attention(
     if bias:
         epilogue = epilogue.after(operator.add, bias)
     if softcap:
-        epilogue = epilogue.after(formulas.capped, constant(softcap, FLOAT))
+        epilogue = epilogue.after(formulas.soft_cap, constant(softcap, FLOAT))
     y = attend_by_heads(q, keys[:, :, :total], values[:, :, :total], scale or None, epilogue)
     return joined_heads(y), keys, values
 
@@ -266,7 +268,7 @@ def _appended(past: Array | None, new: Array, starts: Array, earliest: int, tota
         return present
     present = empty(resized(new.shape, 2, maximum(total, before)))
     kept = past, counting(before)[:, None], starts[:, None, None]
-    apply(formulas.before, *kept, out=present[:, :, :before])
+    apply(formulas.zero_from, *kept, out=present[:, :, :before])
     present[:, :, before:] = constant(0, FLOAT)
     _put(present, new, starts, 2)
     return present

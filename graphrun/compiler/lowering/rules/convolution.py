@@ -187,7 +187,7 @@ def _by_phases(
             [flat.with_dense_rows()],
             block=(1, 8192),
             cycles=flat.size // 8,
-            may_give_up=True,
+            may_trap=True,
         )
     image, swapped = image.with_dense_rows(), _with_channels_swapped(weights, groups)
     ones = (1,) * window.rank

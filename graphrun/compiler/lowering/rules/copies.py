@@ -6,14 +6,14 @@ import numpy as np
 
 from graphrun.compiler.lowering.arrays import (
     Array,
-    Outline,
+    TensorSpec,
     constant,
     empty,
     layout_of,
     tables,
 )
 from graphrun.compiler.lowering.guards import typical
-from graphrun.compiler.lowering.launches import Buffer, draft, needs
+from graphrun.compiler.lowering.launches import Buffer, builder, needs
 from graphrun.compiler.lowering.rules.indexing import take
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.strides import Ints, dense_strides, resized
@@ -48,8 +48,8 @@ def concat(*given: Any, axis: int) -> Array:
 
 
 def continuation(past: Array, axis: int, length: int, order: Ints | None = None) -> Array:
-    """An array of that length that starts with `past`. See `runtime/growth.py`."""
-    shape, may_return = resized(past.shape, axis, length), draft().is_returned
+    """An array of that length that starts with `past`. See `runtime/growing_cache.py`."""
+    shape, may_return = resized(past.shape, axis, length), builder().is_returned
     if may_return and past.buffer.whole is past and past.buffer.grows == axis:
         capacity = round_up(length, _ROWS_AT_A_TIME)
         out = Array(Buffer(0), past.dtype, shape, dense_strides(resized(shape, axis, capacity)))
@@ -102,8 +102,8 @@ def pad(
 def _padded_from_itself(x: Array, axis: int, before: int, after: int, mode: str) -> Array:
     size = x.shape[axis]
     if mode != "edge" and not (before < size and after < size):
-        outline = Outline(np.dtype(np.int64), (before + size + after,))
-        (places,) = tables(recipes.padded_places, (mode,), (before, size, after), outline)
+        spec = TensorSpec(np.dtype(np.int64), (before + size + after,))
+        (places,) = tables(recipes.pad_indices, (mode,), (before, size, after), spec)
         return take(x, places, axis)
     out = empty(resized(x.shape, axis, before + size + after), x.dtype, layout_of(x.shape, [x]))
     source, filled = x.moveaxis(axis, 0), out.moveaxis(axis, 0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array
 from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
-from graphrun.compiler.lowering.launches import FLOAT, draft, needs
+from graphrun.compiler.lowering.launches import FLOAT, builder, needs
 from graphrun.compiler.lowering.rules.convolution import with_bias
 from graphrun.compiler.lowering.rules.quantized import conv_integer, matmul_integer, per_column
 from graphrun.compiler.lowering.rules.registry import Values, own_rule
@@ -24,7 +24,7 @@ _MOST_TERMS = 2**31 // 255**2
 
 @own_rule("IntegerProduct")
 def integer_product(values: Values, *, parts: Sequence[Node], finish: Finish = no_finish) -> Array:
-    left, right, product = (draft().context.bound[node] for node in parts)
+    left, right, product = (builder().context.bound[node] for node in parts)
     x, x_scale, x_zero = _dequantized(left, values)
     w, w_scale, w_zero = _dequantized(right, values)
     op, attributes = product.node.op, product.attributes

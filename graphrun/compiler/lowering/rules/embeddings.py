@@ -18,7 +18,7 @@ _INT32 = np.dtype(np.int32)
 def rows_of(table: Array, ids: Array) -> Array:
     """Unlike Gather, it counts no id from the end."""
     needs(table.ndim == 2)
-    return gather(table, apply(formulas.from_the_front, ids, dtype=np.dtype(np.int64)), axis=0)
+    return gather(table, apply(formulas.refuse_negative, ids, dtype=np.dtype(np.int64)), axis=0)
 
 
 @rule("com.microsoft.EmbedLayerNormalization", outputs=3)

@@ -9,7 +9,7 @@ from graphrun.compiler.fusion.patterns import without_epilogue
 from graphrun.compiler.lowering.arrays import Array
 from graphrun.compiler.lowering.attending import attend
 from graphrun.compiler.lowering.epilogues import Finish, no_finish
-from graphrun.compiler.lowering.launches import FLOAT, draft, needs
+from graphrun.compiler.lowering.launches import FLOAT, builder, needs
 from graphrun.compiler.lowering.rules.copies import pad_margins
 from graphrun.compiler.lowering.rules.normalization import normalize_rows
 from graphrun.compiler.lowering.rules.registry import Values, chain, lowered, own_rule
@@ -52,7 +52,7 @@ def normalization(
 
 @own_rule("PaddedConv")
 def padded_conv(values: Values, *, parts: Sequence[Node], finish: Finish = no_finish) -> Any:
-    pad, conv = (draft().context.bound[node] for node in parts)
+    pad, conv = (builder().context.bound[node] for node in parts)
     inputs = [values[name] for name in pad.node.inputs]
     pad.check_dtypes(tuple([each and each.dtype for each in inputs]))
     x, pads, filler, axes = inputs + [values[""]] * (4 - len(inputs))

@@ -24,9 +24,9 @@ from graphrun.ir.sizes import all_surely_equal, ceil_div, maximum, minimum, sure
 from graphrun.kernels import formulas, indexing
 from graphrun.kernels.formulas import with_options
 from graphrun.kernels.indexing import (
-    take_columns,
-    take_elements,
-    take_rows,
+    gather_along_axis,
+    gather_columns,
+    gather_rows,
 )
 from graphrun.ops.common import along, normal_axis
 
@@ -41,7 +41,7 @@ def gather(x: Array, indices: Array, *, axis: int) -> Array:
         taken = x[along(axis, index)]
     else:
         table = narrow_table(x) if axis == 0 else x
-        taken = take(table, indices.reshape(-1).contiguous(), axis, may_give_up=True)
+        taken = take(table, indices.reshape(-1).contiguous(), axis, may_trap=True)
         if table.dtype != x.dtype:
             widen = with_options(formulas.cast, 1, dtype=x.dtype, half=table.dtype)
             taken = apply(widen, taken.bits, dtype=x.dtype)
@@ -57,7 +57,7 @@ def gather_elements(x: Array, indices: Array, *, axis: int) -> Array:
     matrices = [array[None].bits for array in (out, indices, starts)]
     width = minimum(shape[-1], 4096)
     block, arguments = (4096 // width, width), (x.shape[axis], x.strides[axis])
-    launch(take_elements, matrices, *arguments, block=block, cycles=3 * out.size, may_give_up=True)
+    launch(gather_along_axis, matrices, *arguments, block=block, cycles=3 * out.size, may_trap=True)
     return out
 
 
@@ -66,7 +66,7 @@ def gather_slices(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     shape = _shape_of_slices(x, indices, batch_dims)
     if not indices.size:
         return empty(shape, x.dtype)
-    return take(*_as_rows(x, indices, batch_dims), 0, may_give_up=True).reshape(shape)
+    return take(*_as_rows(x, indices, batch_dims), 0, may_trap=True).reshape(shape)
 
 
 @rule("ScatterND")
@@ -80,14 +80,14 @@ def scatter_slices(x: Array, indices: Array, updates: Array, *, reduction: str =
     out[...] = rows
     # One task takes all rows, so that of two updates to one place, the later wins.
     launch(
-        indexing.put_rows,
+        indexing.scatter_rows,
         [out.bits, updates.reshape(places.size, width).bits],
         places,
         count,
         size=(places.size, width),
         block=(places.size, 1024),
         cycles=updates.size + 4 * places.size,
-        may_give_up=True,
+        may_trap=True,
     )
     return out.reshape(x.shape)
 
@@ -110,9 +110,9 @@ def _as_rows(x: Array, indices: Array, batch_dims: int) -> tuple[Array, Array]:
     return x.reshape(batch * math.prod(sizes), -1), places.reshape(-1).contiguous()
 
 
-def take(x: Array, indices: Array, axis: int, *, may_give_up: bool = False) -> Array:
-    kernels, arguments = (take_rows, take_columns), (indices, x.shape[axis])
-    taken = along_axis(x.bits, axis, indices.size, kernels, *arguments, may_give_up=may_give_up)
+def take(x: Array, indices: Array, axis: int, *, may_trap: bool = False) -> Array:
+    kernels, arguments = (gather_rows, gather_columns), (indices, x.shape[axis])
+    taken = along_axis(x.bits, axis, indices.size, kernels, *arguments, may_trap=may_trap)
     return taken.bits_as(x.dtype)
 
 
@@ -167,7 +167,7 @@ def arange(start: Array, limit: Array, delta: Array, **_: Any) -> Array:
     if start.dtype == places.dtype and all_surely_equal((first, step), (0, 1)):
         return places
     return apply(
-        formulas.in_sequence, places, start.reshape(()), delta.reshape(()), dtype=start.dtype
+        formulas.range_element, places, start.reshape(()), delta.reshape(()), dtype=start.dtype
     )
 
 
@@ -178,7 +178,7 @@ def trilu(x: Array, k: Array | None = None, *, upper: int) -> Array:
         return x
     rows, columns = map(counting, x.shape[-2:])
     diagonal = constant(0, np.int64) if k is None else k.reshape(())
-    formula = with_options(formulas.on_triangle, 4, upper=bool(upper))
+    formula = with_options(formulas.trilu, 4, upper=bool(upper))
     return apply(formula, x.bits, rows[:, None], columns, diagonal).bits_as(x.dtype)
 
 
@@ -187,7 +187,7 @@ def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: in
     needs({batch_axis, time_axis} == {0, 1} and x.ndim >= 2)
     samples = x.moveaxis(batch_axis, 0)
     needs(lengths.shape == samples.shape[:1])
-    times = apply(formulas.reversed_place, counting(samples.shape[1]), lengths[:, None])
+    times = apply(formulas.reversed_index, counting(samples.shape[1]), lengths[:, None])
     spread = times[(..., *[None] * (x.ndim - 2))].broadcast_to(samples.shape)
     return gather_elements(samples, spread, axis=1).moveaxis(0, batch_axis)
 
@@ -199,9 +199,9 @@ def cumulative_sum(x: Array, axis: Array, *, exclusive: int, reverse: int) -> Ar
     length = x.shape[last]
     pair = [each.moveaxis(last, 0)[:: -1 if reverse else 1] for each in (out, x)]
     if last < x.ndim - 1 and typical(x.shape[-1]) >= FEW_ROWS:
-        kernel, place, block = indexing.running_sums_of_rows, -2, (length, 1024)
+        kernel, place, block = indexing.cumsum_of_rows, -2, (length, 1024)
     else:
-        kernel, place, block = indexing.running_sums, -1, (maximum(1, 4096 // length), length)
+        kernel, place, block = indexing.cumsum, -1, (maximum(1, 4096 // length), length)
     matrices = [each.moveaxis(0, place)[None] for each in pair]
     launch(kernel, matrices, block=block, cycles=4 * x.size, exclusive=bool(exclusive))
     return out

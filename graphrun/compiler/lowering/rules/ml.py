@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, apply, constant
-from graphrun.compiler.lowering.launches import FLOAT, draft, launch, needs, target
+from graphrun.compiler.lowering.launches import FLOAT, builder, launch, needs, target
 from graphrun.compiler.lowering.products import even_parts, tasks_wanted
 from graphrun.compiler.lowering.rules.registry import InNumpy, rule
 from graphrun.compiler.program import recipes
@@ -57,7 +57,7 @@ def tree_ensemble(x: Array, *, bound: BoundOp, **_: Any) -> InNumpy:
 
 
 def _prepared(bound: BoundOp) -> tuple[TreeModel, _Trees | None]:
-    prepared = draft().prepared
+    prepared = builder().prepared
     if bound not in prepared:
         model = TREE_MODELS[bound.node.full_op](**bound.attributes)
         prepared[bound] = model, _laid_out(model.forest) if _is_served(model.forest) else None

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.compiler.lowering.arrays import Array, Outline, apply, constant, tables
+from graphrun.compiler.lowering.arrays import Array, TensorSpec, apply, constant, tables
 from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
 from graphrun.compiler.lowering.guards import typical
 from graphrun.compiler.lowering.images import (
     FEW_CHANNELS,
     channels_last,
-    needs_modest,
+    needs_small_sizes,
     on_pixels,
     slide_channelwise,
 )
@@ -71,15 +71,15 @@ def average_pool(
         divisor = constant(window.taps, FLOAT)
     else:
         settings = kernel_shape, tuple(geometry.items()), bool(count_include_pad)
-        outline = Outline(FLOAT, (x.shape[0], *window.output))
-        (counts,) = tables(recipes.pool_counts, settings, (x.shape[0], *x.shape[2:]), outline)
+        spec = TensorSpec(FLOAT, (x.shape[0], *window.output))
+        (counts,) = tables(recipes.pool_counts, settings, (x.shape[0], *x.shape[2:]), spec)
         divisor = counts[:, None]
     epilogue = finish(x.shape[:2] + window.output, FLOAT)
     return _pooled(x, window, epilogue.after(operator.truediv, divisor), SUM)
 
 
 def _pooled(x: Array, window: Window, epilogue: Epilogue, how: Reduction) -> Array:
-    needs_modest(x, window)
+    needs_small_sizes(x, window)
     if typical(x.shape[1]) < FEW_CHANNELS or window.taps > _MOST_TAPS:
         overhangs = map(operator.lt, map(typical, window.input), window.extents)
         return epilogue(pooled_by_axes(x, window.trimmed() if any(overhangs) else window, how))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrun.compiler.lowering.arrays import Array, Outline, apply, constant, derived, empty
+from graphrun.compiler.lowering.arrays import Array, TensorSpec, apply, constant, derived, empty
 from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
 from graphrun.compiler.lowering.images import channels_last, convolve, on_pixels, slide_channelwise
 from graphrun.compiler.lowering.launches import FLOAT, needs, target
@@ -44,8 +44,8 @@ def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
         reduced(how._replace(initial=0.0), range(x.ndim), x).reshape(()) for how in (MIN, MAX)
     )
     needs(x.size > 1)
-    scale = apply(formulas.range_scale, low, high)
-    zero = apply(formulas.code_of_zero, low, scale, dtype=UINT8)
+    scale = apply(formulas.dynamic_scale, low, high)
+    zero = apply(formulas.dynamic_zero_point, low, scale, dtype=UINT8)
     codes = apply(with_options(formulas.quantize, 3, dtype=UINT8), x, scale, zero, dtype=UINT8)
     return codes, scale, zero
 
@@ -60,13 +60,17 @@ class _Weights(NamedTuple):
 def _weights(codes: Array, zero: Array | None) -> _Weights:
     """`codes` are [..., taps, channels, columns], and `zero` broadcasts to them."""
     if zero is not None and zero.value.any():
-        codes = derived(recipes.centred, codes, zero, like=Outline(INT16, codes.shape))
-    add_products = _best_products(*codes.fact(recipes.extremes))
+        codes = derived(
+            recipes.subtract_zero_points, codes, zero, like=TensorSpec(INT16, codes.shape)
+        )
+    add_products = _best_products(*codes.fact(recipes.min_and_max))
     in_bytes = add_products is not special.add_pair_products
     (*outer, taps, channels, columns), group = codes.shape, 4 if in_bytes else 2
-    outline = Outline(INT32, (*outer, taps * ceil_div(channels, group), columns))
-    words = derived(recipes.as_words, codes, group, like=outline)
-    sums = derived(recipes.column_sums, codes, like=Outline(INT32, (math.prod(outer) * columns,)))
+    spec = TensorSpec(INT32, (*outer, taps * ceil_div(channels, group), columns))
+    words = derived(recipes.as_words, codes, group, like=spec)
+    sums = derived(
+        recipes.column_sums, codes, like=TensorSpec(INT32, (math.prod(outer) * columns,))
+    )
     tile = best_tile(target().cpu, columns)._replace(add_products=add_products)
     if add_products is special.add_small_byte_products and tile.rows == 6:
         tile = tile._replace(rows=5)  # It needs two more registers than the others.
@@ -99,7 +103,7 @@ def _write_words(words: Array, codes: Array, zero: Array) -> None:
     if words.dtype == UINT8:
         apply(formulas.unsigned, codes, out=words)
     else:
-        apply(with_options(formulas.centre, 2, dtype=INT16), codes, zero, out=words)
+        apply(with_options(formulas.subtract_zero_point, 2, dtype=INT16), codes, zero, out=words)
 
 
 def _with_margins(
@@ -144,7 +148,7 @@ def matmul_integer(
     panels, sums = _weights(b[None], b_zero)
     epilogue = finish(shape, INT32)
     if sums:
-        epilogue = epilogue.after(formulas.less_zero_point, zero, sums)
+        epilogue = epilogue.after(formulas.correct_for_zero_point, zero, sums)
     return product(_as_words(a, zero, bool(sums)), panels, b.shape[1], shape, epilogue)
 
 
@@ -217,7 +221,7 @@ def _convolve(
         words = words.reshape(*image.shape[:-1], -1)
     filler = None
     if sums:
-        epilogue = epilogue.after(formulas.less_zero_point, zero, sums)
+        epilogue = epilogue.after(formulas.correct_for_zero_point, zero, sums)
         filler = apply(formulas.unsigned, zero, out=empty((4 * groups * panels.depth,), UINT8))
     convolve(words, window, panels, out, epilogue, filler)
 
@@ -231,7 +235,7 @@ def _depthwise(
     out: Array,
     epilogue: Epilogue,
 ) -> None:
-    centre = with_options(formulas.centre, 2, dtype=FLOAT)
+    centre = with_options(formulas.subtract_zero_point, 2, dtype=FLOAT)
     by_tap = w.reshape(w.shape[0], -1).transpose()
     weights = apply(centre, by_tap, w_zero or constant(0, w.dtype), out=empty(by_tap.shape))
     centred = apply(centre, image, zero, out=empty(image.shape))

@@ -19,7 +19,7 @@ from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.ir.sizes import minimum
 from graphrun.kernels import recurrent as kernels
 from graphrun.kernels.attention import row_floats
-from graphrun.kernels.tiles import TALLEST, best_tile
+from graphrun.kernels.tiles import MAX_TILE_ROWS, best_tile
 
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
@@ -93,8 +93,8 @@ class _Layer:
             (steps, y.strides[0], batch * width),
             block=(samples, size),
             cycles=steps * count * batch * width * size // 8,
-            may_give_up=self._has_lengths,
-            scratch=4 * 3 * (samples + TALLEST) * row_floats(4 * size, self._tile),
+            may_trap=self._has_lengths,
+            scratch=4 * 3 * (samples + MAX_TILE_ROWS) * row_floats(4 * size, self._tile),
             tile=self._tile,
             **options,
         )

@@ -23,7 +23,7 @@ from graphrun.ir.dtypes import DType
 from graphrun.ir.sizes import ceil_div, maximum, surely_equal
 from graphrun.kernels import formulas, maths
 from graphrun.kernels.formulas import Formula, identity, with_options
-from graphrun.kernels.reductions import Combine, place_of, reduce_columns, reduce_rows
+from graphrun.kernels.reductions import Combine, index_of_extreme, reduce_columns, reduce_rows
 from graphrun.ops import BoundOp
 from graphrun.ops.common import distinct_axes, ints, normal_axis
 
@@ -65,7 +65,7 @@ def reduce_op(x: Array, listed: Array | None = None, *, bound: BoundOp, **_: Any
         return x
     chosen = chosen or tuple(range(x.ndim))
     result = reduced(_BY_OP[bound.node.op], chosen, x)
-    result = apply(formulas.root, result) if bound.node.op == "ReduceL2" else result
+    result = apply(formulas.sqrt, result) if bound.node.op == "ReduceL2" else result
     return result if bound.attributes["keepdims"] else result.squeeze(chosen)
 
 
@@ -77,7 +77,7 @@ def place_of_extreme(
     extreme = reduced(MAX if bound.node.op == "ArgMax" else MIN, axes, x)
     places = counting(x.shape[axis]).reshape(resized((1,) * x.ndim, axis, x.shape[axis]))
     how, nowhere = (MAX, -1) if select_last_index else (MIN, np.iinfo(places.dtype).max)
-    each = with_options(place_of, 3, nowhere=nowhere)
+    each = with_options(index_of_extreme, 3, nowhere=nowhere)
     found = Reduction(how.combine, nowhere, each, dtype=places.dtype)
     result = reduced(found, axes, x, extreme, places)
     return result if keepdims else result.squeeze(axes)

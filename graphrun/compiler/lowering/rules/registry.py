@@ -11,7 +11,7 @@ from graphrun.compiler.fusion.pointwise import pointwise
 from graphrun.compiler.lowering.arrays import Array, Opaque
 from graphrun.compiler.lowering.chains import Elementwise, Member
 from graphrun.compiler.lowering.guards import Unsupported
-from graphrun.compiler.lowering.launches import draft, needs
+from graphrun.compiler.lowering.launches import builder, needs
 from graphrun.errors import GraphrunError
 from graphrun.ir import Node
 from graphrun.ir.sizes import maximum, surely_equal
@@ -101,7 +101,7 @@ def takes_epilogue(bound: BoundOps, node: Node) -> bool:
 
 def lowered(node: Node, values: Mapping[str, Any], **keywords: Any) -> Any:
     """The node's outputs as a tuple, by its rule; or a `Goto`, or an `InNumpy`."""
-    current = draft()
+    current = builder()
     if node not in current.prepared:
         current.prepared[node] = _prepared(node, current.context)
     if isinstance(function := current.prepared[node], str):
@@ -118,7 +118,7 @@ def lowered(node: Node, values: Mapping[str, Any], **keywords: Any) -> Any:
 
 def chain(*nodes: Node, anchor: str | None = None) -> Elementwise:
     """That of some elementwise nodes, fused or not."""
-    prepared, context = draft().prepared, draft().context
+    prepared, context = builder().prepared, builder().context
     if (nodes, anchor) not in prepared:
         bounds = [context.bound[leaf] for node in nodes for leaf in leaves(node)]
         members = [

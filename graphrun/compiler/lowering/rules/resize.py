@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.compiler.lowering.arrays import Array, Outline, empty, tables
+from graphrun.compiler.lowering.arrays import Array, TensorSpec, empty, tables
 from graphrun.compiler.lowering.guards import example, is_fixed, typical
 from graphrun.compiler.lowering.launches import FLOAT, needs
 from graphrun.compiler.lowering.rules.indexing import along_axis, take
@@ -12,8 +12,8 @@ from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.strides import Ints, axis_order
 from graphrun.compiler.program import recipes
 from graphrun.kernels.indexing import (
-    blend_columns,
-    blend_rows,
+    interpolate_columns,
+    interpolate_rows,
 )
 from graphrun.ops.common import ints, normal_axes
 from graphrun.ops.resampling import AxisTaps, as_meant
@@ -56,12 +56,12 @@ def resize(
         )
     ):
         return _repeated(x, {taps.axis: taps.size // example(x.shape[taps.axis]) for taps in plan})
-    outlines = [
-        Outline(dtype, (lengths[taps.axis], taps.indices.shape[1]))
+    specs = [
+        TensorSpec(dtype, (lengths[taps.axis], taps.indices.shape[1]))
         for taps in plan
         for dtype in (np.dtype(np.int64), FLOAT)
     ]
-    looked_up = tables(recipes.resize_tables, settings, given, *outlines) if plan else []
+    looked_up = tables(recipes.resize_tables, settings, given, *specs) if plan else []
     passes = zip(plan, looked_up[::2], looked_up[1::2], strict=True)
     # Along the fastest axis it is slowest, so that is done while the array is smallest.
     for taps, indices, weights in sorted(passes, key=lambda each: _turn(each[0], x)):
@@ -70,7 +70,9 @@ def resize(
         else:
             needs(x.dtype == FLOAT, "it blends only float32")
             arguments = indices, weights, indices.shape[1]
-            x = along_axis(x, taps.axis, indices.shape[0], (blend_rows, blend_columns), *arguments)
+            x = along_axis(
+                x, taps.axis, indices.shape[0], (interpolate_rows, interpolate_columns), *arguments
+            )
     return x
 
 

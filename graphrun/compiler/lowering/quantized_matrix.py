@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrun.compiler.lowering.arrays import Array, Outline, constant, derived, empty
+from graphrun.compiler.lowering.arrays import Array, TensorSpec, constant, derived, empty
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.launches import launch, needs, target
 from graphrun.compiler.lowering.products import Panels, panels_of, product
@@ -28,7 +28,7 @@ _LONGEST_RUN = 128
 _STREAMS = 3
 
 
-class Coded(NamedTuple):
+class QuantizedMatrix(NamedTuple):
     """`words` has the codes of each column. `scales` and `zeros` have a row for each `block` of
     codes, which is whole words. With no `zeros`, the middle code stands for 0."""
 
@@ -39,28 +39,30 @@ class Coded(NamedTuple):
     zeros: Array | None
 
     @classmethod
-    def of_integers(cls, codes: Array, block: int, scales: Array, zeros: Array | None) -> Coded:
+    def of_integers(
+        cls, codes: Array, block: int, scales: Array, zeros: Array | None
+    ) -> QuantizedMatrix:
         """From a matrix with one code in each element. With no `zeros`, 0 stands for 0."""
         bits, (depth, columns) = BITS[dtype_name(codes.dtype)], codes.shape
-        outline = Outline(INT32, (ceil_div(depth * bits, 32), columns))
+        spec = TensorSpec(INT32, (ceil_div(depth * bits, 32), columns))
         if zeros is not None:
-            zeros = derived(recipes.unsigned_codes, zeros, bits, like=Outline(UINT8, zeros.shape))
+            zeros = derived(recipes.as_unsigned, zeros, bits, like=TensorSpec(UINT8, zeros.shape))
         elif dtype_name(codes.dtype).startswith("u"):
             zeros = constant(0, UINT8).broadcast_to(scales.shape)
-        words = derived(recipes.code_words, codes, bits, like=outline)
+        words = derived(recipes.pack_bits, codes, bits, like=spec)
         return cls(words, bits, block, scales, zeros)
 
     @classmethod
     def of_bytes(
         cls, rows: Array, bits: int, block: int, scales: Array, zeros: Array | None
-    ) -> Coded:
+    ) -> QuantizedMatrix:
         """From matrices with a row for each column, whose bytes may each hold several codes."""
         (count, length), rows = rows.shape, rows.contiguous()
         needs(length % 4 == 0 == rows.offset % 4)
         words = Array(rows.buffer, INT32, (length // 4, count), (1, length // 4), rows.offset // 4)
         if zeros is not None and zeros.dtype == UINT8:
-            outline = Outline(UINT8, (count, zeros.shape[1] * 8 // bits))
-            zeros = derived(recipes.split_bytes, zeros, bits, like=outline)[:, : scales.shape[1]]
+            spec = TensorSpec(UINT8, (count, zeros.shape[1] * 8 // bits))
+            zeros = derived(recipes.unpack_bits, zeros, bits, like=spec)[:, : scales.shape[1]]
         return cls(words, bits, block, scales.transpose(), zeros and zeros.transpose())
 
     def times(self, a: Array, shape: Ints, epilogue: Epilogue, *, in_bytes: bool = False) -> Array:
@@ -93,7 +95,7 @@ class Coded(NamedTuple):
         """The first `length` numbers of each column that a vector of indices names, as rows."""
         out, (words, arguments, options) = empty((indices.size, length)), self._packed()
         launch(
-            kernels.take_columns_decoded,
+            kernels.gather_dequantized,
             [out],
             indices.contiguous(),
             self.words.shape[1],

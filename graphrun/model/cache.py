@@ -23,7 +23,7 @@ from graphrun.importers import is_plain_onnx, read_model
 from graphrun.importers.request import Request
 from graphrun.ir import Program, Tensor
 from graphrun.ir.pickling import dumped, reduced_tensor, tensor_from
-from graphrun.kernels import cache
+from graphrun.kernels import cache as disk
 from graphrun.limits import current_limits
 
 _MOST_BYTES = 32 << 20
@@ -51,7 +51,7 @@ def read(source: Source, request: Request) -> Program:
 
         return read_model(source, request, InstalledOps())
     key = _key(path, data)
-    if (stored := cache.read(key)) is not None:
+    if (stored := disk.read(key)) is not None:
         program = _Unpickler(stored, data).load()
         _entries[program] = Entry(key, is_on_disk=True)
         return program
@@ -64,12 +64,12 @@ def read(source: Source, request: Request) -> Program:
     return program
 
 
-def remember(program: Program) -> None:
+def store(program: Program) -> None:
     """It must have no functions, and its ops must be graphrun's own."""
     if (entry := entry_of(program)) and not entry.is_on_disk:
         entry.is_on_disk = True
         if len(data := dumped(program, _reduced)) <= _MOST_BYTES:
-            cache.write(entry.key, data)
+            disk.write(entry.key, data)
 
 
 def _key(path: Path, data: memoryview) -> str:
@@ -78,8 +78,8 @@ def _key(path: Path, data: memoryview) -> str:
     checksum = file.checksum if isinstance(file, MappedFile) else xxhash.xxh3_128_digest(data)
     # The checksum would not stop a forger, so no other file can take this one's place.
     file_identity = os.path.realpath(path), checksum
-    code = cache.source_digest("formats", "ir", "ops"), cache.package_stamp("onnx")
-    return cache.kernel_key(file_identity, code, current_limits().max_depth)
+    code = disk.source_digest("formats", "ir", "ops"), disk.package_stamp("onnx")
+    return disk.kernel_key(file_identity, code, current_limits().max_depth)
 
 
 def _reduced(tensor: Tensor) -> Any:

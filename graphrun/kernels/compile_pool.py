@@ -18,11 +18,11 @@ _MOST = 3
 _WORTH_STARTING = 6
 # The packages' places come first, as the path may have been changed since Python started.
 _SCRIPT = (
-    "import sys; sys.path[:0] = sys.argv[1:]; import graphrun.kernels.assistants as a; a.serve()"
+    "import sys; sys.path[:0] = sys.argv[1:]; import graphrun.kernels.compile_pool as p; p.serve()"
 )
 
 
-class Assistants:
+class CompilePool:
     def __init__(self, threads: int) -> None:
         # In an embedded or frozen Python, the executable is the application.
         is_python = Path(sys.executable or "").name.lower().startswith("python")
