@@ -5,7 +5,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ from graphrun.compat.metadata import ModelMetadata, NodeArg, merged_type, metada
 from graphrun.compat.options import RunOptions, SessionOptions
 from graphrun.compat.runtime import CPU
 from graphrun.compat.values import OrtValue, binding_error, plain_value
+from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, cause_of, require
 from graphrun.formats import Source
 from graphrun.ir import OptionalType, Type, Value

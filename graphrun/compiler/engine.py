@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from graphrun.compiler.program import store
@@ -14,6 +13,7 @@ from graphrun.compiler.program.weights import WeightStore
 from graphrun.compiler.runtime.registers import Registers
 from graphrun.compiler.runtime.workspace import Workspace
 from graphrun.compiler.target import Target
+from graphrun.concurrency import cached_property
 from graphrun.errors import LimitError
 from graphrun.ir import Graph, Value
 from graphrun.ir.timing import Timing

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from graphrun.concurrency import cached_property
 from graphrun.errors import require
 from graphrun.ir.types import MAX_RANK, Tensor, Type
 from graphrun.limits import reserve

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, listing, located, require
 from graphrun.formats import Source, model_suffix, write_program
 from graphrun.formats.inputs.feeds import checked_feeds

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
+from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, located
 from graphrun.formats.storage.mapping import MappedFile, mapped_file
 from graphrun.ir import Graph, Program, SparseTensor

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from graphrun.concurrency import cached_property
 from graphrun.ir import Graph, Tensor, Value
 from graphrun.ir.ownership import owned, owners
 from graphrun.ir.timing import Timing

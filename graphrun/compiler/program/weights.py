@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphrun.concurrency import cached_property
 from graphrun.formats.storage.mapping import MappedFile, mapped_file, release, resident
 from graphrun.ir import Graph, Tensor
 from graphrun.ir.dtypes import DType

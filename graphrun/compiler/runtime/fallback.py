@@ -1,12 +1,12 @@
 """Nodes that a program leaves to NumPy."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 
 import numpy as np
 
 from graphrun.compiler.memory import detached
 from graphrun.compiler.program.blocks import Argument
+from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError
 from graphrun.interpreter import Interpreter
 from graphrun.ir import Graph, Node, Value

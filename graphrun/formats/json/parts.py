@@ -1,13 +1,13 @@
 """The leaves of a JSON graph as ours: types, tensors, notes and plain attribute values."""
 
 import struct
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from msgspec import UNSET
 
+from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, located, require, suggestion
 from graphrun.formats.json.spec import Noted, TensorSpec, TypeSpec, shown
 from graphrun.formats.onnx.reader import check_depth

@@ -3,11 +3,11 @@
 import io
 import struct
 from collections.abc import Iterator
-from functools import cached_property
 
 import google_crc32c
 import numpy as np
 
+from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, located, require
 from graphrun.formats.storage.external import ExternalFiles
 from graphrun.formats.storage.files import refuse_placeholder

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
 
 import numpy as np
 
+from graphrun.concurrency import cached_property
 from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.limits import check_deadline, reserve

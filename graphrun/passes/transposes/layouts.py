@@ -1,10 +1,10 @@
 """A graph's values: their shapes, which are weights, and what transposing one costs."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from graphrun.concurrency import cached_property
 from graphrun.ir import Dim, Graph, Node
 from graphrun.passes.transposes.rules import Axes, Constants
 
