@@ -15,9 +15,12 @@ from graphrun.errors import GraphrunError, require
 from graphrun.formats.inputs.tensor_files import INPUT_FILES, SUFFIXES, input_suffixes
 from graphrun.formats.storage.atomic import make_folder
 from graphrun.formats.storage.files import nearest_file
-from graphrun.formats.storage.protection import check_writable
+from graphrun.formats.storage.protection import check_writable, is_protected, record_read
 
 Outcome: TypeAlias = Literal["done", "skipped", "failed"]
+
+# A stamp is a hash of the result's origin, and then the state of its file.
+_HASH_BYTES = hashlib.sha256().digest_size
 
 
 def first_input(source: Path) -> Path:
@@ -44,21 +47,33 @@ def open_batch(source: Path, target: Path, suffix: str) -> Iterator["Batch"]:
 
 
 class Batch:
+    """One run over a folder. It replaces or removes only the files that its ledger lists."""
+
+    # The subfolder for results whose input is gone, as they cannot be computed again.
+    ORPHANS = ".graphrun-orphans"
+
     def __init__(self, source: Path, target: Path, suffix: str, ledger: Ledger) -> None:
         self._source, self._target, self._suffix, self._ledger = source, target, suffix, ledger
         self.counts: Counter[Outcome] = Counter()
         # How many entries are no inputs, and the first of them.
         self.others, self.first_other = 0, ""
+        self.orphans = 0
         self.size = ledger.list_inputs(self._inputs())
+        # Relative, so that the two folders can be moved together.
+        self._recorded_source = source.resolve()
+        with suppress(ValueError):  # Windows has no path from one drive to another.
+            self._recorded_source = Path(os.path.relpath(source.resolve(), target.resolve()))
+        for job in self._jobs():
+            self._claim(job.target)
 
     def run(self, pool: Pool, fingerprint: bytes) -> Generator[Outcome, None, None]:
         """Run what is not yet done, and then close the pool. Yields once for each input."""
         running: dict[Future[str | None], tuple[Job, bytes]] = {}
         # The pool closes first, which frees the threads that wait on it.
         with ThreadPoolExecutor(pool.width) as threads, closing(pool):
-            for name, stem in self._ledger.inputs():
-                job = Job(self._source / name, self._target / f"{stem}{self._suffix}")
-                check_writable(job.target)  # The workers know nothing of the model's files.
+            for name, stamp, source in self._ledger.other_results():
+                self._remove_if_stale(self._target / Path(name).name, stamp, source, fingerprint)
+            for job in self._jobs():
                 try:
                     origin = _origin(job, fingerprint)
                 except OSError as error:
@@ -67,6 +82,8 @@ class Batch:
                 if self._ledger.stamp(job.target.name) == origin + _state(job.target):
                     yield self._counted("skipped")
                     continue
+                source = str(self._recorded_source / job.source.name)
+                self._ledger.begin_result(job.target.name, source)
                 running[threads.submit(_attempt, pool, job)] = job, origin
                 if len(running) >= 2 * pool.width:
                     yield from self._collect(running)
@@ -79,9 +96,49 @@ class Batch:
     def _inputs(self) -> Iterator[tuple[str, str]]:
         for name, stem in _entries(self._source):
             if stem:
+                if (self._source / name).is_symlink():  # It may lead among the results.
+                    record_read(self._source / name)
                 yield name, stem
             elif os.path.realpath(self._source / name) != os.path.realpath(self._target):
                 self.others, self.first_other = self.others + 1, self.first_other or name
+
+    def _jobs(self) -> Iterator[Job]:
+        for name, stem in self._ledger.inputs():
+            yield Job(self._source / name, self._target / f"{stem}{self._suffix}")
+
+    def _claim(self, result: Path) -> None:
+        """Check, before any work, that a result would replace no file of the user's."""
+        check_writable(result)  # The workers do not know what this process has read.
+        require(
+            not os.path.lexists(result)
+            or (self._ledger.stamp(result.name) is not None and not result.is_symlink()),
+            f"cannot write {str(result)!r}: that file exists, and no batch has made it. "
+            "Choose another folder for the results, or delete the file.",
+        )
+        self._ledger.add_target(result.name)
+
+    def _remove_if_stale(self, result: Path, stamp: bytes, source: str, fingerprint: bytes) -> None:
+        """Deal with an earlier run's result that this run will not replace.
+
+        It stays if it is still right, came from another folder, or was changed by the user.
+        """
+        if source and Path(source).parent != self._recorded_source:
+            return
+        if not source and not self._ledger.has_input_called(result.stem):
+            return
+        job = Job(self._source / Path(source).name, result)
+        is_untouched = not stamp or stamp[_HASH_BYTES:] == _state(result)
+        if is_untouched and result.is_file() and not is_protected(result):
+            if not os.path.lexists(job.source):
+                make_folder(self._target / self.ORPHANS)
+                result.replace(self._target / self.ORPHANS / result.name)
+                self.orphans += 1
+            else:
+                with suppress(OSError):
+                    if source and stamp[:_HASH_BYTES] == _origin(job, fingerprint):
+                        return
+                result.unlink()
+        self._ledger.forget_result(result.name)
 
     def _collect(self, running: dict[Future[str | None], tuple[Job, bytes]]) -> Iterator[Outcome]:
         for future in wait(running, return_when=FIRST_COMPLETED).done:
@@ -93,9 +150,9 @@ class Batch:
                 yield self._counted("done")
 
     def _failed(self, job: Job, cause: str) -> Outcome:
-        if self._ledger.stamp(job.target.name):  # An earlier result must not pass for this one's.
-            with suppress(OSError):
-                job.target.unlink()
+        with suppress(OSError):  # An earlier result must not pass for this one's.
+            job.target.unlink(missing_ok=True)
+            self._ledger.forget_result(job.target.name)
         self._ledger.add_failure(job.source.name, cause)
         return self._counted("failed")
 

@@ -10,13 +10,16 @@ from graphrun.errors import GraphrunError
 
 FILE_NAME = ".graphrun-batch.db"
 
-# Names are bytes, as a file's name need not be valid text.
+# Names are bytes, as a file's name need not be valid text. `results` has each file that a batch
+# has made or begun, and `sources` the path of its input, which records from 0.1 lack.
 _SCHEMA = """
 PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 PRAGMA temp_store = FILE;
 CREATE TABLE IF NOT EXISTS results (name BLOB PRIMARY KEY, stamp BLOB) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS sources (result BLOB PRIMARY KEY, input BLOB) WITHOUT ROWID;
+CREATE TEMP TABLE targets (name BLOB PRIMARY KEY) WITHOUT ROWID;
 CREATE TEMP TABLE inputs (name BLOB PRIMARY KEY, stem BLOB) WITHOUT ROWID;
 CREATE TEMP TABLE claims (folded BLOB, name BLOB, PRIMARY KEY (folded, name)) WITHOUT ROWID;
 CREATE TEMP TABLE failures (name BLOB PRIMARY KEY, cause BLOB) WITHOUT ROWID;
@@ -35,7 +38,7 @@ def ledger_in(folder: Path) -> Iterator["Ledger"]:
         if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
             raise GraphrunError(f"another batch is writing to {str(folder)!r}.") from None
         damaged = error.sqlite_errorcode in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT)
-        way_out = "Delete it to start afresh" if damaged else "Check that the folder can be written"
+        way_out = "Choose another folder" if damaged else "Check that the folder can be written"
         raise GraphrunError(f"cannot use {str(path)!r}: {error}. {way_out}.") from None
 
 
@@ -71,6 +74,34 @@ class Ledger:
 
     def add_result(self, result: str, stamp: bytes) -> None:
         self._execute("REPLACE INTO results VALUES (?, ?)", (os.fsencode(result), stamp))
+
+    def add_target(self, result: str) -> None:
+        """Take down the name of a result that this run is to leave."""
+        self._execute("INSERT INTO targets VALUES (?)", (os.fsencode(result),))
+
+    def begin_result(self, result: str, source: str) -> None:
+        """Claim a name before its file is written, so that a crash leaves none unrecorded."""
+        self.add_result(result, b"")
+        self._execute(
+            "REPLACE INTO sources VALUES (?, ?)", tuple(map(os.fsencode, (result, source)))
+        )
+
+    def forget_result(self, result: str) -> None:
+        self._execute("DELETE FROM results WHERE name = ?", (os.fsencode(result),))
+        self._execute("DELETE FROM sources WHERE result = ?", (os.fsencode(result),))
+
+    def other_results(self) -> Iterator[tuple[str, bytes, str]]:
+        """The name, stamp and input path of each recorded result that is no target of this run."""
+        self._execute(
+            "CREATE TEMP TABLE others AS SELECT name, stamp, input FROM results LEFT JOIN sources "
+            "ON name = result WHERE name NOT IN targets"
+        )
+        for name, stamp, source in self._execute("SELECT * FROM others"):
+            yield os.fsdecode(name), stamp, os.fsdecode(source or b"")
+
+    def has_input_called(self, stem: str) -> bool:
+        query = "SELECT 1 FROM claims WHERE folded = ?"
+        return bool(self._execute(query, (_folded(stem),)).fetchone())
 
     def add_failure(self, name: str, cause: str) -> None:
         row = os.fsencode(name), cause.encode(errors="backslashreplace")

@@ -5,18 +5,18 @@ import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-import numpy as np
-
+from graphrun.batch.plugin_files import installed_op_files, load_watched
 from graphrun.errors import cause_of
 from graphrun.formats.inputs.output_files import write_values
 from graphrun.formats.inputs.tensor_files import read_values
 from graphrun.formats.storage.options import ReadOptions, read_options
-from graphrun.ir import Program
+from graphrun.ir import Tensor
 from graphrun.ir.dtypes import STRING
-from graphrun.ir.pickling import PackedProgram
+from graphrun.ir.pickling import dumped
 from graphrun.model import Model, loaded
+from graphrun.version import __version__
 
 
 @dataclass(frozen=True)
@@ -52,28 +52,37 @@ class Recipe:
 
     model: bytes
     plugins: dict[Path, bytes]
-    text: ReadOptions
-    # Changes when the results could.
+    read_options: ReadOptions
+    # A hash that changes whenever the results could.
     fingerprint: bytes
 
     @classmethod
-    def of(cls, model: Model, plugins: Sequence[str], uncut: Program | None = None) -> "Recipe":
-        """`uncut` is the program that the model was cut from, by which records know it."""
+    def of(cls, model: Model, plugins: Sequence[str]) -> "Recipe":
         sources = {Path(path).resolve(): Path(path).read_bytes() for path in plugins}
-        pickled = pickle.dumps(model, protocol=5)
-        packed = PackedProgram.of(uncut or loaded(model).program)
-        digest = hashlib.sha256(packed.structure)
-        engine = f"{model.engine}, exact" if model.exact else model.engine
-        digest.update(repr((engine, *model.outputs, *sources.values())).encode())
-        if (text := read_options()) != ReadOptions():
-            digest.update(repr(text).encode())
-        for tensor in packed.tensors:
-            digest.update(repr(tensor.shape).encode())
-            is_text = tensor.dtype == STRING
-            digest.update(
-                repr(tensor.tolist()).encode() if is_text else tensor.ravel().view(np.uint8).data
-            )
-        return cls(pickled, sources, text, digest.digest())
+        return cls(pickle.dumps(model, protocol=5), sources, read_options(), _hash(model, plugins))
+
+
+def _hash(model: Model, plugins: Sequence[str]) -> bytes:
+    """Hash all that a result depends on, apart from its input."""
+    program = loaded(model).program
+    settings = __version__, model.engine, model.exact, read_options()
+    digest = hashlib.sha256(repr(settings).encode())
+
+    def add_tensor(tensor: Tensor) -> Any:
+        is_text = tensor.dtype == STRING
+        digest.update(
+            ascii(tensor.tolist()).encode() if is_text else tensor.ravel().view("u1").data
+        )
+        return str, (f"{tensor.dtype}{tensor.shape}",)
+
+    digest.update(dumped(program.graph, add_tensor))
+    for function in program.functions:
+        digest.update(dumped(function.body, add_tensor))
+        digest.update(dumped((function.domain, function.name, function.attributes), add_tensor))
+    for path in sorted(installed_op_files(program).union(*map(load_watched, plugins))):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.digest()
 
 
 class Runner:
@@ -83,13 +92,13 @@ class Runner:
         """The recipe's plugins have been loaded. `threads` serves if the model names no number."""
         self._model: Model = pickle.loads(recipe.model)
         self._model.threads = self._model.threads or threads
-        self._text = recipe.text
+        self._read_options = recipe.read_options
 
     def run(self, job: Job) -> str | None:
         """Why the job failed, if it did."""
         model, graph = self._model, loaded(self._model).graph
         try:
-            with model.limits.enforced(), self._text.applied():
+            with model.limits.enforced(), self._read_options.applied():
                 feeds = read_values(job.source, graph)
             write_values(job.target, model.run(feeds), graph.types)
         except Exception as error:  # Whatever one input sets off, the others go on.

@@ -39,9 +39,12 @@ class _Commands(click.Group):
         return None
 
     def invoke(self, ctx: click.Context) -> Any:
+        from graphrun.formats.storage.protection import protecting_reads
+
         try:
             try:
-                return super().invoke(ctx)
+                with protecting_reads():
+                    return super().invoke(ctx)
             finally:
                 sys.stdout.flush()
         except GraphrunError as error:

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import sys
 from contextlib import closing
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from graphrun.cli.guard import protecting_model
 from graphrun.cli.inputs import reading_options
 from graphrun.cli.options import Loader, engine_options, examples, output_option
 from graphrun.cli.terminal import note, progress_bar, say
-from graphrun.errors import GraphrunError, printable, require
+from graphrun.errors import GraphrunError, counted, printable, require
 
 if TYPE_CHECKING:
     from graphrun.batch.folder import Batch
     from graphrun.batch.task import Pool, Recipe
-    from graphrun.ir import Program
     from graphrun.model import Model
 
 
@@ -68,10 +65,9 @@ def command(
 
     if workers is not None and scheduler is not None:
         raise click.UsageError("Give --workers or --scheduler, not both.")
-    with protecting_model():
-        model = loader.load(path, [str(first_input(source))])
+    model = loader.load(path, [str(first_input(source))])
     suffix = _result_suffix(model, kind)
-    recipe = Recipe.of(model, loader.plugins, _uncut(path, loader))
+    recipe = Recipe.of(model, loader.plugins)
     del model  # The workers load their own.
     with unwinding_on_termination(), open_batch(source, target, suffix) as batch:
         if scheduler is None:
@@ -85,20 +81,6 @@ def command(
         _report(batch, target)
     if batch.counts["failed"]:
         raise GraphrunError(f"{batch.counts['failed']:,} of {batch.size:,} inputs failed.")
-
-
-def _uncut(path: str, loader: Loader) -> Program | None:
-    """All of an ONNX or JSON model that --output has cut. Saved records hold the hash of that."""
-    from graphrun.formats.storage.files import file_data
-    from graphrun.importers import format_of
-    from graphrun.importers.request import ModelFile
-
-    file = Path(path)
-    if not loader.outputs or loader.shapes or not file.is_file():
-        return None
-    if format_of(ModelFile(file_data(file), file)):
-        return None
-    return replace(loader, outputs=()).read(path)
 
 
 def _result_suffix(model: Model, kind: str | None) -> str:
@@ -137,7 +119,10 @@ def _cluster_pool(recipe: Recipe, address: str) -> Pool:
 def _report(batch: Batch, target: Path) -> None:
     if batch.others:
         more = f" and {batch.others - 1:,} more" if batch.others > 1 else ""
-        note(f"Passed over what is not an input: {batch.first_other!r}{more}.")
+        note(f"Skipped what is not an input: {batch.first_other!r}{more}.")
+    if batch.orphans:
+        results = counted(batch.orphans, "result")
+        note(f"Moved {results} whose input is gone to {target / batch.ORPHANS}")
     done, skipped, failed = (batch.counts[key] for key in ("done", "skipped", "failed"))
     say(f"{done:,} done, {skipped:,} skipped, {failed:,} failed. Results are in {target}")
     sys.stdout.flush()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -97,14 +98,18 @@ def command(
     """
     from graphrun.cli.changes import Summary, show_changes
     from graphrun.formats import model_suffix
+    from graphrun.formats.storage.protection import is_same_file, unprotect
     from graphrun.model import Model, loaded
 
     model_suffix(target)  # Loading may take long.
     # A value that --input names has no shape to set until the graph is cut.
     shapes = {name: shape for name, shape in loader.shapes if name in edits["inputs"]}
     loader = replace(loader, shapes=tuple(x for x in loader.shapes if x[0] not in shapes))
-    with protecting_model(target, replaceable=source) as files:
+    is_in_place = is_same_file(source, target)
+    with protecting_model(None if is_in_place else target) as files:
         program = original = loader.read(source)
+    if is_in_place:
+        _refuse_loss(Path(source), program, loader, edits["inputs"], edits["dims"])
     if loader.shapes or loader.outputs:
         with tolerating_failure():  # It may need them to be imported at all.
             original = replace(loader, shapes=(), outputs=()).read(source, weights=False)
@@ -114,8 +119,35 @@ def command(
     model = Model(program, engine="numpy", limits=loader.limits, origin=source)
     loaded(model).portable = not keeps_ops
     _try_new_sizes(model, original.graph, edits["renames"])
+    for file in files if is_in_place else ():
+        unprotect(file)
     model.save(target, opset=opset, optimize=optimize)
     show_changes(target, before, Summary.of_file(target, loader.limits))
+
+
+def _refuse_loss(
+    source: Path, program: Program, loader: Loader, inputs: tuple[str, ...], dims: Mapping[str, str]
+) -> None:
+    """Refuse to replace a source with a model that holds less than it."""
+    from graphrun.formats.storage.files import decoded, file_data
+    from graphrun.formats.storage.json_text import has_comments
+    from graphrun.importers import format_of
+    from graphrun.importers.request import ModelFile
+
+    data = file_data(source)
+    if loader.outputs or inputs:
+        loss = f"{'--output' if loader.outputs else '--input'} cuts off part of the model"
+    elif loader.shapes or any(size.isdecimal() for size in dims.values()):
+        loss = f"{'--shape' if loader.shapes else '--dim'} replaces the sizes that the model takes"
+    elif format_of(ModelFile(data, source)) or program.producer_name == "Athena":
+        loss = "the model could not be converted back to its own format"
+    elif source.suffix.lower() != ".onnx" and has_comments(decoded(data)):
+        loss = "its comments would be lost"
+    else:
+        return
+    raise GraphrunError(
+        f"cannot write over the source {str(source)!r}: {loss}. Choose another path."
+    )
 
 
 def _edited(

@@ -1,24 +1,20 @@
-"""The guard of every command that writes: no output may destroy the model."""
+"""Checking a command's targets early. `main` itself protects every file that a command reads."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import click
-
 
 @contextmanager
-def protecting_model(*targets: str | None, replaceable: str | None = None) -> Iterator[list[Path]]:
-    """Load the model inside. This gives its files, and protects them until the command ends.
+def protecting_model(*targets: str | None) -> Iterator[list[Path]]:
+    """Load the model inside this. It yields the list of the model's files.
 
-    `targets` are checked at once, so that no work is done in vain. `replaceable` is the model's
-    own path, for a command that loses nothing by working in place.
+    If one of `targets` is such a file, or an input that is read later, the command fails then,
+    and not after its work is done.
     """
-    from graphrun.formats.storage import protection
+    from graphrun.formats.storage.protection import declare_target, files_read
 
-    with protection.files_read() as read:
+    with files_read() as read:
         yield read
-    kept = [p for p in read if not (replaceable and protection.is_same_file(p, replaceable))]
-    click.get_current_context().with_resource(protection.write_protected(kept))
     for target in filter(None, targets):
-        protection.check_writable(target)
+        declare_target(target)

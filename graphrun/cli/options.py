@@ -118,9 +118,11 @@ def _byte_count(text: str) -> int:
 
 def _load_plugins(_context: click.Context, _option: object, paths: tuple[str, ...]) -> Any:
     for path in paths:
-        from graphrun.ops.plugins import load_plugin
+        from graphrun.batch.plugin_files import load_watched
+        from graphrun.formats.storage.protection import record_read
 
-        load_plugin(path)
+        for file in load_watched(path):
+            record_read(file)
     return paths
 
 

@@ -67,7 +67,7 @@ def write_program(program: Program, path: str | os.PathLike[str]) -> None:
         case ".json":
             from graphrun.formats.json.writer import write_json as write
         case ".onnxtxt":
-            from graphrun.formats.onnx.saving import write_onnx_text as write
+            from graphrun.formats.onnx.text_writer import write_onnx_text as write
         case _:
             from graphrun.formats.onnx.saving import write_onnx as write
     write(program, Path(path))

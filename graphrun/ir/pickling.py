@@ -54,9 +54,7 @@ class _Packer(pickle.Pickler):
 def _without_caches(item: Any) -> Any:
     if not isinstance(item, Graph | Node):
         return NotImplemented
-    # A batch knows its model by these bytes, so they must stay as they were released.
-    names = (field.name for field in fields(item) if field.name != "origin")
-    return type(item), tuple(getattr(item, name) for name in names)
+    return type(item), tuple(getattr(item, field.name) for field in fields(item))
 
 
 class _Unpacker(pickle.Unpickler):

@@ -120,7 +120,7 @@ def test_every_input_gets_a_result_of_its_own(quick):
     result = quick.run()
     assert (result.exit_code, result.stderr) == (
         0,
-        "Passed over what is not an input: 'README.md'.\n",
+        "Skipped what is not an input: 'README.md'.\n",
     )
     expected = {"a.json": 0, "A.CSV": 2, "a.json.csv": 4, "b": 6, "\udcff": 8, "set_0": 10}
     assert quick.firsts() == expected
@@ -165,7 +165,7 @@ def test_unfit_folders_are_refused(space):
     with ledger_in(space.results):
         assert "another batch is writing" in space.run().stderr
     (space.results / FILE_NAME).write_text("damaged " * 100)
-    assert "Delete it to start afresh" in space.run().stderr
+    assert "Choose another folder" in space.run().stderr
     space.results = space.inputs
     assert "another folder" in space.run().stderr
     space.inputs = space.folder / "inn"
@@ -173,3 +173,89 @@ def test_unfit_folders_are_refused(space):
     space.inputs = space.results.parent / "one.json"
     space.inputs.write_text("[]")
     assert "For one input, use `graphrun run`" in space.run().stderr
+
+
+def test_a_file_that_no_batch_made_is_not_replaced(quick):
+    quick.add(1, 2)
+    quick.results.mkdir()
+    (quick.results / "2.npz").write_text("labels")
+    result = quick.run()
+    assert result.exit_code == 2 and "2.npz': that file exists, and no batch" in result.stderr
+    assert (quick.results / "2.npz").read_text() == "labels"
+    assert not (quick.results / "1.npz").exists()
+
+
+def test_the_name_of_a_failed_result_is_no_longer_the_batchs(quick):
+    quick.add(1)
+    quick.run()
+    (quick.inputs / "1.npz").write_text("no")
+    quick.run()
+    (quick.results / "1.npz").write_text("mine")
+    assert "no batch has made it" in quick.run().stderr
+
+
+def test_a_result_under_a_name_that_has_changed_does_not_go_stale(quick):
+    quick.add(1)
+    quick.run()
+    np.savez(quick.inputs / "1.npz", x=np.float32([5, 1]))
+    (quick.inputs / "1.csv").write_text("7,1")
+    quick.run()
+    assert quick.firsts() == {"1.npz": 10, "1.csv": 14}
+
+
+def test_a_result_in_another_format_stays_only_while_it_is_right(quick):
+    quick.add(1, 2)
+    quick.run()
+    np.savez(quick.inputs / "1.npz", x=np.float32([5, 1]))
+    quick.run("--format", "json")
+    assert quick.firsts() == {"2": 4}
+
+
+def test_a_result_whose_input_is_gone_is_moved_aside(quick):
+    quick.add(1, 2, 3)
+    quick.run()
+    np.savez(quick.results / "3.npz", y=[-1.0])  # It is now the user's.
+    for name in ("2.npz", "3.npz"):
+        (quick.inputs / name).unlink()
+    assert "Moved 1 result whose input is gone" in quick.run().stderr
+    assert quick.firsts() == {"1": 2, "3": -1}
+    assert np.load(quick.results / ".graphrun-orphans" / "2.npz")["y"][0] == 4
+
+
+def test_the_results_of_another_input_folder_stay(quick):
+    quick.add(1)
+    quick.run()
+    quick.inputs = quick.folder / "more"
+    quick.inputs.mkdir()
+    quick.add(2)
+    quick.run()
+    assert quick.firsts() == {"1": 2, "2": 4}
+
+
+def test_a_change_in_what_a_plugin_uses_redoes_everything(space):
+    plugin = """
+import pathlib, graphrun, early
+FROM_FILE = int(pathlib.Path(__file__).with_name("data.txt").read_text())
+
+@graphrun.op("batchtest.Fragile")
+def scale(x):
+    import late
+    return x * early.GAIN * late.GAIN * FROM_FILE
+"""
+    options = space.make_fragile()
+    saved(options[1], plugin)
+    space.add(1)
+    files = {"early.py": "GAIN = 1", "late.py": "GAIN = 1", "data.txt": "1"}
+
+    def run():
+        for name, text in files.items():
+            (space.folder / name).write_text(text)
+        command = [sys.executable, "-m", "graphrun", *space.command(*options)]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    run()
+    assert "1 skipped" in run()
+    for count, name in enumerate(files, 1):
+        files[name] += "0"
+        run()
+        assert space.firsts() == {"1": 2 * 10**count}

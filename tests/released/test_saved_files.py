@@ -37,13 +37,12 @@ def test_a_pickled_model():
     assert model.limits == graphrun.Limits(max_memory=10**9, timeout=60)
 
 
-@pytest.mark.parametrize("is_touched", [False, True])
 @pytest.mark.parametrize("target", BATCHES)
-def test_a_batch_record_still_says_what_is_done(target, is_touched, tmp_path, monkeypatch):
+def test_a_batch_record_opens_and_its_results_are_computed_once_more(target, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(SAVED, tmp_path / "copy"))
     result = Path(target, "first.npz")
-    os.utime(result, ns=(RESULT_TIME_NS + is_touched * 10**9,) * 2)
-    before = result.stat().st_mtime_ns
-    command = batch_command(target)
-    assert CliRunner().invoke(main, command, catch_exceptions=False).exit_code == 0
-    assert (result.stat().st_mtime_ns != before) == is_touched
+    os.utime(result, ns=(RESULT_TIME_NS,) * 2)
+    before = dict(np.load(result))
+    for counts in ("1 done, 0 skipped", "0 done, 1 skipped"):
+        assert counts in CliRunner().invoke(main, batch_command(target)).stdout
+    np.testing.assert_equal(dict(np.load(result)), before)

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -182,7 +182,7 @@ def _scaled(pixels: Tensor, dtype: DType | None) -> Tensor:
         f"the input has {counted(channels, 'channel')}, so the mean and the std must each be one "
         "number, or one for each channel. Give them with --mean and --std.",
     )
-    wide = np.float64 if dtype == np.float64 else np.float32
+    wide: Any = np.float64 if dtype == np.float64 else np.float32
     values = pixels.astype(wide) / wide(255 / (scaling.white - scaling.black)) + wide(scaling.black)
     values = (values - np.array(scaling.mean, wide)) / np.array(scaling.std, wide)
     return values.round() if dtype in INTEGERS else values

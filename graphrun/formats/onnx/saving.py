@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 import onnx
 
-from graphrun.errors import GraphrunError, require
+from graphrun.errors import require
 from graphrun.formats.onnx.wire import GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW_DATA, field_start
 from graphrun.formats.onnx.writer import to_proto
-from graphrun.formats.storage.atomic import replacing, write_text, write_with_weights
+from graphrun.formats.storage.atomic import replacing, write_with_weights
 from graphrun.formats.tensors.raw import raw_chunks, raw_size
 from graphrun.ir import Program, Tensor
 
@@ -39,42 +38,6 @@ def write_onnx(program: Program, path: Path) -> None:
             _write_inline(file, model, weights)
     else:
         _write_external(path, model, weights)
-
-
-def write_onnx_text(program: Program, path: Path) -> None:
-    from graphrun.formats.onnx.text import parse_onnx_text
-
-    model = to_proto(program)
-    try:
-        text = onnx.printer.to_text(model)
-        faithful = _meaning(parse_onnx_text(text)) == _meaning(model)
-    except (GraphrunError, ValueError, RuntimeError):
-        faithful = False
-    require(faithful, "ONNX's text format cannot hold this model exactly. Use .json or .onnx.")
-    write_text(path, text + "\n")
-
-
-def _meaning(model: onnx.ModelProto) -> list[object]:
-    """What a model computes, whichever way its tensors are stored."""
-    from graphrun.formats.onnx.reader import from_proto
-
-    program = from_proto(model)
-    meaning: list[object] = []
-    for top in (program.graph, *(function.body for function in program.functions)):
-        for graph in top.walk():
-            meaning += [graph.inputs, graph.outputs, *graph.constants]
-            values = list(graph.constants.values())
-            for node in graph.nodes:
-                meaning += [node.full_op, node.inputs, node.outputs, *node.attributes]
-                values += [v for key, v in node.attributes.items() if key not in node.subgraphs]
-            meaning += [_content(value) for value in values]
-    return meaning
-
-
-def _content(value: object) -> object:
-    if not isinstance(value, np.ndarray):
-        return repr(value)
-    return value.dtype, value.shape, value.tolist() if value.dtype == object else value.tobytes()
 
 
 def _size(array: Tensor) -> int:

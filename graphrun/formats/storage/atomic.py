@@ -3,7 +3,7 @@
 import itertools
 import mmap
 import os
-import shutil
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,16 +11,19 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from graphrun.errors import GraphrunError
-from graphrun.formats.storage.protection import check_writable
+from graphrun.formats.storage.protection import AnyPath as AnyPath
+from graphrun.formats.storage.protection import check_writable, is_protected
 from graphrun.formats.storage.termination import unwinding_on_termination
 
-AnyPath: TypeAlias = str | os.PathLike[str]
 Writer: TypeAlias = Callable[[BinaryIO], object]
 
 
 @contextmanager
-def replacing(path: AnyPath) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete and on the disk."""
+def replacing(path: AnyPath, like: Path | None = None) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` once it is complete and on the disk.
+
+    It gets the permissions of the file that it replaces, or else those of `like`.
+    """
     check_writable(path)
     with _explained(path), unwinding_on_termination():
         if Path(path).exists() and not Path(path).is_file():  # A pipe or a device.
@@ -30,15 +33,30 @@ def replacing(path: AnyPath) -> Iterator[BinaryIO]:
         target = Path(os.path.realpath(path))
         draft = _draft_name(target)
         try:
-            with draft.open("xb") as file:
-                with suppress(OSError):
-                    shutil.copymode(target, draft)
+            with _create(draft, target if target.exists() else like) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             _replace(draft, target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _create(path: Path, like: Path | None) -> BinaryIO:
+    """Create a file that is at no moment more readable than `like`, if that exists."""
+    if like is None or not like.exists():
+        return path.open("xb")
+    old = like.stat()
+    file = open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+    mode = stat.S_IMODE(old.st_mode)
+    if sys.platform != "win32":
+        try:
+            os.fchown(file.fileno(), old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+        except OSError:  # Our own group then gets no more than everyone had.
+            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    with suppress(OSError):
+        path.chmod(mode)
+    return file
 
 
 def write_bytes(path: AnyPath, data: bytes) -> None:
@@ -62,7 +80,7 @@ def write_with_weights(
 
     Two files cannot be replaced in one step. So the weights first get a name that is free, and
     take over the old weights' name only once the model no longer needs those. A file that the old
-    model did not use is never written over.
+    model did not use is never written over, nor is one that the command has read as another's.
     """
     check_writable(path)
     with _explained(path):
@@ -77,7 +95,7 @@ def write_with_weights(
     previous, is_saved = _inode(path), False
     with unwinding_on_termination():
         try:
-            with replacing(free) as file:
+            with replacing(free, like=old or path) as file:
                 write_weights(file)
             write_bytes(path, model_naming(free.name))
             is_saved = True
@@ -86,7 +104,7 @@ def write_with_weights(
             if not is_saved and _inode(path) == previous:
                 with suppress(OSError):
                     free.unlink()
-    if old:
+    if old and not is_protected(old):
         with suppress(OSError, GraphrunError):  # The model is saved. What follows only tidies up.
             _remove(old)
             old.hardlink_to(free)

@@ -48,6 +48,11 @@ def parse_json(text: str) -> Any:
         raise GraphrunError("a number has too many digits.") from None
 
 
+def has_comments(text: str) -> bool:
+    """Whether JSON or ONNX text has a comment outside its strings."""
+    return any((found[1] or "").startswith(("#", "/")) for found in _COMMENT.finditer(text))
+
+
 def child(place: str, key: str | int) -> str:
     """The place of an item, as in `nodes[3].attributes.lower`."""
     if isinstance(key, str) and key.isidentifier():
