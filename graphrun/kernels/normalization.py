@@ -12,12 +12,13 @@ from graphrun.kernels.language import (
     Value,
     Variable,
     constant,
+    cpu,
     larger,
     loop,
     spans,
     where,
 )
-from graphrun.kernels.reductions import fold_row
+from graphrun.kernels.reductions import fold_row, summed_in_blocks
 from graphrun.kernels.task import Range, Task
 
 
@@ -29,9 +30,10 @@ def exponentials(
     combine = maths.maximum if exact_top else larger
     top = fold_row(columns, lambda span: source[span], combine, constant(-math.inf))
     total = Variable(constant(0))
-    for span in spans(*columns):
-        target[span] = value = maths.exp_of_negative(source[span] - top)
-        total += span.padded(value, 0.0)
+    with summed_in_blocks(columns, cpu().lanes, [total]) as block:
+        for span in spans(*block):
+            target[span] = value = maths.exp_of_negative(source[span] - top)
+            total += span.padded(value, 0.0)
     return top, total.fold(operator.add)
 
 
@@ -55,10 +57,11 @@ def log_softmax(task: Task, *, formula: Formula) -> None:
         top = fold_row(task.columns, lambda span: source[span], larger, constant(-math.inf))
         # The largest terms are 1 each. Summed apart from them, tiny ones keep their digits.
         ones, rest = Variable(constant(0)), Variable(constant(0))
-        for span in spans(*task.columns):
-            shifted = span.padded(source[span] - top, -math.inf)
-            ones += shifted.equals(0).to(FLOAT)
-            rest += where(shifted.equals(0), 0.0, maths.exp(shifted))
+        with summed_in_blocks(task.columns, cpu().lanes, [ones, rest]) as block:
+            for span in spans(*block):
+                shifted = span.padded(source[span] - top, -math.inf)
+                ones += shifted.equals(0).to(FLOAT)
+                rest += where(shifted.equals(0), 0.0, maths.exp(shifted))
         logarithm = maths.log1p(rest.fold(operator.add) + (ones.fold(operator.add) - 1))
         for span in spans(*task.columns):
             epilogue.for_columns(span)(row, source[span] - top - logarithm)

@@ -9,6 +9,7 @@ from graphrun.ir import Tensor
 from graphrun.limits import reserve
 from graphrun.ops.common import normal_axes, normal_axis
 from graphrun.ops.operands import (
+    accurate_sum,
     at_least,
     check_broadcasts,
     check_rank,
@@ -24,7 +25,7 @@ from graphrun.ops.windows import Sizes, sliding_window
 def _sum(x: Tensor, axes: Sizes) -> Tensor:
     if not x.size:  # Only then can there be more sums than elements.
         reserve([size for axis, size in enumerate(x.shape) if axis not in axes], x.itemsize)
-    return x.sum(axes, keepdims=True)
+    return accurate_sum(x, axes)
 
 
 def _mean(x: Tensor, axes: Sizes) -> Tensor:

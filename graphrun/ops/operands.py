@@ -1,10 +1,28 @@
 """Checks on a layer's weights, biases and states, and the precision that it computes in."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from graphrun.errors import GraphrunError
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import FLOATS, DType, dtype_name, dtype_of_code
+
+# A running float32 sum of more terms than this loses digits that matter.
+_LONG_SUM = 1024
+
+
+def accurate_sum(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Sum along `axes`, which keep size 1, with an error that does not grow with their length.
+
+    NumPy sums pairwise only along adjacent elements, so other long sums are taken in float64.
+    """
+    count = math.prod(x.shape[axis] for axis in axes)
+    is_adjacent = x.flags.c_contiguous and count == math.prod(x.shape[min(axes, default=0) :])
+    if x.dtype != np.float32 or count <= _LONG_SUM or is_adjacent:
+        return np.add.reduce(x, tuple(axes), keepdims=True)
+    return np.add.reduce(x, tuple(axes), np.float64, keepdims=True).astype(x.dtype)
 
 
 def check_rank(name: str, tensor: Tensor, rank: int) -> None:

@@ -11,7 +11,7 @@ from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.limits import check_deadline, reserve
 from graphrun.ops.common import sizes
-from graphrun.ops.operands import check_indices, check_shape
+from graphrun.ops.operands import accurate_sum, check_indices, check_shape
 from graphrun.ops.patches import padded, patches
 from graphrun.ops.registry import Trait, op
 from graphrun.ops.windows import Sizes, Window, sliding_window, transposed_window
@@ -137,12 +137,12 @@ def global_max_pool(x: Tensor) -> Tensor:
 
 @op("GlobalAveragePool", Trait.SUMS, Trait.REDUCES, widen=True)
 def global_average_pool(x: Tensor) -> Tensor:
-    return x.sum(_spatial_axes(x), keepdims=True) / math.prod(x.shape[2:])
+    return accurate_sum(x, _spatial_axes(x)) / math.prod(x.shape[2:])
 
 
 @op("GlobalLpPool", Trait.REDUCES, widen=True)
 def global_lp_pool(x: Tensor, *, p: float) -> Tensor:
-    return _powers(x, p).sum(_spatial_axes(x), keepdims=True) ** (1 / p)
+    return accurate_sum(_powers(x, p), _spatial_axes(x)) ** (1 / p)
 
 
 def _spatial_axes(x: Tensor) -> Sizes:

@@ -10,6 +10,7 @@ from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.limits import reserve
 from graphrun.ops.common import Ints, along, distinct_axes, ints, normal_axis, scalar
+from graphrun.ops.operands import accurate_sum
 from graphrun.ops.registry import Trait, op
 
 Axes = tuple[int, ...]
@@ -41,7 +42,7 @@ def _reduction(name: str, *traits: Trait) -> Callable[[Reducer], Reducer]:
 
 @_reduction("ReduceSum", Trait.SUMS)
 def _sum(x: Tensor, axes: Axes) -> Tensor:
-    return np.add.reduce(x, axes, keepdims=True)
+    return accurate_sum(x, axes)
 
 
 @_reduction("ReduceProd")

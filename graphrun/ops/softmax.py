@@ -7,6 +7,7 @@ import numpy as np
 
 from graphrun.ir import Tensor
 from graphrun.ops.common import normal_axis
+from graphrun.ops.operands import accurate_sum
 from graphrun.ops.registry import Trait, op
 
 
@@ -17,7 +18,7 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
         return x
     y = x - x.max(axis, keepdims=True)
     np.exp(y, out=y)
-    y /= y.sum(axis, keepdims=True)
+    y /= accurate_sum(y, [axis])
     return y
 
 
@@ -32,7 +33,7 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     rest = np.exp(y)
     rest -= is_peak
     ties = is_peak.sum(axis, x.dtype, keepdims=True) - 1
-    y -= np.log1p(rest.sum(axis, keepdims=True) + ties)
+    y -= np.log1p(accurate_sum(rest, [axis]) + ties)
     return y
 
 

@@ -126,8 +126,10 @@ class Emitter:
             else:
                 self.body.append((Opcode.RELEASE, f"{buffer.name}.owner"))
             self.assign(f"{buffer.name}.owner", 0)
-        scratch = maximum(0, *{each.scratch: 0 for each, _ in actions if type(each) is Launch})
-        scratch_owner = None
+        scratch, scratch_owner = 0, None
+        for needed in {each.scratch: 0 for each, _ in actions if type(each) is Launch}:
+            # Each maximum gets its register at once, or a long chain of them would recurse deeply.
+            self.size(scratch := maximum(scratch, needed))
         if not surely_equal(scratch := round_up(scratch, HEADER_BYTES), 0):
             self.assign("$scratch_bytes", self.size(scratch))
             scratch_owner = self._allocate_bytes(

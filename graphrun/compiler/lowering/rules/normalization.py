@@ -52,7 +52,7 @@ def _by_rows(
         *arguments,
         block=(maximum(1, 4096 // width), width),
         cycles=3 * x.size // 2,
-        scratch=4 * width,
+        scratch=4 * width if kernel is kernels.softmax else 0,
         formula=epilogue.formula,
         **options,
     )
