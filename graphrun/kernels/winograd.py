@@ -3,9 +3,13 @@
 The image is cut into overlapping patches, each of which gives `side` x `side` output pixels. A
 patch and the weights are both transformed, so that each position in the patch is one matrix
 product over the channels. A third transform turns those products into pixels.
+
+The transforms mix all pixels of a patch, so each result is rounded relative to the largest. Where
+one dwarfs the others, as beside a fill value or a region of zeros, the patch is computed directly.
 """
 
-import operator
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +29,7 @@ from graphrun.kernels.language import (
     constant,
     cpu,
     fma,
+    larger,
     local_array,
     loop,
     smaller,
@@ -32,10 +37,15 @@ from graphrun.kernels.language import (
     when,
     where,
 )
+from graphrun.kernels.language.values import as_value
+from graphrun.kernels.subroutines import call_shared
 from graphrun.kernels.task import Task
 from graphrun.kernels.tiles import MAX_TILE_ROWS, Panel, Tile, matrix_rows, multiply_into
 from graphrun.kernels.windows import Count, Sliding, TapTable, padded_row_size, unravel
 from graphrun.kernels.winograd_transforms import transforms
+
+# A patch is computed directly if its largest result is this many times its smallest pixel's.
+_WIDEST_RANGE = 1024.0
 
 
 def plane_size(patches: Count, width: Count) -> Count:
@@ -73,7 +83,15 @@ def winograd_conv(
         left = matrix_rows(patches.row(position, 0), patches.width, count)
         panel = Panel(start, channels, following=following)
         multiply_into(products.row(position, 0) + column, width, tile, left, count, panel)
-    _transform_products(task, products, window, output_shape, side, Epilogue(stored, formula))
+
+    def compute_directly(pixels: Pointer, patch: Value, column: Value) -> None:
+        lane = column % tile.columns
+        vectors = weights.pointer + ((column - lane) * channels * positions + lane)
+        given = pixels, *table.rows_from(patch), vectors, channels, tile.columns
+        call_shared(_direct_patch, *given, side=side)
+
+    epilogue = Epilogue(stored, formula)
+    _transform_products(task, products, window, output_shape, side, epilogue, compute_directly)
 
 
 def _either(condition: Value, if_true: Pointer, if_false: Pointer) -> Pointer:
@@ -112,29 +130,75 @@ def _transform_products(
     output_shape: tuple[Value, Value],
     side: int,
     epilogue: Epilogue,
+    compute_directly: Callable[[Pointer, Value, Value], None],
 ) -> None:
     (height, width), lanes = output_shape, cpu().lanes
-    pixels, poison = local_array(FLOAT, side * side * lanes), Variable(constant(0, INT32))
+    pixels = local_array(FLOAT, side * side * lanes)
     with loop(task.rows.size) as patch:
         image, down, across = unravel(task.rows.start + patch, window.outputs)
         top, left = down * side, across * side
+        rows, columns = smaller(side, height - top), smaller(side, width - left)
         for span in spans(*task.columns):
+            # Compared as integers, so that a NaN is the largest.
+            largest, smallest = Variable(constant(0, INT32)), Variable(constant(math.inf))
 
             def read(position: Value, span: Span = span) -> Value:
                 return products.row(position, patch)[Span(span.start - task.columns.start)]
 
-            def write(pixel: Value, value: Value) -> None:
+            def write(pixel: Value, value: Value, largest: Variable = largest) -> None:
                 pixels[Span(pixel * lanes)] = value
+                largest.set(larger(largest, abs(value).bits_as(INT32)))
 
             _both_axes(transforms(side).results, read, write)
-            store = epilogue.for_columns(span)
-            with loop(smaller(side, height - top)) as y, loop(smaller(side, width - left)) as x:
-                value = pixels[Span((y * side + x) * lanes)]
-                poison.set(poison | (value - value).bits_as(INT32))
-                store((image * height + top + y) * width + left + x, value)
-    # An infinity or a NaN has spread over its whole patch, further than it should.
-    with when(poison.fold(operator.or_).differs(0)):
-        task.trap()
+            store, passes = epilogue.for_columns(span), Variable(1)
+            with loop(passes) as attempt:
+                with loop(rows) as y, loop(columns) as x:
+                    value = pixels[Span((y * side + x) * lanes)]
+                    smallest.set(smaller(smallest, abs(value)))
+                    store((image * height + top + y) * width + left + x, value)
+                peak = largest.fold(larger).bits_as(FLOAT)
+                is_even = peak * (1 / _WIDEST_RANGE) <= smallest.fold(larger)
+                with when(~(is_even & (peak < math.inf)) & attempt.equals(0)):
+                    compute_directly(pixels, patch, as_value(span.start))
+                    passes.set(2)
+                    # Recovered taps are rounded, which can turn a NaN into an infinity.
+                    with when(~(peak < math.inf)):
+                        task.trap()
+
+
+def _direct_patch(
+    pixels: Pointer,
+    table: Pointer,
+    table_stride: Value,
+    weights: Pointer,
+    channels: Value,
+    panel_width: Value,
+    *,
+    side: int,
+) -> None:
+    """Convolve one patch window by window, for one vector of output channels.
+
+    The taps are recovered from the transformed `weights`, so the model keeps no second copy.
+    """
+    lanes, size, matrix = cpu().lanes, side + 2, transforms(side).taps
+    with loop(side * side) as pixel:
+        pixels[Span(pixel * lanes)] = 0
+    with loop(channels) as channel:
+        transformed = [
+            [
+                weights[Span(((y * size + x) * channels + channel) * panel_width)]
+                for x in range(size)
+            ]
+            for y in range(size)
+        ]
+        halfway = zip(*(_apply(matrix, row) for row in transformed), strict=True)
+        taps = [_apply(matrix, list(column)) for column in halfway]
+        with loop(side) as y, loop(side) as x:
+            total = pixels[place := Span((y * side + x) * lanes)]
+            for down, across in itertools.product(range(3), repeat=2):
+                source = table[((y + down) * size + x + across) * table_stride]
+                total = fma(Pointer.at(source, FLOAT)[channel], taps[across][down], total)
+            pixels[place] = total
 
 
 def _both_axes(

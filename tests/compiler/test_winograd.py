@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from graphrun import Model
 from graphrun.ir import Graph, Program
 from graphrun.model import profile
-from tests.compiler.support import check, node, noise, rngs, threads
+from tests.compiler.support import assert_close, check, models, node, noise, rngs, threads
 
 rng = np.random.default_rng(0)
 WEIGHTS = noise(rng, 64, 64, 3, 3)
@@ -44,16 +44,37 @@ def test_winograd_does_not_spread_a_value_that_is_not_finite(special):
     assert "winograd_conv" in check([node("Conv", "x w")], {"x": x}, {"w": WEIGHTS})
 
 
-def leaks(after, weights=WEIGHTS, exact=False):
-    """Whether a window that sees only zeros gives anything else, in `z` and ahead of `after`."""
+@pytest.mark.usefixtures("each_cpu")
+@given(
+    rngs,
+    st.sampled_from([(64, 13), (32, 26), (128, 6)]),
+    st.sampled_from([1e20, 9.97e36, -3e37, 1e9, -99999]),
+    st.sampled_from([1, 1e-12, 0]),
+    st.sampled_from([slice(None), slice(3, 4)]),
+)
+def test_a_fill_value_changes_only_its_own_windows(rng, size, fill, scale, filled_channels):
+    channels, side = size
+    weights = rng.standard_normal((channels + 3, channels, 3, 3), np.float32) / channels**0.5
+    compiled, reference = models([node("Conv", "x w", pads=[1, 1, 1, 1])], ["x"], {"w": weights})
+    feeds = {"x": noise(rng, 2, channels, side, side + 1) * np.float32(scale)}
+    clean = reference.run(feeds)["y"]
+    y, x = rng.integers(side, size=2)
+    feeds["x"][1, filled_channels, y, x] = fill * (scale or 1)
+    actual, expected = compiled.run(feeds)["y"], reference.run(feeds)["y"]
+    assert_close(actual, expected, 1e-5)
+    for result in (actual, clean):
+        result[1, :, max(y - 1, 0) : y + 2, max(x - 1, 0) : x + 2] = 0
+    np.testing.assert_allclose(actual, clean, rtol=0, atol=1e-4 * scale)
+    ran = [each.runner for each in profile(compiled, feeds)]
+    assert "winograd_conv" in ran and ("numpy" not in ran or abs(fill) > 1e36)
+
+
+def uses_winograd(after, weights=WEIGHTS, exact=False):
     constants = {"w": weights, "k": np.array(0.5, np.float32)}
     graph = Graph((node("Conv", "x w", "z"), *after), ("x",), ("z", "y"), constants)
     model = Model(Program(graph, {"": 21}), engine="compiled", exact=exact)
-    x = noise(rng, 1, 64, 24, 24)
-    x[..., 6:15, 6:15] = 0
-    has_leaked = model.run({"x": x})["z"][..., 6:13, 6:13].any()
-    assert has_leaked == ("winograd_conv" in [each.runner for each in profile(model, {"x": x})])
-    return has_leaked
+    timings = profile(model, {"x": noise(rng, 1, 64, 24, 24)})
+    return "winograd_conv" in [each.runner for each in timings]
 
 
 @pytest.mark.parametrize(
@@ -69,13 +90,13 @@ def leaks(after, weights=WEIGHTS, exact=False):
     ],
     ids=lambda last: last.op,
 )
-def test_nothing_leaks_ahead_of_a_comparison_a_rounding_or_a_division(last):
-    assert not leaks([node("Relu", "z", "a"), node("Transpose", "a", "r"), last])
+def test_it_is_not_used_ahead_of_a_comparison_a_rounding_or_a_division(last):
+    assert not uses_winograd([node("Relu", "z", "a"), node("Transpose", "a", "r"), last])
 
 
-def test_nothing_leaks_with_exact_or_with_whole_weights():
+def test_it_is_not_used_with_exact_or_with_whole_weights():
     after, counting = [node("Div", "z k")], WEIGHTS.copy()
     counting[7] = 1
-    assert leaks(after)
-    assert not leaks(after, exact=True)
-    assert not leaks(after, counting)
+    assert uses_winograd(after)
+    assert not uses_winograd(after, exact=True)
+    assert not uses_winograd(after, counting)
