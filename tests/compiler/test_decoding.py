@@ -1,5 +1,7 @@
 """Attention over a cache, and a cache that grows in place."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -54,12 +56,38 @@ def test_any_cache_can_be_continued_again_as_in_beam_search(moves):
     for number, how in moves:
         past = held[number % len(held)]
         if how == "edit":
-            past = step(model, past.copy())
+            past = step(model, past.copy())  # A first result shares nothing, so it is writable.
             past[:, :, 0] = number
         past = {"cut": past[:, :, : past.shape[2] - 1], "copy": past[[1, 0]]}.get(how, past)
         held.append(step(model, past, count=1 + number % 3))
         copies.append(held[-1].copy())
     assert all(map(np.array_equal, held, copies))
+
+
+@pytest.mark.parametrize("counts", [(1, 1, 1), (1, 0, 0), (124, 0, 0)])
+def test_a_result_is_either_read_only_or_shares_no_memory(counts):
+    model, results = appending(), [noise(rng, 2, 3, 4, 8)]
+    for count in counts:
+        results.append(step(model, results[-1], count))
+    assert np.shares_memory(*results[-2:])
+    for first, second in itertools.permutations(results, 2):
+        assert not (first.flags.writeable and np.shares_memory(first, second))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_spare_room_follows_the_size_of_the_cache(axis):
+    types = {"past": TensorType(np.dtype("f4"), (None, None))}
+    graph = Graph((node("Concat", "past new", axis=axis),), ("past", "new"), ("y",), {}, types)
+    compiled = Model(Program(graph, {"": 21}), engine="compiled")
+    past = row = np.expand_dims(np.ones(70_000, "f4"), axis)
+    moves = 0
+    for _ in range(60):
+        present = compiled.run({"past": past, "new": row})["y"]
+        assert (present if present.base is None else present.base).nbytes <= 1.5 * present.nbytes
+        moves, past = moves + (not np.shares_memory(past, present)), present
+    assert moves < 15 and past.all()
+    start = compiled.run({"past": np.split(past, [2], axis)[0], "new": row})["y"]
+    assert start.base.nbytes <= 1.5 * start.nbytes
 
 
 def test_a_cache_outlives_its_model_and_serves_another():

@@ -53,6 +53,7 @@ class BlockInputs:
         match placement:
             case InMemory(dtype, shape, strides, grows):
                 buffer = Buffer(0, name=name, grows=grows)
+                buffer.capacity = 0 if grows is None else self._symbol(f"{name}:room")
                 array = Array(buffer, dtype, self._sizes(shape), self._sizes(strides))
                 buffer.whole = array if name in self._inputs else None
                 return array

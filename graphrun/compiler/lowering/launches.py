@@ -57,8 +57,9 @@ class Buffer:
     name: str | None = None
     # For an input of the graph, or what continues one: the array that is all of it.
     whole: Any = None
-    # For an input that was an output: the axis that it grows along.
+    # For an input that was an output: the axis that it grows along, and its room along that.
     grows: int | None = None
+    capacity: int = 0
     # For what starts with an input: that input's buffer, the axis, and this buffer's capacity.
     continues: tuple[Buffer, int, Any] | None = None
     # What one elementwise launch has filled it from, for a rule that can read that instead.

@@ -55,6 +55,8 @@ class Walk:
             self._emitter.write(self._builder, taken)
         finally:
             current.reset(token)
+            # Actions refer back to this walk, and so would keep the weights until a collection.
+            self._builder.actions.clear()
         body = self._emitter.body
         if following is None:
             del body[max(at for at, each in enumerate(body) if each[0] == Opcode.REQUEST) + 1 :]

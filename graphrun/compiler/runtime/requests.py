@@ -85,12 +85,12 @@ class RequestHandlers:
             tensor = new_array(sizes(words), dtype)
             if axis is not None and tensor.size:
                 view = growing_cache.prefix_view(dtype, tensor.shape, axis, tensor.shape[axis])
-                growing_cache.remember(tensor, view)
+                growing_cache.register(tensor, view)
             objects[key], words[owner], words[address] = tensor, key, memory.address_of(tensor)
 
         def extend() -> None:
             view = growing_cache.prefix_view(dtype, tuple(sizes(words)), axis, words[capacity])
-            objects[key], words[address] = growing_cache.continued(past(), view)
+            objects[key], words[address] = growing_cache.extended(past(), view)
             words[owner] = key
 
         return extend if axis is not None and new.past else make

@@ -1,5 +1,6 @@
 """Ops that move elements: joining, padding and repeating."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,15 @@ from graphrun.compiler.lowering.rules.indexing import take
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.strides import Ints, dense_strides, resized
 from graphrun.compiler.program import recipes
-from graphrun.ir.sizes import all_surely_equal, round_up
+from graphrun.ir.sizes import all_surely_equal, ceil_div, maximum, minimum
 from graphrun.limits import reserve
 from graphrun.ops.common import along, ints, normal_axes, normal_axis, sizes
 from graphrun.ops.shape import joined_parts
 
-# An array that grows is given room for up to this many more rows.
-_ROWS_AT_A_TIME = 128
+# A growing cache gets a quarter more rows than it needs. A short one gets more, up to both bounds.
+_SPARE_ROWS, _SPARE_BYTES = 128, 256 << 10
+# The time to compile a sum of free sizes grows with the square of their number.
+_MOST_FREE_SIZES = 160
 
 
 @rule("Concat")
@@ -32,6 +35,8 @@ def concat(*given: Any, axis: int) -> Array:
     axis = normal_axis(axis, given[0].ndim)
     parts: list[Any] = list(joined_parts(given, axis))
     first, largest = parts[0], max(parts, key=lambda part: typical(part.size))
+    terms = {term for part in parts for x in part.shape for term in getattr(x, "terms", ())}
+    needs(len(terms) <= _MOST_FREE_SIZES, "it joins too many tensors of different free sizes")
     shape = resized(first.shape, axis, 0)
     needs(all(part.ndim == first.ndim and resized(part.shape, axis, 0) == shape for part in parts))
     length = sum(part.shape[axis] for part in parts)
@@ -51,7 +56,7 @@ def continuation(past: Array, axis: int, length: int, order: Ints | None = None)
     """An array of that length that starts with `past`. See `runtime/growing_cache.py`."""
     shape, may_return = resized(past.shape, axis, length), builder().is_returned
     if may_return and past.buffer.whole is past and past.buffer.grows == axis:
-        capacity = round_up(length, _ROWS_AT_A_TIME)
+        capacity = _capacity(past, axis, length)
         out = Array(Buffer(0), past.dtype, shape, dense_strides(resized(shape, axis, capacity)))
         out.buffer.whole, out.buffer.continues = out, (past.buffer, axis, capacity)
         return out
@@ -62,6 +67,17 @@ def continuation(past: Array, axis: int, length: int, order: Ints | None = None)
         out = empty(shape, past.dtype, order)
     out[along(axis, slice(past.shape[axis]))] = past
     return out
+
+
+def _capacity(past: Array, axis: int, length: int) -> int:
+    """The rows to allocate: those that `past` has room for if they suffice, or else some spare.
+
+    It is arithmetic with no comparison, so that one block serves both cases.
+    """
+    row_bytes = maximum(1, math.prod(resized(past.shape, axis, 1)) * past.dtype.itemsize)
+    ample = length + maximum(ceil_div(length, 4), minimum(_SPARE_ROWS, _SPARE_BYTES // row_bytes))
+    is_full = minimum(maximum(length - past.buffer.capacity, 0), 1)
+    return minimum(ample, maximum(past.buffer.capacity, is_full * ample))
 
 
 @rule("Tile")
