@@ -1,7 +1,6 @@
 """Exports of small PyTorch modules. `export_bugs.py` does the same on real models."""
 
 import copy
-import io
 
 import numpy as np
 import onnx
@@ -9,76 +8,21 @@ import pytest
 
 import graphrun
 from tests.validation.graphs import notes
+from tests.validation.torch_modules import (
+    Apply,
+    Switch,
+    blamed,
+    both_exporters,
+    export,
+    image,
+    network,
+    nn,
+    torch,
+)
 
-torch = pytest.importorskip("torch")
-nn, functional = torch.nn, torch.nn.functional
+functional = nn.functional
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-both_exporters = pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
-
-
-class Block(nn.Module):
-    """With a BatchNorm to fold, ops in place, and a module that is called twice."""
-
-    def __init__(self):
-        super().__init__()
-        self.conv1, self.conv2 = (nn.Conv2d(4, 4, 3, padding=1, bias=False) for _ in range(2))
-        self.bn1, self.bn2 = nn.BatchNorm2d(4), nn.BatchNorm2d(4)
-        self.relu, self.extra = nn.ReLU(inplace=True), nn.Identity()
-        for norm in (self.bn1, self.bn2):
-            norm.running_mean.normal_()
-            norm.running_var.uniform_(0.5, 2)
-
-    def forward(self, x):
-        out = self.bn2(self.conv2(self.extra(self.relu(self.bn1(self.conv1(x))))))
-        out += x
-        return self.relu(out)
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
-
-
-class Switch(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.bright, self.dark = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)
-
-    def forward(self, x):
-        return self.bright(x) if x.mean() > 1.5 else self.dark(x)
-
-
-def network(extra=None):
-    torch.manual_seed(0)
-    head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 5))
-    net = nn.Sequential(Block(), Block(), Block(), *head)
-    net[1].extra = extra or nn.Identity()
-    return net.eval()
-
-
-def image(*shape, mean=0.0):
-    return torch.randn(shape or (1, 4, 8, 8), generator=torch.Generator().manual_seed(1)) + mean
-
-
-def export(module, *example, dynamo=False, free=()):
-    names = ["x", "mask"][: len(example)]
-    if dynamo:
-        pytest.importorskip("onnxscript")
-        return torch.onnx.export(module, example, input_names=names, verbose=False).model_proto
-    file, axes = io.BytesIO(), {"x": {axis: f"size_{axis}" for axis in free}}
-    torch.onnx.export(module, example, file, input_names=names, dynamo=False, dynamic_axes=axes)
-    return file.getvalue()
-
-
-def blamed(model, module, x):
-    report = graphrun.validate(model, {"x": x.numpy()}, expect=module)
-    assert all(each.kind == "expected" and each.nodes and each.remedy for each in report.findings)
-    return [(each.module, each.message.partition(": ")[2]) for each in report.findings]
 
 
 @both_exporters
@@ -115,7 +59,7 @@ def test_each_module_with_other_weights_is_named_though_it_was_folded(dynamo):
         (Apply(lambda x: x.flip(2)), Apply(lambda x: x.flip(3)), ""),
     ],
 )
-def test_another_op_or_attribute_is_laid_on_its_module(exported, meant, cause):
+def test_another_op_or_attribute_is_blamed_on_its_module(exported, meant, cause):
     [(module, words)] = blamed(export(network(exported), image()), network(meant), image())
     assert (module, cause in words) == ("1.extra", True)
 
@@ -142,7 +86,7 @@ def test_sites_of_one_cause_share_a_finding():
         lambda: Apply(lambda x: x.sin() if x.mean().item() > 1.5 else x.cos()),
     ],
 )
-def test_a_traced_branch_is_laid_on_the_module_that_takes_it(gate, traced, given):
+def test_a_traced_branch_is_blamed_on_the_module_that_takes_it(gate, traced, given):
     module = nn.Sequential(nn.Tanhshrink(), gate(), network()).eval()
     model = export(module, image(mean=traced))
     assert blamed(model, module, image(mean=traced)) == []
@@ -229,5 +173,114 @@ def test_a_scripted_submodule_is_blamed_as_a_whole():
 
 
 def test_a_module_that_fails_is_one_clear_error():
-    with pytest.raises(graphrun.GraphrunError, match="fails on the inputs 'x', given by position"):
+    with pytest.raises(graphrun.GraphrunError, match=r"fails when it is called as `forward\(x\)`"):
         graphrun.validate(export(network(), image()), expect=Apply(lambda x, y: np.add(x, y)))
+
+
+class MaskedBlock(nn.Module):
+    def __init__(self, masked):
+        super().__init__()
+        self.qkv, self.down, self.masked, self.gain = nn.Linear(8, 24), nn.Linear(8, 8), masked, 1.0
+
+    def forward(self, h):
+        q, k, v = self.qkv(h).chunk(3, -1)
+        h = h + self.masked(q @ k.transpose(1, 2) / 3).softmax(-1) @ v
+        return h + self.down(h.tanh()) * self.gain
+
+
+PADDING = torch.arange(6) >= torch.tensor([[[5]], [[2]]])
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda scores: scores + PADDING * -1e4,
+        lambda scores: scores + PADDING * -100.0,
+        lambda scores: scores.masked_fill(PADDING, -1e9) + torch.ones(6, 6).triu(1) * -1e4,
+        lambda scores: scores + 300,
+    ],
+)
+def test_large_numbers_in_a_later_block_do_not_clear_the_faulty_one(masked):
+    torch.manual_seed(0)
+    module = nn.Sequential(*(MaskedBlock(masked) for _ in range(3)))
+    faulty, x = copy.deepcopy(module), image(2, 6, 8)
+    faulty[1].gain = 1.002
+    assert [name for name, _ in blamed(export(faulty, x), module, x)] == ["1"]
+
+
+def test_an_encoder_with_padding_is_compared_without_its_fast_path():
+    torch.manual_seed(0)
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+    module = Apply(lambda x, mask: encoder(x, src_key_padding_mask=mask))
+    module.encoder, inputs = encoder, (image(2, 6, 8), PADDING[:, 0])
+    model = export(module.eval(), *inputs)
+    feeds = {"x": inputs[0].numpy(), "mask": inputs[1].numpy()}
+    report = graphrun.validate(model, feeds, expect=module)
+    assert (report.verdict, list(notes(report))) == ("agree", ["fast path"])
+    assert torch.backends.mha.get_fastpath_enabled()
+
+    # The padded positions are still compared: a fault that shows only there is found.
+    blanked = Apply(lambda x, mask: module(x, mask) * ~mask[..., None])
+    blanked.module = module
+    assert (
+        graphrun.validate(export(blanked.eval(), *inputs), feeds, expect=module).verdict == "differ"
+    )
+    encoder.layers[1].norm1.eps = 0.01
+    [finding] = graphrun.validate(model, feeds, expect=module).findings
+    assert finding.module == "encoder.layers.1.norm1"
+
+
+class Float8(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", torch.linspace(0.5, 4, 8).to(torch.float8_e4m3fn))
+
+    def forward(self, x):
+        return x * self.weight.float()
+
+
+@pytest.mark.parametrize(
+    ("exported", "meant"),
+    [
+        (Apply(lambda x: x * Float8().weight.float().detach()), Float8()),
+        (nn.Tanh(), Apply(torch.vmap(nn.Tanh()))),
+        (Apply(torch.cos), Apply(torch.func.grad(lambda x: x.sin().sum()))),
+    ],
+    ids=["float8", "vmap", "grad"],
+)
+def test_the_recorder_follows_float8_weights_and_transforms(exported, meant):
+    module, faulty = network(meant), network(exported)
+    faulty[2].extra = nn.Sigmoid()
+    assert [name for name, _ in blamed(export(faulty, image()), module, image())] == ["2.extra"]
+    faulty = network(nn.Sigmoid())
+    assert [name for name, _ in blamed(export(faulty, image()), module, image())] == ["1.extra"]
+
+
+def reads_raw_bits(x):
+    torch.empty(1, dtype=torch.bits8)
+    return x.sin()
+
+
+def hides_its_errors(x):
+    try:
+        return reads_raw_bits(x)
+    except Exception:
+        return x
+
+
+@pytest.mark.parametrize("function", [reads_raw_bits, hides_its_errors])
+def test_a_failure_of_the_recorder_is_not_blamed_on_the_module(function):
+    report = graphrun.validate(export(nn.Tanh(), image()), expect=Apply(function))
+    [finding] = report.findings
+    assert finding.module is None and finding.worst_elements
+    assert "graphrun cannot say where" in finding.message and "fails" not in str(report)
+
+
+@both_exporters
+def test_only_a_traced_export_gets_advice_on_tracing(dynamo):
+    def checked(x):
+        return x.sin() if x.isfinite().all() else x
+
+    report = graphrun.validate(export(nn.Tanh(), image(), dynamo=dynamo), expect=Apply(checked))
+    assert report.verdict == "differ"
+    assert ("tracing" in str(report).lower()) == (not dynamo)

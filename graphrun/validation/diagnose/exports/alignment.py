@@ -24,6 +24,7 @@ from graphrun.validation.references.pytorch.recording import Operation, Recordin
 
 _PROBES = 64
 _SAME_EPSILONS = 4
+_HARMLESS_OFFSET = 8  # Standard deviations.
 
 
 class Alignment:
@@ -42,7 +43,7 @@ class Alignment:
         self.failure: tuple[Node, GraphrunError] | None = None
         self._by_size: dict[int, list[tuple[Snapshot, Tensor]]] = defaultdict(list)
         for snapshot in recording.snapshots:
-            if is_telling(snapshot.value):
+            if is_distinctive(snapshot.value):
                 self._by_size[snapshot.value.size].append((snapshot, _probed(snapshot.value)))
         constants = {name: loaded_constant(x) for name, x in self.graph.constants.items()}
         for name, value in (constants | dict(case.feeds)).items():
@@ -51,12 +52,13 @@ class Alignment:
             pass
 
     @cached_property
-    def sound_operations(self) -> set[Operation]:
-        """Those of the module that the graph is known to compute."""
+    def verified_operations(self) -> set[Operation]:
+        """The module's operations that the graph is known to compute."""
         return history(snapshot for found in self.pairs.values() for snapshot in found)
 
     @cached_property
-    def sound_nodes(self) -> set[Node]:
+    def verified_nodes(self) -> set[Node]:
+        """The nodes that lead to a tensor of the module."""
         return set(upstream(self.graph, self.pairs))
 
     @property
@@ -65,11 +67,12 @@ class Alignment:
         return any(x is None or not all(isinstance(dim, int) for dim in x) for x in shapes)
 
     def names_of(self, snapshots: Sequence[Snapshot]) -> list[str]:
+        """The values that are paired with any of these tensors."""
         return [name for name, found in self.pairs.items() if not set(found).isdisjoint(snapshots)]
 
     def find(self, tensor: Tensor) -> str | None:
         """The first value of the graph that holds these elements."""
-        if not is_telling(tensor):
+        if not is_distinctive(tensor):
             return None
         probes = _probed(tensor)
         sized = (
@@ -79,7 +82,7 @@ class Alignment:
             (name for name, x in sized if self._is_same(tensor, probes, x, _probed(x))), None
         )
 
-    def set_right(self, name: str, snapshot: Snapshot) -> Alignment:
+    def with_value(self, name: str, snapshot: Snapshot) -> Alignment:
         """What the run becomes if the value `name` is the module's tensor."""
         other, steps = self._resumed(name, snapshot)
         for _ in steps:
@@ -87,7 +90,7 @@ class Alignment:
         return other
 
     def trial(self, name: str, snapshot: Snapshot) -> Iterator[tuple[Node, list[Snapshot]]]:
-        """`set_right` a node at a time, each with the tensors that it is newly found to give."""
+        """`with_value` a node at a time, each with the tensors that it is newly found to give."""
         other, steps = self._resumed(name, snapshot)
         for node in steps:
             new = (each for each in node.outputs if each not in self.pairs)
@@ -95,7 +98,7 @@ class Alignment:
 
     def _resumed(self, name: str, snapshot: Snapshot) -> tuple[Alignment, Iterator[Node]]:
         other = copy(self)
-        for cached in ("sound_operations", "sound_nodes"):
+        for cached in ("verified_operations", "verified_nodes"):
             vars(other).pop(cached, None)
         other.values, other.pairs, other.failure = dict(self.values), dict(self.pairs), None
         other.errors = dict(self.errors)
@@ -138,7 +141,8 @@ class Alignment:
         bound = max(self._bound, _SAME_EPSILONS * max(epsilon(right.dtype), epsilon(other.dtype)))
         if np.abs(probes - other_probes).max() > 100 * bound * np.abs(probes).max():
             return False
-        return relative_error(right.ravel(), other.ravel()) <= bound
+        right, other = right.ravel(), other.ravel()
+        return relative_error(right, other) <= bound and _undiluted_error(right, other) <= bound
 
     def _pair(self, name: str, found: list[Snapshot]) -> None:
         old = self.values[name]
@@ -147,15 +151,36 @@ class Alignment:
         self.pairs[name] = [*self.pairs.get(name, ()), *found]
 
 
-def is_telling(tensor: Tensor) -> bool:
-    """Masks, indices and round numbers may be equal by chance, and say nothing of their making."""
+def _undiluted_error(right: Tensor, other: Tensor) -> float:
+    """The relative error without the large numbers that would drown it.
+
+    Beside a mask of -10,000, or under an offset, wrong scores have a tiny relative error. Pairing
+    them would clear all the nodes before them, the faulty one too.
+    """
+    kept = np.isfinite(right)
+    right, other = right[kept].astype(np.float64), other[kept].astype(np.float64)
+    while True:
+        sizes = np.abs(right)
+        peak = sizes.max(initial=0)
+        kept = sizes < peak / 4
+        # A mask's numbers stand apart, with none between them and the rest.
+        if np.count_nonzero(kept) < 2 or not 0 < sizes[kept].max() < peak / 16:
+            break
+        right, other = right[kept], other[kept]
+    error = relative_error(right, other)
+    spread = _HARMLESS_OFFSET * right.std() if right.size else 0
+    return error * max(1, abs(right.mean()) / spread) if spread else error
+
+
+def is_distinctive(tensor: Tensor) -> bool:
+    """Whether a match would be evidence. Masks, indices and round numbers may match by chance."""
     if not is_continuous(tensor) or not tensor.size:
         return False
     return bool((np.rint(tensor) != tensor).any() and (tensor.size == 1 or np.ptp(tensor) != 0))
 
 
 def rough_error(right: Tensor, other: Tensor) -> float:
-    """Between two tensors of one size, from a few of their elements."""
+    """The relative error between two tensors of one size, from a few of their elements."""
     return relative_error(_probed(right), _probed(other))
 
 

@@ -1,4 +1,4 @@
-"""Why an export parts from its module at a site, where that can be seen."""
+"""Find out why an export diverges from its module at a site."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ import numpy as np
 from graphrun.errors import listing
 from graphrun.ir import Tensor, describe
 from graphrun.ops import BoundOp, is_random
+from graphrun.validation.diagnose.exports.advice import advice_for
 from graphrun.validation.diagnose.exports.alignment import Alignment
 from graphrun.validation.diagnose.exports.search import Site, with_fixed_size
 from graphrun.validation.diagnose.exports.weights import other_weights
 from graphrun.validation.references.pytorch.recording import Decision, Operation, Snapshot, history
 
-_WORDS = {
+_STRING_CHOICES = {
     "mode": ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "constant", "reflect"),
     "padding_mode": ("zeros", "border", "reflection"),
     "approximate": ("none", "tanh"),
@@ -26,11 +27,6 @@ _WORDS = {
 _USUAL_EPSILONS = (1e-3, 1e-5, 1e-6, 1e-12)
 _MOST_EXPERIMENTS = 200
 
-_DYNAMO = "`torch.onnx.export(..., dynamo=True, dynamic_shapes=...)`"
-_FREE_THE_SIZE = (
-    "Take sizes from `x.shape` with no `int()` or `len()` around them, and export again with those "
-    f"axes marked as free: {_DYNAMO}."
-)
 _AS_TENSORS = (
     "Keep it in tensors, with `torch.where` or `torch.cond` in place of `if` and with no "
     "`.item()`, and export again."
@@ -39,21 +35,15 @@ _AS_TENSORS = (
 
 @dataclass(frozen=True)
 class Cause:
-    """Sites with the same `words` share a finding. `operation` is the one at fault, if known."""
+    """Why a site differs, and what to do. `operation` is the one at fault, if known."""
 
-    words: str
-    sentence: str
+    summary: str
+    evidence: str
     remedy: str
     operation: Operation | None = None
 
 
-UNKNOWN = Cause(
-    "",
-    "",
-    "Compare this module's code with these nodes, and export it alone to try changes quickly. "
-    "Tracing fixes each Python condition and size at what it was on the example input.",
-)
-SPREAD = Cause(
+ACCUMULATED = Cause(
     "small differences add up",
     "No single module is further off than rounding explains.",
     "If that is close enough for you, say how close with `rtol`.",
@@ -66,9 +56,10 @@ ANOTHER_TENSOR = Cause(
 TRAINING = "training mode"
 
 
-def branch(decision: Decision) -> Cause:
+def branch(decision: Decision, alignment: Alignment) -> Cause:
+    """The cause for a branch whose other side has been shown to be what the export holds."""
     return Cause(
-        "a branch was fixed by tracing",
+        f"a branch was fixed {advice_for(alignment.graph).how}",
         f"On this input, {decision.line} goes the other way than it did during the export. Forced "
         "that way, the module gives what the export does.",
         _AS_TENSORS,
@@ -76,8 +67,12 @@ def branch(decision: Decision) -> Cause:
 
 
 def cause_at(site: Site, alignment: Alignment) -> Cause:
-    causes = (_training, _argument, _weights, _unread_input, _fixed_size, _decision, _other_ops)
-    return next(filter(None, (each(site, alignment) for each in causes)), UNKNOWN)
+    """The first cause that can be shown. If none can, its summary is empty."""
+    causes = (_training, _argument, _weights, _unread_input, _fixed_size, _decision)
+    found = next(filter(None, (each(site, alignment) for each in causes)), None)
+    return found or Cause(
+        _missing_or_extra(site, alignment), "", advice_for(alignment.graph).unknown
+    )
 
 
 def _training(site: Site, alignment: Alignment) -> Cause | None:
@@ -95,6 +90,7 @@ def _in_training(who: str, op: str, operation: Operation | None) -> Cause:
 
 def _argument(site: Site, alignment: Alignment) -> Cause | None:
     """Change one argument of one operation at a time, until the module gives what the graph has."""
+    advice = advice_for(alignment.graph)
     trials = (
         (operation, name, old, new)
         for operation in site.operations
@@ -116,13 +112,9 @@ def _argument(site: Site, alignment: Alignment) -> Cause | None:
             sentence += f" The number may come from {decision.line}."
             return Cause("a number was fixed by tracing", sentence, _AS_TENSORS, operation)
         if _is_a_size(name, old, site, alignment):
-            return Cause("a size was fixed by tracing", sentence, _FREE_THE_SIZE, operation)
-        remedy = (
-            f"Export the module as it is now. If nothing changes, the exporter loses `{name}`: "
-            "try the other exporter (`dynamo=True` or `False`), or a newer opset."
-        )
+            return Cause(f"a size was fixed {advice.how}", sentence, advice.size, operation)
         words = f"the operand of {operation.name}" if name == "other" else f"`{name}`"
-        return Cause(f"{words} differs", sentence, remedy, operation)
+        return Cause(f"{words} differs", sentence, advice.argument.format(name=name), operation)
     return None
 
 
@@ -135,12 +127,13 @@ def _attributes(site: Site, alignment: Alignment) -> list[Any]:
 
 
 def _alternatives(name: str, old: Any, attributes: list[Any]) -> Iterator[Any]:
+    """Other values to try for an argument: the usual ones, and those that the graph holds."""
     numbers = [x for x in attributes if type(x) in (int, float)]
     options: list[Any] = []
     if isinstance(old, bool) or name == "align_corners":
         options = [not old]
     elif isinstance(old, str):
-        options = list(_WORDS.get(name, ()))
+        options = list(_STRING_CHOICES.get(name, ()))
     elif isinstance(old, int | float) or name == "scale":
         # A graph may multiply where the module divides, or scale two factors by a root each.
         floats = [y for x in numbers if isinstance(x, float) and x for y in (x, 1 / x, x * x)]
@@ -187,10 +180,11 @@ def _weights(site: Site, alignment: Alignment) -> Cause | None:
 def _unread_input(site: Site, alignment: Alignment) -> Cause | None:
     read = {x.name for each in history([site.tensor]) for x in each.inputs if x.varies and x.name}
     if unread := sorted(read - alignment.graph.consumers.keys()):
+        advice = advice_for(alignment.graph)
         return Cause(
-            "an input was dropped by tracing",
+            f"an input was dropped {advice.how}",
             f"Here the module depends on {listing(unread)}, which the export never reads.",
-            "Export with an example on which that input matters, such as a mask with padding.",
+            advice.unread_input,
         )
     return None
 
@@ -206,9 +200,15 @@ def _fixed_size(site: Site, alignment: Alignment) -> Cause | None:
     if node is None:
         return None
     fixed = (alignment.values[name] for name in node.inputs if name in alignment.constants)
-    shown = [str(x.tolist()) if x.size <= 8 else describe(x) for x in fixed if x.size]
+    # Floats may be weights, which a report does not show.
+    shown = [
+        str(x.tolist()) if x.size <= 8 and x.dtype == np.int64 else describe(x)
+        for x in fixed
+        if x.size
+    ]
     sentence = f"The export holds {' and '.join(shown) or 'its shape'} as a constant in {node}."
-    return Cause("a size was fixed by tracing", sentence, _FREE_THE_SIZE)
+    advice = advice_for(alignment.graph)
+    return Cause(f"a size was fixed {advice.how}", sentence, advice.size)
 
 
 def _decision(site: Site, alignment: Alignment) -> Cause | None:
@@ -221,7 +221,9 @@ def _decision(site: Site, alignment: Alignment) -> Cause | None:
 
 
 def _decision_before(site: Site, alignment: Alignment) -> Decision | None:
-    """The last decision, in the site's module or around it, after which nothing sound came."""
+    """The last decision that tracing lost, in or around the site, with nothing verified since."""
+    if not advice_for(alignment.graph).traces:
+        return None
     operations = alignment.recording.operations
     end = operations.index(site.operations[-1]) if site.operations else None
     for decision in reversed(alignment.recording.decisions):
@@ -229,18 +231,17 @@ def _decision_before(site: Site, alignment: Alignment) -> Decision | None:
             is_near = decision.call is site.call
         else:
             since = (x for x in operations[decision.after : end] if not x.is_view)
-            is_around = decision.call in site.call.outwards() and decision.after <= end
-            is_near = is_around and alignment.sound_operations.isdisjoint(since)
+            is_around = decision.call in site.call.with_parents() and decision.after <= end
+            is_near = is_around and alignment.verified_operations.isdisjoint(since)
         if is_near:
             return decision
     return None
 
 
-def _other_ops(site: Site, alignment: Alignment) -> Cause | None:
+def _missing_or_extra(site: Site, alignment: Alignment) -> str:
+    """A summary for a site where only one side does something."""
     if site.name is None:
-        return None
+        return ""
     if site.name in alignment.pairs:
-        return Cause("the export leaves out a step", "", UNKNOWN.remedy)
-    if not site.operations:
-        return Cause("the export does more than the module", "", UNKNOWN.remedy)
-    return None
+        return "the export leaves out a step"
+    return "" if site.operations else "the export does more than the module"

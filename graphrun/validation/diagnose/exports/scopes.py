@@ -9,13 +9,15 @@ _DYNAMO_KEY = "pkg.torch.onnx.name_scopes"
 
 
 class Scopes:
+    """Looks up the call of a module that a node was exported from."""
+
     def __init__(self, recording: Recording) -> None:
         calls = recording.calls[::-1]
         self._by_name = {call.name: call for call in calls}
         self._by_path = {_path(call): call for call in calls}
 
     def call_of(self, node: Node) -> Call | None:
-        """The first call of the innermost such module that has run."""
+        """The first call of the innermost module that the node's name or notes give."""
         if listed := node.notes.metadata.get(_DYNAMO_KEY):
             # A list in Python's syntax, from the root inwards, which ends with the op's own name.
             names = re.findall(r"'([^']*)'", listed)[-2::-1]
@@ -31,6 +33,6 @@ class Scopes:
 
 
 def _path(call: Call) -> str:
-    """As the TorchScript exporter writes it: /encoder/layer.0/output for encoder.layer.0.output."""
-    names = [each.name for each in call.outwards() if each.parent][::-1]
+    """The TorchScript exporter's scope: /encoder/layer.0/output for encoder.layer.0.output."""
+    names = [each.name for each in call.with_parents() if each.parent][::-1]
     return "".join(f"/{re.sub(r'^.*[.](?=[^.]*[^.0-9])', '', name)}" for name in names)

@@ -1,4 +1,4 @@
-"""Find the first place where the graph parts from the module, and prove it by experiment.
+"""Find the first place where the graph diverges from the module, and prove it by experiment.
 
 The proof: with one value of the graph replaced by the module's tensor, what follows agrees again.
 """
@@ -16,7 +16,7 @@ from graphrun.ops import Trait, has_trait
 from graphrun.validation.case import upstream
 from graphrun.validation.compare.distance import is_continuous
 from graphrun.validation.compare.rounding import is_exact, is_sum
-from graphrun.validation.diagnose.exports.alignment import Alignment, is_telling, rough_error
+from graphrun.validation.diagnose.exports.alignment import Alignment, is_distinctive, rough_error
 from graphrun.validation.diagnose.exports.scopes import Scopes
 from graphrun.validation.references.pytorch.recording import Call, Operation, Snapshot, history
 
@@ -28,7 +28,7 @@ _UNRELATED = 0.7  # A relative error.
 
 @dataclass
 class Site:
-    """The module's `operations` and the graph's `nodes` start from the same values, and part.
+    """The module's `operations` and the graph's `nodes` start from the same values, and diverge.
 
     Either may be empty. They end in `tensor` and in the value `name`, if that was found.
     """
@@ -41,14 +41,14 @@ class Site:
 
 
 def first_site(alignment: Alignment, scopes: Scopes, wrong: Sequence[Snapshot]) -> Site | None:
-    """None if the graph computes all that the `wrong` outputs come from."""
-    unsound = history(wrong) - alignment.sound_operations
+    """The earliest site, or None if the graph computes all that the `wrong` outputs come from."""
+    unverified = history(wrong) - alignment.verified_operations
     suspects = [
         operation
         for operation in alignment.recording.operations
-        if operation in unsound
+        if operation in unverified
         and not operation.is_view
-        and any(is_telling(x.value) or x in wrong for x in operation.outputs)
+        and any(is_distinctive(x.value) or x in wrong for x in operation.outputs)
     ]
     if (node := _failing_first(alignment)) is not None:
         return site_of_node(alignment, scopes, node, suspects, wrong)
@@ -57,9 +57,9 @@ def first_site(alignment: Alignment, scopes: Scopes, wrong: Sequence[Snapshot]) 
     # An input of the first suspect is tried too, for nodes that the module has nothing for.
     tensors = [x for x in suspects[0].inputs if x.varies]
     tensors += [x for each in suspects[:_MOST_OPERATIONS] for x in each.outputs]
-    for tensor in filter(lambda x: is_telling(x.value), tensors):
+    for tensor in filter(lambda x: is_distinctive(x.value), tensors):
         for name in _counterparts(alignment, scopes, tensor):
-            if _mends(alignment, name, tensor, wrong):
+            if _repairs(alignment, name, tensor, wrong):
                 return _site(alignment, scopes, tensor, name, suspects[0])
     return _unproven_site(alignment, scopes, suspects)
 
@@ -67,17 +67,17 @@ def first_site(alignment: Alignment, scopes: Scopes, wrong: Sequence[Snapshot]) 
 def innermost(alignment: Alignment, call: Call) -> Call:
     """The first call, from this one outwards, whose inputs the graph has."""
 
-    def is_sound(x: Snapshot) -> bool:
-        is_given = x.maker is None or x.maker in alignment.sound_operations
-        return is_given or not (x.varies and is_telling(x.value))
+    def is_verified(x: Snapshot) -> bool:
+        is_given = x.maker is None or x.maker in alignment.verified_operations
+        return is_given or not (x.varies and is_distinctive(x.value))
 
-    return next(each for each in call.outwards() if all(map(is_sound, each.inputs)))
+    return next(each for each in call.with_parents() if all(map(is_verified, each.inputs)))
 
 
 def nodes_before(alignment: Alignment, name: str) -> list[Node]:
-    """The nodes in doubt that compute a value or, if there are none, those that read it."""
-    graph, sound = alignment.graph, alignment.sound_nodes
-    nodes = [node for node in upstream(graph, [name], alignment.pairs) if node not in sound]
+    """The unverified nodes that compute a value or, if there are none, those that read it."""
+    graph, verified = alignment.graph, alignment.verified_nodes
+    nodes = [node for node in upstream(graph, [name], alignment.pairs) if node not in verified]
     return (
         _computing(alignment, nodes)
         or graph.consumers.get(name, [])[:1]
@@ -86,7 +86,7 @@ def nodes_before(alignment: Alignment, name: str) -> list[Node]:
 
 
 def _computing(alignment: Alignment, nodes: Sequence[Node]) -> list[Node]:
-    """Without those that work out sizes, or only hand on a constant."""
+    """The nodes that compute on floats, and do not just work out sizes or pass on a constant."""
     return [
         node
         for node in nodes
@@ -101,27 +101,27 @@ def _computing(alignment: Alignment, nodes: Sequence[Node]) -> list[Node]:
 def _counterparts(alignment: Alignment, scopes: Scopes, tensor: Snapshot) -> Iterator[str]:
     """The values that may stand for a tensor: the nearest, else its module's, else the first."""
     graph, values, maker = alignment.graph, alignment.values, tensor.maker
-    doubtful = (node for node in graph.nodes if node not in alignment.sound_nodes)
-    names = [name for node in doubtful for name in node.outputs]
+    unverified = (node for node in graph.nodes if node not in alignment.verified_nodes)
+    names = [name for node in unverified for name in node.outputs]
     if not tensor.varies:
         names += graph.constants.keys() - alignment.pairs.keys()
 
     def fits(name: str) -> bool:
         return is_continuous(values.get(name)) and values[name].size == tensor.value.size
 
-    def unlikeness(name: str) -> tuple[float, bool]:
+    def dissimilarity(name: str) -> tuple[float, bool]:
         call = scopes.call_of(graph.producers[name]) if name in graph.producers else None
         is_its_own = call and maker and call.name == maker.call.name
         return min(rough_error(tensor.value, values[name]), _UNRELATED), not is_its_own
 
-    yield from sorted(islice(filter(fits, names), 16), key=unlikeness)[:_MOST_VALUES]
-    if maker and maker not in alignment.sound_operations:  # The graph may have left it out.
+    yield from sorted(islice(filter(fits, names), 16), key=dissimilarity)[:_MOST_VALUES]
+    if maker and maker not in alignment.verified_operations:  # The graph may have left it out.
         yield from [*filter(fits, alignment.names_of(maker.inputs[:1]))][-1:]
 
 
-def _mends(alignment: Alignment, name: str, tensor: Snapshot, wrong: Sequence[Snapshot]) -> bool:
+def _repairs(alignment: Alignment, name: str, tensor: Snapshot, wrong: Sequence[Snapshot]) -> bool:
     """Whether, with the module's tensor for this value, the graph computes more of the module."""
-    known = alignment.sound_operations | history([tensor])
+    known = alignment.verified_operations | history([tensor])
     if name in alignment.graph.outputs:
         return any(all(each.is_view for each in history([x]) - known) for x in wrong)
     sums = 0
@@ -138,6 +138,7 @@ def _mends(alignment: Alignment, name: str, tensor: Snapshot, wrong: Sequence[Sn
 def _site(
     alignment: Alignment, scopes: Scopes, tensor: Snapshot, name: str, following: Operation
 ) -> Site:
+    """The site that ends where the value `name` has been shown to stand for `tensor`."""
     operations, nodes = _operations_before(alignment, tensor), nodes_before(alignment, name)
     if computing := [each for each in operations if not each.is_view]:
         first = next((each for each in computing if each.outputs[0].varies), computing[0])
@@ -145,18 +146,20 @@ def _site(
     if operations and (name in alignment.pairs or not scopes.call_of(nodes[0])):
         return Site(operations, nodes, innermost(alignment, operations[0].call), tensor, name)
     # The nodes lie between two operations of the module.
-    before = {*tensor.maker.call.outwards()} if tensor.maker else {*alignment.recording.calls[:1]}
-    around = next(call for call in following.call.outwards() if call in before)
+    before = (
+        {*tensor.maker.call.with_parents()} if tensor.maker else {*alignment.recording.calls[:1]}
+    )
+    around = next(call for call in following.call.with_parents() if call in before)
     return Site(operations, nodes, scopes.call_of(nodes[0]) or around, tensor, name)
 
 
 def _operations_before(alignment: Alignment, tensor: Snapshot) -> list[Operation]:
-    unsound = history([tensor]) - alignment.sound_operations
-    return [each for each in alignment.recording.operations if each in unsound]
+    unverified = history([tensor]) - alignment.verified_operations
+    return [each for each in alignment.recording.operations if each in unverified]
 
 
 def _unproven_site(alignment: Alignment, scopes: Scopes, suspects: Sequence[Operation]) -> Site:
-    """The shapes differ, or too much is wrong for one value to mend."""
+    """The best guess where shapes differ, or too much is wrong for one value to repair."""
     first = next((each for each in suspects if each.outputs[0].varies), suspects[0])
     tensor, graph = first.outputs[0], alignment.graph
     # An exporter folds a BatchNorm into the op before it.
@@ -165,15 +168,17 @@ def _unproven_site(alignment: Alignment, scopes: Scopes, suspects: Sequence[Oper
     )
     operations = _operations_before(alignment, tensor)
     read = set(alignment.names_of([x for each in operations for x in each.inputs if x.varies]))
-    doubtful = _computing(alignment, [n for n in graph.nodes if n not in alignment.sound_nodes])
-    readers = [node for node in doubtful if read.intersection(node.reads)]
-    named = [n for n in doubtful if (call := scopes.call_of(n)) and call.name == first.call.name]
+    unverified = _computing(
+        alignment, [n for n in graph.nodes if n not in alignment.verified_nodes]
+    )
+    readers = [node for node in unverified if read.intersection(node.reads)]
+    named = [n for n in unverified if (call := scopes.call_of(n)) and call.name == first.call.name]
     own = [node for node in readers if node in named]
     if readers and not own and (call := scopes.call_of(readers[0])):
         # Another module's nodes come first, so the graph does more there than that module did.
         source = next(name for name in readers[0].reads if name in read)
         return Site([], readers[:1], call, alignment.pairs[source][-1])
-    nodes = own or readers or named[:8] or doubtful[:1]
+    nodes = own or readers or named[:8] or unverified[:1]
     return Site(operations, nodes, innermost(alignment, first.call), tensor)
 
 
@@ -183,8 +188,10 @@ def _failing_first(alignment: Alignment) -> Node | None:
         return None
     node = alignment.failure[0]
     before = upstream(alignment.graph, node.outputs, alignment.pairs)[:-1]
-    doubtful = _computing(alignment, [each for each in before if each not in alignment.sound_nodes])
-    return node if all(map(is_exact, doubtful)) else None
+    unverified = _computing(
+        alignment, [each for each in before if each not in alignment.verified_nodes]
+    )
+    return node if all(map(is_exact, unverified)) else None
 
 
 def site_of_node(
@@ -194,7 +201,7 @@ def site_of_node(
     suspects: Sequence[Operation],
     wrong: Sequence[Snapshot],
 ) -> Site:
-    """For a node that fails, or gives another shape. The size may have been set a little before."""
+    """The site of a node that fails or gives another shape, with the node that fixed the size."""
     culprit = with_fixed_size(alignment, node) or node
     held = {x for name in culprit.reads for x in alignment.pairs.get(name, ()) if x.varies}
     readers = (each for each in alignment.recording.operations if held.intersection(each.inputs))

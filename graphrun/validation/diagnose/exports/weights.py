@@ -36,7 +36,7 @@ def _differs(weight: Snapshot, error: float) -> str:
 
 
 def _least_error(weight: Tensor, held: list[Tensor]) -> float:
-    """Infinite if no constant is of its size. A matrix may be stored transposed."""
+    """The error of the nearest constant, which may be transposed. Infinite if none is its size."""
     forms = (weight.ravel(), weight.T.ravel())
     fitting = [x.ravel() for x in held if x.size == weight.size]
     return min((relative_error(form, x) for form in forms for x in fitting), default=np.inf)
@@ -45,7 +45,10 @@ def _least_error(weight: Tensor, held: list[Tensor]) -> float:
 def _folded(
     before: Operation, norm: Operation, weights: list[Snapshot], held: list[Tensor]
 ) -> tuple[Operation, str] | None:
-    """Folding scales each output channel's weights, so any other change is the weights' own."""
+    """Whether the weights or the BatchNorm folded into them differ.
+
+    Folding scales each output channel's weights, so any other change is the weights' own.
+    """
     weight, given = weights[0].value, norm.arguments()
     stored = next((x for x in held if x.shape == weight.shape), None)
     if (

@@ -1,1 +1,1 @@
-"""A PyTorch module as the reference. All but `recording` import torch."""
+"""A PyTorch module as the reference. Only `recording` can be imported without torch."""

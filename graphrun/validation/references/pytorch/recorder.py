@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,6 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from graphrun.ir import Tensor
 from graphrun.validation.references.pytorch.recording import (
     Call,
     Decision,
@@ -37,6 +36,8 @@ _NUMBERS = ("item", "__int__", "__float__", "__index__", "tolist", "numpy", "__a
 
 
 class Recorder(TorchFunctionMode):  # type: ignore[misc]
+    """Fills a Recording. The decision with the number `flipped` is made to go the other way."""
+
     def __init__(self, module: Any, flipped: int | None) -> None:
         super().__init__()
         self.recording = Recording()
@@ -48,9 +49,12 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
             id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())
         }
         self._is_paused = False
+        # What a transform such as vmap has read in the current call. Its inside is not recorded.
+        self._transformed: dict[Snapshot, None] = {}
 
     @contextmanager
     def watching(self, names: Sequence[str], inputs: Sequence[Any]) -> Iterator[None]:
+        """Record what the module does inside this block, when it is called with these inputs."""
         for name, value in zip(names, inputs, strict=True):
             for tensor in tensors_in(value):
                 self._keep(tensor, Snapshot(array_of(tensor), None, name, varies=True))
@@ -61,6 +65,12 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
                     stack.enter_context(hook)
             with self:
                 yield
+
+    def finished(self, results: Mapping[str | int, Any]) -> Recording:
+        """The recording, completed with the tensors that the module returned."""
+        self._leave(self._module, (), list(results.values()))
+        self.recording.outputs = dict(zip(results, self.recording.calls[0].outputs, strict=True))
+        return self.recording
 
     def _hooks(self, name: str, module: Any) -> Iterator[Any]:
         if not isinstance(module, torch.jit.ScriptModule):
@@ -75,17 +85,27 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
             lambda each, *rest: self._leave(each, *rest) if each is module else None
         )
 
-    def snapshot(self, tensor: Any) -> Snapshot:
+    def _snapshot(self, tensor: Any) -> Snapshot:
+        """The snapshot of the tensor as it is now, which is made if there is none."""
         version, known = self._latest.get(tensor, (None, None))
         if known and version == _version(tensor):
             return known
         if known is None:
-            is_shared = isinstance(tensor, torch.nn.Parameter)
             name = self._names.get(id(tensor), "")
+            if self._transformed and not name:
+                return self._add_operation(
+                    self._opaque("a torch.func transform", self._transformed), [tensor]
+                )[0]
+            is_shared = isinstance(tensor, torch.nn.Parameter)
             return self._keep(tensor, Snapshot(array_of(tensor, copy=not is_shared), None, name))
         # It was changed through a view.
-        write = Operation("copy_", self._calls[-1], [known, *self._written], dict, _refuse, True)
-        return self._made(write, [tensor])[0]
+        write = self._opaque("copy_", [known, *self._written])
+        write.is_view = True
+        return self._add_operation(write, [tensor])[0]
+
+    def _opaque(self, name: str, inputs: Iterable[Snapshot]) -> Operation:
+        """An operation that was not seen, so it has no arguments and cannot be run again."""
+        return Operation(name, self._calls[-1], list(inputs), dict, lambda *_: [])
 
     def __torch_function__(
         self, function: Any, _: object, args: Any = (), kwargs: Any = None
@@ -95,10 +115,14 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
         if self._is_paused or (name == "__get__" and not _is_view_property(function)):
             return function(*args, **kwargs)
         tensors = tensors_in((args, kwargs))
-        inputs, versions = list(map(self.snapshot, tensors)), list(map(_version, tensors))
+        if _is_in_transform():
+            known = (self._latest.get(torch.func.debug_unwrap(x)) for x in tensors)
+            self._transformed |= {snapshot: None for _, snapshot in filter(None, known)}
+            return function(*args, **kwargs)
+        inputs, versions = list(map(self._snapshot, tensors)), list(map(_version, tensors))
         result = function(*args, **kwargs)
         if name in (*_BRANCHES, *_NUMBERS) and any(each.varies for each in inputs):
-            return self._decided(result, name in _BRANCHES)
+            return self._add_decision(result, name in _BRANCHES)
         written = [x for x, old in zip(tensors, versions, strict=True) if _version(x) != old]
         if outputs := tensors_in(result) or written:
             snapshots = dict(zip(map(id, tensors), inputs, strict=True))
@@ -108,14 +132,14 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
             operation = Operation(
                 name.strip("_"), self._calls[-1], inputs, call.arguments, call.run
             )
-            made = self._made(operation, outputs)
+            made = self._add_operation(operation, outputs)
             operation.is_view = all(_is_rearranged(each, inputs) for each in made) or (
                 not written and all(_shares_memory(x, tensors) for x in outputs)
             )
             self._written = made if written else self._written
         return result
 
-    def _made(self, operation: Operation, tensors: Sequence[Any]) -> list[Snapshot]:
+    def _add_operation(self, operation: Operation, tensors: Sequence[Any]) -> list[Snapshot]:
         varies = any(each.varies for each in operation.inputs)
         operation.outputs = [
             self._keep(x, Snapshot(array_of(x), operation, "", varies)) for x in tensors
@@ -128,34 +152,47 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
         self.recording.snapshots.append(snapshot)
         return snapshot
 
-    def _decided(self, result: Any, is_branch: bool) -> Any:
+    def _add_decision(self, result: Any, is_branch: bool) -> Any:
         decisions, after = self.recording.decisions, len(self.recording.operations)
         decisions.append(Decision(self._calls[-1], after, _users_line(), is_branch))
         return not result if self._flipped == len(decisions) - 1 else result
 
     def _enter(self, name: str, module: Any, args: Any, kwargs: Any) -> None:
+        if _is_in_transform():
+            return
         parent = self._calls[-1] if self._calls else None
-        self._calls.append(Call(name, type(module).__name__, parent, self._all((args, kwargs))))
+        self._calls.append(
+            Call(name, type(module).__name__, parent, self._snapshots_in((args, kwargs)))
+        )
         self.recording.calls.append(self._calls[-1])
 
     def _leave(self, _module: object, _args: object, result: Any) -> None:
+        if _is_in_transform():
+            return
         call = self._calls[-1]
-        call.outputs = self._all(result)
+        call.outputs = self._snapshots_in(result)
+        self._transformed = {}
         # What compiled code makes comes from no operation that was seen.
         if unseen := [x for x in call.outputs if not (x.maker or x.name or x in call.inputs)]:
-            operation = Operation("compiled code", call, call.inputs, dict, _refuse, False, unseen)
+            operation = self._opaque("compiled code", call.inputs)
+            operation.outputs = unseen
             self.recording.operations.append(operation)
             for each in unseen:
                 each.maker, each.varies = operation, any(x.varies for x in call.inputs)
         self._calls.pop()
 
-    def _all(self, tree: Any) -> list[Snapshot]:
-        """For hooks, which run while this mode is on."""
+    def _snapshots_in(self, tree: Any) -> list[Snapshot]:
+        """Snapshots of the tensors in `tree`. Hooks run with this mode on, so it is paused."""
         self._is_paused = True
         try:
-            return list(map(self.snapshot, tensors_in(tree)))
+            return list(map(self._snapshot, tensors_in(tree)))
         finally:
             self._is_paused = False
+
+
+def _is_in_transform() -> bool:
+    """Whether vmap, grad or the like is running. Its tensors have no data that can be read."""
+    return bool(torch._C._are_functorch_transforms_active())
 
 
 def _version(tensor: Any) -> int:
@@ -179,10 +216,6 @@ def _is_rearranged(made: Snapshot, inputs: Sequence[Snapshot]) -> bool:
     if old.dtype.kind == "c" or (old.min(), old.max()) != (new.min(), new.max()):
         return False
     return bool(np.isclose(old.sum(dtype=np.float64), new.sum(dtype=np.float64), 1e-10, 0))
-
-
-def _refuse(*_: object) -> list[Tensor]:
-    return []
 
 
 def _users_line() -> str:

@@ -6,7 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphrun.errors import GraphrunError
 from graphrun.ir import Tensor
+
+
+class RecordingError(GraphrunError):
+    """The module could not be recorded. That is a limit of graphrun, and no fault of the module."""
 
 
 @dataclass(eq=False)
@@ -32,10 +37,10 @@ class Call:
     inputs: list[Snapshot]
     outputs: list[Snapshot] = field(default_factory=list)
 
-    def outwards(self) -> Iterator[Call]:
-        """This call, and then those around it."""
+    def with_parents(self) -> Iterator[Call]:
+        """This call, and then the calls that enclose it."""
         yield self
-        yield from self.parent.outwards() if self.parent else ()
+        yield from self.parent.with_parents() if self.parent else ()
 
     def __str__(self) -> str:
         return f"module {self.name!r} ({self.kind})" if self.name else f"{self.kind}.forward"
@@ -70,7 +75,7 @@ class Decision:
 
 @dataclass
 class Recording:
-    """`outputs` has each result under its key, or its position. Each list is in time order."""
+    """One run of a module. Lists are in time order, and `outputs` are by key or by position."""
 
     operations: list[Operation] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Tensors in nested arguments, as arrays, and a torch call that is kept to be run again."""
+"""Convert between torch's tensors and arrays, and store a torch call to run it again."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch.overrides import get_testing_overrides
 
+from graphrun.errors import GraphrunError, cause_of, require
 from graphrun.ir import Tensor
-from graphrun.validation.references.pytorch.recording import (
-    Snapshot,
-)
+from graphrun.validation.references.pytorch.recording import Snapshot
 
 
 def mapped(tree: Any, change: Any, kind: Any = torch.Tensor) -> Any:
+    """Apply `change` to each leaf of this `kind` in nested lists, tuples and dicts."""
     if isinstance(tree, kind):
         return change(tree)
     if type(tree) in (list, tuple):
@@ -30,6 +30,7 @@ def mapped(tree: Any, change: Any, kind: Any = torch.Tensor) -> Any:
 
 
 def tensors_in(tree: Any) -> list[Any]:
+    """The tensors in nested sequences, mappings and dataclasses, in order."""
     if isinstance(tree, torch.Tensor):
         return [tree]
     if isinstance(tree, Mapping):
@@ -40,9 +41,25 @@ def tensors_in(tree: Any) -> list[Any]:
 
 
 def array_of(tensor: Any, copy: bool = True) -> Tensor:
-    tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    """A dense array of the tensor's numbers. Floats that NumPy lacks become float32."""
+    try:
+        tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach()
+        tensor = tensor.to_padded_tensor(0) if tensor.is_nested else tensor.to_dense()
+        if tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16:
+            tensor = tensor.float()
+        array = tensor.numpy(force=True)
+    except (RuntimeError, TypeError) as error:
+        raise GraphrunError(f"graphrun cannot read this tensor: {cause_of(error)}") from error
     return np.array(array, order="C") if copy else array
+
+
+def tensor_of(array: Tensor) -> Any:
+    """A copy of the array as a tensor, also of a type such as bfloat16."""
+    dtype = getattr(torch, array.dtype.name, None)
+    require(isinstance(dtype, torch.dtype), f"PyTorch has no tensors of the type {array.dtype}.")
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(np.array(array, order="C"))
+    return torch.from_numpy(np.array(array, order="C").view(f"i{array.itemsize}")).view(dtype)
 
 
 class StoredCall:
@@ -52,15 +69,17 @@ class StoredCall:
         self._function, (self._args, self._kwargs) = function, arguments
 
     def arguments(self) -> dict[str, Any]:
-        """By name, defaults included. A tensor is its snapshot."""
+        """The arguments by name, defaults included, with a snapshot for each tensor."""
         given = dict(zip(self._formals(), self._args, strict=False)) | self._kwargs
         defaults = {n: x.default for n, x in self._formals().items() if x.default is not x.empty}
         return mapped(defaults | given, lambda stored: stored.snapshot, StoredTensor)
 
     def run(self, values: Mapping[Snapshot, Tensor], changes: Mapping[str, Any]) -> list[Tensor]:
+        """Call again with other `values` for some tensors, and `changes` to some arguments."""
+
         def tensor(stored: StoredTensor) -> Any:
             array = values.get(stored.snapshot, stored.snapshot.value)
-            return torch.from_numpy(np.array(array)).to(stored.dtype)
+            return tensor_of(array).to(stored.dtype)
 
         args, kwargs = mapped((self._args, self._kwargs), tensor, StoredTensor)
         names = [*self._formals(), *[""] * len(args)][: len(args)]
@@ -80,5 +99,7 @@ class StoredCall:
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor among the arguments of a stored call."""
+
     snapshot: Snapshot
     dtype: Any
