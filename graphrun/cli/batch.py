@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from graphrun.cli.inputs import reading_options
-from graphrun.cli.options import Loader, engine_options, examples, output_option
+from graphrun.cli.options import Loader, cut_option, engine_options, examples, output_option
 from graphrun.cli.terminal import note, progress_bar, say
 from graphrun.errors import GraphrunError, counted, printable, require
 
@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     ),
     help="Of the results. Default: npz, or json if an output is not a tensor.",
 )
+@cut_option
 @output_option
 @reading_options
 @engine_options

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from graphrun.cli.guard import protecting_model
-from graphrun.cli.options import Loader, examples, limit_options, output_option
+from graphrun.cli.options import Loader, cut_option, examples, limit_options, output_option
 from graphrun.cli.terminal import note
 from graphrun.errors import GraphrunError, located, tolerating_failure
 
@@ -57,13 +57,7 @@ def _pairs(pattern: str, example: str) -> Callable[..., dict[str, str]]:
     is_flag=True,
     help="Leave fused and quantized com.microsoft ops as they are, in place of standard ops.",
 )
-@click.option(
-    "--input",
-    "inputs",
-    metavar="NAME",
-    multiple=True,
-    help="Make this value an input, and drop the nodes that computed it.",
-)
+@cut_option
 @output_option
 @click.option(
     "--dim",
@@ -102,20 +96,17 @@ def command(
     from graphrun.model import Model, loaded
 
     model_suffix(target)  # Loading may take long.
-    # A value that --input names has no shape to set until the graph is cut.
-    shapes = {name: shape for name, shape in loader.shapes if name in edits["inputs"]}
-    loader = replace(loader, shapes=tuple(x for x in loader.shapes if x[0] not in shapes))
     is_in_place = is_same_file(source, target)
     with protecting_model(None if is_in_place else target) as files:
         program = original = loader.read(source)
     if is_in_place:
-        _refuse_loss(Path(source), program, loader, edits["inputs"], edits["dims"])
-    if loader.shapes or loader.outputs:
+        _refuse_loss(Path(source), program, loader, edits["dims"])
+    if loader.shapes or loader.outputs or loader.cuts:
         with tolerating_failure():  # It may need them to be imported at all.
-            original = replace(loader, shapes=(), outputs=()).read(source, weights=False)
+            original = replace(loader, shapes=(), outputs=(), cuts=()).read(source, weights=False)
     before = Summary.of(original, files)
     with located(source), loader.limits.enforced():
-        program = _edited(program, shapes, **edits)
+        program = _edited(program, **edits)
     model = Model(program, engine="numpy", limits=loader.limits, origin=source)
     loaded(model).portable = not keeps_ops
     _try_new_sizes(model, original.graph, edits["renames"])
@@ -125,9 +116,7 @@ def command(
     show_changes(target, before, Summary.of_file(target, loader.limits))
 
 
-def _refuse_loss(
-    source: Path, program: Program, loader: Loader, inputs: tuple[str, ...], dims: Mapping[str, str]
-) -> None:
+def _refuse_loss(source: Path, program: Program, loader: Loader, dims: Mapping[str, str]) -> None:
     """Refuse to replace a source with a model that holds less than it."""
     from graphrun.formats.storage.files import decoded, file_data
     from graphrun.formats.storage.json_text import has_comments
@@ -135,7 +124,7 @@ def _refuse_loss(
     from graphrun.importers.request import ModelFile
 
     data = file_data(source)
-    if loader.outputs or inputs:
+    if loader.outputs or loader.cuts:
         loss = f"{'--output' if loader.outputs else '--input'} cuts off part of the model"
     elif loader.shapes or any(size.isdecimal() for size in dims.values()):
         loss = f"{'--shape' if loader.shapes else '--dim'} replaces the sizes that the model takes"
@@ -150,19 +139,10 @@ def _refuse_loss(
     )
 
 
-def _edited(
-    program: Program,
-    shapes: Mapping[str, Any],
-    inputs: tuple[str, ...],
-    dims: Mapping[str, str],
-    renames: Mapping[str, str],
-) -> Program:
+def _edited(program: Program, dims: Mapping[str, str], renames: Mapping[str, str]) -> Program:
     from graphrun.importers.request import Request
     from graphrun.passes import editing
 
-    if inputs:
-        program = Request(shapes).applied(editing.cut_at(program, inputs))
-        program = replace(program, graph=_with_assumed_dtypes(program.graph, inputs))
     if dims:
         sizes = {name: int(size) if size.isdecimal() else size for name, size in dims.items()}
         program = Request(editing.shapes_with(program.graph, sizes)).applied(program)
@@ -170,20 +150,6 @@ def _edited(
     return (
         replace(program, graph=editing.with_names(program.graph, renames)) if renames else program
     )
-
-
-def _with_assumed_dtypes(graph: Graph, inputs: tuple[str, ...]) -> Graph:
-    """Nothing is known of a value that an unknown op made."""
-    import numpy as np
-
-    from graphrun.ir import TensorType
-
-    types = dict(graph.types)
-    for name in inputs:
-        if isinstance(kind := types[name], TensorType) and kind.dtype is None:
-            note(f"warning: the dtype of {name!r} cannot be inferred. It is taken to be float32.")
-            types[name] = replace(kind, dtype=np.dtype(np.float32))
-    return replace(graph, types=types)
 
 
 def _try_new_sizes(model: Model, original: Graph, renames: Mapping[str, str]) -> None:

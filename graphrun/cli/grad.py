@@ -5,7 +5,7 @@ import warnings
 import click
 
 from graphrun.cli.guard import protecting_model
-from graphrun.cli.options import Loader, examples, limit_options
+from graphrun.cli.options import Loader, cut_option, examples, limit_options
 from graphrun.cli.terminal import note, table
 
 
@@ -45,6 +45,7 @@ class _Command(click.Command):
     is_flag=True,
     help="Weight the elements of --of by a new input, NAME_upstream, in place of summing them.",
 )
+@cut_option
 @limit_options
 def command(
     path: str, target: str, of: str | None, wrt: tuple[str, ...], upstream: bool, loader: Loader

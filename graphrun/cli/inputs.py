@@ -123,12 +123,32 @@ def reading_options(command: Command) -> Command:
     return with_options
 
 
-input_options = gathered(
+def _cut_or_source_option(command: Command) -> Command:
+    """--input names a value to cut the model at. Given data, it is the same as -i."""
+
+    @click.option(
+        "--input",
+        "cuts",
+        metavar="NAME",
+        multiple=True,
+        help="Make this value an input, and drop the nodes that computed it. "
+        "Given a file or NAME=FILE, it is the same as -i.",
+    )
+    @functools.wraps(command)
+    def with_option(cuts: tuple[str, ...], sources: tuple[str, ...], **arguments: Any) -> None:
+        from graphrun.formats.inputs.sources import is_source
+
+        names = tuple(text for text in cuts if not is_source(text))
+        command(**arguments, cuts=names, sources=(*sources, *filter(is_source, cuts)))
+
+    return with_option
+
+
+_source_options = gathered(
     "inputs",
     Inputs,
     click.option(
         "-i",
-        "--input",
         "sources",
         metavar="[NAME=]FILE",
         multiple=True,
@@ -141,3 +161,8 @@ input_options = gathered(
     dim_option,
     reading_options,
 )
+
+
+def input_options(command: Command) -> Command:
+    """Add -i, --input and the options that go with them. Put it above `engine_options`."""
+    return _cut_or_source_option(_source_options(command))

@@ -3,7 +3,7 @@
 import click
 
 from graphrun.cli.inputs import dim_option
-from graphrun.cli.options import Loader, examples, limit_options, output_option
+from graphrun.cli.options import Loader, cut_option, examples, limit_options, output_option
 from graphrun.cli.terminal import say, say_json
 from graphrun.errors import located
 
@@ -30,6 +30,7 @@ from graphrun.errors import located
 @click.option("--dot", "as_dot", is_flag=True, help="Print a drawing of the graph, for Graphviz.")
 @click.option("--brief", is_flag=True, help="Leave out the table of nodes.")
 @dim_option
+@cut_option
 @output_option
 @limit_options
 def command(

@@ -48,6 +48,7 @@ class Loader:
 
     shapes: tuple[tuple[str, tuple[Dim, ...]], ...] = ()
     outputs: tuple[str, ...] = ()
+    cuts: tuple[str, ...] = ()
     weights_file: str | None = None
     engine: str | None = None
     threads: int | None = None
@@ -83,7 +84,8 @@ class Loader:
         from graphrun.importers.request import Request
 
         sample = None if sources is None else functools.partial(read_sources, sources)
-        return Request.of(dict(self.shapes), self.outputs or None, self.weights_file, sample)
+        outputs = self.outputs or None
+        return Request.of(dict(self.shapes), outputs, self.weights_file, sample, self.cuts)
 
 
 def _named_shape(text: str) -> tuple[str, tuple[Dim, ...]]:
@@ -162,6 +164,14 @@ output_option = click.option(
     metavar="NAME",
     multiple=True,
     help="Take this value, from anywhere in the graph, in place of the outputs.",
+)
+# Likewise for `cuts`. A command that has -i gets its --input from `input_options`.
+cut_option = click.option(
+    "--input",
+    "cuts",
+    metavar="NAME",
+    multiple=True,
+    help="Make this value an input, and drop the nodes that computed it.",
 )
 _READING = (
     click.option(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from graphrun.cli.options import Loader, examples, limit_options, output_option
+from graphrun.cli.options import Loader, cut_option, examples, limit_options, output_option
 from graphrun.cli.terminal import note, say
 from graphrun.errors import GraphrunError, located
 
@@ -26,6 +26,7 @@ _LOOPBACK = "127.0.0.1"
     "--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="Default: a free one."
 )
 @click.option("--no-browser", is_flag=True, help="Only print the address.")
+@cut_option
 @output_option
 @limit_options
 def command(path: str, port: int, no_browser: bool, loader: Loader) -> None:

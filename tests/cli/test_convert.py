@@ -54,11 +54,11 @@ def test_a_node_stays_for_its_other_output(convert):
     np.testing.assert_array_equal(result, [[30, 400]])
 
 
-def test_a_cut_leaves_unknown_ops_behind(convert):
+def test_a_cut_leaves_unknown_ops_behind(convert, caplog):
     nodes = [node("my.Before", "x", "a"), node("Neg", "a", "b"), node("my.After", "b", "y")]
     options = "--input", "a", "--output", "b", "--shape", "a=3"
-    model, text = convert(*options, graph=CHAIN | {"nodes": nodes})
-    assert types(model.inputs) == {"a": "float32[3]"} and "taken to be float32" in text
+    model, _ = convert(*options, graph=CHAIN | {"nodes": nodes})
+    assert types(model.inputs) == {"a": "float32[3]"} and "taken to be float32" in caplog.text
 
 
 @pytest.mark.parametrize("option", ["--dim=batch=5", "--dim=x:0=5", "--shape=x=5,4"])

@@ -41,6 +41,12 @@ def read_sources(sources: Iterable[str], graph: Graph) -> dict[str, Value]:
     return unnamed | named
 
 
+def is_source(text: str) -> bool:
+    """Whether `text` has one of the forms of `-i`, as opposed to being a bare name."""
+    is_path = os.path.lexists(os.path.expanduser(text)) or text.lower().endswith(SUFFIXES)  # noqa: PTH111
+    return "=" in text or is_path or is_image(text) or _is_json(text)
+
+
 def _split(source: str, graph: Graph) -> tuple[str | None, str]:
     """Names, paths and JSON may all hold an equals sign."""
     for sign in re.finditer("=", source):
