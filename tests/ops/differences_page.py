@@ -12,9 +12,9 @@ graphrun follows the text of the ONNX standard, and NumPy where that is silent. 
 onnxruntime 1.32 gives another result on the CPU, even with its optimizations off, so
 `graphrun validate` reports a difference.
 
-Each row comes from `tests/ops/onnxruntime_differences.py`, which holds a small example of it. The
-tests check that graphrun gives the example's right value, and that onnxruntime still does not
-(unless it crashes). `python -m tests.ops.differences_page` writes this page.
+For onnxruntime's own ops, in the domain `com.microsoft`, graphrun follows their documentation.
+Each row is tested on a small example: graphrun must give the right value, and onnxruntime must
+still not.
 
 | Op | Difference |
 |---|---|

@@ -88,6 +88,22 @@ def has_leaves_without_some_vote(regressor):
     return len(regressor.attributes["target_ids"]) < leaves * regressor.attributes["n_targets"]
 
 
+def has_groups_and_packed_zero_points(product):
+    zero_points, groups = (*product.inputs, None, None)[3:5]
+    return groups is not None and zero_points is not None and zero_points.dtype == np.uint8
+
+
+def is_causal_with_more_keys(attention):
+    query, key = (*attention.inputs, None)[:2]
+    if key is None or not attention.attributes.get("unidirectional"):
+        return False
+    return 1 < query.shape[1] < key.shape[2 if key.ndim == 4 else 1]
+
+
+def has_wider_caches(rotary):
+    return 0 < rotary.attributes.get("rotary_embedding_dim", 0) < 2 * rotary.inputs[2].shape[1]
+
+
 LEAF = {
     "tree_roots": [0],
     "nodes_modes": np.zeros(1, np.uint8),
@@ -569,5 +585,51 @@ DIFFERENCES = [
         inverts_a_spectrum_of_another_length,
         Case("DFT", 20, (f32([[[4, 0], [2, 0]]]), i64(4)), {"inverse": 1, "onesided": 1}),
         [[[2], [1], [0], [1]]],
+    ),
+    # onnxruntime's own ops
+    Difference(
+        "com.microsoft.MatMulNBits",
+        "Zero points may be packed as uint8. With `g_idx`, onnxruntime drops those, and takes the "
+        "default zero point in their place.",
+        has_groups_and_packed_zero_points,
+        Case(
+            "com.microsoft.MatMulNBits",
+            1,
+            (
+                f32([[1] * 16]),
+                np.full((1, 1, 8), 0x55, np.uint8),
+                f32([[1]]),
+                np.array([[3]], np.uint8),
+                np.zeros(16, np.int32),
+            ),
+            {"K": 16, "N": 1, "block_size": 16},
+        ),
+        [[16 * (5 - 3)]],
+    ),
+    Difference(
+        "com.microsoft.MultiHeadAttention",
+        "With `unidirectional`, each of several queries sees the keys up to its own position. If "
+        "there are more new keys than queries, onnxruntime lets the last query see all.",
+        is_causal_with_more_keys,
+        Case(
+            "com.microsoft.MultiHeadAttention",
+            1,
+            (f32([[[0], [0]]]), f32([[[0], [0], [0]]]), f32([[[2], [4], [30]]])),
+            {"num_heads": 1, "unidirectional": 1},
+        ),
+        [[[2], [3]]],
+    ),
+    Difference(
+        "com.microsoft.RotaryEmbedding",
+        "A cache may be as wide as half a head, though only `rotary_embedding_dim / 2` columns are "
+        "used. onnxruntime takes its rows to be that short, and so reads other positions' angles.",
+        has_wider_caches,
+        Case(
+            "com.microsoft.RotaryEmbedding",
+            1,
+            (f32([[[1, 2, 3, 4]]]), i64([[1]]), f32([[1, 1], [0, 1]]), f32([[0, 0], [1, 0]])),
+            {"num_heads": 1, "rotary_embedding_dim": 2},
+        ),
+        [[[-2, 1, 3, 4]]],
     ),
 ]
