@@ -1,4 +1,4 @@
-"""Time a model beside onnxruntime, on the same inputs and as many threads."""
+"""Time a model beside onnxruntime or a second model, on the same inputs and as many threads."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,14 +12,16 @@ from graphrun.ir import Value
 from graphrun.limits import usable_cpus
 from graphrun.model import Model, loaded
 from graphrun.ops import is_random
+from graphrun.validation.case import Case
 from graphrun.validation.compare.distance import distance, is_surprising
 from graphrun.validation.references import Failure
-from graphrun.validation.references.deploy import deployed
+from graphrun.validation.references.deploy import Deployment, deployed
 from graphrun.validation.references.process import MissingRuntimeError, is_foreign, packed
 from graphrun.validation.references.runtimes import ONNXRUNTIME, OPTIMIZED
+from graphrun.validation.references.second_model import SecondModel
 
 ROUNDS = 5
-_NAP, _MOST_NAPS = 0.02, 50
+_SLEEP, _MOST_SLEEPS = 0.02, 50
 _FATAL_ONLY = 4
 
 Run = Callable[[], object]
@@ -47,10 +49,13 @@ class Times:
 
 @dataclass(frozen=True, slots=True)
 class Baseline:
-    """How onnxruntime did. `error` is the largest in any output, and `differing` names those
-    where it is more than rounding usually makes."""
+    """How onnxruntime, or a second model, did.
 
-    version: str
+    `error` is the largest in any output. `differing` names the outputs where it is more than
+    rounding usually makes, and those that the baseline lacks.
+    """
+
+    runtime: str
     times: Times
     error: float
     differing: tuple[str, ...]
@@ -58,35 +63,73 @@ class Baseline:
 
 @dataclass(frozen=True, slots=True)
 class Benchmark:
+    """A model's times beside its baseline's, or beside the reason why there is no baseline."""
+
     threads: int
+    runtime: str
     times: Times
     baseline: Baseline | Failure
     is_random: bool
 
 
-def benchmark(model: Model, feeds: Mapping[str, Value], seconds: float) -> Benchmark:
-    """Run each runtime for about `seconds`, once it is warm. They take turns."""
+def benchmark(
+    model: Model, feeds: Mapping[str, Value], seconds: float, against: Model | None = None
+) -> Benchmark:
+    """Time the model beside onnxruntime or the model `against`, for about `seconds` each."""
     graph, threads = loaded(model).graph, model.threads or usable_cpus()
     ours = partial(model.run, feeds)
     outputs = ours()
     random = any(is_random(node, graph.constants) for node in graph.all_nodes())
 
-    def alone(reason: Failure) -> Benchmark:
-        return Benchmark(threads, take_turns([ours], seconds)[0], reason, random)
+    def beside(rival: _Rival | Failure) -> Benchmark:
+        with threadpool_limits(threads):
+            if isinstance(rival, Failure):
+                [times] = take_turns([ours], seconds)
+                return Benchmark(threads, _runtime(model), times, rival, random)
+            times, their_times = take_turns([ours, rival.run], seconds)
+        baseline = Baseline(rival.runtime, their_times, *_agreement(outputs, rival.outputs))
+        return Benchmark(threads, _runtime(model), times, baseline, random)
 
-    with deployed(model, ONNXRUNTIME) as deployment, threadpool_limits(threads):
-        # A first run in a child process shows that onnxruntime neither crashes nor hangs.
-        try:
-            [theirs] = deployment.run_each([feeds], OPTIMIZED)
-        except MissingRuntimeError:
-            return alone(Failure("is not installed"))
-        if isinstance(theirs, Failure):
-            return alone(theirs)
-        assert not isinstance(deployment.onnx, Failure)
-        times, their_times = take_turns([ours, _session(deployment.onnx, feeds, threads)], seconds)
-    agreement = _agreement(outputs, dict(zip(graph.outputs, theirs, strict=True)))
-    baseline = Baseline(deployment.deployer.process.version, their_times, *agreement)
-    return Benchmark(threads, times, baseline, random)
+    if against is not None:
+        return beside(_second_model(against, Case(graph, feeds)))
+    with deployed(model, ONNXRUNTIME) as deployment:
+        return beside(_onnxruntime(deployment, feeds, threads))
+
+
+@dataclass(frozen=True, slots=True)
+class _Rival:
+    """What is timed beside the model. Its `outputs` have the names of the model's."""
+
+    runtime: str
+    run: Run
+    outputs: Mapping[str, Value]
+
+
+def _runtime(model: Model) -> str:
+    return f"graphrun, {model.engine}"
+
+
+def _second_model(second: Model, first: Case) -> _Rival:
+    pairing = SecondModel(loaded(second), first.graph)
+    run = partial(second.run, pairing.case(first).feeds)
+    results = run()
+    outputs = {partner: results[name] for name, partner in pairing.outputs.items()}
+    return _Rival(_runtime(second), run, outputs)
+
+
+def _onnxruntime(
+    deployment: Deployment, feeds: Mapping[str, Value], threads: int
+) -> _Rival | Failure:
+    # A first run in a child process shows that onnxruntime neither crashes nor hangs.
+    try:
+        [theirs] = deployment.run_each([feeds], OPTIMIZED)
+    except MissingRuntimeError:
+        return Failure("is not installed")
+    if isinstance(theirs, Failure):
+        return theirs
+    assert not isinstance(deployment.onnx, Failure)
+    outputs = dict(zip(deployment.graph.outputs, theirs, strict=True))
+    return _Rival(deployment.name, _session(deployment.onnx, feeds, threads), outputs)
 
 
 def session_run(model: Model, feeds: Mapping[str, Value]) -> Run:
@@ -99,14 +142,15 @@ def session_run(model: Model, feeds: Mapping[str, Value]) -> Run:
 def _agreement(
     ours: Mapping[str, Value], theirs: Mapping[str, Value]
 ) -> tuple[float, tuple[str, ...]]:
+    """The largest error, and the outputs that differ by more than rounding."""
     with np.errstate(all="ignore"):
-        errors = {name: distance(value, theirs[name]).largest for name, value in ours.items()}
+        errors = {name: distance(value, theirs.get(name)).largest for name, value in ours.items()}
     differing = tuple(name for name, x in errors.items() if x and is_surprising(x, ours[name]))
     return max(errors.values(), default=0), differing
 
 
 def take_turns(runs: Sequence[Run], seconds: float) -> list[Times]:
-    """In alternating rounds, so that a busy spell of the machine slows all alike."""
+    """Time each run in alternating rounds, so that a busy spell of the machine slows all alike."""
     for run in runs:
         run()
     rounds = [[_one_round(run, seconds / ROUNDS) for run in runs] for _ in range(ROUNDS)]
@@ -123,11 +167,11 @@ def _one_round(run: Run, seconds: float) -> list[float]:
 
 
 def _wait_until_idle() -> None:
-    """A runtime's workers spin for a while after its last run, on CPUs that the next one needs."""
-    for _ in range(_MOST_NAPS):
+    """Wait for the last runtime's workers to stop spinning on CPUs that the next one needs."""
+    for _ in range(_MOST_SLEEPS):
         used = time.process_time()
-        time.sleep(_NAP)
-        if time.process_time() - used < _NAP / 10:
+        time.sleep(_SLEEP)
+        if time.process_time() - used < _SLEEP / 10:
             return
 
 
