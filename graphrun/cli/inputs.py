@@ -85,6 +85,13 @@ def _encoding(name: str) -> str:
     return name
 
 
+def _delimiter(text: str) -> str:
+    mark = "\t" if text in ("tab", "\\t") else text
+    if len(mark) != 1 or mark in '"\r\n':
+        raise click.BadParameter(f"{text!r} is not one character, such as ';', or the word tab.")
+    return mark
+
+
 def reading_options(command: Command) -> Command:
     """Adds the options that say how to read files. They hold for all that the command reads."""
 
@@ -92,12 +99,25 @@ def reading_options(command: Command) -> Command:
         "--encoding",
         type=_encoding,
         metavar="NAME",
-        help="Of CSV and JSON inputs, such as cp1251, shift_jis or gbk. Default: detected.",
+        help="Of CSV and JSON inputs, such as cp1251, shift_jis or gbk. Default: Unicode.",
     )
     @click.option(
         "--header/--no-header",
         default=None,
-        help="Whether a CSV file's first row names its columns. Default: told from the file.",
+        help="Whether a CSV file's first row names its columns, if the file does not show it.",
+    )
+    @click.option(
+        "--delimiter", type=_delimiter, metavar="MARK", help="What separates a CSV file's cells."
+    )
+    @click.option(
+        "--decimal",
+        type=click.Choice([".", ","]),
+        help="A CSV file's decimal mark, if all its numbers are like 250.000.",
+    )
+    @click.option(
+        "--blank-lines",
+        type=click.Choice(["skip", "missing"]),
+        help="Whether a CSV file's blank lines are skipped, or are rows of missing values.",
     )
     @click.option(
         "--normalize",
@@ -115,7 +135,8 @@ def reading_options(command: Command) -> Command:
     def with_options(**arguments: Any) -> None:
         from graphrun.formats.storage.options import PixelScaling, ReadOptions
 
-        text = {name: arguments.pop(name) for name in ("encoding", "header")}
+        names = ("encoding", "header", "delimiter", "decimal", "blank_lines")
+        text = {name: arguments.pop(name) for name in names}
         scaling = PixelScaling.of(*(arguments.pop(name) for name in ("normalize", "mean", "std")))
         with ReadOptions(**text, scaling=scaling).applied():
             command(**arguments)

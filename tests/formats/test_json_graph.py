@@ -186,7 +186,7 @@ def test_a_mistake_gives_its_place_and_a_fix(tmp_path, graph, place, fix):
     assert all(part in str(caught.value) for part in ("graph.json", place, fix)), caught.value
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_files_as_editors_save_them(tmp_path, encoding):
     text = """// By hand
     {"inputs": {"é //,]": null,}, /* no
@@ -194,6 +194,12 @@ def test_files_as_editors_save_them(tmp_path, encoding):
     path = tmp_path / "mon modèle.JSON"
     path.write_bytes(text.encode(encoding))
     assert read_program(path).graph.outputs == ("é //,]",)
+
+
+def test_a_file_that_is_not_unicode_is_refused(tmp_path):
+    (path := tmp_path / "m.json").write_text('{"nodes": [], "outputs": ["é"]}', "cp1252")
+    with pytest.raises(graphrun.GraphrunError, match="Save it as UTF-8"):
+        read_program(path)
 
 
 def test_whole_numbers_may_have_a_point():

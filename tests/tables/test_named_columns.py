@@ -1,6 +1,7 @@
 """Tables whose columns go to inputs by name, and outputs that go side by side."""
 
 import csv
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -190,3 +191,41 @@ def test_commands_take_an_encoding_and_a_header(tmp_path, monkeypatch, command):
         arguments = [*command.split(), "--engine=numpy", "--encoding=cp1251", flag]
         assert CliRunner().invoke(main, arguments, catch_exceptions=False).exit_code == 0
         assert (tmp_path / "out/a.csv").read_text("utf-8") == expected
+
+
+def test_a_header_that_is_needed_must_decode(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("größe,b\n1,2", "cp1252")
+    model = passing_through(größe=tensor_type("int64", "n"), b=tensor_type("int64", "n"))
+    with pytest.raises(graphrun.GraphrunError, match=r"line 1 holds bytes .* --encoding"):
+        read_sources([str(path)], graph_of(model))
+
+
+def through(column, dtype):
+    model = graphrun.load(passing_through(x=tensor_type(dtype, "n")), engine="numpy")
+    frame = (
+        pd.DataFrame({"x": column}) if isinstance(column, pd.Series) else pa.table({"x": column})
+    )
+    return model.run(frame)["x_out"].tolist()
+
+
+def test_a_missing_category_stays_missing():
+    assert through(pa.array(["a", None, "b"]).dictionary_encode(), "string") == ["a", "", "b"]
+    numbers = through(pa.array([1, None, 2]).dictionary_encode(), "float32")
+    np.testing.assert_equal(numbers, [1, np.nan, 2])
+
+
+def test_a_large_id_is_never_rounded():
+    big = 2**53 + 1
+    for column in (pa.array([big, None]), pd.Series([big, None], dtype="Int64")):
+        assert through(column, "string") == [str(big), ""]
+    assert through(pa.array([Decimal(big)]), "int64") == [big]
+    for dtype in ("string", "int64"):
+        with pytest.raises(graphrun.GraphrunError, match="may have been rounded"):
+            through(pd.Series([float(big), 1]), dtype)
+
+
+def test_labels_with_a_sign_are_written_as_they_are(tmp_path):
+    labels = ["-1", "+1", "-", "-0.5", "-1+cmd|x"]
+    write_values(tmp_path / "out.csv", {"label": np.array(labels, object)})
+    rows = csv.reader((tmp_path / "out.csv").read_text().splitlines())
+    assert [label for (label,) in rows] == [*labels[:-1], "'-1+cmd|x"]

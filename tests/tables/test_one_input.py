@@ -37,7 +37,7 @@ def from_csv(tmp_path, text, shape=("n", "m"), dtype="float32", encoding="utf-8"
         ",0,1\n0,0.5,-1.0\n1,1234.5,2.0\n",
         ",,,\n,0.5,-1,\n,1234.5,2,\n",
         "| a | b |\n|---|--:|\n| 0.5 | -1 |\n| 1234.5 | 2 |\n",
-        "0,1\n0.5,-1.0\n1234.5,2.0\n",
+        "Prices, 2024\n\nleft\tright\n0,5\t-1\n1234,5\t2\n",
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -60,6 +60,18 @@ def test_tables_as_people_save_them(tmp_path, text, encoding):
         ("1,2\n3,1e999", "line 2, column 2"),
         ("1,2\n3,1_0", "line 2, column 2"),
         ("id,2019\n1,2", "add --header"),
+        ("0,1\n7,8", r"line 1 \('0', '1'\) could be a header .* --no-header"),
+        ("0,1,2\n1e-05,6,0.7", "could be a header"),
+        ("0\n0.5", "could be a header"),
+        ("2015,2020\n0.5,1.5", "could be a header"),
+        ("a\nunknown\n1.5", "line 2, column 'a': 'unknown' is not a number"),
+        ("a\n1.5\n\n2.5", "line 3 is blank.* --blank-lines"),
+        ("a\n \n2.5", "line 2 is blank"),
+        ("a;b\n250.000;3", "line 2: '250.000' could be 250000 or 250.000.* --decimal"),
+        ("a\tb\n1\t3\n250,000\t3", "line 3: '250,000' could be"),
+        ("a\n250.000", "could be 250000"),
+        ('a,b\n"1\n2",3', "line 2, column 'a'"),
+        ("1,2\n3,[4]", "line 2, column 2"),
     ],
 )
 def test_a_doubtful_table_is_refused(tmp_path, text, message):
@@ -84,7 +96,10 @@ def test_a_table_takes_the_declared_shape(tmp_path, text, declared, shape):
 
 def test_big_integers_and_strings_in_tables(tmp_path):
     assert from_csv(tmp_path, f"{2**62 + 1},1.0", dtype="int64").tolist() == [[2**62 + 1, 1]]
-    assert from_csv(tmp_path, 'a b\n"1,5"', ("n",), "string").tolist() == ["a b", "1,5"]
+    big = 2**53 + 1
+    text = f"{big}.0,{big}\n{big}e0,1"
+    assert from_csv(tmp_path, text, dtype="int64").tolist() == [[big, big], [big, 1]]
+    assert from_csv(tmp_path, 'a b.\n"1,5"', ("n",), "string").tolist() == ["a b.", "1,5"]
 
 
 @pytest.mark.parametrize(
@@ -95,22 +110,24 @@ def test_big_integers_and_strings_in_tables(tmp_path):
         ("1,\n3,", ("n", 2), [[1, NAN], [3, NAN]], ""),
         ("a,b\n1,\n2,", ("n", "m"), [[1, NAN], [2, NAN]], ""),
         ("a\tb\n1\t2\n3\t\n", ("n", 2), [[1, 2], [3, NAN]], ""),
-        ("\n,\na,b\n,\n1,2\n\n  \n3,4\n,\n", ("n", 2), [[1, 2], [3, 4]], ""),
-        ("1,2\n,\n3,4", ("n", 2), [[1, 2], [NAN, NAN], [3, 4]], "1 empty row as missing values"),
-        ('a\n1.5\n""\n2.5\n', ("n",), [1.5, NAN, 2.5], "first on line 3"),
-        ('a\n""\n1.5\n""\n', ("n",), [1.5], "passed over 2 empty rows"),
-        ("NA,1\n2,N/A", ("n", 2), [[NAN, 1], [2, NAN]], "'NA', first on line 1"),
-        ("0,1\n7,8", ("n", 2), [[0, 1], [7, 8]], "as data. If it is a header, add --header"),
-        ("0\n0.5", ("n",), [0, 0.5], "add --header"),
-        ("2019,2020\n0.5,1.5", ("n", 2), [[2019, 2020], [0.5, 1.5]], "add --header"),
-        ("0,1\n0.5,1.5", ("n", 2), [[0.5, 1.5]], "as a header. If it is data, add --no-header"),
-        ("Exported,2024-05-01\na,b\n1,2", ("n", 2), [[1, 2]], "on line 1"),
+        ("\n,\na,b\n,\n\n  \n3,4\n,\n", ("n", 2), [[NAN, NAN], [3, 4]], "skipped 1 row of empty"),
+        (",\n1,2\n,\n3,4", ("n", 2), [[NAN, NAN], [1, 2], [NAN, NAN], [3, 4]], ""),
+        ('a\n""\n1.5\n""\n\n', ("n",), [NAN, 1.5, NAN], ""),
+        ("NA,1\n2,N/A", ("n", 2), [[NAN, 1], [2, NAN]], ""),
+        ("0,1\n2,3", (2, 2), [[0, 1], [2, 3]], ""),
+        ("0,1", ("n", 2), [[0, 1]], ""),
+        ("1.250,2.125", ("n", 2), [[1.25, 2.125]], ""),
+        ("250.000;2.5", ("n", 2), [[250, 2.5]], ""),
+        ("x\n1,5\n2,5", ("n", 1), [[1.5], [2.5]], ""),
+        ("Title,\n,\n1,2", ("n", 2), [[1, 2]], "skipped 1 line of text"),
+        ("Exported,2024-05-01\na,b\n1,2", ("n", 2), [[1, 2]], "skipped 1 line of text"),
         ("a,b\n# as, of, May\n1,2", ("n", "m"), [[1, 2]], ""),
-        ("one\ntwo\n3", ("n",), [3], "passed over the text above the data, on line 2"),
+        ("A title\n\nsize\n3", ("n",), [3], "skipped 1 line of text"),
         ("größe1,幅2\n1,2", ("n", 2), [[1, 2]], ""),
         ("y,X,z\n1,2,3\n4,5,6", ("n", 1), [[2], [5]], ""),
         ("y,x,z\n1,2,3\n4,5,6", ("n", 3), [[1, 2, 3], [4, 5, 6]], ""),
-        ("x,y\n1,2", ("n",), [1, 2], ""),
+        ("x,y\n1,2", (2,), [1, 2], ""),
+        ("id,x\n1,2", ("n",), [2], ""),
     ],
 )
 def test_no_row_is_dropped_or_invented_in_silence(tmp_path, caplog, text, shape, expected, note):
@@ -123,14 +140,16 @@ def test_no_row_is_dropped_or_invented_in_silence(tmp_path, caplog, text, shape,
 @pytest.mark.parametrize(
     ("text", "expected", "note"),
     [
-        ('so good.\n""\nbad', ["so good.", "", "bad"], "1 empty row"),
+        ('so good.\n""\nbad', ["so good.", "", "bad"], ""),
         ("bad; very bad\n", ["bad; very bad"], ""),
         ("well, yes\n#1, no\n---", ["well, yes", "#1, no", "---"], ""),
-        ("A title.\n1,good", ["A title.", "1,good"], "read as one string, though some hold ','"),
+        ("A title.\n1,good", ["A title.", "1,good"], ""),
         ("a,b,c", ["a", "b", "c"], ""),
         ('"two\n\nlines"\n last', ["two\n\nlines", " last"], ""),
-        ("review\nIt is good.", ["review", "It is good."], "add --header"),
-        ("x\nIt is good.", ["It is good."], "add --no-header"),
+        ("Title\n\nx\ngood", ["good"], "skipped 1 line of text"),
+        ("red\nblue\nred", ["red", "blue", "red"], ""),
+        (",text\n0,good\n1,bad", ["good", "bad"], ""),
+        ("x\nIt is good.", ["It is good."], ""),
         ('id;x\n1;"a;b"\n2;', ["a;b", ""], ""),
         ("So it is.\nx\nlast", ["So it is.", "x", "last"], ""),
     ],
@@ -142,7 +161,7 @@ def test_lines_of_text(tmp_path, caplog, text, expected, note):
 
 def test_a_stray_quote_swallows_no_rows(tmp_path):
     with pytest.raises(GraphrunError, match="line 2 is not valid CSV"):
-        from_csv(tmp_path, 'one\n"two\nthree\n', ("n",), "string")
+        from_csv(tmp_path, 'one.\n"two\nthree\n', ("n",), "string")
 
 
 @pytest.mark.parametrize(
@@ -183,35 +202,58 @@ def test_an_integer_cannot_be_missing(tmp_path, text, message):
     st.sampled_from(["nan", ""]),
     st.sampled_from(["\n", "\n\n"]),
 )
-def test_both_parsers_read_any_floats_exactly(rows, delimiter, missing, newline):
+def test_any_floats_are_read_exactly(rows, delimiter, missing, newline):
     lines = (delimiter.join(repr(x) if x == x else missing for x in row) for row in rows)
     wanted = Wanted.one("x", TensorType(np.dtype(float), ("n", 3)))
-    np.testing.assert_array_equal(read_csv(newline.join(lines), wanted)["x"], rows)
+    with ReadOptions(decimal=".").applied():
+        np.testing.assert_array_equal(read_csv(newline.join(lines), wanted)["x"], rows)
+
+
+def test_a_long_table_keeps_its_rows_and_line_numbers(tmp_path):
+    lines = ["a;b", *(f"{at};1.250" for at in range(20_000)), "", "# end", ";", "7;0,5"]
+    table = from_csv(tmp_path, "\n".join(lines))
+    np.testing.assert_array_equal(table[:-2], [[at, 1250] for at in range(20_000)])
+    np.testing.assert_array_equal(table[-2:], [[NAN, NAN], [7, 0.5]])
+    with pytest.raises(GraphrunError, match="line 20006, column 'b'"):
+        from_csv(tmp_path, "\n".join([*lines, "1;x"]))
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding", "is_guess"),
+    ("text", "dtype", "flag", "options", "expected"),
     [
-        ("Montréal Größe.", "cp1252", True),
-        ("今日は天気が良い。", "cp932", True),
-        ("plain text.", "utf-16-le", True),
-        ("plain text.", "utf-16-be", True),
-        ("BMI は。", "utf-8", False),
-        ("BMI は。", "utf-8-sig", False),
-        ("BMI は。", "utf-16", False),
-        ("BMI は。", "utf-32", False),
+        ("review\ngreat film", "string", "--header", {"header": True}, [["great film"]]),
+        (
+            "a,x;y\nb,p;q",
+            "string",
+            "--delimiter",
+            {"delimiter": ",", "header": True},
+            [["b", "p;q"]],
+        ),
+        ("250.000,3", "int64", "--decimal", {"decimal": ","}, [[250000, 3]]),
+        ("250.000;3", "float32", "--decimal", {"decimal": "."}, [[250, 3]]),
+        ("1\n\n2", "float32", "--blank-lines", {"blank_lines": "skip"}, [[1], [2]]),
+        ("1\n\n2", "float32", "--blank-lines", {"blank_lines": "missing"}, [[1], [NAN], [2]]),
     ],
 )
-def test_a_guessed_encoding_is_named(tmp_path, caplog, text, encoding, is_guess):
-    assert from_csv(tmp_path, text, ("n",), "string", encoding).tolist() == [text]
-    assert (f"guessed the encoding {encoding}" in caplog.text) == bool(caplog.text) == is_guess
+def test_what_is_ambiguous_is_an_error_that_names_its_flag(
+    tmp_path, text, dtype, flag, options, expected
+):
+    with pytest.raises(GraphrunError, match=flag):
+        from_csv(tmp_path, text, dtype=dtype)
+    with ReadOptions(**options).applied():
+        np.testing.assert_equal(from_csv(tmp_path, text, dtype=dtype).tolist(), expected)
 
 
-@pytest.mark.parametrize("encoding", ["gbk", "cp1251", "utf-16-le"])
-def test_an_encoding_that_cannot_be_told_gets_a_note_and_can_be_named(tmp_path, caplog, encoding):
-    from_csv(tmp_path, "Погода", ("n",), "string", encoding)
-    assert "--encoding" in caplog.text
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_unicode_needs_no_flag(tmp_path, encoding):
+    assert from_csv(tmp_path, "BMI は。", ("n",), "string", encoding).tolist() == ["BMI は。"]
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "cp1251", "cp932"])
+def test_another_encoding_must_be_named_only_for_text_that_is_needed(tmp_path, encoding):
+    text = "Дым,x\nДым,1.5"
+    assert from_csv(tmp_path, text, ("n",), encoding=encoding).tolist() == [1.5]
+    with pytest.raises(GraphrunError, match=r"line 2, column 'x'.* --encoding"):
+        from_csv(tmp_path, "x\nДым", ("n",), "string", encoding)
     with ReadOptions(encoding).applied():
-        assert from_csv(tmp_path, "Погода", ("n",), "string", encoding).tolist() == ["Погода"]
-    with ReadOptions("ascii").applied(), pytest.raises(GraphrunError, match="not ascii text"):
-        from_csv(tmp_path, "é", ("n",), "string", "utf-8")
+        assert from_csv(tmp_path, "x\nДым", ("n",), "string", encoding).tolist() == ["Дым"]

@@ -247,7 +247,7 @@ def _read_raw(data: memoryview, declared: Type | None) -> Value:
 def _read_table(data: memoryview, kind: str, wanted: Wanted) -> dict[str, Value]:
     if kind == ".parquet":
         return read_parquet(data, wanted)
-    return read_csv(_text(data), wanted)
+    return read_csv(decoded(data, read_options().encoding, "surrogateescape"), wanted)
 
 
 def _text(data: memoryview) -> str:

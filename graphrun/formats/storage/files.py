@@ -10,18 +10,14 @@ from pathlib import Path
 
 from graphrun.errors import GraphrunError, require, suggestion
 from graphrun.formats.storage.mapping import MappedFile
-from graphrun.formats.storage.notes import note
 from graphrun.formats.storage.protection import record_read
 from graphrun.limits import check_deadline, reserve
 
 # Smaller files are read whole, so that nothing depends on them afterwards.
 MAP_FILES_FROM = 16 << 20
 
-# Tried in this order. Statistics would take many a small Western table for something else.
-_CODE_PAGES = ("cp1252", "cp932", "gb18030", "cp1251")
-_NAME_IT = "Save it as UTF-8, or name the encoding of inputs, as in --encoding gbk."
-_CONTROL = re.compile(r"[\0-\x08]")
-_FOREIGN = re.compile(r"[^\t-~][^\s,;]{0,12}")
+_NOT_UNICODE = "Save it as UTF-8 or, for inputs, name its encoding, as in --encoding cp1252."
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 _EXPORT = "Export the model to ONNX first"
 _FROM_TORCH = f"{_EXPORT}: torch.onnx.export(model, (example_input,), 'model.onnx')"
@@ -114,29 +110,30 @@ def _refuse(data: memoryview, kinds: dict[bytes, str]) -> None:
             raise GraphrunError(f"it is {kind}.")
 
 
-def decoded(data: bytes | memoryview, encoding: str | None = None) -> str:
-    """Text as editors and spreadsheets save it. A note names an encoding that is only a guess."""
-    reserve([len(data)])
-    if encoding:
-        try:
-            text = str(data, encoding)
-        except UnicodeError as error:
-            raise GraphrunError(f"it is not {encoding} text: {error}.") from None
-    else:
-        from bs4.dammit import UnicodeDammit
+def decoded(data: bytes | memoryview, encoding: str | None = None, errors: str = "strict") -> str:
+    """Decode text, by default as UTF-8, -16 or -32, and give it Unix line ends.
 
-        unicode = json.detect_encoding(bytes(data[:4]))
-        found = UnicodeDammit(bytes(data), user_encodings=[unicode, *_CODE_PAGES])
-        text, guess = found.unicode_markup or "", found.original_encoding
-        require(not (text and found.contains_replacement_characters), f"it is not text. {_NAME_IT}")
-        is_sure = guess == "utf-8" and not _CONTROL.search(text[:1024].rstrip("\0"))
-        if text and not (is_sure or found.detector.sniffed_encoding):
-            sample = _FOREIGN.search(text)
-            shown = f", in which it has {sample[0]!r}" if sample else ""
-            note(f"guessed the encoding {guess}{shown}. Is that wrong? {_NAME_IT}")
+    With `errors="surrogateescape"`, check the parts that matter with `require_decoded`.
+    """
+    reserve([len(data)])
+    encoding = encoding or json.detect_encoding(bytes(data[:4]))
+    try:
+        text = str(data, encoding, errors)
+    except UnicodeError as error:
+        raise GraphrunError(f"it is not {encoding} text: {error}. {_NOT_UNICODE}") from None
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     return text.lstrip("\ufeff").rstrip("\x1a\0")
+
+
+def is_decoded(text: str) -> bool:
+    """Whether text holds no byte that failed to decode."""
+    return text.isascii() or not _UNDECODED.search(text)
+
+
+def require_decoded(text: str, subject: str) -> None:
+    if not is_decoded(text):
+        raise GraphrunError(f"{subject} holds bytes of an unknown encoding. {_NOT_UNICODE}")
 
 
 def opening_text(data: memoryview) -> str:

@@ -15,7 +15,6 @@ PerChannel: TypeAlias = float | Sequence[float]
 # The values of a black and of a white pixel.
 _PIXEL_RANGES = {"0..1": (0, 1), "-1..1": (-1, 1), "0..255": (0, 255), "imagenet": (0, 1)}
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-NORMALIZATIONS = tuple(_PIXEL_RANGES)
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class PixelScaling:
             return None
         require(
             normalize is None or (isinstance(normalize, str) and normalize in _PIXEL_RANGES),
-            f"--normalize must be one of {listing(NORMALIZATIONS)}, not {normalize!r}.",
+            f"--normalize must be one of {listing(_PIXEL_RANGES)}, not {normalize!r}.",
         )
         if normalize == "imagenet":
             require(
@@ -75,12 +74,15 @@ def _numbers(flag: str, given: Any, default: float) -> tuple[float, ...]:
 class ReadOptions:
     """How to read input files. None means that the user has not said.
 
-    `header` is whether a table's first row names its columns, and `decimal` is "." or ",".
+    `header` is whether a table's first row names its columns, `decimal` is "." or ",", and
+    `blank_lines` is "skip" or "missing".
     """
 
     encoding: str | None = None
     header: bool | None = None
+    delimiter: str | None = None
     decimal: str | None = None
+    blank_lines: str | None = None
     scaling: PixelScaling | None = None
 
     @contextmanager

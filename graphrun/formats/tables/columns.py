@@ -5,13 +5,14 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 
 from graphrun.errors import GraphrunError, listing, require, suggestion
 from graphrun.ir import Graph, OptionalType, Tensor, TensorType, Type
 
 # For each input, the numbers of its columns.
-Choice: TypeAlias = dict[str, list[int]]
+Choice: TypeAlias = Mapping[str, list[int]]
 
 
 @dataclass(frozen=True)
@@ -43,17 +44,9 @@ class Wanted:
         return next(iter(self.types.items())) if len(self.types) == 1 else None
 
     def found_in(self, header: Sequence[str]) -> Choice:
-        """An input that is several columns wide takes NAME_0, NAME_1 and so on."""
-        names = Names(header, self.types)
-        choice = {}
-        for name, kind in self.types.items():
-            width = row_size(kind)
-            if (at := names.find(name)) is not None:
-                choice[name] = [at]
-            elif name and width and width <= len(header):
-                parts = [at for k in range(width) if (at := names.find(f"{name}_{k}")) is not None]
-                choice |= {name: parts} if len(parts) == width else {}
-        return choice
+        """The columns named after each input. A wide one takes NAME_0, NAME_1 and so on."""
+        widths = tuple((name, row_size(kind)) for name, kind in self.types.items())
+        return _columns_by_name(tuple(header), widths)
 
     def check_found(self, choice: Choice, header: Sequence[str]) -> None:
         missing = [name for name in self.needed if name not in choice]
@@ -66,6 +59,19 @@ class Wanted:
                 f"Its columns are {listing(name[:40] for name in header)}. "
                 "Name a column after each input, or give that input apart, as in -i NAME=FILE."
             )
+
+
+@lru_cache(maxsize=16)  # A server scores one row at a time, always with the same columns.
+def _columns_by_name(header: tuple[str, ...], widths: tuple[tuple[str, int | None], ...]) -> Choice:
+    names = Names(header, dict(widths))
+    choice = {}
+    for name, width in widths:
+        if (at := names.find(name)) is not None:
+            choice[name] = [at]
+        elif name and width and width <= len(header):
+            parts = [at for k in range(width) if (at := names.find(f"{name}_{k}")) is not None]
+            choice |= {name: parts} if len(parts) == width else {}
+    return choice
 
 
 class Names:

@@ -1,127 +1,149 @@
-"""A table of numbers or strings, as spreadsheets and scripts save it.
+"""Reading a CSV file into a tensor for each input."""
 
-NumPy's parser reads a file that is plain throughout. Any other is read by the `csv` module, which
-is slower, but tells each row's line.
-"""
-
-from collections.abc import Iterator, Mapping
-from itertools import islice
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property, reduce
+from itertools import compress
+from operator import iadd, itemgetter
 
 import numpy as np
 
 from graphrun.errors import GraphrunError, counted, require
+from graphrun.formats.storage.files import is_decoded, require_decoded
 from graphrun.formats.storage.notes import note
+from graphrun.formats.storage.options import read_options
 from graphrun.formats.tables import numbers
 from graphrun.formats.tables.columns import Wanted, shaped_rows, shaped_table
 from graphrun.formats.tables.layout import Layout, find_layout
-from graphrun.formats.tables.plain import read_plain
-from graphrun.formats.tables.rows import Row, used_width
+from graphrun.formats.tables.rows import NO_DELIMITER, Row, is_blank, read_rows
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import STRING, DType
+from graphrun.limits import collector_paused
 
-_CELLS_AT_ONCE = 1 << 15
+_CELLS_AT_ONCE = 1 << 13
+# Among the first cells of rows, each after a newline: one that may start a comment or be blank.
+_MAY_BE_NO_DATA = re.compile(r"\n(?:[#`=|:]|--|[^\S\n]+\n)")
 
 
 def read_csv(text: str, wanted: Wanted) -> dict[str, Tensor]:
     """Each input's values, in the declared shape if they plainly have that, but in any dtype."""
-    layout = find_layout(text, wanted)
+    delimiter = read_options().delimiter
+    if stated := re.match(r'"?sep=([^"\n])"?(?=\n)', text):  # Excel's way to state it.
+        text, delimiter = text[stated.end() :], delimiter or stated[1]
+    layout = find_layout(text, wanted, delimiter)
     dtypes = {name: wanted.types[name].dtype for name in layout.choice}
-    tables = read_plain(layout, dtypes) or _RowReader(layout, dtypes).read()
+    with collector_paused():
+        tables = _Reader(_without_empty_end(text, layout.delimiter), layout, dtypes).read()
     shaped = shaped_rows if layout.is_by_name else shaped_table
     return {name: shaped(table, wanted.types[name]) for name, table in tables.items()}
 
 
-class _RowReader:
-    def __init__(self, layout: Layout, dtypes: Mapping[str, DType | None]) -> None:
-        self._layout, self._sheet, self._dtypes = layout, layout.sheet, dtypes
+def _without_empty_end(text: str, delimiter: str) -> str:
+    """Drop the rows of bare delimiters that spreadsheets leave below the data."""
+    end = text.find("\n", len(text.rstrip(f"{delimiter} \t\n"))) + 1 or len(text)
+    if count := sum(delimiter in line for line in text[end:].split("\n") if line.strip(" ")):
+        note(f"skipped {counted(count, 'row')} of empty cells after the last value.")
+    return text[:end]
+
+
+class _Reader:
+    def __init__(self, text: str, layout: Layout, dtypes: dict[str, DType | None]) -> None:
+        self._text, self._layout, self._dtypes = text, layout, dtypes
         choice = layout.choice.items()
-        self._numeric = {at for name, columns in choice if dtypes[name] != STRING for at in columns}
-        # What notes will tell of: the lines of empty rows, and the first word for a missing value.
-        self._gaps: list[int] = []
-        self._edges: list[int] = []
-        self._missing_word = ""
+        self._numeric = [at for name, columns in choice if dtypes[name] != STRING for at in columns]
 
     def read(self) -> dict[str, Tensor]:
-        cells = ((row.line, row.cells[at]) for row in self._rows() for at in self._numeric)
-        point = numbers.decimal_mark(cells if self._numeric else (), self._sheet.delimiter)
+        """A matrix for each input."""
         parts: dict[str, list[Tensor]] = {name: [] for name in self._dtypes}
-        rows, count = self._rows(), 1 + _CELLS_AT_ONCE // self._layout.width
-        while some := list(islice(rows, count)):
+        for lines, rows in self._chunks():
             for name, columns in self._layout.choice.items():
-                values = self._values(some, columns, point, self._dtypes[name])
-                parts[name].append(values.reshape(len(some), -1))
+                values = self._values(lines, rows, columns, self._dtypes[name])
+                parts[name].append(values.reshape(len(rows), len(columns)))
         require(all(parts.values()), "it holds no values.")
-        self._tell()
         return {name: np.concatenate(arrays) for name, arrays in parts.items()}
 
-    def _rows(self) -> Iterator[Row]:
-        """An empty row counts only between others."""
-        width, self._gaps, self._edges = self._layout.width, [], []
-        empty: list[Row] = []
-        has_begun = False
-        for row in self._sheet.rows(self._layout.first):
-            if row.is_empty:
-                empty.append(row)
-            elif not self._is_decoration(row):
-                if len(row.cells) != width:
-                    self._check_width(row)
-                if empty:
-                    (self._gaps if has_begun else self._edges).extend(gap.line for gap in empty)
-                    yield from (gap._replace(cells=[""] * width) for gap in empty if has_begun)
-                    empty = []
-                has_begun = True
-                yield row
-        self._edges += [gap.line for gap in empty]
+    def _chunks(self) -> Iterator[tuple[Sequence[int], list[list[str]]]]:
+        """The rows of data and their line numbers. Only an irregular chunk is checked by row."""
+        layout, used = self._layout, self._layout.used
+        count = 1 + _CELLS_AT_ONCE // used.stop
+        chunks = read_rows(
+            self._text, layout.delimiter, layout.skips_spaces, layout.first_line, count
+        )
+        for lines, rows in chunks:
+            width, *others = set(map(len, rows))
+            margins = (*range(used.start), *range(used.stop, width))
+            if (
+                others
+                or width < used.stop
+                or any(any(map(itemgetter(at), rows)) for at in margins)
+                or _MAY_BE_NO_DATA.search("\n".join(["", *map(itemgetter(used.start), rows), ""]))
+            ):
+                rows = [self._checked(Row(*pair)) for pair in zip(lines, rows, strict=True)]
+                lines, rows = list(compress(lines, rows)), list(filter(None, rows))
+            if rows:
+                yield lines, rows
 
-    def _is_decoration(self, row: Row) -> bool:
-        """Text may start with `#` too. So it is no comment if it has the cells of a row."""
-        if self._sheet.text[row.start] not in "#`-=|:" or not self._numeric:
-            return False
-        is_short = len(row.cells) < self._layout.width
-        could_be_text = self._sheet.has_text and 0 not in self._numeric and not is_short
-        return self._sheet.is_decoration(row) and not (could_be_text and row.cells[0][:1] == "#")
-
-    def _check_width(self, row: Row) -> None:
-        width, used = self._layout.width, used_width(row.cells)
-        if len(row.cells) < width or used > width:
-            first = self._layout.first
-            by_header = self._layout.is_by_name or row.line == first.line
-            other = "the header" if by_header else f"line {first.line}"
-            is_split = self._sheet.has_text and used > width
-            hint = " Text that holds the delimiter goes in quotes." if is_split else ""
-            raise GraphrunError(
-                f"line {row.line} has {used} values, but {other} has {width}.{hint}"
+    def _checked(self, row: Row) -> list[str]:
+        """A row's cells, or none for a blank line or a comment."""
+        layout, used = self._layout, self._layout.used
+        if is_blank(row.cells, layout.delimiter):
+            meaning = read_options().blank_lines
+            require(
+                meaning or layout.delimiter != NO_DELIMITER,
+                f"line {row.line} is blank, which in a single column could be a missing value. "
+                "Add --blank-lines missing or --blank-lines skip.",
             )
+            return [""] * used.stop if meaning == "missing" else []
+        if not row.width:
+            return [""] * used.stop
+        is_text = 0 not in self._numeric and row.cells[0][:1] == "#" and len(row.cells) >= used.stop
+        if self._numeric and not is_text and row.is_comment(layout.delimiter):
+            return []
+        is_in_margin = "".join(row.cells[: used.start]).strip()
+        if len(row.cells) < used.stop or row.width > used.stop or is_in_margin:
+            other = "the header has" if layout.header else "the first rows have"
+            hint = " Text that holds the delimiter goes in quotes." * (row.width > used.stop)
+            raise GraphrunError(
+                f"line {row.line} has {row.width} values, but {other} {len(used)}.{hint}"
+            )
+        return row.cells
+
+    @cached_property
+    def _point(self) -> str:
+        """The decimal mark. Commas or spaces between fractions are how programs write them."""
+        is_whole = any(map(numbers.is_whole_type, self._dtypes.values()))
+        cells = (
+            (line, row[at])
+            for lines, rows in self._chunks()
+            for line, row in zip(lines, rows, strict=True)
+            for at in self._numeric
+        )
+        assumes_point = self._layout.delimiter in ", " and not is_whole
+        return read_options().decimal or numbers.decimal_mark(cells, assumes_point)
 
     def _values(
-        self, rows: list[Row], columns: list[int], point: str, dtype: DType | None
+        self, lines: Sequence[int], rows: list[list[str]], columns: list[int], dtype: DType | None
     ) -> Tensor:
-        cells = [row.cells[at] for row in rows for at in columns]
-        if dtype == STRING:
-            return np.array(list(map(str.strip, cells)) if self._sheet.is_padded else cells, STRING)
-        if (floats := numbers.plain_numbers(cells, point, dtype)) is not None:
-            return floats
-        values = [self._number(row, at, point, dtype) for row in rows for at in columns]
-        return np.array(values, object if dtype is None or numbers.is_whole_type(dtype) else float)
-
-    def _number(self, row: Row, at: int, point: str, dtype: DType | None) -> int | float:
-        cell, header = row.cells[at].strip(), self._layout.header
-        if not self._missing_word and cell.lower() in numbers.MISSING_WORDS:
-            self._missing_word = f"{cell!r}, first on line {row.line},"
+        picked = map(itemgetter(*columns), rows)
+        cells = reduce(iadd, picked, []) if len(columns) > 1 else list(picked)
+        text = "".join(cells)
+        point = self._point if dtype != STRING and ("." in text or "," in text) else "."
+        if dtype == STRING and is_decoded(text):
+            return np.array(
+                list(map(str.strip, cells)) if self._layout.skips_spaces else cells, STRING
+            )
+        if dtype != STRING and (plain := numbers.plain_numbers(cells, point, dtype)) is not None:
+            return plain
+        values: list[int | float] = []
         try:
-            return numbers.number(cell, point, dtype)
+            for cell in cells:
+                require_decoded(cell, "it")
+                values.append(0 if dtype == STRING else numbers.number(cell.strip(), point, dtype))
         except GraphrunError as error:
-            column = repr(header[at]) if any(header[at : at + 1]) else at + 1
-            is_top = not header and row.line == self._layout.first.line
+            row, at = divmod(len(values), len(columns))
+            name = "".join(self._layout.header[columns[at] :][:1])
+            is_top = not self._layout.header and lines[row] == self._layout.first_line
             hint = " If this line names the columns, add --header." * is_top
-            raise GraphrunError(f"line {row.line}, column {column}: {error}{hint}") from None
-
-    def _tell(self) -> None:
-        if self._gaps:
-            rows = counted(len(self._gaps), "empty row")
-            note(f"read {rows} as missing values, first on line {self._gaps[0]}.")
-        if self._edges and self._layout.width == 1:  # pandas writes a lone missing value so.
-            rows = counted(len(self._edges), "empty row")
-            note(f"passed over {rows} before or after the data, first on line {self._edges[0]}.")
-        if self._missing_word:
-            note(f"read {self._missing_word} as a missing value.")
+            place = f"line {lines[row]}, column {repr(name) if name else columns[at] + 1}"
+            raise GraphrunError(f"{place}: {error}{hint}") from None
+        return np.array(values, object if dtype is None or numbers.is_whole_type(dtype) else float)

@@ -1,6 +1,7 @@
 """Tables whose columns have types: DataFrames of pandas or Polars, Arrow tables and Parquet."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from decimal import Decimal
 from importlib.util import find_spec
 from typing import Any
@@ -11,20 +12,22 @@ from graphrun.errors import GraphrunError, located, require
 from graphrun.formats.tables.columns import Choice, Wanted, row_size, shaped_rows, shaped_table
 from graphrun.formats.tables.numbers import is_whole_type
 from graphrun.ir import Tensor, TensorType
-from graphrun.ir.dtypes import STRING, DType, dtype_name
+from graphrun.ir.dtypes import FLOATS, STRING, DType, dtype_name
 from graphrun.limits import reserve
 
 
 def frame_values(frame: Any, wanted: Wanted) -> dict[str, Tensor]:
     """Each input's values, in the declared shape if they plainly have that, but in any dtype."""
-    labels = list(frame.column_names if hasattr(frame, "column_names") else frame.columns)
-    names = [str(label) for label in labels]
-    choice = _chosen(names, wanted, lambda at: _holds_lists(np.asarray(frame[labels[at]])))
+    columns = frame.column_names if hasattr(frame, "column_names") else frame.columns
+    labels = columns.tolist() if hasattr(columns, "tolist") else list(columns)
+    names = list(map(str, labels))
+    choice = _chosen(names, wanted, lambda at: _holds_lists(_array(frame[labels[at]], None)))
     values = {}
-    for name, columns in choice.items():
+    for name, used in choice.items():
         declared = wanted.types[name]
-        table = _table(frame, [labels[at] for at in columns], declared)
-        is_whole = wanted.only and len(columns) == len(labels) > 1
+        table = _float_matrix(frame, declared) if used == list(range(len(labels))) else None
+        table = _table(frame, [labels[at] for at in used], declared) if table is None else table
+        is_whole = wanted.only and len(used) == len(labels) > 1
         values[name] = (shaped_table if is_whole else shaped_rows)(table, declared)
     return values
 
@@ -33,21 +36,29 @@ def read_parquet(data: memoryview, wanted: Wanted) -> dict[str, Tensor]:
     require_pyarrow()
     import pyarrow.parquet
 
-    try:
+    with _parsing_parquet():
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
         schema, count = file.schema_arrow, file.metadata.num_rows
         # An index that has a name may be an input's column, but is no part of the whole table.
         index = (schema.pandas_metadata or {}).get("index_columns", ()) if wanted.only else ()
-        names = [name for name in schema.names if name not in index or name in wanted.types]
-        choice = _chosen(
-            names, wanted, lambda at: pyarrow.types.is_nested(schema.field(names[at]).type)
-        )
-        used = sorted({at for columns in choice.values() for at in columns})
-        reserve([count, len(used)], 8)
+        nested = {field.name: pyarrow.types.is_nested(field.type) for field in schema}
+    names = [name for name in schema.names if name not in index or name in wanted.types]
+    choice = _chosen(names, wanted, lambda at: nested[names[at]])
+    used = sorted({at for columns in choice.values() for at in columns})
+    reserve([count, len(used)], 8)
+    with _parsing_parquet():
         table = file.read([names[at] for at in used], use_threads=False)
+    return frame_values(table, wanted)
+
+
+@contextmanager
+def _parsing_parquet() -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
     except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
         raise GraphrunError(f"it is cut short or damaged, or is not Parquet: {error}") from None
-    return frame_values(table, wanted)
 
 
 def require_pyarrow() -> None:
@@ -65,12 +76,32 @@ def _chosen(names: list[str], wanted: Wanted, holds_lists: Callable[[int], bool]
     return choice
 
 
+def _float_matrix(frame: Any, declared: TensorType) -> Tensor | None:
+    """A whole pandas frame of numbers in one call, which is far quicker than by column."""
+    if declared.dtype not in FLOATS or not hasattr(frame, "iloc"):
+        return None
+    matrix = frame.to_numpy()
+    return matrix if matrix.dtype.kind in "fiub" else None
+
+
+def _array(column: Any, dtype: DType | None) -> Tensor:
+    """A column's values. With nulls, NumPy alone would round integers and mix up categories."""
+    if hasattr(getattr(column, "type", None), "index_type"):  # Arrow's categories.
+        column = column.cast(column.type.value_type)
+    values = np.asarray(column)
+    is_exact = dtype == STRING or is_whole_type(dtype)
+    if is_exact and values.ndim == 1 and values.dtype.kind == "f" and np.isnan(values).any():
+        items = column.to_pylist() if hasattr(column, "to_pylist") else list(column)
+        return np.fromiter(items, object, len(values))
+    return values
+
+
 def _table(frame: Any, labels: Sequence[Any], declared: TensorType) -> Tensor:
     require(len(set(labels)) == len(labels), "two of its columns have the same name.")
     columns = []
     for label in labels:
         with located(f"column {label!r}"):
-            columns.append(_column(np.asarray(frame[label]), declared.dtype))
+            columns.append(_column(_array(frame[label], declared.dtype), declared.dtype))
     # NumPy would blur big integers that stand beside floats.
     is_mixed = is_whole_type(declared.dtype) and len({column.dtype for column in columns}) > 1
     return np.concatenate(columns, axis=1, dtype=object if is_mixed else None)
@@ -81,6 +112,8 @@ def _column(values: Tensor, dtype: DType | None) -> Tensor:
     if values.ndim > 1:
         return values.reshape(len(values), -1)
     require(values.dtype.kind not in "mM", "it holds dates or times. Make them numbers or text.")
+    if values.dtype.kind == "f" and (dtype == STRING or is_whole_type(dtype)):
+        _require_exact(values.dtype, float(np.abs(values[np.isfinite(values)]).max(initial=0)))
     if values.dtype != object and dtype != STRING:
         is_missing = np.isnan(values) if values.dtype.kind == "f" else np.zeros(0, bool)
     else:
@@ -98,6 +131,15 @@ def _column(values: Tensor, dtype: DType | None) -> Tensor:
     return values[:, None]
 
 
+def _require_exact(floats: DType, largest: float) -> None:
+    """Refuse floats that are too large to tell one id from the next."""
+    require(
+        largest < 2 ** (np.finfo(floats).nmant + 1),
+        f"it holds {largest:.17g} as a float, which may have been rounded. "
+        "Read the column as integers or as text.",
+    )
+
+
 def _holds_lists(values: Tensor) -> bool:
     return any(isinstance(item, list | np.ndarray) for item in values[:1])
 
@@ -109,7 +151,13 @@ def _is_missing(item: Any) -> bool:
 
 def _plain(item: Any, dtype: DType | None) -> Any:
     """A category such as 3 is an integer when pandas has read it, and text to the model."""
+    item = item.item() if isinstance(item, np.generic) else item
+    if dtype == STRING or is_whole_type(dtype):
+        if isinstance(item, float) and item.is_integer():
+            _require_exact(np.dtype(float), abs(item))
+            item = int(item)
+        elif isinstance(item, Decimal) and item.is_finite() and item == int(item):
+            item = int(item)
     if dtype == STRING:
-        is_whole = isinstance(item, float) and item.is_integer()
-        return str(int(item) if is_whole else item) if is_whole or isinstance(item, int) else item
+        return str(item) if isinstance(item, int) else item
     return float(item) if isinstance(item, Decimal) else item

@@ -1,259 +1,189 @@
-"""Finding a CSV file's delimiter, its header, and the columns for each input."""
+"""Finding a CSV file's delimiter, its header, and the columns for each input.
+
+Where a file can be read in two ways, the error names the flag that chooses.
+"""
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass
+from itertools import islice, pairwise
 
-from graphrun.errors import GraphrunError, listing, require
+from graphrun.errors import counted, listing, require
+from graphrun.formats.storage.files import is_decoded, require_decoded
 from graphrun.formats.storage.notes import note
 from graphrun.formats.storage.options import read_options
 from graphrun.formats.tables.columns import Choice, Wanted, row_size
 from graphrun.formats.tables.numbers import is_value
-from graphrun.formats.tables.rows import (
-    DECORATION,
-    DELIMITERS,
-    NO_DELIMITER,
-    Row,
-    Sheet,
-    used_width,
-)
+from graphrun.formats.tables.rows import NO_DELIMITER, Row, lines_of, sample_rows
 from graphrun.ir import TensorType
 from graphrun.ir.dtypes import STRING
 
-# How much is looked at to tell a header from data.
-_SAMPLE_ROWS, _SAMPLE_CELLS = 100, 100_000
-_LABEL = re.compile(r"[^\W\d][\w.-]{0,30}( [\w.()-]+)?")
+_HEADER_WITHIN_ROWS = 20
+# What a column of text may be called: nothing, a few words that are no sentence, or a question.
+_COLUMN_NAME = re.compile(r"|\S*[^\s.,!;]( \S*[^\s.,!;]){0,3}|.*[?:]")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """`first` is the first row of data. Each row has `width` cells, or more that are empty."""
+    """The data starts on `first_line`, and all cells outside the `used` columns are empty.
 
-    sheet: Sheet
-    first: Row
-    width: int
-    choice: Choice
+    With `skips_spaces`, the spaces around cells only align the columns.
+    """
+
+    delimiter: str
     header: list[str]
+    first_line: int
+    used: range
+    choice: Choice
     is_by_name: bool
+    skips_spaces: bool
 
 
-def find_layout(text: str, wanted: Wanted) -> Layout:
-    stated = re.match(r'"?sep=(.)"?(?=\n)', text)  # Excel's way to state the delimiter.
-    text, delimiter = (text[stated.end() :], stated[1]) if stated else (text, None)
+def find_layout(text: str, wanted: Wanted, delimiter: str | None) -> Layout:
+    """Match the columns to inputs by name, or else give the whole table to the only input."""
+    delimiter = delimiter or _delimiter(text, wanted)
+    if all(len(row.cells) == 1 for row in sample_rows(text, delimiter)):
+        delimiter = NO_DELIMITER
+    rows = sample_rows(text, delimiter)
+    require(any(row.width for row in rows), "it holds no values.")
     # Old exporters name an input `0`, which is no sign of a header.
     if read_options().header is False or (wanted.only and is_value(wanted.only[0])):
         require(wanted.only, "the model has several inputs, so a header must name its columns.")
-    elif layout := _by_name(text, delimiter, wanted):
+    elif layout := _by_name(text, delimiter, [row for row in rows if row.width], wanted):
         return layout
     assert wanted.only
-    name, declared = wanted.only
-    of_strings = declared.dtype == STRING
-    delimiter = delimiter or (_text_delimiter(text, declared) if of_strings else _delimiter(text))
-    sheet = Sheet(text, delimiter, has_text=of_strings)
-    header, first = _text_start(sheet) if of_strings else _number_start(sheet)
-    columns = _used_columns(sheet, header, first, declared)
-    return Layout(sheet, first, columns.stop, {name: list(columns)}, header, is_by_name=False)
+    return _whole_table(delimiter, rows, *wanted.only)
 
 
-def _by_name(text: str, stated: str | None, wanted: Wanted) -> Layout | None:
-    """The header is the first row that names the most inputs, with whichever delimiter."""
-    best: tuple[Choice, Sheet, Row] | None = None
-    best_rank = 0, False, 0
-    marks = [stated] if stated else [*(m for m in DELIMITERS[::-1] if m in text[:100_000]), " "]
-    for mark in marks:
-        # Spaces part no words where a sentence might hold the one input's name.
-        sheet = Sheet(text, NO_DELIMITER if mark == " " and wanted.only else mark, has_text=False)
-        for row in _possible_headers(sheet, wanted):
-            choice = wanted.found_in(row.cells)
-            rank = len(choice), mark != " ", len(row.cells)
-            if best is None or rank > best_rank:
-                best, best_rank = (choice, sheet, row), rank
-            if len(choice) == len(wanted.types):
-                break
-    if best is None or (wanted.only and not best[0]):
-        require(wanted.only, "it holds no values.")
-        return None
-    choice, sheet, header = best
+def _delimiter(text: str, wanted: Wanted) -> str:
+    """The mark that splits the most rows evenly. For numbers, a comma is the last choice."""
+    name, declared = wanted.only or ("", TensorType(None))
+    is_text, is_column = declared.dtype == STRING, row_size(declared) == 1
+    first_line = next(lines_of(text), "")
+    if is_column and first_line == f"{name}\n":
+        return NO_DELIMITER
+    scores = {}
+    for mark in "\t;|," if is_text else "\t;|, ":
+        rows = sample_rows(text, mark) if mark in text[:1_000_000] else []
+        widths = [len(x.cells) for x in rows if is_text or not x.is_comment(mark)] or [1]
+        score = max(map(widths.count, set(widths) - {1}), default=0)
+        if is_text and is_column:  # In a column of sentences, a mark may be punctuation.
+            is_plain = f"{mark} " not in first_line and (rows[1:] or mark == ",")
+            fits = bool(is_plain) and 2 * score > len(widths)
+        else:  # Titles may outnumber the rows, but the last row is data.
+            fits = widths[-1] > 1 or 2 * score > len(widths)
+        if fits and not (mark == " " and scores):
+            scores[mark] = score, is_text and widths[-1] == row_size(declared)
+    best = [mark for mark, score in scores.items() if score == max(scores.values())]
+    require(not (is_text and best[1:]), f"{listing(best)} each split its rows. Add --delimiter.")
+    return best[0] if best else NO_DELIMITER
+
+
+def _by_name(text: str, mark: str, rows: list[Row], wanted: Wanted) -> Layout | None:
+    """The layout by the first row that names the most inputs, if the inputs take their columns."""
+
+    def columns_in(row: Row) -> Choice:
+        return wanted.found_in([cell if is_decoded(cell) else "" for cell in row.cells])
+
+    tops = rows[:_HEADER_WITHIN_ROWS]
+    if wanted.only and wanted.only[1].dtype == STRING:  # Inside a table, a name is only a word.
+        tops = [
+            tops[0],
+            *(y for x, y in pairwise(tops) if x.width < y.width or x.next_line < y.line),
+        ]
+    elif wanted.only:
+        tops = rows[: len(_rows_of_words(rows)) + 1]
+    header = max(tops, key=lambda row: (len(columns_in(row)), row.width))
+    choice, at = columns_in(header), rows.index(header)
+    if any(x not in choice and not (wanted.only and x.isascii()) for x in wanted.needed):
+        require_decoded("".join(header.cells), f"line {header.line}")
+    if wanted.only:
+        name, declared = wanted.only
+        is_one_vector = (
+            declared.shape == (header.width,) and header.width > len(rows[at + 1 :]) == 1
+        )
+        if is_one_vector or len(choice.get(name, ())) != row_size(declared):
+            return None
     wanted.check_found(choice, header.cells)
-    if wanted.only and not _is_column(choice, sheet, header, wanted.only[1]):
-        return None
-    _note_passed_over([row for row in _leading(sheet) if row.line < header.line])
-    is_text = wanted.only and wanted.only[1].dtype == STRING
-    if is_text and len(header.cells) == 1 and read_options().header is None:
-        _note_reading(header, is_header=True)
-    sheet = replace(sheet, has_text=True, is_padded=_is_padded(sheet, header, wanted))
-    first, width = _first_after(sheet, header), used_width(header.cells)
-    return Layout(sheet, first, width, choice, header.cells, is_by_name=True)
-
-
-def _possible_headers(sheet: Sheet, wanted: Wanted) -> Iterator[Row]:
-    """Where a lone input's name stands further down in a column of text, it is only a word."""
-    with suppress(GraphrunError):  # Another delimiter may do.
-        for at, row in enumerate(islice((r for r in sheet.rows() if not r.is_empty), 20)):
-            is_table_top = at == 0 or used_width(row.cells) > 1
-            if not wanted.only or (is_table_top and not all(_are_values(row))):
-                yield row
-            if wanted.only and used_width(row.cells) > 1 and not sheet.is_decoration(row):
-                return
-
-
-def _is_column(choice: Choice, sheet: Sheet, header: Row, declared: TensorType) -> bool:
-    """Whether the model's one input takes the columns of its name, and not the whole table."""
-    (columns,) = choice.values()
-    body = [row for row in _leading(sheet) if row.line > header.line]
-    is_row_vector = len(declared.shape or ()) == 1 and len(body) == 1 and len(header.cells) > 1
-    is_fit = row_size(declared) == len(columns)
-    return is_fit and (declared.dtype == STRING or not is_row_vector)
-
-
-def _is_padded(sheet: Sheet, header: Row, wanted: Wanted) -> bool:
-    """Whether spaces around cells are only layout. They are not if the model was trained on them,
-    which its inputs' names then show."""
-    line = next(sheet.lines(header.start))
-    is_spaced = f"{sheet.delimiter} " in line or f" {sheet.delimiter}" in line
+    _note_titles(rows[:at])
+    line = next(islice(lines_of(text), header.line - 1, None))
+    # A model that was trained on cells with spaces has them in its inputs' names too.
     was_trained_so = any(name.startswith((" ", "_")) for name in wanted.types)
-    return sheet.delimiter == " " or (is_spaced and not was_trained_so)
+    is_padded = mark == " " or ((f"{mark} " in line or f" {mark}" in line) and not was_trained_so)
+    return Layout(
+        mark, header.cells, header.next_line, range(header.width), choice, True, is_padded
+    )
 
 
-def _delimiter(text: str) -> str:
-    """Of a table of numbers. The last lines tell, as the first ones may be a title."""
-    lines = (re.sub(r'"[^"]*"', "x", line) for line in reversed(text[-100_000:].split("\n")))
-    last = next((x for x in lines if x.strip() and not DECORATION.fullmatch(x)), "")
-    return next((mark for mark in DELIMITERS if mark in last), " ")
+def _whole_table(mark: str, rows: list[Row], name: str, declared: TensorType) -> Layout:
+    """The layout in which one input takes all columns but pandas' index and empty margins."""
+    is_text = declared.dtype == STRING
+    rows = [row for row in rows if is_text or not row.is_comment(mark)]
+    filled = [row for row in rows if row.width]
+    titles = [] if is_text or read_options().header is False else _rows_of_words(filled)
+    body = filled[len(titles) :]
+    require(body, "it holds no values.")
+    words = [row for row in titles if 2 * row.width > body[0].width and not any(_values(row))]
+    header = max(words, key=lambda row: row.width, default=None)
+    if not header and _is_header(body, declared):
+        titles.append(header := body[0])
+    _note_titles([row for row in titles if row is not header])
+    table, names = ([header, *body], header.cells) if header else (body, [])
+    used = range(len(table[0].cells))
+    if header or row_size(declared) != len(used):  # Else an empty column is of missing values.
+        kept = [at for at in used if any("".join(x.cells[at : at + 1]).strip() for x in table)]
+        used = range(kept[0], kept[-1] + 1)
+    has_index = (
+        used.start == 0 and len(used) > 1 and names[:1] == [""] and all(names[1 : used.stop])
+    )
+    # An empty row under a title, or above a table with a margin, is no row of missing values.
+    first = titles[-1].next_line if header else (body if titles or used.start else rows)[0].line
+    is_padded = not is_text and mark != NO_DELIMITER
+    return Layout(mark, names, first, used, {name: list(used[has_index:])}, False, is_padded)
 
 
-def _text_delimiter(text: str, declared: TensorType) -> str:
-    """For an input of one column, a mark that has a space after it is punctuation."""
-    lines = re.sub(r'"[^"]*"', "x", text).strip("\n ")
-    first, last = lines.partition("\n")[0], lines.rpartition("\n")[2]
-    if row_size(declared) != 1:
-        return next((mark for mark in DELIMITERS if mark in last), ",")
-    above, below = (set(re.findall(r"\t|[;|,](?! )", line)) for line in (first, last))
-    if not above & below and (marks := above | below):
-        note(f"each line was read as one string, though some hold {listing(sorted(marks))}.")
-    return next((mark for mark in DELIMITERS if mark in above & below), NO_DELIMITER)
-
-
-def _leading(sheet: Sheet) -> list[Row]:
-    return _sample(row for row in _without_decoration(sheet) if not row.is_empty)
-
-
-def _without_decoration(sheet: Sheet, first: Row | None = None) -> Iterator[Row]:
-    return (row for row in sheet.rows(first) if sheet.has_text or not sheet.is_decoration(row))
-
-
-def _sample(rows: Iterable[Row]) -> list[Row]:
-    sample: list[Row] = []
-    for row in islice(rows, _SAMPLE_ROWS):
-        sample.append(row)
-        if len(sample) > 1 and len(sample) * len(row.cells) > _SAMPLE_CELLS:
-            break
-    return sample
-
-
-def _first_after(sheet: Sheet, header: Row) -> Row:
-    rows = islice(_without_decoration(sheet, header), 1, None)
-    first = next((row for row in rows if not row.is_empty or row.cells == [""]), None)
-    if first is None:
-        raise GraphrunError("it holds no values.")
-    return first
-
-
-def _text_start(sheet: Sheet) -> tuple[list[str], Row]:
-    """The header, if any, and the first row of data."""
-    rows = _leading(sheet)
-    require(rows, "it holds no values.")
-    first, says_header = rows[0], read_options().header
-    if says_header:
-        return first.cells, _first_after(sheet, first)
-    is_new = all(set(first.cells).isdisjoint(row.cells) for row in rows[1:])
-    if says_header is None and rows[1:] and is_new and all(map(_LABEL.fullmatch, first.cells)):
-        _note_reading(first, is_header=False)
-    return [], first
-
-
-def _number_start(sheet: Sheet) -> tuple[list[str], Row]:
-    """As `_text_start`. Words above the numbers are a header, and perhaps a title or units."""
-    rows, says_header = _leading(sheet), read_options().header
-    require(rows, "it holds no values.")
-    start = 0 if says_header is False else _first_numbers(rows)
-    require(start < len(rows), "it holds no values.")
-    wide = (row for row in rows[:start] if len(row.cells) == len(rows[start].cells))
-    header = next((row for row in wide if not any(_are_values(row))), None)
-    passed_over = [row for row in rows[:start] if row is not header]
-    if header is None and says_header is None:
-        says_header = _is_numbered_header(rows[start:])
-    if header is None and says_header:
-        header, start = rows[start], start + 1
-    _note_passed_over(passed_over)
-    first = _first_after(sheet, rows[start - 1]) if start else rows[0]
-    return header.cells if header else [], first
-
-
-def _first_numbers(rows: list[Row]) -> int:
-    """A title may hold a value, as in `Exported, 2024-05-01`. It then starts with a word, and has
-    another width than the table, or a header below it."""
-    for at, row in enumerate(rows):
-        values = _are_values(row)
-        is_odd = used_width(row.cells) != used_width(rows[-1].cells)
-        is_above_words = any(not any(_are_values(below)) for below in rows[at + 1 : at + 2])
-        is_title = values[:1] == [False] and (is_odd or is_above_words)
-        if not values or (any(values) and not is_title):
-            return at
-    return len(rows)
-
-
-def _are_values(row: Row) -> list[bool]:
-    """A dash may stand for a missing number, or for no unit in a row of units."""
+def _values(row: Row) -> list[bool]:
+    """Whether each cell that is not empty is meant as a number. A dash could be anything."""
     return [is_value(cell) for cell in map(str.strip, row.cells[:1000]) if cell not in ("", "-")]
 
 
-def _is_numbered_header(rows: list[Row]) -> bool:
-    """pandas calls unnamed columns 0, 1, 2 and so on. Above rows of floats, that is no data."""
-    names = [cell.strip() for cell in rows[0].cells]
-    is_indexed = not names[0]
-    names = names[is_indexed:]
-    if len(rows) < 2 or not all(name.isdecimal() and len(name) < 9 for name in names):
-        return False
-    origin = int(names[0])
-    if names != [str(origin + at) for at in range(len(names))]:
-        return False
-    cells = [cell for row in rows[1:] for cell in row.cells if cell]
-    has_floats = len(names) > 1 and all("." in cell for cell in cells)
-    is_header = origin == 0 and (is_indexed or has_floats)
-    if (origin == 0 and not is_indexed) or (origin and has_floats):
-        _note_reading(rows[0], is_header)
-    return is_header
+def _rows_of_words(rows: list[Row]) -> list[Row]:
+    """The title, header and units above a table of numbers."""
+    width = len(rows[-1].cells) if rows else 0
+    for at, row in enumerate(rows):
+        # A title may hold a value, as in `Exported,2024-05-01`. It then has another width than
+        # the table, or stands above the header.
+        values, is_above_words = _values(row), rows[at + 1 :] and not any(_values(rows[at + 1]))
+        is_title = values[:1] == [False] and (len(row.cells) != width or is_above_words)
+        is_in_column = at and width == 1 and row.line == rows[at - 1].next_line
+        if not values or (any(values) and not is_title) or is_in_column:
+            return rows[:at]
+    return rows
 
 
-def _used_columns(sheet: Sheet, header: list[str], first: Row, declared: TensorType) -> range:
-    """Without the index that pandas writes in front, and the empty columns on either side."""
+def _is_header(rows: list[Row], declared: TensorType) -> bool:
+    """Whether a first row that could be data names the columns. If that is open, the user says."""
+    height = (declared.shape or ())[:1]  # An input that takes just so many rows settles it.
+    if (stated := read_options().header) is not None or len(rows) in (1, *height):
+        return bool(stated)
+    names = [cell.strip() for cell in rows[0].cells[: rows[0].width]]
+    below = {cell.strip() for row in rows[1:] for cell in row.cells}
+    has_index = not names[0] and all(row.cells[0] for row in rows[1:])
+    if declared.dtype == STRING:
+        is_name = (len(name) < 200 and _COLUMN_NAME.fullmatch(name) for name in names)
+        may_be = all(is_name) and not below.issuperset(names)
+    else:  # pandas calls columns 0, 1, 2 and so on. Whole numbers above fractions may be years.
+        numbers = [int(x) for x in names[has_index:] if x.isdecimal() and len(x) < 9]
+        is_rising = len(numbers) == len(names) - has_index and numbers == sorted(set(numbers))
+        may_be_years = len(numbers) > 1 and not any(x.lstrip("-").isdecimal() for x in below)
+        may_be = is_rising and (numbers[-1] == len(numbers) - 1 or may_be_years)
+    require(
+        not may_be or (has_index and row_size(declared) != len(names)),
+        f"line {rows[0].line} ({listing((name[:40] for name in names), 4)}) could be a header or "
+        "the first row of data. Add --header or --no-header.",
+    )
+    return may_be
 
-    def is_margin(at: int) -> bool:
-        rows = _without_decoration(sheet, first)
-        cells = (cell for row in rows for cell in row.cells[at : at + 1])
-        return not "".join(header[at : at + 1]).strip() and not any(map(str.strip, cells))
 
-    is_indexed = len(header) > 1 and not header[0] and all(header[1:])
-    start, stop = int(is_indexed), max(len(first.cells), used_width(header))
-    if row_size(declared) == stop and not header:  # Then an empty column is one of missing values.
-        return range(stop)
-    while stop - start > 1 and is_margin(stop - 1):
-        stop -= 1
-    while stop - start > 1 and is_margin(start):
-        start += 1
-    return range(start, stop)
-
-
-def _note_reading(row: Row, is_header: bool) -> None:
-    read, other, flag = ("a header", "data", "no-") if is_header else ("data", "a header", "")
-    cells = listing((cell[:40] for cell in row.cells), most=4)
-    note(f"line {row.line} ({cells}) was read as {read}. If it is {other}, add --{flag}header.")
-
-
-def _note_passed_over(rows: list[Row]) -> None:
+def _note_titles(rows: list[Row]) -> None:
     if rows:
-        lines = ", ".join(str(row.line) for row in rows)
-        note(f"passed over the text above the data, on line{'s' * (len(rows) > 1)} {lines}.")
+        note(f"skipped {counted(len(rows), 'line')} of text above the data.")

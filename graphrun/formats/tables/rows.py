@@ -1,88 +1,89 @@
-"""A text's lines as rows of cells."""
+"""Splitting a CSV file's text into rows of cells, with Python's `csv` module."""
 
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, islice
 from typing import NamedTuple
 
 from graphrun.errors import GraphrunError
 from graphrun.limits import check_deadline
 
-# As the delimiter of a table that has one column: no text holds it.
+# The delimiter of a table with one column: no text holds it.
 NO_DELIMITER = "\x1f"
-DELIMITERS = "\t;|,"
 # Comments, rules and Markdown fences. A spreadsheet's errors, such as #DIV/0!, are no comments.
-DECORATION = re.compile(r"#(?!N/A|[A-Z/0]+[!?]|#+[,;\t]).*|```.*|[|: ]*[-=]{3}[-=,;|:\t ]*")
-_PIECE = 1 << 20
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]|#+[,;\t]).*|```.*|[|: ]*[-=]{3}[-=,;|:\t ]*")
+_CHARACTERS_AT_ONCE = 1 << 16
+_SAMPLE_ROWS = 100
 
 
 class Row(NamedTuple):
-    """`line` is the number of its first line, and `start` is where in the text that begins."""
-
     line: int
-    start: int
     cells: list[str]
 
     @property
-    def is_empty(self) -> bool:
-        return not any(map(str.strip, self.cells))
+    def width(self) -> int:
+        """The number of cells, without the empty ones at the end."""
+        return next((at for at in range(len(self.cells), 0, -1) if self.cells[at - 1].strip()), 0)
+
+    @property
+    def next_line(self) -> int:
+        return self.line + 1 + "".join(self.cells).count("\n")
+
+    def is_comment(self, delimiter: str) -> bool:
+        return bool(_COMMENT.fullmatch(delimiter.join(self.cells)))
 
 
-@dataclass(frozen=True)
-class Sheet:
-    """With `has_text`, spaces are kept, and a stray quote is an error, as it would swallow rows."""
-
-    text: str
-    delimiter: str
-    has_text: bool
-    is_padded: bool = False
-
-    def lines(
-        self, start: int, end: int | None = None, edit: Callable[[str], str] = str
-    ) -> Iterator[str]:
-        """In pieces, as a StringIO takes four bytes for each character. `edit` changes each."""
-        end = len(self.text) if end is None else end
-        while start < end:
-            check_deadline()
-            stop = self.text.find("\n", start + _PIECE, end) + 1 or end
-            yield from io.StringIO(edit(self.text[start:stop]))
-            start = stop
-
-    def rows(self, first: Row | None = None) -> Iterator[Row]:
-        """From `first` on, without blank lines. A line that is `""` is a row with an empty cell."""
-        first_line, end = (first.line, first.start) if first else (1, 0)
-        line, start, last = first_line, end, ""
-
-        def counted() -> Iterator[str]:
-            nonlocal end, last
-            for last in self.lines(end):
-                end += len(last)
-                yield last
-
-        csv.field_size_limit(max(csv.field_size_limit(), min(len(self.text), 2**31 - 1)))
-        reader = csv.reader(
-            counted(),
-            delimiter=self.delimiter,
-            skipinitialspace=self.is_padded or not self.has_text,
-            strict=self.has_text,
-        )
+def read_rows(
+    text: str, delimiter: str, skips_spaces: bool, first_line: int, count: int, strict: bool = True
+) -> Iterator[tuple[Sequence[int], list[list[str]]]]:
+    """Yield `count` rows at a time, with the number of the line on which each starts."""
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+    lines = islice(lines_of(text), first_line - 1, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=skips_spaces, strict=strict)
+    while True:
+        line, rows = first_line + reader.line_num, list[list[str]]()
         try:
-            for cells in reader:
-                if last.strip() or self.delimiter in last.strip(" ") or end - start > len(last):
-                    yield Row(line, start, cells)
-                line, start = first_line + reader.line_num, end
-        except (csv.Error, ValueError) as error:
+            rows.extend(islice(reader, count))
+        except csv.Error as error:
             raise GraphrunError(
-                f"line {line} is not valid CSV: {error}. "
+                f"line {_line_numbers(line, rows)[-1]} is not valid CSV: {error}. "
                 'Text that holds a quote goes in quotes, with each of its own written twice: "".'
             ) from None
+        if not rows:
+            return
+        end = first_line + reader.line_num
+        yield range(line, end) if end - line == len(rows) else _line_numbers(line, rows)[:-1], rows
 
-    def is_decoration(self, row: Row) -> bool:
-        end = self.text.find("\n", row.start)
-        return bool(DECORATION.fullmatch(self.text, row.start, len(self.text) if end < 0 else end))
+
+def sample_rows(text: str, delimiter: str) -> list[Row]:
+    """The first rows, without blank lines, from which a table's layout is told."""
+    chunks = read_rows(text, delimiter, delimiter != NO_DELIMITER, 1, _SAMPLE_ROWS, strict=False)
+    rows = map(Row, *next(chunks, ((), ())))
+    return [row for row in rows if not is_blank(row.cells, delimiter)]
 
 
-def used_width(cells: list[str]) -> int:
-    return next((at for at in range(len(cells), 0, -1) if cells[at - 1].strip()), 0)
+def is_blank(cells: list[str], delimiter: str) -> bool:
+    """Whether a row is a blank line. In a single column, `""` is not: it is an empty cell."""
+    is_empty_cell = cells == [""] and delimiter == NO_DELIMITER
+    return len(cells) < 2 and not "".join(cells).strip() and not is_empty_cell
+
+
+def lines_of(text: str) -> Iterator[str]:
+    return chain.from_iterable(_pieces(text))
+
+
+def _pieces(text: str) -> Iterator[io.StringIO]:
+    """Whole lines, a few at a time, as a StringIO takes four bytes for each character."""
+    start = 0
+    while start < len(text):
+        check_deadline()
+        stop = text.find("\n", start + _CHARACTERS_AT_ONCE) + 1 or len(text)
+        yield io.StringIO(text[start:stop])
+        start = stop
+
+
+def _line_numbers(first: int, rows: list[list[str]]) -> list[int]:
+    """The line on which each row starts, and then the next line."""
+    return list(accumulate((1 + "".join(cells).count("\n") for cells in rows), initial=first))

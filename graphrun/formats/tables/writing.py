@@ -18,6 +18,7 @@ from graphrun.ir.dtypes import STRING
 
 _CELLS_AT_ONCE = 1 << 16
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_HARMLESS = re.compile(r" *([+-]+|[+-](\d[\d.,]*|\.\d+)([eE][+-]?\d+)?%?|[+-]inf)")
 # Where a spreadsheet might start a new cell or row, though to the `csv` module it is plain text.
 _BREAK = re.compile(r"[;\t\r]")
 
@@ -98,5 +99,5 @@ def _cells(block: Tensor) -> Tensor:
 
 
 def _inert(text: str) -> str:
-    """A spreadsheet would run a string that starts like a formula."""
-    return f"'{text}" if _FORMULA.match(text) else text
+    """Quote text that a spreadsheet would run as a formula. A label such as -1 runs nothing."""
+    return f"'{text}" if _FORMULA.match(text) and not _HARMLESS.fullmatch(text) else text
