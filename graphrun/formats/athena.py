@@ -1,10 +1,10 @@
-"""Mends the ONNX JSON that athena writes, so that it computes what athena's own layers do.
+"""Repairs the ONNX JSON that athena writes, so that it computes what athena's own layers do.
 
 It works on the protobuf message, since some of these files cannot be read as a graph at all.
 """
 
+import math
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +12,9 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
-from graphrun.errors import GraphrunError, require
+from graphrun.errors import GraphrunError, listing, located, require
+from graphrun.formats.failures import explained
+from graphrun.formats.tensors.raw import checked_shape, from_raw
 from graphrun.ir import Tensor
 from graphrun.version import __version__
 
@@ -21,30 +23,43 @@ _RENAMED = {"AvgPool": "AveragePool", "Linear": "Identity", "None": "Identity"}
 # The neural operators, and how many weights each has before its bias.
 _OPERATORS = {"DynamicLno": 3, "FixedLno": 2, "NeuralOperator": 2}
 _GRAPH_PART = re.compile(r"node_\d+_(edge|edge_index|degree)_in")
+_STATE_PADDING = (
+    "athena's export leaves out the padding of a convolution. State it among the node's "
+    'attributes in the file: {"name": "pads", "type": "INTS", "ints": [0, 0, 0, 0]} for '
+    "padding='valid', or (size - 1) / 2 on each side for 'same'. Only zeros can be the padding."
+)
 
 
 def mended(model: ModelProto) -> ModelProto:
-    """`model`, changed in place to standard ONNX."""
+    """Change `model` in place to standard ONNX, and return it."""
     graph = model.graph
     try:
+        for node in graph.node:
+            has_inputs = node.input or node.op_type == "Constant"
+            require(has_inputs and node.output, f"its node {node.name!r} lacks an input or output.")
         _link_message_passing(graph)
         _set_nodes(graph, [new for node in graph.node for new in _standard(node, graph)])
         _refuse_unknown(graph)
         if any(len(x.type.tensor_type.shape.dim) > 2 for x in graph.input):
             _reverse_image_axes(model)
-    except (KeyError, IndexError, ValueError, TypeError) as error:
-        raise GraphrunError(
-            f"it says that athena wrote it, but its weights do not fit its layers ({error}). "
-            "Export it again."
-        ) from None
-    if any(node.op_type == "Dropout" for node in graph.node):
-        warnings.warn(
-            "athena's export leaves out the dropout rate. athena scales by 1 - rate at inference, "
-            "and this model does not.",
-            stacklevel=1,
-        )
+    except (GraphrunError, MemoryError):
+        raise
+    except Exception as error:
+        raise explained(error, "athena") from error
     model.producer_name, model.producer_version = "graphrun", __version__
     return model
+
+
+def _attributes(node: NodeProto) -> dict[str, onnx.AttributeProto]:
+    return {attribute.name: attribute for attribute in node.attribute}
+
+
+def _weights(node: NodeProto, graph: GraphProto, count: int) -> list[onnx.TensorProto]:
+    """The stored tensors that are the node's next `count` inputs, after its first."""
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    found = [stored[name] for name in dict.fromkeys(node.input[1 : count + 1]) if name in stored]
+    require(len(found) == count, f"its node {node.name!r} lacks weights. Export it again.")
+    return found
 
 
 def _set_nodes(graph: GraphProto, nodes: Sequence[NodeProto]) -> None:
@@ -79,35 +94,49 @@ def _standard(node: NodeProto, graph: GraphProto) -> Iterator[NodeProto]:
         gate = f"{node.output[0]}_gate"
         yield helper.make_node("Sigmoid", node.input, [gate], gate)
         yield helper.make_node("Mul", [node.input[0], gate], node.output, node.name)
+    elif node.op_type == "Dropout":
+        rate = _attributes(node).get("ratio")
+        if rate is None or rate.type != rate.FLOAT or not 0 <= rate.f < 1:
+            raise GraphrunError(
+                f"athena scales by 1 - rate at the dropout layer {node.name!r}, but its export "
+                "leaves out the rate. Add the layer's rate to that node in the file, as in "
+                '"attribute": [{"name": "ratio", "type": "FLOAT", "f": 0.25}].'
+            )
+        kept = f"{node.output[0]}_kept"
+        yield helper.make_node("Constant", [], [kept], kept, value_float=1 - rate.f)
+        yield helper.make_node("Mul", [node.input[0], kept], node.output, node.name)
     elif node.op_type in _OPERATORS:
-        stored = {tensor.name: tensor for tensor in graph.initializer}
-        x, *names = node.input
-        count = _OPERATORS[node.op_type]
-        factors, bias = names[:count], names[count:]
-        matrix = _operator_matrix(node.op_type, *(_array(stored[name]) for name in factors))
-        for name in factors:
-            graph.initializer.remove(stored[name])
-        graph.initializer.append(numpy_helper.from_array(matrix.astype(np.float32), factors[0]))
-        yield helper.make_node("Gemm", [x, factors[0], *bias], node.output, node.name, transB=1)
+        factors = _weights(node, graph, count := _OPERATORS[node.op_type])
+        matrix = _operator_matrix(node.op_type, *map(_array, factors))
+        name, bias = factors[0].name, node.input[count + 1 :]
+        for factor in factors:
+            graph.initializer.remove(factor)
+        graph.initializer.append(numpy_helper.from_array(matrix.astype(np.float32), name))
+        inputs = [node.input[0], name, *bias]
+        yield helper.make_node("Gemm", inputs, node.output, node.name, transB=1)
     else:
         yield node
 
 
 def _array(tensor: onnx.TensorProto) -> Tensor:
-    return np.frombuffer(tensor.raw_data, "<f4").reshape(tensor.dims).astype(np.float64)
+    with located(f"weight {tensor.name!r}"):
+        shape = checked_shape(tensor.dims)
+        return from_raw(memoryview(tensor.raw_data), np.dtype(np.float32), shape).astype(np.float64)
 
 
 def _operator_matrix(op: str, *factors: Tensor) -> Tensor:
     """Each neural operator is linear: a local matrix, plus a path through modes or the mean."""
+    misfit = f"the weights of its {op} layer do not fit together. Export it again."
+    local = factors[0 if op == "NeuralOperator" else -1]
+    require(local.ndim == 2 and local.size, misfit)
     if op == "NeuralOperator":
-        local, of_mean = factors
-        return local + of_mean.reshape(len(local), 1) / local.shape[1]
+        require(factors[1].size == len(local), misfit)
+        return local + factors[1].reshape(-1, 1) / local.shape[1]
     if op == "DynamicLno":
-        poles, residues, local = factors
-        mixing = np.diag(residues.ravel())
+        poles, mixing = factors[0], np.diag(factors[1].ravel())
     else:
-        mixing, local = factors
-        poles = np.pi * np.arange(1, len(mixing) + 1)
+        poles, mixing = np.pi * np.arange(1, math.isqrt(factors[0].size) + 1), factors[0]
+    require(mixing.shape == (poles.size, poles.size), misfit)
     decoder, encoder = (np.exp(-np.outer(np.linspace(0, 1, size), poles)) for size in local.shape)
     return local + decoder @ mixing @ encoder.T
 
@@ -131,9 +160,8 @@ def _reverse_image_axes(model: ModelProto) -> None:
     The model's inputs and outputs keep the shapes that the file declares.
     """
     graph = model.graph
-    stored = {tensor.name: tensor for tensor in graph.initializer}
     windowed = [node for node in graph.node if node.op_type in _WINDOWED]
-    kernels = [(node, stored[node.input[1]]) for node in windowed if node.op_type == "Conv"]
+    kernels = [(node, *_weights(node, graph, 1)) for node in windowed if node.op_type == "Conv"]
     for node, kernel in kernels:
         declared = {a.name: list(a.ints) for a in node.attribute}.get("kernel_shape")
         if declared != list(kernel.dims)[:-2]:
@@ -143,6 +171,9 @@ def _reverse_image_axes(model: ModelProto) -> None:
     for node in windowed:
         for attribute in node.attribute:
             attribute.ints.reverse()
+        if pads := _attributes(node).get("pads"):  # Those before each axis must stay first.
+            half = len(pads.ints) // 2
+            pads.ints[:] = [*pads.ints[half:], *pads.ints[:half]]
 
     before: list[NodeProto] = []
     after: list[NodeProto] = []
@@ -157,19 +188,44 @@ def _reverse_image_axes(model: ModelProto) -> None:
             (before if is_input else after).append(turn)
     _set_nodes(graph, [*before, *graph.node, *after])
     images = _images(model)
+    _refuse_hidden_padding(model)
     _set_nodes(graph, [new for node in graph.node for new in _over_whole_samples(node, images)])
+
+
+def _inferred(model: ModelProto) -> GraphProto | None:
+    """The graph with its inferred shapes, or None if its layers' sizes do not fit together."""
+    try:
+        return onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
+    except (onnx.shape_inference.InferenceError, ValueError):
+        return None
 
 
 def _images(model: ModelProto) -> set[str]:
     """The values with several axes to a sample."""
-    try:
-        inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
-    except onnx.shape_inference.InferenceError:
-        raise GraphrunError(
-            "the sizes of its layers do not fit together. athena's export leaves out the padding "
-            "of convolutions, and how it was filled. Build the network with padding='valid'."
-        ) from None
-    return {x.name for x in inferred.value_info if len(x.type.tensor_type.shape.dim) > 2}
+    if (graph := _inferred(model)) is None:
+        raise GraphrunError(f"the sizes of its layers do not fit together. {_STATE_PADDING}")
+    return {x.name for x in graph.value_info if len(x.type.tensor_type.shape.dim) > 2}
+
+
+def _refuse_hidden_padding(model: ModelProto) -> None:
+    """Refuse a convolution whose padding is not stated, if the sizes would fit with padding too.
+
+    Padding only makes sizes grow. So if several layers could be padded, each one alone could be.
+    A pool cannot be: athena fails to run one that is padded.
+    """
+    unclear = []
+    for node in model.graph.node:
+        given = _attributes(node)
+        if node.op_type == "Conv" and "kernel_shape" in given and "pads" not in given:
+            pads = [(size - 1) // 2 for size in given["kernel_shape"].ints]
+            node.attribute.add(name="pads", type=onnx.AttributeProto.INTS, ints=pads * 2)
+            if any(pads) and _inferred(model) is not None:
+                unclear.append(node.name)
+            del node.attribute[-1]
+    require(
+        not unclear,
+        f"its sizes fit both with and without padding at {listing(unclear)}. {_STATE_PADDING}",
+    )
 
 
 def _over_whole_samples(node: NodeProto, images: set[str]) -> Iterator[NodeProto]:

@@ -1,4 +1,4 @@
-"""Files laid out as athena's `write_onnx` does, against its layers' own loops."""
+"""Files laid out as athena's `write_onnx` does, against NumPy that follows athena's source."""
 
 import json
 
@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import graphrun
 from graphrun import GraphrunError
+from graphrun.formats import athena
 from tests.importers.mutation import check_mutants
 
 RANDOM = np.random.default_rng(0)
@@ -77,7 +78,10 @@ def test_lost_padding_is_blamed_on_the_export():
         graphrun.load(exported(nodes, IMAGES, ["batch_size", 3, 4, 3], k=STORED_KERNEL))
 
 
-@pytest.mark.parametrize("op", ["DynamicLno", "FixedLno", "NeuralOperator"])
+OPERATORS = ["DynamicLno", "FixedLno", "NeuralOperator"]
+
+
+@pytest.mark.parametrize("op", OPERATORS)
 def test_a_neural_operator(op):
     x, local, bias, mixing, of_mean = normal(2, 4), normal(3, 4), normal(3), normal(2, 2), normal(3)
     poles, residues = np.float32([[0.5], [2]]), normal(2, 1)
@@ -125,9 +129,56 @@ def test_batch_normalization_is_blamed_on_the_export():
         graphrun.load(text.replace("0.5", "(.5)").encode())
 
 
-def test_the_lost_dropout_rate_is_a_warning():
-    with pytest.warns(UserWarning, match="dropout rate"):
+def test_dropout_scales_by_a_rate_that_must_be_stated():
+    with pytest.raises(GraphrunError, match=r"dropout layer 'y'.*\"ratio\""):
         graphrun.load(exported([node("Dropout", "x", "y")], {"x": [1]}, [1]))
+    document = exported([node("Dropout", "x", "y", ratio=0.25)], {"x": [2]}, [2])
+    close(run(document, x=np.float32([4, -8])), np.float32([3, -6]))
+
+
+def test_padding_that_a_later_stride_could_hide_must_be_stated():
+    def network(**pads):
+        conv = node("Conv", "x k", "c", kernel_shape=[3, 1], **pads)
+        pool = node("AvgPool", "c", "p", kernel_shape=[2, 1], strides=[4, 1])
+        nodes = [conv, pool, node("Flatten", "p", "f"), node("Gemm", "f w", "y", transB=1)]
+        weights = {"k": np.ones((3, 1, 1, 1), "f"), "w": np.ones((1, 1), "f")}
+        return exported(nodes, {"x": ["n", 5, 1, 1]}, ["n", 1], **weights)
+
+    with pytest.raises(GraphrunError, match=r"with and without padding at 'c'.*\"pads\""):
+        graphrun.load(network())
+    x = np.float32([1, 2, 4, 8, 16]).reshape(1, 5, 1, 1)
+    assert run(network(pads=[0, 0, 0, 0]), x=x) == (7 + 14) / 2
+    assert run(network(pads=[1, 0, 1, 0]), x=x) == (3 + 7) / 2
+    assert run(network(pads=[2, 0, 0, 0]), x=x) == (1 + 3) / 2
+
+
+def test_a_max_pool():
+    pool = node("MaxPool", "x", "y", kernel_shape=[2, 3], strides=[3, 1])
+    wanted = np.lib.stride_tricks.sliding_window_view(X, (2, 3), (1, 2))[:, ::3].max((4, 5))
+    close(run(exported([pool], IMAGES, ["batch_size", 2, 2, 2]), x=X), wanted)
+
+
+ACTIVATIONS = {
+    "None": lambda x: x,
+    "Linear": lambda x: x,
+    "Relu": lambda x: np.maximum(x, 0),
+    "LeakyRelu": lambda x: np.maximum(x, x / 100),
+    "Selu": lambda x: 1.0507 * np.where(x > 0, x, 1.67326 * np.expm1(x)),
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Swish": lambda x: x / (1 + np.exp(-x)),
+    "Tanh": np.tanh,
+    "Softmax": lambda x: np.exp(x) / np.exp(x).sum(1, keepdims=True),
+}
+
+
+@pytest.mark.parametrize("op", ACTIVATIONS)
+def test_an_activation(op):
+    x = normal(2, 6)
+    close(run(exported([node(op, "x", "y")], {"x": ["n", 6]}, ["n", 6]), x=x), ACTIVATIONS[op](x))
+
+
+def test_every_op_that_is_repaired_has_a_case():
+    assert {*athena._RENAMED, *athena._OPERATORS} <= {*ACTIVATIONS, *OPERATORS, "AvgPool"}
 
 
 def test_a_damaged_file_gets_a_clear_error():
