@@ -72,7 +72,7 @@ def _opened(source: Source) -> ModelFile | None:
 
 def _imported(package: str, file: ModelFile, request: Request) -> Program:
     try:
-        return _importer(package).read(file, request)
+        return request.cut(_importer(package).read(file, request))
     except (GraphrunError, MemoryError, RecursionError, ImportError):
         raise
     except Exception as error:

@@ -45,7 +45,8 @@ class OpTable:
             )
             raise GraphrunError(
                 f"it uses {counted(len(unknown), f'{self.system} op')} that graphrun cannot "
-                f"import: {kinds}. To take the part that comes before, name a value with --output."
+                f"import: {kinds}. To take the part that comes before, name a value with --output. "
+                "For the part that comes after, use --input."
             )
 
     def call(self, b: Builder, node: SourceNode, inputs: Sequence[Any]) -> Any:

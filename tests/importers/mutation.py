@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import graphrun
+from graphrun.formats.failures import InternalError
 from graphrun.formats.inputs.random_feeds import random_feeds
 from graphrun.model import loaded
 from tests.robustness.mutations import NUMBERS, pick
@@ -40,19 +41,24 @@ def damaged(data, seed):
     return bytes(spoilt)
 
 
-def outcome(data, **keywords):
+def outcome(data, strict=False, **keywords):
+    """With `strict`, an internal error is raised: a check should have named the damage."""
     try:
         model = graphrun.load(data, engine="numpy", limits=LIMITS, **keywords)
         with LIMITS.enforced():
             model.run(random_feeds(loaded(model).graph, {}, seed=0, dims={}))
         model.to_onnx()
+    except InternalError:
+        if strict:
+            raise
+        return "refused"
     except graphrun.GraphrunError:
         return "refused"
     return "ran"
 
 
 def check_mutants(data, count=150, **keywords):
-    """`data` is a sound model, and `keywords` are for `load`."""
+    """`data` is a sound model, and `keywords` are for `outcome`."""
     assert outcome(data, **keywords) == "ran"
     tally = Counter()
     for seed in range(count):
@@ -68,4 +74,4 @@ def check_mutants(data, count=150, **keywords):
 
 
 if __name__ == "__main__":
-    print(dict(check_mutants(Path(sys.argv[1]).read_bytes(), int(sys.argv[2]))))
+    print(dict(check_mutants(Path(sys.argv[1]).read_bytes(), int(sys.argv[2]), strict=True)))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphrun.errors import GraphrunError, suggestion
+from graphrun.formats.failures import damaged
 from graphrun.importers.bigdl.layers import TABLE
 from graphrun.importers.bigdl.network import TABLE_LAYERS, Network, leaves
 from graphrun.importers.bigdl.reader import layer_of
@@ -23,7 +24,7 @@ _SIDE_BY_SIDE = ("Concat", "ConcatTable", "ParallelTable")
 def imported(file: ModelFile, request: Request) -> Program:
     module = Module.FromString(file.data)
     if not module.moduleType or not module.attr:
-        raise EOFError("its last fields are missing")
+        raise damaged("BigDL", "its last fields are missing")
     root = layer_of(module, Weights(module, file, request.weights))
     types = _input_types(module, root, request)
     wanted, layers = set(request.outputs or ()), list(_names(root))

@@ -9,6 +9,7 @@ from flatbuffers import number_types
 from flatbuffers.table import Table
 
 from graphrun.errors import require
+from graphrun.formats.failures import damaged
 from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.ir import Tensor, TensorType, Type
 from graphrun.ir.dtypes import DType, dtype_named
@@ -68,7 +69,7 @@ class _Fields:
     def _string(self, reference: int) -> str:
         found = self._table.String(reference)
         if len(found) < self._table.Get(number_types.Uint32Flags, self._table.Indirect(reference)):
-            raise EOFError("a name runs past the end")
+            raise damaged("SameDiff", "a name runs past the end")
         return found.decode()
 
     def _items(self, field: int) -> range:

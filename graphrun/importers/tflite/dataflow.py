@@ -4,9 +4,7 @@ A variable's every value gets a name. A quantized op becomes a float op between 
 QUANTIZE, which is the form that ONNX runtimes fuse.
 """
 
-import re
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,20 +13,11 @@ from graphrun.errors import GraphrunError, require
 from graphrun.formats.onnx.reader import check_depth
 from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.importers.tflite.reader import Operator, Subgraph
+from graphrun.importers.tflite.scales import applied_scales
 from graphrun.importers.tflite.tensors import Quantization, StoredTensor
 from graphrun.ir.names import Names
 from graphrun.limits import check_deadline
 
-# These take codes as they are.
-_ON_CODES = {"CAST", "DENSIFY", "RANK", "SHAPE"}
-# So do these, where all their quantized tensors have one scale.
-_MOVES = {"BROADCAST_TO", "CONCATENATION", "EMBEDDING_LOOKUP", "EXPAND_DIMS", "GATHER", "GATHER_ND"}
-_MOVES |= {"PACK", "RESHAPE", "SLICE", "SPLIT", "SPLIT_V", "SQUEEZE", "STRIDED_SLICE", "TILE"}
-_MOVES |= {"TRANSPOSE", "UNPACK"}
-# Only to these are 32 or 64 bits codes, such as a bias. Others ignore a scale on an index.
-_WITH_BIAS = re.compile("CONV|FULLY_CONNECTED|LSTM|RNN|SVDF|MATMUL")
-# The first converter stored their int8 weights as uint8, where the op itself is a float one.
-_HYBRID = {"CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED"}
 # The bodies of each op, by the options that hold their indices.
 _BODIES = {
     "IF": ("then", "else"),
@@ -70,7 +59,7 @@ class Dataflow:
         # The name of each variable's value at this point.
         self.state = {name: name for name in variables}
         self._handles: dict[StoredTensor | None, str] = {}
-        self._reals: dict[str, str] = {}
+        self._dequantized: dict[tuple[str, Quantization], str] = {}
         self._nodes: list[SourceNode] = []
 
     def graph(self, handles: Sequence[str | None] = ()) -> SourceGraph:
@@ -153,7 +142,7 @@ class Dataflow:
 
     def _add_plain(self, operator: Operator, name: str) -> None:
         """An op that updates state tensors gives their new values after its own outputs."""
-        scales = _quantizations(operator)
+        scales = applied_scales(operator)
         inputs = [self._input(x, scales.get(x)) for x in operator.inputs]
         outputs = [self._output(x, scales.get(x)) for x in operator.outputs]
         for state in self._named([x for x in operator.inputs if x and x.is_state]):
@@ -168,10 +157,10 @@ class Dataflow:
         name = self.state[self.names[x]] if x.is_state else self.names[x]
         if source is None:
             return name
-        if name not in self._reals:
-            real = self._reals[name] = self._names.fresh(f"{name}/dequantized")
+        if (name, source) not in self._dequantized:
+            real = self._dequantized[name, source] = self._names.fresh(f"{name}/dequantized")
             self._add_node("DEQUANTIZE", real, [name], [real], source=source)
-        return self._reals[name]
+        return self._dequantized[name, source]
 
     def _output(self, x: StoredTensor, target: Quantization | None) -> str:
         name = self.names[x]
@@ -180,22 +169,3 @@ class Dataflow:
         real = self._names.fresh(f"{name}/real")
         self._add_node("QUANTIZE", f"{name}/quantize", [real], [name], target=target)
         return real
-
-
-def _quantizations(operator: Operator) -> dict[StoredTensor | None, Quantization]:
-    """Of the tensors that the op's function sees as real numbers."""
-    widest = 8 if _WITH_BIAS.search(operator.op) else 2
-    found: dict[StoredTensor | None, Quantization] = {
-        x: x.quantization
-        for x in (*operator.inputs, *operator.outputs)
-        if x and x.quantization and x.quantization.dtype.itemsize <= widest
-    }
-    is_uniform = len(set(found.values())) == 1 and all(x in found for x in operator.outputs)
-    if operator.op in _ON_CODES or (operator.op in _MOVES and is_uniform):
-        return {}
-    is_hybrid = operator.op in _HYBRID and all(x.dtype == np.float32 for x in operator.outputs)
-    signed = np.dtype(np.int8)
-    return {
-        x: replace(kind, dtype=signed) if is_hybrid and kind.dtype == np.uint8 else kind
-        for x, kind in found.items()
-    }

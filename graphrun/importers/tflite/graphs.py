@@ -5,28 +5,29 @@ from dataclasses import replace
 import numpy as np
 
 from graphrun.errors import require
-from graphrun.formats.storage.notes import note
 from graphrun.importers.converter import Converter, converted, fixed
-from graphrun.importers.request import Request, choice_of_signature
+from graphrun.importers.request import Request
 from graphrun.importers.source import SourceGraph
 from graphrun.importers.table import OpTable
 from graphrun.importers.tflite.dataflow import Dataflow, variable_name
 from graphrun.importers.tflite.dilations import with_dilations
+from graphrun.importers.tflite.metadata import read_notes
 from graphrun.importers.tflite.ops import TABLE
 from graphrun.importers.tflite.ops.lookups import with_filled_tables
 from graphrun.importers.tflite.reader import Subgraph, read_signatures, read_subgraphs
+from graphrun.importers.tflite.signatures import chosen_signature
 from graphrun.importers.tflite.tensors import StoredTensor
 from graphrun.ir import Program, Tensor, TensorType, Type
 from graphrun.limits import reserve
 
 # From 21 on, onnxruntime's optimizer can give a QuantizeLinear that it adds two different dtypes,
-# and then refuses the model. An export falls back on 21 for the codes that need it.
+# and then refuses the model. An export falls back on 21 for the dtypes that need it.
 _OPSET_FOR_INT8 = 20
 
 
 def imported(data: memoryview, request: Request) -> Program:
     subgraphs = with_filled_tables(list(map(with_dilations, read_subgraphs(data))))
-    index = _main_index(subgraphs, read_signatures(data), request)
+    index, request = chosen_signature(subgraphs, read_signatures(data), request)
     main = subgraphs[index]
     initial = _initial_values(subgraphs, main)
     variables = _variable_types(subgraphs, initial)
@@ -36,23 +37,14 @@ def imported(data: memoryview, request: Request) -> Program:
     inputs = _input_types(main) | variables | {name: x.type for name, x in states.items()}
     defaults = initial | {name: _zeros(x) for name, x in states.items()}
     defaults = {name: value for name, value in defaults.items() if name in inputs}
-    graph = replace(graph, inputs=inputs, constants={**graph.constants, **defaults})
-    program = converted(graph, _table_for(subgraphs), request)
+    declared = {flow.names[x]: x.type for x in main.tensors if x.dtype is not None}
+    constants = {**graph.constants, **defaults}
+    graph = replace(graph, inputs=inputs, constants=constants, declared=declared.get)
+    program = replace(converted(graph, _table_for(subgraphs), request), notes=read_notes(data))
     _check_outputs(main, program)
     if any(x.quantization and x.dtype == np.int8 for x in main.tensors):
         return replace(program, opsets={**program.opsets, "": _OPSET_FOR_INT8})
     return program
-
-
-def _main_index(subgraphs: list[Subgraph], signatures: dict[str, int], request: Request) -> int:
-    """The first subgraph, as in LiteRT, unless the outputs that are asked for are another's."""
-    keys = sorted(signatures, key=signatures.__getitem__)
-    outputs = {key: [x.name for x in subgraphs[signatures[key]].outputs] for key in keys}
-    if chosen := request.signature(outputs):
-        return signatures[chosen]
-    if len(keys) > 1:
-        note(f"only its signature {keys[0]!r} is read. {choice_of_signature(outputs)}")
-    return 0
 
 
 def _table_for(subgraphs: list[Subgraph]) -> OpTable:

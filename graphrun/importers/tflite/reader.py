@@ -6,16 +6,18 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import flatbuffers
 import tflite
-from flatbuffers.number_types import Int32Flags
+from flatbuffers.number_types import Int32Flags, SOffsetTFlags, VOffsetTFlags
 
 from graphrun.errors import require
-from graphrun.importers.tflite.tensors import StoredTensor, item, numbers, read_tensor, union
+from graphrun.formats.failures import damaged
+from graphrun.importers.tflite.tensors import StoredTensor, item, numbers, read_tensor, text, union
 from graphrun.ir.names import Names
 from graphrun.limits import check_deadline
 
-# Where `builtin_code`, the fourth field of an OperatorCode, is listed in its vtable.
-_BUILTIN_CODE = 10
+# Where these fields of an OperatorCode and of FullyConnectedOptions are listed in the vtable.
+_BUILTIN_CODE, _QUANT_SPEC = 10, 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +56,8 @@ def read_signatures(data: memoryview) -> dict[str, int]:
     for at in range(model.SignatureDefsLength()):
         check_deadline()
         signature = model.SignatureDefs(at)
-        signatures[_text(signature.SignatureKey())] = signature.SubgraphIndex()
+        item(model, "Subgraphs", signature.SubgraphIndex())
+        signatures[text(signature.SignatureKey())] = signature.SubgraphIndex()
     return signatures
 
 
@@ -63,7 +66,7 @@ def _op_name(code: Any) -> str:
     # A writer may fill in either field, but the package's BuiltinCode() trusts the older one.
     number = max(code.DeprecatedBuiltinCode(), code._tab.GetSlot(_BUILTIN_CODE, 0, Int32Flags))
     if number == tflite.BuiltinOperator.CUSTOM:
-        return _text(code.CustomCode())
+        return text(code.CustomCode())
     return tflite.BUILTIN_OPCODE2NAME.get(number, f"builtin {number}")
 
 
@@ -75,7 +78,7 @@ def _subgraph(table: Any, ops: list[str], model: Any, data: memoryview) -> Subgr
         if index not in tensors:
             check_deadline()
             stored = item(table, "Tensors", index)
-            name = names.fresh(_text(stored.Name()) or f"tensor_{index}")
+            name = names.fresh(text(stored.Name()) or f"tensor_{index}")
             tensors[index] = read_tensor(stored, name, model, data)
         return tensors[index]
 
@@ -87,23 +90,49 @@ def _subgraph(table: Any, ops: list[str], model: Any, data: memoryview) -> Subgr
         operator = table.Operators(at)
         reads = [None if index == -1 else tensor(index) for index in numbers(operator, "Inputs")]
         writes = list(map(tensor, numbers(operator, "Outputs")))
-        operators.append(Operator(ops[operator.OpcodeIndex()], reads, writes, _options(operator)))
+        if operator.OpcodeIndex() >= len(ops):
+            raise damaged("TFLite", "an operator has no code")
+        op, options = ops[operator.OpcodeIndex()], _options(operator, data)
+        if newer := options.get("newer"):
+            op = f"{op} with {newer}"  # No table has that, so it is listed as an unknown op.
+        operators.append(Operator(op, reads, writes, options))
     return Subgraph(operators, inputs, outputs, list(tensors.values()))
 
 
-def _options(operator: Any) -> dict[str, Any]:
+def _options(operator: Any, data: memoryview) -> dict[str, Any]:
+    """The op's options by name. `newer` names one that graphrun does not know, if it has any."""
     options: dict[str, Any] = {}
+    if (start := operator.LargeCustomOptionsOffset()) > 1:
+        options["custom_options"] = bytes(data[start : start + operator.LargeCustomOptionsSize()])
     if operator.CustomOptionsLength():
         options["custom_options"] = operator.CustomOptionsAsNumpy().tobytes()
     for field in ("BuiltinOptions", "BuiltinOptions2"):
         kind = _options_class(field, getattr(operator, f"{field}Type")())
         if kind and (table := getattr(operator, field)()):
             member = union(kind, table)
+            options["newer"] = _newer_option(kind, table)
             for name, getter in _fields(kind).items():
                 is_vector = hasattr(kind, f"{getter}AsNumpy")
                 value = numbers(member, getter) if is_vector else getattr(member, getter)()
-                options[name] = _text(value) if isinstance(value, bytes) else value
+                options[name] = text(value) if isinstance(value, bytes) else value
     return options
+
+
+def _newer_option(kind: Any, table: Any) -> str | None:
+    """An option that the schema has gained may change what the op means, as `quant_spec` does."""
+    if kind is tflite.FullyConnectedOptions and (offset := table.Offset(_QUANT_SPEC)):
+        return "quant_spec" if table.VectorLen(offset) else None
+    vtable_bytes = table.Get(VOffsetTFlags, table.Pos - table.Get(SOffsetTFlags, table.Pos))
+    unknown = range(4 + 2 * _field_count(kind), vtable_bytes, 2)
+    return "an unknown option" if any(map(table.Offset, unknown)) else None
+
+
+@cache
+def _field_count(kind: Any) -> int:
+    """How many fields the schema gives a table, with those that it has dropped."""
+    builder = flatbuffers.Builder(0)
+    getattr(tflite, f"{kind.__name__}Start")(builder)
+    return len(builder.current_vtable)
 
 
 @cache
@@ -118,7 +147,3 @@ def _fields(kind: Any) -> dict[str, str]:
     helpers = re.compile(r"^(_|Init$|GetRootAs)|(BufferHasIdentifier|AsNumpy|Length|IsNone)$")
     getters = (name for name in vars(kind) if not helpers.search(name))
     return {re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower(): name for name in getters}
-
-
-def _text(raw: bytes | None) -> str:
-    return (raw or b"").decode(errors="replace")

@@ -9,6 +9,7 @@ import numpy as np
 import tflite
 
 from graphrun.errors import GraphrunError, located, require
+from graphrun.formats.failures import damaged
 from graphrun.formats.tensors.raw import checked_shape, from_raw
 from graphrun.ir import Tensor, TensorType
 from graphrun.ir.dtypes import INTEGERS, STRING, DType, dtype_named
@@ -20,12 +21,14 @@ _TYPES = (
     *("int8", "float64", "complex128", "uint64", "resource", "variant", "uint32", "uint16"),
     *("int4", "bfloat16", "int2", "uint4", "float8_e4m3fn", "float8_e5m2"),
 )
+# Where a Tensor lists this field in its vtable. The `tflite` package does not know it yet.
+_EXTERNAL_BUFFER = 24
 _INDEX_VECTORS = {1: tflite.Int32Vector, 2: tflite.Uint16Vector, 3: tflite.Uint8Vector}
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """A code `q` stands for `(q - zero_point) * scale`. Several scales run along `axis`."""
+    """An integer `q` stands for `(q - zero_point) * scale`. Several scales run along `axis`."""
 
     dtype: DType
     scales: tuple[float, ...]
@@ -60,9 +63,18 @@ def read_tensor(table: Any, name: str, model: Any, data: memoryview) -> StoredTe
         shape = checked_shape([1 if size == -1 else size for size in listed])
         signature = tuple(n if n >= 0 else None for n in numbers(table, "ShapeSignature") or listed)
         require(len(signature) == len(shape), "its two shapes differ in rank.")
-        raw, value = _buffer(model, table.Buffer(), data), None
+        require(
+            not table._tab.Offset(_EXTERNAL_BUFFER),
+            "its data is in a separate file, which graphrun cannot read. "
+            "Convert the model with its weights inside.",
+        )
+        raw, value = buffer_data(model, table.Buffer(), data), None
         if dtype is not None and not table.IsVariable() and (raw or table.Sparsity()):
             value = _value(raw, dtype, shape, table.Sparsity())
+        if kind == "int2":  # ONNX has two bits only from opset 25 on.
+            require(value is not None, "it is int2, which graphrun imports only for weights.")
+            assert value is not None
+            value = value.astype(np.int8).astype(dtype := dtype_named("int4"))
         quantization = _quantization(table.Quantization(), dtype, shape)
         if table.IsVariable() and quantization:  # A recurrent layer is computed in float32.
             dtype, quantization = np.dtype(np.float32), None
@@ -79,7 +91,7 @@ def numbers(table: Any, field: str) -> list[Any]:
 def item(table: Any, field: str, index: int) -> Any:
     """One of a vector of tables. FlatBuffers itself checks no index."""
     if not 0 <= index < getattr(table, f"{field}Length")():
-        raise IndexError(f"{field} has no item {index}")
+        raise damaged("TFLite", f"its {field} have no item {index}")
     return getattr(table, field)(index)
 
 
@@ -89,7 +101,11 @@ def union(kind: Any, table: Any) -> Any:
     return member
 
 
-def _buffer(model: Any, index: int, data: memoryview) -> memoryview:
+def text(raw: bytes | None) -> str:
+    return (raw or b"").decode(errors="replace")
+
+
+def buffer_data(model: Any, index: int, data: memoryview) -> memoryview:
     buffer = item(model, "Buffers", index) if index else None
     if buffer and buffer.Offset() > 1:  # Large models keep their weights after the FlatBuffer.
         end = buffer.Offset() + buffer.Size()
@@ -100,12 +116,16 @@ def _buffer(model: Any, index: int, data: memoryview) -> memoryview:
 
 def _value(raw: memoryview, dtype: DType, shape: tuple[int, ...], sparsity: Any) -> Tensor:
     if sparsity:
-        return _dense(np.frombuffer(raw, dtype), shape, sparsity)
+        return _dense(from_raw(raw, dtype, (len(raw) // dtype.itemsize,)), shape, sparsity)
     if dtype != STRING:
         return from_raw(raw, dtype, shape)
+    require(len(raw) >= 4 * (math.prod(shape) + 2), "it has fewer strings than its shape says.")
     offsets = np.frombuffer(raw, "<i4", math.prod(shape) + 1, offset=4).tolist()
     require(offsets == sorted(offsets), "its strings overlap.")
-    texts = [str(raw[start:end], "utf-8") for start, end in pairwise(offsets)]
+    try:
+        texts = [str(raw[start:end], "utf-8") for start, end in pairwise(offsets)]
+    except UnicodeDecodeError:
+        raise GraphrunError("its strings are not UTF-8, as ONNX's must be.") from None
     return np.array(texts, object).reshape(shape)
 
 
@@ -117,6 +137,7 @@ def _dense(values: Tensor, shape: tuple[int, ...], sparsity: Any) -> Tensor:
     order, blocked = numbers(sparsity, "TraversalOrder"), numbers(sparsity, "BlockMap")
     levels = [item(sparsity, "DimMetadata", at) for at in range(len(order))]
     require(sorted(order) == list(range(len(shape) + len(blocked))), "its sparse axes are wrong.")
+    require(all(0 <= axis < len(shape) for axis in blocked), "its sparse blocks are wrong.")
     steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     steps += [steps[axis] for axis in blocked]
     for inner, axis in enumerate(blocked, len(shape)):
@@ -133,16 +154,19 @@ def _dense(values: Tensor, shape: tuple[int, ...], sparsity: Any) -> Tensor:
         else:
             segments = _indices(level.ArraySegmentsType(), level.ArraySegments())
             indices = _indices(level.ArrayIndicesType(), level.ArrayIndices())
-            require(segments[0] == 0 and segments[-1] == indices.size, "its segments are wrong.")
+            is_whole = segments.size == places.size + 1 and segments[-1] == indices.size
+            require(is_whole and segments[0] == 0, "its segments are wrong.")
             require((np.diff(segments) >= 0).all(), "its segments are out of order.")
             places = np.repeat(places, np.diff(segments)) + indices * steps[axis]
     require(places.size == values.size, f"it has {values.size} values for {places.size} places.")
+    require(((places >= 0) & (places < math.prod(shape))).all(), "its sparse indices are wrong.")
     dense = np.zeros(shape, values.dtype)
     np.put(dense, places, values)
     return dense
 
 
 def _indices(kind: int, table: Any) -> Tensor:
+    require(kind in _INDEX_VECTORS and table, "its sparse indices are missing.")
     return np.array(numbers(union(_INDEX_VECTORS[kind], table), "Values"), np.int64)
 
 

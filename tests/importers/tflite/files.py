@@ -1,10 +1,10 @@
-"""Write small TFLite files."""
+"""Write small TFLite files, by LiteRT's own schema, which is newer than the importer's."""
 
 from dataclasses import dataclass, field
 
 import flatbuffers
 import numpy as np
-import tflite
+from ai_edge_litert import schema_py_generated as tflite
 
 from graphrun.formats.tensors.raw import raw_chunks
 
@@ -74,8 +74,8 @@ def model_of(*ops):
     return Subgraph(inputs, list(ops), ops[-1].outputs)
 
 
-def written(*subgraphs, signatures=()):
-    """`signatures` are the keys of the first subgraphs."""
+def written(*subgraphs, signatures=(), metadata=None):
+    """`signatures` are the keys of the first subgraphs. `metadata` has bytes by name."""
     ops = list(dict.fromkeys(op.op for subgraph in subgraphs for op in subgraph.ops))
     buffers = [("Buffer", {})]
     graphs = [_subgraph(subgraph, ops, buffers) for subgraph in subgraphs]
@@ -84,6 +84,10 @@ def written(*subgraphs, signatures=()):
     model["signature_defs"] = [
         _signature(key, at, graphs[at][1]) for at, key in enumerate(signatures)
     ]
+    model["metadata"] = []
+    for name, content in (metadata or {}).items():
+        model["metadata"].append(("Metadata", {"name": name, "buffer": len(buffers)}))
+        buffers.append(("Buffer", {"data": np.frombuffer(content, np.uint8)}))
     builder = flatbuffers.Builder()
     builder.Finish(_built(builder, ("Model", model)), b"TFL3")
     return bytes(builder.Output())

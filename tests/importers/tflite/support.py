@@ -1,11 +1,13 @@
-"""Short ways to write a case. `CASES` has the subgraphs of each, by name."""
+"""Short ways to write a case. `MODELS` has the subgraphs of each, by name."""
 
 import numpy as np
 
 from tests.importers.tflite.files import Op, Tensor, constant, fed, model_of
 
 RNG = np.random.default_rng(0)
-CASES = {}
+MODELS = {}
+# For each model, the keywords of `run_in_litert`.
+SETTINGS = {}
 SAME, VALID = 0, 1
 RELU, RELU_N1_TO_1, RELU6, TANH = 1, 2, 3, 4
 
@@ -43,18 +45,18 @@ def op(name, /, *inputs, to="float32", kind="", custom_options=b"", **options):
     return Op(name, inputs, outputs, kind, options, custom_options)
 
 
-def add(name, *subgraphs):
-    count = sum(key.rpartition("-")[0] == name for key in CASES)
-    CASES[f"{name}-{count}"] = subgraphs
+def add(name, *subgraphs, **settings):
+    count = sum(key.rpartition("-")[0] == name for key in MODELS)
+    MODELS[f"{name}-{count}"], SETTINGS[f"{name}-{count}"] = subgraphs, settings
 
 
-def case(name, *inputs, **options):
-    add(name, model_of(op(name, *inputs, **options)))
+def case(name, *inputs, steps=0, xnnpack=False, **options):
+    add(name, model_of(op(name, *inputs, **options)), steps=steps, xnnpack=xnnpack)
 
 
-def chain(name, first, *steps):
-    """Each step is a function of the value before."""
+def chain(name, first, *following, **settings):
+    """Each of `following` makes an op from the value before."""
     ops = [first]
-    for step in steps:
+    for step in following:
         ops.append(step(ops[-1].outputs[0]))
-    add(name, model_of(*ops))
+    add(name, model_of(*ops), **settings)

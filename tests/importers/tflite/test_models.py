@@ -1,6 +1,9 @@
-"""What a whole TFLite model is like once it is loaded. None of this needs LiteRT."""
+"""What a whole TFLite model is like once it is loaded."""
 
+import io
 import pickle
+import struct
+import zipfile
 
 import numpy as np
 import pytest
@@ -9,12 +12,14 @@ from onnx import numpy_helper
 
 import graphrun
 from graphrun import GraphrunError
+from graphrun.importers import read_model
+from graphrun.importers.request import Request
 from graphrun.importers.tensorflow.schema import MESSAGES
 from tests.importers.mutation import check_mutants
 from tests.importers.tflite import files
-from tests.importers.tflite.cases import CASES
+from tests.importers.tflite.cases import MODELS
 from tests.importers.tflite.files import Subgraph, Tensor, constant, fed, model_of, scaled, written
-from tests.importers.tflite.support import RELU, SAME, VALID, codes, numbers, op, x
+from tests.importers.tflite.support import RELU, RELU_N1_TO_1, SAME, VALID, codes, numbers, op, x
 
 
 def network(free=(0,), flat=(-1, 18)):
@@ -64,18 +69,18 @@ def test_shapes_free_a_batch_that_the_file_fixes():
 @pytest.mark.parametrize("suffix", [".onnx", ".json", ".pickle"])
 @pytest.mark.parametrize("name", ["variable-1", "FULLY_CONNECTED-5", "FULLY_CONNECTED-7"])
 def test_a_saved_model_gives_the_same(name, suffix, tmp_path):
-    model = graphrun.load(written(*CASES[name]), engine="numpy")
+    model = graphrun.load(written(*MODELS[name]), engine="numpy")
     if suffix == ".pickle":
         again = pickle.loads(pickle.dumps(model))
     else:
         model.save(tmp_path / f"m{suffix}")
         again = graphrun.load(tmp_path / f"m{suffix}", engine="numpy")
-    feeds = {given.name: given.value for given in CASES[name][0].inputs}
+    feeds = {given.name: given.value for given in MODELS[name][0].inputs}
     np.testing.assert_equal(again.run(feeds), model.run(feeds))
 
 
 def test_a_variable_is_an_optional_input_and_an_output():
-    model = graphrun.load(written(*CASES["variable-1"]), engine="numpy")
+    model = graphrun.load(written(*MODELS["variable-1"]), engine="numpy")
     assert (list(model.inputs), list(model.outputs)) == (["x0"], ["y0", "total.next"])
     after = model.run({"x0": 0})["total.next"]
     assert after.tolist() == [2.5, 5.0]
@@ -84,7 +89,7 @@ def test_a_variable_is_an_optional_input_and_an_output():
 
 @pytest.mark.parametrize("name", ["dilated-0", "dilated-1"])
 def test_a_dilated_convolution_is_one_again(name):
-    assert "Reshape" not in ops_of(graphrun.load(written(*CASES[name])))
+    assert "Reshape" not in ops_of(graphrun.load(written(*MODELS[name])))
 
 
 def test_the_values_within_a_dilated_convolution_are_still_the_files():
@@ -101,10 +106,10 @@ def test_the_values_within_a_dilated_convolution_are_still_the_files():
 def test_a_quantized_op_lies_right_between_its_quantizers():
     name = next(
         name
-        for name in CASES
-        if name.startswith("CONV_2D") and CASES[name][0].outputs[0].dtype == "int8"
+        for name in MODELS
+        if name.startswith("CONV_2D") and MODELS[name][0].outputs[0].dtype == "int8"
     )
-    ops = ops_of(graphrun.load(written(*CASES[name])))
+    ops = ops_of(graphrun.load(written(*MODELS[name])))
     assert ops[-4:] == ["Conv", "Relu", "QuantizeLinear", "Transpose"]
     assert ops[ops.index("Transpose") + 1] == "DequantizeLinear"
 
@@ -168,23 +173,86 @@ def test_strings_are_read():
 
 
 def test_a_hash_table_gives_its_values_or_the_default(engine):
-    (words,) = CASES["HASHTABLE-0"][0].inputs
-    model = graphrun.load(written(*CASES["HASHTABLE-0"]), engine=engine)
+    (words,) = MODELS["HASHTABLE-0"][0].inputs
+    model = graphrun.load(written(*MODELS["HASHTABLE-0"]), engine=engine)
     assert model.run({"x0": words.value})["y0"].tolist() == [[9, -1], [0, -1]]
 
 
-def two_signatures():
-    first, second = op("NEG", x(2)), op("ABS", x(3, name="code"), to=Tensor(name="decoded"))
-    return written(model_of(first), model_of(second), signatures=["encode", "decode"])
+def with_signatures(*keys, output="decoded"):
+    first, second = op("NEG", x(2)), op("ABS", x(3, name="code"), to=Tensor(name=output))
+    return written(model_of(first), model_of(second), signatures=keys)
 
 
-def test_an_output_chooses_its_signature(caplog):
-    model = graphrun.load(two_signatures(), outputs=["decoded"], engine="numpy")
+@pytest.mark.parametrize("outputs", [["decoded"], ["decode"], ["decode", "decoded"]])
+def test_a_signature_is_chosen_by_its_key_or_its_values(outputs, caplog):
+    model = graphrun.load(with_signatures("encode", "decode"), outputs=outputs, engine="numpy")
     assert model.run({"code": np.float32([1, -2, 3])})["decoded"].tolist() == [1, 2, 3]
     assert not caplog.text
-    assert list(graphrun.load(two_signatures()).outputs) == ["y0"]
-    assert "only its signature 'encode' is read" in caplog.text
-    assert "'decode' has 'decoded'" in caplog.text
+
+
+def test_the_default_signature_need_not_be_the_first(caplog):
+    assert list(graphrun.load(with_signatures("encode", "serving_default")).outputs) == ["decoded"]
+    assert "'encode' gives 'y0'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("output", "outputs", "message"),
+    [
+        ("decoded", None, "none is the default.*--output.*'decode' gives 'decoded'"),
+        ("y0", ["y0"], "none is the default"),
+        ("decoded", ["y0", "decoded"], "different signatures"),
+        ("decoded", ["encode", "decode"], "different signatures"),
+    ],
+)
+def test_a_signature_is_never_guessed(output, outputs, message):
+    with pytest.raises(GraphrunError, match=message):
+        graphrun.load(with_signatures("encode", "decode", output=output), outputs=outputs)
+
+
+def with_labels():
+    metadata = {"TFLITE_METADATA": b"\x1c\0\0\0M001", "min_runtime_version": b"1.5.0\0\0"}
+    stream = io.BytesIO(written(model_of(op("NEG", x(2))), metadata=metadata))
+    with zipfile.ZipFile(stream, "a") as archive:
+        archive.writestr("labels.txt", "cat\nbär\n")
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".json", ".onnxtxt"])
+def test_labels_and_metadata_survive_a_conversion(suffix, tmp_path):
+    graphrun.load(with_labels()).save(path := tmp_path / f"model{suffix}")
+    assert {entry.key: entry.value for entry in graphrun.load(path).to_onnx().metadata_props} == {
+        "labels.txt": "cat\nbär\n",
+        "min_runtime_version": "1.5.0",
+        "TFLITE_METADATA.base64": "HAAAAE0wMDE=",
+    }
+
+
+def test_damaged_labels_are_not_dropped_in_silence():
+    with pytest.raises(GraphrunError, match=r"damaged.*labels"):
+        graphrun.load(with_labels().replace(b"cat", b"dog"))
+
+
+def test_an_option_that_graphrun_does_not_know_is_refused(monkeypatch):
+    spec = np.frombuffer(flexbuffers.Dumps({"spec": "cint2_fp32_int4_e8m0_drq"}), np.uint8)
+    layer = op("FULLY_CONNECTED", x(1, 2), numbers(3, 2), kind="FullyConnected", quant_spec=spec)
+    with pytest.raises(GraphrunError, match="'FULLY_CONNECTED with quant_spec'"):
+        graphrun.load(written(model_of(layer)))
+    # The options of SOFTMAX have one field, and these have a second.
+    monkeypatch.setattr(files.tflite.BuiltinOptions, "CumsumOptions", 9)
+    with pytest.raises(GraphrunError, match="'SOFTMAX with an unknown option'"):
+        graphrun.load(written(model_of(op("SOFTMAX", x(2), kind="Cumsum", reverse=True))))
+
+
+@pytest.mark.parametrize("free", [(), (0, 1, 2)])
+def test_mediapipes_indices_count_through_the_window(free):
+    """XNNPACK has neither these indices nor overlapping windows, so this follows their source."""
+    image = fed(np.reshape([-1.0, -5, -7, -3, -3, -9], (1, 2, 3, 1)), free=free)
+    options = struct.pack("<6i", 1, 1, 2, 3, 2, RELU_N1_TO_1)
+    pool = op("MaxPoolingWithArgmax2D", image, to=["float32"] * 2, custom_options=options)
+    model = graphrun.load(written(model_of(pool)), engine="numpy")
+    assert model.run({"x0": image.value})["y1"].ravel().tolist() == pytest.approx([1.1, 0.1, 3.1])
+    assert model.run({"x0": image.value / 4})["y0"].ravel().tolist() == [-0.25, -0.25, -0.75]
+    assert model.run({"x0": image.value})["y0"].ravel().tolist() == [-1, -1, -1]
 
 
 def test_tensors_may_share_a_name():
@@ -201,6 +269,13 @@ def test_unsupported_ops_are_listed_together_and_can_be_cut_off():
     with pytest.raises(GraphrunError, match=r"'Odd' \(2 nodes, first 't0'\), 'SKIP_GRAM' \(1 node"):
         graphrun.load(data)
     assert ops_of(graphrun.load(data, outputs=["before"])) == ["Neg"]
+
+
+def test_a_value_behind_an_unknown_op_keeps_its_declared_type():
+    front = op("Odd", x(2), to=Tensor("int32", (None, 3), name="ids"))
+    data = written(model_of(front, op("NEG", *front.outputs, to="int32")))
+    kind = read_model(data, Request(inputs=("ids",))).graph.types["ids"]
+    assert (kind.dtype, kind.shape[1:]) == (np.int32, (3,))
 
 
 @pytest.mark.parametrize("field", ["builtin_code", "deprecated_builtin_code"])
@@ -248,4 +323,4 @@ def test_a_file_that_is_cut_short_says_so():
     "name", ["dilated-1", "DENSIFY-1", "variable-1", "FULLY_CONNECTED-5", "HASHTABLE-0"]
 )
 def test_damaged_files_run_or_are_refused(name):
-    check_mutants(written(*CASES[name]))
+    check_mutants(written(*MODELS[name]))

@@ -1,4 +1,4 @@
-"""Choosing among overlapping boxes. Declared have a fixed length, and are filled up with zeros."""
+"""Choosing among overlapping boxes. The results are padded with zeros to a fixed length."""
 
 from typing import Any
 
@@ -45,7 +45,6 @@ def detections(
             require(default is not None, f"it lacks the option {name!r}.")
             return default
 
-    require(option("max_classes_per_detection") == 1, "it gives several classes for each box.")
     scales = [option(f"{part}_scale") for part in "yxhw"]
     boxes = _decoded(b, b.Slice(b.Squeeze(encodings, [0]), [0], [4], [1]) / scales, anchors)
     # A first column, if there is one more, is the background.
@@ -64,10 +63,18 @@ def detections(
     count = b.Min(b.Shape(found), most)
     best, order = b.TopK(found, count)
     classes, chosen = (b.Gather(b.Gather(selected, order), column, axis=1) for column in (1, 2))
-    if not is_regular:
-        classes = b.Gather(b.ArgMax(by_class, axis=1, keepdims=0), chosen)
-    results = b.Gather(boxes, chosen), classes.astype(np.float32), best
-    return *(b.Unsqueeze(_filled(b, x, most), [0]) for x in results), count.astype(np.float32)
+    per_box = int(option("max_classes_per_detection"))
+    require(per_box > 0, "its max_classes_per_detection must be positive.")
+    results = [b.Gather(boxes, chosen), classes.astype(np.float32), best]
+    if not is_regular:  # Each box is listed once for each of its best classes.
+        listed = min(per_box, int(option("num_classes")))
+        best, classes = b.TopK(b.Gather(by_class, chosen), [listed], axis=1)
+        repeated = b.Tile(b.Unsqueeze(results[0], [1]), [1, listed, 1])
+        rows = (pad_axes(b, x, [0, per_box - listed], None, [1]) for x in (repeated, classes, best))
+        shapes = [-1, 4], [-1], [-1]
+        results = [b.Reshape(x.astype(np.float32), s) for x, s in zip(rows, shapes, strict=True)]
+    filled = (b.Unsqueeze(_filled(b, x, most * per_box), [0]) for x in results)
+    return *filled, count.astype(np.float32)
 
 
 def _decoded(b: Builder, encodings: Var, anchors: Var) -> Var:

@@ -10,6 +10,7 @@ from graphrun.importers.slicing import int64, vector
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tflite.ops.table import Declared, activated, tflite_op
 from graphrun.ir.builder import Builder, Var
+from graphrun.ir.dtypes import FLOATS, INTEGERS, integer_bounds
 
 _SAME_IN_ONNX = {
     "ABS": "Abs",
@@ -77,8 +78,8 @@ def softmax(b: Builder, x: Var, *, beta: float = 0.0) -> Var:
 @tflite_op("SQRT")
 def sqrt(b: Builder, x: Var, *, results: Declared) -> Var:
     """LiteRT rounds a quantized root down."""
-    if codes := results[0].quantization:
-        return b.Floor(b.Sqrt(x) / codes.scales[0]) * codes.scales[0]
+    if target := results[0].quantization:
+        return b.Floor(b.Sqrt(x) / target.scales[0]) * target.scales[0]
     return b.Sqrt(x)
 
 
@@ -117,7 +118,15 @@ def atan2(b: Builder, y: Var, x: Var) -> Var:
 
 @tflite_op("CAST")
 def cast(b: Builder, x: Var, *, results: Declared) -> Var:
-    return b.Cast(x, to=results[0].dtype)
+    """From a float to an integer it saturates, and NaN gives the largest. ONNX's is undefined."""
+    dtype = results[0].dtype
+    if dtype is None or dtype not in INTEGERS or x.dtype not in FLOATS:
+        return b.Cast(x, to=dtype)
+    low, high = integer_bounds(dtype)
+    x = x if x.dtype == np.float64 else x.astype(np.float32)
+    # Unlike the largest integer, the power of two above it is exact as a float.
+    fits = x < float(high + 1)
+    return arrays.select(b, fits, b.Max(x, float(low)).astype(dtype), b.constant(high, dtype))
 
 
 @tflite_op("ZEROS_LIKE")

@@ -1,6 +1,5 @@
 """Convolutions, pools, products and resizing. Their tensors have channels last."""
 
-import struct
 from collections.abc import Sequence
 
 from tflite import Padding
@@ -16,8 +15,6 @@ from graphrun.importers.tflite.ops.table import Declared, activated, tflite_op
 from graphrun.importers.windows import Window
 from graphrun.ir.builder import Builder, Var
 
-# MediaPipe's options are LiteRT's C struct, whose numbers for these are one higher.
-_SAME_IN_C = 1
 # An image made up to 16 times as wide and high has weights that are whole 1,024ths.
 _BILINEAR_TERMS = 1024
 
@@ -38,7 +35,7 @@ def _finished(b: Builder, y: Var, node: SourceNode, rank: int = 4) -> Var:
     return channels_last(b, activated(b, y, activation), rank)
 
 
-def _weight_shape(w: Var, rank: int) -> tuple[int, ...]:
+def weight_shape(w: Var, rank: int) -> tuple[int, ...]:
     shape = tuple(size for size in w.shape or () if isinstance(size, int) and size)
     require(len(shape) == w.rank == rank, f"its weights must have {rank} fixed sizes.")
     return shape
@@ -53,7 +50,7 @@ def conv_2d(
     b: Builder, x: Var, w: Var, bias: Var | None = None, *, node: SourceNode, sources: Declared
 ) -> Var:
     """Inference may lose the number of channels, which the file then tells."""
-    _, *kernel, per_group = _weight_shape(w, 4)
+    _, *kernel, per_group = weight_shape(w, 4)
     group = _channels(x, max((per_group, *sources[0].shape[3:]))) // per_group
     x, w = channels_first(b, x, 4), channels_first(b, w)
     return _finished(b, windows.conv(b, x, w, bias, _window(node, kernel), group), node)
@@ -63,7 +60,7 @@ def conv_2d(
 def depthwise_conv_2d(
     b: Builder, x: Var, w: Var, bias: Var | None = None, *, node: SourceNode, depth_multiplier: int
 ) -> Var:
-    _, *kernel, outputs = _weight_shape(w, 4)
+    _, *kernel, outputs = weight_shape(w, 4)
     group = _channels(x, outputs // max(depth_multiplier, 1))
     x, w = channels_first(b, x, 4), b.Transpose(w, perm=[3, 0, 1, 2])
     return _finished(b, windows.conv(b, x, w, bias, _window(node, kernel), group), node)
@@ -71,7 +68,7 @@ def depthwise_conv_2d(
 
 @tflite_op("CONV_3D")
 def conv_3d(b: Builder, x: Var, w: Var, bias: Var | None = None, *, node: SourceNode) -> Var:
-    window = _window(node, _weight_shape(w, 5)[:3])
+    window = _window(node, weight_shape(w, 5)[:3])
     x, w = channels_first(b, x, 5), b.Transpose(w, perm=[4, 3, 0, 1, 2])
     return _finished(b, windows.conv(b, x, w, bias, window), node, 5)
 
@@ -84,22 +81,9 @@ def transpose_conv(
     w, rank = b.Transpose(w, perm=perm), len(perm)
     wanted = [b.Gather(int64(shape), [axis]) for axis in range(1, rank - 1)]
     known = [size if size.constant is None else int(size.constant.item()) for size in wanted]
-    window = _window(node, _weight_shape(w, rank)[2:])
+    window = _window(node, weight_shape(w, rank)[2:])
     y = windows.conv_transpose(b, channels_first(b, x, rank), w, bias, window, known)
     return _finished(b, y, node, rank)
-
-
-@tflite_op("Convolution2DTransposeBias")
-def mediapipe_transpose_conv(
-    b: Builder, x: Var, w: Var, bias: Var, *, custom_options: bytes
-) -> Var:
-    padding, stride_w, stride_h = struct.unpack_from("<3i", custom_options)
-    _, *kernel, _ = _weight_shape(w, 4)
-    window = Window(
-        kernel, [stride_h, stride_w], None, "SAME" if padding == _SAME_IN_C else "VALID"
-    )
-    x, w = channels_first(b, x, 4), b.Transpose(w, perm=[3, 0, 1, 2])
-    return channels_last(b, windows.conv_transpose(b, x, w, bias, window), 4)
 
 
 @tflite_op("AVERAGE_POOL_2D", "L2_POOL_2D", "MAX_POOL_2D")

@@ -1,10 +1,11 @@
-"""Between codes and the numbers that they stand for."""
+"""Between quantized integers and the real numbers that they stand for."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from graphrun.errors import require
+from graphrun.errors import GraphrunError, require
 from graphrun.importers.tflite.ops.table import tflite_op
 from graphrun.importers.tflite.tensors import Quantization
 from graphrun.ir.builder import Builder, Var
@@ -14,7 +15,7 @@ from graphrun.ir.builder import Builder, Var
 def dequantize(b: Builder, x: Var, *, source: Quantization | None) -> Var:
     if source is None:
         return x.astype(np.float32)
-    # The int64 bias of an int16 op fits int32 only as a rule, and ONNX has no such codes.
+    # The int64 bias of an int16 op fits int32 only as a rule, and DequantizeLinear takes no int64.
     if source.dtype == np.int64:
         return x.astype(np.float32) * list(source.scales)
     scale, zero_point, attributes = _parameters(source)
@@ -25,30 +26,40 @@ def dequantize(b: Builder, x: Var, *, source: Quantization | None) -> Var:
 def quantize(
     b: Builder, x: Var, *, target: Quantization | None, source: Quantization | None = None
 ) -> Var:
-    require(target and target.dtype.itemsize <= 2, "its result must be codes of up to 16 bits.")
-    assert target
+    if target is None:
+        raise GraphrunError("its result has no scale.")
+    if target.dtype == np.int32 and source:
+        return _requantized_to_int32(b, x, source, target)
+    require(target.dtype.itemsize <= 2, f"it cannot quantize {x.dtype} to {target.dtype}.")
     scale, zero_point, attributes = _parameters(target)
     return b.QuantizeLinear(dequantize(b, x, source=source), scale, zero_point, **attributes)
 
 
-def with_ties_broken(b: Builder, mean: Var, target: Quantization | None, terms: int) -> Var:
-    """LiteRT rounds a mean of codes away from the code 0, and QuantizeLinear would round to even.
+def _requantized_to_int32(b: Builder, x: Var, source: Quantization, target: Quantization) -> Var:
+    """QuantizeLinear gives no int32. This is LiteRT's fixed-point product, which rounds twice."""
+    fraction, exponent = math.frexp(source.scales[0] / target.scales[0])
+    multiplier = round(fraction * 2**31) * 2.0 ** (max(exponent, 0) - 31)
+    product = b.Floor((x.astype(np.float64) - source.zero_points[0]) * multiplier + 0.5)
+    shifted = b.Sign(product) * b.Floor(abs(product) * 2.0 ** min(exponent, 0) + 0.5)
+    return (shifted + target.zero_points[0]).astype(np.int32)
 
-    One in four means of four codes is such a tie. So a mean of that many `terms` moves outwards,
-    by too little to carry any other past a half.
+
+def with_ties_broken(b: Builder, mean: Var, target: Quantization | None, terms: int) -> Var:
+    """Nudge a mean so that QuantizeLinear rounds a tie away from the integer 0, as LiteRT does.
+
+    One in four means of four integers is a tie. The nudge is too small to carry any other mean of
+    that many `terms` past a half.
     """
     if target is None:
         return mean
-    (scale,), (zero_point,) = target.scales, target.zero_points
+    scale, zero_point = target.scales[0], target.zero_points[0]
     nudge = np.float32(scale / (4 * terms))
     return mean + b.Where(mean > -zero_point * scale, nudge, -nudge)
 
 
 def _parameters(quantization: Quantization) -> tuple[Any, Any, dict[str, int]]:
-    # ONNX has codes of two bits only in later opsets.
-    dtype = np.dtype(np.int8) if quantization.dtype.name == "int2" else quantization.dtype
     scales = np.array(quantization.scales, np.float32)
-    zero_points = np.array(quantization.zero_points, dtype)
+    zero_points = np.array(quantization.zero_points).astype(quantization.dtype)
     if scales.size == 1:
         return scales.reshape(()), zero_points.reshape(()), {}
     return scales, zero_points, {"axis": quantization.axis}
@@ -56,7 +67,7 @@ def _parameters(quantization: Quantization) -> tuple[Any, Any, dict[str, int]]:
 
 @tflite_op("FAKE_QUANT")
 def fake_quant(b: Builder, x: Var, *, min: float, max: float, num_bits: int) -> Var:
-    """The range is nudged so that 0 has a code."""
+    """The range is nudged so that 0 is one of its steps."""
     require(min < max and 2 <= num_bits <= 16, "its range or its number of bits is not valid.")
     steps = 2**num_bits - 1
     scale = np.float32(max - min) / np.float32(steps)

@@ -99,8 +99,8 @@ case("NON_MAX_SUPPRESSION_V4", fed(boxes), x(12), 9, 0.3, -1.0, to=["int32"] * 2
 case(
     "NON_MAX_SUPPRESSION_V5", fed(boxes), x(12), 2, 0.3, -1.0, 0.0, to=["int32", "float32", "int32"]
 )
-for is_regular in (False, True):
-    settings = {"max_detections": 4, "max_classes_per_detection": 1, "num_classes": 3}
+for is_regular, per_box in ((False, 1), (False, 2), (True, 1)):
+    settings = {"max_detections": 4, "max_classes_per_detection": per_box, "num_classes": 3}
     settings |= {"nms_score_threshold": 0.2, "nms_iou_threshold": 0.4, "detections_per_class": 2}
     settings |= {"y_scale": 10.0, "x_scale": 9.0, "h_scale": 5.0, "w_scale": 4.0}
     case(

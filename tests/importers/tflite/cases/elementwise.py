@@ -56,8 +56,12 @@ case(
     kind="Bucketize",
     boundaries=np.float32([0, 1]),
 )
-for dtype in ("int32", "bool"):
-    case("CAST", x(8), to=dtype)
+EXTREMES = [-np.inf, -1e20, -7e4, -300.7, -1.5, 0, 127.9, 128, 255.5, 2**31, 2**63, np.inf, np.nan]
+for dtype in ("uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "bool", "float16"):
+    case("CAST", fed(EXTREMES), to=dtype)
+case("CAST", fed([2**31 - 2, 2**31, -(2**31) - 1], "float64"), to="int32")
+case("CAST", fed([-1.5, 300, 6e4, np.inf], "float16"), to="int32")
+case("CAST", fed([-1, 300, 7]), to="uint8")
 case("FAKE_QUANT", x(20), kind="FakeQuant", min=-1.1, max=2.3, num_bits=6)
 for approximate in (False, True):
     case("GELU", x(8), kind="Gelu", approximate=approximate)
@@ -68,9 +72,17 @@ case("SELECT", flags(3), x(3, 3), x(3, 3))
 case("SELECT_V2", flags(3), x(3, 3), x(3, 1))
 case("SELECT_V2", flags(6), flags(6), flags(6), to="bool")
 case("ZEROS_LIKE", x(2, 3, free=[0]))
-for name, kind in (("RANDOM_UNIFORM", "Random"), ("RANDOM_STANDARD_NORMAL", "Random")):
+# Random numbers cannot be matched, but the mean of many can.
+for name, power in (("RANDOM_UNIFORM", 1.0), ("RANDOM_STANDARD_NORMAL", 2.0)):
     chain(
         name,
-        op(name, fed([2, 3]), kind=kind),
+        op(name, fed([400, 250]), kind="Random"),
+        lambda y, power=power: op("POW", y, power),
+        lambda y: op("MEAN", y, [0, 1], kind="Reducer"),
+        atol=0.05,
+    )
+    chain(
+        name,
+        op(name, fed([2, 3]), kind="Random"),
         lambda y: op("SHAPE", y, to="int32", kind="Shape", out_type=2),
     )

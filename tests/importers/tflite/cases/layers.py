@@ -3,13 +3,14 @@ from itertools import product
 
 import numpy as np
 
-from tests.importers.tflite.files import Tensor, fed
+from tests.importers.tflite.files import Tensor, fed, model_of
 from tests.importers.tflite.support import (
     RELU,
     RELU6,
     SAME,
     TANH,
     VALID,
+    add,
     case,
     chain,
     numbers,
@@ -81,7 +82,17 @@ for padding, size in ((1, (6, 8)), (2, (6, 9))):
         numbers(3),
         to=Tensor(shape=(1, *size, 3)),
         custom_options=struct.pack("<3i", padding, 2, 2),
+        xnnpack=True,
     )
+
+# XNNPACK has indices of its own kind, so they are checked by where unpooling puts the values.
+for padding, height, (rows, columns) in ((2, 4, (2, 3)), (1, 6, (3, 2))):
+    options, valid = (struct.pack("<10i", p, *[columns, rows] * 2, *[0] * 5) for p in (padding, 2))
+    pooled = [Tensor(shape=(2, 2, 6 // columns, 3)) for _ in range(2)]
+    image, result = x(2, height, 6, 3), Tensor(shape=(2, height, 6, 3))
+    pool = op("MaxPoolingWithArgmax2D", image, to=pooled, custom_options=options)
+    unpool = op("MaxUnpooling2D", *pooled, to=result, custom_options=valid)
+    add("MaxUnpooling2D", model_of(pool, unpool), xnnpack=True)
 
 chain(
     "dilated",

@@ -1,7 +1,7 @@
 from functools import partial
 
 import numpy as np
-from ml_dtypes import int4
+from ml_dtypes import int2, int4
 
 from tests.importers.tflite.files import Tensor, constant, fed, scaled
 from tests.importers.tflite.support import RELU, RNG, SAME, case, chain, codes, numbers, op, x
@@ -31,9 +31,9 @@ for dtype, zero in (("int8", -9), ("uint8", 119), ("int16", 0)):
     )
     same, wider = (partial(result, dtype, step * factor, zero) for factor in (1, 4.1))
     window = {"padding": SAME, "stride_h": 1, "stride_w": 2, "fused_activation_function": RELU}
-    case(
-        "CONV_2D", value(1, 4, 5, 2), weights(3, 2, 2, 2), bias, to=wider(), kind="Conv2D", **window
-    )
+    # LiteRT's own kernels round twice where they change the scale.
+    operands = value(1, 4, 5, 2), weights(3, 2, 2, 2), bias
+    case("CONV_2D", *operands, to=wider(), kind="Conv2D", steps=1, **window)
     case(
         "DEPTHWISE_CONV_2D",
         value(1, 4, 5, 3),
@@ -42,9 +42,11 @@ for dtype, zero in (("int8", -9), ("uint8", 119), ("int16", 0)):
         to=wider(),
         kind="DepthwiseConv2D",
         depth_multiplier=1,
+        steps=1,
         **window,
     )
-    case("FULLY_CONNECTED", value(2, 6), weights(3, 6), bias, to=wider(), kind="FullyConnected")
+    operands = value(2, 6), weights(3, 6), bias
+    case("FULLY_CONNECTED", *operands, to=wider(), kind="FullyConnected", steps=1)
     for name in ("MAX_POOL_2D", "AVERAGE_POOL_2D"):
         case(
             name,
@@ -62,20 +64,23 @@ for dtype, zero in (("int8", -9), ("uint8", 119), ("int16", 0)):
         to=wider(),
         kind="Add",
         pot_scale_int16=False,
+        steps=1,
     )
-    case("MEAN", value(1, 3, 4, 2), [1, 2], to=same(), kind="Reducer")
-    case("RESIZE_BILINEAR", value(1, 3, 4, 2), [6, 8], to=same(), kind="ResizeBilinear")
+    case("MEAN", value(1, 3, 4, 2), [1, 2], to=same(), kind="Reducer", steps=1)
+    grid = {"kind": "ResizeBilinear", "steps": int(dtype == "int16")}
+    case("RESIZE_BILINEAR", value(1, 3, 4, 2), [6, 8], to=same(), **grid)
     case("PAD", value(2, 3), [[1, 0], [0, 1]], to=same())
     case("RESHAPE", value(2, 3), [3, 2], to=same())
     case("CONCATENATION", value(2), value(3), to=same(), kind="Concatenation")
     case("QUANTIZE", x(9), to=same())
-    case("QUANTIZE", value(9), to=wider())
+    case("QUANTIZE", value(9), to=wider(), steps=1)
     case("DEQUANTIZE", value(9))
 case(
     "CONCATENATION",
     *(codes(3, dtype="uint8", quantization=scaled(s, 7)) for s in (0.1, 0.3)),
     to=result("uint8", 0.2, 9),
     kind="Concatenation",
+    steps=1,
 )
 case(
     "SOFTMAX",
@@ -83,6 +88,7 @@ case(
     to=result("int8", 1 / 256, -128),
     kind="Softmax",
     beta=1.0,
+    steps=1,
 )
 chain(
     "float16",
@@ -91,9 +97,9 @@ chain(
 )
 
 # LiteRT quantizes the input of these as it runs, which changes nothing where it is codes already.
-for stored in (np.int8, np.uint8, int4):
+for stored in (np.int8, np.uint8, int4, int2):
     row = np.float32([[127, -127, 5, -30]]) / 8
-    table = RNG.integers(-7, 8, (3, 4)).astype(stored)
+    table = RNG.integers(*((-2, 2) if stored is int2 else (-7, 8)), (3, 4)).astype(stored)
     case(
         "FULLY_CONNECTED",
         fed(row),
@@ -107,3 +113,8 @@ case(
     codes(3, 4, make=constant, quantization=scaled([0.1, 0.2, 0.3])),
 )
 case("GATHER", x(3), constant([2, 0], quantization=scaled(0.5, 1)), kind="Gather")
+for factor in (8.0, 4.1, 0.3):
+    source = codes(40, dtype="int16", quantization=scaled(0.01))
+    case("QUANTIZE", source, to=result("int32", 0.01 * factor, 3))
+case("SQRT", fed(range(0, 128, 5), "int8", quantization=scaled(0.3)), to=result("int8", 0.11, -9))
+case("DEQUANTIZE", codes(2, 3, make=constant, quantization=scaled([0.1, 0.2, 0.3], 0, axis=1)))

@@ -1,0 +1,55 @@
+"""A file's description, its metadata, and the labels and other files that are zipped onto it."""
+
+import io
+import zipfile
+import zlib
+from base64 import b64encode
+from collections.abc import Iterator
+
+import tflite
+
+from graphrun.formats.failures import damaged
+from graphrun.importers.tflite.tensors import buffer_data, text
+from graphrun.ir.graph import Notes
+from graphrun.limits import check_deadline, reserve
+
+# A zip archive ends with this record, of 22 bytes if it has no comment.
+_ZIP_END, _ZIP_END_BYTES = b"PK\x05\x06", 22
+
+
+def read_notes(data: memoryview) -> Notes:
+    """Each entry is kept under its name. One that is not text is kept in Base64."""
+    model, metadata = tflite.Model.GetRootAs(data), {}
+    for name, content in (*_entries(model, data), *_associated_files(data)):
+        try:
+            # A version is padded with zeros.
+            decoded = content.rstrip(b"\0").decode()
+        except UnicodeDecodeError:
+            decoded = None
+        if decoded is None or "\0" in decoded:
+            metadata[f"{name}.base64"] = b64encode(content).decode()
+        else:
+            metadata[name] = decoded
+    return Notes(text(model.Description()), metadata)
+
+
+def _entries(model: tflite.Model, data: memoryview) -> Iterator[tuple[str, bytes]]:
+    for at in range(model.MetadataLength()):
+        check_deadline()
+        entry = model.Metadata(at)
+        yield text(entry.Name()), bytes(buffer_data(model, entry.Buffer(), data))
+
+
+def _associated_files(data: memoryview) -> Iterator[tuple[str, bytes]]:
+    if _ZIP_END not in bytes(data[-_ZIP_END_BYTES - 0xFFFF :]):
+        return
+    stream = io.BytesIO(data)
+    if not zipfile.is_zipfile(stream):
+        return
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            reserve([sum(member.file_size for member in archive.infolist())], 3)
+            files = [(x.filename, archive.read(x)) for x in archive.infolist() if not x.is_dir()]
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+        raise damaged("TFLite", "the labels or other files at its end cannot be read") from error
+    yield from files
