@@ -140,6 +140,9 @@ def _changed(b, value):
     if isinstance(value, list | tuple):
         items = [_changed(b, item) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    if isinstance(value, dict):  # In place, since later ops may hold the same object.
+        value.update({key: _changed(b, item) for key, item in value.items()})
+        return value or None  # An empty one has nothing to get wrong, but it must be used.
     if isinstance(value, Var):
         if value.dtype == np.bool_:
             return b.Not(value)

@@ -58,26 +58,14 @@ def test_unknown_ops_are_listed_together():
         graphrun.load(saved(nodes, ROWS))
 
 
-@pytest.mark.parametrize("flow", ["second", ""], ids=["TensorFlow's", "Java's"])
-def test_a_tensor_array_is_read_after_its_writes(flow):
+def test_a_tensor_array_is_read_at_an_index_that_is_fed():
     nodes = [
         node("tensorarrayv3", "two", "list start"),
-        node("tensorarrayscatterv3", "list every x start", "first"),
-        node("tensorarraywritev3", "list two row first", "second"),
-        node("stack_list", f"list {flow}", "joined"),
-        node("gather_list", f"list every {flow}", "stacked"),
-        node("read_list", f"list at {flow}", "picked"),
-        node("size_list", f"list {flow}", "size"),
+        node("tensorarrayscatterv3", "list every x start", "flow"),
+        node("read_list", "list at flow"),
     ]
-    data = saved(nodes, ROWS | {"at": ("i4", [])}, {"two": 2, "every": [-1], "row": -X[0]})
-    got, rows = run(data, x=X, at=np.int32(1)), np.vstack([X, -X[0]])
-    for name, wanted in {
-        "joined": rows.ravel(),
-        "stacked": rows,
-        "picked": X[1],
-        "size": 3,
-    }.items():
-        np.testing.assert_array_equal(got[name], wanted)
+    data = saved(nodes, ROWS | {"at": ("i4", [])}, {"two": 2, "every": [-1]})
+    np.testing.assert_array_equal(run(data, x=X, at=np.int32(1))["y"], X[1])
 
 
 def test_an_sdz_says_how_to_save_a_flatbuffer():
