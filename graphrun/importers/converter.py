@@ -11,6 +11,7 @@ import numpy as np
 from graphrun.errors import GraphrunError, LimitError, require, tolerating_failure
 from graphrun.formats.failures import InternalError, explained
 from graphrun.formats.onnx.reader import check_depth
+from graphrun.importers.complex_values import Complex
 from graphrun.importers.folding import FoldingScope
 from graphrun.importers.request import Request, with_dtype
 from graphrun.importers.source import SourceGraph, SourceNode, with_nested
@@ -38,8 +39,20 @@ def converted(graph: SourceGraph, table: OpTable, request: Request) -> Program:
     if request.inputs or (request.outputs and not request.keeps_inputs):
         read = {*outputs, *request.inputs, *(name for node in nodes for name in node.inputs)}
         types = {name: kind for name, kind in types.items() if name in read}
+    for name, kind in types.items():
+        require(
+            getattr(kind, "dtype", None) not in (np.complex64, np.complex128),
+            f"its input {name!r} is complex, which ONNX's ops cannot take. "
+            "Export the model with the real and imaginary parts as two inputs.",
+        )
     b = Converter(table, types)
     results = b.inline(replace(graph, inputs=types, outputs=outputs), *map(b.var, types))
+    for name, value in zip(outputs, results, strict=True):
+        require(
+            not isinstance(value, Complex),
+            f"its output {name!r} is complex, which ONNX's ops cannot give. "
+            "End the model with its magnitude, or with its real and imaginary parts.",
+        )
     defaults = {name: graph.constants[name] for name in types if name in graph.constants}
     return b.program(dict(zip(outputs, results, strict=True)), defaults)
 

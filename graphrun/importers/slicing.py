@@ -7,6 +7,7 @@ import numpy as np
 from graphrun.errors import GraphrunError, require
 from graphrun.importers.converter import fixed, rank_of, sizes
 from graphrun.ir.builder import Builder, Var
+from graphrun.ops.portable import size_of
 
 # As the end of a Slice, it takes all that is left.
 FAR = np.iinfo(np.int64).max
@@ -72,9 +73,8 @@ def strided_slice(
         first, last = (0, FAR) if steps[at] > 0 else (-1, -FAR)
         start = first if begin_mask >> at & 1 else bound(begin, at)
         stop = last if end_mask >> at & 1 else bound(end, at)
-        size = x.shape and x.shape[axis(at, read)]
-        if steps[at] < 0 and isinstance(start, int) and isinstance(size, int) and start < -size:
-            start = stop = 0  # ONNX would start at the first element.
+        if steps[at] < 0 and not begin_mask >> at & 1:
+            stop = _stop_going_back(b, x, axis(at, read), start, stop)
         if (start, stop, steps[at]) != (0, FAR, 1):
             parts.append((start, stop, axis(at, read), steps[at]))
     if parts:
@@ -84,6 +84,14 @@ def strided_slice(
         x = b.Gather(x, bound(begin, at), axis=place)
     kept = sorted({*new, *read} - {*dropped})
     return b.Unsqueeze(x, [axis(at, kept) for at in new]) if new else x
+
+
+def _stop_going_back(b: Builder, x: Var, axis: int, start: Any, stop: Any) -> Any:
+    """A reversed slice that starts before the array is empty. ONNX would take the first element."""
+    if isinstance(start, int) and start >= 0:
+        return stop
+    stop = b.Where(size_of(b, x, axis) + start < 0, 0, stop)
+    return stop if stop.constant is None else int(stop.constant)
 
 
 def slice_(b: Builder, x: Var, begin: Var, size: Var) -> Var:

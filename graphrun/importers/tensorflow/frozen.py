@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from google.protobuf import text_format
 
 from graphrun.errors import GraphrunError
+from graphrun.formats.storage.external import ExternalFiles
 from graphrun.formats.storage.files import decoded
 from graphrun.importers.request import ModelFile, Request
 from graphrun.importers.slicing import modest
@@ -18,36 +19,41 @@ from graphrun.ir import Program
 
 # What a graph leaves lying about without meaning it as a result.
 _NO_RESULT = ("Assert", "Assign", "NoOp", "Placeholder", "Print", "Save", "TensorArrayClose")
+_NO_RESULT += ("InitializeTable", "LookupTableImport", "MakeIterator", "QueueClose", "QueueEnqueue")
+_NO_RESULT += ("ResourceScatter", "ResourceStridedSliceAssign", "VarIsInitialized")
 _ONLY_FIRST_IS_RESULT = ("FusedBatchNorm", "Merge", "SoftmaxCross", "SparseSoftmaxCross")
 
 
 def read(file: ModelFile, request: Request) -> Program:
-    return graph_program(flattened(parsed("GraphDef", file.data)), request)
+    """Import a GraphDef in binary form."""
+    return graph_program(file, flattened(parsed("GraphDef", file.data)), request)
 
 
 def read_text(file: ModelFile, request: Request) -> Program:
+    """Import a GraphDef in text form."""
     graph = MESSAGES["GraphDef"]()
     try:
         text_format.Parse(decoded(file.data), graph, allow_unknown_field=True)
     except text_format.ParseError as error:
         raise GraphrunError(f"it is no GraphDef in text form: {str(error)[:200]!r}.") from None
-    return graph_program(flattened(graph), request)
+    return graph_program(file, flattened(graph), request)
 
 
 def graph_program(
-    nodes: Sequence[SourceNode], request: Request, outputs: Sequence[str] = ()
+    file: ModelFile, nodes: Sequence[SourceNode], request: Request, outputs: Sequence[str] = ()
 ) -> Program:
-    """With inputs and outputs named `node:index`. By default, the outputs are the loose ends."""
+    """Import a graph with no signature. Its inputs and outputs are named `node:index`."""
     flow = Dataflow(nodes)
-    outputs = outputs or _loose_ends(flow)
+    outputs = outputs or _unread_values(flow, request.inputs)
     ends = map(node_name, [*outputs, *(request.outputs or ())])
     needed = {node.name for node in flow.upstream(ends)}
     inputs = [f"{n.name}:0" for n in nodes if n.name in needed and _is_input(flow, n, request)]
-    return program(nodes, {x: x for x in inputs}, {x: x for x in outputs}, request)
+    files = ExternalFiles(file.path)
+    return program(nodes, {x: x for x in inputs}, {x: x for x in outputs}, request, files)
 
 
 def _is_input(flow: Dataflow, node: SourceNode, request: Request) -> bool:
-    """A placeholder that has a default, such as Keras's learning phase, is usually a setting."""
+    """Whether `node` is an input. One with a default, such as a learning phase, usually is not."""
     if node.op != "PlaceholderWithDefault":
         return node.op == "Placeholder"
     shape = node.attributes.get("shape") or ()
@@ -55,7 +61,7 @@ def _is_input(flow: Dataflow, node: SourceNode, request: Request) -> bool:
     return is_batch or f"{node.name}:0" in request.shapes
 
 
-def _loose_ends(flow: Dataflow) -> list[str]:
+def _unread_values(flow: Dataflow, cuts: Sequence[str]) -> list[str]:
     """The values that nothing reads. If some depend on an input, only those."""
     readers: dict[str, list[str]] = {name: [] for name in flow.nodes}
     for node in flow.nodes.values():
@@ -63,6 +69,7 @@ def _loose_ends(flow: Dataflow) -> list[str]:
             readers.get(name, []).append(node.name)
     live: set[str] = set()
     reached = {node.name for node in flow.nodes.values() if node.op.startswith("Placeholder")}
+    reached |= readers.keys() & set(map(node_name, cuts))
     while reached:
         live |= reached
         reached = {reader for name in reached for reader in readers[name]} - live

@@ -6,13 +6,16 @@ from functools import partial
 from typing import Any
 
 from graphrun.errors import LimitError, require
+from graphrun.formats.failures import damaged
 from graphrun.formats.onnx.reader import check_depth
 from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.importers.tensorflow.dataflow import AFTER, Dataflow
+from graphrun.importers.tensorflow.declared_types import OUTPUT_SHAPES
 from graphrun.importers.tensorflow.dilations import with_dilations
 from graphrun.importers.tensorflow.ops import TABLE
 from graphrun.importers.tensorflow.schema import shape_of, tensor_of
 from graphrun.importers.tensorflow.switches import structured
+from graphrun.importers.tensorflow.variables import Body, without_writes
 from graphrun.ir import Tensor
 from graphrun.ir.names import Names
 from graphrun.limits import check_deadline, current_limits
@@ -22,11 +25,25 @@ LazyTensor = Callable[[], Tensor]
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _BODIES = ("cond", "body", "then_branch", "else_branch", "branches")
+# The ops that the readers look into before any is converted, with the inputs that each must have.
+_LEAST_INPUTS = {
+    op: count
+    for count, ops in {
+        1: "Enter Exit Identity LoopCond Merge NextIteration PlaceholderWithDefault ReadVariableOp",
+        2: "Add AddV2 Assign AssignVariableOp RestoreV2 Switch _SwitchN",
+        3: "BatchToSpaceND SpaceToBatchND TensorListSetItem",
+        4: "TensorArrayWriteV3",
+    }.items()
+    for op in ops.split()
+}
 # In a function, a value is `node:argument:index`. These ops have several output arguments.
 OUTPUT_ARGUMENTS = {
     op: arguments.split()
     for ops, arguments in {
         "BlockLSTM BlockLSTMV2 LSTMBlockCell": "i cs f o ci co h",
+        "CTCGreedyDecoder": "decoded_indices decoded_values decoded_shape log_probability",
+        "CombinedNonMaxSuppression": "nmsed_boxes nmsed_scores nmsed_classes valid_detections",
+        "DecodeWav": "audio sample_rate",
         "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3": "y batch_mean batch_variance "
         "reserve_space_1 reserve_space_2 reserve_space_3",
         "GRUBlockCell": "r u c h",
@@ -36,6 +53,7 @@ OUTPUT_ARGUMENTS = {
         "NonMaxSuppressionV4": "selected_indices valid_outputs",
         "NonMaxSuppressionV5": "selected_indices selected_scores valid_outputs",
         "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits": "loss backprop",
+        "StatelessRandomGetKeyCounter": "key counter",
         "Switch": "output_false output_true",
         "TensorArrayConcatV3": "value lengths",
         "TensorArrayV3": "handle flow",
@@ -49,7 +67,7 @@ OUTPUT_ARGUMENTS = {
 
 
 def flattened(graph_def: Any, weights: Mapping[str, LazyTensor] | None = None) -> list[SourceNode]:
-    """`weights` has the values of those Const nodes that are stored apart."""
+    """List a graph's nodes, with its calls inlined. `weights` are constants stored elsewhere."""
     return _Inliner(graph_def, weights or {}).flat(graph_def.node)
 
 
@@ -92,9 +110,13 @@ class _Inliner:
             inputs = [value(name) for name in proto.input if not name.startswith("^")]
             attributes = self._attributes(proto, depth)
             attributes[AFTER] = [renamed.get(name[1:]) for name in proto.input if name[:1] == "^"]
-            if proto.op == "Enter":  # Each call has its own loops.
-                attributes["frame_name"] = attributes.get("frame_name"), id(renamed)
-            node = SourceNode(proto.op, renamed[proto.name], inputs, (), attributes)
+            # RefSwitch and its like pass on a variable of TensorFlow 1, and are otherwise the same.
+            op = proto.op.removeprefix("Ref") if proto.op[3:] in _LEAST_INPUTS else proto.op
+            if op == "Enter":  # Each call has its own loops.
+                attributes["frame_name"] = str(attributes.get("frame_name")), id(renamed)
+            node = SourceNode(op, renamed[proto.name], inputs, (), attributes)
+            if len(inputs) < _LEAST_INPUTS.get(op, 0):
+                raise damaged("TensorFlow", f"{node} lacks an input")
             if proto.op in _CALLS or proto.op in self._functions:
                 called = proto.attr["f"].func.name if proto.op in _CALLS else proto.op
                 nodes += self._call(node, called, names, depth + 1)
@@ -120,24 +142,26 @@ class _Inliner:
             name, *port = reference.split(":")
             if name in arguments and len(port) < 2:
                 return arguments[name]
-            require(name in ops, f"{called!r} reads {reference!r}, which nothing defines.")
+            is_valid = name in ops and len(port) < 3 and all(x.isdecimal() for x in port[1:])
+            require(is_valid, f"{called!r} reads {reference!r}, which nothing defines.")
             return f"{renamed[name]}:{self._port(ops[name], *port)}"
 
         nodes = self._nodes(function.node_def, value, renamed, names, depth)
         # The call's own control inputs hold for all that it does.
         after = call.attributes[AFTER]
         for node in nodes:
-            node.attributes[AFTER].extend(() if node.inputs else after)
-        results = [value(function.ret[argument.name]) for argument in function.signature.output_arg]
+            node.attributes[AFTER].extend(after)
+        results = [value(function.ret.get(x.name, "")) for x in function.signature.output_arg]
         effects = [renamed.get(name) for name in function.control_ret.values()]
         attributes = {AFTER: [*after, *effects], "T": results}
         return [*nodes, replace(call, op="IdentityN", inputs=results, attributes=attributes)]
 
     def _port(self, op: str, argument: str = "", index: str = "0") -> int:
+        """The place among all of a node's outputs of what a function calls `argument:index`."""
         listed = OUTPUT_ARGUMENTS.get(op, [])
         if op in self._functions:
             listed = [formal.name for formal in self._functions[op].signature.output_arg]
-        if argument.isdigit():
+        if argument.isdecimal():
             return int(argument)
         return listed.index(argument) if argument in listed else int(index)
 
@@ -150,10 +174,12 @@ class _Inliner:
             call = SourceNode(name, names.fresh(name), inputs, (), {AFTER: []})
             nodes = self._call(call, name, names, depth + 1)
             results = list(nodes[-1].inputs)
-            # An effect is no result. As an output, it gets listed with the unsupported ops.
-            outputs = results + Dataflow(nodes).effects([call.name])
-            self._bodies[name] = SourceGraph(
-                structured(nodes, outputs), dict.fromkeys(inputs), outputs
+            nodes, writes = without_writes(nodes, [call.name])
+            makers = map(Dataflow(nodes).producer, writes)
+            own = {value: node for value, node in zip(writes, makers, strict=True) if node}
+            needed = structured(nodes, [*results, *writes.values()])
+            self._bodies[name] = Body(
+                needed, dict.fromkeys(inputs), results, writes=writes, own=own
             )
         return self._bodies[name]
 
@@ -175,9 +201,12 @@ class _Inliner:
                     return self._body(value.name, depth) if key in _BODIES else value.name
             return value
 
-        return {
+        attributes = {
             key: decoded(key, field.name, value)
             for key, attribute in node.attr.items()
             if not key.startswith("_")
             for field, value in attribute.ListFields()
         }
+        if OUTPUT_SHAPES in node.attr:  # Most nodes have it and few need it, so it stays a message.
+            attributes[OUTPUT_SHAPES] = node.attr[OUTPUT_SHAPES].list.shape
+        return attributes

@@ -5,7 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from graphrun.errors import require
+from graphrun.formats.failures import damaged
 from graphrun.formats.storage.external import ExternalFiles
 from graphrun.formats.storage.files import refuse_placeholder
 from graphrun.importers.request import ModelFile, Request, choice_of_signature
@@ -13,26 +16,30 @@ from graphrun.importers.source import SourceNode
 from graphrun.importers.tensorflow.checkpoint import Checkpoint
 from graphrun.importers.tensorflow.dataflow import Dataflow, node_name, port
 from graphrun.importers.tensorflow.edges import program
-from graphrun.importers.tensorflow.functions import flattened, value_name
+from graphrun.importers.tensorflow.functions import LazyTensor, flattened, value_name
 from graphrun.importers.tensorflow.schema import parsed, shape_of
 from graphrun.ir import Program
+from graphrun.ir.dtypes import STRING
 from graphrun.ir.names import Names
 
 _DEFAULT = "serving_default"
 
 
 def read(file: ModelFile, request: Request) -> Program:
+    """Import the graph that is tagged for serving."""
     refuse_placeholder(file.data)
     graphs = parsed("SavedModel", file.data).meta_graphs
     require(graphs, "it holds no graph. Download or export it again.")
     meta = next((graph for graph in graphs if graph.meta_info_def.tags == ["serve"]), graphs[0])
     signature = _signature(meta, request)
     nodes = {node.name: node for node in flattened(meta.graph_def)}
-    checkpoint = Checkpoint(ExternalFiles(file.path))
+    files = ExternalFiles(file.path)
+    checkpoint = Checkpoint(files)
     for name, key in _checkpoint_keys([*nodes.values()], meta.saver_def.restore_op_name):
-        nodes[name] = SourceNode(
-            "Const", name, attributes={"value": partial(checkpoint.tensor, key)}
-        )
+        _make_constant(nodes, name, partial(checkpoint.tensor, key))
+    for asset in _assets(meta):
+        path = np.array(f"assets/{asset.filename}", STRING)
+        _make_constant(nodes, node_name(asset.tensor_info.name), partial(np.asarray, path))
     inputs, outputs = {}, {}
     for key, tensor in sorted(signature.inputs.items()):
         inputs[key] = _value(key, tensor)
@@ -42,11 +49,24 @@ def read(file: ModelFile, request: Request) -> Program:
     names = Names(inputs)  # An output may have the key of an input.
     for key, tensor in sorted(signature.outputs.items()):
         outputs[names.fresh(key)] = _value(key, tensor)
-    return program([*nodes.values()], inputs, outputs, request)
+    return program([*nodes.values()], inputs, outputs, request, files)
+
+
+def _make_constant(nodes: dict[str, SourceNode], name: str, load: LazyTensor) -> None:
+    """Give a variable or a placeholder its value. It keeps the shape that it declares."""
+    if name in nodes:
+        attributes = {"value": load, "shape": nodes[name].attributes.get("shape")}
+        nodes[name] = SourceNode("Const", name, attributes=attributes)
+
+
+def _assets(meta: Any) -> list[Any]:
+    """The files in the folder `assets`. TensorFlow 1 lists them in a collection."""
+    packed = meta.collection_def["saved_model_assets"].any_list.value
+    return [*meta.asset_file_def, *(parsed("AssetFileDef", item.value) for item in packed)]
 
 
 def _signature(meta: Any, request: Request) -> Any:
-    """Signatures often share their outputs' keys, so the values' own names choose too."""
+    """Choose the signature. Several may share their outputs' keys, so values' names count too."""
     keys = [key for key in meta.signature_def if not key.startswith("__")]
     keys.sort(key=lambda key: (key != _DEFAULT, key))
     require(keys, "it has no signature. Save it with tf.saved_model.save(model, folder, function).")
@@ -73,6 +93,8 @@ def _checkpoint_keys(nodes: Sequence[SourceNode], restore: str) -> Iterator[tupl
         if node.op == "RestoreV2":
             keys[node.name] = flow.constant(node.inputs[1])
         elif node.op in ("Assign", "AssignVariableOp"):
-            variable, value = map(flow.origin, node.inputs)
+            variable, value = map(flow.origin, node.inputs[:2])
             if (listed := keys.get(node_name(value))) is not None:
-                yield node_name(variable), listed[port(value)]
+                if port(value) >= listed.size:
+                    raise damaged("TensorFlow", f"{node} reads a key that is not listed")
+                yield node_name(variable), str(listed.flat[port(value)])

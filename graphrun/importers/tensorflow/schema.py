@@ -24,7 +24,7 @@ DATA_TYPES: dict[str, tuple[int, Any, str]] = {
     "DT_INT16": (5, np.int16, "int_val"),
     "DT_INT8": (6, np.int8, "int_val"),
     "DT_STRING": (7, STRING, "string_val"),
-    "DT_COMPLEX64": (8, None, ""),
+    "DT_COMPLEX64": (8, np.complex64, "scomplex_val"),
     "DT_INT64": (9, np.int64, "int64_val"),
     "DT_BOOL": (10, np.bool_, "bool_val"),
     "DT_QINT8": (11, None, ""),
@@ -32,7 +32,7 @@ DATA_TYPES: dict[str, tuple[int, Any, str]] = {
     "DT_QINT32": (13, None, ""),
     "DT_BFLOAT16": (14, ml_dtypes.bfloat16, "half_val"),
     "DT_UINT16": (17, np.uint16, "int_val"),
-    "DT_COMPLEX128": (18, None, ""),
+    "DT_COMPLEX128": (18, np.complex128, "dcomplex_val"),
     "DT_HALF": (19, np.float16, "half_val"),
     "DT_RESOURCE": (20, None, ""),
     "DT_VARIANT": (21, None, ""),
@@ -51,7 +51,8 @@ MESSAGES = message_classes(
         DataType type = 6; TensorShapeProto shape = 7; TensorProto tensor = 8;
         NameAttrList func = 10""",
     ListValue="""repeated bytes s = 2; repeated int64 i = 3; repeated float f = 4;
-        repeated bool b = 5; repeated DataType type = 6; repeated NameAttrList func = 9""",
+        repeated bool b = 5; repeated DataType type = 6; repeated TensorShapeProto shape = 7;
+        repeated NameAttrList func = 9""",
     NameAttrList="string name = 1",
     TensorShapeProto="repeated Dim dim = 2; bool unknown_rank = 3",
     Dim="int64 size = 1",
@@ -59,7 +60,8 @@ MESSAGES = message_classes(
         repeated float float_val = 5; repeated double double_val = 6; repeated int32 int_val = 7;
         repeated bytes string_val = 8; repeated int64 int64_val = 10; repeated bool bool_val = 11;
         repeated int32 half_val = 13; repeated uint32 uint32_val = 16;
-        repeated uint64 uint64_val = 17""",
+        repeated uint64 uint64_val = 17; repeated float scomplex_val = 9;
+        repeated double dcomplex_val = 12""",
     FunctionDefLibrary="repeated FunctionDef function = 1",
     FunctionDef="""OpDef signature = 1; repeated NodeDef node_def = 3; map<string, string> ret = 4;
         map<string, string> control_ret = 6""",
@@ -67,7 +69,12 @@ MESSAGES = message_classes(
     ArgDef="string name = 1",
     SavedModel="repeated MetaGraphDef meta_graphs = 2",
     MetaGraphDef="""MetaInfoDef meta_info_def = 1; GraphDef graph_def = 2; SaverDef saver_def = 3;
-        map<string, SignatureDef> signature_def = 5""",
+        map<string, CollectionDef> collection_def = 4; map<string, SignatureDef> signature_def = 5;
+        repeated AssetFileDef asset_file_def = 6""",
+    AssetFileDef="TensorInfo tensor_info = 1; string filename = 2",
+    CollectionDef="AnyList any_list = 5",
+    AnyList="repeated Any value = 1",
+    Any="bytes value = 2",
     MetaInfoDef="repeated string tags = 4",
     SaverDef="string restore_op_name = 3",
     SignatureDef="map<string, TensorInfo> inputs = 1; map<string, TensorInfo> outputs = 2",
@@ -79,6 +86,7 @@ MESSAGES = message_classes(
 
 
 def parsed(message: str, data: bytes | memoryview) -> Any:
+    """Parse `data` as the message of that name."""
     reserve([len(data)])
     try:
         return MESSAGES[message].FromString(data)
@@ -90,6 +98,7 @@ def parsed(message: str, data: bytes | memoryview) -> Any:
 
 
 def dtype_of(number: int) -> DType:
+    """The NumPy dtype for the number of a DataType."""
     name = _NAMES.get(number, f"number {number}")
     dtype = DATA_TYPES[name][1] if name in DATA_TYPES else None
     require(dtype is not None, f"TensorFlow's dtype {name} is not supported.")
@@ -97,7 +106,7 @@ def dtype_of(number: int) -> DType:
 
 
 def shape_of(proto: Any) -> tuple[int | None, ...] | None:
-    """None stands for a free size, or for an unknown rank."""
+    """Read a TensorShapeProto. None stands for a free size, or for an unknown rank."""
     if proto.unknown_rank:
         return None
     require(len(proto.dim) <= MAX_RANK, f"a shape has {len(proto.dim)} axes.")
@@ -105,12 +114,14 @@ def shape_of(proto: Any) -> tuple[int | None, ...] | None:
 
 
 def fixed_shape(proto: Any) -> tuple[int, ...]:
+    """The shape of a stored tensor, which has no free size."""
     shape = tuple(dim.size for dim in proto.dim)
     require(shape_of(proto) == shape, f"a tensor's shape {list(shape)} is not valid.")
     return shape
 
 
 def raw_tensor(data: bytes | memoryview, dtype: DType, shape: tuple[int, ...]) -> Tensor:
+    """Read a tensor from its little-endian bytes."""
     reserve([max(size, 1) for size in shape], dtype.itemsize)
     needed = math.prod(shape) * dtype.itemsize
     require(dtype != STRING, "strings that are packed in bytes are not supported.")
@@ -124,6 +135,7 @@ def raw_tensor(data: bytes | memoryview, dtype: DType, shape: tuple[int, ...]) -
 
 
 def tensor_of(proto: Any) -> Tensor:
+    """Read a TensorProto."""
     dtype, shape = dtype_of(proto.dtype), fixed_shape(proto.tensor_shape)
     if content := proto.tensor_content:
         return raw_tensor(content, dtype, shape)
@@ -134,6 +146,9 @@ def tensor_of(proto: Any) -> Tensor:
         values = np.array([text.decode(errors="replace") for text in listed] or [""], STRING)
     elif field == "half_val":
         values = np.array(listed or [0]).astype(np.uint16).view(dtype)
+    elif dtype.kind == "c":
+        require(len(listed) % 2 == 0, "a complex tensor lacks a part. The file is damaged.")
+        values = np.array(listed or [0, 0], np.finfo(dtype).dtype).view(dtype)
     else:
         values = np.array(listed or [0], np.uint64 if dtype == np.uint64 else None).astype(dtype)
     count = math.prod(shape)

@@ -140,7 +140,7 @@ class _Structure:
         scope = merge.name.rpartition("/")[0]
         merges = [m for m in self._choices[predicate] if m.name.rpartition("/")[0] == scope]
         feeders = (node_name(value) for m in merges for value in m.inputs)
-        if len(merges) > 1 and {*merges} & {*self._flow.upstream(feeders, round_loops=False)}:
+        if len(merges) > 1 and {*merges} & {*self._flow.upstream(feeders, back_edges=False)}:
             merges = [merge]
         branches = [self._branch(merges, (predicate, side)) for side in range(len(merge.inputs))]
         shared = dict.fromkeys(name for branch in branches for name in branch.inputs)

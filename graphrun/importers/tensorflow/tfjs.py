@@ -41,7 +41,7 @@ def read(file: ModelFile, request: Request) -> Program:
     holder = document if "signature" in document else document.get("userDefinedMetadata", {})
     listed = (holder.get("signature") or {}).get("outputs", {})
     outputs = sorted(value_name(tensor.get("name", key)) for key, tensor in listed.items())
-    return graph_program(flattened(graph, weights), request, outputs)
+    return graph_program(file, flattened(graph, weights), request, outputs)
 
 
 def _check_constants(graph: Any, stored: Container[str]) -> None:

@@ -101,11 +101,11 @@ def test_unsupported_ops_are_listed_at_once_and_can_be_cut_off():
     assert_array_equal(g.load(outputs=["y:0"]).run({"x:0": X})["y:0"], Y)
 
 
-def test_a_change_to_a_variable_is_not_dropped():
+def test_a_change_that_cannot_be_imported_is_not_dropped():
     g = dense()
-    count = g.AssignAddVariableOp(g.VarHandleOp(), 1.0)
-    g.Identity("y", f"^{g.NoOp(f'^{count}')}")
-    with pytest.raises(GraphrunError, match="AssignAddVariableOp"):
+    step = g.ResourceApplyGradientDescent(g.VarHandleOp(), 0.1, "y")
+    g.Identity("y", f"^{g.NoOp(f'^{step}')}")
+    with pytest.raises(GraphrunError, match="ResourceApplyGradientDescent"):
         g.load()
 
 
@@ -113,10 +113,12 @@ def test_a_change_to_a_variable_is_not_dropped():
     ("add", "message"),
     [
         (lambda g: g.Add("y", g.VariableV2()), "no value for this variable"),
-        (lambda g: g.Add("y", g.RandomUniform([2], dtype=np.float32, seed=1)), "has a seed"),
         (lambda g: g.TopKV2("x", 2, sorted=False), "sorted=True"),
         (lambda g: g.Cast("y", DstT=ml_dtypes.bfloat16), "cast to float32"),
-        (lambda g: g.Cast("y", DstT={"type": 8}), "DT_COMPLEX64"),
+        (lambda g: g.Cast("y", DstT=np.complex64), "is complex, which ONNX's ops cannot give"),
+        (lambda g: g.Real(g.input("z", [2], np.complex64)), "input 'z:0' is complex"),
+        (lambda g: g.Real(g.Tanh(g.Complex("y", "y"))), r"\(Tanh\).* only for real numbers"),
+        (lambda g: g.Cast("y", DstT={"type": 11}), "DT_QINT8"),
         (lambda g: g.Neg("y", name="x"), "same name"),
         (lambda g: g.Add("y", "nowhere"), "'nowhere:0', which nothing defines"),
         (lambda g: g.Neg(g.Add("y", "again", name="again")), "depends on its own result"),

@@ -1,7 +1,9 @@
 """TensorFlow's ops, by family. An attribute's default is TensorFlow's, as files leave those out."""
 
 from graphrun.importers.tensorflow.ops import (  # noqa: F401 - each adds its ops to the table.
+    complex_numbers,
     control,
+    decoding,
     elementwise,
     images,
     indexing,
@@ -9,13 +11,17 @@ from graphrun.importers.tensorflow.ops import (  # noqa: F401 - each adds its op
     lists,
     lookups,
     matrices,
+    quantization,
+    random,
     recurrent,
     reductions,
     resizing,
     shapes,
     spectra,
     values,
+    variables,
 )
+from graphrun.importers.tensorflow.ops.table import complex_op as COMPLEX_TABLE
 from graphrun.importers.tensorflow.ops.table import tf_op as TABLE
 
-__all__ = ["TABLE"]
+__all__ = ["COMPLEX_TABLE", "TABLE"]

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphrun.errors import require
+from graphrun.importers.complex_values import Complex
 from graphrun.importers.control import branch, while_loop
 from graphrun.importers.converter import Converter, fixed
 from graphrun.importers.slicing import FAR
 from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.importers.tensorflow.dataflow import Dataflow
-from graphrun.importers.tensorflow.ops.lists import Blank, as_var, filled, shaped
+from graphrun.importers.tensorflow.ops.lists import Blank, as_var, scanned
 from graphrun.importers.tensorflow.ops.table import tf_op
 from graphrun.ir import Tensor
 from graphrun.ir.builder import Var
@@ -23,32 +24,54 @@ from graphrun.ir.builder import Var
 _WRITES = {"TensorListSetItem": (0, 1, 2), "TensorArrayWriteV3": (3, 1, 2)}
 
 
-def _results(b: Converter, body: SourceGraph, values: Sequence[Any]) -> list[Var]:
-    return [as_var(b, value) for value in b.inline(body, *values)]
+class _Carrier:
+    """Turns a body's results into Vars, which a branch can give and a loop can carry, and back."""
+
+    def __init__(self, b: Converter) -> None:
+        self._b = b
+        self._complex_places: set[int] = set()
+
+    def packed(self, values: Sequence[Any]) -> list[Var]:
+        self._complex_places |= {at for at, x in enumerate(values) if isinstance(x, Complex)}
+        return [x.pairs(self._b) if isinstance(x, Complex) else as_var(self._b, x) for x in values]
+
+    def unpacked(self, values: Sequence[Var]) -> tuple[Any, ...]:
+        return tuple(
+            Complex.from_pairs(self._b, x) if at in self._complex_places else x
+            for at, x in enumerate(values)
+        )
+
+    def results(self, body: SourceGraph, values: Sequence[Any]) -> list[Var]:
+        return self.packed(self._b.inline(body, *values))
 
 
 @tf_op("If", "StatelessIf")
 def if_(
     b: Converter, condition: Var, *values: Any, then_branch: SourceGraph, else_branch: SourceGraph
-) -> tuple[Var, ...]:
+) -> tuple[Any, ...]:
     """A condition that is no scalar is true unless it is empty."""
     condition = b.Size(condition) > 0 if condition.rank else condition.astype(bool)
-    then, otherwise = (partial(_results, b, body, values) for body in (then_branch, else_branch))
-    return branch(b, condition, then, otherwise)
+    carrier = _Carrier(b)
+    then, otherwise = (
+        partial(carrier.results, body, values) for body in (then_branch, else_branch)
+    )
+    return carrier.unpacked(branch(b, condition, then, otherwise))
 
 
 @tf_op("Case", "StatelessCase")
 def case(
     b: Converter, index: Var, *values: Any, branches: Sequence[SourceGraph]
-) -> tuple[Var, ...]:
+) -> tuple[Any, ...]:
     """An index out of range takes the last branch. TensorFlow 1's may be a bool."""
+    require(len(branches) > (index.dtype == np.bool_), "it has too few branches.")
     if index.dtype == np.bool_:
         return if_(b, index, *values, then_branch=branches[1], else_branch=branches[0])
-    rest: Callable[[], Sequence[Var]] = partial(_results, b, branches[-1], values)
+    carrier = _Carrier(b)
+    rest: Callable[[], Sequence[Var]] = partial(carrier.results, branches[-1], values)
     for at in reversed(range(len(branches) - 1)):
-        taken = partial(_results, b, branches[at], values)
+        taken = partial(carrier.results, branches[at], values)
         rest = partial(branch, b, b.Equal(index, at), taken, rest)
-    return tuple(rest())
+    return carrier.unpacked(rest())
 
 
 @tf_op("Switch")
@@ -62,6 +85,8 @@ def switch(b: Converter, x: Any, predicate: Var, *, node: SourceNode) -> tuple[A
 @tf_op("While", "StatelessWhile")
 def while_(b: Converter, *values: Any, cond: SourceGraph, body: SourceGraph) -> tuple[Any, ...]:
     """A list that the loop only reads stays outside it, and one that it only fills is scanned."""
+    is_valid = len(values) == len(body.inputs) == len(body.outputs) and cond.outputs
+    require(is_valid, "its body does not take and give its values, or it has no condition.")
     flow = Dataflow(body.nodes)
     results = dict(zip(body.inputs, map(flow.origin, body.outputs), strict=True))
     fillings = _fillings(flow, body, results, values)
@@ -69,20 +94,22 @@ def while_(b: Converter, *values: Any, cond: SourceGraph, body: SourceGraph) -> 
     carried = [at for at in changed if at not in fillings]
     outputs = [body.outputs[at] for at in carried] + [filling.item for filling in fillings.values()]
 
+    carrier = _Carrier(b)
+
     def all_values(current: Sequence[Var]) -> list[Any]:
-        now = dict(zip(carried, current, strict=False))
+        now = dict(zip(carried, carrier.unpacked(current[: len(carried)]), strict=True))
         return [now.get(at, value) for at, value in enumerate(values)]
 
     ends = while_loop(
         b,
         lambda *current: b.inline(cond, *all_values(current))[0].astype(bool),
-        lambda *current: _results(b, replace(body, outputs=outputs), all_values(current)),
-        [as_var(b, values[at]) for at in carried],
+        lambda *current: carrier.results(replace(body, outputs=outputs), all_values(current)),
+        carrier.packed([values[at] for at in carried]),
     )
     finals = all_values(ends)
     for (at, filling), rows in zip(fillings.items(), ends[len(carried) :], strict=True):
         rows = b.Slice(rows, [-1], [FAR], [0]) if filling.overwrites else rows
-        finals[at] = filled(b, shaped(b, rows, values[at].shape, 1), values[at].length)
+        finals[at] = scanned(b, rows, values[at])
     return tuple(finals)
 
 

@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.errors import require
 from graphrun.importers import arrays
 from graphrun.importers.source import SourceNode
-from graphrun.importers.tensorflow.ops.table import DT_FLOAT, tf_op
-from graphrun.importers.tensorflow.schema import dtype_of
+from graphrun.importers.tensorflow.ops.table import tf_op
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import INTEGERS
 from graphrun.ops.portable import shared_dtype
@@ -112,51 +110,3 @@ def shift(b: Builder, x: Var, y: Var, *, node: SourceNode) -> Var:
     sign = (-(x < 0).astype(np.int64)).astype(np.uint64)
     shifted = b.BitShift(b.BitwiseXor(bits, sign), count, direction="RIGHT")
     return b.BitwiseXor(shifted, sign).astype(dtype)
-
-
-@tf_op("Dequantize")
-def dequantize(
-    b: Builder,
-    x: Var,
-    low: Var,
-    high: Var,
-    *,
-    mode: str = "MIN_COMBINED",
-    axis: int = -1,
-    dtype: int = DT_FLOAT,
-) -> Var:
-    """As TensorFlow 1's `quantize_weights` leaves it."""
-    is_plain = x.dtype == np.uint8 and mode != "SCALED" and axis == -1
-    require(is_plain, "only quint8 with one range is supported, and not the mode SCALED.")
-    scale = (high - low) / 255
-    if mode == "MIN_FIRST":  # The minimum moves to a multiple of the scale, away from 0 at a tie.
-        nudged = b.Sign(low) * b.Floor(abs(low / scale) + 0.5) * scale
-        low = b.Where(b.Equal(scale, 0), low, nudged)
-    return (x.astype(np.float32) * scale + low).astype(dtype_of(dtype))
-
-
-@tf_op("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
-def fake_quant(
-    b: Builder, x: Var, low: Var, high: Var, *, num_bits: int = 8, narrow_range: bool = False
-) -> Var:
-    """The range is first nudged, so that 0 is one of its steps."""
-    least, most = int(narrow_range), 2 ** min(num_bits, 32) - 1
-    scale = (high - low) / (most - least)
-    zero = b.Floor(b.Clip(least - low / scale, least, most) + 0.5)
-    start, end = (least - zero) * scale, (most - zero) * scale
-    steps = b.Floor((b.Min(b.Max(x, start), end) - start) * (1 / scale) + 0.5)
-    return b.Where(b.Equal(scale, 0), 0, steps * scale + start)
-
-
-@tf_op("FakeQuantWithMinMaxArgs")
-def fake_quant_by_attributes(
-    b: Builder,
-    x: Var,
-    *,
-    min: float = -6,
-    max: float = 6,
-    num_bits: int = 8,
-    narrow_range: bool = False,
-) -> Var:
-    low, high = b.constant(min, x.dtype), b.constant(max, x.dtype)
-    return fake_quant(b, x, low, high, num_bits=num_bits, narrow_range=narrow_range)

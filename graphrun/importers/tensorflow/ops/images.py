@@ -1,11 +1,9 @@
-"""Cropping images, whose channels are last, and choosing among boxes."""
+"""Cropping and adjusting images, whose channels are last."""
 
 import numpy as np
 
-from graphrun.errors import require
 from graphrun.importers import slicing
-from graphrun.importers.converter import fixed
-from graphrun.importers.slicing import int64, vector
+from graphrun.importers.slicing import int64
 from graphrun.importers.tensorflow.ops.table import tf_op
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.portable import carried, size_of
@@ -58,51 +56,3 @@ def crop_and_resize(
 def adjust_contrast(b: Builder, x: Var, factor: Var) -> Var:
     mean = b.ReduceMean(carried(x), [-3, -2])
     return ((carried(x) - mean) * b.CastLike(factor, mean) + mean).astype(x.dtype)
-
-
-@tf_op("NonMaxSuppression", *(f"NonMaxSuppressionV{version}" for version in (2, 3, 4)))
-def suppress(
-    b: Builder,
-    boxes: Var,
-    scores: Var,
-    most: Var,
-    overlap: Var | None = None,
-    least: Var | None = None,
-    *,
-    iou_threshold: float = 0.5,
-    pad_to_max_output_size: bool = False,
-) -> tuple[Var, Var]:
-    """The boxes that are kept, and their number."""
-    overlap = b.constant(iou_threshold, np.float32) if overlap is None else _float(overlap)
-    rows = b.NonMaxSuppression(
-        b.Unsqueeze(_float(boxes), [0]),
-        b.Unsqueeze(_float(scores), [0, 1]),
-        vector(b, most),
-        b.Reshape(overlap, [1]),
-        None if least is None else b.Reshape(_float(least), [1]),
-    )
-    kept = b.Gather(rows, 2, axis=1).astype(np.int32)
-    count = b.Size(kept)
-    if pad_to_max_output_size:
-        kept = b.Pad(kept, [0, int64(most) - count])
-    return kept, count.astype(np.int32)
-
-
-@tf_op("NonMaxSuppressionV5")
-def suppress_with_scores(
-    b: Builder,
-    boxes: Var,
-    scores: Var,
-    most: Var,
-    overlap: Var,
-    least: Var,
-    sigma: Var,
-    *,
-    pad_to_max_output_size: bool = False,
-) -> tuple[Var, ...]:
-    require(fixed(sigma, "soft_nms_sigma") == 0, "soft suppression is not supported.")
-    kept, count = suppress(b, boxes, scores, most, overlap, least)
-    results = kept, b.Gather(scores, kept)
-    if pad_to_max_output_size:
-        return *(b.Pad(x, [0, int64(most - count)]) for x in results), count
-    return *results, count

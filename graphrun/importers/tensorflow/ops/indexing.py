@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from graphrun.errors import require
 from graphrun.importers import arrays, slicing
 from graphrun.importers.converter import rank_of, sizes
 from graphrun.importers.slicing import axis_of, int64, modest, vector
@@ -13,19 +14,21 @@ from graphrun.importers.source import SourceNode
 from graphrun.importers.tensorflow.ops.table import DT_INT32, tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
 from graphrun.ir.builder import Builder, Var
-from graphrun.ir.dtypes import INTEGERS, integer_bounds
+from graphrun.ir.dtypes import INTEGERS, STRING, integer_bounds
 from graphrun.ops.portable import shared_dtype, size_of, zeros
 
 _REDUCTIONS = {
     "Update": None,
     "Add": "add",
     "Sum": "add",
+    "Mul": "mul",
     "Prod": "mul",
     "Max": "max",
     "Min": "min",
 }
 
-tf_op("ScatterNd")(slicing.scatter_nd)
+_ND_SCATTERS = ("TensorScatter", "ScatterNd", "ResourceScatterNd")
+_ND_UPDATES = ("Update", "Add", "Sub", "Max", "Min")
 
 
 @tf_op("Gather", "GatherV2", "ResourceGather")
@@ -36,8 +39,27 @@ def gather(
 
 
 @tf_op("GatherNd", "ResourceGatherNd")
-def gather_nd(b: Builder, x: Var, indices: Var) -> Var:
-    return b.GatherND(x, int64(indices))
+def gather_nd(b: Builder, x: Var, indices: Var, *, bad_indices_policy: str = "") -> Var:
+    if not _ignores_bad_indices(bad_indices_policy):
+        return b.GatherND(x, int64(indices))
+    return b.GatherND(*_with_spare_row(b, x, indices))
+
+
+def _ignores_bad_indices(policy: str) -> bool:
+    known = ("", "DEFAULT", "ERROR", "IGNORE")
+    require(policy in known, f"its bad_indices_policy {policy!r} is unknown.")
+    return policy == "IGNORE"
+
+
+def _with_spare_row(b: Builder, x: Var, indices: Var) -> tuple[Var, Var]:
+    """Append a row of zeros to `x`, and point each index that is out of range at it."""
+    indices, shape = int64(indices), b.Shape(x)
+    limits = b.Slice(shape, [0], b.Shape(indices, start=-1))
+    is_outside = _count(b, (indices < 0) | (indices >= limits)) > 0
+    spare = b.Pad(b.Shape(x, end=1), [0, b.Shape(limits) - 1])
+    blank = b.constant("" if x.dtype == STRING else 0, x.dtype)
+    row = arrays.fill(b, b.Concat([1], b.Shape(x, start=1), axis=0), blank)
+    return b.Concat(x, row, axis=0), b.Where(b.Unsqueeze(is_outside, [-1]), spare, indices)
 
 
 @tf_op("OneHot")
@@ -45,12 +67,38 @@ def one_hot(b: Builder, indices: Var, depth: Var, on: Var, off: Var, *, axis: in
     return arrays.one_hot(b, indices, depth, on, off, axis)
 
 
-@tf_op(*(f"TensorScatter{kind}" for kind in ("Update", "Add", "Sub", "Max", "Min")))
-def tensor_scatter(b: Builder, x: Var, indices: Var, updates: Var, *, node: SourceNode) -> Var:
-    kind = node.op.removeprefix("TensorScatter")
+def scatter_nd_into(
+    b: Builder, kind: str, x: Var, indices: Var, updates: Var, policy: str = ""
+) -> Var:
+    """Combine `updates` with `x` at `indices`. `kind` is how an op's name ends, such as `Add`."""
     if kind == "Sub":
         kind, updates = "Add", -updates
-    return b.ScatterND(x, int64(indices), updates, reduction=_REDUCTIONS[kind])
+    if not _ignores_bad_indices(policy):
+        return b.ScatterND(x, int64(indices), updates, reduction=_REDUCTIONS[kind])
+    longer = b.ScatterND(*_with_spare_row(b, x, indices), updates, reduction=_REDUCTIONS[kind])
+    return b.Slice(longer, [0], [-1], [0])
+
+
+@tf_op("ScatterNd")
+def scatter_nd(
+    b: Builder, indices: Var, updates: Var, shape: Var, *, bad_indices_policy: str = ""
+) -> Var:
+    start = zeros(b, int64(shape), updates.dtype)
+    return scatter_nd_into(b, "Add", start, indices, updates, bad_indices_policy)
+
+
+@tf_op(*(f"{op}{kind}" for op in _ND_SCATTERS for kind in _ND_UPDATES), "ScatterNdNonAliasingAdd")
+def tensor_scatter(
+    b: Builder,
+    x: Var,
+    indices: Var,
+    updates: Var,
+    *,
+    bad_indices_policy: str = "",
+    node: SourceNode,
+) -> Var:
+    kind = next(kind for kind in _ND_UPDATES if node.op.endswith(kind))
+    return scatter_nd_into(b, kind, x, indices, updates, bad_indices_policy)
 
 
 @tf_op("SparseTensorDenseAdd")

@@ -1,7 +1,11 @@
 """TensorFlow 2's tensor lists, and TensorFlow 1's tensor arrays, whose `flow` stands for the list.
 
-In general a list is an ONNX sequence. One that is still blank, or that is the rows of a tensor, is
-kept as that for as long as it can be, so that a recurrent layer needs no sequence at all.
+In general a list is an ONNX sequence, with one more item at its end: a template, which has the
+shape of the items even when there are none. An item that was never set is zeros or, if its shape
+was not known at the time, has no elements.
+
+A list that is still blank, or that is the rows of a tensor, is kept as that for as long as it can
+be, so that a recurrent layer needs no sequence at all.
 """
 
 from dataclasses import dataclass
@@ -9,13 +13,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphrun.importers.control import COUNTER, FLAG
+from graphrun.importers import arrays
+from graphrun.importers.control import COUNTER, FLAG, branch
 from graphrun.importers.slicing import int64, vector
 from graphrun.importers.tensorflow.ops.table import tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
 from graphrun.ir.builder import Builder, Var
-from graphrun.ir.dtypes import DType
-from graphrun.ops.portable import size_of, zeros
+from graphrun.ir.dtypes import STRING, DType
+from graphrun.ops.portable import size_of
 
 
 @dataclass(frozen=True)
@@ -35,28 +40,73 @@ class Rows:
 TensorList: TypeAlias = Blank | Rows | Var
 
 
+def _zeros(b: Builder, shape: Any, dtype: DType | None) -> Var:
+    return arrays.fill(b, b.Identity(shape), b.constant("" if dtype == STRING else 0, dtype))
+
+
 def as_var(b: Builder, value: Any) -> Any:
-    """A list as a sequence, which a loop can carry and a branch can give. Any other as it is."""
+    """Turn a list into a sequence, which a loop can carry and a branch can give."""
     if isinstance(value, Blank | Rows):
-        return b.SplitToSequence(_stacked(b, value), keepdims=0)
+        rows = _stacked(b, value)
+        template = _zeros(b, b.Shape(rows, start=1), rows.dtype)
+        return b.SplitToSequence(b.Concat(rows, b.Unsqueeze(template, [0]), axis=0), keepdims=0)
     return value
 
 
-def filled(b: Builder, rows: Var, length: Var) -> Rows:
+def _filled(b: Builder, rows: Var, length: Var) -> Rows:
     """`rows`, and then zeros up to `length`."""
     missing = b.Max(length - size_of(b, rows, 0), 0)
-    return Rows(b.Concat(rows, zeros(b, [missing, b.Shape(rows, start=1)], rows.dtype), axis=0))
+    return Rows(b.Concat(rows, _zeros(b, [missing, b.Shape(rows, start=1)], rows.dtype), axis=0))
 
 
-def _stacked(b: Builder, items: TensorList) -> Var:
+def scanned(b: Builder, rows: Var, blank: Blank) -> Rows:
+    """The list `blank`, after a loop that may have stopped early has written its first `rows`."""
+    if blank.shape.constant is None:  # After no turn at all, `rows` may have lost its sizes.
+        dims = _item_shape(b, b.Shape(rows, start=1), blank.shape)
+        rows = b.Reshape(rows, [size_of(b, rows, 0), dims], allowzero=1)
+    return _filled(b, _shaped(b, rows, blank.shape, 1), blank.length)
+
+
+def _item_shape(b: Builder, found: Var, declared: Var | None) -> Var:
+    """The sizes that the graph declares for a list's items, and those `found` where it has -1."""
+    if declared is None or declared.rank != 1:
+        return found
+    declared = int64(declared)
+    if declared.constant is not None and (declared.constant >= 0).all():
+        return declared
+    return b.Where(declared < 0, b.Pad(found, [0, b.Size(declared) - b.Size(found)]), declared)
+
+
+def _stacked(b: Builder, items: TensorList, shape: Var | None = None) -> Var:
     if isinstance(items, Blank):
-        return zeros(b, [items.length, b.Max(vector(b, items.shape), 0)], items.dtype)
+        dims = _item_shape(b, b.Max(vector(b, items.shape), 0), shape)
+        return _zeros(b, [items.length, dims], items.dtype)
     if isinstance(items, Rows):
         return items.tensor
-    return b.ConcatFromSequence(items, axis=0, new_axis=1)
+    if _is_uniform(items):
+        return b.Slice(b.ConcatFromSequence(items, axis=0, new_axis=1), [0], [-1], [0])
+    dims = _item_shape(b, b.Shape(b.SequenceAt(items, -1)), shape)
+    body = b.subgraph(lambda at, go: [go, _item(b, items, at, dims)], COUNTER, FLAG)
+    return b.Slice(b.Loop(b.SequenceLength(items), True, body=body), [0], [-1], [0])
 
 
-def shaped(b: Builder, x: Var, shape: Var | None, leading: int = 0) -> Var:
+def _is_uniform(sequence: Var) -> bool:
+    """Whether inference shows that all items have one shape, which is not an unset item's."""
+    shape = getattr(getattr(sequence.type, "element", None), "shape", None)
+    return shape is not None and all(shape)
+
+
+def _item(b: Builder, sequence: Var, index: Var, dims: Var) -> Var:
+    """The item at `index`. If it was never set, zeros in the shape `dims`."""
+    item = b.SequenceAt(sequence, index)
+    return branch(b, b.Size(item) > 0, lambda: [item], lambda: [_zeros(b, dims, item.dtype)])[0]
+
+
+def _with_template(b: Builder, sequence: Var, item: Var) -> Var:
+    return b.SequenceInsert(b.SequenceErase(sequence), item)
+
+
+def _shaped(b: Builder, x: Var, shape: Var | None, leading: int = 0) -> Var:
     """Tell inference the sizes that the graph declares, which a sequence may have lost."""
     if shape is None or shape.constant is None or shape.rank != 1:
         return x
@@ -85,16 +135,19 @@ def from_tensor(b: Builder, x: Var, shape: Var) -> Rows:
 @tf_op("TensorListLength")
 def length(b: Builder, items: TensorList) -> Var:
     if isinstance(items, Var):
-        return b.SequenceLength(items).astype(np.int32)
+        return (b.SequenceLength(items) - 1).astype(np.int32)
     count = items.length if isinstance(items, Blank) else size_of(b, items.tensor, 0)
     return count.astype(np.int32)
 
 
 @tf_op("TensorListGetItem")
 def get_item(b: Builder, items: TensorList, index: Var, shape: Var | None = None) -> Var:
-    if isinstance(items, Var):
-        return shaped(b, b.SequenceAt(items, index), shape)
-    return b.Gather(_stacked(b, items), index)
+    if not isinstance(items, Var):
+        return b.Gather(_stacked(b, items, shape), index)
+    if _is_uniform(items):
+        return _shaped(b, b.SequenceAt(items, index), shape)
+    dims = _item_shape(b, b.Shape(b.SequenceAt(items, -1)), shape)
+    return _shaped(b, _item(b, items, index, dims), shape)
 
 
 @tf_op("TensorListSetItem")
@@ -110,29 +163,40 @@ def set_item(
         items = Blank(items.length, b.Shape(item), items.dtype)
     sequence = as_var(b, items)
     if resize_if_index_out_of_bounds:
-        blank = zeros(b, b.Shape(item), item.dtype)
-        body = b.subgraph(
-            lambda _, go, grown: [go, b.SequenceInsert(grown, blank)], COUNTER, FLAG, sequence.type
-        )
-        missing = b.Max(int64(index) + 1 - b.SequenceLength(sequence), 0)
-        sequence = b.Loop(missing, True, sequence, body=body)
-    # In this order, since onnxruntime cannot insert at the end by its index.
-    return b.SequenceErase(b.SequenceInsert(sequence, item, index), index + 1)
+        sequence = _grown(b, sequence, int64(index) + 1, _zeros(b, b.Shape(item), item.dtype))
+    changed = b.SequenceErase(b.SequenceInsert(sequence, item, index), index + 1)
+    return _with_template(b, changed, item)
+
+
+def _grown(b: Builder, sequence: Var, length: Var, blank: Var) -> Var:
+    """The list with copies of `blank` up to `length`, and as its template."""
+    sequence = _with_template(b, sequence, blank)
+    body = b.subgraph(
+        lambda _, go, grown: [go, b.SequenceInsert(grown, blank)], COUNTER, FLAG, sequence.type
+    )
+    return b.Loop(b.Max(length + 1 - b.SequenceLength(sequence), 0), True, sequence, body=body)
+
+
+@tf_op("TensorListResize")
+def resize(b: Builder, items: TensorList, size: Var) -> Rows:
+    rows = b.Slice(_stacked(b, items), [0], vector(b, size), [0])
+    return _filled(b, rows, int64(size))
 
 
 @tf_op("TensorListPushBack")
 def push_back(b: Builder, items: TensorList, item: Var) -> Var:
-    return b.SequenceInsert(as_var(b, items), item)
+    return b.SequenceInsert(_with_template(b, as_var(b, items), item), item)
 
 
 @tf_op("TensorListPopBack")
 def pop_back(b: Builder, items: TensorList, shape: Var) -> tuple[Var, Var]:
-    return b.SequenceErase(as_var(b, items)), get_item(b, items, b.constant(-1), shape)
+    sequence = as_var(b, items)
+    return b.SequenceErase(sequence, -2), get_item(b, sequence, b.constant(-2), shape)
 
 
 @tf_op("TensorListStack")
 def stack(b: Builder, items: TensorList, shape: Var | None = None) -> Var:
-    return shaped(b, _stacked(b, items), shape, leading=1)
+    return _shaped(b, _stacked(b, items, shape), shape, leading=1)
 
 
 @tf_op("TensorListGather")
@@ -142,12 +206,14 @@ def gather(b: Builder, items: TensorList, indices: Var, shape: Var | None = None
 
 @tf_op("TensorListConcat", "TensorListConcatV2")
 def concat(b: Builder, items: TensorList, *_: Var) -> Var:
-    return b.ConcatFromSequence(as_var(b, items), axis=0)
+    sequence = as_var(b, items)
+    no_rows = b.Slice(b.SequenceAt(sequence, -1), [0], [0], [0])
+    return b.ConcatFromSequence(_with_template(b, sequence, no_rows), axis=0)
 
 
 @tf_op("TensorListSplit")
 def split(b: Builder, x: Var, shape: Var | None, lengths: Var) -> Var:
-    return b.SplitToSequence(x, lengths)
+    return b.SplitToSequence(x, b.Concat(int64(lengths), [0], axis=0))
 
 
 @tf_op("TensorListScatterIntoExistingList")
@@ -156,10 +222,18 @@ def scatter(b: Builder, items: TensorList, x: Var, indices: Var) -> Rows:
     places = int64(indices)
     needed = b.ReduceMax(b.Concat(places, [-1], axis=0), keepdims=0) + 1
     if isinstance(items, Blank):
-        start = zeros(b, [b.Max(items.length, needed), b.Shape(x, start=1)], items.dtype)
+        start = _zeros(b, [b.Max(items.length, needed), b.Shape(x, start=1)], items.dtype)
     else:
-        start = filled(b, _stacked(b, items), needed).tensor
+        start = _filled(b, _stacked(b, items), needed).tensor
     return Rows(b.ScatterND(start, b.Unsqueeze(places, [1]), x))
+
+
+@tf_op("TensorListScatter", "TensorListScatterV2")
+def scatter_into_new(
+    b: Builder, x: Var, indices: Var, shape: Var, length: Var | None = None, *, element_dtype: int
+) -> Rows:
+    count = b.constant(0) if length is None else int64(length)
+    return scatter(b, Blank(count, shape, dtype_of(element_dtype)), x, indices)
 
 
 @dataclass(frozen=True)

@@ -1,33 +1,26 @@
-"""Lookup tables, such as the vocabulary of a Keras layer."""
+"""Lookup tables, such as the vocabulary of a Keras layer. A table is its keys and its values."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable
 
-from graphrun.errors import GraphrunError
+from graphrun.errors import require
 from graphrun.importers import lookups
-from graphrun.importers.source import SourceNode
-from graphrun.importers.tensorflow.dataflow import Dataflow, node_name
 from graphrun.importers.tensorflow.ops.table import tf_op
+from graphrun.importers.tensorflow.tables import TABLES
+from graphrun.ir import Tensor
 from graphrun.ir.builder import Builder, Var
 
-_TABLES = ("HashTable", "HashTableV2")
-_FILLS = ("InitializeTable", "InitializeTableV2", "LookupTableImport", "LookupTableImportV2")
 
-
-def with_filled_tables(nodes: Sequence[SourceNode]) -> list[SourceNode]:
-    """Each table reads its keys and values. In the file, an op that runs at load time does."""
-    flow = Dataflow(nodes)
-    contents = {node_name(flow.origin(x.inputs[0])): x.inputs[1:] for x in nodes if x.op in _FILLS}
-    return [replace(x, inputs=contents.get(x.name, ())) if x.op in _TABLES else x for x in nodes]
-
-
-@tf_op(*_TABLES)
-def hash_table(b: Builder, *contents: Var) -> list[Var]:
-    if not contents:
-        raise GraphrunError(
-            "the graph does not hold this table's contents. Export a SavedModel, "
-            "with the vocabulary given as a list and not as a file."
-        )
+@tf_op(*TABLES)
+def hash_table(
+    b: Builder, *contents: Var, read: Callable[[], list[Tensor]] | None = None
+) -> list[Var]:
+    if read:
+        return [b.Constant(value=column) for column in read()]
+    require(
+        len(contents) == 2,
+        "the graph does not hold this table's contents. Export a SavedModel, or keep the "
+        "table's initializer among the outputs when you freeze the graph.",
+    )
     return list(contents)
 
 

@@ -1,4 +1,4 @@
-"""Constants, variables, copies, casts and random numbers."""
+"""Constants, copies, casts, shapes and ranges."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,24 +7,25 @@ import numpy as np
 
 from graphrun.errors import GraphrunError, require
 from graphrun.importers import arrays
+from graphrun.importers.complex_values import Complex, part_dtype
 from graphrun.importers.converter import fixed
-from graphrun.importers.slicing import int64, vector
+from graphrun.importers.slicing import int64
 from graphrun.importers.source import SourceNode
-from graphrun.importers.tensorflow.ops.table import DT_INT32, tf_op
+from graphrun.importers.tensorflow.ops.table import DT_FLOAT, DT_INT32, tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
 from graphrun.ir import Tensor
 from graphrun.ir.builder import Builder, Var
-from graphrun.ir.dtypes import FLOATS, STRING
+from graphrun.ir.dtypes import STRING
 
 
 @tf_op("Const", "HostConst")
-def const(b: Builder, *, value: Callable[[], Tensor], dtype: int | None = None) -> Var:
+def const(b: Builder, *, value: Callable[[], Tensor], dtype: int | None = None) -> Var | Complex:
     # TF.js stores an int64 as an int32.
-    return b.Constant(value=np.asarray(value(), dtype_of(dtype) if dtype else None))
+    array = np.asarray(value(), dtype_of(dtype) if dtype else None)
+    return Complex.constant(b, array) if array.dtype.kind == "c" else b.Constant(value=array)
 
 
-# A variable's handle is its value, since nothing may assign to it.
-@tf_op("ReadVariableOp", "PlaceholderWithDefault", "Identity", "DeepCopy", "Snapshot")
+@tf_op("PlaceholderWithDefault", "Identity", "DeepCopy", "Snapshot")
 @tf_op("StopGradient", "PreventGradient", "CheckNumerics", "EnsureShape", "GuaranteeConst", "Print")
 def identity(b: Builder, x: Any, *_: Any) -> Any:
     return x
@@ -35,27 +36,29 @@ def identity_n(b: Builder, *values: Any) -> tuple[Any, ...]:
     return values
 
 
-@tf_op("VarHandleOp", "VariableV2", "Variable")
-def variable(b: Builder) -> None:
-    raise GraphrunError(
-        "the file has no value for this variable. Freeze the graph, or export a SavedModel."
-    )
-
-
 @tf_op("Placeholder")
 def placeholder(b: Builder) -> None:
     raise GraphrunError("it is an input that the signature lacks. Add it to the signature.")
 
 
 @tf_op("Cast")
-def cast(b: Builder, x: Var, *, DstT: int) -> Var:
-    return x.astype(dtype_of(DstT))
+def cast(b: Builder, x: Var, *, DstT: int) -> Var | Complex:
+    dtype = dtype_of(DstT)
+    return Complex.of(b, x.astype(part_dtype(dtype))) if dtype.kind == "c" else x.astype(dtype)
+
+
+@tf_op("StringToNumber")
+def string_to_number(b: Builder, x: Var, *, out_type: int = DT_FLOAT) -> Var:
+    return x.astype(dtype_of(out_type))
 
 
 @tf_op("Bitcast")
-def bitcast(b: Builder, x: Var, *, type: int) -> Var:
-    """A wider dtype takes up the last axis, and a narrower one adds an axis."""
+def bitcast(b: Builder, x: Var, *, type: int) -> Var | Complex:
+    """Reinterpret the bits. A wider dtype takes up the last axis, and a narrower one adds one."""
     dtype = dtype_of(type)
+    if dtype.kind == "c":
+        require(x.dtype == part_dtype(dtype), "only pairs of floats can become complex numbers.")
+        return Complex.from_pairs(b, x)
     if x.constant is None and x.dtype is not None and x.dtype.itemsize == dtype.itemsize:
         return x if x.dtype == dtype else b.BitCast(x, to=dtype, opset=26)
     given = fixed(x, "input, as the dtypes differ in width,")
@@ -104,18 +107,6 @@ def range_(b: Builder, start: Var, limit: Var, delta: Var) -> Var:
 def lin_space(b: Builder, start: Var, stop: Var, num: Var) -> Var:
     steps = b.CastLike(b.Range(0, num, 1), start)
     return start + steps * ((stop - start) / b.CastLike(b.Max(num - 1, 1), start))
-
-
-@tf_op("RandomUniform", "RandomStandardNormal")
-def random(b: Builder, dims: Var, *, dtype: int, node: SourceNode) -> Var:
-    require(
-        not (node.attributes.get("seed") or node.attributes.get("seed2")),
-        "it has a seed, and ONNX cannot repeat TensorFlow's random numbers. "
-        "Export the model with training=False, or without a seed.",
-    )
-    require(dtype_of(dtype) in FLOATS, "its dtype must be a float.")
-    like = b.ConstantOfShape(vector(b, dims), value=np.zeros(1, dtype_of(dtype)))
-    return b.RandomUniformLike(like) if node.op == "RandomUniform" else b.RandomNormalLike(like)
 
 
 @tf_op("BroadcastArgs")
