@@ -14,8 +14,7 @@ _FLOAT, _INT32, _INT64, _UINT8 = (
     DATA_TYPES[f"DT_{name}"][0] for name in ("FLOAT", "INT32", "INT64", "UINT8")
 )
 # The attributes that may give an op's output dtype, from the most specific on.
-_DTYPE_KEYS = ("component_types", "output_types", "OUT_TYPE", "Tout", "out_type", "output_type")
-_DTYPE_KEYS += ("DstT", "dtype")
+_DTYPE_KEYS = "component_types output_types OUT_TYPE Tout out_type output_type DstT dtype"
 _IMAGE_DECODERS = ("DecodeAndCropJpeg", "DecodeBmp", "DecodeImage", "DecodeJpeg", "DecodePng")
 
 # The number of a DataType, or 0, and a shape.
@@ -47,7 +46,7 @@ def _declared(flow: Dataflow, node: SourceNode, at: int) -> _Declared:
         return (_INT32, ()) if at else (_FLOAT, tuple(n if n > 0 else None for n in sizes))
     if node.op.startswith(("ParseExample", "ParseSingleExample")):
         return _parsed_feature(node, at)
-    number = next((get(key) for key in _DTYPE_KEYS if get(key)), 0)
+    number = next((get(key) for key in _DTYPE_KEYS.split() if get(key)), 0)
     number = _item(number, at) if isinstance(number, list) else number
     if node.op.startswith("QueueDequeue") and node.inputs:
         queue = flow.producer(flow.origin(node.inputs[0])) or node

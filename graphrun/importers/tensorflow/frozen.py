@@ -1,5 +1,6 @@
 """A frozen graph: a GraphDef, which marks no outputs."""
 
+import re
 from collections.abc import Sequence
 
 from google.protobuf import text_format
@@ -18,9 +19,10 @@ from graphrun.importers.tensorflow.switches import guards
 from graphrun.ir import Program
 
 # What a graph leaves lying about without meaning it as a result.
-_NO_RESULT = ("Assert", "Assign", "NoOp", "Placeholder", "Print", "Save", "TensorArrayClose")
-_NO_RESULT += ("InitializeTable", "LookupTableImport", "MakeIterator", "QueueClose", "QueueEnqueue")
-_NO_RESULT += ("ResourceScatter", "ResourceStridedSliceAssign", "VarIsInitialized")
+_NO_RESULT = re.compile(
+    "Assert|Assign|InitializeTable|LookupTableImport|MakeIterator|NoOp|Placeholder|Print|Save"
+    "|Queue(Close|Enqueue)|Resource(Scatter|Strided)|TensorArrayClose|VarIsInitialized"
+)
 _ONLY_FIRST_IS_RESULT = ("FusedBatchNorm", "Merge", "SoftmaxCross", "SparseSoftmaxCross")
 
 
@@ -77,7 +79,7 @@ def _unread_values(flow: Dataflow, cuts: Sequence[str]) -> list[str]:
     ends = [
         node
         for name, node in flow.nodes.items()
-        if not (readers[name] or branches[name] or node.op.startswith(_NO_RESULT))
+        if not (readers[name] or branches[name] or _NO_RESULT.match(node.op))
     ]
     ends = [node for node in ends if node.name in live] or ends
     ends = [node for node in ends if node.op != "Exit"] or ends

@@ -157,7 +157,7 @@ class _Rewriter:
             names, outputs = formals[value], list(value.outputs)
             if not is_loop:
                 outputs += [value.writes.get(x, x) for at, x in enumerate(names) if at in written]
-            elif value is not node.attributes.get("cond"):
+            elif value != node.attributes.get("cond"):
                 outputs += names[len(outputs) :]
                 outputs = [value.writes.get(x, y) for x, y in zip(names, outputs, strict=False)]
             return SourceGraph(value.nodes, dict.fromkeys(names), outputs)

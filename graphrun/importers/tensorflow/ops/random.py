@@ -19,8 +19,8 @@ from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import FLOATS, DType
 from graphrun.ops.portable import zeros
 
-_MULTIPLIERS = np.uint64([[0xD2511F53], [0xCD9E8D57]])
-_KEY_STEPS = np.uint64([[0x9E3779B9], [0xBB67AE85]])
+_MULTIPLIERS = np.array([[0xD2511F53], [0xCD9E8D57]], np.uint64)
+_KEY_STEPS = np.array([[0x9E3779B9], [0xBB67AE85]], np.uint64)
 _ROUNDS, _WORDS_PER_BLOCK = 10, 4
 # A stateful op moves its counter on by this much for each number that it draws.
 _BLOCKS_PER_NUMBER = 256
@@ -133,7 +133,7 @@ def key_and_counter(b: Builder, seed: Var) -> tuple[Var, Var]:
     """Scramble a seed of two integers into the generator's key and its first counter."""
     words = _philox(b, _unsigned(b, _SCRAMBLING_KEY), int64(seed).astype(np.uint64), b.constant(1))
     both = _joined(b, words)
-    return b.Gather(both, [0]), both * np.uint64([0, 1])
+    return b.Gather(both, [0]), both * [0, 1]
 
 
 @tf_op("StatelessRandomUniform", "StatelessRandomNormal", "StatelessRandomUniformInt")
