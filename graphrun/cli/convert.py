@@ -123,14 +123,14 @@ def _refuse_loss(source: Path, program: Program, loader: Loader, dims: Mapping[s
     from graphrun.importers import format_of
     from graphrun.importers.request import ModelFile
 
-    data = file_data(source)
+    data, is_text = file_data(source), source.suffix.lower() != ".onnx"
     if loader.outputs or loader.cuts:
         loss = f"{'--output' if loader.outputs else '--input'} cuts off part of the model"
     elif loader.shapes or any(size.isdecimal() for size in dims.values()):
         loss = f"{'--shape' if loader.shapes else '--dim'} replaces the sizes that the model takes"
-    elif format_of(ModelFile(data, source)) or program.producer_name == "Athena":
+    elif format_of(ModelFile(data, source)) or (is_text and program.producer_name == "Athena"):
         loss = "the model could not be converted back to its own format"
-    elif source.suffix.lower() != ".onnx" and has_comments(decoded(data)):
+    elif is_text and has_comments(decoded(data)):
         loss = "its comments would be lost"
     else:
         return

@@ -61,8 +61,8 @@ def read_data(data: memoryview, path: Path | None, ops: OpLookup | None, weights
     return read_binary(data, path, weights)
 
 
-def write_program(program: Program, path: str | os.PathLike[str]) -> None:
-    """Save a program as it is, in the format of the path's suffix, whole or not at all."""
+def write_program(program: Program, path: str | os.PathLike[str]) -> list[Path]:
+    """Save a program in the format of the path's suffix, whole or not at all. Returns its files."""
     match model_suffix(path):
         case ".json":
             from graphrun.formats.json.writer import write_json as write
@@ -70,7 +70,7 @@ def write_program(program: Program, path: str | os.PathLike[str]) -> None:
             from graphrun.formats.onnx.text_writer import write_onnx_text as write
         case _:
             from graphrun.formats.onnx.saving import write_onnx as write
-    write(program, Path(path))
+    return write(program, Path(path))
 
 
 def model_suffix(path: str | os.PathLike[str]) -> str:

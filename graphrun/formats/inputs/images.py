@@ -124,7 +124,7 @@ def _pixels(data: memoryview, layout: _Layout) -> Tensor:
 
 
 def _decoded(data: memoryview) -> "Image":
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     refuse_placeholder(data)
     try:
@@ -135,7 +135,7 @@ def _decoded(data: memoryview) -> "Image":
             frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
             require(frames == 1, f"it holds {frames:,} frames. Save each as an image of its own.")
             return ImageOps.exif_transpose(image)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise GraphrunError(
             f"it is damaged, or is in none of the image formats {', '.join(_PILLOW_FORMATS)}."
         ) from None

@@ -49,7 +49,11 @@ class _Lines(list[Any]):
     """A list that is written with a line for each item."""
 
 
-def write_json(program: Program, path: Path) -> None:
+class _Text(str):
+    """A value that is already JSON."""
+
+
+def write_json(program: Program, path: Path) -> list[Path]:
     largest = max(_sizes(program), default=0)
     writer = _Writer(_INLINE_UP_TO if largest > _ONE_FILE_UP_TO else _ONE_FILE_UP_TO)
     document = writer.program(program)
@@ -59,11 +63,11 @@ def write_json(program: Program, path: Path) -> None:
         return f"{_layout(_Block(head | document))}\n".encode(errors="backslashreplace")
 
     if writer.weights:
-        write_with_weights(
+        return write_with_weights(
             path, ".safetensors", lambda f: write_safetensors(f, writer.weights), text
         )
-    else:
-        write_bytes(path, text())
+    write_bytes(path, text())
+    return [path]
 
 
 def _sizes(program: Program) -> Iterator[int]:
@@ -76,6 +80,8 @@ def _sizes(program: Program) -> Iterator[int]:
 
 
 def _layout(value: Any, indent: str = "") -> str:
+    if isinstance(value, _Text):
+        return value
     if not (isinstance(value, _Block | _Lines) and value):
         return _one_line(value)
     inner = indent + "  "
@@ -183,13 +189,15 @@ class _Writer:
         inputs = _declarations(graph, graph.inputs)
         others = dict.fromkeys(n for n in (*graph.types, *graph.value_notes) if n not in inputs)
         constants = _Block({n: self._tensor(value, n) for n, value in graph.constants.items()})
+        nodes = map(self._node, graph.nodes)
         return {
             **_present(
                 name=graph.name,
                 inputs=inputs if any(inputs.values()) else list(inputs),
                 constants=constants,
             ),
-            "nodes": _Lines(map(self._node, graph.nodes)),
+            # A node's text takes a fraction of the memory of its dict.
+            "nodes": _Lines(x if type(x) is _Block else _Text(_one_line(x)) for x in nodes),
             "outputs": graph.outputs,
             **_present(types=_declarations(graph, others)),
         }

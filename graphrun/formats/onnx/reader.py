@@ -1,5 +1,6 @@
 """ONNX's protobuf messages to our graph."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -129,7 +130,8 @@ def _text(field: str | bytes) -> str:
 
 
 def _texts(fields: Iterable[str | bytes]) -> tuple[str, ...]:
-    return tuple(map(_text, fields))
+    """Names recur, as one node's output and the next one's input, so each is stored once."""
+    return tuple([sys.intern(_text(field)) for field in fields])
 
 
 def _dim(proto: onnx.TensorShapeProto.Dimension) -> Dim:
@@ -238,7 +240,7 @@ class _Reader:
                 docs[name] = _text(attribute.doc_string)
         extra = _carried(proto, "device_configurations") if proto.device_configurations else b""
         return Node(
-            _text(proto.op_type),
+            sys.intern(_text(proto.op_type)),
             _texts(proto.input),
             _texts(proto.output),
             attributes,

@@ -22,7 +22,7 @@ _ALIGNMENT = 1 << 16
 _Weights = list[tuple[onnx.TensorProto, Tensor]]
 
 
-def write_onnx(program: Program, path: Path) -> None:
+def write_onnx(program: Program, path: Path) -> list[Path]:
     weights: _Weights = []
 
     def hold_back(proto: onnx.TensorProto, array: Tensor) -> bool:
@@ -36,8 +36,8 @@ def write_onnx(program: Program, path: Path) -> None:
     if rest + sum(_size(array) + 16 for _, array in weights) < LARGEST_FILE:
         with replacing(path) as file:
             _write_inline(file, model, weights)
-    else:
-        _write_external(path, model, weights)
+        return [path]
+    return _write_external(path, model, weights)
 
 
 def _size(array: Tensor) -> int:
@@ -68,7 +68,7 @@ def _write_inline(file: BinaryIO, model: onnx.ModelProto, weights: _Weights) -> 
         file.writelines(() if data is None else raw_chunks(data))
 
 
-def _write_external(path: Path, model: onnx.ModelProto, weights: _Weights) -> None:
+def _write_external(path: Path, model: onnx.ModelProto, weights: _Weights) -> list[Path]:
     offsets, end = [], 0
     for _, array in weights:
         offsets.append(end + -end % (_ALIGNMENT if array.nbytes >= 1 << 20 else 64))
@@ -91,4 +91,4 @@ def _write_external(path: Path, model: onnx.ModelProto, weights: _Weights) -> No
                 proto.external_data.add(key=key, value=str(value))
         return model.SerializeToString()
 
-    write_with_weights(path, ".onnx.data", write_weights, model_naming)
+    return write_with_weights(path, ".onnx.data", write_weights, model_naming)

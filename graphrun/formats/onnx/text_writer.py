@@ -16,7 +16,7 @@ from graphrun.formats.storage.notes import note
 from graphrun.ir import Graph, Notes, Program, TensorType
 
 
-def write_onnx_text(program: Program, path: Path) -> None:
+def write_onnx_text(program: Program, path: Path) -> list[Path]:
     """Write the text only if reading it back gives the same model."""
     model = to_proto(program)
     original = from_proto(model)
@@ -35,6 +35,7 @@ def write_onnx_text(program: Program, path: Path) -> None:
             f"{path} ends with {counted(len(lost), 'comment')} for the doc strings and metadata "
             "that ONNX's text format has no place for. Loading it skips them; .json keeps them."
         )
+    return [path]
 
 
 def _graphs(program: Program) -> Iterator[Graph]:

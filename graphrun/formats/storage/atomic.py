@@ -75,12 +75,13 @@ def make_folder(path: AnyPath) -> None:
 
 def write_with_weights(
     path: Path, suffix: str, write_weights: Writer, model_naming: Callable[[str], bytes]
-) -> None:
+) -> list[Path]:
     """Write a model and its weights' file, so that `path` is a whole model at every moment.
 
     Two files cannot be replaced in one step. So the weights first get a name that is free, and
     take over the old weights' name only once the model no longer needs those. A file that the old
     model did not use is never written over, nor is one that the command has read as another's.
+    Returns the paths of both.
     """
     check_writable(path)
     with _explained(path):
@@ -110,6 +111,8 @@ def write_with_weights(
             old.hardlink_to(free)
             write_bytes(path, model_naming(old.name))
             free.unlink()
+            return [path, old]
+    return [path, free]
 
 
 def _inode(path: Path) -> int | None:

@@ -59,8 +59,8 @@ class PixelScaling:
 def _numbers(flag: str, given: Any, default: float) -> tuple[float, ...]:
     given = default if given is None else given
     try:
-        items = given.split(",") if isinstance(given, str) else given
-        numbers = tuple(map(float, items if hasattr(items, "__len__") else [items]))
+        items: Any = given.split(",") if isinstance(given, str) else given
+        numbers = tuple(float(item) for item in (items if hasattr(items, "__len__") else [items]))
     except (TypeError, ValueError):
         numbers = ()
     if not numbers or not all(map(math.isfinite, numbers)):

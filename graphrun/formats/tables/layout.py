@@ -61,7 +61,7 @@ def _delimiter(text: str, wanted: Wanted) -> str:
     first_line = next(lines_of(text), "")
     if is_column and first_line == f"{name}\n":
         return NO_DELIMITER
-    scores = {}
+    scores: dict[str, tuple[int, bool]] = {}
     for mark in "\t;|," if is_text else "\t;|, ":
         rows = sample_rows(text, mark) if mark in text[:1_000_000] else []
         widths = [len(x.cells) for x in rows if is_text or not x.is_comment(mark)] or [1]

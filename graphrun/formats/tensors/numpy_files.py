@@ -6,7 +6,8 @@ import tokenize
 import warnings
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import IO, BinaryIO
 
 from numpy.lib import format as npy
@@ -18,15 +19,10 @@ from graphrun.ir import Tensor
 from graphrun.ir.dtypes import STRING
 from graphrun.limits import check_deadline, reserve
 
-_BAD_ARRAY = (
-    ValueError,
-    TypeError,
-    SyntaxError,
-    OverflowError,
-    RecursionError,
-    tokenize.TokenError,
+_PARSER_ERRORS = (
+    *(ValueError, TypeError, SyntaxError, OverflowError, RuntimeError, tokenize.TokenError),
+    *(zipfile.BadZipFile, zlib.error, EOFError, OSError),
 )
-_BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError)
 
 
 def read_npy(data: memoryview) -> Tensor:
@@ -35,17 +31,17 @@ def read_npy(data: memoryview) -> Tensor:
 
 def read_npz(data: memoryview) -> dict[str, Tensor]:
     arrays = {}
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            members = [m for m in archive.infolist() if not m.filename.startswith("__MACOSX/")]
-            _check_members(members)
-            for member in members:
-                check_deadline()
-                name = member.filename.removesuffix(".npy")
-                with located(f"the array {name!r}"), archive.open(member) as stream:
-                    arrays[name] = _read_array(stream, member.file_size)
-    except (*_BAD_ARCHIVE, OverflowError):
-        raise GraphrunError("it is cut short or damaged, or is not an .npz file.") from None
+    with _parsing(".npz"):
+        archive = zipfile.ZipFile(io.BytesIO(data))
+    members = [x for x in archive.infolist() if not x.filename.startswith("__MACOSX/")]
+    _check_members(members)
+    for member in members:
+        check_deadline()
+        name = member.filename.removesuffix(".npy")
+        with _parsing(".npz"):
+            stream = archive.open(member)
+        with located(f"the array {name!r}"), stream:
+            arrays[name] = _read_array(stream, member.file_size)
     return arrays
 
 
@@ -62,22 +58,30 @@ def _check_members(members: list[zipfile.ZipInfo]) -> None:
 
 
 def _read_array(stream: IO[bytes], size: int) -> Tensor:
+    with _parsing(".npy"):
+        version = npy.read_magic(stream)
+        header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = header(stream)
+    require(
+        not dtype.hasobject,
+        "it holds pickled Python objects, which graphrun never opens. "
+        "Save it with a plain dtype, such as float32 or str.",
+    )
+    reserve(checked_shape(shape), max(1, dtype.itemsize))
+    require(math.prod(shape) * dtype.itemsize <= size, "it is cut short.")
+    with _parsing(".npy"):
+        stream.seek(0)
+        return npy.read_array(stream, allow_pickle=False)
+
+
+@contextmanager
+def _parsing(suffix: str) -> Iterator[None]:
+    """Explain what NumPy and zipfile raise for bad bytes."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            version = npy.read_magic(stream)
-            header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-            shape, _, dtype = header(stream)
-            require(
-                not dtype.hasobject,
-                "it holds pickled Python objects, which graphrun never opens. "
-                "Save it with a plain dtype, such as float32 or str.",
-            )
-            reserve(checked_shape(shape), max(1, dtype.itemsize))
-            require(math.prod(shape) * dtype.itemsize <= size, "it is cut short.")
-            stream.seek(0)
-            return npy.read_array(stream, allow_pickle=False)
-    except _BAD_ARRAY:
-        raise GraphrunError("it is cut short or damaged, or is not an .npy file.") from None
+            yield
+    except _PARSER_ERRORS:
+        raise GraphrunError(f"it is cut short or damaged, or is not an {suffix} file.") from None
 
 
 def write_npy(file: IO[bytes], array: Tensor) -> None:

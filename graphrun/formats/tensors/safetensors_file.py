@@ -9,9 +9,11 @@ import json
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
+import msgspec
 import numpy as np
 
 from graphrun.errors import GraphrunError, located, require
+from graphrun.formats.storage.files import decoded
 from graphrun.formats.storage.json_text import parse_json
 from graphrun.formats.tensors.json_values import flat_data, tensor_from_json
 from graphrun.formats.tensors.raw import checked_shape, from_raw, raw_chunks, raw_size
@@ -39,6 +41,12 @@ _NAMES = {code: name for name, code in _CODES.items()} | {
 }
 
 
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: list[int]
+    data_offsets: tuple[int, int]
+
+
 def read_safetensors(data: memoryview) -> dict[str, Tensor]:
     size = int.from_bytes(data[:8], "little")
     require(
@@ -48,25 +56,32 @@ def read_safetensors(data: memoryview) -> dict[str, Tensor]:
     with located("its header"):
         header = parse_json(str(data[8 : 8 + size], "utf-8", "replace"))
     body, tensors = data[8 + size :], {}
-    try:
-        as_bytes = parse_json((header.pop(METADATA, None) or {}).get(_AS_BYTES, "{}"))
-        spans = (entry["data_offsets"] for entry in header.values())
-        total = sum(max(0, end - start) for start, end in spans)
-        require(total <= len(body), "it is cut short, or its tensors overlap.")
-        for name, entry in header.items():
-            with located(f"the tensor {name!r}"):
-                tensors[name] = _tensor(body, entry, as_bytes.get(name))
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise GraphrunError("its header is damaged.") from None
+    metadata = _converted(header.pop(METADATA, None), dict[str, Any] | None) or {}
+    as_bytes = parse_json(_converted(metadata.get(_AS_BYTES, "{}"), str))
+    as_bytes = _converted(as_bytes, dict[str, tuple[str, list[int]]])
+    entries = _converted(header, dict[str, _Entry])
+    total = sum(max(0, end - start) for start, end in (x.data_offsets for x in entries.values()))
+    require(total <= len(body), "it is cut short, or its tensors overlap.")
+    for name, entry in entries.items():
+        with located(f"the tensor {name!r}"):
+            tensors[name] = _tensor(body, entry, as_bytes.get(name))
     return tensors
 
 
-def _tensor(body: memoryview, entry: Mapping[str, Any], as_bytes: list[Any] | None) -> Tensor:
-    name, shape = as_bytes or (_NAMES.get(entry["dtype"], entry["dtype"]), entry["shape"])
-    start, end = entry["data_offsets"]
+def _converted(part: Any, kind: Any) -> Any:
+    """Check that a part of the header is of that type."""
+    try:
+        return msgspec.convert(part, kind)
+    except msgspec.ValidationError as error:
+        raise GraphrunError(f"its header is damaged: {error}.") from None
+
+
+def _tensor(body: memoryview, entry: _Entry, as_bytes: tuple[str, list[int]] | None) -> Tensor:
+    name, shape = as_bytes or (_NAMES.get(entry.dtype, entry.dtype), entry.shape)
+    start, end = entry.data_offsets
     require(0 <= start <= end <= len(body), "its data lies past the end. The file is cut short.")
     if name == dtype_name(STRING):
-        return tensor_from_json(parse_json(str(body[start:end], "utf-8")), STRING, shape)
+        return tensor_from_json(parse_json(decoded(body[start:end], "utf-8")), STRING, shape)
     return from_raw(body[start:end], dtype_named(name), checked_shape(shape))
 
 
