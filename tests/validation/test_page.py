@@ -1,5 +1,6 @@
 """The HTML report, in a real browser."""
 
+import re
 import shutil
 
 import pytest
@@ -56,9 +57,25 @@ def test_a_finding_shows_its_neighbourhood_and_worst_elements(page, report):
 def test_the_first_screen_has_the_output_error_the_chart_and_what_to_do(page, report):
     page.set_content(report.to_html())
     expect(page.locator("#outputs")).to_contain_text("Relative error")
-    expect(page.locator("#advice")).to_contain_text("disabled_optimizers")
-    for part in (".verdict", "#outputs", "#chart", "#advice"):
+    expect(page.locator(".remedy")).to_contain_text("disabled_optimizers")
+    for part in (".verdict", "#outputs", "#chart", ".remedy"):
         expect(page.locator(part)).to_be_in_viewport(ratio=1)
+
+
+def test_a_finding_and_its_remedy_are_each_shown_once(page, report):
+    page.set_content(report.to_html())
+    [finding], shown = report.findings, page.locator("body").inner_text()
+    assert (shown.count(finding.message), shown.count(finding.remedy)) == (1, 1)
+
+
+def test_the_chart_shows_the_run_that_differs(page, report):
+    errors = {row.name: row.accumulated_error for row in report.table}
+    assert errors["b"] < 1e-5 < 0.01 < errors["d2"]
+    assert errors["y"] == pytest.approx(report.outputs[0].relative_error, rel=0.01)
+    page.set_content(report.to_html())
+    expect(page.locator(".legend")).to_contain_text("onnxruntime, optimized")
+    one_percent = page.locator("#plot text", has_text=re.compile("^1%$")).bounding_box()
+    assert page.locator("#plot .blamed").bounding_box()["y"] < one_percent["y"]
 
 
 def test_constants_are_hidden_until_asked_for_and_a_row_opens_its_details(page):
@@ -70,7 +87,7 @@ def test_constants_are_hidden_until_asked_for_and_a_row_opens_its_details(page):
     rows.last.click()
     expect(page.locator(".details")).to_contain_text("alpha: 0.25")
     page.click(".details button")
-    expect(page.locator(".details")).to_contain_text("half: float32[] = [0.5]")
+    expect(page.locator(".details")).to_contain_text("half: float32[]")
     page.check("#constants")
     expect(rows).to_have_count(3)
 

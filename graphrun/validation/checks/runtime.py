@@ -11,6 +11,7 @@ from graphrun.validation.checks.nodes import NodeChecker
 from graphrun.validation.checks.whole import WholeChecker
 from graphrun.validation.compare.metrics import output_error
 from graphrun.validation.compare.verdict import verdict_on
+from graphrun.validation.diagnose.error_growth import measure_error_growth
 from graphrun.validation.diagnose.reproducer import write_reproducers
 from graphrun.validation.references import Failure
 from graphrun.validation.references.deploy import Deployment
@@ -36,6 +37,7 @@ class RuntimeCheck(Check):
         self._nodes = NodeChecker(context, NodeRunner(deployment.graph, self._deployer))
         self._whole = WholeChecker(context, deployment, self.figures)
         self._notes: list[Note] = []
+        self._faulty_case: Case | None = None
 
     def add(self, case: Case) -> None:
         if not self.is_asked_for and self._needs_no_closer_look(case):
@@ -47,6 +49,8 @@ class RuntimeCheck(Check):
         # Otherwise the compiled engine computes these in float32, and is right to differ.
         self._deployer.exact |= trace.has_narrow_floats
         self._whole.check(case, trace)
+        if self._whole.faults:
+            self._faulty_case = self._faulty_case or case
         if not case.sample and OPTIMIZED not in self._deployer.runtime.settings:
             self._note_default_precision(case)
 
@@ -61,12 +65,14 @@ class RuntimeCheck(Check):
             table.attach(fault.finding, fault.nodes)
         if self._repro is not None:
             self.context.progress.announce("Writing reproducers")
-            write_reproducers(faults, self._deployer, self._repro)
+            write_reproducers(faults, self._deployer, self.context.tolerance, self._repro)
         report.findings += [fault.finding for fault in faults]
         report.runs += self._whole.runs.values()
         report.sensitivity = self._whole.amplification.sensitivity
         report.notes += self._whole.amplification.notes(table.rows)
         report.notes += [*self._notes, *self._version_notes()]
+        if self._faulty_case and report.findings[0] is self._whole.faults[0].finding:
+            measure_error_growth(self._faulty_case, self._whole.faults[0], self._deployer, table)
 
     def _needs_no_closer_look(self, case: Case) -> bool:
         runtime = self._deployer.runtime.name

@@ -10,15 +10,23 @@ from pathlib import Path
 
 import numpy as np
 
-from graphrun.errors import GraphrunError, require
+from graphrun.errors import GraphrunError, listing, require
 from graphrun.formats import write_program
 from graphrun.formats.onnx.values import value_proto
 from graphrun.formats.storage.atomic import make_folder, write_bytes, write_text
 from graphrun.ir import Graph, Program, Tensor, TensorType, Value
 from graphrun.ir.dtypes import code_of_dtype
-from graphrun.validation.compare.distance import flat, form, gaps, is_continuous, magnitudes
+from graphrun.validation.compare.distance import (
+    Tolerance,
+    flat,
+    form,
+    gaps,
+    is_continuous,
+    magnitudes,
+)
 from graphrun.validation.diagnose.evidence import Fault
 from graphrun.validation.diagnose.optimizers import level
+from graphrun.validation.diagnose.synthetic import Synthetic, with_generated_values
 from graphrun.validation.references import Failure
 from graphrun.validation.references.deploy import Deployer, type_of
 from graphrun.validation.references.process import is_foreign, packed
@@ -30,7 +38,7 @@ _MODEL, _DATA_SET, _ARRAYS = "model.onnx", "test_data_set_0", "arrays.npz"
 
 
 def check_folder(folder: Path) -> None:
-    """Refuse before the work, not after it."""
+    """Refuse a folder where a reproducer would replace a model of the user's."""
     require(folder.is_dir() or not folder.exists(), f"{str(folder)!r} is not a folder.")
     if (folder / _MODEL).exists() and not (folder / SCRIPT).exists():
         raise GraphrunError(
@@ -38,21 +46,38 @@ def check_folder(folder: Path) -> None:
         )
 
 
-def write_reproducers(faults: Sequence[Fault], deployer: Deployer, folder: Path) -> None:
-    """The first goes into `folder` itself, and each further one into a folder inside it."""
+def write_reproducers(
+    faults: Sequence[Fault], deployer: Deployer, tolerance: Tolerance, folder: Path
+) -> None:
+    """Write the first into `folder` itself, and each further one into a folder inside it."""
     for number, fault in enumerate(faults, 1):
         place = folder if number == 1 else folder / f"finding_{number}"
         check_folder(place)
-        _write(fault, deployer, place)
+        synthetic = with_generated_values(fault, deployer, tolerance)
+        contents = _contents(synthetic)
+        _write(synthetic.fault, f"{fault.finding.message} {contents}", deployer, place)
         fault.finding.reproducer = str(place / SCRIPT)
+        fault.finding.details.append(contents)
 
 
-def _write(fault: Fault, deployer: Deployer, folder: Path) -> None:
+def _contents(synthetic: Synthetic) -> str:
+    """A sentence on whose values a reproducer holds, for a user who is about to publish it."""
+    sizes = f"your sizes and axes in {listing(synthetic.sizes)}"
+    if synthetic.data:
+        return (
+            f"The reproducer holds your own values of {listing(synthetic.data)}, as generated ones "
+            f"did not show the fault{f', and {sizes}' * bool(synthetic.sizes)}. Check that you may "
+            "share them."
+        )
+    return f"The reproducer holds only generated values{f', and {sizes}' * bool(synthetic.sizes)}."
+
+
+def _write(fault: Fault, summary: str, deployer: Deployer, folder: Path) -> None:
     graph, feeds = _typed(fault), fault.case.feeds
     program = Program(graph, {}, producer_name="graphrun")
     make_folder(folder / _DATA_SET)
     arrays: dict[str, Tensor] = {}
-    write_text(folder / SCRIPT, _script(fault, deployer.runtime, arrays))
+    write_text(folder / SCRIPT, _script(fault, summary, deployer.runtime, arrays))
     write_program(
         deployer.deployable(program, fault.opset) if fault.setting else program, folder / _MODEL
     )
@@ -71,7 +96,7 @@ def _write(fault: Fault, deployer: Deployer, folder: Path) -> None:
 
 
 def _typed(fault: Fault) -> Graph:
-    """ONNX's checker wants a name for the graph, and a type with a rank for each output."""
+    """The fault's graph with what ONNX's checker wants: a name, and a rank for each output."""
     graph = fault.case.graph
     found = (type_of(value, sized=False) for value in fault.ours)
     types = {name: kind for name, kind in zip(graph.outputs, found, strict=True) if kind}
@@ -81,8 +106,8 @@ def _typed(fault: Fault) -> Graph:
     return replace(graph, name=graph.name or "reproducer", types=types)
 
 
-def _script(fault: Fault, runtime: Runtime, arrays: dict[str, Tensor]) -> str:
-    """Fills `arrays` with what the script reads: without onnx, it cannot read the .pb files."""
+def _script(fault: Fault, summary: str, runtime: Runtime, arrays: dict[str, Tensor]) -> str:
+    """The script's text. What it reads goes into `arrays`, as it has no onnx for .pb files."""
     feeds, outputs = fault.case.feeds, fault.case.graph.outputs
     at = fault.wrong[0] if fault.wrong else 0
     expected = fault.ours[at]
@@ -91,9 +116,7 @@ def _script(fault: Fault, runtime: Runtime, arrays: dict[str, Tensor]) -> str:
     arrays["expected"] = _bytes(expected) if is_raw else _storable(flat(expected))
     return rendered(
         "repro.py.jinja",
-        summary=textwrap.fill(
-            fault.finding.message, 98, initial_indent="# ", subsequent_indent="# "
-        ),
+        summary=textwrap.fill(summary, 98, initial_indent="# ", subsequent_indent="# "),
         feeds={
             repr(name): _expression(value, f"input_{number}", arrays)
             for number, (name, value) in enumerate(feeds.items())
@@ -119,6 +142,7 @@ def _arguments(runtime: Runtime, setting: Setting | None) -> str:
 
 
 def _expression(value: Value, key: str, arrays: dict[str, Tensor]) -> str:
+    """The script's code for one input, whose data goes into `arrays` under `key`."""
     if isinstance(value, list):
         items = (_expression(item, f"{key}_{at}", arrays) for at, item in enumerate(value))
         return f"[{', '.join(items)}]"
@@ -145,7 +169,7 @@ def _storable(tensor: Tensor) -> Tensor:
 
 
 def _tolerance(fault: Fault, at: int) -> float:
-    """Well below the difference that was found, and far above rounding."""
+    """The script's tolerance: well below the difference found, and far above rounding."""
     ours = fault.ours[at]
     if not is_continuous(flat(ours)):
         return 0

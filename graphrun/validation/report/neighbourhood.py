@@ -14,6 +14,8 @@ _MOST_AT_FAULT, _MOST_ON_A_SIDE, _MOST_ABREAST = 9, 3, 3
 
 @dataclass(frozen=True)
 class Box:
+    """A node's place in the drawing. `row` is its position in the report's table."""
+
     row: int
     at_fault: bool
     x: float
@@ -22,7 +24,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Drawing:
-    """`edges` are SVG paths."""
+    """Boxes, and the SVG paths of the edges between them."""
 
     boxes: list[Box]
     edges: list[str]
@@ -31,6 +33,7 @@ class Drawing:
 
 
 def neighbourhood(finding: Finding, table: Sequence[NodeResult]) -> Drawing:
+    """Lay out the finding's nodes and their nearest neighbours."""
     # The nodes of a "node" finding are unrelated, and its evidence is the first's.
     core = finding.rows[: 1 if finding.kind == "node" else _MOST_AT_FAULT]
     layers = _layers(sorted({*core, *_neighbours(core, table)}), table)

@@ -7,6 +7,7 @@ import math
 
 import graphrun.validation.report.text as text
 from graphrun.validation.report.neighbourhood import BOX_HEIGHT, BOX_WIDTH, neighbourhood
+from graphrun.validation.report.privacy import without_quoted_error
 from graphrun.validation.report.results import NodeResult, Results
 from graphrun.validation.report.templating import rendered
 from graphrun.validation.report.words import amount, joined
@@ -16,6 +17,7 @@ _NO_SIZE = -1
 
 
 def page(report: Results) -> str:
+    """The page's text. Of the user's values, it holds only the worst elements of each finding."""
     findings = {row: at for at, finding in enumerate(report.findings, 1) for row in finding.rows}
     rows = [_row(row, findings.get(at, 0)) for at, row in enumerate(report.table)]
     return rendered(
@@ -23,6 +25,8 @@ def page(report: Results) -> str:
         report=report,
         rows=rows,
         has_effects=any(row.effect is not None for row in report.table),
+        charted_run=_charted_run(report),
+        without_quoted_error=without_quoted_error,
         drawings=[neighbourhood(finding, report.table) for finding in report.findings],
         box_size=(BOX_WIDTH, BOX_HEIGHT),
         text=text,
@@ -32,7 +36,7 @@ def page(report: Results) -> str:
 
 
 def framed(report: Results) -> str:
-    """For a notebook, whose own styles and scripts must not mix with the page's."""
+    """The page in an iframe, so that a notebook's styles and scripts do not mix with its own."""
     return (
         f'<iframe title="Validation report" sandbox="allow-scripts" '
         f'style="width: 100%; height: 720px; border: 0" srcdoc="{html.escape(page(report))}">'
@@ -40,13 +44,24 @@ def framed(report: Results) -> str:
     )
 
 
+def _charted_run(report: Results) -> str:
+    """The run whose errors are charted, if the first finding shows only in the whole model."""
+    kind = report.findings[0].kind if report.findings else None
+    if kind not in ("optimizer", "model", "engine"):
+        return ""
+    names = [run.name for run in report.runs if run.status == "differ"]
+    ours = [name for name in names if name.startswith("graphrun")]
+    return next(iter(ours if kind == "engine" else names), "the whole model")
+
+
 def _row(row: NodeResult, finding: int) -> dict[str, object]:
+    """What the page's script knows of a node."""
     return {
         "name": row.name,
         "op": row.op,
         "output": row.output,
         "status": "not compared" if row.status == "not run" and row.output else row.status,
-        "reason": row.reason,
+        "reason": without_quoted_error(row.reason),
         "own": _number(row.own_error),
         "accumulated": _number(row.accumulated_error),
         "effect": _number(row.effect),

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
 
 def rendered(template: str, **values: object) -> str:
+    """Fill in one of the templates. In an HTML one, the values are escaped."""
     return _environment().get_template(template).render(**values)
 
 

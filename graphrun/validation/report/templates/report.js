@@ -137,7 +137,11 @@ function reveal(node) {
 }
 
 // The plot is a few long paths, not an element for each node. Zero has a line below the log scale.
-const measured = nodes.filter((node) => (node.own !== null && !node.constant) || node.finding);
+const hasError = (node) => node.own !== null || node.accumulated !== null;
+const measured = nodes.filter((node) => (hasError(node) && !node.constant) || node.finding);
+// A fault that shows only in a run of the whole model is marked on that run's line.
+const wholeRun = $("#chart").dataset.run;
+const blame = wholeRun ? "accumulated" : "own";
 
 function plotScales(width, height) {
   const [left, right, top, bottom] = [52, width - 12, 10, height - 24];
@@ -183,28 +187,28 @@ function drawPlot() {
   drawAxes(svg, scales);
 
   const point = (node, error) => `${x(node).toFixed(1)} ${y(error).toFixed(1)}`;
-  const dots = (some) => some.map((node) => `M${point(node, node.own)}h0`).join("");
+  const dots = (some, key) =>
+    some.map((node) => (node[key] === null ? "" : `M${point(node, node[key])}h0`)).join("");
   const vertical = (node) => `M${x(node)} ${top}V${bottom}`;
   const blamed = measured.filter((node) => node.finding);
-  const sized = (some) => some.filter((node) => node.own !== null);
-  // Shapes and constants are exact. The line passes over them, unless they go on for long.
+  // Shapes and constants are exact. The line skips them, unless they go on for long.
   const carriers = measured.filter((node) => node.accumulated);
-  const longestGap = Math.max(3, nodes.length / 20);
+  const longestGap = wholeRun ? Infinity : Math.max(3, nodes.length / 20);
   const line = carriers.map((node, at) => {
     const isJoined = at && node.at - carriers[at - 1].at <= longestGap;
     return (isJoined ? "L" : "M") + point(node, node.accumulated);
   });
   add(svg, "path", { class: "band", d: blamed.slice(0, 40).map(vertical).join("") });
   add(svg, "path", { class: "accumulated", d: line.join("") });
-  add(svg, "path", { class: "own", d: dots(sized(measured)), "stroke-width": nodes.length > 400 ? 3 : 6 });
-  add(svg, "path", { class: "blamed", d: dots(sized(blamed)) });
+  add(svg, "path", { class: "own", d: dots(measured, "own"), "stroke-width": nodes.length > 400 ? 3 : 6 });
+  add(svg, "path", { class: "blamed", d: dots(blamed, blame) });
   followPointer(svg, add(svg, "path", { class: "cursor" }), scales, vertical);
 }
 
 function followPointer(svg, cursor, { x, y, right }, vertical) {
   const tip = $("#tip");
   const nearest = (event) => {
-    const gap = (node) => Math.hypot(x(node) - event.offsetX, (y(node.own) - event.offsetY) / 4);
+    const gap = (node) => Math.hypot(x(node) - event.offsetX, (y(node[blame] ?? node.own) - event.offsetY) / 4);
     return measured.reduce((best, node) => (gap(node) < gap(best) ? node : best));
   };
   svg.onclick = (event) => reveal(nearest(event));
@@ -229,11 +233,11 @@ $("#search").oninput = $("#status").onchange = $("#constants").onchange = select
 $("#previous").onclick = () => showPage(view.page - 1);
 $("#next").onclick = () => showPage(view.page + 1);
 for (const button of columns) button.onclick = () => sortBy(button);
-for (const link of document.querySelectorAll("#advice a")) link.onclick = jump;
+for (const link of document.querySelectorAll(".remedy a")) link.onclick = jump;
 for (const box of document.querySelectorAll(".box")) {
   box.onclick = () => reveal(nodes[box.dataset.row]);
 }
 selectNodes();
-$("#chart").hidden = measured.length < 2;
+$("#chart").hidden = measured.length < 2 || measured.every((node) => node[blame] === null);
 drawPlot();
 addEventListener("resize", drawPlot);
