@@ -155,7 +155,7 @@ class _Writer:
 
     def program(self, program: Program) -> dict[str, Any]:
         self._opsets = program.opsets
-        graph = self._graph(program.graph)
+        graph = self._graph(program.graph, is_main=True)
         functions = _Lines(self._function(f, program.opsets) for f in program.functions)
         return {
             **_opsets(program.opsets),
@@ -185,19 +185,20 @@ class _Writer:
             **self._graph(function.body),
         )
 
-    def _graph(self, graph: Graph) -> dict[str, Any]:
+    def _graph(self, graph: Graph, is_main: bool = False) -> dict[str, Any]:
         inputs = _declarations(graph, graph.inputs)
         others = dict.fromkeys(n for n in (*graph.types, *graph.value_notes) if n not in inputs)
         constants = _Block({n: self._tensor(value, n) for n, value in graph.constants.items()})
-        nodes = map(self._node, graph.nodes)
+        nodes: Iterator[Any] = map(self._node, graph.nodes)
+        if is_main:  # A node's text takes a fraction of the memory of its dict.
+            nodes = (x if type(x) is _Block else _Text(_one_line(x)) for x in nodes)
         return {
             **_present(
                 name=graph.name,
                 inputs=inputs if any(inputs.values()) else list(inputs),
                 constants=constants,
             ),
-            # A node's text takes a fraction of the memory of its dict.
-            "nodes": _Lines(x if type(x) is _Block else _Text(_one_line(x)) for x in nodes),
+            "nodes": _Lines(nodes),
             "outputs": graph.outputs,
             **_present(types=_declarations(graph, others)),
         }
