@@ -74,7 +74,7 @@ def plain_numbers(cells: list[str], point: str, dtype: DType | None) -> Tensor |
 def _floats(items: Sequence[str | float]) -> list[float]:
     try:  # msgspec converts strings several times as fast as `float` does.
         return msgspec.convert(items, list[float], strict=False)
-    except msgspec.ValidationError:
+    except (msgspec.ValidationError, UnicodeEncodeError):
         return []
 
 
