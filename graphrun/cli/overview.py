@@ -14,13 +14,13 @@ from graphrun.formats.inputs.roles import Roles
 from graphrun.formats.json.writer import type_to_json
 from graphrun.formats.tensors.json_values import value_to_json
 from graphrun.formats.tensors.raw import raw_size
+from graphrun.inference import inferred
 from graphrun.ir import Graph, Node, Program, SparseTensor, Tensor, TensorType, Type, describe
 from graphrun.ir.dtypes import STRING, dtype_name
 from graphrun.ir.schemas import attribute_default, schema_of
 from graphrun.ops.binding import unknown_nodes
 from graphrun.ops.plugins import load_installed
 from graphrun.passes.costs import flops, stored_tensors
-from graphrun.passes.infer import inferred
 from graphrun.passes.inline import inlined
 
 Facts = dict[str, Any]

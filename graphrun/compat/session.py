@@ -174,7 +174,7 @@ class InferenceSession:
 
     @cached_property
     def _output_types(self) -> dict[str, Type | None]:
-        from graphrun.passes.infer import inferred
+        from graphrun.inference import inferred
 
         with loaded(self._model).in_use():
             found = inferred(self._graph).types

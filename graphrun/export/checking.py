@@ -12,10 +12,10 @@ import onnx
 from graphrun.errors import GraphrunError, tolerating_failure
 from graphrun.export.tidying import tidied, with_nominal_ranks
 from graphrun.formats.onnx.writer import least_ir_version, to_proto
+from graphrun.inference import inferred
 from graphrun.ir import Graph, Node, Program, SparseTensor, Tensor, TensorType
 from graphrun.ir.builder import OPSET
 from graphrun.ops import BoundOp, check_ops
-from graphrun.passes.infer import inferred
 from graphrun.passes.inline import inlined
 
 # The checker is not shown the elements of larger tensors, which no shape depends on.

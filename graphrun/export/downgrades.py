@@ -17,12 +17,12 @@ from graphrun.passes.opsets.adapters import (
     REDUCTIONS,
     Adapters,
     attribute,
-    changed,
     constant_of,
     first_input,
     input_at,
 )
 from graphrun.passes.opsets.upgrades import same_saturation
+from graphrun.rewrite import changed
 
 DOWNGRADES = Adapters()
 at = DOWNGRADES.at

@@ -15,14 +15,15 @@ from onnx import defs
 
 from graphrun.errors import GraphrunError, LimitError, require, tolerating_failure
 from graphrun.export.downgrades import DOWNGRADES
+from graphrun.inference import Scope
 from graphrun.ir import Graph, Node, OptionalType, SequenceType, TensorType, Type
 from graphrun.ir.builder import Builder
 from graphrun.ir.dtypes import schema_name
 from graphrun.ir.schemas import formal_at, is_standard_op, schema_of
 from graphrun.passes.decompose import decompose
-from graphrun.passes.expand import Replacement, expanded
 from graphrun.passes.opsets.adapters import Adapted, Adapter, adapted
 from graphrun.passes.opsets.upgrades import upgrades
+from graphrun.rewrite import Replacement, node_rule, rewrite
 
 # Opset 11 gave many ops negative axes and indices, which cannot be ruled out before running.
 OLDEST_TARGET = 11
@@ -42,7 +43,7 @@ def in_first_opsets(graph: Graph) -> Graph:
         first, adapter = next(upgrades(node, newest_opset()))
         return adapter(b, node) if adapter else replace(node, opset=first)
 
-    return expanded(graph, is_early, adopted)
+    return rewrite(graph, [node_rule(is_early, adopted)], keep_values=True, scope=Scope())
 
 
 def converted(graph: Graph, opsets: Mapping[str, int]) -> Graph:
@@ -55,15 +56,13 @@ def converted(graph: Graph, opsets: Mapping[str, int]) -> Graph:
         return wanted is None or wanted.deprecated or wanted.since_version != own.since_version
 
     def restamped(part: Graph) -> Graph:
-        nodes = (
-            replace(node.map_subgraphs(restamped), opset=opsets.get(node.domain, node.opset))
-            for node in part.nodes
-        )
+        nodes = (replace(node, opset=opsets.get(node.domain, node.opset)) for node in part.nodes)
         return replace(part, nodes=tuple(nodes))
 
-    graph = expanded(graph, differs, partial(_convert, opsets))
+    rule = node_rule(differs, partial(_convert, opsets))
+    graph = rewrite(graph, [rule], keep_values=True, scope=Scope())
     is_done = all(node.opset == opsets.get(node.domain) for node in graph.all_nodes())
-    return graph if is_done else restamped(graph)
+    return graph if is_done else graph.map_graphs(restamped)
 
 
 def _schema(node: Node, opset: int) -> Any:

@@ -4,35 +4,26 @@ from dataclasses import replace
 
 import numpy as np
 
+from graphrun.inference import Scope
 from graphrun.ir import Graph, Node, TensorType
 from graphrun.ir.builder import Builder
 from graphrun.ops.common import ints
 from graphrun.ops.control_flow import computes_condition, counter_shapes
 from graphrun.ops.registry import Trait, has_trait
 from graphrun.passes.decompose import decompose
-from graphrun.passes.expand import Replacement, Rule, expanded
-from graphrun.passes.opsets.adapters import changed, first_input, input_at
+from graphrun.passes.opsets.adapters import first_input, input_at
+from graphrun.rewrite import Match, Op, Replacement, changed, rewrite, rule
 
 
 def repaired(graph: Graph) -> Graph:
     """`graph` itself, if it needs no repair."""
-    repairs = []
-
-    def rule(b: Builder, node: Node) -> Replacement | None:
-        if (result := _REPAIRS.get(node.full_op, _with_plain_axes)(b, node)) is not None:
-            repairs.append(node)
-        return result
-
-    result = expanded(graph, _may_need_repair, rule)
-    return result if repairs else graph
+    return rewrite(graph, RULES, keep_values=True, scope=Scope())
 
 
-def _may_need_repair(node: Node) -> bool:
-    return node.full_op in _REPAIRS or has_trait(node, Trait.REDUCES)
-
-
-def _with_plain_axes(b: Builder, node: Node) -> Node | None:
-    """Each axis once. Squeeze takes an empty list as none."""
+@rule(Op("Squeeze"), Op(where=lambda node: has_trait(node, Trait.REDUCES)))
+def list_each_axis_once(b: Builder, m: Match) -> Node | None:
+    """Squeeze also takes an empty list as none."""
+    node = m.root
     x, given = first_input(b, node), input_at(b, node, 1)
     listed = node.attributes.get("axes") if given is None else given.constant
     if listed is None:
@@ -46,15 +37,18 @@ def _with_plain_axes(b: Builder, node: Node) -> Node | None:
     return changed(node, x, b.constant(plain)) if plain else changed(node, x)
 
 
-def _with_stated_count(b: Builder, node: Node) -> Node | None:
+@rule(Op("Split"))
+def state_split_count(b: Builder, m: Match) -> Node | None:
+    node = m.root
     is_stated = node.opset < 18 or any(node.inputs[1:]) or "num_outputs" in node.attributes
     return None if is_stated else changed(node, num_outputs=len(node.outputs))
 
 
-def _with_stated_condition(b: Builder, node: Node) -> Node | None:
+@rule(Op("Loop"))
+def state_loop_condition(b: Builder, m: Match) -> Node | None:
     """By the standard's text, a body can stop only a Loop that has a condition input. And
     onnxruntime needs the shapes of the counter and the condition declared."""
-    body = node.attributes["body"]
+    node, body = m.root, m.root.attributes["body"]
     shapes = counter_shapes(body)
     undeclared = {
         name: TensorType(np.dtype(dtype), shape)
@@ -72,16 +66,13 @@ def _with_stated_condition(b: Builder, node: Node) -> Node | None:
     return changed(node, trips, going, *map(b.var, node.inputs[2:]), body=body)
 
 
-def _spelt_out_unless_float32(b: Builder, node: Node) -> Replacement | None:
-    """The checker types this op by its function body, whose constants are float32."""
-    dtype = first_input(b, node).dtype
-    is_plain = dtype is None or dtype == np.float32
-    return None if is_plain else decompose(b, node)
+@rule(Op("MeanVarianceNormalization", "x"))
+def state_normalization(b: Builder, m: Match) -> Replacement | None:
+    """The checker types this op by its function body, whose constants are float32, and fails on
+    its default axes."""
+    if m.x.dtype is not None and m.x.dtype != np.float32:
+        return decompose(b, m.root)
+    return None if "axes" in m.root.attributes else changed(m.root, axes=(0, 2, 3))
 
 
-_REPAIRS: dict[str, Rule] = {
-    "Loop": _with_stated_condition,
-    "MeanVarianceNormalization": _spelt_out_unless_float32,
-    "Split": _with_stated_count,
-    "Squeeze": _with_plain_axes,
-}
+RULES = (list_each_axis_once, state_split_count, state_loop_condition, state_normalization)

@@ -1,12 +1,13 @@
 """What ONNX and onnxruntime demand of a graph, beyond what graphrun needs to run it."""
 
 from dataclasses import replace
+from functools import partial
 
 from graphrun.errors import GraphrunError
+from graphrun.inference import inferred
+from graphrun.inference.facts import completed
 from graphrun.ir import Graph, Node, SparseTensor, TensorType, Type
 from graphrun.ir.names import Names
-from graphrun.passes.infer import inferred
-from graphrun.passes.inference.facts import completed
 
 
 def tidied(graph: Graph, flat: Graph, *, dense: bool = False) -> Graph:
@@ -15,7 +16,8 @@ def tidied(graph: Graph, flat: Graph, *, dense: bool = False) -> Graph:
         if name not in graph.constants and not _has_dtype(graph.types.get(name)):
             raise GraphrunError(f"ONNX needs a dtype for the input {name!r}. Declare one.")
     graph = _with_typed_edge(graph, flat)
-    return _Tidier(graph, dense).graph(graph)
+    names = Names(graph.all_names())
+    return graph.map_graphs(lambda part: _tidied(part, names, dense))
 
 
 def _has_dtype(kind: Type | None) -> bool:
@@ -61,43 +63,29 @@ def with_nominal_ranks(graph: Graph, opset: int) -> Graph:
     return replace(graph, nodes=tuple(nodes), types=types)
 
 
-def _with_stated_axes(node: Node) -> Node:
-    """ONNX's checker fails on this op's own default."""
-    if node.full_op != "MeanVarianceNormalization":
-        return node
-    return replace(node, attributes={"axes": (0, 2, 3), **node.attributes})
+def _tidied(graph: Graph, names: Names, dense: bool) -> Graph:
+    labels = Names()  # onnxruntime refuses two nodes of one name.
+    nodes = []
+    for node in graph.nodes:
+        name = node.name and labels.fresh(node.name)
+        named = node if name == node.name else replace(node, name=name)
+        nodes.append(named.map_subgraphs(partial(_making_outputs, names=names, opset=node.opset)))
+    constants = {
+        name: value.dense() if dense and isinstance(value, SparseTensor) else value
+        for name, value in graph.constants.items()
+    }
+    gone = graph.types.keys() - graph.defined - set(graph.captures)
+    types = {name: kind for name, kind in graph.types.items() if name not in gone}
+    return replace(graph, nodes=tuple(nodes), constants=constants, types=types)
 
 
-class _Tidier:
-    def __init__(self, graph: Graph, dense: bool) -> None:
-        self._names = Names(graph.all_names())
-        self._dense = dense
-
-    def graph(self, graph: Graph) -> Graph:
-        labels = Names()  # onnxruntime refuses two nodes of one name.
-        nodes = []
-        for node in graph.nodes:
-            name = node.name and labels.fresh(node.name)
-            named = node if name == node.name else replace(node, name=name)
-            nodes.append(self._with_tidy_bodies(_with_stated_axes(named)))
-        constants = {
-            name: value.dense() if self._dense and isinstance(value, SparseTensor) else value
-            for name, value in graph.constants.items()
-        }
-        gone = graph.types.keys() - graph.defined - set(graph.captures)
-        types = {name: kind for name, kind in graph.types.items() if name not in gone}
-        return replace(graph, nodes=tuple(nodes), constants=constants, types=types)
-
-    def _with_tidy_bodies(self, node: Node) -> Node:
-        return node.map_subgraphs(lambda body: self._making_outputs(self.graph(body), node.opset))
-
-    def _making_outputs(self, body: Graph, opset: int) -> Graph:
-        """A subgraph may not hand on a value from outside as its output, nor one value twice."""
-        outputs: dict[str, None] = {}
-        copies = []
-        for name in body.outputs:
-            if name in outputs or name not in body.defined:
-                copies.append(Node("Identity", (name,), (self._names.fresh(name),), opset=opset))
-                name = copies[-1].outputs[0]
-            outputs[name] = None
-        return replace(body, nodes=(*body.nodes, *copies), outputs=tuple(outputs))
+def _making_outputs(body: Graph, names: Names, opset: int) -> Graph:
+    """A subgraph may not hand on a value from outside as its output, nor one value twice."""
+    outputs: dict[str, None] = {}
+    copies = []
+    for name in body.outputs:
+        if name in outputs or name not in body.defined:
+            copies.append(Node("Identity", (name,), (names.fresh(name),), opset=opset))
+            name = copies[-1].outputs[0]
+        outputs[name] = None
+    return replace(body, nodes=(*body.nodes, *copies), outputs=tuple(outputs))

@@ -17,8 +17,8 @@ from graphrun.limits import check_deadline
 from graphrun.ops import BoundOp, is_random
 from graphrun.ops.portable import filled
 from graphrun.passes.decompose import decompose, has_decomposition
-from graphrun.passes.expand import by_output
 from graphrun.passes.settle import is_settled, settle
+from graphrun.rewrite.driver import by_output
 
 # Values by name, each with a part of its gradient. A name may come more than once.
 Shares: TypeAlias = Iterable[tuple[str, Var]]

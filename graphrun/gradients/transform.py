@@ -7,14 +7,14 @@ from itertools import count
 from graphrun.errors import GraphrunError
 from graphrun.gradients.activity import is_discrete
 from graphrun.gradients.backward import backward, or_zeros
+from graphrun.inference import builder_for, inferred
+from graphrun.inference.facts import constant_fact
 from graphrun.ir import Graph, Node, TensorType, Type, pruned
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import dtype_name
 from graphrun.ir.names import Names
 from graphrun.ops import is_random
 from graphrun.ops.portable import filled, shaped_like
-from graphrun.passes.infer import builder_for, inferred
-from graphrun.passes.inference.facts import constant_fact
 from graphrun.passes.interface import check_names
 from graphrun.passes.lower import lowered
 from graphrun.passes.settle import settled

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from graphrun.errors import require
+from graphrun.inference.facts import either
 from graphrun.ir import TensorType, Type
 from graphrun.ir.builder import Builder, Var
-from graphrun.passes.inference.facts import either
 
 COUNTER, FLAG = TensorType(np.dtype(np.int64), ()), TensorType(np.dtype(bool), ())
 

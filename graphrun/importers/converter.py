@@ -12,17 +12,18 @@ from graphrun.errors import GraphrunError, LimitError, require, tolerating_failu
 from graphrun.formats.failures import InternalError, explained
 from graphrun.formats.onnx.reader import check_depth
 from graphrun.importers.complex_values import Complex
-from graphrun.importers.folding import FoldingScope
 from graphrun.importers.request import Request, with_dtype
 from graphrun.importers.source import SourceGraph, SourceNode, with_nested
 from graphrun.importers.table import OpTable
+from graphrun.inference import Scope, inferred
 from graphrun.ir import Graph, Node, Program, Tensor, TensorType, Type, pruned
 from graphrun.ir.builder import OPSET, Builder, Var
 from graphrun.ir.names import Names
 from graphrun.limits import check_deadline, current_limits
-from graphrun.passes.infer import Scope, inferred
 from graphrun.passes.simplify import simplified
 from graphrun.passes.transposes import without_transposes
+from graphrun.rewrite import rewrite
+from graphrun.rewrite.basic import use_known_constants
 
 
 def converted(graph: SourceGraph, table: OpTable, request: Request) -> Program:
@@ -87,8 +88,11 @@ class Converter(Builder):
     """The builder that an op's function gets. A Var's `constant` is known whatever its size."""
 
     def __init__(self, table: OpTable, inputs: Mapping[str, Type | None]) -> None:
-        self._folder = FoldingScope(Scope().nested(inputs), {})
-        super().__init__(self._folder, Names(inputs))
+        types = {name: kind for name, kind in inputs.items() if kind}
+        self._values = Scope(fold_policy=_should_fold).enter(
+            Graph((), tuple(inputs), (), types=types)
+        )
+        super().__init__(self._values, Names(inputs))
         self._table, self._inputs = table, inputs
         self._depth = self._applied = 0
         # By the name that the builder gave a value: the source's name for it, and for its node.
@@ -158,14 +162,14 @@ class Converter(Builder):
         graph = without_transposes(simplified(replace(graph, constants=defaults or {})))
         found = inferred(graph).types
         edges = {name: found[name] for name in (*graph.inputs, *graph.outputs) if name in found}
-        graph = _finished(replace(graph, types=edges))
+        graph = replace(graph, types=edges).map_graphs(_finished)
         opsets = {node.domain: node.opset for node in graph.all_nodes()} | {"": OPSET}
         return Program(graph, opsets, producer_name=self._table.system)
 
     def _name_node(self, nodes: Iterable[Node], name: str) -> None:
         """A layer that became one node names it. Several nodes are each `name/Op`."""
         made = [node.outputs[0] for node in nodes if node.op != "Transpose"]
-        made = [output for output in made if self._folder.constant(output) is None]
+        made = [output for output in made if self.var(output).constant is None]
         if len(made) == 1:
             self._node_names.setdefault(made[0], name)
 
@@ -176,7 +180,8 @@ class Converter(Builder):
                 renames[(self.Identity(value) if value.name in renames else value).name] = name
         types = {name: kind for name, kind in self._inputs.items() if kind}
         graph = Graph(tuple(self.nodes), tuple(self._inputs), (), types=types)
-        graph = _labelled(self._folder.folded(graph), self._node_names, Names())
+        folded = rewrite(graph, [use_known_constants], keep_values=True, scope=self._values)
+        graph = _labelled(folded, self._node_names, Names())
         names = Names(renames.values())
         # The source's names go first, so that one of the builder's never displaces them.
         present = graph.all_names()
@@ -188,6 +193,11 @@ class Converter(Builder):
 
 class _NodeError(GraphrunError):
     """Its message already names the innermost node."""
+
+
+def _should_fold(node: Node, _: Sequence[Tensor]) -> bool:
+    """Quantized weights stay so, for the runtimes that fuse them."""
+    return node.op != "DequantizeLinear"
 
 
 def _labelled(graph: Graph, wanted: Mapping[str, str], names: Names) -> Graph:
@@ -202,13 +212,13 @@ def _labelled(graph: Graph, wanted: Mapping[str, str], names: Names) -> Graph:
 
 
 def _finished(graph: Graph) -> Graph:
-    """With each weight laid out as its shape says, and read-only."""
+    """With each weight laid out as its shape says, and read-only. Its nodes are the model's own."""
     constants = dict(graph.constants)
     for name, value in constants.items():
         if isinstance(value, np.ndarray):
             constants[name] = ready = np.require(value, requirements=["C", "A"]).view()
             ready.flags.writeable = False
-    nodes = tuple(node.map_subgraphs(_finished) for node in graph.nodes)
+    nodes = tuple(replace(node, origin=None) for node in graph.nodes)
     return replace(graph, nodes=nodes, constants=constants)
 
 

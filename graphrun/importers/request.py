@@ -218,7 +218,7 @@ def _without_sizes(graph: Graph) -> Graph:
 
 def _with_output_shapes(program: Program) -> Program:
     """The outputs take the sizes that follow from the inputs' new shapes."""
-    from graphrun.passes.infer import inferred
+    from graphrun.inference import inferred
 
     found, types = inferred(inlined(program)).types, dict(program.graph.types)
     for name in program.graph.outputs:

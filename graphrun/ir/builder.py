@@ -23,16 +23,16 @@ OPSET = 21
 _SHARE_CONSTANTS_UP_TO = 64
 
 
-class Scope(Protocol):
-    """What is known about one graph's values. `passes.infer` works it out."""
+class Knowledge(Protocol):
+    """What is known about one graph's values. Inference's `Scope` works it out."""
 
     def type(self, name: str) -> Type | None: ...
 
     def constant(self, name: str) -> Tensor | None: ...
 
-    def add(self, node: Node) -> Node: ...
+    def add(self, node: Node) -> object: ...
 
-    def nested(self, inputs: Mapping[str, Type | None]) -> Scope: ...
+    def nested(self, inputs: Mapping[str, Type | None]) -> Knowledge: ...
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Var, Any], Var]:
@@ -47,9 +47,16 @@ class Var:
     """A value in the graph being built. Whatever is not known about it is None."""
 
     name: str
-    type: Type | None
-    constant: Tensor | None = field(repr=False)
+    _scope: Knowledge = field(repr=False)
     _builder: Builder = field(repr=False)
+
+    @property
+    def type(self) -> Type | None:
+        return self._scope.type(self.name)
+
+    @property
+    def constant(self) -> Tensor | None:
+        return self._scope.constant(self.name)
 
     @property
     def dtype(self) -> DType | None:
@@ -106,12 +113,12 @@ class Builder:
     `b.Reshape(x, [rows, -1])`.
     """
 
-    def __init__(self, scope: Scope, names: Names, prefix: str = "") -> None:
+    def __init__(self, scope: Knowledge, names: Names, prefix: str = "") -> None:
         self.nodes: list[Node] = []
         self.prefix = prefix
         self._scope = scope
         self._names = names
-        self._constants: dict[object, Var] = {}
+        self._constants: dict[object, str] = {}
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
         if not op[:1].isupper():
@@ -120,7 +127,17 @@ class Builder:
 
     def var(self, name: str) -> Var:
         """A value that the graph already has."""
-        return Var(name, self._scope.type(name), self._scope.constant(name), self)
+        return Var(name, self._scope, self)
+
+    def fresh_name(self, stem: str) -> str:
+        """A name for a new value: `stem`, with a number if that is taken."""
+        return self._names.fresh(stem)
+
+    def add(self, node: Node) -> Var:
+        """Add a node as it is, and give its first output."""
+        self.nodes.append(node)
+        self._scope.add(node)
+        return self.var(node.outputs[0] if node.outputs else "")
 
     def constant(self, value: Any, dtype: DTypeLike | None = None) -> Var:
         array = literal(value, None if dtype is None else np.dtype(dtype))
@@ -128,8 +145,8 @@ class Builder:
             return self.Constant(value=array)
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._constants:
-            self._constants[key] = self.Constant(value=array)
-        return self._constants[key]
+            self._constants[key] = self.Constant(value=array).name
+        return self.var(self._constants[key])
 
     def emit(
         self,
@@ -158,8 +175,7 @@ class Builder:
         count = outputs or max(1, schema.min_output if schema else 1)
         writes = tuple(self._names.fresh(self.prefix + (name or short)) for _ in range(count))
         given = {key: _attribute(value) for key, value in attributes.items() if value is not None}
-        self.nodes.append(Node(short, reads, writes, given, opset, domain, name and writes[0]))
-        self._scope.add(self.nodes[-1])
+        self.add(Node(short, reads, writes, given, opset, domain, name and writes[0]))
         results = tuple(map(self.var, writes))
         return results if outputs or count > 1 else results[0]
 
@@ -190,8 +206,7 @@ class Builder:
         names = {name: self._names.fresh(name) for name in sorted(made)}
         copy = graph.renamed(names | {name: value.name for name, value in values.items()})
         for node in copy.nodes:
-            self.nodes.append(node)
-            self._scope.add(node)
+            self.add(node)
         return list(map(self.var, copy.outputs))
 
     def _input(self, schema: Any, inputs: Sequence[Any], at: int) -> str:
@@ -216,11 +231,13 @@ class Builder:
     def _literal(self, schema: Any, inputs: Sequence[Any], at: int) -> Var:
         """A Python value, in the dtype of the inputs whose type it must share."""
         others = {place: x for place, x in enumerate(inputs) if isinstance(x, Var | np.ndarray)}
-        dtypes = [x.dtype for x in others.values() if x.dtype is not None]
+        dtypes = (x.dtype for x in others.values() if x.dtype is not None)
         if schema is None or not schema.inputs:
-            return self.constant(inputs[at], literal_dtype(inputs[at], dtypes, None))
+            return self.constant(inputs[at], literal_dtype(inputs[at], list(dtypes), None))
         formals = schema.inputs
         own = formal_at(formals, at)
+        if len(own.types) == 1:  # No type need be inferred.
+            return self.constant(inputs[at], literal_dtype(inputs[at], (), own.types))
         peers = [
             x
             for place, x in others.items()
@@ -229,9 +246,9 @@ class Builder:
         for peer in peers:
             if peer.dtype is not None:
                 return self.constant(inputs[at], peer.dtype)
-        if peers and len(own.types) > 1:
+        if peers:
             return self.CastLike(np.asarray(inputs[at]), peers[0])
-        return self.constant(inputs[at], literal_dtype(inputs[at], dtypes, own.types))
+        return self.constant(inputs[at], literal_dtype(inputs[at], list(dtypes), own.types))
 
 
 def _is_known_size(item: Any) -> bool:

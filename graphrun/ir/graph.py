@@ -86,7 +86,10 @@ class EmptyList(tuple[Any, ...]):
         return empty
 
 
-@dataclass(frozen=True, eq=False)
+_NO_SUBGRAPHS: Mapping[str, Graph] = {}
+
+
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Node:
     """One op applied to named values. An empty name marks an input or output that is left out.
 
@@ -105,6 +108,19 @@ class Node:
     overload: str = ""
     notes: Notes = NO_NOTES
     origin: Node | None = field(default=None, repr=False)
+    subgraphs: Mapping[str, Graph] = field(init=False, repr=False)
+    # Every value that must exist first, once each: the inputs, and what subgraphs capture.
+    reads: tuple[str, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        """A graph can have a million nodes, so most share these two with something else."""
+        bodies = {key: value for key, value in self.attributes.items() if type(value) is Graph}
+        reads = self.inputs
+        if bodies or "" in reads or len(set(reads)) < len(reads):
+            captured = (name for body in bodies.values() for name in body.captures)
+            reads = tuple(filter(None, dict.fromkeys((*reads, *captured))))
+        object.__setattr__(self, "subgraphs", bodies or _NO_SUBGRAPHS)
+        object.__setattr__(self, "reads", reads)
 
     @property
     def source(self) -> Node:
@@ -127,16 +143,6 @@ class Node:
 
     def __str__(self) -> str:
         return f"node {self.label!r} ({repr(self.full_op)[1:-1]})"
-
-    @cached_property
-    def subgraphs(self) -> dict[str, Graph]:
-        return {key: value for key, value in self.attributes.items() if type(value) is Graph}
-
-    @cached_property
-    def reads(self) -> tuple[str, ...]:
-        """Every value that must exist first: the inputs, and what subgraphs capture."""
-        captured = (name for graph in self.subgraphs.values() for name in graph.captures)
-        return tuple(filter(None, dict.fromkeys((*self.inputs, *captured))))
 
     def map_subgraphs(self, rewrite: Callable[[Graph], Graph]) -> Node:
         rewritten = {key: rewrite(graph) for key, graph in self.subgraphs.items()}
@@ -205,6 +211,13 @@ class Graph:
         for node in self.nodes:
             for subgraph in node.subgraphs.values():
                 yield from subgraph.walk()
+
+    def map_graphs(self, change: Callable[[Graph], Graph]) -> Graph:
+        """`change` applied to the subgraphs at every depth, innermost first, and then to this."""
+        if not any(node.subgraphs for node in self.nodes):
+            return change(self)
+        nodes = (node.map_subgraphs(lambda body: body.map_graphs(change)) for node in self.nodes)
+        return change(replace(self, nodes=tuple(nodes)))
 
     def all_nodes(self) -> Iterator[Node]:
         return (node for graph in self.walk() for node in graph.nodes)

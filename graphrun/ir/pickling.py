@@ -54,7 +54,7 @@ class _Packer(pickle.Pickler):
 def _without_caches(item: Any) -> Any:
     if not isinstance(item, Graph | Node):
         return NotImplemented
-    return type(item), tuple(getattr(item, field.name) for field in fields(item))
+    return type(item), tuple(getattr(item, field.name) for field in fields(item) if field.init)
 
 
 class _Unpacker(pickle.Unpickler):

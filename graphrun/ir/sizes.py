@@ -2,19 +2,24 @@
 
 A `Size` stands in for an `int`. Arithmetic gives a polynomial in a normal form, which is a plain
 `int` where the symbols cancel. A comparison that the symbols' ranges do not settle is left to their
-`Symbols`: inference gives up, and the compiler follows an example and records a guard.
+`Symbols`: inference raises `Undecided`, and the compiler follows an example and records a guard.
 """
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any, TypeAlias
 
 # No axis is longer.
 LARGEST = 1 << 56
+# Exporters write it for "to the end". Two sizes up to here can be multiplied without overflow.
+INT32_MAX = (1 << 31) - 1
+# What the name of a symbol starts with if nothing is known of its value.
+UNKNOWN_MARK = "\0"
 # A product with more is not multiplied out.
 _MOST_TERMS = 64
 
@@ -27,6 +32,10 @@ Expression: TypeAlias = "int | str | tuple[str, Expression, Expression]"
 
 class Undecided(Exception):
     """The answer depends on the values of symbols."""
+
+
+# Wraps a check on sizes. A run and the compiler make the check, and inference lets it pass.
+if_decidable = suppress(Undecided)
 
 
 class Size:
@@ -132,13 +141,51 @@ class Size:
 class Symbols:
     """Makes symbols. Only sizes from the same `Symbols` can be combined."""
 
+    # Whether sizes are taken to be ordinary ones, which gives plainer formulas to show to people.
+    is_nominal = False
+
     def __init__(self) -> None:
         # Symbols, and the operations that a polynomial cannot express.
         self.atoms: list[Size] = []
         self._known: dict[object, Any] = {}
+        self._broadcasts: dict[Size, frozenset[Size]] = {}
 
     def symbol(self, name: str, low: int = 0, high: int = LARGEST, example: Any = None) -> Any:
         return self.atom(name, (low, high), example, 1)
+
+    def unknown(self, key: object = None, low: int = 0) -> Any:
+        """A symbol for a size that has no formula. Calls with the same `key` share one."""
+        if key is None or ("unknown", key) not in self._known:
+            self._known["unknown", key] = self.symbol(f"{UNKNOWN_MARK}{len(self.atoms)}", low)
+        return self._known["unknown", key]
+
+    def broadcast(self, a: Any, b: Any) -> Any:
+        """What two sizes broadcast to, given that they do: they are equal, or one of them is 1."""
+        if a is b or surely_equal(b, 1) or _is_never_one(a):
+            return a if type(b) is Size or b == 1 else b
+        if surely_equal(a, 1) or _is_never_one(b):
+            return b
+        for whole, part in ((a, b), (b, a)):
+            match part.parts:
+                # A table of positions is sliced to the length of the input, unless it is empty.
+                case ("min", x, y) if whole is x or whole is y:
+                    if self.is_nominal or self.bounds(y if whole is x else x)[0] > 0:
+                        return whole
+        first, second = (self._broadcasts.get(size, frozenset([size])) for size in (a, b))
+        if first >= second or second >= first:
+            return a if first >= second else b
+        joint = self.unknown(first | second, low=int(min(a.low, b.low) > 0))
+        self._broadcasts[joint] = first | second
+        return joint
+
+    def first_nonzero(self, size: Size, other: Any) -> Any:
+        """`size or other`, where it is not known whether `size` is 0."""
+        factors = {place for monomial in size.terms for place in monomial}
+        is_product = len(size.terms) == 1 and size.low >= 0
+        vanishes_too = all(factors <= set(term) or not n for term, n in _terms(other).items())
+        if size is other or (is_product and vanishes_too):
+            return size
+        return self.unknown((size, other), size.low or int(self.bounds(other)[0] > 0))
 
     def atom(self, parts: Any, ends: tuple[int, int], example: Any, weight: int) -> Any:
         if ends[0] == ends[1]:
@@ -199,6 +246,36 @@ def minimum(*sizes: Any) -> Any:
 
 def maximum(*sizes: Any) -> Any:
     return reduce(lambda a, b: _extreme(_greatest, max, a, b), sizes)
+
+
+def at_least(size: Any, least: Any) -> Any:
+    """`maximum`, for a bound that only degenerate inputs reach. A nominal size ignores it."""
+    return size if type(size) is Size and size.symbols.is_nominal else maximum(size, least)
+
+
+def smaller(a: Any, b: Any) -> Any:
+    """The compiler takes a guard to tell which is less, as its formulas then stay short.
+
+    Inference takes an `a` of INT32_MAX or more for the end of any axis.
+    """
+    try:
+        return min(a, b)
+    except Undecided:
+        return b if bounds(a)[0] >= INT32_MAX else minimum(a, b)
+
+
+def larger(a: Any, b: Any) -> Any:
+    """The counterpart of `smaller`."""
+    try:
+        return max(a, b)
+    except Undecided:
+        return b if bounds(a)[1] <= -INT32_MAX else maximum(a, b)
+
+
+def total(sizes: Sequence[Any]) -> Any:
+    """`sum`, in time that does not grow with the square of the number of symbols."""
+    symbols = next((size.symbols for size in sizes if type(size) is Size), None)
+    return sum(sizes) if symbols is None else _add(symbols, *sizes)
 
 
 def ceil_div(size: Any, divisor: Any) -> Any:
@@ -272,6 +349,10 @@ def written(formula: Expression, tightness: int = 0) -> str:
     return f"({text})" if own < tightness else text
 
 
+def _is_never_one(size: Any) -> bool:
+    return bounds(size)[0] > 1 or math.gcd(*_terms(size).values()) != 1
+
+
 def _exact(number: Any) -> Any:
     return number if type(number) is Size else operator.index(number)
 
@@ -287,11 +368,12 @@ def _extremes(
     return min(corners), max(corners)
 
 
-def _add(symbols: Symbols, a: Any, b: Any) -> Any:
-    total = dict(_terms(a))
-    for monomial, factor in _terms(b).items():
-        total[monomial] = total.get(monomial, 0) + factor
-    return symbols.polynomial(total)
+def _add(symbols: Symbols, *sizes: Any) -> Any:
+    terms: dict[_Monomial, int] = {}
+    for size in sizes:
+        for monomial, factor in _terms(size).items():
+            terms[monomial] = terms.get(monomial, 0) + factor
+    return symbols.polynomial(terms)
 
 
 def _multiply(symbols: Symbols, a: Any, b: Any) -> Any:

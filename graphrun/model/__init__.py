@@ -100,7 +100,7 @@ class Model:
         """The outputs, with their declared types or, where there are none, inferred ones."""
         types = self._graph.types
         if not all(name in types for name in self._graph.outputs):
-            from graphrun.passes.infer import inferred
+            from graphrun.inference import inferred
 
             with self._loaded.in_use():
                 types = {**inferred(self._graph).types, **types}

@@ -12,11 +12,11 @@ from graphrun.formats import Source
 from graphrun.formats.inputs.random_feeds import random_feeds
 from graphrun.gradients import differentiated
 from graphrun.gradients.checker import comparisons
+from graphrun.inference import inferred
 from graphrun.ir import Graph, TensorType
 from graphrun.ir.builder import OPSET
 from graphrun.ir.dtypes import FLOATS
 from graphrun.model import Model, as_model, loaded
-from graphrun.passes.infer import inferred
 from graphrun.passes.interface import without_listed_constants
 
 

@@ -27,7 +27,7 @@ def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
     return prelu(x, np.array(alpha, x.dtype))
 
 
-@op("PRelu", Trait.ELEMENTWISE, since=7, widen=True)
+@op("PRelu", Trait.ELEMENTWISE, Trait.KEEPS_SHAPE, since=7, widen=True)
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     slope = aligned(slope, x)
     if x.dtype.kind == "f" and np.isfinite(slope).all():
@@ -138,7 +138,7 @@ def _plus(x: Tensor, amount: float) -> Tensor:
     return floored + ((x < -whole) & (whole != amount))
 
 
-@op("Clip", Trait.ELEMENTWISE, Trait.EXACT, since=11)
+@op("Clip", Trait.ELEMENTWISE, Trait.KEEPS_SHAPE, Trait.EXACT, since=11)
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     """A bound that is left out is the dtype's last finite value, so infinities are clipped."""
     info = np.iinfo(x.dtype) if x.dtype.kind in "iu" else ml_dtypes.finfo(x.dtype)

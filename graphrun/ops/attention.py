@@ -1,14 +1,17 @@
 """Softmax attention and rotary embeddings. Inside, all is [batch, heads, sequence, features]."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from graphrun.errors import GraphrunError, require
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import DType
+from graphrun.ir.sizes import if_decidable
 from graphrun.limits import reserve
 from graphrun.ops.binding import Body
+from graphrun.ops.common import Shape, Shaped
 from graphrun.ops.linalg import matmul
 from graphrun.ops.operands import (
     at_least,
@@ -19,7 +22,7 @@ from graphrun.ops.operands import (
     float_type,
 )
 from graphrun.ops.patches import padded
-from graphrun.ops.registry import op
+from graphrun.ops.registry import op, shape_function
 
 
 def split_heads(name: str, x: Tensor, heads: int | None) -> Tensor:
@@ -108,6 +111,32 @@ def attention(
     y = grouped_product(weights, values).astype(raw.dtype, copy=False)
     stage = (raw, capped, biased, weights)[qk_matmul_output_mode]
     return merge_heads(y) if q.ndim == 3 else y, keys, values, stage
+
+
+@shape_function(attention)
+def attention_shapes(
+    q: Shaped,
+    k: Shaped,
+    v: Shaped,
+    mask: Shaped | None = None,
+    past_key: Shaped | None = None,
+    *others: Shaped | None,
+    q_num_heads: int = 1,
+    kv_num_heads: int = 1,
+    **_: Any,
+) -> list[Shape] | None:
+    """ONNX's own inference computes with 0 for a size that it does not know."""
+
+    def by_head(x: Shaped, heads: int) -> Shape:
+        return x.shape if x.ndim == 4 else (x.shape[0], heads, x.shape[1], x.shape[2] // heads)
+
+    with if_decidable:
+        queries, keys = by_head(q, q_num_heads), by_head(k, kv_num_heads)
+        width = by_head(v, kv_num_heads)[3]
+        total = keys[2] + (0 if past_key is None else past_key.shape[2])
+        y = (*queries[:3], width) if q.ndim == 4 else (*q.shape[:2], queries[1] * width)
+        return [y, (*keys[:2], total, keys[3]), (*keys[:2], total, width), (*queries[:3], total)]
+    return None
 
 
 def _extended(name: str, past: Tensor | None, new: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def cast(x: Tensor, *, to: int, saturate: int, round_mode: str) -> Tensor:
     return cast_to(x, dtype_of_code(to), saturate=saturate, round_mode=round_mode)
 
 
-@op("CastLike", Trait.CONVERTS, since=24)
+@op("CastLike", Trait.CONVERTS, Trait.KEEPS_SHAPE, since=24)
 def cast_like(x: Tensor, like: Tensor, *, saturate: int, round_mode: str) -> Tensor:
     return cast_to(x, like.dtype, saturate=saturate, round_mode=round_mode)
 

@@ -1,18 +1,36 @@
 """Helpers that ops of several families share."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from graphrun.errors import GraphrunError, listing
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import STRING, DType
+from graphrun.ir.sizes import Undecided, if_decidable
 from graphrun.limits import reserve
 
 T = TypeVar("T")
 # Many ops take as an input what their older versions took as an attribute.
 Ints: TypeAlias = Tensor | Sequence[int]
+# Its sizes are ints in a run. For the compiler and for inference, they can be `Size`s.
+Shape: TypeAlias = tuple[Any, ...]
+
+
+class Shaped(Protocol):
+    """All that a shape function may ask of a tensor whose elements it does not need."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def ndim(self) -> int: ...
+
+
+def with_size(shape: Shape, axis: int, size: Any) -> Shape:
+    """`shape` with another size on one axis."""
+    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def normal_axis(axis: int, rank: int) -> int:
@@ -42,8 +60,10 @@ def ints(values: Ints) -> list[int]:
 def sizes(name: str, values: Ints) -> list[int]:
     """Like `ints`, for numbers that cannot be negative."""
     numbers = ints(values)
-    if any(number < 0 for number in numbers):
-        raise GraphrunError(f"its {name} cannot hold a negative number, but holds {min(numbers)}")
+    with if_decidable:
+        for number in numbers:
+            if number < 0:
+                raise GraphrunError(f"its {name} cannot hold a negative number, but holds {number}")
     return numbers
 
 
@@ -69,10 +89,13 @@ def joint_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
     longer, shorter = (first, second) if len(first) >= len(second) else (second, first)
     joint = list(longer)
     for axis, size in enumerate(shorter, len(longer) - len(shorter)):
-        if joint[axis] == 1:
-            joint[axis] = size
-        elif size not in (1, joint[axis]):
-            raise GraphrunError(f"the shapes {list(first)} and {list(second)} do not broadcast")
+        try:
+            if joint[axis] == 1:
+                joint[axis] = size
+            elif size not in (1, joint[axis]):
+                raise GraphrunError(f"the shapes {list(first)} and {list(second)} do not broadcast")
+        except Undecided as undecided:
+            joint[axis] = undecided.args[0].symbols.broadcast(joint[axis], size)
     return tuple(joint)
 
 

@@ -8,10 +8,11 @@ import numpy as np
 from graphrun.errors import require
 from graphrun.ir import SparseTensor, Tensor
 from graphrun.ir.dtypes import FLOATS, NARROW_FLOATS, STRING, dtype_of_code
+from graphrun.ir.sizes import ceil_div, larger
 from graphrun.limits import reserve
 from graphrun.ops.caching import Cache, once
-from graphrun.ops.common import filled, scalar, sizes, zero_of
-from graphrun.ops.registry import Trait, op
+from graphrun.ops.common import Ints, Shape, filled, ints, scalar, sizes, zero_of
+from graphrun.ops.registry import Trait, op, shape_function
 
 _LITERAL_DTYPES: dict[str, Any] = {"float": np.float32, "int": np.int64, "string": STRING}
 
@@ -42,7 +43,12 @@ def _value_of(attributes: dict[str, Any]) -> Tensor:
 def constant_of_shape(shape: Tensor, *, value: Tensor | None) -> Tensor:
     value = np.zeros((), np.float32) if value is None else value
     scalar("value", value)
-    return filled(sizes("shape", shape), value)
+    return filled(stated_shape(shape), value)
+
+
+@shape_function(constant_of_shape)
+def stated_shape(shape: Ints, **_: Any) -> Shape:
+    return tuple(sizes("shape", shape))
 
 
 @op("Range", since=11)
@@ -50,14 +56,22 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     bounds = scalar("start", start), scalar("limit", limit), scalar("delta", delta)
     require(bounds[2] != 0, "its delta cannot be 0")
     if start.dtype not in FLOATS:
-        first, end, step = bounds
-        return (first + _counting(-((first - end) // step)) * step).astype(start.dtype, copy=False)
+        places = _counting(*range_shape(start, limit, delta))
+        return (bounds[0] + places * bounds[2]).astype(start.dtype, copy=False)
     working = dtype_of_code(stash_type) if start.dtype in NARROW_FLOATS else start.dtype
     require(working in FLOATS, "its stash_type must be a floating-point type")
     first, end, step = np.array(bounds, working)
     count = max(float((end - first) / step), 0)
     require(math.isfinite(count), f"from {first} to {end} by {step} is no finite range")
     return (first + _counting(math.ceil(count)).astype(working) * step).astype(start.dtype)
+
+
+@shape_function(arange)
+def range_shape(start: Ints, limit: Ints, delta: Ints, **_: Any) -> Shape:
+    """For integers. The length of a range of floats depends on their rounding."""
+    (first,), (end,), (step,) = map(ints, (start, limit, delta))
+    require(float not in map(type, (first, end, step)), "its bounds are floats")
+    return (larger(ceil_div((end - first) * (1 if step > 0 else -1), abs(int(step))), 0),)
 
 
 def _counting(count: int) -> Tensor:

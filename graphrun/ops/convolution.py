@@ -9,10 +9,10 @@ from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.limits import check_deadline, reserve
 from graphrun.ops.activation import swish
-from graphrun.ops.common import choose, ints, sizes
+from graphrun.ops.common import Shape, Shaped, choose, ints, sizes
 from graphrun.ops.operands import check_rank, check_shape, per_channel
 from graphrun.ops.patches import overlap_add, padded, patches
-from graphrun.ops.registry import Trait, op
+from graphrun.ops.registry import Trait, op, shape_function
 from graphrun.ops.windows import Sizes, Window, conv_transpose_window, conv_window, sliding_window
 
 # Patches are copied out a block at a time, so that the product finds them in the cache.
@@ -27,6 +27,11 @@ def conv(
 ) -> Tensor:
     window = conv_window(x.shape, w.shape, group=group, **geometry)
     return with_bias(convolve(x, w, window, group), bias)
+
+
+@shape_function(conv)
+def conv_shape(x: Shaped, w: Shaped, *others: Shaped | None, **attributes: Any) -> Shape:
+    return (x.shape[0], w.shape[0], *conv_window(x.shape, w.shape, **attributes).output)
 
 
 def convolve(x: Tensor, w: Tensor, window: Window, group: int) -> Tensor:
@@ -84,6 +89,14 @@ def conv_transpose(
     weights = w.reshape(group, channels, maps * window.taps).mT
     columns = weights @ x.reshape(batch, group, channels, math.prod(window.input))
     return with_bias(overlap_add(columns.reshape(shape), window.transposed()), bias)
+
+
+@shape_function(conv_transpose)
+def conv_transpose_shape(
+    x: Shaped, w: Shaped, bias: Shaped | None = None, *, group: int = 1, **geometry: Any
+) -> Shape:
+    window = conv_transpose_window(x.shape, w.shape, group=group, **geometry)
+    return (x.shape[0], group * w.shape[1], *window.output)
 
 
 @op("Col2Im", since=18, widen=True)

@@ -6,18 +6,22 @@ import numpy as np
 
 from graphrun.errors import GraphrunError, require
 from graphrun.ir import Tensor
+from graphrun.ir.sizes import if_decidable
 from graphrun.limits import check_deadline, reserve
-from graphrun.ops.common import joint_shape
+from graphrun.ops.common import Shape, Shaped, joint_shape
 from graphrun.ops.operands import check_broadcasts, check_indices, check_rank, check_shape
-from graphrun.ops.registry import Trait, op
+from graphrun.ops.registry import Trait, op, shape_function
 
 
 def matmul_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     """The shape of the product of tensors of these shapes."""
     require(a and b, "it cannot multiply a scalar")
     depth = b[-2] if len(b) > 1 else b[0]
-    if a[-1] != depth:
-        raise GraphrunError(f"it multiplies rows of length {a[-1]} by columns of length {depth}")
+    with if_decidable:
+        if a[-1] != depth:
+            raise GraphrunError(
+                f"it multiplies rows of length {a[-1]} by columns of length {depth}"
+            )
     if len(b) <= 2:
         return a[:-1] + b[1:]
     return joint_shape(a[:-2], b[:-2]) + a[-2:-1] + b[-1:]
@@ -30,6 +34,11 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.ndim > 2 and b.ndim == 2:  # One large product is quicker than many small ones.
         return (a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) @ b).reshape(shape)
     return np.asarray(a @ b)
+
+
+@shape_function(matmul)
+def product_shape(a: Shaped, b: Shaped, *zero_points: Shaped | None) -> Shape:
+    return matmul_shape(a.shape, b.shape)
 
 
 @op("Gemm", Trait.SUMS, since=29, widen=True)

@@ -18,7 +18,7 @@ from graphrun.ops.operands import (
     per_channel,
 )
 from graphrun.ops.pooling import pooled
-from graphrun.ops.registry import op
+from graphrun.ops.registry import Trait, op
 from graphrun.ops.windows import Sizes, sliding_window
 
 
@@ -85,7 +85,7 @@ def rms_normalization(
     return (y * scale).astype(scale.dtype, copy=False)
 
 
-@op("GroupNormalization", since=21, widen=True)
+@op("GroupNormalization", Trait.KEEPS_SHAPE, since=21, widen=True)
 def group_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float, stash_type: int = 1
 ) -> Tensor:
@@ -194,7 +194,7 @@ def lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
     return x / np.where(norm == 0, np.inf, norm)
 
 
-@op("MeanVarianceNormalization", since=9, widen=True)
+@op("MeanVarianceNormalization", Trait.KEEPS_SHAPE, since=9, widen=True)
 def mean_variance_normalization(x: Tensor, *, axes: Sizes, epsilon: float = 1e-9) -> Tensor:
     deviations, _, variance = _moments(x, normal_axes(axes or range(x.ndim), x.ndim))
     return deviations / (np.sqrt(variance) + epsilon)

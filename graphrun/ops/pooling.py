@@ -10,14 +10,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.limits import check_deadline, reserve
-from graphrun.ops.common import sizes
+from graphrun.ops.common import Shape, Shaped, sizes
 from graphrun.ops.operands import accurate_sum, check_indices, check_shape
 from graphrun.ops.patches import padded, patches
-from graphrun.ops.registry import Trait, op
+from graphrun.ops.registry import Trait, op, shape_function
 from graphrun.ops.windows import Sizes, Window, sliding_window, transposed_window
 
 
-def _window(x: Tensor, kernel_shape: Sizes, geometry: Mapping[str, Any]) -> Window:
+def _window(x: Shaped, kernel_shape: Sizes, geometry: Mapping[str, Any]) -> Window:
     return sliding_window(x.shape[2:], kernel_shape, at_least_one=True, **geometry)
 
 
@@ -123,6 +123,13 @@ def window_counts(window: Window, include_pads: bool) -> Tensor:
 def lp_pool(x: Tensor, *, kernel_shape: Sizes, p: float, **geometry: Any) -> Tensor:
     window = _window(x, kernel_shape, geometry)
     return pooled(_powers(x, p), window, np.add, 0) ** (1 / p)
+
+
+@shape_function(max_pool, average_pool, average_pool_before_19, lp_pool)
+def pooled_shape(x: Shaped, *, kernel_shape: Sizes, **attributes: Any) -> Shape:
+    others = ("count_include_pad", "p", "storage_order")
+    geometry = {name: value for name, value in attributes.items() if name not in others}
+    return x.shape[:2] + _window(x, kernel_shape, geometry).output
 
 
 def _powers(x: Tensor, p: float) -> Tensor:

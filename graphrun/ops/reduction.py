@@ -8,15 +8,32 @@ import numpy as np
 
 from graphrun.errors import require
 from graphrun.ir import Tensor
+from graphrun.ir.sizes import if_decidable
 from graphrun.limits import reserve
-from graphrun.ops.common import Ints, along, distinct_axes, ints, normal_axis, scalar
+from graphrun.ops.common import Ints, Shape, Shaped, along, distinct_axes, ints, normal_axis, scalar
 from graphrun.ops.operands import accurate_sum
-from graphrun.ops.registry import Trait, op
+from graphrun.ops.registry import Trait, op, shape_function
 
 Axes = tuple[int, ...]
 Reducer = Callable[[Tensor, Axes], Tensor]
 
 _MANY_LANES = 128
+
+
+def reduced_axes(rank: int, axes: Ints | None, noop_with_empty_axes: int) -> Axes:
+    chosen = () if axes is None else distinct_axes(ints(axes), rank)
+    return chosen if chosen or noop_with_empty_axes else tuple(range(rank))
+
+
+def reduced_shape(
+    x: Shaped, axes: Ints = (), *, keepdims: int, noop_with_empty_axes: int = 0
+) -> Shape:
+    """Axes that come at run time still tell the rank, by their number."""
+    with if_decidable:
+        chosen = reduced_axes(x.ndim, axes, noop_with_empty_axes)
+        kept = [(at, size) for at, size in enumerate(x.shape) if keepdims or at not in chosen]
+        return tuple([1 if at in chosen else size for at, size in kept])
+    return (None,) * (x.ndim if keepdims else x.ndim - len(ints(axes)))
 
 
 def _reduction(name: str, *traits: Trait) -> Callable[[Reducer], Reducer]:
@@ -27,14 +44,13 @@ def _reduction(name: str, *traits: Trait) -> Callable[[Reducer], Reducer]:
         def apply(
             x: Tensor, axes: Ints = (), *, keepdims: int, noop_with_empty_axes: int = 0
         ) -> Tensor:
-            chosen = () if axes is None else distinct_axes(ints(axes), x.ndim)
-            if not chosen and not noop_with_empty_axes:
-                chosen = tuple(range(x.ndim))
+            chosen = reduced_axes(x.ndim, axes, noop_with_empty_axes)
             if x.size == 0:  # Only then can the result be larger than the input.
                 reserve((n for axis, n in enumerate(x.shape) if axis not in chosen), x.itemsize)
             reduced = np.asarray(reducer(x, chosen)).astype(x.dtype, copy=False)
             return reduced if keepdims else reduced.squeeze(chosen)
 
+        shape_function(apply)(reduced_shape)
         return reducer
 
     return register

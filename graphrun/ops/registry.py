@@ -13,7 +13,7 @@ from graphrun.ir import Node
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The modules that define ops. Start-up time counts, so they are imported in this order until the
 # op that a model needs has turned up. All definitions of one op are in one module.
@@ -34,6 +34,8 @@ class Trait(Enum):
     """What the passes, the compiler and the validator may assume of an op."""
 
     ELEMENTWISE = auto()  # Each element comes from the same place of its broadcast inputs.
+    KEEPS_SHAPE = auto()  # Its output has the shape of its first input.
+    KEEPS_RANK = auto()  # Its outputs have the rank of its first input.
     MOVES = auto()  # Its outputs hold copies of its inputs' elements, or of constants.
     EXACT = auto()  # It picks or compares, and so never rounds.
     SUMS = auto()  # Each element is a sum of products of its inputs.
@@ -58,11 +60,12 @@ class Op(Generic[P, R]):
     traits: frozenset[Trait]
     widen: bool
     decomposition: Callable[..., Any] | None = None
+    output_shape: Callable[..., Any] | None = None
 
     def __call__(self, *inputs: P.args, **attributes: P.kwargs) -> R:
         return self.function(*inputs, **attributes)
 
-    def lowering(self, lower: Lowering) -> Lowering:
+    def lowering(self, lower: Function) -> Function:
         """Decorate the function that builds this op from other, standard ONNX ops."""
         self.decomposition = lower
         return lower
@@ -90,6 +93,23 @@ def op(
         definition = Op(name, since, plain, frozenset(traits), widen)
         _OPS.setdefault(name, {})[since] = definition
         return definition
+
+    return register
+
+
+def shape_function(*definitions: Op[..., Any]) -> Callable[[Function], Function]:
+    """Register the function that gives these ops' output shape, where ONNX's inference will not do.
+
+    It takes the op's own arguments, whose sizes may be `Size`s. It reads an input's `shape`, or its
+    elements through `ints`. It returns a tuple with None for any size that cannot be told, a list
+    of those if the outputs differ, or None if even the rank is unknown. The op, the compiler and
+    inference all call it. If it raises, inference falls back on ONNX's.
+    """
+
+    def register(function: Function) -> Function:
+        for definition in definitions:
+            definition.output_shape = function
+        return function
 
     return register
 

@@ -185,12 +185,16 @@ def _stretches(
         require(min(given) > 0, f"its scales {given} must be positive")
         factors = [as_meant(scale) for scale in given]
         counts = [
-            math.floor(length * factor * abs(as_meant(end) - as_meant(start)))
+            scaled_length(length, factor * abs(as_meant(end) - as_meant(start)))
             for length, factor, start, end in zip(lengths, factors, starts, ends, strict=True)
         ]
         if counts == lengths:  # Scales too near 1 to change the shape change nothing.
             factors = [Fraction(1)] * rank
     return list(map(_Stretch, lengths, counts, factors, starts, ends))
+
+
+def scaled_length(length: int, factor: Fraction) -> int:
+    return length * factor.numerator // factor.denominator
 
 
 def _fitted(lengths: list[int], sizes: list[int], policy: str) -> tuple[list[Fraction], list[int]]:

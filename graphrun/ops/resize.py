@@ -8,12 +8,13 @@ from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import NARROW_FLOATS, dtype_name
 from graphrun.limits import check_deadline, reserve
+from graphrun.ops.common import Ints, Shape, Shaped, ints, normal_axes
 from graphrun.ops.operands import check_rank
-from graphrun.ops.registry import op
-from graphrun.ops.resampling import AxisTaps, resize_taps, upsample_taps
+from graphrun.ops.registry import Trait, op, shape_function
+from graphrun.ops.resampling import AxisTaps, as_meant, resize_taps, scaled_length, upsample_taps
 
 
-@op("Resize", since=11)
+@op("Resize", Trait.KEEPS_RANK, since=11)
 def resize(
     x: Tensor,
     roi: Tensor | None = None,
@@ -26,12 +27,36 @@ def resize(
     return resampled(x, resize_taps(x.shape, roi, scales, sizes, **attributes), extrapolation_value)
 
 
+@shape_function(resize)
+def resized_shape(
+    x: Shaped,
+    roi: Ints | None = None,
+    scales: Any = None,
+    sizes: Ints | None = None,
+    *,
+    axes: Ints | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+    coordinate_transformation_mode: str = "",
+    **_: Any,
+) -> Shape:
+    lengths: list[Any] = [] if sizes is None else ints(sizes)
+    chosen = normal_axes(axes or range(x.ndim), x.ndim)
+    if lengths:
+        require(keep_aspect_ratio_policy == "stretch", "it keeps the aspect ratio")
+    elif coordinate_transformation_mode == "tf_crop_and_resize":
+        lengths = [None] * len(chosen)
+    else:
+        factors = zip(chosen, map(as_meant, ints(scales)), strict=True)
+        lengths = [scaled_length(x.shape[axis], factor) for axis, factor in factors]
+    return tuple((dict(enumerate(x.shape)) | dict(zip(chosen, lengths, strict=True))).values())
+
+
 @op("Resize", since=10)
 def resize_by_scales(x: Tensor, scales: Tensor, *, mode: str) -> Tensor:
     return resampled(x, upsample_taps(x.shape, scales, mode=mode))
 
 
-@op("Upsample", since=9)
+@op("Upsample", Trait.KEEPS_RANK, since=9)
 def upsample(x: Tensor, scales: Tensor, *, mode: str) -> Tensor:
     require((scales >= 1).all(), "its scales must be at least 1. To shrink, use Resize")
     return resize_by_scales(x, scales, mode=mode)
@@ -40,6 +65,11 @@ def upsample(x: Tensor, scales: Tensor, *, mode: str) -> Tensor:
 @op("Upsample", since=7)
 def upsample_by_attribute(x: Tensor, *, scales: tuple[float, ...], mode: str) -> Tensor:
     return upsample(x, np.array(scales, np.float32), mode=mode)
+
+
+@shape_function(resize_by_scales, upsample, upsample_by_attribute)
+def upsampled_shape(x: Shaped, scales: Any, *, mode: str) -> Shape:
+    return resized_shape(x, scales=scales)
 
 
 @op("Upsample", since=1)

@@ -3,14 +3,27 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 
 from graphrun.errors import GraphrunError, require
 from graphrun.ir import Tensor, Value
+from graphrun.ir.sizes import (
+    Size,
+    Symbols,
+    Undecided,
+    bounds,
+    ceil_div,
+    if_decidable,
+    surely_equal,
+    total,
+)
 from graphrun.limits import reserve
 from graphrun.ops.common import (
     Ints,
+    Shape,
+    Shaped,
     along,
     choose,
     distinct_axes,
@@ -20,8 +33,11 @@ from graphrun.ops.common import (
     normal_axis,
     scalar,
     sizes,
+    with_size,
 )
-from graphrun.ops.registry import Trait, op
+from graphrun.ops.registry import Trait, op, shape_function
+
+Part = TypeVar("Part", bound=Shaped)
 
 
 @op("Identity", Trait.ELEMENTWISE, Trait.MOVES)
@@ -41,42 +57,97 @@ def size_of(x: Tensor) -> Tensor:
 
 @op("Reshape", Trait.MOVES)
 def reshape(x: Tensor, shape: Ints = (), *, allowzero: int = 0) -> Tensor:
-    dims = ints(shape)
-    if not allowzero and 0 in dims:
-        require(0 not in dims[x.ndim :], f"a 0 in the shape {dims} has no dimension to copy")
-        dims = [dim or x.shape[axis] for axis, dim in enumerate(dims)]
-    if any(dim < -1 for dim in dims) or dims.count(-1) > 1:
-        raise GraphrunError(f"in the shape {dims}, only one size may be negative, and only -1")
-    try:
-        return x.reshape(dims)
-    except ValueError:
-        raise GraphrunError(f"{x.size} elements cannot take the shape {dims}") from None
+    return x.reshape(reshaped(x, shape, allowzero=allowzero))
+
+
+@shape_function(reshape)
+def reshaped(x: Shaped, shape: Ints = (), *, allowzero: int = 0) -> Shape:
+    target = ints(shape)
+    dims: list[Any] = [n if allowzero else _or_copied(x, axis, n) for axis, n in enumerate(target)]
+    free, doubtful = [], []
+    for axis, dim in enumerate(dims):
+        try:
+            free += [axis] * (dim is not None and dim < 0)
+        except Undecided:
+            doubtful += [axis] * (not dim.symbols.is_nominal)
+    if not free:  # A size that may turn out to be -1 says nothing.
+        dims = [None if axis in doubtful else dim for axis, dim in enumerate(dims)]
+    elif len(free) > 1 or dims[free[0]] != -1:
+        raise GraphrunError(f"in the shape {target}, only one size may be negative, and only -1")
+    else:
+        dims[free[0]] = None
+    others = [dim for dim in dims if dim is not None]
+    with if_decidable:
+        if len(others) == len(dims) - len(free):
+            count, rest = math.prod(x.shape), math.prod(others)
+            if free and not surely_equal(rest, 0):
+                dims[free[0]] = count // rest
+            if (free and not rest) or math.prod(dims) != count:
+                raise GraphrunError(f"{count} elements cannot take the shape {target}")
+    return tuple(dims)
+
+
+def _or_copied(x: Shaped, axis: int, dim: Any) -> Any:
+    """In Reshape's target, 0 stands for the input's size on that axis."""
+    with if_decidable:
+        if dim != 0:
+            return dim
+        require(axis < x.ndim, "a 0 in its shape has no dimension to copy")
+        return x.shape[axis]
+    if type(dim) is Size and dim.symbols.is_nominal:
+        return dim
+    with if_decidable:
+        return dim.symbols.first_nonzero(dim, x.shape[axis]) if axis < x.ndim else dim
+    return None
 
 
 @op("Flatten", Trait.MOVES)
 def flatten(x: Tensor, *, axis: int) -> Tensor:
+    return x.reshape(flattened(x, axis=axis))
+
+
+@shape_function(flatten)
+def flattened(x: Shaped, *, axis: int) -> Shape:
     if axis != x.ndim:
         axis = normal_axis(axis, x.ndim)
-    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+    return math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
 
 
 @op("Squeeze", Trait.MOVES)
 def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
-    chosen = () if axes is None else distinct_axes(ints(axes), x.ndim)
-    if not chosen:
-        return x.squeeze()
-    for axis in chosen:
-        if x.shape[axis] != 1:
-            raise GraphrunError(f"axis {axis} has length {x.shape[axis]}, not 1")
-    return x.squeeze(chosen)
+    return x.reshape(squeezed(x, axes))
+
+
+@shape_function(squeeze)
+def squeezed(x: Shaped, axes: Ints | None = None) -> Any:
+    """Axes that come at run time still tell the rank, by their number."""
+    listed = [] if axes is None else ints(axes)
+    try:
+        chosen = distinct_axes(listed, x.ndim)
+        if not chosen:
+            return tuple([size for size in x.shape if size != 1])
+    except Undecided:
+        return (None,) * (x.ndim - len(listed)) if listed else None
+    with if_decidable:
+        for axis in chosen:
+            if x.shape[axis] != 1:
+                raise GraphrunError(f"axis {axis} has length {x.shape[axis]}, not 1")
+    return tuple([size for axis, size in enumerate(x.shape) if axis not in chosen])
 
 
 @op("Unsqueeze", Trait.MOVES)
 def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
+    return x.reshape(unsqueezed(x, axes))
+
+
+@shape_function(unsqueeze)
+def unsqueezed(x: Shaped, axes: Ints) -> Shape:
     new, dims = ints(axes), list(x.shape)
-    for axis in sorted(normal_axes(new, x.ndim + len(new))):
-        dims.insert(axis, 1)
-    return x.reshape(dims)
+    with if_decidable:
+        for axis in sorted(normal_axes(new, x.ndim + len(new))):
+            dims.insert(axis, 1)
+        return tuple(dims)
+    return (None,) * (x.ndim + len(new))
 
 
 @op("Transpose", Trait.MOVES)
@@ -88,19 +159,29 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None) -> Tensor:
 
 @op("Expand", Trait.MOVES, since=8)
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    dims = joint_shape(x.shape, sizes("shape", shape))
+    dims = expanded(x, shape)
     reserve(dims, x.itemsize)
     return x if dims == x.shape else np.broadcast_to(x, dims)
 
 
-@op("Tile", Trait.MOVES, since=6)
+@shape_function(expand)
+def expanded(x: Shaped, shape: Ints) -> Shape:
+    return joint_shape(x.shape, sizes("shape", shape))
+
+
+@op("Tile", Trait.MOVES, Trait.KEEPS_RANK, since=6)
 def tile(x: Tensor, repeats: Ints) -> Tensor:
-    counts = sizes("repeats", repeats)
-    require(len(counts) == x.ndim, "its repeats must hold one count for each axis")
-    dims = [size * count for size, count in zip(x.shape, counts, strict=True)]
+    dims = tiled(x, repeats)
     reserve(dims, x.itemsize)
     # NumPy repeats one axis at a time, which can take any memory on the way to an empty result.
-    return np.empty(dims, x.dtype) if 0 in dims else np.tile(x, counts)
+    return np.empty(dims, x.dtype) if 0 in dims else np.tile(x, ints(repeats))
+
+
+@shape_function(tile)
+def tiled(x: Shaped, repeats: Ints) -> Shape:
+    counts = sizes("repeats", repeats)
+    require(len(counts) == x.ndim, "its repeats must hold one count for each axis")
+    return tuple([size * count for size, count in zip(x.shape, counts, strict=True)])
 
 
 @op("Tile")
@@ -110,54 +191,93 @@ def tile_one_axis(x: Tensor, tiles: Tensor, axis: Tensor) -> Tensor:
     return tile(x, counts)
 
 
-def joined_parts(parts: Sequence[Tensor], axis: int) -> tuple[Tensor, ...]:
-    """An input that adds nothing along `axis` is passed over, whatever its other sizes."""
-    rank = parts[0].ndim
-    return tuple(part for part in parts if part.ndim != rank or part.shape[axis]) or (parts[0],)
+def joined_parts(parts: Sequence[Part], axis: int) -> tuple[Part, ...]:
+    """An input that adds nothing along `axis` is skipped, whatever its other sizes."""
+
+    def counts(part: Part) -> bool:
+        with if_decidable:
+            return part.ndim != parts[0].ndim or bool(part.shape[axis])
+        return True
+
+    return tuple(filter(counts, parts)) or (parts[0],)
 
 
 @op("Concat", Trait.MOVES)
 def concat(*parts: Tensor, axis: int = 1) -> Tensor:
-    axis = normal_axis(axis, parts[0].ndim)
-    parts = joined_parts(parts, axis)
-    first = parts[0]
-    before, after = first.shape[:axis], first.shape[axis + 1 :]
-    for part in parts:
-        if (part.ndim, part.shape[:axis], part.shape[axis + 1 :]) != (first.ndim, before, after):
-            raise GraphrunError(
-                f"the shapes {list(first.shape)} and {list(part.shape)} may differ only on "
-                f"axis {axis}"
-            )
-    reserve((*before, sum(part.shape[axis] for part in parts), *after), first.itemsize)
-    return np.concatenate(parts, axis)
+    reserve(concatenated(*parts, axis=axis), parts[0].itemsize)
+    return np.concatenate(joined_parts(parts, axis), axis)
 
 
-@op("Split", Trait.MOVES, since=18)
-def split_maybe_unevenly(
-    x: Tensor, lengths: Tensor | None, *, axis: int, num_outputs: int | None, output_count: int
+@shape_function(concat)
+def concatenated(*given: Shaped, axis: int = 1) -> Shape:
+    axis = normal_axis(axis, given[0].ndim)
+    parts = joined_parts(given, axis)
+    shapes = [with_size(part.shape, axis, 0) for part in parts]
+    shape = shapes[0]
+    try:
+        for part, other in zip(parts, shapes, strict=True):
+            if part.ndim != given[0].ndim or other != shape:
+                raise GraphrunError(
+                    f"the shapes {list(parts[0].shape)} and {list(part.shape)} may differ only on "
+                    f"axis {axis}"
+                )
+    except Undecided as undecided:
+        shape = _common_shape(undecided.args[0].symbols, parts, axis)
+    return with_size(shape, axis, total([part.shape[axis] for part in parts]))
+
+
+def _common_shape(symbols: Symbols, parts: Sequence[Shaped], axis: int) -> Shape:
+    """Only a part that cannot be empty vouches for the sizes of the others."""
+    sure = [part for part in parts if symbols.is_nominal or bounds(part.shape[axis])[0] > 0]
+    lengths = tuple(part.shape[axis] for part in parts)
+
+    def common(options: Shape) -> Any:
+        if sure or all(surely_equal(size, options[0]) for size in options):
+            return min(options, key=lambda size: type(size) is Size)
+        return symbols.unknown((lengths, options))
+
+    return tuple(map(common, zip(*(part.shape for part in sure or parts), strict=True)))
+
+
+@op("Split", Trait.MOVES, Trait.KEEPS_RANK, since=2)
+def split_tensor(
+    x: Tensor,
+    split: Ints | None = None,
+    *,
+    axis: int,
+    num_outputs: int | None = None,
+    output_count: int,
 ) -> tuple[Tensor, ...]:
-    one_way = lengths is None or num_outputs is None
-    require(one_way, "it needs either the input split or the attribute num_outputs, not both")
-    if num_outputs is None:
-        return split_evenly(x, lengths, axis=axis, output_count=output_count)
-    require(num_outputs == output_count, f"its num_outputs is not {output_count}, its outputs")
-    size = x.shape[normal_axis(axis, x.ndim)]
-    most = -(-size // output_count)
-    last = size - most * (output_count - 1)
-    require(last >= 0, f"{size} elements do not fill {output_count} parts of {most}")
-    return tuple(cut(x, [most] * (output_count - 1) + [last], axis))
+    shapes = split_shapes(x, split, axis=axis, num_outputs=num_outputs, output_count=output_count)
+    return tuple(cut(x, [shape[axis] for shape in shapes], axis))
 
 
-@op("Split", since=2)
-def split_evenly(
-    x: Tensor, split: Ints | None = None, *, axis: int, output_count: int
-) -> tuple[Tensor, ...]:
-    if split is None or not (lengths := sizes("split", split)):
-        size = x.shape[normal_axis(axis, x.ndim)]
-        require(size % output_count == 0, f"{size} elements make no {output_count} equal parts")
-        lengths = [size // output_count] * output_count
-    require(len(lengths) == output_count, "its split must hold one length for each output")
-    return tuple(cut(x, lengths, axis))
+@shape_function(split_tensor)
+def split_shapes(
+    x: Shaped,
+    split: Ints | None = None,
+    *,
+    axis: int,
+    num_outputs: int | None = None,
+    output_count: int,
+) -> list[Shape]:
+    axis, count = normal_axis(axis, x.ndim), output_count
+    size, lengths = x.shape[axis], [] if split is None else sizes("split", split)
+    if num_outputs is not None:
+        require(
+            split is None, "it needs either the input split or the attribute num_outputs, not both"
+        )
+        require(num_outputs == count, f"its num_outputs is not {count}, its outputs")
+        most = ceil_div(size, count)
+        lengths = [most] * (count - 1) + [size - most * (count - 1)]
+        with if_decidable:
+            require(lengths[-1] >= 0, f"{size} elements do not fill {count} parts of {most}")
+    elif not lengths:
+        lengths = [size // count] * count
+        with if_decidable:
+            require(size % count == 0, f"{size} elements make no {count} equal parts")
+    require(len(lengths) == count, "its split must hold one length for each output")
+    return [with_size(x.shape, axis, length) for length in lengths]
 
 
 @op("Split")
@@ -166,7 +286,7 @@ def split_by_input_or_attribute(
 ) -> tuple[Tensor, ...]:
     """In opset 1, the lengths are the attribute `split` or an input of floats."""
     given = split if lengths is None else lengths.astype(np.int64)
-    return split_evenly(x, given, axis=axis, output_count=output_count)
+    return split_tensor(x, given, axis=axis, output_count=output_count)
 
 
 def cut(x: Tensor, lengths: Sequence[int], axis: int) -> list[Tensor]:

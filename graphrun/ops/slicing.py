@@ -1,14 +1,18 @@
 """Ops that crop, pad or mask a tensor by position."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from graphrun.errors import require
 from graphrun.ir import Tensor
+from graphrun.ir.sizes import ceil_div, if_decidable, larger, minimum, smaller, surely_equal
 from graphrun.limits import reserve
 from graphrun.ops.common import (
     Ints,
+    Shape,
+    Shaped,
     choose,
     filled,
     ints,
@@ -18,38 +22,76 @@ from graphrun.ops.common import (
     subscript,
     zero_of,
 )
-from graphrun.ops.registry import Trait, op
+from graphrun.ops.registry import Trait, op, shape_function
 
 # For each axis, the elements to add before and after. A negative number crops.
 Margins = Sequence[tuple[int, int]]
 
 
-@op("Slice", Trait.MOVES)
+@op("Slice", Trait.MOVES, Trait.KEEPS_RANK)
 def slice_tensor(
     x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
 ) -> Tensor:
+    return x[subscript(_slices(x, starts, ends, axes, steps))]
+
+
+@shape_function(slice_tensor)
+def sliced(
+    x: Shaped, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+) -> Shape:
+    def count(part: slice, size: int) -> int | None:
+        with if_decidable:
+            return slice_range(part, size)[1]
+        return None
+
+    with if_decidable:
+        return tuple(map(count, _slices(x, starts, ends, axes, steps), x.shape))
+    return (None,) * x.ndim
+
+
+def _slices(
+    x: Shaped, starts: Ints, ends: Ints, axes: Ints | None, steps: Ints | None
+) -> list[slice]:
     firsts, lasts = ints(starts), ints(ends)
     chosen = normal_axes(range(len(firsts)) if axes is None else ints(axes), x.ndim)
     strides = [1] * len(firsts) if steps is None else ints(steps)
     matching = len(firsts) == len(lasts) == len(chosen) == len(strides)
     require(matching, "its starts, ends, axes and steps must have the same length")
-    require(0 not in strides, "a step cannot be 0")
     index = [slice(None)] * x.ndim
     for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
+        require(step, "a step cannot be 0")
         # Going backward from before the front, ONNX takes the first element and Python none.
-        index[axis] = slice(max(start, -x.shape[axis]), end, step)
-    return x[subscript(index)]
+        is_before = step < 0 and start < -1 and start < -x.shape[axis]
+        index[axis] = slice(0 if is_before else start, end, step)
+    return index
 
 
-@op("Pad", Trait.MOVES, since=11)
+def slice_range(part: slice, size: int) -> tuple[int, int, int]:
+    """The start, the count and the step, as `range(size)[part]` would have them."""
+    step = 1 if part.step is None else int(part.step)
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def within(end: int | None, default: int) -> int:
+        if end is None:
+            return default
+        return size + larger(end, low - size) if end < 0 else smaller(end, high)
+
+    start = within(part.start, low if step > 0 else high)
+    stop = within(part.stop, high if step > 0 else low)
+    reach = larger((stop - start) * (1 if step > 0 else -1), 0)
+    if surely_equal(reach, 0):
+        return 0, 0, 1
+    with if_decidable:
+        if abs(step) > 1 and abs(step) >= reach:  # The step may be as large as an int64.
+            return start, minimum(reach, 1), 1
+    return start, ceil_div(reach, abs(step)), step
+
+
+@op("Pad", Trait.MOVES, Trait.KEEPS_RANK, since=11)
 def pad(
     x: Tensor, pads: Ints, value: Tensor | None = None, axes: Ints | None = None, *, mode: str
 ) -> Tensor:
-    amounts, chosen = ints(pads), _axes_or_all(axes, x)
-    require(len(amounts) == 2 * len(chosen), f"its pads must hold {2 * len(chosen)} numbers")
-    margins = [(0, 0)] * x.ndim
-    for at, axis in enumerate(chosen):
-        margins[axis] = amounts[at], amounts[at + len(chosen)]
+    margins = pad_margins(x.ndim, pads, axes)
     source = choose("mode", mode, _SOURCES)
     if source:
         return _padded_from_itself(x, margins, source)
@@ -64,6 +106,20 @@ def pad_by_attributes(x: Tensor, *, pads: Ints, value: float, mode: str) -> Tens
     return pad(x, pads, np.array(value, x.dtype), mode=mode)
 
 
+@shape_function(pad, pad_by_attributes)
+def padded(x: Shaped, pads: Ints, value: Any = None, axes: Ints | None = None, **_: Any) -> Shape:
+    return padded_shape(x, pad_margins(x.ndim, pads, axes))
+
+
+def pad_margins(rank: int, pads: Ints, axes: Ints | None = None) -> Margins:
+    amounts, chosen = ints(pads), _axes_or_all(axes, rank)
+    require(len(amounts) == 2 * len(chosen), f"its pads must hold {2 * len(chosen)} numbers")
+    margins = [(0, 0)] * rank
+    for at, axis in enumerate(chosen):
+        margins[axis] = amounts[at], amounts[at + len(chosen)]
+    return margins
+
+
 @op("Pad")
 def pad_by_paddings(x: Tensor, *, paddings: Ints, value: float, mode: str) -> Tensor:
     return pad_by_attributes(x, pads=paddings, value=value, mode=mode)
@@ -71,7 +127,7 @@ def pad_by_paddings(x: Tensor, *, paddings: Ints, value: float, mode: str) -> Te
 
 @op("CenterCropPad", Trait.MOVES, since=18)
 def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Ints | None) -> Tensor:
-    wanted, chosen = sizes("shape", shape), _axes_or_all(axes, x)
+    wanted, chosen = sizes("shape", shape), _axes_or_all(axes, x.ndim)
     require(len(wanted) == len(chosen), f"its shape must hold {len(chosen)} sizes")
     margins = [(0, 0)] * x.ndim
     for axis, size in zip(chosen, wanted, strict=True):
@@ -81,13 +137,14 @@ def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Ints | None) -> Tensor:
     return _padded_with(x, margins, zero_of(x.dtype))
 
 
-def _axes_or_all(axes: Ints | None, x: Tensor) -> Sequence[int]:
-    return range(x.ndim) if axes is None else normal_axes(ints(axes), x.ndim)
+def _axes_or_all(axes: Ints | None, rank: int) -> Sequence[int]:
+    return range(rank) if axes is None else normal_axes(ints(axes), rank)
 
 
-def _padded_shape(x: Tensor, margins: Margins) -> list[int]:
-    shape = [size + sum(margin) for size, margin in zip(x.shape, margins, strict=True)]
-    require(min(shape, default=0) >= 0, "its pads remove more than an axis holds")
+def padded_shape(x: Shaped, margins: Margins) -> Shape:
+    shape = tuple([size + sum(margin) for size, margin in zip(x.shape, margins, strict=True)])
+    with if_decidable:
+        require(all(size >= 0 for size in shape), "its pads remove more than an axis holds")
     return shape
 
 
@@ -97,7 +154,7 @@ def _cropped(x: Tensor, margins: Margins) -> Tensor:
 
 
 def _padded_with(x: Tensor, margins: Margins, value: Tensor) -> Tensor:
-    result = filled(_padded_shape(x, margins), value)
+    result = filled(padded_shape(x, margins), value)
     interior = _cropped(result, [(-before, -after) for before, after in margins])
     interior[...] = _cropped(x, margins)
     return result
@@ -106,7 +163,7 @@ def _padded_with(x: Tensor, margins: Margins, value: Tensor) -> Tensor:
 def _padded_from_itself(
     x: Tensor, margins: Margins, source: Callable[[Tensor, int], Tensor]
 ) -> Tensor:
-    shape = _padded_shape(x, margins)
+    shape = padded_shape(x, margins)
     reserve(shape, x.itemsize)
     if 0 in shape:
         return np.empty(shape, x.dtype)

@@ -1,12 +1,14 @@
 """Where a sliding kernel lands: the geometry of convolution and pooling, from shapes alone."""
 
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 from graphrun.errors import require
-from graphrun.ir.sizes import ceil_div, maximum
+from graphrun.ir.sizes import at_least, ceil_div, if_decidable, maximum, minimum
 from graphrun.ops.common import choose
 
 Sizes: TypeAlias = tuple[int, ...]
@@ -95,24 +97,25 @@ def sliding_window(
     for at, (length, stride) in enumerate(zip(size, strides, strict=True)):
         extent = (kernel[at] - 1) * dilations[at] + 1
         before, after = (pads[at], pads[rank + at]) if is_explicit else (0, 0)
+        least = 0
         if is_same:
-            count = -(-length // stride)
+            count = ceil_div(length, stride)
             before, after = _split((count - 1) * stride + extent - length, auto_pad)
         else:
             slack = length + before + after - extent
             count = slack // stride + 1
             # A partial last window counts, unless it would start in the end padding.
             if ceil_mode and is_explicit:
-                count = ceil_div(slack, stride) + 1
-                count -= (count - 1) * stride >= before + length
-            elif at_least_one and length and -stride < slack < 0:
-                count = 1
-        require(
-            count > 0 or length == 0,
-            f"its kernel spans {extent} along axis {at + 2}, but the padded input has only "
-            f"{length + before + after}. Give a larger input, or pad it",
-        )
-        axes.append((before, after, max(count, 0)))
+                count = minimum(ceil_div(slack, stride) + 1, ceil_div(before + length, stride))
+            elif at_least_one and stride > 1:
+                least = minimum(length, 1)
+        with if_decidable:
+            require(
+                count > 0 or length == 0 or (least and slack > -stride),
+                f"its kernel spans {extent} along axis {at + 2}, but the padded input has only "
+                f"{length + before + after}. Give a larger input, or pad it",
+            )
+        axes.append((before, after, at_least(count, least)))
     befores, afters, output = zip(*axes, strict=True)
     _check_pads_agree(pads, befores + afters, auto_pad)
     return Window(size, kernel, strides, dilations, befores, afters, output)
@@ -152,8 +155,10 @@ def transposed_window(
         else:
             before, after = (pads[at], pads[rank + at]) if is_explicit else (0, 0)
             count = full + extra[at] - before - after
-        require(count > 0 or length == 0, f"its output would have size {count} on axis {at + 2}")
-        axes.append((before, full - before - count, max(count, 0)))
+        with if_decidable:
+            is_valid = count > 0 or length == 0
+            require(is_valid, f"its output would have size {count} on axis {at + 2}")
+        axes.append((before, full - before - count, at_least(count, 0)))
     befores, afters, output = zip(*axes, strict=True)
     if not output_shape:
         cut = tuple(after + more for after, more in zip(afters, extra, strict=True))
@@ -190,17 +195,20 @@ def conv_transpose_window(
 
 
 def _check_channels(given: int, taken: int) -> None:
-    require(given == taken, f"its input has {given} channels, but its weights take {taken}")
+    with if_decidable:
+        require(given == taken, f"its input has {given} channels, but its weights take {taken}")
 
 
 def _check_weights(x_shape: Sizes, w_shape: Sizes, group: int, kernel_shape: Sizes | None) -> None:
     require(len(w_shape) == len(x_shape), "its input and its weights must have the same rank")
     require(len(x_shape) > 2, "its input needs a batch axis, a channel axis and a spatial axis")
-    require(
-        group > 0 and w_shape[0] % group == 0,
-        f"its group is {group}, but must divide the weights' first axis, of {w_shape[0]}",
-    )
-    require(kernel_shape in (None, (), w_shape[2:]), "its kernel_shape is not that of its weights")
+    with if_decidable:
+        require(
+            group > 0 and w_shape[0] % group == 0,
+            f"its group is {group}, but must divide the weights' first axis, of {w_shape[0]}",
+        )
+        is_same = kernel_shape in (None, (), w_shape[2:])
+        require(is_same, "its kernel_shape is not that of its weights")
 
 
 def _checked(
@@ -221,7 +229,8 @@ def _per_axis(name: str, values: Sizes | None, count: int, least: int) -> Sizes:
     if not values:
         return (least,) * count
     require(len(values) == count, f"its {name} must have {count} entries, not {len(values)}")
-    require(min(values) >= least, f"its {name} {list(values)} must each be at least {least}")
+    with if_decidable:
+        require(min(values) >= least, f"its {name} {list(values)} must each be at least {least}")
     return values
 
 
@@ -238,7 +247,24 @@ def _split(total: int, auto_pad: str) -> tuple[int, int]:
 
 
 def _check_pads_agree(given: Sizes, used: Sizes, auto_pad: str) -> None:
-    require(
-        not any(given) or given == used,
-        f"its pads {list(given)} contradict its auto_pad {auto_pad!r}. Give only one of the two",
-    )
+    with if_decidable:
+        require(
+            not any(given) or given == used,
+            f"its pads {list(given)} contradict its auto_pad {auto_pad!r}. Give only one of them",
+        )
+
+
+def pads_with_margins(
+    margins: Sequence[tuple[int, int]], *, pads: Sizes | None, auto_pad: str, **_: Any
+) -> Sizes | None:
+    """The pads of a convolution that also does the work of a Pad with zeros before it, if any can.
+
+    `margins` are the Pad's, for every axis. The keywords are the convolution's attributes.
+    """
+    added = [margin[side] for side in (0, 1) for margin in margins[2:]]
+    own = pads or (0,) * len(added)
+    if _pad_mode(auto_pad)[0] or (auto_pad == "VALID" and any(own)) or len(own) != len(added):
+        return None
+    if any(size for margin in margins[:2] for size in margin) or any(n < 0 for n in (*own, *added)):
+        return None
+    return tuple(map(operator.add, own, added))

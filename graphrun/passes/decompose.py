@@ -8,12 +8,13 @@ import onnx
 from graphrun.errors import GraphrunError, tolerating_failure
 from graphrun.formats.onnx.reader import from_proto
 from graphrun.formats.onnx.writer import node_proto, type_proto
+from graphrun.inference import Scope
 from graphrun.ir import Graph, Node, Program
 from graphrun.ir.builder import OPSET, Builder, Var
 from graphrun.ir.schemas import attribute_defaults, schema_of
 from graphrun.ops.lowering import apply_lowering, find_decomposition
-from graphrun.passes.expand import expanded
 from graphrun.passes.inline import inlined
+from graphrun.rewrite import node_rule, rewrite
 
 _OWN_DOMAIN = "definition"
 
@@ -30,7 +31,8 @@ def decomposed(graph: Graph, wanted: Callable[[Node], bool], *, strict: bool = F
             return decompose(b, node)
         return None
 
-    return expanded(graph, wanted, decompose if strict else if_possible)
+    rule = node_rule(wanted, decompose if strict else if_possible)
+    return rewrite(graph, [rule], keep_values=True, scope=Scope())
 
 
 def has_decomposition(node: Node) -> bool:

@@ -7,9 +7,9 @@ import numpy as np
 
 from graphrun.errors import GraphrunError, listing, require, suggestion
 from graphrun.formats.inputs.dimensions import free_dims, is_batch, tensor_shape
+from graphrun.inference import Scope, inferred
 from graphrun.ir import Dim, Graph, Node, Program, TensorType, Type, pruned
 from graphrun.ir.names import Names
-from graphrun.passes.infer import Scope, inferred
 from graphrun.passes.inline import inlined
 from graphrun.passes.interface import check_names
 

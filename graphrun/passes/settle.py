@@ -10,9 +10,9 @@ from graphrun.errors import tolerating_failure
 from graphrun.ir import Graph, Node
 from graphrun.ir.builder import OPSET, Builder
 from graphrun.ops import BoundOp
-from graphrun.passes.expand import expanded
 from graphrun.passes.opsets.adapters import Adapted, adapted
 from graphrun.passes.opsets.upgrades import UPGRADES, upgrades
+from graphrun.rewrite import node_rule, rewrite
 
 # These versions only forbid what the one before allowed, and the engines allow it still.
 _ONLY_STRICTER = {("GlobalLpPool", 2), ("LpPool", 2), ("Resize", 13), ("Split", 18)}
@@ -25,15 +25,11 @@ def is_settled(node: Node) -> bool:
 
 def settled(graph: Graph) -> Graph:
     """`graph` with the same values under the same names. A node that cannot be settled stays."""
-    old = [node for node in graph.all_nodes() if not is_settled(node)]
-    if not old:
-        return graph
 
-    def rule(b: Builder, node: Node) -> Adapted | None:
+    def upgrade(b: Builder, node: Node) -> Adapted | None:
         return None if _may_hide_a_fault(b, node) else settle(b, node)
 
-    infer = any(map(_needs_types, old))
-    return expanded(graph, lambda n: not is_settled(n), rule, infer=infer, trust_declared=False)
+    return rewrite(graph, [node_rule(lambda node: not is_settled(node), upgrade)], keep_values=True)
 
 
 def settle(b: Builder, node: Node) -> Adapted | None:
@@ -62,11 +58,3 @@ def _may_hide_a_fault(b: Builder, node: Node) -> bool:
             return first is None or None in first or first != second
         return False
     return True
-
-
-def _needs_types(node: Node) -> bool:
-    """For opsets from 11 on, only Softmax, its kin and GroupNormalization look at shapes."""
-    if node.op == "GroupNormalization":
-        return True
-    is_flattening = UPGRADES.get((node.op, 13)) is UPGRADES["Softmax", 13]
-    return node.opset < 11 or (is_flattening and node.attributes.get("axis") != -1)

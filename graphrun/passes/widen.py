@@ -4,20 +4,22 @@ A node reads and writes float32 twins of its 16-bit values. Casts go in where a 
 made or needed, so it is rounded only at the model's own Casts, outputs and subgraphs.
 """
 
-from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
 from graphrun.errors import tolerating_failure
-from graphrun.ir import Graph, Node, SparseTensor, Type
+from graphrun.inference import Scope
+from graphrun.ir import Graph, Node, SparseTensor
+from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import DType, code_of_dtype, dtype_of_code
-from graphrun.ir.names import Names
 from graphrun.ops import BoundOp, Trait, has_trait
 from graphrun.ops.plugins import is_built_in
+from graphrun.rewrite import Match, Op, rewrite, rule
 
 _CODES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _HALVES = frozenset(map(dtype_of_code, _CODES))
@@ -35,9 +37,8 @@ def widened(graph: Graph, exact: bool = False) -> Graph:
     )
     if not (is_declared and any(map(_has_halves, graph.walk()))):
         return graph
-    from graphrun.passes.infer import inferred  # Slow to import.
-
-    return _Widener(Names(graph.all_names()), exact, {}, set()).graph(graph, inferred(graph))
+    widen = compute_in_float32.given(exact=exact, twins=set(), weights=set())
+    return rewrite(graph, [widen], scope=Scope())
 
 
 def _has_halves(graph: Graph) -> bool:
@@ -52,96 +53,59 @@ def _has_halves(graph: Graph) -> bool:
     return any(getattr(tensor, "dtype", None) in _HALVES for tensor in tensors)
 
 
-class _Widener:
-    """For one graph. `weights` are constants, and what only moves their elements about."""
+@rule(Op(where=lambda node: not node.subgraphs and node.op not in _BY_DTYPE))
+def compute_in_float32(
+    b: Builder, m: Match, exact: bool, twins: set[str], weights: set[str]
+) -> list[Var] | None:
+    """`twins` collects the float32 values that may be read in place of their roundings, and
+    `weights` what only moves the elements of constants about."""
+    node, dtype_of = m.root, m.scope.dtype
+    halves = [name for name in node.inputs if dtype_of(name) in _HALVES]
+    if has_trait(node, Trait.MOVES) and all(x in weights or m.is_constant(x) for x in halves):
+        weights.update(node.outputs)
+        return None
+    casts = {name: m.producer(name, "Cast") for name in halves}
+    wide = {
+        name: cast.inputs[0] for name, cast in casts.items() if cast and cast.inputs[0] in twins
+    }
+    needs_twin = node.op == "Cast" or has_trait(node, Trait.SHAPE_ONLY)
+    if not (wide if needs_twin else halves) or not _can_widen(dtype_of, node, exact):
+        return None
+    for name in halves:
+        if name not in wide:
+            wide[name] = m.once(("float32", name), partial(_widening_cast, b, name))
+    made = {name: dtype for name in node.outputs if (dtype := dtype_of(name)) in _HALVES}
+    wide |= {name: b.fresh_name(f"{name}/float32") for name in made}
+    b.add(replace(node.renamed(wide), name=node.label))
+    for name, dtype in made.items():
+        b.add(Node("Cast", (wide[name],), (name,), {"to": code_of_dtype(np.dtype(dtype))}))
+        if not exact or has_trait(node, Trait.MOVES, Trait.EXACT):
+            twins.add(wide[name])
+    return list(map(b.var, node.outputs))
 
-    def __init__(
-        self, names: Names, exact: bool, types: Mapping[str, Type], weights: set[str]
-    ) -> None:
-        self._names, self._exact, self._types, self._weights = names, exact, types, set(weights)
-        self._nodes: list[Node] = []
-        self._twins: dict[str, str] = {}
-        self._only_wide: dict[str, Node] = {}  # Each with the node that made it.
 
-    def graph(self, graph: Graph, typed: Graph) -> Graph:
-        self._types = ChainMap(dict(typed.types), dict(self._types))
-        self._weights |= graph.constants.keys()
-        for node, typed_node in zip(graph.nodes, typed.nodes, strict=True):
-            bodies = {
-                key: _Widener(self._names, self._exact, self._types, self._weights).graph(
-                    body, typed_node.subgraphs[key]
-                )
-                for key, body in node.subgraphs.items()
-            }
-            self._add(replace(node, attributes={**node.attributes, **bodies}) if bodies else node)
-        for name in graph.outputs:
-            self._narrow(name)
-        return replace(graph, nodes=tuple(self._nodes))
+def _widening_cast(b: Builder, name: str) -> str:
+    outputs = (b.fresh_name(f"{name}/float32"),)
+    return b.add(Node("Cast", (name,), outputs, {"to": TensorProto.FLOAT})).name
 
-    def _add(self, node: Node) -> None:
-        halves = self._halves(node.inputs)
-        is_measured = has_trait(node, Trait.SHAPE_ONLY) and self._only_wide.keys().isdisjoint(
-            halves
-        )
-        if has_trait(node, Trait.MOVES) and self._weights.issuperset(halves):
-            self._weights.update(node.outputs)
-        elif halves and not is_measured and self._can_widen(node):
-            self._add_wide(node)
-            return
-        for name in node.reads:
-            self._narrow(name)
-        self._nodes.append(node)
 
-    def _add_wide(self, node: Node) -> None:
-        wide = {name: self._wide(name, node) for name in self._halves(node.inputs)}
-        made = self._halves(node.outputs)
-        wide |= {name: self._names.fresh(f"{name}/float32") for name in made}
-        self._nodes.append(replace(node.renamed(wide), name=node.label, origin=node.source))
-        for name in made:
-            self._twins[name], self._only_wide[name] = wide[name], node
-            if self._exact and not has_trait(node, Trait.MOVES, Trait.EXACT):
-                self._narrow(name)
-                del self._twins[name]
-
-    def _can_widen(self, node: Node) -> bool:
-        """Whether float32 inputs give the same results, with float32 in place of 16 bits."""
-        if node.subgraphs or node.op in _BY_DTYPE:
-            return False
-        if node.op == "Cast":
-            return node.attributes.get("to") == TensorProto.FLOAT and node.inputs[0] in self._twins
-        if node.op == "Clip" and self._exact and sum(map(bool, node.inputs)) < 3:
-            return False  # A bound that is left out is the dtype's own.
-        if any(self._dtype(name) is None for name in (*node.inputs, *node.outputs) if name):
-            return False
-        with tolerating_failure():  # A faulty node is left for whatever runs it to report.
-            bound, dtypes = BoundOp(node), tuple(map(self._dtype, node.inputs))
-            bound.check_dtypes(dtypes)
-            bound.check_dtypes(tuple(_FLOAT32 if each in _HALVES else each for each in dtypes))
-            formals = bound.signature
-            groups = {formals.input(at).group for at, each in enumerate(dtypes) if each in _HALVES}
-            return is_built_in(bound.op) and all(
-                formals.output(at).group in groups - {None}
-                for at, name in enumerate(node.outputs)
-                if self._dtype(name) in _HALVES
-            )
+def _can_widen(dtype_of: Callable[[str], DType | None], node: Node, exact: bool) -> bool:
+    """Whether float32 inputs give the same results, with float32 in place of 16 bits."""
+    if node.op == "Cast":
+        return node.attributes.get("to") == TensorProto.FLOAT
+    if node.op == "Clip" and exact and sum(map(bool, node.inputs)) < 3:
+        return False  # A bound that is left out is the dtype's own.
+    if any(dtype_of(name) is None for name in (*node.inputs, *node.outputs) if name):
         return False
-
-    def _wide(self, name: str, reader: Node) -> str:
-        if name not in self._twins:
-            self._twins[name] = self._names.fresh(f"{name}/float32")
-            self._cast(name, self._twins[name], _FLOAT32, reader)
-        return self._twins[name]
-
-    def _narrow(self, name: str) -> None:
-        if maker := self._only_wide.pop(name, None):
-            self._cast(self._twins[name], name, self._dtype(name), maker)
-
-    def _cast(self, source: str, target: str, dtype: Any, origin: Node) -> None:
-        attributes = {"to": code_of_dtype(dtype)}
-        self._nodes.append(Node("Cast", (source,), (target,), attributes, origin=origin.source))
-
-    def _dtype(self, name: str) -> DType | None:
-        return getattr(self._types.get(name), "dtype", None)
-
-    def _halves(self, names: tuple[str, ...]) -> list[str]:
-        return [name for name in names if self._dtype(name) in _HALVES]
+    with tolerating_failure():  # A faulty node is left for whatever runs it to report.
+        bound, dtypes = BoundOp(node), tuple(dtype_of(name) for name in node.inputs)
+        bound.check_dtypes(dtypes)
+        bound.check_dtypes(tuple(_FLOAT32 if each in _HALVES else each for each in dtypes))
+        formals = bound.signature
+        groups = {formals.input(at).group for at, each in enumerate(dtypes) if each in _HALVES}
+        return is_built_in(bound.op) and all(
+            formals.output(at).group in groups - {None}
+            for at, name in enumerate(node.outputs)
+            if dtype_of(name) in _HALVES
+        )
+    return False

@@ -174,5 +174,5 @@ def test_the_listing_shows_fusions_near_misses_and_guards():
     compiled.run(feeds)
     text = "\n".join(program_listing(compiled, feeds))
     assert "y = graphrun.WithEpilogue(weights, x)" in text
-    assert "no Attention at 'y': 'weights' is needed elsewhere" in text
+    assert "fuse_attention does not apply at 'y': 'weights' is needed elsewhere" in text
     assert "guard 2 <= x:0" in text and "launch softmax" in text

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from graphrun import GraphrunError
+from graphrun.inference import builder_for
 from graphrun.interpreter import Interpreter
-from graphrun.passes.infer import builder_for
 from tests.export.support import graph_of
 
 X = np.array([[1, -2], [3, 4]], np.float64)

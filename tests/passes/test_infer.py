@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphrun.formats import read_program
+from graphrun.inference import inferred
 from graphrun.ir import TensorType
-from graphrun.passes.infer import inferred
-from graphrun.passes.inference import shapes
+from graphrun.ops.registry import Trait, registered_ops
 from tests.export.support import graph_of
 from tests.ops.table import case_strategy, drawers, versions
 
@@ -92,7 +92,11 @@ def test_a_formula_stays_short():
     assert str(inferred(graph_of(text)).types["y"]) == "float32[?]"
 
 
-OPS = {*shapes._RULES, "com.microsoft.GroupQueryAttention", "Add", "Where"}
+OPS = {"com.microsoft.GroupQueryAttention", "Add", "Where"} | {
+    name
+    for name, definitions in registered_ops().items()
+    if any(op.output_shape or Trait.KEEPS_SHAPE in op.traits for op in definitions.values())
+}
 
 
 @pytest.mark.parametrize("op", sorted(OPS & {*drawers()}))

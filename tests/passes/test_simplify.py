@@ -33,7 +33,7 @@ def test_equal_nodes_merge_but_outputs_keep_their_names():
         node("Add", "a b"),
     )
     assert ops_left(*nodes)[0] == ["Neg", "Add"]
-    assert ops_left(*nodes, outputs=("y", "b"))[0] == ["Neg", "Neg", "Add"]
+    assert ops_left(*nodes, outputs=("y", "b"))[0] == ["Neg", "Identity", "Add"]
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from graphrun.inference import Scope
 from graphrun.interpreter import Interpreter
 from graphrun.ir import Graph, TensorType, sorted_graph
 from graphrun.ir.builder import Builder
 from graphrun.ir.names import Names
-from graphrun.passes.infer import Scope
 from graphrun.passes.simplify import simplified
 from graphrun.passes.transposes import without_transposes
 

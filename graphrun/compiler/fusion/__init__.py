@@ -6,15 +6,23 @@ rule declines the shapes or dtypes that turn up.
 
 from collections.abc import Sequence
 
-from graphrun.compiler.fusion import decoders, dequantized, idioms
-from graphrun.compiler.fusion.chains import with_chains
-from graphrun.compiler.fusion.patterns import Context, rewritten
-from graphrun.ir import Node
+from graphrun.compiler.fusion import idioms
+from graphrun.compiler.fusion.chains import planned_chains
+from graphrun.compiler.fusion.nodes import Context
+from graphrun.ir import Graph, Node
+from graphrun.rewrite import Rule, node_rule, rewrite
 
 
 def fused(nodes: Sequence[Node], outputs: Sequence[str], context: Context) -> Sequence[Node]:
-    nodes = decoders.with_extreme_lengths(nodes, context)
-    nodes = dequantized.with_own_dequantizers(nodes, outputs, context)
-    for fusion in (idioms.normalization, idioms.padded_conv, dequantized.integer_product):
-        nodes = rewritten(nodes, outputs, fusion, context)
-    return rewritten(with_chains(nodes, outputs, context), outputs, idioms.attention, context)
+    """For the nodes of one graph. Their subgraphs stay unfused, as NumPy may have to run them."""
+
+    def applied(graph: Graph, *rules: Rule) -> Graph:
+        return rewrite(graph, rules, subgraphs=False, names=context.names)
+
+    known = context.constants
+    constants = {name: known[name] for node in nodes for name in node.inputs if name in known}
+    graph = Graph(tuple(nodes), (), tuple(outputs), constants)
+    graph = applied(graph, *(rule.given(context=context) for rule in idioms.LAYERS))
+    chains = planned_chains(graph, context)
+    graph = applied(graph, node_rule(chains.__contains__, lambda _, last: chains[last]))
+    return applied(graph, idioms.fuse_attention.given(context=context)).nodes

@@ -2,9 +2,9 @@
 
 from collections.abc import Container, Sequence
 
-from graphrun.compiler.fusion.patterns import Context, Uses, fused_node, parts
+from graphrun.compiler.fusion.nodes import Context, fused_node, parts
 from graphrun.compiler.fusion.pointwise import pointwise
-from graphrun.ir import Node
+from graphrun.ir import Graph, Node
 from graphrun.ops import is_random
 
 _LONGEST_CHAIN = 32
@@ -12,38 +12,38 @@ _LONGEST_CHAIN = 32
 _SPREADING = ("ConstantOfShape", "Expand", "Range", "Tile")
 
 
-def with_chains(nodes: Sequence[Node], outputs: Sequence[str], context: Context) -> list[Node]:
-    """From the end, an elementwise node joins the chain that all its readers are in. A kernel
-    that takes an epilogue joins likewise, one to a chain."""
-    readers, early = Uses(nodes, outputs).readers, _known_early(nodes, context.constants)
-    last_of: dict[Node | None, Node] = {}
+def planned_chains(graph: Graph, context: Context) -> dict[Node, Node]:
+    """The fused node that takes the place of each chain's last one.
+
+    From the end, an elementwise node joins the chain that all its readers are in. A kernel that
+    takes an epilogue joins likewise, one to a chain.
+    """
+    nodes, outputs, readers = graph.nodes, set(graph.outputs), graph.consumers
+    early = _known_early(nodes, context.constants)
+    last_of: dict[Node, Node] = {}
     chains: dict[Node, list[Node]] = {}
     anchors: dict[Node, Node] = {}
-    kept = []
     for node in reversed(nodes):
-        used = [name for name in node.outputs if name in readers]
-        lasts = {last_of.get(reader) for name in used for reader in readers[name]}
-        last = lasts.pop() if len(lasts) == 1 and used == [node.outputs[0]] else None
+        if node in early:
+            continue
+        used = [name for name in node.outputs if name in readers or name in outputs]
+        is_inner = used == [*node.outputs[:1]] and outputs.isdisjoint(used)
+        lasts = {last_of.get(reader) for name in used if is_inner for reader in readers[name]}
+        last = lasts.pop() if len(lasts) == 1 else None
         is_link = not parts(node) and pointwise(context.bound[node], context.constants)
         # A chain's second kernel does better to store bytes than floats.
         last = None if last in anchors and node.full_op == "QuantizeLinear" else last
-        if node in early:
-            kept.append(node)
-        elif is_link and last and len(chains[last]) < _LONGEST_CHAIN:
+        if is_link and last and len(chains[last]) < _LONGEST_CHAIN:
             last_of[node] = last
             chains[last].append(node)
         elif (
             last and last not in anchors and len(node.outputs) == 1 and context.takes_epilogue(node)
         ):
             anchors[last] = node
-        else:
-            kept.append(node)
-            if is_link:
-                last_of[node], chains[node] = node, [node]
-    return [
-        _chain(chains[node][::-1], anchors.get(node)) if node in chains else node
-        for node in reversed(kept)
-    ]
+        elif is_link:
+            last_of[node], chains[node] = node, [node]
+    joined = (last for last, links in chains.items() if len(links) > 1 or last in anchors)
+    return {last: _chain(chains[last][::-1], anchors.get(last)) for last in joined}
 
 
 def _known_early(nodes: Sequence[Node], constants: Container[str]) -> set[Node]:

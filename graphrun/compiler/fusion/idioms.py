@@ -1,78 +1,129 @@
 """Layers that exporters spell out as several nodes, recognised again."""
 
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from onnx import TensorProto
 
-from graphrun.compiler.fusion.patterns import (
-    Context,
-    Match,
-    Pattern,
-    fusion,
-    leaves,
-    provided,
-    without_epilogue,
-)
+from graphrun.compiler.fusion.nodes import DOMAIN, Context, fused_node, leaves, without_epilogue
 from graphrun.ir import Node
+from graphrun.ir.builder import Builder
 from graphrun.kernels.attention import Zeroed
-from graphrun.ops.common import ints
+from graphrun.passes.settle import is_settled
+from graphrun.rewrite import Match, Op, Pattern, changed, only_if, rule
+
+# A pattern for nodes that mean what they do in the newest opset.
+_Op = partial(Op, where=is_settled)
+# The input of GroupQueryAttention that has each sample's last position.
+_LAST_POSITIONS = 5
 
 
-def _divided_by_root_mean_square(x: Pattern) -> list[Pattern]:
-    square: Pattern = [("Pow", x, "2"), ("Mul", x, x)]
-    root = ("Sqrt", ("Add", ("ReduceMean", square), "epsilon"))
-    return [("Div", x, root), ("Mul", x, [("Reciprocal", root), ("Div", "1", root)])]
+def _divided_by_root_mean_square(x: Pattern) -> list[Op]:
+    square: Pattern = [_Op("Pow", x, "two"), _Op("Mul", x, x)]
+    root = _Op("Sqrt", _Op("Add", _Op("ReduceMean", square), "epsilon"))
+    return [_Op("Div", x, root), _Op("Mul", x, [_Op("Reciprocal", root), _Op("Div", "one", root)])]
 
 
-_LAYER_NORM = _divided_by_root_mean_square(("Sub", "x", ("ReduceMean", "x")))
+_LAYER_NORM = _divided_by_root_mean_square(_Op("Sub", "x", _Op("ReduceMean", "x")))
 _RMS_NORM = _divided_by_root_mean_square("x")
 
 
-@fusion("Normalization", [*_LAYER_NORM, *_RMS_NORM])
-def normalization(match: Match, context: Context) -> dict[str, Any]:
+@rule(*_LAYER_NORM, *_RMS_NORM, absorbs=True)
+def fuse_normalization(b: Builder, m: Match, context: Context) -> Node:
     """LayerNorm and RMSNorm, up to their scale and bias, which join as an epilogue."""
-    numbers = {key: context.constants.get(name) for key, name in match.values.items() if key != "x"}
+    wanted = {key: value for key, value in (("one", 1), ("two", 2), ("epsilon", None)) if key in m}
+    numbers = {key: m.constant(getattr(m, key)) for key in wanted}
     for key, number in numbers.items():
-        is_one_number = isinstance(number, np.ndarray) and number.size == 1
-        provided(is_one_number, f"{match.values[key]!r} is not one constant number")
-        assert number is not None
-        takes_integers = key == "2" and any(n.op == "Pow" and n.opset >= 12 for n in match.nodes)
+        name = getattr(m, key).name
+        only_if(number.size == 1, f"{name!r} is not one number")
+        takes_integers = key == "two" and any(n.op == "Pow" and n.opset >= 12 for n in m.nodes)
         is_float = number.dtype == np.float32 or (takes_integers and number.dtype == np.int64)
-        provided(is_float, f"{match.values[key]!r} is not float32")
-        provided(key == "epsilon" or number.item() == int(key), f"{number.item()} is not {key}")
-    return {
-        "x": match.values["x"],
-        "axes": [_kept_axes(node, context) for node in match.nodes if node.op == "ReduceMean"],
-        "epsilon": np.asarray(numbers["epsilon"]).item(),
-        "least_rank": max(np.ndim(number) for number in numbers.values()),  # type: ignore[arg-type]
-    }
+        only_if(is_float, f"{name!r} is not float32")
+        only_if(wanted[key] in (None, number.item()), f"{name!r} is not {wanted[key]}")
+    return fused_node(
+        "Normalization",
+        m.nodes,
+        x=m.x.name,
+        axes=[_kept_axes(m, node, context) for node in m.nodes if node.op == "ReduceMean"],
+        epsilon=numbers["epsilon"].item(),
+        least_rank=max(number.ndim for number in numbers.values()),
+    )
 
 
-def _kept_axes(mean: Node, context: Context) -> list[int]:
-    axes: Any = context.constants.get(mean.inputs[1]) if len(mean.inputs) > 1 else None
-    is_known = isinstance(axes, np.ndarray) and axes.dtype == np.int64 and axes.size
-    provided(is_known, "the axes of its mean are not constant")
-    provided(context.bound[mean].attributes["keepdims"], "its mean drops an axis")
-    return ints(axes)
+def _kept_axes(m: Match, mean: Node, context: Context) -> list[int]:
+    axes = m.operand(mean, 1)
+    only_if(axes and m.constant(mean.inputs[1]).dtype == np.int64, "its mean lists no axes")
+    only_if(context.bound[mean].attributes["keepdims"], "its mean drops an axis")
+    return axes
 
 
-@fusion("PaddedConv", ("Conv", ("Pad", "x")))
-def padded_conv(match: Match, context: Context) -> dict[str, Any]:
-    """A Pad of zeros before a Conv, which can pad for nothing."""
-    pad, conv = (context.bound[node].attributes for node in match.nodes)
-    provided(pad["mode"] == "constant", "it pads with no constant")
-    provided(conv["auto_pad"] == "NOTSET", "the Conv has an auto_pad")
-    provided(context.takes_epilogue(match.nodes[1]), "the Conv has no kernel")
-    return {}
+@rule(_Op("Conv", _Op("Pad", "x", name="pad")), absorbs=True)
+def fuse_padding(b: Builder, m: Match, context: Context) -> Node:
+    """The pads may follow from free sizes, so they are added to the Conv's when it is lowered."""
+    only_if(context.bound[m["pad"]].attributes["mode"] == "constant", "it pads with no constant")
+    only_if(context.takes_epilogue(m.root), "the Conv has no kernel")
+    return fused_node("PaddedConv", m.nodes)
 
 
-@fusion("Attention", ("MatMul+", ("Softmax+", ("MatMul+", "queries", "keys")), "values"))
-def attention(match: Match, context: Context) -> dict[str, Any]:
+@rule(
+    _Op(
+        "Conv Gemm MatMul",
+        _Op("DequantizeLinear", name="x"),
+        _Op("DequantizeLinear", "weights", name="w"),
+    )
+)
+def fuse_integer_product(b: Builder, m: Match, context: Context) -> Node:
+    """A product of two dequantized operands is an exact integer product, times their scales."""
+    x, w, product = m["x"], m["w"], m.root
+    only_if(x is not w, "it multiplies a value by itself")
+    only_if(m.is_constant(m.weights), "its weights are not constant")
+    only_if(m.is_read_once(w.outputs[0]), "its weights are shared")
+    if not m.is_read_once(x.outputs[0]):  # The product takes in a copy of its own.
+        x = replace(x, outputs=(b.fresh_name(x.outputs[0]),), name=x.label)
+        product = changed(product, *x.outputs, *product.inputs[1:])
+    return fused_node("IntegerProduct", (x, w, product))
+
+
+@rule(Op("com.microsoft.GroupQueryAttention"))
+def add_extreme_lengths(b: Builder, m: Match, context: Context) -> Node:
+    """If no sample is shorter than the cache, that can grow in place. All layers share the test."""
+    source = context.bound[m.root].node.inputs[_LAST_POSITIONS]
+
+    def reductions() -> list[str]:
+        ends = {
+            op: b.fresh_name(f"{source}/{op[-3:].lower()}") for op in ("ReduceMin", "ReduceMax")
+        }
+        return [b.add(Node(op, (source,), (name,))).name for op, name in ends.items()]
+
+    extremes = m.once(("extremes", source), reductions)
+    node = fused_node("WithExtremes", [m.root], extremes=extremes)
+    return changed(node, *node.inputs, *extremes)
+
+
+LAYERS = (fuse_normalization, fuse_padding, fuse_integer_product, add_extreme_lengths)
+
+
+def _with_any_epilogue(op: str, *inputs: Pattern) -> Op:
+    """A fused node's first input is that of its first part."""
+
+    def fits(node: Node) -> bool:
+        head = without_epilogue(node)[0]
+        return head.full_op == op and is_settled(head)
+
+    return Op(f"{op} {DOMAIN}.WithEpilogue", *inputs, where=fits)
+
+
+_SCORES = _with_any_epilogue("MatMul")
+
+
+@rule(_with_any_epilogue("MatMul", _with_any_epilogue("Softmax", _SCORES)), absorbs=True)
+def fuse_attention(b: Builder, m: Match, context: Context) -> Node:
     """It comes after the chains, which have made the scale and the mask an epilogue."""
-    softmax, on_weights = without_epilogue(match.nodes[1])
+    softmax, on_weights = without_epilogue(m.nodes[1])
     zeroed = _zeroed(softmax.outputs[0], leaves(on_weights) if on_weights else (), context)
-    return {"axis": context.bound[softmax].attributes["axis"], "zeroed": zeroed}
+    axis = context.bound[softmax].attributes["axis"]
+    return fused_node("Attention", m.nodes, axis=axis, zeroed=zeroed)
 
 
 def _zeroed(weights: str, chain: tuple[Node, ...], context: Context) -> Zeroed:
@@ -87,10 +138,10 @@ def _zeroed(weights: str, chain: tuple[Node, ...], context: Context) -> Zeroed:
         elif node.op == "IsNaN" and first in same:
             flags.update(node.outputs)
         elif node.op == "Where" and first in flags and is_zero and node.inputs[2] in same:
-            provided(not zero, f"{node} puts another number than 0 for NaN")
+            only_if(not zero, f"{node} puts another number than 0 for NaN")
             zeroed.update(node.outputs)
         else:
-            provided(False, f"{node} changes the weights")
+            only_if(False, f"{node} changes the weights")
     output = chain[-1].outputs[0] if chain else weights
-    provided(output in zeroed | same, "the weights are replaced")
+    only_if(output in zeroed | same, "the weights are replaced")
     return Zeroed.ALL_NAN_ROWS if output in zeroed else Zeroed.NOTHING

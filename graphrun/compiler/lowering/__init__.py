@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from graphrun.compiler.fusion.patterns import BoundOps, Context
+from graphrun.compiler.fusion.nodes import BoundOps, Context
 from graphrun.compiler.fusion.pointwise import elementwise_ops
 from graphrun.compiler.lowering.rules import ops_with_rules, takes_epilogue
 from graphrun.compiler.lowering.schedule import Schedule
@@ -24,6 +24,7 @@ from graphrun.ops.plugins import is_built_in
 from graphrun.passes.settle import settled
 from graphrun.passes.simplify import simplified
 from graphrun.passes.widen import widened
+from graphrun.rewrite import declined_rules
 
 
 class Compiler:
@@ -45,7 +46,8 @@ class Compiler:
         self.context = Context(
             dict(self.graph.constants), names, partial(takes_epilogue, bound), bound
         )
-        self.schedule = Schedule(self.graph, self.context)
+        with declined_rules() as self._near_misses:
+            self.schedule = Schedule(self.graph, self.context)
         self.sensitive = sensitive_nodes(self.schedule.steps)
         self.returned = self.schedule.sources_of(graph.outputs)
         self.prepared: dict[Hashable, Any] = {}
@@ -58,7 +60,7 @@ class Compiler:
 
     def listing(self) -> Iterator[str]:
         yield from self.schedule.listing()
-        yield from self.context.near_misses
+        yield from self._near_misses
 
 
 def native_ops() -> frozenset[str]:
@@ -75,7 +77,7 @@ def _in_few_ops(graph: Graph) -> Graph:
 
     graph = settled(graph)
     if any(map(is_decomposed, graph.all_nodes())):
-        from graphrun.passes.decompose import decomposed  # Brings in type inference.
+        from graphrun.passes.decompose import decomposed  # Slow to import.
 
         graph = decomposed(graph, is_decomposed)
     return graph

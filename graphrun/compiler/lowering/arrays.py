@@ -38,11 +38,12 @@ from graphrun.compiler.program import recipes
 from graphrun.compiler.program.weights import SMALL, Recipe, literal, viewed
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import STRING, DType, is_plain
-from graphrun.ir.sizes import Size, all_surely_equal, ceil_div, maximum, minimum, surely_equal
+from graphrun.ir.sizes import Size, all_surely_equal, maximum, minimum, surely_equal
 from graphrun.kernels.elementwise import STRIDED_BLOCK, elementwise
 from graphrun.kernels.formulas import Formula, identity
 from graphrun.limits import reserve
 from graphrun.ops.common import joint_shape
+from graphrun.ops.slicing import slice_range
 
 _ELEMENTS_IN_A_BLOCK = 8192
 
@@ -173,7 +174,7 @@ class Array(Strided):
         for part in parts:
             size, stride = (1, 0) if part is None else next(axes)
             if part is None or isinstance(part, slice):
-                start, count, step = _sliced(part or slice(None), size)
+                start, count, step = slice_range(part or slice(None), size)
                 shape.append(count)
                 strides.append(stride * step)
             else:
@@ -202,25 +203,6 @@ class Array(Strided):
         """With the elements along the last axis adjacent."""
         is_dense = surely_equal(self.strides[-1], 1) or surely_equal(self.shape[-1], 1)
         return self if is_dense else self.contiguous()
-
-
-def _sliced(part: slice, size: int) -> tuple[int, int, int]:
-    """The start, the count and the step, as `range(size)[part]` would have them."""
-    step = 1 if part.step is None else int(part.step)
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-
-    def within(end: int | None, default: int) -> int:
-        if end is None:
-            return default
-        return max(end + size, low) if end < 0 else min(end, high)
-
-    start = within(part.start, low if step > 0 else high)
-    stop = within(part.stop, high if step > 0 else low)
-    if (reach := (stop - start) * (1 if step > 0 else -1)) < 0 or surely_equal(reach, 0):
-        return 0, 0, 1
-    if abs(step) > 1 and abs(step) >= reach:  # The step may be as large as an int64.
-        return start, minimum(reach, 1), 1
-    return start, ceil_div(reach, abs(step)), step
 
 
 def _dense(buffer: Buffer, dtype: DType, shape: Ints, order: Ints | None = None) -> Array:

@@ -23,17 +23,13 @@ from graphrun.compiler.program.blocks import (
 )
 from graphrun.compiler.runtime.registers import Registers
 from graphrun.ir import Dim, Graph, Tensor
-from graphrun.ir.sizes import Expression, evaluated, expression
+from graphrun.ir.sizes import INT32_MAX, Expression, evaluated, expression
 from graphrun.kernels.opcodes import Opcode
+from graphrun.ops.size_arithmetic import MOST_OPERATIONS, MOST_SIZES
 
-# Sizes and elements up to here cannot overflow when two are multiplied.
-INT32_MAX = (1 << 31) - 1
 _FAR = 1 << 62
-MOST_ELEMENTS = 64
 # An axis that is shorter, and has not yet varied, is more likely channels than a length.
 _SHORT = 8
-# An expression with more operations is replaced by a symbol.
-HEAVIEST = 300
 
 
 class BlockInputs:
@@ -65,7 +61,7 @@ class BlockInputs:
 
     def load(self, array: Array) -> Tensor:
         """Its integers as sizes. Other elements are fixed at their values."""
-        needs(array.size <= MOST_ELEMENTS, "it depends on the values of a large tensor")
+        needs(array.size <= MOST_SIZES, "it depends on the values of a large tensor")
         if array.buffer.name is None or not is_fixed(array.offset):
             raise NeedsData
         shape = tuple(map(int, array.shape))
@@ -213,4 +209,4 @@ def _placed(
 
 def is_heavy(array: Array) -> bool:
     sizes = (*array.shape, *array.strides, array.offset)
-    return any(getattr(size, "weight", 0) > HEAVIEST for size in sizes)
+    return any(getattr(size, "weight", 0) > MOST_OPERATIONS for size in sizes)

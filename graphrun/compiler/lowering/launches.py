@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrun.compiler.fusion.patterns import Context
+from graphrun.compiler.fusion.nodes import Context
 from graphrun.compiler.lowering.guards import Unsupported, typical
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.compiler.program.weights import Recipe, WeightStore

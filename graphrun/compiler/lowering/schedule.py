@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphrun.compiler.fusion import fused
-from graphrun.compiler.fusion.patterns import DOMAIN, Context, parts
+from graphrun.compiler.fusion.nodes import DOMAIN, Context, parts
 from graphrun.compiler.lowering.rules.registry import without_unused_outputs
 from graphrun.ir import Graph, Node, pruned
 from graphrun.ops.control_flow import counter_shapes

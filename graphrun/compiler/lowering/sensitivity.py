@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from graphrun.compiler.fusion.patterns import DOMAIN, parts
+from graphrun.compiler.fusion.nodes import DOMAIN, parts
 from graphrun.compiler.lowering.schedule import Step
 from graphrun.ir import Node
 from graphrun.ir.dtypes import FLOATS, code_of_dtype

@@ -25,10 +25,6 @@ def dense_strides(shape: Ints, order: Ints | None = None) -> Ints:
     return tuple(strides)
 
 
-def resized(shape: Ints, axis: int, size: int) -> Ints:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
 def axis_order(strides: Ints) -> Ints:
     """From the slowest axis to the fastest."""
     return tuple(sorted(range(len(strides)), key=lambda axis: -abs(typical(strides[axis]))))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphrun.compiler.fusion.patterns import DOMAIN, leaves, parts
+from graphrun.compiler.fusion.nodes import DOMAIN, leaves, parts
 from graphrun.compiler.lowering import contents
 from graphrun.compiler.lowering.arrays import Array, Opaque, constant, made_by
 from graphrun.compiler.lowering.boundary import BlockInputs, is_heavy, leaving
@@ -27,6 +27,7 @@ from graphrun.kernels.opcodes import Opcode
 from graphrun.limits import check_deadline
 from graphrun.ops import is_random
 from graphrun.ops.plugins import is_built_in
+from graphrun.ops.size_arithmetic import measured
 
 if TYPE_CHECKING:
     from graphrun.compiler.lowering import Compiler
@@ -163,8 +164,7 @@ class Walk:
         bound = self._builder.context.bound[node]
         if node.full_op in ("Shape", "Size") and type(x := inputs[0]) is Array:
             bound.check_dtypes((x.dtype,))
-            part = x.shape[node.attributes.get("start") : node.attributes.get("end")]
-            return [constant(x.size if node.op == "Size" else part, np.int64)]
+            return [constant(*measured(node, x.shape))]
         is_free = node.full_op in FREE_OPS and Opaque not in map(type, inputs)
         if is_free or is_random(node) or not is_built_in(bound.op):
             return None

@@ -28,14 +28,14 @@ def _per_feature(name: str, values: Sequence[float], x: Tensor, dtype: DTypeLike
     return np.array(values, dtype)
 
 
-@op("ai.onnx.ml.Scaler")
+@op("ai.onnx.ml.Scaler", Trait.KEEPS_SHAPE)
 def scaler(x: Tensor, *, offset: Sequence[float] = (0,), scale: Sequence[float] = (1,)) -> Tensor:
     centred = x - _per_feature("offset", offset, x, np.float32)
     centred *= _per_feature("scale", scale, x, np.float32)
     return centred.astype(np.float32, copy=False)
 
 
-@op("ai.onnx.ml.Normalizer")
+@op("ai.onnx.ml.Normalizer", Trait.KEEPS_SHAPE)
 def normalizer(x: Tensor, *, norm: str) -> Tensor:
     rows = feature_rows(x).astype(np.float64)
     divisor = choose("norm", norm, _NORMS)(rows)
@@ -47,7 +47,7 @@ def binarizer(x: Tensor, *, threshold: float) -> Tensor:
     return (x > threshold).astype(x.dtype)
 
 
-@op("ai.onnx.ml.Imputer", Trait.EXACT)
+@op("ai.onnx.ml.Imputer", Trait.KEEPS_SHAPE, Trait.EXACT)
 def imputer(
     x: Tensor,
     *,

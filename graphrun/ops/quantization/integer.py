@@ -11,10 +11,11 @@ import numpy as np
 from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import FLOATS, DType
-from graphrun.ops.convolution import conv, with_bias
-from graphrun.ops.linalg import matmul, matmul_shape
+from graphrun.ops.common import Shape, Shaped
+from graphrun.ops.convolution import conv, conv_shape, with_bias
+from graphrun.ops.linalg import matmul, matmul_shape, product_shape
 from graphrun.ops.quantization.linear import centred, encoded
-from graphrun.ops.registry import Trait, op
+from graphrun.ops.registry import Trait, op, shape_function
 
 _EXACT_IN_FLOAT32 = 2**24
 
@@ -103,6 +104,9 @@ def scaled_sums(sums: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Te
     return np.multiply(sums, scale, dtype=np.float32)
 
 
+shape_function(matmul_integer)(product_shape)
+
+
 @op("QLinearMatMul", Trait.QUANTIZES, since=10)
 def qlinear_matmul(
     a: Tensor,
@@ -149,6 +153,9 @@ def conv_integer(
     return sums.astype(np.int64).astype(np.int32)
 
 
+shape_function(conv_integer)(conv_shape)
+
+
 @op("QLinearConv", Trait.QUANTIZES, since=10)
 def qlinear_conv(
     x: Tensor,
@@ -166,3 +173,8 @@ def qlinear_conv(
     scale = per_tensor(x_scale) * _per_map(w_scale, len(w), w.ndim - 2) / per_tensor(y_scale)
     steps = np.multiply(sums, scale, dtype=np.float32)
     return encoded(steps, per_tensor(y_zero_point), y_zero_point.dtype)
+
+
+@shape_function(qlinear_conv)
+def qlinear_conv_shape(x: Shaped, *others: Any, **attributes: Any) -> Shape:
+    return conv_shape(x, others[2], **attributes)

@@ -8,6 +8,7 @@ from graphrun.errors import GraphrunError, require
 from graphrun.ir import Node, Tensor
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.schemas import attribute_defaults, formal_at, schema_of
+from graphrun.rewrite import changed
 
 Adapted: TypeAlias = Node | Var | Sequence[Var]
 # Gets a node at one version. Gives the node for the other version, or values that stand for its
@@ -33,16 +34,6 @@ class Adapters(dict[tuple[str, int], Adapter]):
             return adapter
 
         return register
-
-
-def changed(node: Node, *inputs: Var | None, **attributes: Any) -> Node:
-    """With other inputs, if any are given, and these attributes set or, by None, removed."""
-    merged = {**node.attributes, **attributes}
-    return replace(
-        node,
-        inputs=tuple("" if x is None else x.name for x in inputs) or node.inputs,
-        attributes={name: value for name, value in merged.items() if value is not None},
-    )
 
 
 def input_at(b: Builder, node: Node, at: int) -> Var | None:

@@ -19,10 +19,10 @@ from graphrun.passes.opsets.adapters import (
     Adapter,
     Adapters,
     attribute,
-    changed,
     first_input,
     input_at,
 )
+from graphrun.rewrite import changed
 
 UPGRADES = Adapters()
 at = UPGRADES.at

@@ -1,19 +1,20 @@
 """`--optimize`: fewer nodes, with the same results but for the last bits of a fused product.
 
-Each round walks the graph once (`optimizer`), with rules for computed sizes (`sizes`), for nodes
-that do nothing or undo each other (`redundancy`) and for arithmetic that fits into weights
-(`fusions`). `simplified` then folds and merges what the round has laid bare.
+Beside folding, it has rules for nodes that do nothing or undo each other (`redundancy`), for
+computed sizes (`sizes`) and for arithmetic that fits into weights (`fusions`).
 """
 
 from collections.abc import Sequence
 
+from graphrun.inference.folding import FoldPolicy, keeps_size
 from graphrun.ir import Graph, Node, Tensor
 from graphrun.passes.optimize import fusions, redundancy, sizes
-from graphrun.passes.optimize.optimizer import Optimizer
 from graphrun.passes.scopes import with_unique_names, without_final_copies
-from graphrun.passes.simplify import FoldPolicy, keeps_size, simplified
+from graphrun.passes.simplify import rewrite_within_memory, simplified
+from graphrun.rewrite.basic import fold_rules
 
-_RULES = (*redundancy.RULES, *sizes.RULES, *fusions.RULES)
+RULES = (*redundancy.RULES, *sizes.RULES, *fusions.RULES)
+# A round can free a value of its other readers, which lets a rule apply in the next.
 _MOST_ROUNDS = 12
 
 
@@ -29,10 +30,9 @@ def optimized(graph: Graph, should_fold: FoldPolicy = folds_into_a_file) -> Grap
     A new node has the opset of the one that it replaces.
     """
     graph = simplified(with_unique_names(graph), should_fold)
+    rules = [*fold_rules(should_fold, merge_weights=True), *RULES]
     for _ in range(_MOST_ROUNDS):
-        optimizer = Optimizer(graph, _RULES)
-        rewritten = optimizer.result()
-        if not optimizer.has_changed:
+        graph, before = rewrite_within_memory(graph, rules), graph
+        if graph is before:
             break
-        graph = simplified(rewritten, should_fold)
     return without_final_copies(graph)

@@ -5,151 +5,120 @@ from dataclasses import replace
 import numpy as np
 
 from graphrun.ir import Node, Tensor
+from graphrun.ir.builder import Builder
+from graphrun.ir.sizes import all_surely_equal
 from graphrun.ops import BoundOp
-from graphrun.passes.optimize.optimizer import Optimizer, Replacement, Rule
-from graphrun.passes.optimize.sizes import constant_target
+from graphrun.ops.slicing import pad_margins
+from graphrun.ops.windows import pads_with_margins
+from graphrun.passes.optimize.common import Modern, constant_target, int64s
+from graphrun.rewrite import Match, changed, only_if, rule
 
 # In a narrower float, rounding the new weights would show in the results.
 _EXACT_ENOUGH = (np.dtype(np.float32), np.dtype(np.float64))
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_WITH_BIAS = "Conv ConvTranspose Gemm"
 
 
-def _normalization(o: Optimizer, node: Node) -> Replacement:
-    if (
-        node.attributes.get("training_mode")
-        or not node.attributes.get("spatial", 1)
-        or any(node.outputs[1:])
-    ):
-        return None
-    given = [value for name in node.inputs[1:] if (value := o.constant(name)) is not None]
-    if len(given) != 4 or any(x.shape != given[0].shape or x.ndim != 1 for x in given):
-        return None
+@rule(Modern("BatchNormalization", Modern(_WITH_BIAS, "x", "w", name="product")), absorbs=True)
+def normalization_into_weights(b: Builder, m: Match) -> Node:
+    settings, given = BoundOp(m.root).attributes, list(map(m.constant, m.root.inputs[1:]))
+    only_if(not settings.get("training_mode") and not any(m.root.outputs[1:]), "it is training")
+    are_vectors = all(x.shape == given[0].shape and x.ndim == 1 for x in given)
+    only_if(are_vectors and settings.get("spatial", 1), "it does not normalize by channel")
     scale, shift, mean, variance = (x.astype(np.float64) for x in given)
     with np.errstate(all="ignore"):
-        factor = scale / np.sqrt(variance + BoundOp(node).attributes["epsilon"])
-        product = o.producer(node.inputs[0], "Conv", "ConvTranspose", "Gemm")
-        return product and _absorbing(o, product, factor, shift - mean * factor)
+        factor = scale / np.sqrt(variance + settings["epsilon"])
+        return _affine_product(b, m, factor, shift - mean * factor)
 
 
-def _arithmetic(o: Optimizer, node: Node) -> Replacement:
+@rule(Modern("Add Div Mul Sub", Modern(f"{_WITH_BIAS} MatMul", "x", "w", name="product"), "other"))
+def arithmetic_into_weights(b: Builder, m: Match) -> Node | None:
     """With one number, or one for each channel."""
-    for at in (0, 1) if node.op in ("Add", "Mul") else (0,):
-        product, value = o.producer(node.inputs[at], *_PRODUCTS), o.constant(node.inputs[1 - at])
-        weight = o.constant(product.inputs[1]) if product else None
-        if product is None or value is None or weight is None or weight.dtype not in _EXACT_ENOUGH:
-            continue
-        # The channels are the second axis of a convolution's output, and the last of any other.
-        after = weight.ndim - 2
-        rank = len(o.shape(node.inputs[at]) or ()) if product.op == "MatMul" else weight.ndim
-        others = [size for axis, size in enumerate(reversed(value.shape)) if axis != after]
-        if (
-            value.ndim > rank
-            or any(size != 1 for size in others)
-            or (product.op == "MatMul" and after)
-        ):
-            continue
-        x, one, zero = value.astype(np.float64).ravel(), np.ones(1), np.zeros(1)
-        with np.errstate(all="ignore"):
-            affine = {"Add": (one, x), "Sub": (one, -x), "Mul": (x, zero), "Div": (1 / x, zero)}
-            return _absorbing(o, product, *affine[node.op])
-    return None
+    if not (m.is_constant(m.other) and m.is_constant(m.w)):
+        return None
+    product, value, weight = m["product"], m.constant(m.other), m.constant(m.w)
+    only_if(m.is_read_once(product.outputs[0]), f"{product.outputs[0]!r} is needed elsewhere")
+    only_if(value.dtype in _EXACT_ENOUGH, "new weights would be rounded too much")
+    # The channels are the second axis of a convolution's output, and the last of any other.
+    after = weight.ndim - 2
+    rank = len(m.shape(product.outputs[0])) if product.op == "MatMul" else weight.ndim
+    others = [size for axis, size in enumerate(reversed(value.shape)) if axis != after]
+    is_by_channel = value.ndim <= rank and all(size == 1 for size in others)
+    only_if(is_by_channel, f"{m.other.name!r} is not one number for each channel")
+    only_if(product.op != "MatMul" or not after, "its weights are not a matrix")
+    x, one, zero = value.astype(np.float64).ravel(), np.ones(1), np.zeros(1)
+    with np.errstate(all="ignore"):
+        affine = {"Add": (one, x), "Sub": (one, -x), "Mul": (x, zero), "Div": (1 / x, zero)}
+        return _affine_product(b, m, *affine[m.root.op])
 
 
-def _absorbing(o: Optimizer, product: Node, factor: Tensor, shift: Tensor) -> Node | None:
+def _affine_product(b: Builder, m: Match, factor: Tensor, shift: Tensor) -> Node:
     """The node that gives `product * factor + shift`. Each has one number, or one a channel."""
-    weight_name, bias_name = product.inputs[1], "".join(product.inputs[2:])
-    weight, bias = o.constant(weight_name), o.constant(bias_name) if bias_name else np.zeros(1)
-    is_scaled, setting = bool(np.any(factor != 1)), product.attributes.get
-    if weight is None or bias is None or weight.dtype not in _EXACT_ENOUGH or weight.ndim < 2:
-        return None
-    if not o.is_read_once(product.outputs[0]) or (is_scaled and not o.is_read_once(weight_name)):
-        return None
-    if (product.op == "MatMul" and shift.any()) or (
-        product.op == "ConvTranspose" and setting("group", 1) != 1
-    ):
-        return None
+    product, weight, is_scaled = m["product"], m.constant(m.w), bool(np.any(factor != 1))
+    has_bias, setting = any(product.inputs[2:]), product.attributes.get
+    bias = m.constant(product.inputs[2]) if has_bias else np.zeros(1)
+    only_if(weight.dtype in _EXACT_ENOUGH, "new weights would be rounded too much")
+    only_if(not is_scaled or m.is_read_once(m.w), "its weights are shared")
+    only_if(product.op != "MatMul" or not shift.any(), "a MatMul has no bias")
+    only_if(product.op != "ConvTranspose" or setting("group", 1) == 1, "it has groups")
     axis = 0 if product.op == "Conv" or setting("transB") else 1
-    channels = weight.shape[axis]
-    if not {factor.size, shift.size, bias.size} <= {1, channels} or bias.ndim > 1:
-        return None
+    fits = weight.ndim >= 2 and {factor.size, shift.size, bias.size} <= {1, weight.shape[axis]}
+    only_if(fits and bias.ndim <= 1, "the sizes of the constants do not fit the channels")
     parameters = {}
     if is_scaled:
         parameters["weight"] = weight * factor.reshape(-1, *[1] * (weight.ndim - axis - 1))
-    if bias_name or shift.any():
-        parameters["bias"] = np.broadcast_to(bias * setting("beta", 1) * factor + shift, channels)
+    if has_bias or shift.any():
+        total = bias * setting("beta", 1) * factor + shift
+        parameters["bias"] = np.broadcast_to(total, weight.shape[axis])
     parameters = {key: value.astype(weight.dtype) for key, value in parameters.items()}
-    if not all(np.isfinite(value).all() for value in parameters.values()):
-        return None
-    names = [o.add_constant(f"{product.label}/{key}", value) for key, value in parameters.items()]
-    inputs = (*product.inputs[: 2 - is_scaled], *names)
-    attributes = {key: value for key, value in product.attributes.items() if key != "beta"}
-    return replace(product, inputs=inputs, attributes=attributes)
+    only_if(all(np.isfinite(x).all() for x in parameters.values()), "a weight would be infinite")
+    b.prefix = f"{product.label}/"
+    new = (b.Constant(value=value, name=key) for key, value in parameters.items())
+    return changed(product, *product.inputs[: 2 - is_scaled], *new, beta=None)
 
 
-def _gemm(o: Optimizer, node: Node) -> Replacement:
-    """A product of two matrices, and a bias."""
-    for name, bias in (node.inputs, node.inputs[::-1]):
-        product, value = o.producer(name, "MatMul"), o.constant(bias)
-        if (
-            product is None
-            or value is None
-            or value.dtype != np.float32
-            or not o.is_read_once(name)
-        ):
-            continue
-        ranks = [len(o.shape(each) or ()) for each in product.inputs]
-        if ranks == [2, 2] and o.shape(name) == o.shape(node.outputs[0]):
-            return replace(product, op="Gemm", inputs=(*product.inputs, bias))
-    return None
+_BIASED = Modern("Add", Modern("MatMul", "x", "w", name="product"), "bias")
 
 
-def _gemm_of_rows(o: Optimizer, node: Node) -> Replacement:
-    """A product of higher rank with a bias, if it is reshaped anyway.
-
-    Its input needs a Reshape, which an attention's queries, keys and values share.
-    """
-    add = o.producer(node.inputs[0], "Add")
-    target = constant_target(o, None, o.shape(node.outputs[0]))
-    if add is None or target is None or not o.is_read_once(node.inputs[0]):
-        return None
-    for name, bias in (add.inputs, add.inputs[::-1]):
-        product, value = o.producer(name, "MatMul"), o.constant(bias)
-        weight = o.constant(product.inputs[1]) if product and o.is_read_once(name) else None
-        if product is None or weight is None or value is None or weight.dtype != np.float32:
-            continue
-        if weight.ndim == 2 and weight.size and value.shape == weight.shape[1:]:
-            x, shape = product.inputs[0], o.add_ints(f"{product.label}/shape", [-1, len(weight)])
-            rows = o.add_node(Node("Reshape", (x, shape), (f"{x}/rows",), opset=node.opset))
-            gemm = replace(product, op="Gemm", inputs=(rows, product.inputs[1], bias))
-            inputs = o.add_node(gemm), o.add_ints(f"{node.label}/shape", target)
-            return replace(node, inputs=inputs, attributes={})
-    return None
+@rule(_BIASED, absorbs=True)
+def matmul_into_gemm(b: Builder, m: Match) -> Node:
+    only_if(m.constant(m.bias).dtype == np.float32, "it is not in float32")
+    only_if(len(m.shape(m.x)) == len(m.shape(m.w)) == 2, "its factors are not matrices")
+    is_same = all_surely_equal(m.shape(m["product"].outputs[0]), m.shape(m.output))
+    only_if(is_same, "the bias may broadcast the product")
+    return replace(changed(m["product"], m.x, m.w, m.bias), op="Gemm")
 
 
-def _padded_convolution(o: Optimizer, node: Node) -> Replacement:
-    pad = o.producer(node.inputs[0], "Pad")
-    if pad is None or node.attributes.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
-        return None
-    pads, fill = o.ints(pad, 1, "pads"), o.ints(pad, 2)
-    is_zeros = pad.attributes.get("mode", "constant") == "constant" and not pad.attributes.get(
-        "value"
-    )
-    if not (is_zeros and pads and fill in ([], [0]) and min(pads) >= 0) or any(pad.inputs[3:]):
-        return None
-    before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
-    added = (*before[2:], *after[2:])
-    own = node.attributes.get("pads") or (0,) * len(added)
-    if any(before[:2] + after[:2]) or len(own) != len(added):
-        return None
-    attributes = {key: value for key, value in node.attributes.items() if key != "auto_pad"}
-    attributes["pads"] = tuple(a + b for a, b in zip(own, added, strict=True))
-    return replace(node, inputs=(pad.inputs[0], *node.inputs[1:]), attributes=attributes)
+@rule(Modern("Reshape", _BIASED), absorbs=True)
+def reshaped_matmul_into_gemm(b: Builder, m: Match) -> Node:
+    """A product of higher rank needs a Reshape before it, which queries, keys and values share."""
+    weight, bias, opset = m.constant(m.w), m.constant(m.bias), m.root.opset
+    only_if(weight.dtype == np.float32, "it is not in float32")
+    fits = weight.ndim == 2 and weight.size and bias.shape == weight.shape[1:]
+    only_if(fits, "it is not a dense layer")
+    target = int64s(b, "shape", constant_target((), m.shape(m.output)))
+    rows = b.Reshape(m.x, int64s(b, "rows", [-1, len(weight)]), opset=opset)
+    outputs = (b.fresh_name(m["product"].outputs[0]),)
+    gemm = b.add(replace(changed(m["product"], rows, m.w, m.bias), op="Gemm", outputs=outputs))
+    return changed(m.root, gemm, target, allowzero=None)
+
+
+@rule(Modern("Conv", Modern("Pad", "x", name="pad")))
+def pad_into_conv(b: Builder, m: Match) -> Node:
+    pad = m["pad"]
+    settings, amounts = BoundOp(pad).attributes, m.operand(pad, 1, "pads")
+    is_zeros = not settings.get("value") and m.operand(pad, 2) in ([], [0])
+    only_if(settings["mode"] == "constant" and is_zeros, "it does not pad with zeros")
+    axes = m.operand(pad, 3) or None
+    rank = len(m.shape(m.x)) if axes else len(amounts) // 2
+    pads = pads_with_margins(pad_margins(rank, amounts, axes), **BoundOp(m.root).attributes)
+    only_if(pads, "the Conv's own pads cannot do the same")
+    return changed(m.root, m.x, *m.root.inputs[1:], pads=pads, auto_pad=None)
 
 
 RULES = (
-    Rule(("BatchNormalization",), _normalization),
-    Rule(("Add", "Div", "Mul", "Sub"), _arithmetic),
-    Rule(("Add",), _gemm),
-    Rule(("Reshape",), _gemm_of_rows),
-    Rule(("Conv",), _padded_convolution),
+    normalization_into_weights,
+    arithmetic_into_weights,
+    matmul_into_gemm,
+    reshaped_matmul_into_gemm,
+    pad_into_conv,
 )

@@ -5,205 +5,212 @@ from dataclasses import replace
 import numpy as np
 
 from graphrun.ir import Node
+from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import DType, code_of_dtype
-from graphrun.passes.optimize.optimizer import Optimizer, Replacement, Rule
-from graphrun.passes.optimize.sizes import VIEWS
+from graphrun.ir.sizes import all_surely_equal, surely_equal
+from graphrun.passes.optimize.common import VIEWS, Modern, int64s
+from graphrun.rewrite import Match, Op, changed, only_if, rule
 
-# The operand that changes nothing, and the places where it may stand.
-_NEUTRAL = {
-    "Add": (0, (0, 1)),
-    "And": (True, (0, 1)),
-    "Div": (1, (1,)),
-    "Mul": (1, (0, 1)),
-    "Or": (False, (0, 1)),
-    "Pow": (1, (1,)),
-    "Sub": (0, (1,)),
-}
-_REDUCTIONS = tuple(f"Reduce{name}" for name in ("L2", "Max", "Mean", "Min", "Prod", "Sum"))
+# The second operand that changes nothing.
+_NEUTRAL = {"Add": 0, "And": True, "Div": 1, "Mul": 1, "Or": False, "Pow": 1, "Sub": 0}
+_REDUCTIONS = "ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum"
 # Or a long chain of Concats would take quadratic time.
 _MOST_PARTS = 64
 
 
-def _if_unchanged(o: Optimizer, node: Node, source: str, other: str = "") -> str | None:
-    """`source`, if the node's output has its shape. Broadcasting with `other` may change that."""
-    shape = o.shape(source)
-    is_same = shape is not None and shape == o.shape(node.outputs[0])
-    return source if is_same or (other and o.shape(other) == ()) else None
+def _if_same_shape(m: Match, source: Var) -> Var | None:
+    """`source`, if the root's output has its shape in every run."""
+    shape = m.scope.shape(source.name)
+    return source if shape is not None and all_surely_equal(shape, m.shape(m.output)) else None
 
 
-def _copy(o: Optimizer, node: Node) -> Replacement:
-    is_training = node.op == "Dropout" and o.ints(node, 2) not in ([], [False])
-    return None if is_training else node.inputs[0]
+@rule(Op("If", "condition"))
+def inline_known_branch(b: Builder, m: Match) -> list[Var] | None:
+    """For a graph whose names are unique across its subgraphs."""
+    condition = m.condition.constant
+    if condition is None or condition.size != 1:
+        return None
+    branch = m.root.subgraphs["then_branch" if condition.item() else "else_branch"]
+    only_if(len(branch.outputs) == len(m.root.outputs), "its branch has other outputs")
+    for name, value in branch.constants.items():
+        key = "value" if isinstance(value, np.ndarray) else "sparse_value"
+        b.add(Node("Constant", (), (name,), {key: value}))
+    for node in branch.nodes:
+        b.add(node)
+    return [b.Identity(b.var(name), opset=m.root.opset) for name in branch.outputs]
 
 
-def _whole_slice(o: Optimizer, node: Node) -> Replacement:
-    steps = o.ints(node, 4)
-    return (
-        _if_unchanged(o, node, node.inputs[0])
-        if steps is not None and min(steps, default=1) > 0
-        else None
-    )
+@rule(Modern("Dropout", "x"))
+def drop_dropout(b: Builder, m: Match) -> Var:
+    only_if(m.operand(m.root, 2) in ([], [False]), "it is in training mode")
+    return m.x
 
 
-def _no_padding(o: Optimizer, node: Node) -> Replacement:
-    pads = o.ints(node, 1, "pads")
-    return node.inputs[0] if pads and not any(pads) else None
+@rule(Modern(f"Expand Split Tile {VIEWS}", "x"))
+def drop_unchanged_shape(b: Builder, m: Match) -> Var | None:
+    return _if_same_shape(m, m.x)
 
 
-def _neutral_operand(o: Optimizer, node: Node) -> Replacement:
-    neutral, places = _NEUTRAL[node.op]
-    for at in places:
-        value = o.constant(node.inputs[at])
-        if value is not None and np.all(value == neutral):
-            return _if_unchanged(o, node, node.inputs[1 - at], node.inputs[at])
-    return None
+@rule(Modern("Slice", "x"))
+def drop_whole_slice(b: Builder, m: Match) -> Var | None:
+    same = _if_same_shape(m, m.x)
+    return same if same is not None and min(m.operand(m.root, 4), default=1) > 0 else None
 
 
-def _where(o: Optimizer, node: Node) -> Replacement:
-    condition, yes, no = node.inputs
-    if (negation := o.producer(condition, "Not")) and o.is_read_once(condition):
-        return replace(node, inputs=(negation.inputs[0], no, yes))
-    value = o.constant(condition)
-    if value is not None and value.size and value.all() == value.any():
-        return _if_unchanged(o, node, yes if value.all() else no)
-    return None
+@rule(Modern("Pad", "x"))
+def drop_empty_padding(b: Builder, m: Match) -> Var | None:
+    pads = m.operand(m.root, 1, "pads")
+    return m.x if pads and not any(pads) else None
 
 
-def _concat(o: Optimizer, node: Node) -> Replacement:
+@rule(Modern(" ".join(_NEUTRAL), "x", "other"))
+def drop_neutral_operand(b: Builder, m: Match) -> Var | None:
+    if not m.is_constant(m.other) or np.any(m.constant(m.other) != _NEUTRAL[m.root.op]):
+        return None
+    is_same = m.other.shape == () or _if_same_shape(m, m.x) is not None
+    only_if(is_same, f"{m.other.name!r} may broadcast {m.x.name!r}")
+    return m.x
+
+
+@rule(Modern("Where", Modern("Not", "condition"), "yes", "no"), absorbs=True)
+def swap_negated_where(b: Builder, m: Match) -> Node:
+    return changed(m.root, m.condition, m.no, m.yes)
+
+
+@rule(Modern("Where", "condition", "yes", "no"))
+def drop_decided_where(b: Builder, m: Match) -> Var | None:
+    value = m.scope.stored(m.condition.name)
+    if value is None or not value.size or value.all() != value.any():
+        return None
+    return _if_same_shape(m, m.yes if value.all() else m.no)
+
+
+@rule(Modern("Concat", "x"))
+def merge_concats(b: Builder, m: Match) -> Node | Var | None:
     """Empty parts go, and a part that is a Concat on the same axis gives its own parts."""
-    rank = len(o.shape(node.outputs[0]) or ())
-    if len(node.inputs) == 1 or not rank:
-        return node.inputs[0] if len(node.inputs) == 1 else None
-    axis = node.attributes["axis"] % rank
-    parts: list[str] = []
+    node = m.root
+    if len(node.inputs) == 1:
+        return m.x
+    rank = len(m.shape(m.output)) or 1
+    axis, parts = node.attributes["axis"] % rank, list[str]()
     for name in node.inputs:
-        inner = o.producer(name, "Concat") if o.is_read_once(name) else None
-        if inner and inner.attributes["axis"] % rank == axis and len(inner.inputs) < _MOST_PARTS:
+        inner = m.producer(name, "Concat") if m.is_read_once(name) else None
+        if (
+            inner
+            and inner.attributes.get("axis", 1) % rank == axis
+            and len(inner.inputs) < _MOST_PARTS
+        ):
             parts += inner.inputs
-        elif (o.shape(name) or ())[axis : axis + 1] != (0,):
+        elif not any(surely_equal(n, 0) for n in (m.scope.shape(name) or ())[axis : axis + 1]):
             parts.append(name)
-    return replace(node, inputs=tuple(parts)) if parts and tuple(parts) != node.inputs else None
+    return changed(node, *parts) if parts and tuple(parts) != node.inputs else None
 
 
-def _cast(o: Optimizer, node: Node) -> Replacement:
-    source, target = o.dtype(node.inputs[0]), o.dtype(node.outputs[0])
+@rule(Modern("Cast CastLike", "x"))
+def drop_needless_cast(b: Builder, m: Match) -> Node | Var | None:
+    source, target = m.x.dtype, m.output.dtype
     if source is None or target is None:
         return None
     if source == target:
-        return node.inputs[0]
-    if node.op == "CastLike":
-        attributes = {**node.attributes, "to": code_of_dtype(target)}
-        return replace(node, op="Cast", inputs=node.inputs[:1], attributes=attributes)
-    before = o.producer(node.inputs[0], "Cast")
-    if before and _loses_nothing(o.dtype(before.inputs[0]), source, target):
-        return replace(node, inputs=before.inputs)
+        return m.x
+    if m.root.op == "CastLike":
+        return replace(changed(m.root, m.x, to=code_of_dtype(target)), op="Cast")
     return None
 
 
-def _loses_nothing(first: DType | None, between: DType, last: DType) -> bool:
-    """Whether going by way of `between` gives what a direct Cast does."""
-    if first is None or not all(
-        x.isbuiltin == 1 and x.kind in "biuf" for x in (first, between, last)
-    ):
+@rule(Modern("Cast", Modern("Cast", "x")))
+def merge_casts(b: Builder, m: Match) -> Node:
+    between = b.var(m.root.inputs[0]).dtype
+    only_if(_loses_nothing(m.x.dtype, between, m.output.dtype), "the first Cast can change values")
+    return changed(m.root, m.x)
+
+
+def _loses_nothing(*dtypes: DType | None) -> bool:
+    """Whether going by way of the middle dtype gives what a direct Cast does."""
+    plain = [x for x in dtypes if x is not None and x.isbuiltin == 1 and x.kind in "biuf"]
+    if len(plain) < len(dtypes):
         return False
+    first, between, last = plain
     if first.kind in "iu" and between.kind == "f":  # Integers wrap around, and floats do not.
         return first.itemsize < between.itemsize and last.kind in "bf"
     return bool(np.can_cast(first, between))
 
 
-def _transpose(o: Optimizer, node: Node) -> Replacement:
-    def order(node: Node) -> tuple[int, ...]:
-        return node.attributes.get("perm") or tuple(range(len(o.shape(node.inputs[0]) or ())))[::-1]
-
-    perm, before = order(node), o.producer(node.inputs[0], "Transpose")
-    if perm and perm == tuple(range(len(perm))):
-        return node.inputs[0]
-    if perm and before and sorted(first := order(before)) == sorted(perm) == list(range(len(perm))):
-        return replace(
-            node, inputs=before.inputs, attributes={"perm": tuple(first[at] for at in perm)}
-        )
-    return None
+def perm_of(m: Match, transpose: Node) -> tuple[int, ...]:
+    """The order of axes that a valid Transpose gives."""
+    every = list(range(len(transpose.attributes.get("perm") or m.shape(transpose.inputs[0]))))
+    perm = tuple(transpose.attributes.get("perm") or every[::-1])
+    only_if(sorted(perm) == every, f"the perm of {transpose} is not valid")
+    return perm
 
 
-def _slices(o: Optimizer, node: Node) -> Replacement:
-    """Two along different axes."""
-    before, rank = o.producer(node.inputs[0], "Slice"), len(o.shape(node.inputs[0]) or ())
-    if not (
-        before and rank and o.is_read_once(node.inputs[0]) and min(node.opset, before.opset) >= 10
-    ):
-        return None
-    columns: list[list[int]] = [[], [], [], []]
-    for part in (before, node):
-        starts, ends, axes, steps = (o.ints(part, at) for at in range(1, 5))
-        if starts is None or ends is None or axes is None or steps is None:
-            return None
-        given = (
-            starts,
-            ends,
-            [at % rank for at in axes or range(len(starts))],
-            steps or [1] * len(starts),
-        )
+@rule(Op("Transpose", [Op("Transpose", "x", name="first"), "x"]))
+def merge_transposes(b: Builder, m: Match) -> Node | Var | None:
+    perm = perm_of(m, m.root)
+    if "first" in m:
+        first = perm_of(m, m["first"])
+        only_if(len(first) == len(perm), "their ranks differ")
+        perm = tuple(first[axis] for axis in perm)
+    if perm == tuple(range(len(perm))):
+        return m.x
+    return changed(m.root, m.x, perm=perm) if "first" in m else None
+
+
+@rule(Modern("Slice", Modern("Slice", "x")), absorbs=True)
+def merge_slices(b: Builder, m: Match) -> Node:
+    only_if(min(node.opset for node in m.nodes) >= 10, "their bounds are attributes")
+    rank, columns = len(m.shape(m.x)) or 1, [list[int]() for _ in range(4)]
+    for node in m.nodes:
+        starts, ends, axes, steps = (m.operand(node, at) for at in range(1, 5))
+        axes = [axis % rank for axis in axes or range(len(starts))]
+        given = starts, ends, axes, steps or [1] * len(starts)
         for column, values in zip(columns, given, strict=True):
             column += values
-    if len(set(columns[2])) < len(columns[2]):
-        return None
-    names = (f"{node.label}/{what}" for what in ("starts", "ends", "axes", "steps"))
-    bounds = map(o.add_ints, names, columns)
-    return replace(node, inputs=(before.inputs[0], *bounds))
+    only_if(len(set(columns[2])) == len(columns[2]), "both slice the same axis")
+    names = ("starts", "ends", "axes", "steps")
+    return changed(m.root, m.x, *(int64s(b, *pair) for pair in zip(names, columns, strict=True)))
 
 
-def _unsqueeze(o: Optimizer, node: Node) -> Replacement:
-    """After another, or after a reduction that dropped these very axes."""
-    before, rank = (
-        o.producer(node.inputs[0], "Unsqueeze", *_REDUCTIONS),
-        len(o.shape(node.outputs[0]) or ()),
-    )
-    if not (
-        before
-        and rank
-        and (own := o.ints(node, 1, "axes"))
-        and (first := o.ints(before, 1, "axes"))
-    ):
-        return None
-    added = {axis % rank for axis in own}
-    if before.op != "Unsqueeze":
-        is_undone = not before.attributes.get("keepdims", 1) and added == {
-            at % rank for at in first
-        }
-        if (
-            is_undone
-            and len(o.shape(before.inputs[0]) or ()) == rank
-            and o.is_read_once(node.inputs[0])
-        ):
-            return replace(before, attributes={**before.attributes, "keepdims": 1})
-        return None
-    others = [axis for axis in range(rank) if axis not in added]
-    if not all(-len(others) <= axis < len(others) for axis in first):
-        return None
+@rule(Modern("Unsqueeze", Modern("Unsqueeze", "x", name="first")))
+def merge_unsqueezes(b: Builder, m: Match) -> Node:
+    rank = len(m.shape(m.output)) or 1
+    added = {axis % rank for axis in m.operand(m.root, 1, "axes")}
+    first, others = m.operand(m["first"], 1, "axes"), sorted({*range(rank)} - added)
+    only_if(all(-len(others) <= axis < len(others) for axis in first), "an axis is out of range")
     axes = sorted(added | {others[axis] for axis in first})
-    if len(node.inputs) == 1:
-        return replace(node, inputs=before.inputs[:1], attributes={"axes": tuple(axes)})
-    return replace(node, inputs=(before.inputs[0], o.add_ints(f"{node.label}/axes", axes)))
+    if len(m.root.inputs) == 1:
+        return changed(m.root, m.x, axes=tuple(axes))
+    return changed(m.root, m.x, int64s(b, "axes", axes))
 
 
-def _twice(o: Optimizer, node: Node) -> Replacement:
-    before = o.producer(node.inputs[0], node.op)
-    return before and (before.inputs[0] if node.op in ("Neg", "Not") else node.inputs[0])
+@rule(Modern("Unsqueeze", Modern(_REDUCTIONS, "x", name="reduction")), absorbs=True)
+def keep_reduced_axes(b: Builder, m: Match) -> Node:
+    rank = len(m.shape(m.output)) or 1
+    added, dropped = ({axis % rank for axis in m.operand(n, 1, "axes")} for n in m.nodes[::-1])
+    only_if(dropped and added == dropped and len(m.shape(m.x)) == rank, "their axes differ")
+    return changed(m["reduction"], keepdims=1)
+
+
+@rule(*(Modern(op, Modern(op, "x")) for op in ("Abs", "Neg", "Not", "Relu")))
+def drop_repeated_op(b: Builder, m: Match) -> Var:
+    return m.x if m.root.op in ("Neg", "Not") else b.var(m.root.inputs[0])
 
 
 RULES = (
-    Rule(("Dropout", "Identity"), _copy),
-    Rule(
-        ("Expand", "Split", "Tile", *VIEWS), lambda o, node: _if_unchanged(o, node, node.inputs[0])
-    ),
-    Rule(("Slice",), _whole_slice),
-    Rule(("Slice",), _slices),
-    Rule(("Unsqueeze",), _unsqueeze),
-    Rule(("Pad",), _no_padding),
-    Rule(tuple(_NEUTRAL), _neutral_operand),
-    Rule(("Where",), _where),
-    Rule(("Concat",), _concat),
-    Rule(("Cast", "CastLike"), _cast),
-    Rule(("Transpose",), _transpose),
-    Rule(("Abs", "Neg", "Not", "Relu"), _twice),
+    inline_known_branch,
+    drop_dropout,
+    drop_unchanged_shape,
+    drop_whole_slice,
+    merge_slices,
+    merge_unsqueezes,
+    keep_reduced_axes,
+    drop_empty_padding,
+    drop_neutral_operand,
+    swap_negated_where,
+    drop_decided_where,
+    merge_concats,
+    drop_needless_cast,
+    merge_casts,
+    merge_transposes,
+    drop_repeated_op,
 )

@@ -2,93 +2,85 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from graphrun.ir import Node
-from graphrun.passes.inference.calls import Shape
-from graphrun.passes.optimize.optimizer import Optimizer, Replacement, Rule
+from graphrun.ir.builder import Builder, Var
+from graphrun.ir.sizes import surely_equal
+from graphrun.ops.size_arithmetic import SIZE_OPS
+from graphrun.passes.optimize.common import VIEWS, Modern, constant_target, int64s
+from graphrun.rewrite import Match, changed, only_if, rule
+from graphrun.rewrite.basic import use_known_constants
 
-# These keep the elements in their order.
-VIEWS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 
-
-def _known_content(o: Optimizer, node: Node) -> Replacement:
-    name = node.outputs[0]
-    content = o.scope.content(name)
-    if content is None or content.dtype != object:
-        return content
-    formulas = tuple(content.flat)
-    if None in formulas:
+@rule(Modern(" ".join(("Shape", "Size", *SIZE_OPS))))
+def reuse_known_sizes(b: Builder, m: Match) -> Var | None:
+    """A tensor of sizes is the first value that has the same formulas."""
+    name = m.output.name
+    if (sizes := m.scope.sizes(name)) is None:
         return None
-    first = o.first_with((o.dtype(name), content.shape, formulas), name)
-    return None if first == name else first
-
-
-def _reshape_by_constant(o: Optimizer, node: Node) -> Replacement:
-    """One Reshape with a constant target, for one with a computed target or for two views."""
-    before = o.producer(node.inputs[0], *VIEWS)
-    is_computed = node.op == "Reshape" and o.constant(node.inputs[1]) is None
-    sources = [before.inputs[0]] if before else []
-    for source in sources + [node.inputs[0]] * is_computed:
-        target = constant_target(o, o.shape(source), o.shape(node.outputs[0]))
-        if target is not None:
-            shape = o.add_ints(f"{node.label}/shape", target)
-            return replace(node, op="Reshape", inputs=(source, shape), attributes={})
-    if before and node.op == "Reshape" and _copies_no_size(o, node):
-        return replace(node, inputs=(before.inputs[0], node.inputs[1]))
-    return None
-
-
-def constant_target(o: Optimizer, source: Shape | None, result: Shape | None) -> list[int] | None:
-    """For a Reshape. 0 copies a size from the source, and -1 stands for the one that is left."""
-    if result is None or 0 in result:
+    formulas = tuple(sizes.elements.flat)
+    if any(size is None for size in formulas):
         return None
-    target, may_be_empty = [], False
-    for at, dim in enumerate(result):
-        is_copied = isinstance(dim, str) and (source or ())[at : at + 1] == (dim,)
-        target.append(dim if isinstance(dim, int) else 0 if is_copied else -1)
-        may_be_empty |= is_copied and o.scope.dims.least(str(dim)) < 1
-    # Beside an empty axis, -1 could be anything.
-    return target if target.count(-1) <= (0 if may_be_empty else 1) else None
+    first = m.first((sizes.dtype, sizes.elements.shape, formulas), name)
+    return None if first == name else b.var(first)
 
 
-def _copies_no_size(o: Optimizer, reshape: Node) -> bool:
-    target = o.constant(reshape.inputs[1])
-    return bool(reshape.attributes.get("allowzero")) or (target is not None and bool(target.all()))
-
-
-def _expand_by_constant(o: Optimizer, node: Node) -> Replacement:
-    """A size that the input has already can be asked for as 1."""
-    source, result = o.shape(node.inputs[0]), o.shape(node.outputs[0])
-    if source is None or result is None or o.constant(node.inputs[1]) is not None:
-        return None
-    padded = (1,) * (len(result) - len(source)) + source
-    target = [1 if old == new else new for old, new in zip(padded, result, strict=True)]
-    sizes = [dim for dim in target if isinstance(dim, int)]
-    if len(sizes) < len(target):
-        return None
-    return replace(node, inputs=(node.inputs[0], o.add_ints(f"{node.label}/shape", sizes)))
-
-
-def _sizes_as_one_node(o: Optimizer, node: Node) -> Replacement:
+@rule(
+    Modern(
+        "Concat Gather Reshape Slice Squeeze Unsqueeze", Modern("Gather", "source", name="picked")
+    )
+)
+def gather_sizes_at_once(b: Builder, m: Match) -> Node | None:
     """Sizes that are picked from a Shape and put together again are one Gather from it."""
-    content = o.scope.content(node.outputs[0])
-    if content is None or content.ndim != 1 or not content.size:
+    sizes, whole = m.scope.sizes(m.output.name), m.scope.sizes(m.source.name)
+    if not sizes or not whole or sizes.elements.ndim > 1 or whole.elements.ndim != 1:
         return None
-    picked = o.producer(node.inputs[0], "Gather")
-    if node.op == "Concat" and not all(o.producer(name, "Gather") for name in node.inputs):
+    if m.root.op == "Concat" and not all(m.producer(name, "Gather") for name in m.root.inputs):
         return None
-    whole = o.scope.content(picked.inputs[0]) if picked else None
-    if picked is None or whole is None or whole.ndim != 1:
+    places = {size: at for at, size in enumerate(whole.elements) if size is not None}
+    only_if(all(size in places for size in sizes.elements.flat), "they come from several shapes")
+    axes = int64s(
+        b, "axes", np.reshape([places[n] for n in sizes.elements.flat], sizes.elements.shape)
+    )
+    return replace(changed(m["picked"], m.source, axes), name=m.root.name)
+
+
+@rule(Modern(VIEWS, [Modern(VIEWS, "x", name="first"), "x"]))
+def reshape_by_constant(b: Builder, m: Match) -> Node | None:
+    """One Reshape with a constant target, for one with a computed target or for two views."""
+    node = m.root
+    if "first" not in m and (node.op != "Reshape" or m.is_constant(node.inputs[-1])):
         return None
-    sizes = whole.tolist()
-    if not all(dim is not None and dim in sizes for dim in content):
+    target = constant_target(m.scope.shape(m.x.name) or (), m.shape(m.output))
+    inputs = m.x.name, int64s(b, "shape", target).name
+    return replace(node, op="Reshape", inputs=inputs, attributes={})
+
+
+@rule(Modern("Reshape", Modern(VIEWS, "x"), "target"))
+def reshape_past_view(b: Builder, m: Match) -> Node:
+    copies_none = m.root.attributes.get("allowzero") or m.constant(m.target).all()
+    only_if(copies_none, "its target copies a size of the view")
+    return changed(m.root, m.x, m.target)
+
+
+@rule(Modern("Expand", "x", "target"))
+def expand_by_constant(b: Builder, m: Match) -> Node | None:
+    """A size that the input has already can be asked for as 1."""
+    if m.is_constant(m.target):
         return None
-    places = o.add_ints(f"{node.label}/axes", list(map(sizes.index, content)))
-    return replace(picked, inputs=(picked.inputs[0], places), name=node.name)
+    source, result = m.shape(m.x), m.shape(m.output)
+    pairs = zip((1,) * (len(result) - len(source)) + source, result, strict=True)
+    target = [1 if surely_equal(old, new) else new for old, new in pairs]
+    only_if(all(type(size) is int for size in target), "it expands to a free size")
+    return changed(m.root, m.x, int64s(b, "shape", target))
 
 
 RULES = (
-    Rule((), _known_content),
-    Rule(("Concat", "Reshape", "Unsqueeze"), _sizes_as_one_node),
-    Rule(VIEWS, _reshape_by_constant),
-    Rule(("Expand",), _expand_by_constant),
+    use_known_constants,
+    reuse_known_sizes,
+    gather_sizes_at_once,
+    reshape_by_constant,
+    reshape_past_view,
+    expand_by_constant,
 )

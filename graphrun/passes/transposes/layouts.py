@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphrun.concurrency import cached_property
-from graphrun.ir import Dim, Graph, Node
-from graphrun.passes.transposes.rules import Axes, Constants
+from graphrun.inference import Scope
+from graphrun.ir import Graph, Node
+from graphrun.passes.transposes.axes import Axes, Constants, Shapes
 
 # Fewer transposes always win. Among as many, those of a lower rank do, and then those of a narrower
 # dtype, which keeps a quantized op next to its QuantizeLinear and DequantizeLinear.
@@ -15,11 +16,16 @@ _COST_OF_A_COPY, _COST_OF_AN_AXIS = 10_000, 100
 
 @dataclass(frozen=True)
 class Layouts:
-    """A rewrite adds its new values to `shapes` and `itemsizes`."""
+    """`scope` has learnt the graph."""
 
     graph: Graph
-    shapes: dict[str, tuple[Dim, ...]]
-    itemsizes: dict[str, int]
+    scope: Scope
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        names = (*self.graph.defined, *self.graph.captures)
+        known = ((name, shape) for name in names if (shape := self.scope.shape(name)) is not None)
+        return {name: tuple(n if type(n) is int else None for n in shape) for name, shape in known}
 
     @cached_property
     def constants(self) -> Constants:
@@ -37,23 +43,18 @@ class Layouts:
         perm = tuple(node.attributes.get("perm", reversed(every)))
         return perm if sorted(perm) == list(every) else None
 
-    def decoder(self, name: str) -> Node | None:
-        """The node that makes `name` from a constant in a smaller type, element by element."""
-        node = self.graph.producers.get(name)
-        if node is None or node.full_op not in ("Cast", "DequantizeLinear"):
-            return None
-        is_constant = node.inputs and all(name in self.constants for name in node.reads)
-        return node if is_constant and not node.attributes.get("block_size") else None
-
     def is_weight(self, name: str) -> bool:
-        return name in self.constants or self.decoder(name) is not None
+        node = self.graph.producers.get(name)
+        is_decoded = node and decodes(node) and all(x in self.constants for x in node.reads)
+        return name in self.constants or bool(is_decoded)
 
     def cost(self, name: str, have: Axes, want: Axes) -> int:
         """Of getting one transposition of `name` from another."""
         if have == want or self.is_weight(name):
             return 0
         copying = _COST_OF_A_COPY + _COST_OF_AN_AXIS * len(have)
-        return copying * self.moves_data(name, have, want) + self.itemsizes.get(name, 4)
+        itemsize = getattr(self.scope.dtype(name), "itemsize", 4)
+        return copying * self.moves_data(name, have, want) + itemsize
 
     def moves_data(self, name: str, have: Axes, want: Axes) -> bool:
         shape = self.shapes[name]
@@ -63,6 +64,12 @@ class Layouts:
     def total_cost(self) -> int:
         perms = ((node, self.perm(node)) for node in self.graph.nodes)
         return sum(self.cost(n.inputs[0], identity(len(p)), p) for n, p in perms if p)
+
+
+def decodes(node: Node) -> bool:
+    """Whether the node widens its first input element by element, as for a compressed weight."""
+    is_plain = node.inputs and not node.attributes.get("block_size")
+    return node.full_op in ("Cast", "DequantizeLinear") and bool(is_plain)
 
 
 def identity(rank: int) -> Axes:

@@ -6,58 +6,58 @@ from typing import TypeAlias
 
 from graphrun.ir import Node
 from graphrun.limits import check_deadline
+from graphrun.passes.transposes.axes import QUANTIZING, Axes, AxisUse, axis_use, ports, restricted
 from graphrun.passes.transposes.layouts import Layouts, identity, inverse
-from graphrun.passes.transposes.rules import QUANTIZING, Axes, Rule, ports, restricted, rule_for
 
-Region: TypeAlias = Mapping[Node, Rule]
-# The nodes that are to work on transposed tensors.
-Plan: TypeAlias = dict[Node, tuple[Rule, Axes]]
+Region: TypeAlias = Mapping[Node, AxisUse]
+# The nodes that are to work on transposed tensors, by their first outputs.
+Plan: TypeAlias = dict[str, tuple[AxisUse, Axes]]
 
 
 def planned(layouts: Layouts, regions: Iterable[Region]) -> Plan:
     """Regions that share a border are not both moved, as each counts on the other staying."""
     plan: Plan = {}
-    settled: set[str] = set()
+    taken: set[str] = set()
     for region in regions:
         check_deadline()
-        values = {name: axes for node, rule in region.items() for name, axes in ports(node, rule)}
+        values = {name: axes for node, use in region.items() for name, axes in ports(node, use)}
         values = {name: axes for name, axes in values.items() if not layouts.is_weight(name)}
         border = {*values, *(x for name in values for x, _ in _neighbours(layouts, name))}
         rank = next(iter(region.values())).rank
         perms = [p for name in values for _, p in _neighbours(layouts, name) if len(p) == rank]
         choices = dict.fromkeys([identity(rank), *perms])
         best = min(choices, key=partial(_score, layouts, region, values))
-        if best != identity(rank) and settled.isdisjoint(border):
-            settled |= border
-            plan |= {node: (rule, best) for node, rule in region.items()}
+        if best != identity(rank) and taken.isdisjoint(border):
+            taken |= border
+            plan |= {node.outputs[0]: (use, best) for node, use in region.items()}
     return plan
 
 
 def lone_quantizers(layouts: Layouts) -> Iterator[Region]:
-    """Each as a region of its own, so that a transpose beside it can move onto the codes."""
+    """Each as a region of its own, so that a transpose beside it can move onto the integers."""
     for node in layouts.graph.nodes:
         if node.full_op in QUANTIZING and (
-            rule := rule_for(node, layouts.shapes, layouts.constants)
+            use := axis_use(node, layouts.shapes, layouts.constants)
         ):
-            yield {node: rule}
+            yield {node: use}
 
 
 def connected_regions(layouts: Layouts) -> Iterator[Region]:
     """Order-free nodes, grouped by the tensors of full rank that they share."""
-    rules, links = {}, {}
+    uses, links = {}, {}
     users: dict[str, list[Node]] = {}
     for node in layouts.graph.nodes:
-        rule = rule_for(node, layouts.shapes, layouts.constants)
-        if rule and not layouts.is_weight(node.outputs[0]):
-            whole = (name for name, axes in ports(node, rule) if len(axes) == rule.rank)
-            rules[node], links[node] = rule, [name for name in whole if not layouts.is_weight(name)]
+        use = axis_use(node, layouts.shapes, layouts.constants)
+        if use and not layouts.is_weight(node.outputs[0]):
+            whole = (name for name, axes in ports(node, use) if len(axes) == use.rank)
+            uses[node], links[node] = use, [name for name in whole if not layouts.is_weight(name)]
             for name in links[node]:
                 users.setdefault(name, []).append(node)
-    for first in list(rules):
+    for first in list(uses):
         region, reached = {}, [first]
         while reached:
-            if (node := reached.pop()) in rules:
-                region[node] = rules.pop(node)
+            if (node := reached.pop()) in uses:
+                region[node] = uses.pop(node)
                 reached += [user for name in links[node] for user in users.pop(name, ())]
         if region:
             yield region

@@ -1,187 +1,172 @@
-"""The ops that can work on their tensors' axes in any order, and how each is told the order."""
+"""The rules that move transposes about, and that do away with them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from graphrun.ir import Dim, Node, Tensor
-
-Axes: TypeAlias = tuple[int, ...]
-Shapes: TypeAlias = Mapping[str, tuple[Dim, ...]]
-Constants: TypeAlias = Mapping[str, Tensor]
-
-_BROADCASTING = {"Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Equal"}
-_BROADCASTING |= {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod"}
-_BROADCASTING |= {"Mul", "Or", "Pow", "PRelu", "Sub", "Sum", "Where", "Xor"}
-_UNARY = {"Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "BitwiseNot", "Cast", "Ceil"}
-_UNARY |= {"CastLike", "Celu", "Clip", "Cos", "Cosh", "Elu", "Erf", "Exp", "Floor", "Gelu"}
-_UNARY |= {"HardSigmoid", "HardSwish", "Identity", "IsInf", "IsNaN", "LeakyRelu", "Log", "Mish"}
-_UNARY |= {"Neg", "Not", "Reciprocal", "Relu", "Round", "Selu", "Shrink", "Sigmoid", "Sign", "Sin"}
-_UNARY |= {"Sinh", "Softplus", "Softsign", "Sqrt", "Swish", "Tan", "Tanh", "ThresholdedRelu"}
-_REDUCING = {"L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"}
-# Each op's default axis, and the opset from which it works along that axis alone.
-_ALONG_AN_AXIS = {
-    "Concat": (None, 4),
-    "Split": (0, 2),
-    "Softmax": (-1, 13),
-    "LogSoftmax": (-1, 13),
-    "LpNormalization": (-1, 1),
-}
-QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
+from graphrun.ir import Node
+from graphrun.ir.builder import OPSET, Builder, Var
+from graphrun.ir.sizes import surely_equal
+from graphrun.passes.optimize.common import constant_target, int64s
+from graphrun.passes.optimize.redundancy import merge_transposes, perm_of
+from graphrun.passes.transposes.axes import QUANTIZING, Axes, restricted
+from graphrun.passes.transposes.layouts import decodes, identity, inverse
+from graphrun.passes.transposes.regions import Plan
+from graphrun.rewrite import Match, Op, changed, only_if, rule
+from graphrun.rewrite.basic import drop_identity, merge_equal_nodes
 
 
-@dataclass(frozen=True)
-class Rule:
-    """How one node depends on the order of `rank` axes.
-
-    `inputs` has, for the position of each input that has any of these axes, which ones. All the
-    outputs have the axes `output`. The rest is keyed by an attribute's name or an input's position:
-    `axes` are those that name axes, and `by_axis` those with numbers for each axis in turn.
-    """
-
-    rank: int
-    inputs: Mapping[int, Axes]
-    output: Axes
-    axes: Mapping[str | int, Any] = field(default_factory=dict)
-    by_axis: Mapping[str | int, Sequence[int]] = field(default_factory=dict)
-    broadcasts: bool = False
-
-    def settings(self, perm: Axes) -> dict[str | int, Tensor]:
-        """The attributes and constant inputs of the node when its tensors are transposed."""
-        places = np.argsort(perm)
-        named = {key: np.asarray(places[np.array(x, np.int64)]) for key, x in self.axes.items()}
-        rows = {key: np.reshape(x, (-1, self.rank)) for key, x in self.by_axis.items()}
-        return named | {key: x[:, list(perm)].ravel() for key, x in rows.items()}
-
-
-def rule_for(node: Node, shapes: Shapes, constants: Constants) -> Rule | None:
-    make = _RULES.get(node.full_op)
-    if make is None or not all(name in shapes for name in (*node.reads, *node.outputs)):
+@rule(Op(where=lambda node: node.outputs))
+def transpose_region(b: Builder, m: Match, plan: Plan) -> list[Var] | None:
+    """A node of the plan works on transposed inputs, and its outputs are transposed back."""
+    node = m.root
+    if node.outputs[0] not in plan:
         return None
-    try:
-        rule = make(node, shapes, constants)
-    except (IndexError, KeyError):  # An operand is missing, or is not constant.
+    use, perm = plan.pop(node.outputs[0])
+    inputs = dict(enumerate(node.inputs))
+    for at, axes in use.inputs.items():
+        is_short = use.broadcasts and len(axes) < use.rank
+        make = _lined_up if is_short else _transposed
+        order = perm if is_short else restricted(perm, axes)
+        inputs[at] = m.once((inputs[at], order), partial(make, b, m, inputs[at], order))
+    attributes: dict[str, Any] = dict(node.attributes)
+    for key, value in use.settings(perm).items():
+        if isinstance(key, str):
+            attributes[key] = tuple(value.tolist()) if value.ndim else int(value)
+        else:
+            # Slice wants its axes in the type of its starts.
+            dtype = m.scope.dtype(inputs.get(key) or inputs[1]) if node.op == "Slice" else None
+            inputs[key] = b.Constant(value=value.astype(dtype or np.int64), name="axes").name
+    listed = tuple(inputs.get(at, "") for at in range(max(inputs) + 1))
+    outputs, kept = node.outputs, restricted(perm, use.output)
+    if kept != identity(len(kept)):
+        outputs = tuple(b.fresh_name(f"{name}/transposed") for name in outputs)
+    b.add(replace(node, inputs=listed, outputs=outputs, attributes=attributes))
+    for twin, name in zip(outputs, node.outputs, strict=True):
+        if twin != name:
+            b.add(Node("Transpose", (twin,), (name,), {"perm": inverse(kept)}))
+    return list(map(b.var, node.outputs))
+
+
+def _transposed(b: Builder, m: Match, name: str, perm: Axes) -> str:
+    if perm == identity(len(perm)):
+        return name
+    outputs = (b.fresh_name(f"{name}/transposed"),)
+    return b.add(Node("Transpose", (name,), outputs, {"perm": perm})).name
+
+
+def _lined_up(b: Builder, m: Match, name: str, perm: Axes) -> str:
+    """An operand that has only the last axes, transposed so that it broadcasts with the others."""
+    if m.is_constant(_stored_weight(m, name)[0]):
+        return _transposed_weight(b, m, name, perm).name
+    axes = identity(len(perm))[len(perm) - len(m.shape(name)) :]
+    added = int64s(b, "axes", [at for at, axis in enumerate(perm) if axis not in axes])
+    inputs = _transposed(b, m, name, restricted(perm, axes)), added.name
+    return b.add(Node("Unsqueeze", inputs, (b.fresh_name(f"{name}/transposed"),))).name
+
+
+def _stored_weight(m: Match, name: str) -> tuple[str, Node | None]:
+    """The constant that a weight is made of, and the node that decodes it, if it is compressed."""
+    node = m.producer(name)
+    if node and decodes(node) and all(map(m.is_constant, node.reads)):
+        return node.inputs[0], node
+    return name, None
+
+
+def _transposed_weight(b: Builder, m: Match, name: str, perm: Axes) -> Var:
+    """The weight, with axes of size 1 in front up to the rank of `perm`, transposed."""
+    stored, decoder = _stored_weight(m, name)
+    value = m.constant(stored)
+    added = len(perm) - value.ndim
+    moved = _constant(b, f"{stored}/transposed", value[(None,) * added + (...,)].transpose(perm))
+    if decoder is None:
+        return moved
+    axis = decoder.attributes.get("axis")
+    if decoder.op != "Cast" and m.constant(decoder.inputs[1]).size > 1:
+        axis = perm.index(decoder.attributes.get("axis", 1) % value.ndim + added)
+    outputs = (b.fresh_name(f"{name}/transposed"),)
+    decoder = changed(decoder, moved, *decoder.inputs[1:], axis=axis)
+    return b.add(replace(decoder, outputs=outputs, name=""))
+
+
+@rule(Op("Transpose", "x"))
+def transpose_weight(b: Builder, m: Match) -> Var | None:
+    """A compressed weight is transposed as it is stored."""
+    if not m.is_constant(_stored_weight(m, m.x.name)[0]):
         return None
-    if rule is None or rule.rank < 2:
+    perm = perm_of(m, m.root)
+    only_if(len(perm) == len(m.shape(m.x)), "its perm is not valid")
+    return _transposed_weight(b, m, m.x.name, perm)
+
+
+@rule(Op("Shape", Op("Transpose", "x", name="transpose")))
+def measure_before_transpose(b: Builder, m: Match) -> Var:
+    setting = m.root.attributes.get
+    chosen = perm_of(m, m["transpose"])[setting("start") : setting("end")]
+    return b.Gather(b.Shape(m.x), int64s(b, "axes", chosen))
+
+
+@rule(Op("Transpose", "x"))
+def transpose_as_reshape(b: Builder, m: Match) -> Node | None:
+    """One that only moves axes of size 1 moves no data."""
+    perm, shape = perm_of(m, m.root), m.shape(m.x)
+    only_if(len(perm) == len(shape), "its perm is not valid")
+    long = [axis for axis in perm if not surely_equal(shape[axis], 1)]
+    if long != sorted(long):
         return None
-    named = [axis for axes in rule.axes.values() for axis in np.ravel(axes)]
-    is_valid = all(-rule.rank <= axis < rule.rank for axis in named)
-    is_valid &= all(len(numbers) % rule.rank == 0 for numbers in rule.by_axis.values())
-    is_valid &= all(len(shapes[name]) == len(axes) for name, axes in ports(node, rule))
-    return rule if is_valid else None
+    target = int64s(b, "shape", constant_target(shape, tuple(shape[axis] for axis in perm)))
+    return replace(changed(m.root, m.x, target, perm=None), op="Reshape", opset=OPSET)
 
 
-def ports(node: Node, rule: Rule) -> list[tuple[str, Axes]]:
-    """The node's tensors that have any of the rule's axes, and which."""
-    inputs = [(node.inputs[at], axes) for at, axes in rule.inputs.items()]
-    return inputs + [(name, rule.output) for name in node.outputs]
+def _flattened(quantizers: int) -> Op:
+    pattern = Op("Flatten Reshape", Op("Transpose", "x"))
+    for _ in range(quantizers):
+        pattern = Op(" ".join(QUANTIZING), pattern)
+    return pattern
 
 
-def restricted(perm: Axes, axes: Axes) -> Axes:
-    """What `perm` does to a tensor that has only some of its axes."""
-    return tuple(axes.index(axis) for axis in perm if axis in axes)
+@rule(Op("Gemm MatMul", [_flattened(count) for count in range(7)], "w"), absorbs=True)
+def reorder_dense_weights(b: Builder, m: Match) -> Node:
+    """Where features are flattened only for a dense layer, its weights can take the new order."""
+    transpose, flatten, *quantizers, dense = m.nodes
+    perm, sizes = perm_of(m, transpose), m.shape(m.x)[1:]
+    only_if(perm[0] == 0 and all(type(n) is int and n for n in sizes), "its features are not fixed")
+    features, flat = math.prod(sizes), m.shape(flatten.outputs[0])
+    only_if(len(flat) == 2 and flat[1] == features, "it does not flatten each sample")
+    only_if(all(m.constant(q.inputs[1]).size == 1 for q in quantizers), "features have own scales")
+    axis, (stored, decoder) = int(bool(dense.attributes.get("transB"))), _stored_weight(m, m.w.name)
+    weight = m.constant(stored)
+    fits = weight.ndim == 2 and weight.shape[axis] == features
+    only_if(fits and not dense.attributes.get("transA"), "it is not a dense layer")
+    if decoder and decoder.op != "Cast" and m.constant(decoder.inputs[1]).size != 1:
+        only_if(decoder.attributes.get("axis", 1) % 2 != axis, "features have own scales")
+    only_if(not decoder or m.is_read_once(m.w), "its weights are shared")
+
+    def reordered(node: Node, *inputs: Var | str) -> Var:
+        outputs = (b.fresh_name(f"{node.outputs[0]}/reordered"),)
+        return b.add(replace(changed(node, *inputs), outputs=outputs))
+
+    x = reordered(Node("Flatten", (), flatten.outputs, name=flatten.name), m.x)
+    for quantizer in quantizers:
+        x = reordered(quantizer, x, *quantizer.inputs[1:])
+    order = np.arange(features).reshape(1, *sizes).transpose(perm).ravel()
+    w = _constant(b, stored, np.take(weight, np.argsort(order), axis))
+    w = reordered(decoder, w, *decoder.inputs[1:]) if decoder else w
+    return changed(dense, x, w, *dense.inputs[2:])
 
 
-def _on_first(node: Node, shapes: Shapes, dropped: Any = (), **settings: Any) -> Rule:
-    every = tuple(range(len(shapes[node.inputs[0]])))
-    kept = tuple(axis for axis in every if axis not in dropped and axis - len(every) not in dropped)
-    return Rule(len(every), {0: every}, kept, **settings)
+def _constant(b: Builder, stem: str, value: Any) -> Var:
+    return b.add(Node("Constant", (), (b.fresh_name(stem),), {"value": value}))
 
 
-def _listed(node: Node, constants: Constants, name: str, at: int) -> tuple[str | int, list[int]]:
-    """A list of numbers that older opsets have as an attribute, and newer ones as an input."""
-    if name in node.attributes:
-        return name, list(node.attributes[name])
-    return at, constants[node.inputs[at]].ravel().tolist()
-
-
-def _unary(node: Node, shapes: Shapes, _: Constants) -> Rule:
-    return _on_first(node, shapes)
-
-
-def _broadcasting(node: Node, shapes: Shapes, _: Constants) -> Rule | None:
-    every = tuple(range(len(shapes[node.outputs[0]])))
-    inputs = {
-        at: every[len(every) - len(shapes[name]) :]
-        for at, name in enumerate(node.inputs)
-        if len(shapes[name]) == len(every) or any(size != 1 for size in shapes[name])
-    }
-    return Rule(len(every), inputs, every, broadcasts=True) if node.opset >= 7 else None
-
-
-def _along_an_axis(node: Node, shapes: Shapes, _: Constants) -> Rule | None:
-    default, since = _ALONG_AN_AXIS[node.op]
-    axis, every = node.attributes.get("axis", default), tuple(range(len(shapes[node.inputs[0]])))
-    inputs = dict.fromkeys(range(len(node.inputs) if node.op == "Concat" else 1), every)
-    is_known = axis is not None and node.opset >= since
-    return Rule(len(every), inputs, every, {"axis": axis}) if is_known else None
-
-
-def _quantizing(node: Node, shapes: Shapes, _: Constants) -> Rule | None:
-    if node.attributes.get("block_size"):
-        return None
-    by_channel = any(size != 1 for size in shapes[node.inputs[1]])
-    axes = {"axis": node.attributes.get("axis", 1)} if by_channel else {}
-    return _on_first(node, shapes, axes=axes)
-
-
-def _reducing(node: Node, shapes: Shapes, constants: Constants) -> Rule | None:
-    key, axes = _listed(node, constants, "axes", 1)
-    keeps = node.op != "Squeeze" and node.attributes.get("keepdims", 1)
-    return _on_first(node, shapes, () if keeps else axes, axes={key: axes}) if axes else None
-
-
-def _arg_extreme(node: Node, shapes: Shapes, _: Constants) -> Rule:
-    axis = node.attributes.get("axis", 0)
-    dropped = () if node.attributes.get("keepdims", 1) else (axis,)
-    return _on_first(node, shapes, dropped, axes={"axis": axis})
-
-
-def _unsqueeze(node: Node, shapes: Shapes, constants: Constants) -> Rule:
-    key, axes = _listed(node, constants, "axes", 1)
-    every = tuple(range(len(shapes[node.outputs[0]])))
-    kept = tuple(axis for axis in every if axis not in axes and axis - len(every) not in axes)
-    return Rule(len(every), {0: kept}, every, {key: axes})
-
-
-def _slice(node: Node, shapes: Shapes, constants: Constants) -> Rule:
-    if "axes" in node.attributes or any(node.inputs[3:4]):
-        key, axes = _listed(node, constants, "axes", 3)
-    else:
-        key, axes = 3, list(range(constants[node.inputs[1]].size))
-    return _on_first(node, shapes, axes={key: axes})
-
-
-def _pad(node: Node, shapes: Shapes, constants: Constants) -> Rule:
-    if any(node.inputs[3:]):
-        return _on_first(node, shapes, axes=dict([_listed(node, constants, "axes", 3)]))
-    if node.opset >= 18 and node.inputs[1] not in constants:
-        return _on_first(node, shapes, axes={3: range(len(shapes[node.inputs[0]]))})
-    return _on_first(node, shapes, by_axis=dict([_listed(node, constants, "pads", 1)]))
-
-
-def _tile(node: Node, shapes: Shapes, constants: Constants) -> Rule:
-    return _on_first(node, shapes, by_axis=dict([_listed(node, constants, "repeats", 1)]))
-
-
-def _gather(node: Node, shapes: Shapes, _: Constants) -> Rule | None:
-    axis, index_rank = node.attributes.get("axis", 0), len(shapes[node.inputs[1]])
-    dropped = () if index_rank else (axis,)
-    return _on_first(node, shapes, dropped, axes={"axis": axis}) if index_rank < 2 else None
-
-
-_RULES: dict[str, Callable[[Node, Shapes, Constants], Rule | None]] = {
-    **dict.fromkeys(_UNARY, _unary),
-    **dict.fromkeys(_BROADCASTING, _broadcasting),
-    **dict.fromkeys(_ALONG_AN_AXIS, _along_an_axis),
-    **dict.fromkeys(QUANTIZING, _quantizing),
-    **dict.fromkeys(("Squeeze", *(f"Reduce{name}" for name in _REDUCING)), _reducing),
-    **dict.fromkeys(("ArgMax", "ArgMin"), _arg_extreme),
-    "Gather": _gather,
-    "Pad": _pad,
-    "Slice": _slice,
-    "Tile": _tile,
-    "Unsqueeze": _unsqueeze,
-}
+CANCEL = (
+    merge_transposes,
+    transpose_weight,
+    measure_before_transpose,
+    drop_identity,
+    merge_equal_nodes,
+)
+RESHAPE = (transpose_as_reshape, reorder_dense_weights)

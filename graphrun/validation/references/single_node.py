@@ -10,10 +10,10 @@ from functools import cached_property
 import numpy as np
 
 from graphrun.errors import GraphrunError, LimitError
+from graphrun.inference import inferred
 from graphrun.ir import Graph, Node, OptionalType, Program, Type, Value
 from graphrun.ops import find_op
 from graphrun.ops.signature import find_schema
-from graphrun.passes.infer import inferred
 from graphrun.validation.case import Case
 from graphrun.validation.compare.distance import is_continuous
 from graphrun.validation.references import Failure

@@ -21,12 +21,11 @@ from graphrun.compiler.lowering.rules.embeddings import rows_of
 from graphrun.compiler.lowering.rules.indexing import counting
 from graphrun.compiler.lowering.rules.normalization import normalize_rows
 from graphrun.compiler.lowering.rules.registry import Values, lowered, own_rule, rule
-from graphrun.compiler.lowering.strides import resized
 from graphrun.ir import Node
 from graphrun.ir.sizes import maximum, surely_equal
 from graphrun.kernels import attention_formulas as formulas
 from graphrun.kernels.attention import write_cache_rows
-from graphrun.ops.common import normal_axis
+from graphrun.ops.common import normal_axis, with_size
 
 _INT64 = np.dtype(np.int64)
 
@@ -108,7 +107,7 @@ def _put(cache: Array, new: Array, starts: Array, axis: int, *, circular: bool =
     whole, rows = whole.moveaxis(axis, -2), rows.moveaxis(axis, -2)
     firsts = starts.reshape(-1, *[1] * (rows.ndim - 1)).broadcast_to(rows.shape)
     # Seen with two rows at least, so that it counts as a matrix whose rows differ.
-    matrices = [whole.view(resized(rows.shape, rows.ndim - 2, 2), whole.strides), rows, firsts]
+    matrices = [whole.view(with_size(rows.shape, rows.ndim - 2, 2), whole.strides), rows, firsts]
     count, columns = rows.shape[-2:]
     launch(
         write_cache_rows,
@@ -128,7 +127,7 @@ def tensor_scatter(
 ) -> Array:
     axis = normal_axis(axis, past.ndim)
     needs(axis and mode in ("linear", "circular") and update.ndim == past.ndim and update.size)
-    needs(update.shape == resized(past.shape, axis, update.shape[axis]))
+    needs(update.shape == with_size(past.shape, axis, update.shape[axis]))
     needs(
         update.shape[axis] <= past.shape[axis]
         and (starts is None or starts.shape == past.shape[:1])
@@ -259,14 +258,14 @@ def _normalized(x: Array, weight: Array, epsilon: float) -> Array:
 def _appended(past: Array | None, new: Array, starts: Array, earliest: int, total: int) -> Array:
     """Each sample's past up to its start, its new rows, and then zeros."""
     past = past or new[:, :, :0]
-    needs(past.ndim == 4 and resized(past.shape, 2, 0) == resized(new.shape, 2, 0))
+    needs(past.ndim == 4 and with_size(past.shape, 2, 0) == with_size(new.shape, 2, 0))
     before, count = past.shape[2], new.shape[2]
     needs(total - count <= before)
     if earliest >= before:  # Then all start there.
         present = continuation(past, 2, before + count)
         present[:, :, before:] = new
         return present
-    present = empty(resized(new.shape, 2, maximum(total, before)))
+    present = empty(with_size(new.shape, 2, maximum(total, before)))
     kept = past, counting(before)[:, None], starts[:, None, None]
     apply(formulas.zero_from, *kept, out=present[:, :, :before])
     present[:, :, before:] = constant(0, FLOAT)

@@ -23,12 +23,13 @@ from graphrun.compiler.lowering.products import all_but_last_part, panels_of, pr
 from graphrun.compiler.lowering.rules.copies import padded
 from graphrun.compiler.lowering.rules.planes import convolved_planes, overlapped, suits_planes
 from graphrun.compiler.lowering.rules.registry import rule
-from graphrun.compiler.lowering.strides import Ints, resized
+from graphrun.compiler.lowering.strides import Ints
 from graphrun.compiler.lowering.winograd import best_side, convolve_by_patches
 from graphrun.compiler.program import recipes
 from graphrun.ir.sizes import all_surely_equal
 from graphrun.kernels.elementwise import check_finite
 from graphrun.kernels.pooling import depthwise_conv
+from graphrun.ops.common import with_size
 from graphrun.ops.windows import Window, conv_transpose_window, conv_window
 
 
@@ -59,7 +60,7 @@ def conv(
     needs(x.dtype == FLOAT and x.size and weights.size)
     window = conv_window(x.shape, weights.shape, group=group, **geometry)
     shape = (x.shape[0], weights.shape[0], *window.output)
-    x = x.view(resized(x.shape, 1, group * weights.shape[1]), x.strides)
+    x = x.view(with_size(x.shape, 1, group * weights.shape[1]), x.strides)
     epilogue = with_bias(finish(shape, FLOAT), bias, shape)
     if suits_planes(window, weights.shape, group):
         return epilogue(convolved_planes(x, window, weights, group))

@@ -1,21 +1,21 @@
 """The nodes that `fusion` makes. If one of these declines, its parts are lowered one by one."""
 
-import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from graphrun.compiler.fusion.patterns import without_epilogue
+from graphrun.compiler.fusion.nodes import without_epilogue
 from graphrun.compiler.lowering.arrays import Array
 from graphrun.compiler.lowering.attending import attend
 from graphrun.compiler.lowering.epilogues import Finish, no_finish
 from graphrun.compiler.lowering.launches import FLOAT, builder, needs
-from graphrun.compiler.lowering.rules.copies import pad_margins
+from graphrun.compiler.lowering.rules.copies import margins_of
 from graphrun.compiler.lowering.rules.normalization import normalize_rows
 from graphrun.compiler.lowering.rules.registry import Values, chain, lowered, own_rule
 from graphrun.ir import Node
 from graphrun.kernels.attention import Zeroed
 from graphrun.ops.common import normal_axes
+from graphrun.ops.windows import pads_with_margins
 
 
 @own_rule("Elementwise")
@@ -56,13 +56,11 @@ def padded_conv(values: Values, *, parts: Sequence[Node], finish: Finish = no_fi
     inputs = [values[name] for name in pad.node.inputs]
     pad.check_dtypes(tuple([each and each.dtype for each in inputs]))
     x, pads, filler, axes = inputs + [values[""]] * (4 - len(inputs))
-    margins, own = pad_margins(x, pads, axes), conv.attributes["pads"] or (0,) * 2 * (x.ndim - 2)
     needs(filler is None or (filler.is_constant and filler.size == 1 and not filler.value))
-    needs(margins.keys().isdisjoint((0, 1)) and len(own) == 2 * (x.ndim - 2))
-    needs(min(own, default=0) >= 0 and pad.node.outputs[0] not in conv.node.inputs[1:])
-    added = [margins.get(axis, (0, 0))[side] for side in (0, 1) for axis in range(2, x.ndim)]
+    merged = pads_with_margins(margins_of(x, pads, axes), **conv.attributes)
+    needs(merged and pad.node.outputs[0] not in conv.node.inputs[1:])
     unpadded = Values({**values, pad.node.outputs[0]: x})
-    return lowered(conv.node, unpadded, pads=tuple(map(operator.add, own, added)), finish=finish)
+    return lowered(conv.node, unpadded, pads=merged, auto_pad="NOTSET", finish=finish)
 
 
 @own_rule("Attention")

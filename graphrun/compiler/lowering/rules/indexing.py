@@ -18,9 +18,9 @@ from graphrun.compiler.lowering.guards import is_fixed, typical
 from graphrun.compiler.lowering.launches import FEW_ROWS, launch, needs
 from graphrun.compiler.lowering.narrow import narrow_table
 from graphrun.compiler.lowering.rules.registry import rule
-from graphrun.compiler.lowering.strides import Ints, merged, resized
+from graphrun.compiler.lowering.strides import Ints, merged
 from graphrun.compiler.program.weights import SMALL
-from graphrun.ir.sizes import all_surely_equal, ceil_div, maximum, minimum, surely_equal
+from graphrun.ir.sizes import all_surely_equal, maximum, minimum, surely_equal
 from graphrun.kernels import formulas, indexing
 from graphrun.kernels.formulas import with_options
 from graphrun.kernels.indexing import (
@@ -28,7 +28,8 @@ from graphrun.kernels.indexing import (
     gather_columns,
     gather_rows,
 )
-from graphrun.ops.common import along, normal_axis
+from graphrun.ops.common import along, normal_axis, with_size
+from graphrun.ops.constant import range_shape
 
 
 @rule("Gather")
@@ -53,7 +54,7 @@ def gather_elements(x: Array, indices: Array, *, axis: int) -> Array:
     axis, shape = normal_axis(axis, x.ndim), indices.shape
     needs(x.size and indices.size and indices.ndim == x.ndim)
     needs(all(size <= x.shape[at] or at == axis for at, size in enumerate(shape)))
-    out, starts = empty(shape, x.dtype), x.view(shape, resized(x.strides, axis, 0))
+    out, starts = empty(shape, x.dtype), x.view(shape, with_size(x.strides, axis, 0))
     matrices = [array[None].bits for array in (out, indices, starts)]
     width = minimum(shape[-1], 4096)
     block, arguments = (4096 // width, width), (x.shape[axis], x.strides[axis])
@@ -126,7 +127,7 @@ def along_axis(
 ) -> Array:
     """Launch the first kernel with `axis` as the rows or, if it is the fastest, the second."""
     order = layout_of(x.shape, [x])
-    out = empty(resized(x.shape, axis, size), x.dtype, order)
+    out = empty(with_size(x.shape, axis, size), x.dtype, order)
     others = [each for each in order or range(x.ndim) if each != axis]
     axes = merged(x.shape, [out.strides, x.strides], others) or [(1, (1, 1))]
     own = size, (out.strides[axis], x.strides[axis])
@@ -134,7 +135,7 @@ def along_axis(
     matrices = stacked([out, x], [*axes[:-1], own, axes[-1]] if by_rows else [*axes, own])
     # The input's own length along the axis, which tells the kernel whether it has several rows.
     source = matrices[1]
-    matrices[1] = source.view(resized(source.shape, source.ndim - 1 - by_rows, 2), source.strides)
+    matrices[1] = source.view(with_size(source.shape, source.ndim - 1 - by_rows, 2), source.strides)
     width = minimum(matrices[0].shape[-1], 8192)
     cycles = out.size // 2 if by_rows else 3 * out.size
     launch(
@@ -161,9 +162,10 @@ def counting(count: int) -> Array:
 def arange(start: Array, limit: Array, delta: Array, **_: Any) -> Array:
     needs(start.size == limit.size == delta.size == 1)
     needs(start.dtype.kind == "i", "the length of a range of floats depends on their rounding")
-    first, end, step = (each.elements.item() for each in (start, limit, delta))
-    needs(step := int(step))
-    places = counting(max(ceil_div((end - first) * (1 if step > 0 else -1), abs(step)), 0))
+    bounds = [each.elements for each in (start, limit, delta)]
+    first, step = bounds[0].item(), int(bounds[2].item())
+    needs(step)
+    places = counting(*range_shape(*bounds))
     if start.dtype == places.dtype and all_surely_equal((first, step), (0, 1)):
         return places
     return apply(

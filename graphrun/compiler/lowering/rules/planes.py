@@ -15,10 +15,11 @@ from graphrun.compiler.lowering.launches import FLOAT, launch, target
 from graphrun.compiler.lowering.products import only_start
 from graphrun.compiler.lowering.rules.copies import padded
 from graphrun.compiler.lowering.rules.reductions import SUM, Reduction, reduced
-from graphrun.compiler.lowering.strides import Ints, dense_strides, resized
+from graphrun.compiler.lowering.strides import Ints, dense_strides
 from graphrun.ir.sizes import all_surely_equal, ceil_div, maximum, minimum
 from graphrun.kernels.planes import MOST_OUTPUTS, conv_planes
 from graphrun.kernels.pooling import WIDEST_LINE
+from graphrun.ops.common import with_size
 from graphrun.ops.windows import Window
 
 # Every kernel's width divides it, and its rows of input stay in the cache.
@@ -89,8 +90,8 @@ def pooled_by_axes(x: Array, window: Window, how: Reduction) -> Array:
         x = _with_margins(x, axis, [(maximum(before, 0), window.reach_after[at])], how.initial)
         step = x.strides[axis]
         windows = x.view(
-            (window.kernel[at], *resized(x.shape, axis, count)),
-            (step * window.dilations[at], *resized(x.strides, axis, step * window.strides[at])),
+            (window.kernel[at], *with_size(x.shape, axis, count)),
+            (step * window.dilations[at], *with_size(x.strides, axis, step * window.strides[at])),
             skip=-minimum(before, 0) * step,
         )
         x = reduced(how, [0], windows)[0]

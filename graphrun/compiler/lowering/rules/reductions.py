@@ -18,14 +18,14 @@ from graphrun.compiler.lowering.guards import is_fixed, typical
 from graphrun.compiler.lowering.launches import FEW_ROWS, launch, needs, needs_floats
 from graphrun.compiler.lowering.rules.indexing import counting
 from graphrun.compiler.lowering.rules.registry import rule
-from graphrun.compiler.lowering.strides import merged, resized
+from graphrun.compiler.lowering.strides import merged
 from graphrun.ir.dtypes import DType
 from graphrun.ir.sizes import ceil_div, maximum, surely_equal
 from graphrun.kernels import formulas, maths
 from graphrun.kernels.formulas import Formula, identity, with_options
 from graphrun.kernels.reductions import Combine, index_of_extreme, reduce_columns, reduce_rows
 from graphrun.ops import BoundOp
-from graphrun.ops.common import distinct_axes, ints, normal_axis
+from graphrun.ops.common import distinct_axes, ints, normal_axis, with_size
 
 
 class Reduction(NamedTuple):
@@ -75,7 +75,7 @@ def place_of_extreme(
 ) -> Array:
     axes = [axis := normal_axis(axis, x.ndim)]
     extreme = reduced(MAX if bound.node.op == "ArgMax" else MIN, axes, x)
-    places = counting(x.shape[axis]).reshape(resized((1,) * x.ndim, axis, x.shape[axis]))
+    places = counting(x.shape[axis]).reshape(with_size((1,) * x.ndim, axis, x.shape[axis]))
     how, nowhere = (MAX, -1) if select_last_index else (MIN, np.iinfo(places.dtype).max)
     each = with_options(index_of_extreme, 3, nowhere=nowhere)
     found = Reduction(how.combine, nowhere, each, dtype=places.dtype)
@@ -140,7 +140,7 @@ def _reduce(
     else:
         block = maximum(most, ceil_div(size, 8 * most))
         count = ceil_div(size, block)
-    partial_shape = resized(shape, axis, count)
+    partial_shape = with_size(shape, axis, count)
     is_final = len(pending) == 1 and surely_equal(count, 1)
     partial = (
         target.view(partial_shape, target.strides)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from graphrun.compiler.fusion.patterns import DOMAIN, BoundOps, Context, leaves, parts
+from graphrun.compiler.fusion.nodes import DOMAIN, BoundOps, Context, leaves, parts
 from graphrun.compiler.fusion.pointwise import pointwise
 from graphrun.compiler.lowering.arrays import Array, Opaque
 from graphrun.compiler.lowering.chains import Elementwise, Member

@@ -16,7 +16,8 @@ from graphrun.kernels.indexing import (
     interpolate_rows,
 )
 from graphrun.ops.common import ints, normal_axes
-from graphrun.ops.resampling import AxisTaps, as_meant
+from graphrun.ops.resampling import AxisTaps
+from graphrun.ops.resize import resized_shape
 
 # With these, an output element's source does not depend on how long the axis is.
 _LOCAL_MODES = ("asymmetric", "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
@@ -44,7 +45,7 @@ def resize(
     plan = recipes.resize_plan(*settings, *map(example, given))
     lengths = {taps.axis: taps.size for taps in plan}
     if not is_fixed(*given):
-        lengths = _lengths(x.shape, attributes.get("axes"), factors, wanted)
+        lengths = _lengths(x, attributes.get("axes"), factors, wanted)
         needs(lengths.keys() == {taps.axis for taps in plan})
     needs(all(lengths.values()))
     is_local = mode in _LOCAL_MODES or is_fixed(*given)
@@ -76,18 +77,14 @@ def resize(
     return x
 
 
-def _lengths(shape: Ints, axes: Ints | None, factors: Any, wanted: Ints) -> dict[int, int]:
+def _lengths(x: Array, axes: Ints | None, factors: Any, wanted: Ints) -> dict[int, int]:
     """The new length of each axis that changes."""
-    lengths = {}
-    for at, axis in enumerate(normal_axes(axes or range(len(shape)), len(shape))):
-        factor = as_meant(factors[at]) if factors else None
-        length = (
-            wanted[at] if factor is None else shape[axis] * factor.numerator // factor.denominator
-        )
-        if length != shape[axis]:
-            lengths[axis] = length
-        else:
-            needs(factor in (None, 1), "its scale leaves an axis as long as it was")
+    shape = resized_shape(x, scales=factors, sizes=wanted, axes=axes)
+    lengths = {axis: length for axis, length in enumerate(shape) if length != x.shape[axis]}
+    for axis, factor in zip(
+        normal_axes(axes or range(x.ndim), x.ndim), factors or (), strict=False
+    ):
+        needs(axis in lengths or factor == 1, "its scale leaves an axis as long as it was")
     return lengths
 
 

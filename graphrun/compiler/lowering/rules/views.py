@@ -9,7 +9,7 @@ from graphrun.ir import Tensor
 from graphrun.ir.dtypes import is_plain
 from graphrun.limits import reserve
 from graphrun.ops import BoundOp
-from graphrun.ops.common import joint_shape, sizes
+from graphrun.ops.shape import expanded
 
 _VIEW_OPS = "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split"
 # These cost nothing, so they are not folded where their inputs are constants.
@@ -29,7 +29,7 @@ def view(x: Array, *parameters: Array | None, bound: BoundOp, **_: Any) -> tuple
 
 @rule("Expand")
 def expand(x: Array, shape: Array) -> Array:
-    dims = joint_shape(x.shape, sizes("shape", shape.elements))
+    dims = expanded(x, shape.elements)
     reserve(dims, x.dtype.itemsize)
     return x.broadcast_to(dims)
 

@@ -8,30 +8,23 @@ from onnx import shape_inference
 
 from graphrun.formats.onnx.reader import read_type
 from graphrun.formats.onnx.writer import node_proto, tensor_proto, type_proto
-from graphrun.ir import Node, TensorType, Type
+from graphrun.inference.dims import map_dims
+from graphrun.inference.facts import Fact, shapeless
+from graphrun.ir import Dim, Node, TensorType, Type
 from graphrun.ir.dtypes import DTYPES, schema_name
 from graphrun.ir.schemas import formal_at, schema_of
-from graphrun.passes.inference.facts import Fact, shapeless
+from graphrun.ir.sizes import Size
 
 _TENSOR_TYPES = {f"tensor({schema_name(dtype)})": TensorType(dtype) for dtype in DTYPES}
-_FIRST_OPSET_OF_EXACT_POOLS = 22
-
-
-def _schema_to_ask(node: Node) -> Any:
-    """In ceil mode, older pools count a last window that would start in the padding."""
-    is_ceil_mode = not node.domain and node.attributes.get("ceil_mode")
-    opset = max(node.opset, _FIRST_OPSET_OF_EXACT_POOLS) if is_ceil_mode else node.opset
-    return schema_of(node.domain, node.op, opset)
 
 
 def output_types(node: Node, inputs: Sequence[Fact]) -> list[Type | None]:
-    schema = _schema_to_ask(node)
+    """ONNX passes a named size on, but cannot compute with it."""
+    schema = schema_of(node.domain, node.op, node.opset)
     if schema is None or not schema.outputs:
         return []
     given = {name: fact for name, fact in zip(node.inputs, inputs, strict=True) if name}
     found = _ask_onnx(schema, node, given) if all(map(_has_dtype, given.values())) else {}
-    if node.full_op == "Attention":  # ONNX computes with 0 for a size that it does not know.
-        found = {name: shapeless(kind) for name, kind in found.items()}
     return [
         found.get(name) or _by_constraint(schema, at, inputs)
         for at, name in enumerate(node.outputs)
@@ -43,12 +36,24 @@ def _has_dtype(fact: Fact) -> bool:
 
 
 def _ask_onnx(schema: Any, node: Node, inputs: dict[str, Fact]) -> dict[str, Type | None]:
+    sizes: dict[Any, Size] = {}
+
+    def to_onnx(size: Any) -> Dim:
+        if type(size) is not Size:
+            return size
+        sizes[str(id(size))] = size
+        return str(id(size))
+
+    def from_onnx(dim: Dim) -> Any:
+        return dim if isinstance(dim, int) and dim >= 0 else sizes.get(dim)
+
     try:
-        types = {name: type_proto(fact.type) for name, fact in inputs.items()}
-        data = {n: tensor_proto(x.constant) for n, x in inputs.items() if x.constant is not None}
+        types = {name: type_proto(map_dims(x.type, to_onnx)) for name, x in inputs.items()}
+        values = {name: x.small_value for name, x in inputs.items()}
+        data = {name: tensor_proto(value) for name, value in values.items() if value is not None}
         proto = node_proto(replace(node, name=""))
         outputs = shape_inference.infer_node_outputs(schema, proto, types, data)
-        return {name: read_type(kind) for name, kind in outputs.items()}
+        return {name: map_dims(read_type(kind), from_onnx) for name, kind in outputs.items()}
     except Exception:  # Its C++ errors come as many classes.
         return {}
 

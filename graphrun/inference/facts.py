@@ -1,45 +1,58 @@
 """What is known about one value, and how two pieces of knowledge combine."""
 
+import math
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from graphrun.ir import (
-    Dim,
-    OptionalType,
-    SequenceType,
-    SparseTensor,
-    Tensor,
-    TensorType,
-    Type,
-)
+from graphrun.ir import OptionalType, SequenceType, SparseTensor, Tensor, TensorType, Type
 from graphrun.ir.dtypes import STRING
-
-# Shapes, axes, pads and scales are no longer than this. Larger tensors are never read.
-MOST_ELEMENTS = 64
+from graphrun.ir.sizes import Size
+from graphrun.ops.size_arithmetic import MOST_SIZES, SIZE_DTYPES, SizeTensor
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Fact:
-    """`content` holds a small tensor's elements. If only some are known, its items are `Dim`s."""
+    """The shape in `type` holds ints and `Size`s. `value` is the tensor, if it is constant.
+    `sizes` has the elements of a small tensor of which only some are numbers."""
 
     type: Type | None
-    content: Tensor | None = None
+    value: Tensor | None = None
+    sizes: SizeTensor | None = None
 
     @property
-    def shape(self) -> tuple[Dim, ...] | None:
+    def shape(self) -> tuple[Any, ...] | None:
         return self.type.shape if isinstance(self.type, TensorType) else None
 
     @property
-    def constant(self) -> Tensor | None:
-        return None if self.content is None or self.content.dtype == object else self.content
+    def is_small(self) -> bool:
+        """Whether it is a tensor of few enough elements to be a shape, axes, pads or scales."""
+        if (shape := self.shape) is None or Size in map(type, shape):
+            return False
+        return math.prod(shape) <= MOST_SIZES and getattr(self.type, "dtype", None) != STRING
 
     @property
-    def content_key(self) -> object:
-        """Equal for equal contents."""
-        if self.content is None:
-            return None
-        return tuple(self.content.flat) if self.constant is None else self.content.tobytes()
+    def small_value(self) -> Tensor | None:
+        return self.value if self.value is not None and self.is_small else None
+
+    @property
+    def size_tensor(self) -> SizeTensor | None:
+        """Its elements as far as they are known, if it is a small tensor of integers."""
+        dtype = getattr(self.type, "dtype", None)
+        if self.sizes or dtype is None or dtype not in SIZE_DTYPES or not self.is_small:
+            return self.sizes
+        return SizeTensor.of(
+            np.full(self.shape or (), None) if self.value is None else self.value, dtype
+        )
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for facts from which the same types follow."""
+        if self.sizes:
+            return self.type, tuple(self.sizes.elements.flat)
+        return self.type, None if (value := self.small_value) is None else value.tobytes()
 
 
 UNKNOWN = Fact(None)
@@ -48,8 +61,7 @@ UNKNOWN = Fact(None)
 def constant_fact(value: Tensor | SparseTensor) -> Fact:
     if isinstance(value, SparseTensor):
         return Fact(TensorType(value.values.dtype, value.shape))
-    is_small = value.size <= MOST_ELEMENTS and value.dtype != STRING
-    return Fact(TensorType(value.dtype, value.shape), np.array(value) if is_small else None)
+    return Fact(TensorType(value.dtype, value.shape), value)
 
 
 def completed(known: Type | None, declared: Type | None) -> Type | None:
@@ -71,12 +83,16 @@ def either(first: Type | None, second: Type | None) -> Type | None:
             if one is None or other is None or len(one) != len(other):
                 return TensorType(dtype)
             pairs = zip(one, other, strict=True)
-            return TensorType(dtype, tuple(a if a == b else None for a, b in pairs))
+            return TensorType(dtype, tuple(a if _is_same(a, b) else None for a, b in pairs))
         case SequenceType(element), SequenceType(other_element):
             return SequenceType(either(element, other_element))
         case OptionalType(element), OptionalType(other_element):
             return OptionalType(either(element, other_element))
     return shapeless(first or second)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (Size not in (type(a), type(b)) and a == b)
 
 
 def shapeless(kind: Type | None) -> Type | None:

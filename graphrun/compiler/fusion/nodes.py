@@ -1,0 +1,50 @@
+"""Fused nodes, and what the steps that make them share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphrun.ir import Node
+from graphrun.ir.names import Names
+from graphrun.ops import BoundOp
+
+DOMAIN = "graphrun"
+
+
+class BoundOps(dict[Node, BoundOp]):
+    def __missing__(self, node: Node) -> BoundOp:
+        bound = self[node] = BoundOp(node)
+        return bound
+
+
+@dataclass
+class Context:
+    """`constants` are those of the graph and of all its subgraphs."""
+
+    constants: dict[str, Any]
+    names: Names
+    takes_epilogue: Callable[[Node], bool]
+    bound: BoundOps = field(default_factory=BoundOps)
+
+
+def fused_node(op: str, nodes: Sequence[Node], **attributes: Any) -> Node:
+    inside = {name for node in nodes for name in node.outputs}
+    reads = dict.fromkeys(name for node in nodes for name in node.reads if name not in inside)
+    attributes["parts"] = tuple(nodes)
+    return Node(op, tuple(reads), nodes[-1].outputs, attributes, domain=DOMAIN)
+
+
+def parts(node: Node) -> tuple[Node, ...]:
+    return node.attributes.get("parts", ()) if node.domain == DOMAIN else ()
+
+
+def leaves(node: Node) -> tuple[Node, ...]:
+    """The graph's own nodes that a node stands for."""
+    if node.domain != DOMAIN:
+        return (node,)
+    return tuple(leaf for part in parts(node) for leaf in leaves(part))
+
+
+def without_epilogue(node: Node) -> tuple[Node, Node | None]:
+    """The node whose kernel it is, and the elementwise nodes that were added to that, if any."""
+    return parts(node) if node.full_op == f"{DOMAIN}.WithEpilogue" else (node, None)  # type: ignore[return-value]
