@@ -17,7 +17,7 @@ from graphrun.ir.pickling import dumped, reduced_tensor
 from graphrun.kernels import cache, loader
 
 # Those whose code has a say in a program.
-_PACKAGES = ("compiler", "interpreter", "ir", "ops", "passes")
+_PACKAGES = ("compiler", "inference", "interpreter", "ir", "ops", "passes", "rewrite")
 # A program that holds more constants than this is quicker made than kept.
 _MOST_BYTES = 32 << 20
 

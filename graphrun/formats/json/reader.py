@@ -171,13 +171,14 @@ class _Reader:
             op,
             tuple([name or "" for name in spec.inputs]),
             tuple([name or "" for name in spec.outputs]),
-            attributes := {},
+            {},
             scope.opsets[domain] if spec.opset is None else spec.opset,
             domain,
             spec.name,
             spec.overload,
             read_notes(spec, onnx.NodeProto, place, spec.attribute_docs),
         )
+        attributes = {}
         function = self._functions.get((domain, op, spec.overload))
         kinds = dict.fromkeys(function.attributes) if function else self._kinds(node, place)
         # ONNX's floats are float32. An op that is lowered before export can have all the digits.
