@@ -191,6 +191,7 @@ class _Reader:
                 raise GraphrunError(f"{where}: {spec.op} has no attribute {key!r}{version}.{hint}")
             kind = (kinds or {}).get(key)
             attributes[key] = self._attribute(value, kind and kind.lower(), scope, where, lowered)
+        node = replace(node, attributes=attributes) if attributes else node
         if kinds is not None and not function:
             self._check(node, place)
         return replace(node, name=f"{place}: {node.label}") if self._named_by_place else node
