@@ -97,7 +97,7 @@ def command(
     given are generated. Exit status: 0 if all agrees, 1 if something differs, 3 if nothing
     differs but something could not be checked.
     """
-    from graphrun.formats.storage.notes import hushed
+    from graphrun.formats.storage.notes import suppress_notes
     from graphrun.model import loaded
     from graphrun.validation import validate
     from graphrun.validation.given import first_sources, read_samples
@@ -111,7 +111,7 @@ def command(
         second = replace(loader, weights_file=None).load(against, sources) if against else None
     with model.limits.enforced():
         given = read_samples(inputs.sources, loaded(model).graph)
-        with hushed():
+        with suppress_notes():
             is_all_given = model.inputs.keys() <= given[0].read(loaded(model).graph).keys()
     if not is_all_given:
         note(f"Generating random inputs (seed {inputs.seed}).")

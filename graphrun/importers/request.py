@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphrun.errors import GraphrunError, listing, require, suggestion
-from graphrun.formats.storage.notes import hushed, note
+from graphrun.formats.storage.notes import note, suppress_notes
 from graphrun.ir import Dim, Graph, Program, TensorType, Type, Value, pruned
 from graphrun.ir.types import MAX_RANK
 from graphrun.passes.inline import inlined
@@ -76,7 +76,7 @@ class Request:
         unranked = {n: t for n, t in types.items() if isinstance(t, TensorType) and t.shape is None}
         if unranked and self.sample:
             known = {name: kind for name, kind in types.items() if kind}
-            with hushed():
+            with suppress_notes():
                 given = self.sample(Graph((), tuple(types), (), types=known))
             for name, value in given.items():
                 if name in unranked:

@@ -14,7 +14,7 @@ from graphrun.formats import Source
 from graphrun.formats.inputs.feeds import checked_feeds
 from graphrun.formats.inputs.sources import read_sources
 from graphrun.formats.inputs.tensor_files import SUFFIXES, note_unread, read_value, read_values
-from graphrun.formats.storage.notes import hushed
+from graphrun.formats.storage.notes import suppress_notes
 from graphrun.importers.request import Request
 from graphrun.ir import Graph, Value
 from graphrun.model import Model, load_requested
@@ -86,7 +86,7 @@ def first_sources(sources: Sequence[str]) -> list[str]:
     folders = [source for source in sources if os.path.isdir(source)]  # noqa: PTH112
     first: list[str] = []
     # The model's input names may yet make sense of the folder.
-    with tolerating_failure(), hushed():
+    with tolerating_failure(), suppress_notes():
         first += (sample.name for folder in folders[:1] for sample in listed(folder, unknown)[:1])
     return first + [source for source in sources if source not in folders]
 

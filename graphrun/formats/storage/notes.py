@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from graphrun.errors import located, printable
 
 _place: ContextVar[str] = ContextVar("place", default="")
-_is_hushed: ContextVar[bool] = ContextVar("is_hushed", default=False)
+_is_suppressed: ContextVar[bool] = ContextVar("is_suppressed", default=False)
 
 
 @contextmanager
@@ -22,17 +22,18 @@ def reading(place: str) -> Iterator[None]:
 
 
 @contextmanager
-def hushed() -> Iterator[None]:
-    """For a first look at files that will be read again, so that no note comes twice."""
-    token = _is_hushed.set(True)
+def suppress_notes() -> Iterator[None]:
+    """Silence notes, for a first look at files that will be read again."""
+    token = _is_suppressed.set(True)
     try:
         yield
     finally:
-        _is_hushed.reset(token)
+        _is_suppressed.reset(token)
 
 
 def note(text: str) -> None:
+    """Tell the user something about the file that is being read."""
     import logging
 
-    if not _is_hushed.get():
+    if not _is_suppressed.get():
         logging.getLogger("graphrun").warning(printable(f"note: {_place.get()}{text}"))
