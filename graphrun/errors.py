@@ -13,6 +13,7 @@ class LimitError(GraphrunError):
 
 
 def require(condition: object, message: str) -> None:
+    """Raise a GraphrunError with `message` unless `condition` holds."""
     if not condition:
         raise GraphrunError(message)
 
@@ -56,6 +57,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """A count with its noun, as in `1 row` or `2,000 rows`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -67,5 +69,5 @@ def printable(text: str) -> str:
 
 
 def cause_of(error: BaseException) -> str:
-    """Our own errors explain themselves. Any other needs its class's name."""
+    """An exception's message, with its class's name unless it is a GraphrunError."""
     return str(error) if isinstance(error, GraphrunError) else f"{type(error).__name__}: {error}"

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 from distributed import Client, KilledWorker, WorkerPlugin, get_worker
 
-from graphrun.batch.task import Job, Recipe, Runner, WorkerDiedError
+from graphrun.batch.task import Job, Runner, WorkerDiedError, WorkerSetup
 from graphrun.errors import GraphrunError, located
 from graphrun.formats.storage.atomic import write_bytes
 from graphrun.ops.plugins import load_plugin
@@ -22,7 +22,9 @@ _LEAST_WIDTH, _MOST_WIDTH = 16, 512
 
 
 class ClusterPool:
-    def __init__(self, recipe: Recipe, address: str) -> None:
+    """Runs a batch's jobs on a dask cluster."""
+
+    def __init__(self, setup: WorkerSetup, address: str) -> None:
         self._address = address
         self._name = f"graphrun-{uuid.uuid4().hex}"
         # What goes wrong is reported once, as an error, and not also as dask's tracebacks.
@@ -37,7 +39,7 @@ class ClusterPool:
                 "Give the address that `dask scheduler` prints, such as tcp://127.0.0.1:8786."
             ) from None
         try:
-            self._client.register_plugin(_Resident(recipe), name=self._name)
+            self._client.register_plugin(_ModelPlugin(setup), name=self._name)
             self.threads = sum(self._client.nthreads().values())
         except Exception as error:  # Whatever was raised on the other side.
             self.close()
@@ -52,7 +54,7 @@ class ClusterPool:
             files = {str(path.relative_to(job.source)): path.read_bytes() for path in job.files}
         except OSError as error:
             return f"it cannot be read: {error.strerror}."
-        result = self._result(_Parcel(self._name, job.source.name, files, job.target.suffix))
+        result = self._result(_RemoteJob(self._name, job.source.name, files, job.target.suffix))
         if isinstance(result, str):
             return result
         try:
@@ -67,11 +69,14 @@ class ClusterPool:
                 self._client.unregister_worker_plugin(self._name)
         self._client.close()
 
-    def _result(self, parcel: "_Parcel") -> bytes | str:
-        """The scheduler itself runs a task again if its worker is lost."""
+    def _result(self, remote: "_RemoteJob") -> bytes | str:
+        """Submit a job and wait for its result.
+
+        The scheduler itself runs a task again if its worker is lost.
+        """
         try:
             key = f"graphrun-{uuid.uuid4().hex}"
-            return self._client.submit(_Parcel.run, parcel, key=key).result()
+            return self._client.submit(_RemoteJob.run, remote, key=key).result()
         except KilledWorker:
             raise WorkerDiedError("each worker that took it died.") from None
         except GraphrunError:
@@ -83,47 +88,49 @@ class ClusterPool:
             ) from error
 
 
-class _Resident(WorkerPlugin):
+class _ModelPlugin(WorkerPlugin):
     """Keeps the model on each worker. The scheduler also gives it to workers that join later."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, setup: WorkerSetup) -> None:
+        self._setup = setup
         self._runner: Runner | None = None
 
     def setup(self, worker: object) -> None:
         self._loading = threading.Lock()
 
     def runner(self) -> Runner:
-        """Loaded by the first task, as loading in `setup` would stall the worker's heartbeat."""
+        """Load the model on the first task, as loading in `setup` would stall the worker's
+        heartbeat.
+        """
         with self._loading, located("a worker cannot load the model"):
             if self._runner is None:
                 self._load_plugins()
-                self._runner = Runner(self._recipe, threads=1)
+                self._runner = Runner(self._setup, threads=1)
             return self._runner
 
     def _load_plugins(self) -> None:
-        for path, source in self._recipe.plugins.items():
+        for path, source in self._setup.plugins.items():
             with TemporaryDirectory(prefix="graphrun-") as folder:
                 copy = Path(folder, path.name)
                 copy.write_bytes(source)
                 load_plugin(copy)
 
 
-class _Parcel:
+class _RemoteJob:
     """A job on its way to a worker. It is no dataclass, as dask would take that apart."""
 
-    def __init__(self, resident: str, name: str, files: dict[str, bytes], suffix: str) -> None:
-        self._resident, self._name, self._files, self._suffix = resident, name, files, suffix
+    def __init__(self, plugin: str, name: str, files: dict[str, bytes], suffix: str) -> None:
+        self._plugin, self._name, self._files, self._suffix = plugin, name, files, suffix
 
     def run(self) -> bytes | str:
         """The output file's bytes, or why there is none."""
-        resident = get_worker().plugins[self._resident]
-        assert isinstance(resident, _Resident)
+        plugin = get_worker().plugins[self._plugin]
+        assert isinstance(plugin, _ModelPlugin)
         with TemporaryDirectory(prefix="graphrun-") as folder:
             job = Job(Path(folder, "in", self._name), Path(folder, f"out{self._suffix}"))
             for name, data in self._files.items():
                 path = job.source / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(data)
-            failure = resident.runner().run(job)
+            failure = plugin.runner().run(job)
             return job.target.read_bytes() if failure is None else failure

@@ -24,7 +24,7 @@ _HASH_BYTES = hashlib.sha256().digest_size
 
 
 def first_input(source: Path) -> Path:
-    """Also explains a folder that is missing, or holds no inputs."""
+    """Find a folder's first input, or explain that the folder is missing or holds none."""
     if not os.path.isdir(source):  # noqa: PTH112 - Path.is_dir raises for some bad names.
         is_file = os.path.exists(source)  # noqa: PTH110
         require(not is_file, f"{str(source)!r} is not a folder. For one input, use `graphrun run`.")
@@ -75,16 +75,18 @@ class Batch:
                 self._remove_if_stale(self._target / Path(name).name, stamp, source, fingerprint)
             for job in self._jobs():
                 try:
-                    origin = _origin(job, fingerprint)
+                    input_hash = _input_hash(job, fingerprint)
                 except OSError as error:
-                    yield self._failed(job, f"it cannot be read: {error.strerror or error}.")
+                    yield self._record_failure(
+                        job, f"it cannot be read: {error.strerror or error}."
+                    )
                     continue
-                if self._ledger.stamp(job.target.name) == origin + _state(job.target):
-                    yield self._counted("skipped")
+                if self._ledger.stamp(job.target.name) == input_hash + _file_state(job.target):
+                    yield self._count("skipped")
                     continue
                 source = str(self._recorded_source / job.source.name)
                 self._ledger.begin_result(job.target.name, source)
-                running[threads.submit(_attempt, pool, job)] = job, origin
+                running[threads.submit(_run_with_retry, pool, job)] = job, input_hash
                 if len(running) >= 2 * pool.width:
                     yield from self._collect(running)
             while running:
@@ -127,7 +129,7 @@ class Batch:
         if not source and not self._ledger.has_input_called(result.stem):
             return
         job = Job(self._source / Path(source).name, result)
-        is_untouched = not stamp or stamp[_HASH_BYTES:] == _state(result)
+        is_untouched = not stamp or stamp[_HASH_BYTES:] == _file_state(result)
         if is_untouched and result.is_file() and not is_protected(result):
             if not os.path.lexists(job.source):
                 make_folder(self._target / self.ORPHANS)
@@ -135,28 +137,28 @@ class Batch:
                 self.orphans += 1
             else:
                 with suppress(OSError):
-                    if source and stamp[:_HASH_BYTES] == _origin(job, fingerprint):
+                    if source and stamp[:_HASH_BYTES] == _input_hash(job, fingerprint):
                         return
                 result.unlink()
         self._ledger.forget_result(result.name)
 
     def _collect(self, running: dict[Future[str | None], tuple[Job, bytes]]) -> Iterator[Outcome]:
         for future in wait(running, return_when=FIRST_COMPLETED).done:
-            job, origin = running.pop(future)
+            job, input_hash = running.pop(future)
             if (cause := future.result()) is not None:
-                yield self._failed(job, cause)
+                yield self._record_failure(job, cause)
             else:
-                self._ledger.add_result(job.target.name, origin + _state(job.target))
-                yield self._counted("done")
+                self._ledger.add_result(job.target.name, input_hash + _file_state(job.target))
+                yield self._count("done")
 
-    def _failed(self, job: Job, cause: str) -> Outcome:
+    def _record_failure(self, job: Job, cause: str) -> Outcome:
         with suppress(OSError):  # An earlier result must not pass for this one's.
             job.target.unlink(missing_ok=True)
             self._ledger.forget_result(job.target.name)
         self._ledger.add_failure(job.source.name, cause)
-        return self._counted("failed")
+        return self._count("failed")
 
-    def _counted(self, outcome: Outcome) -> Outcome:
+    def _count(self, outcome: Outcome) -> Outcome:
         self.counts[outcome] += 1
         return outcome
 
@@ -177,8 +179,8 @@ def _entries(folder: Path) -> Iterator[tuple[str, str]]:
                 yield entry.name, stem if suffix.lower() in suffixes else ""
 
 
-def _attempt(pool: Pool, job: Job) -> str | None:
-    """A worker may die through no fault of its job, so the job gets a second chance."""
+def _run_with_retry(pool: Pool, job: Job) -> str | None:
+    """Run a job, and retry it once if its worker dies, which may be no fault of the job."""
     with suppress(WorkerDiedError):
         return pool.run(job)
     try:
@@ -187,8 +189,8 @@ def _attempt(pool: Pool, job: Job) -> str | None:
         return str(death)
 
 
-def _origin(job: Job, fingerprint: bytes) -> bytes:
-    """A hash of all that a result comes from."""
+def _input_hash(job: Job, fingerprint: bytes) -> bytes:
+    """Hash the model's fingerprint and the job's input files."""
     digest = hashlib.sha256(fingerprint)
     for path in job.files:
         if path.exists() and not path.is_file():  # Reading a pipe could wait for ever.
@@ -198,8 +200,8 @@ def _origin(job: Job, fingerprint: bytes) -> bytes:
     return digest.digest()
 
 
-def _state(result: Path) -> bytes:
-    """Tells whether a result is still the file that was recorded."""
+def _file_state(result: Path) -> bytes:
+    """A result's size and modification time, which tell whether it has been changed."""
     try:
         status = result.stat()
     except OSError:

@@ -28,7 +28,7 @@ CREATE TEMP TABLE failures (name BLOB PRIMARY KEY, cause BLOB) WITHOUT ROWID;
 
 @contextmanager
 def ledger_in(folder: Path) -> Iterator["Ledger"]:
-    """The ledger of an output folder, which no other batch can open meanwhile."""
+    """Open the ledger of an output folder, and lock out other batches meanwhile."""
     path = folder / FILE_NAME
     try:
         with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as database:
@@ -47,14 +47,14 @@ class Ledger:
         self._execute = database.execute
 
     def list_inputs(self, inputs: Iterable[tuple[str, str]]) -> int:
-        """Take down each input's name and stem, and count them."""
+        """Record each input's name and stem, and return their count."""
         count = 0
         self._execute("BEGIN")
         for name, stem in inputs:
             count += 1
             key = os.fsencode(name)
             self._execute("INSERT INTO inputs VALUES (?, ?)", (key, os.fsencode(stem)))
-            for claim in {_folded(name), _folded(stem)}:
+            for claim in {_case_folded(name), _case_folded(stem)}:
                 self._execute("INSERT INTO claims VALUES (?, ?)", (claim, key))
         self._execute("COMMIT")
         return count
@@ -64,7 +64,7 @@ class Ledger:
         for row in self._execute("SELECT name, stem FROM inputs ORDER BY name"):
             name, stem = map(os.fsdecode, row)
             query = "SELECT 1 FROM claims WHERE folded = ? AND name != ?"
-            clashes = self._execute(query, (_folded(stem), row[0])).fetchone()
+            clashes = self._execute(query, (_case_folded(stem), row[0])).fetchone()
             yield name, name if clashes else stem
 
     def stamp(self, result: str) -> bytes | None:
@@ -76,7 +76,7 @@ class Ledger:
         self._execute("REPLACE INTO results VALUES (?, ?)", (os.fsencode(result), stamp))
 
     def add_target(self, result: str) -> None:
-        """Take down the name of a result that this run is to leave."""
+        """Record the name of a result that this run will write or keep."""
         self._execute("INSERT INTO targets VALUES (?)", (os.fsencode(result),))
 
     def begin_result(self, result: str, source: str) -> None:
@@ -101,7 +101,7 @@ class Ledger:
 
     def has_input_called(self, stem: str) -> bool:
         query = "SELECT 1 FROM claims WHERE folded = ?"
-        return bool(self._execute(query, (_folded(stem),)).fetchone())
+        return bool(self._execute(query, (_case_folded(stem),)).fetchone())
 
     def add_failure(self, name: str, cause: str) -> None:
         row = os.fsencode(name), cause.encode(errors="backslashreplace")
@@ -112,6 +112,6 @@ class Ledger:
             yield os.fsdecode(name), cause.decode()
 
 
-def _folded(name: str) -> bytes:
-    """Some file systems take names that differ only in case for the same."""
+def _case_folded(name: str) -> bytes:
+    """Fold a name's case, as some file systems do."""
     return os.fsencode(name.casefold())

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from queue import LifoQueue
 
-from graphrun.batch.task import Job, Recipe, WorkerDiedError
+from graphrun.batch.task import Job, WorkerDiedError, WorkerSetup
 from graphrun.errors import GraphrunError, require
 
 # How long a worker gets to finish the file that it is writing.
@@ -16,9 +16,11 @@ _GRACE_SECONDS = 1.0
 
 
 class LocalPool:
-    def __init__(self, recipe: Recipe, workers: int, threads: int) -> None:
+    """Runs a batch's jobs in child processes."""
+
+    def __init__(self, setup: WorkerSetup, workers: int, threads: int) -> None:
         self.width = workers
-        self._workers = [_Worker(recipe, threads) for _ in range(workers)]
+        self._workers = [_Worker(setup, threads) for _ in range(workers)]
         self._idle: LifoQueue[_Worker] = LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -32,34 +34,34 @@ class LocalPool:
 
     def close(self) -> None:
         for worker in self._workers:
-            worker.dismiss()
+            worker.close_input()
         deadline = time.monotonic() + _GRACE_SECONDS
         for worker in self._workers:
-            worker.end_by(deadline)
+            worker.stop_by(deadline)
 
 
 class _Worker:
-    """Its process starts with the first job, and again after it has died."""
+    """One child process. It starts with the first job, and again after it has died."""
 
-    def __init__(self, recipe: Recipe, threads: int) -> None:
-        self._recipe, self._threads = recipe, threads
+    def __init__(self, setup: WorkerSetup, threads: int) -> None:
+        self._setup, self._threads = setup, threads
         self._process: subprocess.Popen[bytes] | None = None
-        self._dismissed = False
+        self._is_closed = False
 
     def run(self, job: Job) -> str | None:
-        require(not self._dismissed, "the batch has ended.")
+        require(not self._is_closed, "the batch has ended.")
         if self._process is None:
             self._start()
-        return self._ask(job)
+        return self._request(job)
 
-    def dismiss(self) -> None:
-        self._dismissed = True
+    def close_input(self) -> None:
+        self._is_closed = True
         if (process := self._process) and process.stdin:
             with suppress(OSError):
                 process.stdin.close()
 
-    def end_by(self, deadline: float) -> int | None:
-        """The exit status. A process that is still there at the deadline is ended."""
+    def stop_by(self, deadline: float) -> int | None:
+        """Wait for the process until the deadline, then kill it. Returns its exit status."""
         process, self._process = self._process, None
         if process is None:
             return None
@@ -85,13 +87,13 @@ class _Worker:
             start_new_session=True,  # Ctrl-C is for the parent to handle.
         )
         try:
-            failure = self._ask((self._recipe, self._threads))
+            failure = self._request((self._setup, self._threads))
         except WorkerDiedError as death:
             failure = str(death)
         if failure:
             raise GraphrunError(f"a worker cannot load the model: {failure}")
 
-    def _ask(self, request: object) -> str | None:
+    def _request(self, request: object) -> str | None:
         process = self._process
         assert process and process.stdin and process.stdout
         try:
@@ -99,6 +101,6 @@ class _Worker:
             process.stdin.flush()
             return pickle.load(process.stdout)
         except (OSError, EOFError, ValueError):
-            status = self.end_by(time.monotonic() + _GRACE_SECONDS) or 0
+            status = self.stop_by(time.monotonic() + _GRACE_SECONDS) or 0
         how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
         raise WorkerDiedError(f"the worker's process {how}. It may have run out of memory.")

@@ -1,4 +1,4 @@
-"""What a worker is given, wherever it runs: the recipe once, and then one job at a time."""
+"""What a worker is given, wherever it runs: the setup once, and then one job at a time."""
 
 import hashlib
 import pickle
@@ -21,6 +21,8 @@ from graphrun.version import __version__
 
 @dataclass(frozen=True)
 class Job:
+    """One input file or folder, and the path of its result."""
+
     source: Path
     target: Path
 
@@ -47,7 +49,7 @@ class Pool(Protocol):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class WorkerSetup:
     """All that a worker needs. The model stays pickled, as it cannot load before its plugins."""
 
     model: bytes
@@ -57,7 +59,7 @@ class Recipe:
     fingerprint: bytes
 
     @classmethod
-    def of(cls, model: Model, plugins: Sequence[str]) -> "Recipe":
+    def of(cls, model: Model, plugins: Sequence[str]) -> "WorkerSetup":
         sources = {Path(path).resolve(): Path(path).read_bytes() for path in plugins}
         return cls(pickle.dumps(model, protocol=5), sources, read_options(), _hash(model, plugins))
 
@@ -88,11 +90,11 @@ def _hash(model: Model, plugins: Sequence[str]) -> bytes:
 class Runner:
     """A worker's loaded model."""
 
-    def __init__(self, recipe: Recipe, threads: int) -> None:
-        """The recipe's plugins have been loaded. `threads` serves if the model names no number."""
-        self._model: Model = pickle.loads(recipe.model)
+    def __init__(self, setup: WorkerSetup, threads: int) -> None:
+        """Load the model, after its plugins. `threads` applies if the model names no number."""
+        self._model: Model = pickle.loads(setup.model)
         self._model.threads = self._model.threads or threads
-        self._read_options = recipe.read_options
+        self._read_options = setup.read_options
 
     def run(self, job: Job) -> str | None:
         """Why the job failed, if it did."""

@@ -15,15 +15,15 @@ def serve(requests: BinaryIO, answers: BinaryIO) -> None:
     def answer(reply: str | None) -> None:
         answers.write(pickle.dumps(reply))
 
-    recipe, threads = pickle.load(requests)
+    setup, threads = pickle.load(requests)
     try:
-        for path in recipe.plugins:
+        for path in setup.plugins:
             load_plugin(path)
-        runner = Runner(recipe, threads)
+        runner = Runner(setup, threads)
     except GraphrunError as error:
         answer(str(error))
         return
-    del recipe
+    del setup
     answer(None)
     while True:
         answer(runner.run(pickle.load(requests)))

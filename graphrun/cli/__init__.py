@@ -64,7 +64,10 @@ class _Commands(click.Group):
 
 
 def _discard_output() -> None:
-    """Python flushes standard output as it exits, which would fail once more."""
+    """Redirect standard output to the null device.
+
+    Python flushes standard output as it exits, which would fail once more.
+    """
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115, PTH123
 
 

@@ -17,7 +17,7 @@ from graphrun.errors import GraphrunError, counted, printable, require
 
 if TYPE_CHECKING:
     from graphrun.batch.folder import Batch
-    from graphrun.batch.task import Pool, Recipe
+    from graphrun.batch.task import Pool, WorkerSetup
     from graphrun.model import Model
 
 
@@ -61,21 +61,21 @@ def command(
 ) -> None:
     """Run a model on each input file in a folder. A rerun skips what is done."""
     from graphrun.batch.folder import first_input, open_batch
-    from graphrun.batch.task import Recipe
+    from graphrun.batch.task import WorkerSetup
     from graphrun.formats.storage.termination import unwinding_on_termination
 
     if workers is not None and scheduler is not None:
         raise click.UsageError("Give --workers or --scheduler, not both.")
     model = loader.load(path, [str(first_input(source))])
     suffix = _result_suffix(model, kind)
-    recipe = Recipe.of(model, loader.plugins)
+    setup = WorkerSetup.of(model, loader.plugins)
     del model  # The workers load their own.
     with unwinding_on_termination(), open_batch(source, target, suffix) as batch:
         if scheduler is None:
-            pool = _local_pool(recipe, workers, loader.threads, batch.size)
+            pool = _local_pool(setup, workers, loader.threads, batch.size)
         else:
-            pool = _cluster_pool(recipe, scheduler)
-        outcomes = batch.run(pool, recipe.fingerprint)
+            pool = _cluster_pool(setup, scheduler)
+        outcomes = batch.run(pool, setup.fingerprint)
         with closing(outcomes), progress_bar(is_steady=True) as show:
             for done, _ in enumerate(outcomes, 1):
                 show(f"{done:,} of {batch.size:,}", done / batch.size)
@@ -85,7 +85,7 @@ def command(
 
 
 def _result_suffix(model: Model, kind: str | None) -> str:
-    """Also refuses what would fail for every input."""
+    """Choose the results' format, and refuse one that would fail for every input."""
     from graphrun.formats.inputs.output_files import output_kind
     from graphrun.ir import TensorType
 
@@ -98,20 +98,20 @@ def _result_suffix(model: Model, kind: str | None) -> str:
     return output_kind(f"result.{kind}", len(model.outputs))
 
 
-def _local_pool(recipe: Recipe, workers: int | None, threads: int | None, inputs: int) -> Pool:
+def _local_pool(setup: WorkerSetup, workers: int | None, threads: int | None, inputs: int) -> Pool:
     from graphrun.batch.local import LocalPool
     from graphrun.limits import usable_cpus
 
     cpus = usable_cpus()
     workers = min(workers or max(1, cpus // (threads or 1)), inputs)
-    return LocalPool(recipe, workers, threads or max(1, cpus // workers))
+    return LocalPool(setup, workers, threads or max(1, cpus // workers))
 
 
-def _cluster_pool(recipe: Recipe, address: str) -> Pool:
+def _cluster_pool(setup: WorkerSetup, address: str) -> Pool:
     require(find_spec("distributed"), "--scheduler needs dask: pip install 'graphrun[dask]'")
     from graphrun.batch.cluster import ClusterPool
 
-    pool = ClusterPool(recipe, address)
+    pool = ClusterPool(setup, address)
     if not pool.threads:
         note(f"Waiting for a worker. Start one with: dask worker {address}")
     return pool

@@ -22,7 +22,10 @@ COLUMNS = ("Op", "Versions", "Lowering", "Kernel")
 
 @dataclass(frozen=True)
 class Entry:
-    """`definition` is the op's newest definition. A standard op needs no lowering."""
+    """One op in the catalog.
+
+    `definition` is the op's newest definition. A standard op needs no lowering.
+    """
 
     name: str
     versions: tuple[int, ...]

@@ -18,7 +18,10 @@ from graphrun.ops.plugins import InstalledOps
 
 @dataclass(frozen=True)
 class Summary:
-    """`size` counts the bytes of all of the model's files. `edges` holds names and types."""
+    """The figures that are shown for a model.
+
+    `size` counts the bytes of all of the model's files. `edges` holds names and types.
+    """
 
     nodes: int
     size: int

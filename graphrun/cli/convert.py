@@ -153,7 +153,10 @@ def _edited(program: Program, dims: Mapping[str, str], renames: Mapping[str, str
 
 
 def _try_new_sizes(model: Model, original: Graph, renames: Mapping[str, str]) -> None:
-    """An exporter may have built a size that was fixed into the nodes, which only a run shows."""
+    """Run the model at its new sizes, and warn if it fails.
+
+    An exporter may have built a size that was fixed into the nodes, which only a run shows.
+    """
     from graphrun.formats.inputs.dimensions import free_dims, tensor_shape
     from graphrun.formats.inputs.random_feeds import random_feeds
     from graphrun.model import loaded

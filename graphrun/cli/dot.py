@@ -39,7 +39,10 @@ class _Drawing:
     def shapes(
         self, graph: Graph, outer: ChainMap[str, tuple[str, str]], owner: str | None
     ) -> Iterator[str]:
-        """`outer` gives each value's shape and type. A weight has no shape: its users list it."""
+        """Write a graph's DOT statements.
+
+        `outer` gives each value's shape and type. A weight has no shape: its users list it.
+        """
         stored = stored_tensors(graph)
         sources = outer.new_child({name: ("", describe(array)) for name, array in stored.items()})
         for name in graph.required_inputs:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Inputs:
-    """The `[inputs]` of a command."""
+    """The values of -i, --random, --seed and --dim."""
 
     sources: tuple[str, ...] = ()
     random: bool = False
@@ -145,7 +145,10 @@ def reading_options(command: Command) -> Command:
 
 
 def _cut_or_source_option(command: Command) -> Command:
-    """--input names a value to cut the model at. Given data, it is the same as -i."""
+    """Add the --input option.
+
+    --input names a value to cut the model at. Given data, it is the same as -i.
+    """
 
     @click.option(
         "--input",

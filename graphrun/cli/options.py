@@ -28,7 +28,7 @@ def examples(*commands: str) -> str:
 
 
 def explaining_extra_arguments(advice: str) -> type[click.Command]:
-    """A command's class. `advice` tells of the option that a stray file was likely meant for."""
+    """Make a command class that answers a stray argument with `advice` on the option to use."""
 
     class Explaining(click.Command):
         allow_extra_args = True
@@ -65,14 +65,17 @@ class Loader:
         return Limits(**{name: value for name, value in chosen.items() if value is not None})
 
     def load(self, path: str, sources: Sequence[str] | None = None) -> Model:
-        """`sources` are those of -i. They give their shapes to a format that stores none."""
+        """Load a model to run it.
+
+        `sources` are those of -i. They give their shapes to a format that stores none.
+        """
         from graphrun.model import load_requested
 
         settings = {"engine": self.engine, "threads": self.threads, "exact": self.exact}
         return load_requested(path, self._request(sources), self.limits, **settings)
 
     def read(self, path: str, *, weights: bool = True) -> Program:
-        """The file's contents, whether or not we can run its ops."""
+        """Read a model's file, whether or not its ops can be run."""
         from graphrun.importers import read_model
         from graphrun.ops.plugins import InstalledOps
 
@@ -89,7 +92,7 @@ class Loader:
 
 
 def _named_shape(text: str) -> tuple[str, tuple[Dim, ...]]:
-    """NAME=1,3,224,224, also with brackets, spaces or an x between numbers, as shapes are shown."""
+    """Parse NAME=1,3,224,224, also with brackets, spaces or an x between the numbers."""
     name, _, listed = text.rpartition("=")
     listed = listed.strip().strip("[]()").rstrip(", ")
     is_product = re.fullmatch(r"\d+(x\d+)+", listed)

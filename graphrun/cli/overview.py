@@ -114,7 +114,7 @@ def _nodes(
             "op": node.full_op,
             "opset": node.opset,
             "within": within,
-            "attributes": {key: _plain(value) for key, value in node.attributes.items()},
+            "attributes": {key: _to_json(value) for key, value in node.attributes.items()},
             "defaults": _defaults(node),
             "inputs": [
                 _value(name, types) | _role(node, at) | _content(stored.get(name))
@@ -136,7 +136,7 @@ def _defaults(node: Node) -> Facts:
     unset = {
         key: attribute_default(formal) for key, formal in formals if key not in node.attributes
     }
-    return {key: _plain(value) for key, value in unset.items() if value is not None}
+    return {key: _to_json(value) for key, value in unset.items() if value is not None}
 
 
 def _role(node: Node, at: int) -> Facts:
@@ -147,11 +147,11 @@ def _role(node: Node, at: int) -> Facts:
 def _content(tensor: Tensor | None) -> Facts:
     if tensor is None:
         return {}
-    return {"constant": True} | ({"value": _plain(tensor)} if tensor.size <= _MOST_ITEMS else {})
+    return {"constant": True} | ({"value": _to_json(tensor)} if tensor.size <= _MOST_ITEMS else {})
 
 
-def _plain(value: Any) -> Any:
-    """An attribute as JSON can hold it. What is large is described, in angle brackets."""
+def _to_json(value: Any) -> Any:
+    """Convert an attribute to JSON. A large one is described, in angle brackets."""
     match value:
         case np.ndarray() if value.size <= _MOST_ITEMS:
             return value_to_json(value)
@@ -163,7 +163,9 @@ def _plain(value: Any) -> Any:
             return f"<graph of {len(value.nodes):,}>"
         case tuple():
             return (
-                list(map(_plain, value)) if len(value) <= _MOST_ITEMS else f"<{len(value):,} items>"
+                list(map(_to_json, value))
+                if len(value) <= _MOST_ITEMS
+                else f"<{len(value):,} items>"
             )
         case float():  # The shortest number that gives the same float32, which is what ONNX holds.
             with np.errstate(over="ignore"):
@@ -200,7 +202,7 @@ def with_neighbours(nodes: list[Facts], name: str) -> list[Facts]:
 
     def linked(node: Facts, side: str, key: str, other_side: str) -> list[Facts]:
         return [
-            value | {key: [x for x in at(other_side, value["name"]) if _can_meet(node, x)]}
+            value | {key: [x for x in at(other_side, value["name"]) if _share_scope(node, x)]}
             for value in node[side]
         ]
 
@@ -217,6 +219,9 @@ def with_neighbours(nodes: list[Facts], name: str) -> list[Facts]:
     ]
 
 
-def _can_meet(node: Facts, other: Facts) -> bool:
-    """Two branches may each have a value of the same name."""
+def _share_scope(node: Facts, other: Facts) -> bool:
+    """Whether two nodes can see each other's values.
+
+    Two branches may each have a value of the same name.
+    """
     return all(a == b for a, b in zip(node["within"], other["within"], strict=False))

@@ -16,7 +16,10 @@ _WIDTH = 100
 
 
 def show_overview(facts: Facts, in_full: bool) -> None:
-    """The long table comes first, so that the summary is what stays on the screen."""
+    """Print a model's nodes and summary.
+
+    The long table comes first, so that the summary is what stays on the screen.
+    """
     nodes = facts.get("nodes", [])
     if len(nodes) > _MOST_NODES and not in_full:
         costliest = sorted(nodes, key=lambda x: (x["flops"] or 0, x["parameters"]), reverse=True)
@@ -44,7 +47,7 @@ def show_nodes(nodes: list[Facts]) -> None:
 
 
 def show_node(node: Facts, facts: Facts) -> None:
-    """`node` has its neighbours."""
+    """Print one node in full, with its neighbours."""
     place = "".join(f", in {outer}" for outer in reversed(node["within"]))
     heading(printable(f"{node['name']}: {node['op']}, opset {node['opset']}{place}"))
     say(f"{node['parameters']:,} parameters, {_count(node['flops'])} FLOPs")
@@ -92,7 +95,10 @@ def _node_row(node: Facts) -> tuple[str, ...]:
 
 
 def _output(value: Facts, node: Facts) -> str:
-    """Exporters name an output after its node, which would double the width of each row."""
+    """Describe a node's output.
+
+    Exporters name an output after its node, which would double the width of each row.
+    """
     name, rest = value["name"], value["name"].removeprefix(node["name"])
     return f"{min(name, f'...{rest}', key=len) if rest else name} {value['type']}"
 
@@ -113,7 +119,7 @@ def _edge_row(value: Facts) -> tuple[str, str, str]:
 
 
 def condensed(rows: list[tuple[str, str, str]]) -> list[tuple[str, str, str]]:
-    """A decoder has the same few inputs for each layer."""
+    """Merge the rows whose names differ only by a number, as a decoder's inputs do."""
     if len(rows) <= _MOST_ROWS:
         return rows
     alike: dict[tuple[str, str, str], list[str]] = {}

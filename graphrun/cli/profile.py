@@ -12,7 +12,7 @@ _NODES_SHOWN = 25
 
 
 def show_profile(timings: Sequence[Timing], apart: bool) -> None:
-    """With `apart`, an empty line sets it off from what was printed before."""
+    """Print the time by op and by node. With `apart`, an empty line comes first."""
     if apart:
         say()
     total = sum(timing.seconds for timing in timings)
@@ -49,7 +49,7 @@ def _show_reasons(timings: Sequence[Timing]) -> None:
 
 
 def write_trace(path: str, timings: Sequence[Timing]) -> None:
-    """In the Trace Event Format, whose times are microseconds."""
+    """Write the timings in the Trace Event Format, whose times are microseconds."""
     origin = min((timing.start for timing in timings), default=0.0)
     events = [
         {
@@ -72,7 +72,7 @@ def write_trace(path: str, timings: Sequence[Timing]) -> None:
 
 
 def _groups(timings: Sequence[Timing], key: Callable[[Timing], Hashable]) -> list[list[Timing]]:
-    """The slowest first."""
+    """Group the timings, the slowest first."""
     groups: dict[Hashable, list[Timing]] = {}
     for timing in timings:
         groups.setdefault(key(timing), []).append(timing)
@@ -85,7 +85,7 @@ def _figures(group: Sequence[Timing], total: float) -> tuple[str, str, str]:
 
 
 def _ops(timing: Timing) -> str:
-    """Nodes that were fused ran as one, so their time cannot be told apart."""
+    """Name a step's ops. Nodes that were fused ran as one, so their time cannot be told apart."""
     ops = list(dict.fromkeys(node.full_op for node in timing.nodes))
     return "+".join(ops[:4]) + "+..." * (len(ops) > 4) or timing.runner
 

@@ -15,12 +15,12 @@ from graphrun.errors import printable
 
 def say(text: str = "") -> None:
     """Print a result."""
-    print(_safe(text, sys.stdout))
+    print(_escaped(text, sys.stdout))
 
 
 def note(text: str) -> None:
     """Print progress or an error."""
-    print(_safe(text, sys.stderr), file=sys.stderr, flush=True)
+    print(_escaped(text, sys.stderr), file=sys.stderr, flush=True)
 
 
 def say_json(document: object) -> None:
@@ -28,11 +28,11 @@ def say_json(document: object) -> None:
 
 
 def heading(text: str) -> None:
-    print(bold(_safe(text, sys.stdout)))
+    print(bold(_escaped(text, sys.stdout)))
 
 
 def bold(text: str, color: str | None = None) -> str:
-    """For standard output. It stays plain in a pipe, and under NO_COLOR."""
+    """Style text for standard output. It stays plain in a pipe, and under NO_COLOR."""
     is_styled = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     return click.style(text, fg=color, bold=True) if is_styled else text
 
@@ -76,7 +76,7 @@ def _width(text: str) -> int:
     return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
 
 
-def _safe(text: str, stream: TextIO) -> str:
+def _escaped(text: str, stream: TextIO) -> str:
     encoding = stream.encoding or "utf-8"
     lines = "\n".join(map(printable, text.split("\n")))
     return lines.encode(encoding, "backslashreplace").decode(encoding)

@@ -62,7 +62,7 @@ def command(path: str, port: int, no_browser: bool, loader: Loader) -> None:
 
 
 def _write_typed(path: str, copy: Path, loader: Loader) -> None:
-    """As ONNX, with the ops as they are: custom and unknown ones too."""
+    """Save a model as ONNX with inferred types, keeping its custom and unknown ops."""
     from dataclasses import replace
 
     from graphrun.cli.overview import typed_graph

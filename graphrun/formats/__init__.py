@@ -50,7 +50,7 @@ def read_program(source: Source, ops: OpLookup | None = None, *, weights: bool =
 
 
 def read_data(data: memoryview, path: Path | None, ops: OpLookup | None, weights: bool) -> Program:
-    """As `read_program`, from the contents of a file."""
+    """Read a model from the contents of a file, as `read_program` does."""
     from graphrun.formats.onnx.reader import read_binary
 
     if data[:1] != _BINARY_START:

@@ -45,6 +45,7 @@ def _parsed(text: str) -> Any:
 
 
 def read_document(document: Any, path: Path | None, ops: OpLookup | None, weights: bool) -> Program:
+    """Read parsed JSON as a JSON graph, or as ONNX in protobuf's JSON form."""
     require(isinstance(document, dict), 'a graph must be an object with "nodes" and "outputs".')
     if "nodes" not in document and not _PROTOBUF_KEYS.isdisjoint(document):
         model = from_protobuf_json(document, onnx.ModelProto())

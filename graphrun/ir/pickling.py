@@ -19,7 +19,10 @@ from graphrun.ir.types import Tensor
 
 @dataclass(frozen=True, eq=False)
 class PackedProgram:
-    """The tensors stay apart from the structure, so that packing copies none of them."""
+    """A program that can be pickled.
+
+    The tensors stay apart from the structure, so that packing copies none of them.
+    """
 
     structure: bytes
     tensors: list[Tensor]
@@ -41,7 +44,7 @@ class _Packer(pickle.Pickler):
         self.tensors: list[Tensor] = []
 
     def persistent_id(self, item: Any) -> tuple[int, int | None] | None:
-        """For a dtype, its code. For a tensor, also its place in `tensors`."""
+        """Replace a dtype by its code, and a tensor by that and its index in `tensors`."""
         if isinstance(item, np.ndarray):
             self.tensors.append(item)
             return code_of_dtype(item.dtype), len(self.tensors) - 1

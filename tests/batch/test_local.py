@@ -23,8 +23,8 @@ class InProcess:
 
     width = 2
 
-    def __init__(self, recipe, workers, threads):
-        self.run = Runner(pickle.loads(pickle.dumps(recipe)), threads).run
+    def __init__(self, setup, workers, threads):
+        self.run = Runner(pickle.loads(pickle.dumps(setup)), threads).run
 
     def close(self):
         pass

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from graphrun import GraphrunError
 from graphrun.formats.inputs.tensor_files import read_value
 from graphrun.formats.storage.options import ReadOptions
-from graphrun.formats.tables.columns import Wanted
+from graphrun.formats.tables.columns import TableInputs
 from graphrun.formats.tables.csv_file import read_csv
 from graphrun.ir import TensorType
 from graphrun.ir.dtypes import dtype_named
@@ -204,7 +204,7 @@ def test_an_integer_cannot_be_missing(tmp_path, text, message):
 )
 def test_any_floats_are_read_exactly(rows, delimiter, missing, newline):
     lines = (delimiter.join(repr(x) if x == x else missing for x in row) for row in rows)
-    wanted = Wanted.one("x", TensorType(np.dtype(float), ("n", 3)))
+    wanted = TableInputs.one("x", TensorType(np.dtype(float), ("n", 3)))
     with ReadOptions(decimal=".").applied():
         np.testing.assert_array_equal(read_csv(newline.join(lines), wanted)["x"], rows)
 

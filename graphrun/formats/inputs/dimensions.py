@@ -33,6 +33,7 @@ def free_dims(name: str, declared: Type | None) -> dict[int, str]:
 
 
 def is_batch(declared: Type | None, axis: int) -> bool:
+    """Whether an axis looks like a batch, by its name or its position."""
     shape = tensor_shape(declared) or ()
     name = str(shape[axis] or "").lower()
     if _BATCH in name or re.search("seq|len|time|frame|token", name):

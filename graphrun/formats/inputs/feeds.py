@@ -71,11 +71,11 @@ def _by_column(graph: Graph, frame: Any) -> dict[str, Tensor]:
             f"the inputs must be a dict by name or a DataFrame, not {type(frame).__name__}. "
             f"The names are {listing(graph.required_inputs)}."
         )
-    from graphrun.formats.tables.columns import Wanted
+    from graphrun.formats.tables.columns import TableInputs
     from graphrun.formats.tables.frames import frame_values
 
     with located("the table"):
-        return frame_values(frame, Wanted.by(graph))
+        return frame_values(frame, TableInputs.by(graph))
 
 
 def _expected_tensors(graph: Graph) -> dict[str, _Expected]:
@@ -110,7 +110,7 @@ def as_value(value: Any, declared: Type | None) -> Value:
             require(isinstance(value, Mapping), f"it must be a dict, as it is a {declared}.")
             keys = as_array(list(value), key).tolist()
             items = (_as_item(name, item, element) for name, item in value.items())
-            return {name: _plain(item) for name, item in zip(keys, items, strict=True)}
+            return {name: _unwrap_scalar(item) for name, item in zip(keys, items, strict=True)}
         case TensorType():
             require(value is not None, f"it is None, but must be {declared}.")
             return _shaped(as_array(value, declared.dtype), declared)
@@ -165,14 +165,17 @@ def _shaped(array: Tensor, declared: TensorType) -> Tensor:
 
 
 def _as_item(key: object, item: Any, declared: Type | None) -> Value:
-    """The shapes declared for items are often only those of the first, so they are not checked."""
+    """Convert one item of a sequence or map.
+
+    The shapes declared for items are often only those of the first, so they are not checked.
+    """
     if isinstance(declared, TensorType):
         declared = TensorType(declared.dtype)
     with located(f"item {key!r}"):
         return as_value(item, declared)
 
 
-def _plain(item: Value) -> Value:
+def _unwrap_scalar(item: Value) -> Value:
     return item[()] if isinstance(item, np.ndarray) and not item.ndim else item
 
 

@@ -50,7 +50,7 @@ def random_feeds(
     sizes are tried for the remaining dimensions until the model accepts one.
     """
     given = checked_feeds(graph, given or {})
-    maker = _Maker(graph, given, dims or {})
+    maker = _FeedGenerator(graph, given, dims or {})
     feeds = maker.feeds(_SIZES[0], seed)
     if trial is None or not maker.guessed:
         return feeds
@@ -71,7 +71,7 @@ def random_feeds(
     )
 
 
-class _Maker:
+class _FeedGenerator:
     def __init__(self, graph: Graph, given: dict[str, Value], dims: Mapping[str, int]) -> None:
         self._graph, self._given = graph, given
         self._roles = Roles(graph)
@@ -176,7 +176,7 @@ def _floats(random: np.random.Generator, role: Role, shape: tuple[int, ...]) -> 
 
 
 def _padding_mask(random: np.random.Generator, shape: tuple[int, ...]) -> Tensor:
-    """Each row is ones, and then zeros for up to a quarter of its length."""
+    """Make a mask in which each row is ones, and then zeros for up to a quarter of its length."""
     if not shape:
         return np.ones((), bool)
     padding = random.integers(0, shape[-1] // 4 + 1, (*shape[:-1], 1))

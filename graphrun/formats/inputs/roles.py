@@ -17,7 +17,10 @@ Kind = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Role:
-    """`number` is the count of valid indices, or the value that a choice is compared with."""
+    """How the graph uses an input.
+
+    `number` is the count of valid indices, or the value that a choice is compared with.
+    """
 
     kind: Kind = "any"
     number: int = 0
@@ -48,6 +51,8 @@ _FLOAT_USES: dict[Kind, str] = {
 
 
 class Roles:
+    """Finds how a graph uses its inputs, so that generated values are valid."""
+
     def __init__(self, graph: Graph) -> None:
         self._readers: dict[str, list[tuple[Node, int]]] = {}
         self._producers: dict[str, Node] = {}
@@ -113,7 +118,7 @@ class Roles:
                     seen.update(node.outputs)
 
     def _shape(self, name: str) -> tuple[Dim, ...]:
-        """Weights may reach their use through a conversion or two."""
+        """Find a value's shape. Weights may reach their use through a conversion or two."""
         for _ in range(3):
             node = self._producers.get(name)
             if node and node.inputs and node.op in ("Cast", "Identity", "DequantizeLinear"):
@@ -121,7 +126,10 @@ class Roles:
         return self.shapes.get(name, ())
 
     def _index_count(self, node: Node) -> int:
-        """Where the size is not known, only the index 0 is safe."""
+        """Count the valid indices of a lookup.
+
+        Where the size is not known, only the index 0 is safe.
+        """
         shape = self._shape(node.inputs[0])
         axis = 1 if node.op.endswith("Loss") else _integer(node, "axis")
         if not -len(shape) <= axis < len(shape):
@@ -136,7 +144,10 @@ class Roles:
 
 
 def _integer(node: Node, attribute: str, default: int = 0) -> int:
-    """Nodes have not been checked yet, so an attribute may be anything."""
+    """Read an integer attribute, with a default.
+
+    Nodes have not been checked yet, so an attribute may be anything.
+    """
     value = node.attributes.get(attribute)
     return value if isinstance(value, int) else default
 

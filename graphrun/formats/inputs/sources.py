@@ -48,7 +48,7 @@ def is_source(text: str) -> bool:
 
 
 def _split(source: str, graph: Graph) -> tuple[str | None, str]:
-    """Names, paths and JSON may all hold an equals sign."""
+    """Split NAME=VALUE, given that names, paths and JSON may all hold an equals sign."""
     for sign in re.finditer("=", source):
         if (name := source[: sign.start()].strip()) in graph.input_types:
             return name, source[sign.end() :]

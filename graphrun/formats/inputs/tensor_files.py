@@ -17,7 +17,7 @@ from graphrun.formats.storage.files import decoded, file_data, opening_text, ref
 from graphrun.formats.storage.json_text import parse_json
 from graphrun.formats.storage.notes import note, reading
 from graphrun.formats.storage.options import read_options
-from graphrun.formats.tables.columns import Names, Wanted
+from graphrun.formats.tables.columns import NameMatcher, TableInputs
 from graphrun.formats.tables.csv_file import read_csv
 from graphrun.formats.tables.frames import read_parquet
 from graphrun.formats.tensors.json_values import is_tensor_object, value_from_json
@@ -49,11 +49,11 @@ def read_values(path: AnyPath, graph: Graph, given: Iterable[str] = ()) -> dict[
             return {name: read_value(path, graph.types.get(name))}
     with reading(os.fspath(path)):
         refuse_unused_scaling(graph)
-        data, kind = _opened(Path(path))
+        data, kind = _data_and_format(Path(path))
         if kind == ".json":
             return values_from_json(parse_json(_text(data)), graph)
         if kind in _TABLES:
-            values = _read_table(data, kind, Wanted.by(graph, given))
+            values = _read_table(data, kind, TableInputs.by(graph, given))
         elif kind in _ONE_VALUE:
             stored = stored_name(data) if kind == ".pb" else ""
             name = stored if stored in graph.inputs else only_input(graph)
@@ -70,18 +70,18 @@ def read_value(path: AnyPath, declared: Type | None, name: str = "") -> Value:
     with reading(os.fspath(path)):
         if images := [Path(path)] if is_image(path) else images_in(Path(path)):
             return as_value(read_images(images, declared), declared)
-        data, kind = _opened(Path(path))
+        data, kind = _data_and_format(Path(path))
         if kind == ".json":
             document = parse_json(_text(data))
             if _is_by_name(document, declared, name):
-                document = _picked(document, name)
+                document = _pick(document, name)
             value = value_from_json(document, declared)
         elif kind in _TABLES:
-            value = _read_table(data, kind, Wanted.one(name, declared))[name]
+            value = _read_table(data, kind, TableInputs.one(name, declared))[name]
         elif kind in _ONE_VALUE:
             value = _read_one(data, kind, declared, Path(path))
         else:
-            value = _picked(_read_archive(data, kind), name)
+            value = _pick(_read_archive(data, kind), name)
         return as_value(value, declared)
 
 
@@ -121,7 +121,7 @@ def by_number(path: Path) -> list[str | int]:
 
 
 def refuse_unused_scaling(graph: Graph) -> None:
-    """Call this for a value that is no image, which the user may wrongly expect to be scaled."""
+    """Refuse --normalize for an input that is no image, since it would have no effect."""
     require(
         read_options().scaling is None or len(graph.required_inputs) > 1,
         "--normalize, --mean and --std apply only to image files. Leave them out.",
@@ -138,7 +138,7 @@ def _image_input(graph: Graph, given: Iterable[str]) -> str:
 def read_named(path: AnyPath) -> dict[str, Value]:
     """All the values of a file that holds them by name, with no graph to check them against."""
     with reading(os.fspath(path)):
-        data, kind = _opened(Path(path))
+        data, kind = _data_and_format(Path(path))
         require(kind not in _ONE_VALUE + _TABLES, "it holds one value, with no name.")
         if kind != ".json":
             return _read_archive(data, kind)
@@ -185,13 +185,13 @@ def _is_by_name(document: object, declared: Type | None, name: str) -> bool:
     return isinstance(document.get(name), dict) or not isinstance(declared, MapType)
 
 
-def _picked(values: Mapping[str, Value], name: str) -> Value:
+def _pick(values: Mapping[str, Value], name: str) -> Value:
     require(name in values or len(values) == 1, f"it holds {listing(values)}, but no {name!r}.")
     return values[name] if name in values else next(iter(values.values()))
 
 
-def _opened(path: Path) -> tuple[memoryview, str]:
-    """A file's data, and the suffix of its format. What the content says comes first."""
+def _data_and_format(path: Path) -> tuple[memoryview, str]:
+    """Read a file, and tell its format by its content or else by its suffix."""
     data, suffix = file_data(path), path.suffix.lower()
     if suffix == ".raw":  # It may start with any bytes.
         return data, suffix
@@ -225,7 +225,10 @@ def _read_one(data: memoryview, kind: str, declared: Type | None, path: Path) ->
 
 
 def _read_raw(data: memoryview, declared: Type | None) -> Value:
-    """Little-endian elements in C order. The file's size tells one dimension that is free."""
+    """Read a .raw file.
+
+    Little-endian elements in C order. The file's size tells one dimension that is free.
+    """
     if not isinstance(declared, TensorType) or declared.dtype is None or declared.shape is None:
         raise GraphrunError(
             f"a .raw file holds no dtype or shape, and the input is {declared}. {_FIX_SHAPE}"
@@ -244,7 +247,7 @@ def _read_raw(data: memoryview, declared: Type | None) -> Value:
     return np.array(from_raw(data, declared.dtype, shape))
 
 
-def _read_table(data: memoryview, kind: str, wanted: Wanted) -> dict[str, Value]:
+def _read_table(data: memoryview, kind: str, wanted: TableInputs) -> dict[str, Value]:
     if kind == ".parquet":
         return read_parquet(data, wanted)
     return read_csv(decoded(data, read_options().encoding, "surrogateescape"), wanted)
@@ -268,7 +271,7 @@ def _read_folder(folder: Path, graph: Graph, given: Iterable[str]) -> dict[str, 
             note_unread(folder, images, "as the inputs are its images")
             return {name: read_value(folder, graph.types.get(name))}
         files += images
-        stems = Names([path.stem for path in files], graph.inputs)
+        stems = NameMatcher([path.stem for path in files], graph.inputs)
         found = {name: files[at] for name in graph.inputs if (at := stems.find(name)) is not None}
         if not found and len(files) == len(graph.required_inputs) == 1:
             found = {only_input(graph): files[0]}
@@ -290,7 +293,10 @@ def note_unread(folder: Path, read: Iterable[Path], why: str) -> None:
 
 
 def _read_test_data(folder: Path, graph: Graph) -> dict[str, Value]:
-    """input_N.pb is for the input that it names, or else for the Nth one."""
+    """Read an ONNX test_data_set folder.
+
+    input_N.pb is for the input that it names, or else for the Nth one.
+    """
     names = (*graph.required_inputs, *(name for name in graph.inputs if name in graph.constants))
     values = {}
     for path in sorted(folder.glob("input_*")):

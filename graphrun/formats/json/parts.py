@@ -43,7 +43,10 @@ _PLAIN_TYPES: dict[str, tuple[DType, type]] = {
 def read_notes(
     spec: Noted | None, message: Any, place: str, attribute_docs: dict[str, str] | None = None
 ) -> Notes:
-    """`message` is the class of the ONNX message that the notes belong to."""
+    """Read a doc string and metadata.
+
+    `message` is the class of the ONNX message that the notes belong to.
+    """
     if spec is None or not (spec.doc or spec.metadata or spec.onnx or attribute_docs):
         return NO_NOTES
     with located(f"{place}.onnx".lstrip(".")):
@@ -54,7 +57,10 @@ def read_notes(
 
 
 def _is_only_carried(message: Any, field: str) -> bool:
-    """Any other field could make the exported model differ from the one that ran."""
+    """Whether a message has only the fields that graphrun keeps without using them.
+
+    Any other field could make the exported model differ from the one that ran.
+    """
     if field == "type":
         return bool(message.type.HasField("opaque_type"))
     carried = ("training_info", "configuration", "quantization_annotation", "device_configurations")

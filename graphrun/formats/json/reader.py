@@ -230,7 +230,7 @@ class _Reader:
     def _attribute(
         self, value: Any, kind: str | None, scope: _Scope, place: str, exact: bool = False
     ) -> Any:
-        """`kind` is the type that the op gives the attribute, if it does."""
+        """Read an attribute. `kind` is the type that the op gives the attribute, if it does."""
         if isinstance(value, dict) and not value.keys().isdisjoint(("type", "ref")):
             spec = parsed(value, AttributeSpec, place)
             kind = spec.type or kind

@@ -148,7 +148,7 @@ def parsed(value: Any, spec: Any, place: str) -> Any:
         return msgspec.convert(value, spec, strict=False)
     except msgspec.ValidationError as error:
         # msgspec's own message leaves out the keys of dicts, and offers no near key.
-        mistake = _mistake(value, inspect.type_info(spec), place)
+        mistake = _find_error(value, inspect.type_info(spec), place)
         raise GraphrunError(mistake or f"{place or 'the graph'}: {error}.") from None
 
 
@@ -177,7 +177,7 @@ _SYNONYMS = {
 }
 
 
-def _mistake(value: Any, info: Any, place: str) -> str | None:
+def _find_error(value: Any, info: Any, place: str) -> str | None:
     options = [getattr(option, "type", option) for option in getattr(info, "types", [info])]
     if any(isinstance(option, inspect.IntType) for option in options):
         with suppress(msgspec.ValidationError):
@@ -191,18 +191,20 @@ def _mistake(value: Any, info: Any, place: str) -> str | None:
     children: Any = ()
     if isinstance(form, inspect.StructType):
         fields = {field.encode_name: field for field in form.fields}
-        if mistake := _key_mistake(value, fields, place):
+        if mistake := _find_key_error(value, fields, place):
             return mistake
         children = ((key, item, fields[key].type) for key, item in value.items())
     elif isinstance(form, inspect.DictType):
         children = ((key, item, form.value_type) for key, item in value.items())
     elif isinstance(form, inspect.ListType):
         children = ((at, item, form.item_type) for at, item in enumerate(value))
-    mistakes = (_mistake(item, inner, child(place, key)) for key, item, inner in children)
+    mistakes = (_find_error(item, inner, child(place, key)) for key, item, inner in children)
     return next(filter(None, mistakes), None)
 
 
-def _key_mistake(value: dict[str, Any], fields: dict[str, inspect.Field], place: str) -> str | None:
+def _find_key_error(
+    value: dict[str, Any], fields: dict[str, inspect.Field], place: str
+) -> str | None:
     for key in value:
         if key not in fields:
             word = _SYNONYMS[key] if _SYNONYMS.get(key) in fields else str(key)

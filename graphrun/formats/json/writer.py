@@ -59,7 +59,7 @@ def write_json(program: Program, path: Path) -> list[Path]:
     document = writer.program(program)
 
     def text(weights: str | None = None) -> bytes:
-        head = _Block(graphrun=VERSION, **_present(weights=weights))
+        head = _Block(graphrun=VERSION, **_non_empty(weights=weights))
         return f"{_layout(_Block(head | document))}\n".encode(errors="backslashreplace")
 
     if writer.weights:
@@ -93,14 +93,14 @@ def _layout(value: Any, indent: str = "") -> str:
     return f"{opening}\n" + ",\n".join(lines) + f"\n{indent}{closing}"
 
 
-def _present(**entries: Any) -> dict[str, Any]:
+def _non_empty(**entries: Any) -> dict[str, Any]:
     return {key: value for key, value in entries.items() if value}
 
 
 def _notes(notes: Notes, message: Any) -> dict[str, Any]:
     if not notes:
         return {}
-    return _present(
+    return _non_empty(
         doc=notes.doc,
         metadata=dict(notes.metadata),
         attribute_docs=dict(notes.attribute_docs),
@@ -116,7 +116,7 @@ def _op(domain: str, name: str) -> dict[str, str]:
 
 def _opsets(opsets: Mapping[str, int]) -> dict[str, Any]:
     others = {domain: version for domain, version in opsets.items() if domain}
-    return {"opset": opsets.get(""), **_present(opsets=others)}
+    return {"opset": opsets.get(""), **_non_empty(opsets=others)}
 
 
 def type_to_json(kind: Type | None) -> dict[str, Any]:
@@ -125,7 +125,7 @@ def type_to_json(kind: Type | None) -> dict[str, Any]:
             return {
                 "dtype": None if dtype is None else dtype_name(dtype),
                 **({} if shape is None else {"shape": list(shape)}),
-                **_present(sparse=sparse, denotation=denotation, dim_denotations=dim_denotations),
+                **_non_empty(sparse=sparse, denotation=denotation, dim_denotations=dim_denotations),
             }
         case SequenceType(element):
             return {"sequence": type_to_json(element)}
@@ -159,7 +159,7 @@ class _Writer:
         functions = _Lines(self._function(f, program.opsets) for f in program.functions)
         return {
             **_opsets(program.opsets),
-            **_present(
+            **_non_empty(
                 ir_version=program.ir_version,
                 producer_name=program.producer_name,
                 producer_version=program.producer_version,
@@ -169,7 +169,7 @@ class _Writer:
             ),
             **_notes(program.notes, onnx.ModelProto),
             **graph,
-            **_present(functions=functions),
+            **_non_empty(functions=functions),
         }
 
     def _function(self, function: Function, model_opsets: Mapping[str, int]) -> _Block:
@@ -180,7 +180,9 @@ class _Writer:
         }
         return _Block(
             **_op(function.domain, function.name),
-            **_present(overload=function.overload, **_opsets(function.opsets), attributes=defaults),
+            **_non_empty(
+                overload=function.overload, **_opsets(function.opsets), attributes=defaults
+            ),
             **_notes(function.body.notes, onnx.FunctionProto),
             **self._graph(function.body),
         )
@@ -193,14 +195,14 @@ class _Writer:
         if is_main:  # A node's text takes a fraction of the memory of its dict.
             nodes = (x if type(x) is _Block else _Text(_one_line(x)) for x in nodes)
         return {
-            **_present(
+            **_non_empty(
                 name=graph.name,
                 inputs=inputs if any(inputs.values()) else list(inputs),
                 constants=constants,
             ),
             "nodes": _Lines(nodes),
             "outputs": graph.outputs,
-            **_present(types=_declarations(graph, others)),
+            **_non_empty(types=_declarations(graph, others)),
         }
 
     def _node(self, node: Node) -> dict[str, Any]:
@@ -213,7 +215,7 @@ class _Writer:
             **_op(node.domain, node.op),
             inputs=node.inputs,
             outputs=node.outputs,
-            **_present(attributes=attributes, name=node.name, overload=node.overload),
+            **_non_empty(attributes=attributes, name=node.name, overload=node.overload),
             **({} if node.opset == self._opsets.get(node.domain, 1) else {"opset": node.opset}),
             **_notes(node.notes, onnx.NodeProto),
         )
@@ -221,7 +223,7 @@ class _Writer:
     def _attribute(self, value: Any, key: str, shorten: bool = False) -> Any:
         """The plain value where that shows its type, and otherwise with the type stated."""
         if isinstance(value, AttributeRef):
-            return {"ref": value.name, **_present(type=_KIND_NAMES.get(value.kind))}
+            return {"ref": value.name, **_non_empty(type=_KIND_NAMES.get(value.kind))}
         if isinstance(value, EmptyList):
             return {"type": _KIND_NAMES[value.kind], "value": []}
         if type(value) is int:
@@ -234,8 +236,8 @@ class _Writer:
             array = np.array(items, np.float64 if has_floats else np.int64)
             if len(items) > self._inline_up_to:
                 kind = "floats" if has_floats else "ints"
-                return {"type": kind, "weights": self._store(_narrowed(array), key)}
-            plain = flat_data(_narrowed(array) if shorten else array)
+                return {"type": kind, "weights": self._store(_as_float32_if_exact(array), key)}
+            plain = flat_data(_as_float32_if_exact(array) if shorten else array)
             stated = None if all(map(math.isfinite, items)) else "float"
         elif len(items) > self._inline_up_to and isinstance(items[0], str):
             return {"type": "strings", "weights": self._store(np.array(items, STRING), key)}
@@ -267,7 +269,7 @@ class _Writer:
         return key
 
 
-def _narrowed(array: Tensor) -> Tensor:
+def _as_float32_if_exact(array: Tensor) -> Tensor:
     """Floats as float32, if that is what they are."""
     if array.dtype.kind != "f":
         return array

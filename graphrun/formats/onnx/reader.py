@@ -72,7 +72,10 @@ def from_proto(
     weights: bool = True,
     raw_data: Sequence[memoryview | None] = (),
 ) -> Program:
-    """External data lies beside `path`, and `raw_data` is what `parse_without_weights` cut out."""
+    """Convert a ModelProto to a program.
+
+    External data lies beside `path`, and `raw_data` is what `parse_without_weights` cut out.
+    """
     require(model.HasField("graph"), "it holds no graph: it is cut short, or not an ONNX model.")
     opsets = _opsets(model.opset_import)
     if not opsets and model.ir_version in (1, 2):  # From before there were opsets.
@@ -87,7 +90,7 @@ def from_proto(
         producer_version=_text(model.producer_version),
         domain=_text(model.domain),
         model_version=model.model_version,
-        notes=_notes(model, _carried(model, "training_info", "configuration")),
+        notes=_notes(model, _preserved_fields(model, "training_info", "configuration")),
     )
 
 
@@ -120,17 +123,17 @@ def read_type(proto: onnx.TypeProto) -> Type | None:
 
 
 def domain_named(name: str) -> str:
-    """The default domain has two names."""
+    """Normalize a domain: `ai.onnx` is another name of the default one."""
     return "" if name == "ai.onnx" else name
 
 
 def _text(field: str | bytes) -> str:
-    """Protobuf gives bytes for a name that is not UTF-8. We spell its odd bytes out."""
+    """Decode a name. Protobuf gives bytes for one that is not UTF-8, and those are escaped."""
     return field if isinstance(field, str) else field.decode(errors="backslashreplace")
 
 
 def _texts(fields: Iterable[str | bytes]) -> tuple[str, ...]:
-    """Names recur, as one node's output and the next one's input, so each is stored once."""
+    """Decode names, and intern them, as one node's output is the next one's input."""
     return tuple([sys.intern(_text(field)) for field in fields])
 
 
@@ -146,7 +149,7 @@ def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {domain_named(_text(entry.domain)): entry.version for entry in imports}
 
 
-def _carried(proto: Any, *fields: str) -> bytes:
+def _preserved_fields(proto: Any, *fields: str) -> bytes:
     """The repeated `fields` of a message, which we have no use for but must not lose."""
     present = {name: getattr(proto, name) for name in fields if getattr(proto, name)}
     return type(proto)(**present).SerializeToString() if present else b""
@@ -202,7 +205,7 @@ class _Reader:
             constants=constants,
             types=types,
             name=_text(proto.name),
-            notes=_notes(proto, _carried(proto, "quantization_annotation")),
+            notes=_notes(proto, _preserved_fields(proto, "quantization_annotation")),
             value_notes=constant_notes | value_notes,
         )
 
@@ -238,7 +241,11 @@ class _Reader:
             attributes[name] = self.attribute(attribute, opsets)
             if attribute.doc_string:
                 docs[name] = _text(attribute.doc_string)
-        extra = _carried(proto, "device_configurations") if proto.device_configurations else b""
+        extra = (
+            _preserved_fields(proto, "device_configurations")
+            if proto.device_configurations
+            else b""
+        )
         return Node(
             sys.intern(_text(proto.op_type)),
             _texts(proto.input),

@@ -25,12 +25,12 @@ _Weights = list[tuple[onnx.TensorProto, Tensor]]
 def write_onnx(program: Program, path: Path) -> list[Path]:
     weights: _Weights = []
 
-    def hold_back(proto: onnx.TensorProto, array: Tensor) -> bool:
+    def defer(proto: onnx.TensorProto, array: Tensor) -> bool:
         if is_large := array.nbytes >= _LARGE_FROM:
             weights.append((proto, array))
         return is_large
 
-    model = to_proto(program, hold_back)
+    model = to_proto(program, defer)
     rest = model.ByteSize()
     require(rest < LARGEST_FILE, "without its weights, the model is still over ONNX's 2 GB.")
     if rest + sum(_size(array) + 16 for _, array in weights) < LARGEST_FILE:
@@ -45,7 +45,10 @@ def _size(array: Tensor) -> int:
 
 
 def _write_inline(file: BinaryIO, model: onnx.ModelProto, weights: _Weights) -> None:
-    """The main graph's initializers are written by hand, after the rest of that graph."""
+    """Write a model with its weights inside.
+
+    The main graph's initializers are written by hand, after the rest of that graph.
+    """
     pending = {id(proto): array for proto, array in weights}
     initializers = [
         (proto.SerializeToString(), pending.pop(id(proto), None))

@@ -23,7 +23,10 @@ def from_protobuf_json(document: Any, message: Any) -> Any:
 
 
 def _innermost(error: Exception) -> str:
-    """Protobuf wraps its message once for each level, and ends it with a list of all fields."""
+    """Shorten a protobuf error to its cause.
+
+    Protobuf wraps its message once for each level, and ends it with a list of all fields.
+    """
     cause = re.sub(r"Failed to parse \w+ field: (?=Failed)", "", str(error))
     return " ".join(cause.split())[:600].rstrip(".") + "."
 

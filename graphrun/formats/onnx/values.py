@@ -29,7 +29,7 @@ _KINDS = {
 
 
 def read_value_proto(data: memoryview, declared: Type | None, path: Path) -> Value:
-    """The file does not say which message it holds, so the declared type must."""
+    """Read a .pb file. The file does not say which message it holds, so the declared type must."""
     message = _MESSAGES.get(type(declared), onnx.TensorProto)
     try:
         proto = message.FromString(data)

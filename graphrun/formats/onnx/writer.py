@@ -53,7 +53,7 @@ _SINGLE_FIELDS = {
 
 
 def to_proto(program: Program, store: Store | None = None) -> onnx.ModelProto:
-    """The program as it is: nothing is lowered, converted or checked."""
+    """Convert a program to a ModelProto. Nothing is lowered, converted or checked."""
     model = onnx.ModelProto()
     _write_opsets(model, program.opsets, program.graph)
     model.ir_version = program.ir_version or least_ir_version(program)

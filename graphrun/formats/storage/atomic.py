@@ -25,21 +25,21 @@ def replacing(path: AnyPath, like: Path | None = None) -> Iterator[BinaryIO]:
     It gets the permissions of the file that it replaces, or else those of `like`.
     """
     check_writable(path)
-    with _explained(path), unwinding_on_termination():
+    with _write_errors(path), unwinding_on_termination():
         if Path(path).exists() and not Path(path).is_file():  # A pipe or a device.
             with Path(path).open("wb") as stream:
                 yield stream
             return
         target = Path(os.path.realpath(path))
-        draft = _draft_name(target)
+        temporary = _temporary_path(target)
         try:
-            with _create(draft, target if target.exists() else like) as file:
+            with _create(temporary, target if target.exists() else like) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            _replace(draft, target)
+            _replace(temporary, target)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def _create(path: Path, like: Path | None) -> BinaryIO:
@@ -69,7 +69,7 @@ def write_text(path: AnyPath, text: str) -> None:
 
 
 def make_folder(path: AnyPath) -> None:
-    with _explained(path):
+    with _write_errors(path):
         Path(path).mkdir(parents=True, exist_ok=True)
 
 
@@ -84,7 +84,7 @@ def write_with_weights(
     Returns the paths of both.
     """
     check_writable(path)
-    with _explained(path):
+    with _write_errors(path):
         path = Path(os.path.realpath(path))
         names = (
             path.with_name(f"{path.stem}{f'-{count}' if count > 1 else ''}{suffix}")
@@ -92,7 +92,7 @@ def write_with_weights(
         )
         old = None
         while os.path.lexists(free := next(names)):
-            old = old or (free if _mentions(path, free.name) else None)
+            old = old or (free if _references(path, free.name) else None)
     previous, is_saved = _inode(path), False
     with unwinding_on_termination():
         try:
@@ -122,16 +122,16 @@ def _inode(path: Path) -> int | None:
         return None
 
 
-def _replace(draft: Path, target: Path) -> None:
+def _replace(temporary: Path, target: Path) -> None:
     try:
-        draft.replace(target)
+        temporary.replace(target)
     except PermissionError:
         if sys.platform != "win32" or not os.access(target, os.W_OK):
             raise
         # Windows cannot replace a file that is mapped, but can move it out of the way.
-        aside = target.rename(_draft_name(target))
+        aside = target.rename(_temporary_path(target))
         try:
-            draft.replace(target)
+            temporary.replace(target)
         except BaseException:
             aside.replace(target)
             raise
@@ -142,12 +142,12 @@ def _replace(draft: Path, target: Path) -> None:
 def _remove(path: Path) -> None:
     if sys.platform == "win32":
         # A mapped file cannot be deleted, but can be marked to go once it is closed.
-        os.close(os.open(path.rename(_draft_name(path)), os.O_RDONLY | os.O_TEMPORARY))
+        os.close(os.open(path.rename(_temporary_path(path)), os.O_RDONLY | os.O_TEMPORARY))
     else:
         path.unlink()
 
 
-def _mentions(path: Path, name: str) -> bool:
+def _references(path: Path, name: str) -> bool:
     """Whether a model names that file, as a JSON string or as the location of external data."""
     encoded = os.fsencode(name)
     forms = (b'"%s"' % encoded, b"location\x12%c%s" % (len(encoded) % 128, encoded))
@@ -158,12 +158,12 @@ def _mentions(path: Path, name: str) -> bool:
         return False
 
 
-def _draft_name(target: Path) -> Path:
+def _temporary_path(target: Path) -> Path:
     return target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.partial")
 
 
 @contextmanager
-def _explained(path: AnyPath) -> Iterator[None]:
+def _write_errors(path: AnyPath) -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:

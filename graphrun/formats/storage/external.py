@@ -12,7 +12,10 @@ _SHARED_STORE_MARK = ".huggingface-shared-blobs"
 
 
 class ExternalFiles:
-    """`model` is the path of the file that names them, or None if it came from memory."""
+    """Reads the files that hold a model's weights.
+
+    `model` is the path of the file that names them, or None if it came from memory.
+    """
 
     def __init__(self, model: Path | None) -> None:
         self._model = model
@@ -37,7 +40,7 @@ class ExternalFiles:
         return data[offset : offset + length]
 
     def check(self, location: str, offset: int, length: int) -> None:
-        """That the file has those bytes, without reading them."""
+        """Check that the file has those bytes, without reading them."""
         size = self._path(location).stat().st_size
         if length and size < 1024:
             data = self.whole(location)
@@ -51,10 +54,10 @@ class ExternalFiles:
 
     def _path(self, location: str) -> Path:
         if location not in self._paths:
-            self._paths[location] = self._confined(location)
+            self._paths[location] = self._safe_path(location)
         return self._paths[location]
 
-    def _confined(self, location: str) -> Path:
+    def _safe_path(self, location: str) -> Path:
         if self._model is None:
             raise GraphrunError(
                 f"its data is in the file {location!r}. Load the model by its path, so that "

@@ -50,10 +50,10 @@ _OTHER_FORMATS = {
 
 def file_data(path: Path) -> memoryview:
     """A file's contents: read if it is small, and mapped if it is large."""
-    with _explained(path):
+    with _read_errors(path):
         status = path.stat()
         if stat.S_ISFIFO(status.st_mode):
-            return _drained(path)
+            return _read_pipe(path)
         if stat.S_ISDIR(status.st_mode):
             inside = next(path.glob("*.onnx"), None)
             hint = f" Did you mean {str(inside)!r}?" if inside else ""
@@ -64,7 +64,7 @@ def file_data(path: Path) -> memoryview:
         return memoryview(path.read_bytes() if small else MappedFile.open(path))
 
 
-def _drained(pipe: Path) -> memoryview:
+def _read_pipe(pipe: Path) -> memoryview:
     data = bytearray()
     with pipe.open("rb") as stream:
         while chunk := stream.read(1 << 20):
@@ -75,7 +75,7 @@ def _drained(pipe: Path) -> memoryview:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:

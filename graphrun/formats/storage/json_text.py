@@ -33,11 +33,12 @@ class _Repeated(dict[str, Any]):
 
 
 def parse_json(text: str) -> Any:
+    """Parse JSON that may have comments and trailing commas. A repeated key is an error."""
     try:
         try:
             return _parse(text)
         except json.JSONDecodeError:
-            return _parse(_blanked(_TRAILING_COMMA, _blanked(_COMMENT, text)))
+            return _parse(_blank_out(_TRAILING_COMMA, _blank_out(_COMMENT, text)))
     except json.JSONDecodeError as error:
         raise GraphrunError(_syntax_message(error)) from None
     except RecursionError:
@@ -94,7 +95,7 @@ def _repeats(value: Any, place: str) -> Iterator[str]:
             yield from _repeats(item, child(place, key))
 
 
-def _blanked(pattern: re.Pattern[str], text: str) -> str:
+def _blank_out(pattern: re.Pattern[str], text: str) -> str:
     """`text` with spaces for the pattern's group, so that lines and columns stay as they were."""
     return pattern.sub(lambda found: re.sub(".", " ", found[0]) if found[1] else found[0], text)
 

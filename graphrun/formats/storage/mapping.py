@@ -47,28 +47,30 @@ class MappedFile(mmap.mmap):
         return mapped
 
     def check_unchanged(self) -> None:
-        """Costs one `fstat`, unless the file's stamp is new.
+        """Raise an error if the file was written over.
+
+        Costs one `fstat`, unless the file's stamp is new.
 
         `touch`, `chmod` and a rename change the stamp as a write does. Only the contents tell.
         """
         stamp = _stamp(os.fstat(self._descriptor))
         known, is_intact = self._verdict
         if stamp != known:
-            is_intact = stamp[0] == len(self) and self._summed() == self.checksum
+            is_intact = stamp[0] == len(self) and self._checksum_of_file() == self.checksum
             self._verdict = stamp, is_intact
         elif is_intact and self.checksum is None:
-            checksum = self._summed()
+            checksum = self._checksum_of_file()
             is_intact = _stamp(os.fstat(self._descriptor)) == stamp
             self.checksum = checksum if is_intact else None
         if not is_intact:
-            raise self._written_over()
+            raise self._overwritten_error()
 
     def read_into(self, target: Tensor, offset: int) -> None:
         """Fill a vector of bytes. Unlike the map, this survives a file that is cut short."""
         if not hasattr(os, "preadv"):  # Windows, which lets nobody shorten a mapped file.
             target[:] = np.frombuffer(self, np.uint8, len(target), offset)
         elif os.preadv(self._descriptor, [target.data], offset) < len(target):
-            raise self._written_over()
+            raise self._overwritten_error()
 
     def bounds(self, array: Tensor) -> tuple[int, int]:
         """Where in the file a view of it starts and ends."""
@@ -76,7 +78,7 @@ class MappedFile(mmap.mmap):
         low, high = np.lib.array_utils.byte_bounds(array)
         return low - origin, high - origin
 
-    def _summed(self) -> bytes:
+    def _checksum_of_file(self) -> bytes:
         import xxhash
 
         checksum, room = xxhash.xxh3_128(), np.empty(_CHECKSUM_PIECE_BYTES, np.uint8)
@@ -86,7 +88,7 @@ class MappedFile(mmap.mmap):
             checksum.update(piece.data)
         return checksum.digest()
 
-    def _written_over(self) -> GraphrunError:
+    def _overwritten_error(self) -> GraphrunError:
         return GraphrunError(
             f"{str(self.path)!r} was written over while the model still needed its weights. "
             "Load the model again."
@@ -94,12 +96,18 @@ class MappedFile(mmap.mmap):
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int, int]:
-    """`cp -p` restores the time of modification, but nothing restores the time of change."""
+    """The metadata that changes when a file is written.
+
+    `cp -p` restores the time of modification, but nothing restores the time of change.
+    """
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _open_renamable(path: str, flags: int) -> int:
-    """Windows lets an open file be renamed only if all who have it open agree."""
+    """Open a file so that it can still be renamed.
+
+    Windows lets an open file be renamed only if all who have it open agree.
+    """
     if sys.platform != "win32":
         return os.open(path, flags)
     import _winapi
@@ -121,7 +129,7 @@ def mapped_file(array: Tensor) -> MappedFile | None:
 
 
 def release(array: Tensor) -> None:
-    """Call after reading a mapped array: it vouches for what was read, and hands back the pages."""
+    """After reading a mapped array, check that its file is unchanged, and free its pages."""
     file = mapped_file(array)
     if file is None or not array.size:
         return
@@ -135,7 +143,7 @@ def release(array: Tensor) -> None:
 
 
 def resident(array: Tensor) -> Tensor:
-    """`array` in aligned memory of our own, moved in pieces so that it is never held twice."""
+    """Copy a mapped array to aligned memory, in pieces so that it is never held twice."""
     file = mapped_file(array)
     if file is None and array.flags.aligned:
         return array

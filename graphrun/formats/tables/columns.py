@@ -12,23 +12,24 @@ from graphrun.errors import GraphrunError, listing, require, suggestion
 from graphrun.ir import Graph, OptionalType, Tensor, TensorType, Type
 
 # For each input, the numbers of its columns.
-Choice: TypeAlias = Mapping[str, list[int]]
+ColumnsByInput: TypeAlias = Mapping[str, list[int]]
 
 
 @dataclass(frozen=True)
-class Wanted:
+class TableInputs:
     """The inputs that a table may give. Those in `needed` it must give."""
 
     types: Mapping[str, TensorType]
     needed: tuple[str, ...]
 
     @classmethod
-    def one(cls, name: str, declared: Type | None) -> "Wanted":
+    def one(cls, name: str, declared: Type | None) -> "TableInputs":
+        """A single input, which the user has named."""
         return cls({name: _tensor_type(declared)}, (name,))
 
     @classmethod
-    def by(cls, graph: Graph, given: Iterable[str] = ()) -> "Wanted":
-        """`given` are the inputs that come from elsewhere."""
+    def by(cls, graph: Graph, given: Iterable[str] = ()) -> "TableInputs":
+        """The inputs of a graph. `given` are those that come from elsewhere."""
         names = graph.required_inputs or graph.inputs
         require(names, "the model has no inputs.")
         if len(names) == 1:
@@ -43,12 +44,13 @@ class Wanted:
         """The one input, which takes the whole table unless a column has its name."""
         return next(iter(self.types.items())) if len(self.types) == 1 else None
 
-    def found_in(self, header: Sequence[str]) -> Choice:
+    def found_in(self, header: Sequence[str]) -> ColumnsByInput:
         """The columns named after each input. A wide one takes NAME_0, NAME_1 and so on."""
         widths = tuple((name, row_size(kind)) for name, kind in self.types.items())
         return _columns_by_name(tuple(header), widths)
 
-    def check_found(self, choice: Choice, header: Sequence[str]) -> None:
+    def check_found(self, choice: ColumnsByInput, header: Sequence[str]) -> None:
+        """Raise an error if a needed input has no column."""
         missing = [name for name in self.needed if name not in choice]
         if missing or not choice:
             taken = {at for columns in choice.values() for at in columns}
@@ -62,8 +64,10 @@ class Wanted:
 
 
 @lru_cache(maxsize=16)  # A server scores one row at a time, always with the same columns.
-def _columns_by_name(header: tuple[str, ...], widths: tuple[tuple[str, int | None], ...]) -> Choice:
-    names = Names(header, dict(widths))
+def _columns_by_name(
+    header: tuple[str, ...], widths: tuple[tuple[str, int | None], ...]
+) -> ColumnsByInput:
+    names = NameMatcher(header, dict(widths))
     choice = {}
     for name, width in widths:
         if (at := names.find(name)) is not None:
@@ -74,7 +78,7 @@ def _columns_by_name(header: tuple[str, ...], widths: tuple[tuple[str, int | Non
     return choice
 
 
-class Names:
+class NameMatcher:
     """Names of columns or files, found whatever their letter case and punctuation.
 
     Exporters change names too: skl2onnx makes `width__cm_` of `width (cm)`.
@@ -92,7 +96,9 @@ class Names:
                 self._claims.setdefault(spelling, set()).add(name)
 
     def find(self, name: str) -> int | None:
-        """By the strictest spelling that matches, unless another input is spelt so too."""
+        """Find a name by the strictest spelling that matches, unless another input is spelled so
+        too.
+        """
         for spelling in _spellings(name):
             places = self._places.get(spelling)
             if places and spelling[1] and self._claims.get(spelling, set()) <= {name}:
@@ -122,7 +128,7 @@ def row_size(declared: TensorType) -> int | None:
 
 
 def shaped_rows(table: Tensor, declared: TensorType) -> Tensor:
-    """A table whose rows are known to be the first axis."""
+    """Reshape a table whose rows are the input's first axis."""
     rest = (declared.shape or (None, None))[1:]
     if table.shape[1] in (1, row_size(declared)):
         sizes = [size if isinstance(size, int) else 1 for size in rest]
@@ -131,7 +137,10 @@ def shaped_rows(table: Tensor, declared: TensorType) -> Tensor:
 
 
 def shaped_table(table: Tensor, declared: TensorType) -> Tensor:
-    """A table has two axes. One row or column serves for a vector, and a row for a whole sample."""
+    """Reshape a table to the input's shape.
+
+    One row or column is a vector, and a row is a sample.
+    """
     shape = declared.shape
     if shape is None:
         return table

@@ -13,7 +13,7 @@ from graphrun.formats.storage.files import is_decoded, require_decoded
 from graphrun.formats.storage.notes import note
 from graphrun.formats.storage.options import read_options
 from graphrun.formats.tables import numbers
-from graphrun.formats.tables.columns import Wanted, shaped_rows, shaped_table
+from graphrun.formats.tables.columns import TableInputs, shaped_rows, shaped_table
 from graphrun.formats.tables.layout import Layout, find_layout
 from graphrun.formats.tables.rows import NO_DELIMITER, Row, is_blank, read_rows
 from graphrun.ir import Tensor
@@ -25,7 +25,7 @@ _CELLS_AT_ONCE = 1 << 13
 _MAY_BE_NO_DATA = re.compile(r"\n(?:[#`=|:]|--|[^\S\n]+\n)")
 
 
-def read_csv(text: str, wanted: Wanted) -> dict[str, Tensor]:
+def read_csv(text: str, wanted: TableInputs) -> dict[str, Tensor]:
     """Each input's values, in the declared shape if they plainly have that, but in any dtype."""
     delimiter = read_options().delimiter
     if stated := re.match(r'"?sep=([^"\n])"?(?=\n)', text):  # Excel's way to state it.

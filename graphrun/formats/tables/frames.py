@@ -9,19 +9,27 @@ from typing import Any
 import numpy as np
 
 from graphrun.errors import GraphrunError, located, require
-from graphrun.formats.tables.columns import Choice, Wanted, row_size, shaped_rows, shaped_table
+from graphrun.formats.tables.columns import (
+    ColumnsByInput,
+    TableInputs,
+    row_size,
+    shaped_rows,
+    shaped_table,
+)
 from graphrun.formats.tables.numbers import is_whole_type
 from graphrun.ir import Tensor, TensorType
 from graphrun.ir.dtypes import FLOATS, STRING, DType, dtype_name
 from graphrun.limits import reserve
 
 
-def frame_values(frame: Any, wanted: Wanted) -> dict[str, Tensor]:
+def frame_values(frame: Any, wanted: TableInputs) -> dict[str, Tensor]:
     """Each input's values, in the declared shape if they plainly have that, but in any dtype."""
     columns = frame.column_names if hasattr(frame, "column_names") else frame.columns
     labels = columns.tolist() if hasattr(columns, "tolist") else list(columns)
     names = list(map(str, labels))
-    choice = _chosen(names, wanted, lambda at: _holds_lists(_array(frame[labels[at]], None)))
+    choice = _choose_columns(
+        names, wanted, lambda at: _holds_lists(_array(frame[labels[at]], None))
+    )
     values = {}
     for name, used in choice.items():
         declared = wanted.types[name]
@@ -32,7 +40,7 @@ def frame_values(frame: Any, wanted: Wanted) -> dict[str, Tensor]:
     return values
 
 
-def read_parquet(data: memoryview, wanted: Wanted) -> dict[str, Tensor]:
+def read_parquet(data: memoryview, wanted: TableInputs) -> dict[str, Tensor]:
     require_pyarrow()
     import pyarrow.parquet
 
@@ -43,7 +51,7 @@ def read_parquet(data: memoryview, wanted: Wanted) -> dict[str, Tensor]:
         index = (schema.pandas_metadata or {}).get("index_columns", ()) if wanted.only else ()
         nested = {field.name: pyarrow.types.is_nested(field.type) for field in schema}
     names = [name for name in schema.names if name not in index or name in wanted.types]
-    choice = _chosen(names, wanted, lambda at: nested[names[at]])
+    choice = _choose_columns(names, wanted, lambda at: nested[names[at]])
     used = sorted({at for columns in choice.values() for at in columns})
     reserve([count, len(used)], 8)
     with _parsing_parquet():
@@ -65,7 +73,9 @@ def require_pyarrow() -> None:
     require(find_spec("pyarrow"), "Parquet needs pyarrow: pip install 'graphrun[parquet]'")
 
 
-def _chosen(names: list[str], wanted: Wanted, holds_lists: Callable[[int], bool]) -> Choice:
+def _choose_columns(
+    names: list[str], wanted: TableInputs, holds_lists: Callable[[int], bool]
+) -> ColumnsByInput:
     choice = wanted.found_in(names)
     if wanted.only:
         name, declared = wanted.only
@@ -108,7 +118,7 @@ def _table(frame: Any, labels: Sequence[Any], declared: TensorType) -> Tensor:
 
 
 def _column(values: Tensor, dtype: DType | None) -> Tensor:
-    """One row for each cell. A cell that holds a list gives a row of that length."""
+    """Convert a column to a matrix with a row for each cell. A list gives a row of that length."""
     if values.ndim > 1:
         return values.reshape(len(values), -1)
     require(values.dtype.kind not in "mM", "it holds dates or times. Make them numbers or text.")
@@ -123,7 +133,7 @@ def _column(values: Tensor, dtype: DType | None) -> Tensor:
             require(len(lengths) == 1, "its lists are not all of the same length.")
             return np.array(items).reshape(len(items), -1)
         is_missing = np.array([_is_missing(item) for item in items], bool)
-        values = np.fromiter((_plain(item, dtype) for item in items), object, len(items))
+        values = np.fromiter((_python_value(item, dtype) for item in items), object, len(items))
         values[is_missing] = "" if dtype == STRING else np.nan
     if dtype is not None and is_whole_type(dtype) and is_missing.any():
         row = int(is_missing.argmax()) + 1
@@ -149,8 +159,11 @@ def _is_missing(item: Any) -> bool:
     return item is None or is_nan or type(item).__name__ == "NAType"
 
 
-def _plain(item: Any, dtype: DType | None) -> Any:
-    """A category such as 3 is an integer when pandas has read it, and text to the model."""
+def _python_value(item: Any, dtype: DType | None) -> Any:
+    """Convert one cell to a Python value for `dtype`.
+
+    A category such as 3 is an integer when pandas has read it, and text to the model.
+    """
     item = item.item() if isinstance(item, np.generic) else item
     if dtype == STRING or is_whole_type(dtype):
         if isinstance(item, float) and item.is_integer():

@@ -11,7 +11,7 @@ from graphrun.errors import counted, listing, require
 from graphrun.formats.storage.files import is_decoded, require_decoded
 from graphrun.formats.storage.notes import note
 from graphrun.formats.storage.options import read_options
-from graphrun.formats.tables.columns import Choice, Wanted, row_size
+from graphrun.formats.tables.columns import ColumnsByInput, TableInputs, row_size
 from graphrun.formats.tables.numbers import is_value
 from graphrun.formats.tables.rows import NO_DELIMITER, Row, lines_of, sample_rows
 from graphrun.ir import TensorType
@@ -33,12 +33,12 @@ class Layout:
     header: list[str]
     first_line: int
     used: range
-    choice: Choice
+    choice: ColumnsByInput
     is_by_name: bool
     skips_spaces: bool
 
 
-def find_layout(text: str, wanted: Wanted, delimiter: str | None) -> Layout:
+def find_layout(text: str, wanted: TableInputs, delimiter: str | None) -> Layout:
     """Match the columns to inputs by name, or else give the whole table to the only input."""
     delimiter = delimiter or _delimiter(text, wanted)
     if all(len(row.cells) == 1 for row in sample_rows(text, delimiter)):
@@ -54,7 +54,7 @@ def find_layout(text: str, wanted: Wanted, delimiter: str | None) -> Layout:
     return _whole_table(delimiter, rows, *wanted.only)
 
 
-def _delimiter(text: str, wanted: Wanted) -> str:
+def _delimiter(text: str, wanted: TableInputs) -> str:
     """The mark that splits the most rows evenly. For numbers, a comma is the last choice."""
     name, declared = wanted.only or ("", TensorType(None))
     is_text, is_column = declared.dtype == STRING, row_size(declared) == 1
@@ -78,10 +78,10 @@ def _delimiter(text: str, wanted: Wanted) -> str:
     return best[0] if best else NO_DELIMITER
 
 
-def _by_name(text: str, mark: str, rows: list[Row], wanted: Wanted) -> Layout | None:
+def _by_name(text: str, mark: str, rows: list[Row], wanted: TableInputs) -> Layout | None:
     """The layout by the first row that names the most inputs, if the inputs take their columns."""
 
-    def columns_in(row: Row) -> Choice:
+    def columns_in(row: Row) -> ColumnsByInput:
         return wanted.found_in([cell if is_decoded(cell) else "" for cell in row.cells])
 
     tops = rows[:_HEADER_WITHIN_ROWS]

@@ -24,7 +24,7 @@ _BREAK = re.compile(r"[;\t\r]")
 
 
 def write_csv(file: BinaryIO, values: Mapping[str, Value]) -> None:
-    """A lone tensor gets no header, so that it reads back as it is."""
+    """Write outputs as CSV. A lone tensor gets no header, so that it reads back as it is."""
     header, blocks = _side_by_side(values)
     is_lone = len(values) == 1 and all(isinstance(x, np.ndarray) for x in values.values())
     texts = [*header, *(text for block in blocks if block.dtype == STRING for text in block.flat)]
@@ -34,7 +34,7 @@ def write_csv(file: BinaryIO, values: Mapping[str, Value]) -> None:
     stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
     writer = csv.writer(stream, lineterminator="\n", quoting=quoting)
     if not is_lone:
-        writer.writerow(map(_inert, header))
+        writer.writerow(map(_escape_formula, header))
     step = 1 + _CELLS_AT_ONCE // max(1, len(header))
     for start in range(0, len(blocks[0]), step):
         cells = [_cells(block[start : start + step]) for block in blocks]
@@ -71,7 +71,7 @@ def _side_by_side(values: Mapping[str, Value]) -> tuple[list[str], list[Tensor]]
 
 
 def _matrix(name: str, value: Value) -> tuple[list[Any] | None, Tensor]:
-    """With what tells its columns apart, if it has several."""
+    """Convert an output to a matrix, with the suffixes of its columns' names if it has several."""
     if isinstance(value, np.ndarray):
         require(value.dtype.kind != "c", "a table cannot hold complex numbers. Use .npy or .npz.")
         width = math.prod(value.shape[1:])
@@ -94,10 +94,10 @@ def _matrix(name: str, value: Value) -> tuple[list[Any] | None, Tensor]:
 
 
 def _cells(block: Tensor) -> Tensor:
-    items = map(_inert, block.flat) if block.dtype == STRING else flat_data(block)
+    items = map(_escape_formula, block.flat) if block.dtype == STRING else flat_data(block)
     return np.fromiter(items, object, block.size).reshape(block.shape)
 
 
-def _inert(text: str) -> str:
+def _escape_formula(text: str) -> str:
     """Quote text that a spreadsheet would run as a formula. A label such as -1 runs nothing."""
     return f"'{text}" if _FORMULA.match(text) and not _HARMLESS.fullmatch(text) else text

@@ -20,7 +20,10 @@ _NAMED_NUMBERS = {
 
 
 def bytes_as_text(data: bytes) -> str:
-    """ONNX's strings may hold any bytes. Those that are not UTF-8 survive as surrogates."""
+    """Decode an ONNX string, which may hold any bytes.
+
+    Those that are not UTF-8 become surrogates.
+    """
     return data.decode(errors="surrogateescape")
 
 
@@ -52,7 +55,10 @@ def widened(array: Tensor) -> Tensor:
 
 
 def _unconverted(value: Any) -> Tensor:
-    """Python's own values stay objects, as NumPy would blur big integers and mixed kinds."""
+    """Make an array without converting its values.
+
+    Python's own values stay objects, as NumPy would blur big integers and mixed kinds.
+    """
     masked = isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False))
     require(not masked, "some of its values are masked. Fill them first.")
     try:
@@ -66,7 +72,7 @@ def _string(item: Any) -> str:
     if isinstance(item, bytes):
         return bytes_as_text(item)
     if not isinstance(item, str):
-        raise _unfit(item, "a string")
+        raise _type_error(item, "a string")
     return str(item)
 
 
@@ -76,11 +82,11 @@ def _number(item: Any) -> int | float | complex:
     if isinstance(item, str):
         item = _NAMED_NUMBERS.get(item.lower(), item)
     if not isinstance(item, int | float | complex):
-        raise _unfit(item, "a number")
+        raise _type_error(item, "a number")
     return item
 
 
-def _unfit(item: Any, wanted: str) -> GraphrunError:
+def _type_error(item: Any, wanted: str) -> GraphrunError:
     if isinstance(item, list | tuple | np.ndarray):
         return GraphrunError("its rows are not all of the same length.")
     shown = "null" if item is None else repr(item)[:60]
@@ -96,7 +102,7 @@ def _numbers(items: list[Any], dtype: DType | None) -> Tensor:
         least, greatest = integer_bounds(dtype)
         for item in items:
             if not (least <= item <= greatest and item == int(item)):
-                raise _misfit(item, dtype)
+                raise _range_error(item, dtype)
         return np.array([int(item) for item in items], np.int64 if least else np.uint64)
     widest = next((kind for kind in (complex, float, int, bool) if kind in kinds), float)
     try:
@@ -116,7 +122,9 @@ def _cast(array: Tensor, dtype: DType) -> Tensor:
         result = array.astype(dtype)
         kept = keeps(array, result)
     if not kept.all():
-        raise _misfit(array[~kept].flat[0].item(), dtype, f"it is {given}, and must be {wanted}: ")
+        raise _range_error(
+            array[~kept].flat[0].item(), dtype, f"it is {given}, and must be {wanted}: "
+        )
     return result
 
 
@@ -132,7 +140,10 @@ def _keeps_value(source: Tensor, result: Tensor) -> Tensor:
 
 
 def _keeps_size(source: Tensor, result: Tensor) -> Tensor:
-    """Where rounding did no more than round. Some small floats saturate, or have no infinity."""
+    """Mark the elements that a cast did not overflow.
+
+    Where rounding did no more than round. Some small floats saturate, or have no infinity.
+    """
     same_kind = (np.isfinite(source) == np.isfinite(result)) & (
         np.isnan(source) == np.isnan(result)
     )
@@ -143,7 +154,7 @@ def _keeps_size(source: Tensor, result: Tensor) -> Tensor:
     return same_kind & ~(too_large & np.isfinite(source))
 
 
-def _misfit(number: Any, dtype: DType, lead: str = "") -> GraphrunError:
+def _range_error(number: Any, dtype: DType, lead: str = "") -> GraphrunError:
     name = dtype_name(dtype)
     shown = "a number" if isinstance(number, int) and number.bit_length() > 128 else number
     if dtype.kind == "b":

@@ -18,7 +18,10 @@ _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
 def tensor_from_json(data: Any, dtype: DType | None, shape: list[int] | None = None) -> Tensor:
-    """`data` is nested, or flat if there is a `shape`. Complex numbers are [real, imaginary]."""
+    """Convert JSON data to a tensor.
+
+    `data` is nested, or flat if there is a `shape`. Complex numbers are [real, imaginary].
+    """
     if dtype is not None and dtype.kind == "c" and not isinstance(data, np.ndarray):
         parts = as_array(data, np.finfo(dtype).dtype)
         paired = not parts.size or parts.shape[-1:] == (2,)
@@ -43,7 +46,7 @@ def is_tensor_object(value: Any) -> bool:
 
 
 def value_from_json(value: Any, declared: Type | None) -> Value:
-    """What `as_value` needs to make a value of the declared type."""
+    """Convert parsed JSON to what `as_value` needs for a value of the declared type."""
     match declared:
         case OptionalType(element):
             return None if value is None else value_from_json(value, element)
@@ -113,7 +116,10 @@ def flat_data(array: Tensor) -> list[Any]:
 
 
 def value_to_json(value: Value) -> Any:
-    """Tensors become nested lists, but for the empty ones whose shape those cannot show."""
+    """Convert a value to JSON.
+
+    A tensor is a nested list, or an object if it is empty and a list cannot show its shape.
+    """
     if isinstance(value, list):
         return [value_to_json(item) for item in value]
     if isinstance(value, dict):

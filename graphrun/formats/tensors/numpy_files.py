@@ -85,7 +85,10 @@ def _parsing(suffix: str) -> Iterator[None]:
 
 
 def write_npy(file: IO[bytes], array: Tensor) -> None:
-    """The format has no small floats or ints, so those are widened, which is exact."""
+    """Write an array as .npy.
+
+    The format has no small floats or ints, so those are widened, which is exact.
+    """
     plain = array.astype(str) if array.dtype == STRING else widened(array)
     npy.write_array(file, plain, allow_pickle=False)
 

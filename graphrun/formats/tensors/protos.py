@@ -19,14 +19,20 @@ _SMALL_ELEMENTS = 1024
 
 
 class TensorReader:
-    """`path` is the file being read. Without `weights`, large tensors may be stand-in zeros."""
+    """Converts tensor messages to arrays.
+
+    `path` is the file being read. Without `weights`, large tensors may be stand-in zeros.
+    """
 
     def __init__(self, path: Path | None, weights: bool = True) -> None:
         self._files = ExternalFiles(path)
         self._weights = weights
 
     def dense(self, proto: onnx.TensorProto, raw: memoryview | None = None) -> Tensor:
-        """`raw` is the tensor's `raw_data`, if that was cut out before parsing."""
+        """Read a TensorProto.
+
+        `raw` is the tensor's `raw_data`, if that was cut out before parsing.
+        """
         try:
             array = self._array(proto, raw)
         except GraphrunError as error:
@@ -47,18 +53,18 @@ class TensorReader:
             place = _external_place(proto, raw_size(dtype, shape))
             if skip:
                 self._files.check(*place)
-                return _stand_in(dtype, shape)
+                return _placeholder(dtype, shape)
             raw = self._files.part(*place)
         elif raw is None and proto.HasField("raw_data"):
             raw = proto.raw_data
         if not raw:
             return _from_typed_field(proto, dtype, shape)
         if skip and dtype in PACKED_BITS and len(raw) == raw_size(dtype, shape):
-            return _stand_in(dtype, shape)
+            return _placeholder(dtype, shape)
         return from_raw(raw, dtype, shape)
 
 
-def _stand_in(dtype: DType, shape: tuple[int, ...]) -> Tensor:
+def _placeholder(dtype: DType, shape: tuple[int, ...]) -> Tensor:
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 

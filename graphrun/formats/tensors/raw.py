@@ -25,7 +25,7 @@ _ELEMENTS_PER_CHUNK = 1 << 20
 
 
 def checked_shape(dims: Sequence[int]) -> tuple[int, ...]:
-    """A shape from a file, if NumPy can have it."""
+    """Check that NumPy can make an array of a shape that comes from a file."""
     shape = tuple(dims)
     require(len(shape) <= MAX_RANK, f"it has {len(shape)} dimensions; the most is {MAX_RANK}.")
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 58:
@@ -38,7 +38,7 @@ def raw_size(dtype: DType, shape: Sequence[int]) -> int:
 
 
 def from_raw(raw: bytes | memoryview, dtype: DType, shape: tuple[int, ...]) -> Tensor:
-    """A view of `raw`, unless its elements are packed."""
+    """Read bytes as a tensor. It is a view of `raw`, unless its elements are packed."""
     require(dtype != STRING, "strings cannot be stored as raw bytes.")
     if len(raw) != (size := raw_size(dtype, shape)):
         raise GraphrunError(
