@@ -4,7 +4,7 @@ import hashlib
 import os
 import stat
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -63,12 +63,14 @@ def read(key: str) -> bytes | None:
 def write(key: str, code: bytes) -> None:
     with suppress(OSError, RuntimeError):
         folder = _folder()
-        draft = folder / f"{key}.{os.urandom(8).hex()}.kernel"
+        _make_private(folder)
+        temporary = folder / f"{key}.{os.urandom(8).hex()}.kernel"
         try:
-            draft.write_bytes(_digest(key, code) + code)
-            draft.replace(folder / f"{key}.kernel")
+            with open(temporary, "xb", opener=partial(os.open, mode=0o600)) as file:
+                file.write(_digest(key, code) + code)
+            temporary.replace(folder / f"{key}.kernel")
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
         if key.startswith(_TRIMMING_KEYS) or len(code) > _TRIMMING_BYTES:
             _trim(folder)
 
@@ -91,6 +93,14 @@ def _folder() -> Path:
     if hasattr(os, "geteuid") and (shared or status.st_uid != os.geteuid()):
         raise PermissionError(f"{folder} is not private")
     return folder
+
+
+def _make_private(folder: Path) -> None:
+    """Close a folder that someone else made for the cache, unless it serves other files too."""
+    with suppress(OSError):
+        is_open = os.name == "posix" and folder.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+        if is_open and all(path.suffix == ".kernel" for path in folder.iterdir()):
+            folder.chmod(0o700)
 
 
 def _trim(folder: Path) -> None:

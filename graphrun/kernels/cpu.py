@@ -4,9 +4,8 @@ import os
 import platform
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from typing import NamedTuple
-
-import numpy as np
 
 from graphrun.errors import listing, require
 from graphrun.kernels import cache as disk
@@ -19,6 +18,8 @@ _LEVELS = {
 }
 # The lines of /proc/cpuinfo that say which CPU it is.
 _IDENTIFYING = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU ")
+# Linux's names for some features of AArch64, and LLVM's.
+_ARM_FLAGS = {"asimddp": "dotprod", "i8mm": "i8mm", "sve": "sve", "sve2": "sve2"}
 
 
 class Cpu(NamedTuple):
@@ -79,14 +80,16 @@ def _narrowed(level: str) -> Cpu:
 
 
 def _host() -> str:
-    """LLVM's answer is kept, where the system can tell that the CPU is still the same."""
-    key = None
-    with suppress(OSError), open("/proc/cpuinfo") as file:  # noqa: PTH123
-        lines = file.read(8192).partition("\n\n")[0].splitlines()
-        # An emulator shows its host's /proc/cpuinfo, but NumPy asks the CPU.
-        seen = platform.machine(), np.show_config("dicts").get("SIMD Extensions")
-        key = disk.kernel_key([line for line in lines if line.startswith(_IDENTIFYING)], seen)
-    if key and (known := disk.read(key)):
+    """Return the host's architecture, CPU name and features as LLVM spells them, a line each.
+
+    The answer is cached on disk under all that the system says of the CPU, so that a warm start
+    need not import LLVM.
+    """
+    described, seen = _cpuinfo(), _features_by_numpy()
+    # An emulator shows its host's /proc/cpuinfo, and other systems have none.
+    system = described or (platform.node(), platform.version(), os.getenv("PROCESSOR_IDENTIFIER"))
+    key = disk.kernel_key(platform.machine(), seen, system)
+    if known := disk.read(key):
         return known.decode()
     from llvmlite import binding as llvm
 
@@ -94,7 +97,37 @@ def _host() -> str:
     features = ""
     with suppress(RuntimeError):  # On some systems, the name has to imply them.
         features = llvm.get_host_cpu_features().flatten()
+    if architecture == "aarch64":
+        features = _arm_features(features, {*" ".join(described).split(), *seen})
     answer = "\n".join([architecture, llvm.get_host_cpu_name(), features])
-    if key:
-        disk.write(key, answer.encode())
+    disk.write(key, answer.encode())
     return answer
+
+
+def _cpuinfo() -> list[str]:
+    """Return the lines of /proc/cpuinfo that identify the first CPU, if there is such a file."""
+    with suppress(OSError), open("/proc/cpuinfo") as file:  # noqa: PTH123
+        lines = file.read(8192).partition("\n\n")[0].splitlines()
+        return [line for line in lines if line.startswith(_IDENTIFYING)]
+    return []
+
+
+def _features_by_numpy() -> list[str]:
+    """Return the features that NumPy has detected, on any system, in Linux's lower case."""
+    found = import_module("numpy._core._multiarray_umath").__cpu_features__
+    return [name.lower() for name, is_present in found.items() if is_present]
+
+
+def _arm_features(reported: str, flags: set[str]) -> str:
+    """Complete LLVM's features with the system's `flags`.
+
+    LLVM does not look for dot products. And a CPU's name implies features such as SVE, which the
+    system may have turned off, so each one that is absent is named too.
+    """
+    features = {each[1:]: each[0] == "+" for each in reported.split(",") if each}
+    for flag, name in _ARM_FLAGS.items():
+        features[name] = features.get(name, False) or flag in flags
+    features["sve2"] &= features["sve"]
+    # Turning a feature on turns on those that it needs, so the absent ones come last.
+    ordered = sorted(features.items(), key=lambda feature: not feature[1])
+    return ",".join("-+"[is_present] + name for name, is_present in ordered)

@@ -1,6 +1,5 @@
 """From a kernel to machine code. Equal kernels are compiled once, and kept on disk."""
 
-import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -11,7 +10,7 @@ from graphrun.kernels import cache as disk
 from graphrun.kernels import loader
 from graphrun.kernels.cpu import Cpu
 from graphrun.kernels.language import INT, Pointer, Value
-from graphrun.kernels.language.emitter import new_function
+from graphrun.kernels.language.emitter import new_function, system_convention
 from graphrun.kernels.linker import linked
 from graphrun.kernels.task import Variant, write_kernel
 from graphrun.limits import check_deadline
@@ -72,7 +71,7 @@ def optimized(kernel: Variant | Routine, cpu: Cpu) -> Any:
         if isinstance(kernel, Variant):
             write_kernel(kernel, *given)
         else:
-            function.calling_convention = "win64cc" * (sys.platform == "win32" and cpu.is_x86)
+            function.calling_convention = system_convention()
             kernel(*given)
     module = llvm.parse_assembly(str(function.module).replace("nounwind", _ATTRIBUTES))
     machine = target_machine(cpu)

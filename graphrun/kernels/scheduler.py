@@ -17,7 +17,7 @@ from graphrun.kernels.language import (
     when,
     where,
 )
-from graphrun.kernels.language.special import call, pause
+from graphrun.kernels.language.special import call, call_system, pause
 from graphrun.kernels.opcodes import (
     CURSORS,
     FAULT,
@@ -100,7 +100,7 @@ def _wait(board: Pointer, waited: Variable) -> None:
     pause()
     waited += 1
     with when((waited % _SPINS_BEFORE_YIELD).equals(0)):
-        call(board[YIELD], board, board, waited.get(), board)
+        call_system(board[YIELD])
 
 
 def _take_tasks(board: Pointer, thread: Value) -> None:

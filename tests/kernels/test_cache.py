@@ -34,6 +34,21 @@ def test_code_is_compiled_once_and_again_if_its_entry_is_damaged(folder, monkeyp
     assert folder.stat().st_mode & 0o777 == 0o700
 
 
+@pytest.mark.parametrize("has_other_files", [False, True])
+def test_entries_are_private_whoever_made_the_folder(folder, has_other_files):
+    folder.mkdir()
+    folder.chmod(0o755)
+    if has_other_files:
+        (folder / "notes.txt").touch()
+    before = os.umask(0)
+    try:
+        cache.write("a", b"weights")
+    finally:
+        os.umask(before)
+    assert (folder / "a.kernel").stat().st_mode & 0o777 == 0o600
+    assert folder.stat().st_mode & 0o777 == (0o755 if has_other_files else 0o700)
+
+
 def test_an_entry_under_another_name_is_not_used(folder):
     cache.write("a", b"code")
     (folder / "a.kernel").rename(folder / "b.kernel")
@@ -47,12 +62,11 @@ def test_a_folder_that_others_can_write_to_is_not_used(folder):
 
 
 def test_no_folder_or_a_full_disk_is_no_error(folder, monkeypatch):
-    def full(path, data):
-        path.touch()
+    def full(path, target):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", full)
+        patch.setattr(Path, "replace", full)
         cache.write("a", b"code")
     assert not list(folder.iterdir())
     monkeypatch.setenv("GRAPHRUN_CACHE", os.devnull + "/cache")

@@ -1,5 +1,6 @@
 """The function that is being written. The rest of the language adds instructions to it."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -40,6 +41,15 @@ def emit() -> Any:
 
 def cpu() -> Cpu:
     return _current.get()[1]
+
+
+def system_convention() -> str:
+    """Return LLVM's name for the convention of calls between our code and the system's.
+
+    Kernels call each other as on Linux. Windows on x86-64 passes arguments in other registers, and
+    its functions may overwrite 32 bytes of their caller's stack.
+    """
+    return "win64cc" if sys.platform == "win32" and cpu().is_x86 else ""
 
 
 def stack_slot(kind: Any, count: int | None = None) -> Any:
