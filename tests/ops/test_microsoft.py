@@ -237,3 +237,24 @@ def test_a_model_still_runs_after_onnxruntime_has_optimized_it(tmp_path, engine)
     fused = {node.op_type for node in onnx.load(path).graph.node}
     assert fused >= {"FusedConv", "FusedGemm", "FusedMatMul"}
     assert_same(graphrun.load(path, engine=engine).run(feeds)["y"], expected)
+
+
+SCHEMAS = onnxruntime.capi.onnxruntime_pybind11_state.get_all_operator_schema()
+
+
+@pytest.mark.parametrize("op", sorted(op for op in drawers() if op.startswith(MS)))
+@settings(max_examples=1)
+@given(data=st.data())
+def test_a_node_may_spell_out_each_default_of_onnxruntime(op, data):
+    defaults = {
+        name: onnx.helper.get_attribute_value(default)
+        for schema in SCHEMAS
+        if f"{schema.domain}.{schema.name}" == op
+        for name, attribute in schema.attributes.items()
+        if (default := onnx.AttributeProto.FromString(attribute._default_value)).type
+    }
+    case = data.draw(case_strategy(op, 1))
+    spelled = replace(case, attributes=defaults | case.attributes)
+    assert_same(spelled.run(), case.run(), unspecified=case.unspecified)
+    if has_lowering(Node(op.removeprefix(MS), (), (), opset=1, domain=MS[:-1])):
+        graphrun.load(spelled.model()).to_onnx()

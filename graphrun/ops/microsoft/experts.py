@@ -40,9 +40,11 @@ def mixture(
     normalize_routing_weights: int = 0,
     swiglu_fusion: int = 0,
     swiglu_limit: float = np.inf,
+    swiglu_limit_after_activation: int = 0,
     use_sparse_mixer: int = 0,
 ) -> Real:
     """`router` holds logits. As in onnxruntime on the CPU, `use_sparse_mixer` has no effect."""
+    refuse(swiglu_limit_after_activation=swiglu_limit_after_activation)
     chosen = _chosen(router, k)
     shares = _shares(softmax(router), chosen, normalize_routing_weights)
     act = _activation(
@@ -69,6 +71,12 @@ def quantized_mixture(
     fc2_zero_points: Bytes | None = None,
     fc3_zero_points: Unsupported | None = None,
     router_weights: Real | None = None,
+    fc1_global_scale: Unsupported | None = None,
+    fc2_global_scale: Unsupported | None = None,
+    fc1_act_scale: Unsupported | None = None,
+    fc2_act_scale: Unsupported | None = None,
+    fc1_act_block_scale: Unsupported | None = None,
+    fc2_act_block_scale: Unsupported | None = None,
     *,
     accuracy_level: int = 0,
     activation_alpha: float = 1.0,
@@ -76,16 +84,24 @@ def quantized_mixture(
     activation_type: str = "relu",
     block_size: int = 0,
     expert_weight_bits: int = 4,
+    fc1_expert_weight_bits: int | None = None,
+    fc2_expert_weight_bits: int | None = None,
+    fc3_expert_weight_bits: int | None = None,
     k: int = 1,
     normalize_routing_weights: int = 0,
     quant_type: str = "int",
     swiglu_fusion: int = 0,
     swiglu_limit: float = np.inf,
+    swiglu_limit_after_activation: int = 0,
     use_sparse_mixer: int = 0,
     weights_prepacked: int = -1,
 ) -> Real:
     """Unlike MoE's, the chosen experts' shares always add up to 1, unless they are given."""
     refuse(quant_type=quant_type != "int", weights_prepacked=weights_prepacked > 0)
+    refuse(swiglu_limit_after_activation=swiglu_limit_after_activation)
+    check_bits(
+        expert_weight_bits, fc1_expert_weight_bits, fc2_expert_weight_bits, fc3_expert_weight_bits
+    )
     check_shape("router_weights", router_weights, router.shape)
     chosen = _chosen(router, k)
     if router_weights is None:
@@ -108,6 +124,13 @@ def quantized_mixture(
         )
     )
     return _mixed(x, chosen, shares, first, act, second)
+
+
+def check_bits(bits: int, *by_layer: int | None) -> None:
+    """Refuse a layer whose weights have another number of bits than the others'."""
+    refuse(
+        **{f"fc{at}_expert_weight_bits": x not in (None, bits) for at, x in enumerate(by_layer, 1)}
+    )
 
 
 def _chosen(router: Tensor, k: int) -> Tensor:

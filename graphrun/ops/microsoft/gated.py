@@ -68,10 +68,24 @@ def causal_conv_with_state(
     activation: str = "none",
     channels_last: int = 0,
     dilation: int = 1,
+    input_channel_offset: int = 0,
+    input_channels: int = 0,
     ndim: int = 1,
+    state_channels_last: int = -1,
+    state_length: int = 0,
+    state_update_capacity: int = 0,
     state_window: int = 0,
 ) -> tuple[Real, Real]:
-    refuse(channels_last=channels_last, ndim=ndim != 1, state_window=state_window)
+    refuse(
+        channels_last=channels_last,
+        input_channel_offset=input_channel_offset,
+        input_channels=input_channels,
+        ndim=ndim != 1,
+        state_channels_last=state_channels_last > 0,
+        state_length=state_length,
+        state_update_capacity=state_update_capacity,
+        state_window=state_window,
+    )
     return convolution.causal_conv_with_state(
         x, weight, bias, past_state, activation=activation, dilation=dilation
     )

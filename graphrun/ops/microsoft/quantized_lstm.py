@@ -10,8 +10,8 @@ from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.limits import check_deadline, reserve
 from graphrun.ops.common import choose
-from graphrun.ops.microsoft.typed import Codes, Real, Unsupported, microsoft_op, refuse
-from graphrun.ops.operands import check_rank, check_shape
+from graphrun.ops.microsoft.typed import Codes, Integers, Real, Unsupported, microsoft_op, refuse
+from graphrun.ops.operands import check_indices, check_rank, check_shape
 from graphrun.ops.quantization.integer import dequantized
 from graphrun.ops.quantization.linear import centred, dynamic_quantize_linear
 from graphrun.ops.recurrent import lstm
@@ -47,7 +47,7 @@ def dynamic_quantize_lstm(
     w: Codes,
     r: Codes,
     bias: Real | None,
-    sequence_lens: Unsupported | None,
+    sequence_lens: Integers | None,
     initial_h: Real | None,
     initial_c: Real | None,
     peepholes: Unsupported | None,
@@ -57,11 +57,18 @@ def dynamic_quantize_lstm(
     r_zero_point: Codes,
     *,
     hidden_size: int,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
     activations: Sequence[str] = (),
+    clip: float | None = None,
     direction: str = "forward",
     input_forget: int = 0,
 ) -> tuple[Real, Real, Real]:
-    """The input is quantized once, and the hidden state anew at every step."""
+    """The input is quantized once, and the hidden state anew at every step.
+
+    The only supported activations take no alpha or beta. A sample that has ended counts as zeros.
+    """
+    refuse(clip=clip is not None)
     passes = passes_of(direction, activations)
     check_rank("X", x, 3)
     w, r = _weights("W", w, w_scale, w_zero_point), _weights("R", r, r_scale, r_zero_point)
@@ -73,15 +80,23 @@ def dynamic_quantize_lstm(
     check_shape("initial_c", initial_c, state)
     reserve((len(x) + 2, *state), x.itemsize)
     h, c = (np.zeros(state, x.dtype) if s is None else s.copy() for s in (initial_h, initial_c))
-    x, y = _as_if_quantized(x), np.empty((len(x), *state), x.dtype)
-    for at, step in enumerate(passes):
+    lengths = np.full(x.shape[1], len(x)) if sequence_lens is None else sequence_lens
+    check_shape("sequence_lens", lengths, x.shape[1:2])
+    check_indices("sequence_lens", lengths, len(x) + 1)
+    longest, samples = lengths.max(initial=0), np.arange(len(lengths))
+    x, y = _as_if_quantized(x[:longest]), np.zeros((len(x), *state), x.dtype)
+    h[:, lengths == 0] = c[:, lengths == 0] = 0
+    for at, stride in enumerate(passes):
         own = slice(at, at + 1)
         weights = w[own], r[own], None if bias is None else bias[own]
-        for time in range(len(x))[::step]:
+        for step in range(longest):
             check_deadline()
-            states = _as_if_quantized(h[own]), c[own]
-            _, h[own], c[own] = lstm(
-                x[time, None], *weights, None, *states, None, input_forget=input_forget
+            going = step < lengths
+            times = np.where(going & (stride < 0), lengths - 1 - step, step)
+            states = _as_if_quantized(h[own] * (step <= lengths)[:, None]), c[own]
+            _, new_h, new_c = lstm(
+                x[times, samples][None], *weights, None, *states, None, input_forget=input_forget
             )
-            y[time, at] = h[at]
+            h[at, going], c[at, going] = new_h[0, going], new_c[0, going]
+            y[times[going], at, going] = h[at, going]
     return y, h, c

@@ -244,7 +244,8 @@ def dynamic_quantize_lstm(d):
     shape = d.choice((passes,), (passes, 4 * size))
     weights = [codes(d, (passes, rows, 4 * size), np.int8) for rows in (features, size)]
     states = [d.maybe(real(d, passes, batch, size)) for _ in range(2)]
-    inputs = real(d, length, batch, features), *weights, d.maybe(real(d, passes, 8 * size)), None
+    inputs = real(d, length, batch, features), *weights, d.maybe(real(d, passes, 8 * size))
+    inputs += (d.maybe(d.tensor((batch,), np.int32, 0, length)),)
     parameters = [x for _ in weights for x in (scales(d, shape) / 4, np.zeros(shape, np.int8))]
     attributes = {"hidden_size": size, "direction": direction}
     # A state on the edge between two codes may fall either way.

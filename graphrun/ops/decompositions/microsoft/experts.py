@@ -37,6 +37,8 @@ def _quantized_mixture(
     **attributes: Any,
 ) -> Var:
     refuse(quant_type=quant_type != "int", weights_prepacked=weights_prepacked > 0)
+    by_layer = [attributes.pop(f"fc{at}_expert_weight_bits") for at in (1, 2, 3)]
+    ops.check_bits(expert_weight_bits, *by_layer)
     inputs, bits = with_absent(inputs, 13), expert_weight_bits
 
     def weights(codes: Var, scales: Var, zero_points: Var | None) -> Var:
@@ -98,12 +100,14 @@ def _activated(
     activation_beta: float,
     swiglu_fusion: int,
     swiglu_limit: float,
+    swiglu_limit_after_activation: int,
 ) -> Var:
     def swiglu() -> Var:
         gate = b.Min(sliced(b, x, 2, 0, step=2), swiglu_limit)
         linear = b.Clip(sliced(b, x, 2, 1, step=2), -swiglu_limit, swiglu_limit)
         return gate * b.Sigmoid(scaled(gate, activation_alpha)) * (linear + activation_beta)
 
+    refuse(swiglu_limit_after_activation=swiglu_limit_after_activation)
     ops.check_fusion(activation_type, swiglu_fusion)
     functions: dict[str, Callable[[], Var]] = {
         "relu": lambda: b.Relu(x),

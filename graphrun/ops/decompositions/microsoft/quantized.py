@@ -150,12 +150,14 @@ def _lstm(
     x: Var,
     *inputs: Any,
     hidden_size: int,
+    activation_alpha: Sequence[float],
+    activation_beta: Sequence[float],
     activations: Sequence[str],
     direction: str,
     input_forget: int,
 ) -> list[Var]:
     """A Scan for each direction, whose body is one step of the standard LSTM."""
-    w, r, bias, _, initial_h, initial_c, _, *parameters = inputs
+    w, r, bias, lengths, initial_h, initial_c, _, *parameters = inputs
     passes = quantized_lstm.passes_of(direction, activations)
 
     def weights(codes: Var, scale: Var, zero_point: Var) -> Var:
@@ -165,7 +167,7 @@ def _lstm(
     def as_if_quantized(value: Var) -> Var:
         return b.DequantizeLinear(*b.DynamicQuantizeLinear(value))
 
-    def step(own: list[Var | None], h: Var, c: Var, token: Var) -> list[Var]:
+    def cell(own: list[Var | None], h: Var, c: Var, token: Var) -> list[Var]:
         _, h, c = b.LSTM(
             *(b.Unsqueeze(token, [0]), *own, None, as_if_quantized(h), c),
             hidden_size=hidden_size,
@@ -174,16 +176,35 @@ def _lstm(
         )
         return [h, c, h]
 
+    def masked_cell(own: list[Var | None], h: Var, c: Var, token: Var, left: Var) -> list[Var]:
+        """`left` counts the steps that each sample still has."""
+        new_h, new_c, _ = cell(own, b.Where(left >= 0, h, 0.0), c, token)
+        return [b.Where(left > 0, *pair) for pair in ((new_h, h), (new_c, c), (new_h, 0.0))]
+
     blank = zeros(b, [len(passes), size_of(b, x, 1), hidden_size], np.float32)
-    states = (blank if state is None else state for state in (initial_h, initial_c))
+    states = [blank if state is None else state for state in (initial_h, initial_c)]
+    kinds = [TensorType(np.dtype(np.float32), (None,) * rank) for rank in (3, 3, 2)]
+    if lengths is not None:
+        lengths = lengths.astype(np.int64)
+        times = b.Unsqueeze(b.Range(0, b.Gather(b.Shape(x), 0), 1), [1, 2])
+        left = b.Unsqueeze(lengths, [1]) - times
+        x = b.Where(times < b.ReduceMax(lengths), x, 0.0)
+        states = [b.Where(b.Unsqueeze(lengths, [1]) > 0, state, 0.0) for state in states]
+        kinds.append(TensorType(np.dtype(np.int64), (None, 1)))
     by_pass = [weights(w, *parameters[:2]), weights(r, *parameters[2:]), bias, *states]
     tokens, results = as_if_quantized(x), []
-    kinds = [TensorType(np.dtype(np.float32), (None,) * rank) for rank in (3, 3, 2)]
     for at, stride in enumerate(passes):
         *own, h, c = (None if v is None else sliced(b, v, 0, at, at + 1) for v in by_pass)
-        order = {f"scan_{end}_directions": [int(stride < 0)] for end in ("input", "output")}
-        body = b.subgraph(partial(step, own), *kinds)
-        results.append(b.Scan(h, c, tokens, body=body, num_scan_inputs=1, outputs=3, **order))
+        body = b.subgraph(partial(cell if lengths is None else masked_cell, own), *kinds)
+        if lengths is None:
+            order = {f"scan_{end}_directions": [int(stride < 0)] for end in ("input", "output")}
+            h, c, y = b.Scan(h, c, tokens, body=body, num_scan_inputs=1, outputs=3, **order)
+        else:
+            ordered = b.ReverseSequence(tokens, lengths) if stride < 0 else tokens
+            h, c, y = b.Scan(h, c, ordered, left, body=body, num_scan_inputs=2, outputs=3)
+            if stride < 0:
+                y = b.Unsqueeze(b.ReverseSequence(b.Squeeze(y, [1]), lengths), [1])
+        results.append((h, c, y))
     h, c, y = (
         b.Concat(*parts, axis=axis) for *parts, axis in zip(*results, (0, 0, 1), strict=True)
     )
