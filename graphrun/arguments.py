@@ -3,7 +3,6 @@
 import math
 import os
 import reprlib
-from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -48,11 +47,11 @@ def as_names(name: str, value: Any) -> tuple[str, ...]:
     """Return one name, or a list of names, as a tuple."""
     if isinstance(value, str):
         return (value,)
-    if isinstance(value, Iterable) and getattr(value, "ndim", 1):
-        names = tuple(value)
-        if all(isinstance(each, str) for each in names):
-            return names
-    raise bad_argument(name, value, "a name or a list of names")
+    try:
+        "".join(names := tuple(value))  # The quickest check that all are strings.
+    except TypeError:
+        raise bad_argument(name, value, "a name or a list of names") from None
+    return names
 
 
 def as_path(name: str, value: Any) -> str:

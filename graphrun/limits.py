@@ -7,13 +7,16 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from graphrun.arguments import as_number
 from graphrun.errors import LimitError
+
+T = TypeVar("T")
 
 # Results from this size on count together against the memory limit.
 COUNTED_BYTES = 1 << 16
@@ -70,13 +73,15 @@ class Limits:
     max_depth: int = 64
     max_nodes: int = 2_000_000
 
+    def __post_init__(self) -> None:
+        as_number("max_memory", self.max_memory)
+        as_number("timeout", 0 if self.timeout is None else self.timeout)
+        as_number("max_depth", self.max_depth)
+        as_number("max_nodes", self.max_nodes)
+
     def enforced(self) -> AbstractContextManager[None]:
-        """Hold the enclosed work to these limits. The timeout counts from here, unless one that
-        is already counting ends sooner."""
-        outer = _budget.get()
-        deadline = math.inf if self.timeout is None else time.monotonic() + self.timeout
-        ending = min((deadline, self.timeout or 0), (outer.deadline, outer.timeout))
-        return _within(_Budget(self, *ending, self.max_memory, _Ledger(), outer.is_stopped))
+        """Hold the enclosed work to these limits."""
+        return _within(_new_budget(self))
 
 
 class _Ledger:
@@ -111,25 +116,61 @@ _UNHURRIED = _Budget(Limits(), math.inf, 0, machine_memory(), _Ledger())
 _budget: ContextVar[_Budget] = ContextVar("budget", default=_UNHURRIED)
 
 
+def _new_budget(limits: Limits) -> _Budget:
+    """Start counting. A timeout that is already running still holds if it ends sooner."""
+    outer = _budget.get()
+    deadline = math.inf if limits.timeout is None else time.monotonic() + limits.timeout
+    ending = min((deadline, limits.timeout or 0), (outer.deadline, outer.timeout))
+    # The machine counts bytes in integers, and users write 2e9.
+    most_bytes = int(min(limits.max_memory, 1 << 62))
+    return _Budget(limits, *ending, most_bytes, _Ledger(), outer.is_stopped)
+
+
 @contextmanager
 def _within(budget: _Budget) -> Iterator[None]:
-    token = _budget.set(budget)
+    outer = _budget.get()
     try:
+        _budget.set(budget)
         yield
-    except MemoryError as error:
-        raise LimitError("the machine ran out of memory.") from error
-    except RecursionError:
-        raise LimitError("it nests deeper than Python can follow.") from None
+    except (MemoryError, RecursionError) as error:
+        raise _exhausted(error) from None
+    except GeneratorExit:  # Ctrl-C skipped the exit. This runs later, maybe on another thread.
+        outer = outer if _budget.get() is budget else _budget.get()
+        raise
     finally:
-        _budget.reset(token)
+        _budget.set(outer)
+
+
+def call_within(limits: Limits, function: Callable[..., T], *arguments: Any) -> T:
+    """Call `function` under `limits`, in a copy of the caller's context.
+
+    Unlike with `enforced`, no moment of Ctrl-C can leave the deadline, or any other context
+    variable, set for the caller.
+    """
+    context = copy_context()
+    context.run(_budget.set, _new_budget(limits))
+    try:
+        return context.run(function, *arguments)
+    except (MemoryError, RecursionError) as error:
+        raise _exhausted(error) from None
+
+
+def _exhausted(error: Exception) -> LimitError:
+    if isinstance(error, MemoryError):
+        return LimitError("the machine ran out of memory.")
+    return LimitError("it nests deeper than Python can follow.")
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For work that makes many lasting objects, which Python would search again and again."""
+    """Pause the garbage collector for work that makes many lasting objects.
+
+    That is process-wide, so use it inside `fork_guard()`, or a child would inherit the pause.
+    """
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        if was_enabled:  # Or this could undo another thread's `enable`.
+            gc.disable()
         yield
     finally:
         if was_enabled:

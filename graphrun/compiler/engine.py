@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 from graphrun.compiler.program import store
@@ -13,8 +12,8 @@ from graphrun.compiler.program.weights import WeightStore
 from graphrun.compiler.runtime.registers import Registers
 from graphrun.compiler.runtime.workspace import Workspace
 from graphrun.compiler.target import Target
-from graphrun.concurrency import cached_property
-from graphrun.errors import LimitError
+from graphrun.concurrency import cached_property, compile_lock, fork_guard
+from graphrun.errors import GraphrunError, LimitError
 from graphrun.ir import Graph, Value
 from graphrun.ir.timing import Timing
 from graphrun.kernels.workers import is_cache_new, workers_for
@@ -28,25 +27,16 @@ if TYPE_CHECKING:
 _MOST_VERSIONS = 256
 _MANY_NODES = 20
 
-# Compiling is Python, so threads lose nothing by taking turns. A fork must not copy it half done.
-_compiling = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_compiling.acquire,
-        after_in_parent=_compiling.release,
-        after_in_child=_compiling.release,
-    )
-
 
 class CompiledEngine:
-    """Several threads can run it at once. `key` is its program's on disk.
+    """Runs one graph as machine code, from several threads at once if need be.
 
-    It raises OSError where the system forbids generated code.
+    `key` names its program in the cache. It raises OSError where the system forbids generated code.
     """
 
     def __init__(self, graph: Graph, target: Target, weights: WeightStore, key: str) -> None:
         self._graph, self._target, self._weights, self._key = graph, target, weights, key
-        self._program = _Program(self, store.load(key))
+        self._program = _Program(store.load(key))
         if (
             not self.blocks
             and is_cache_new(target.cpu)
@@ -69,61 +59,70 @@ class CompiledEngine:
 
     @property
     def blocks(self) -> list[Block]:
-        return [block for blocks in self._program.versions.values() for block in blocks]
+        return [block for blocks in list(self._program.versions.values()) for block in blocks]
 
     def run(self, feeds: Mapping[str, Value], timings: list[Timing] | None = None) -> list[Value]:
+        """Return the graph's outputs. Given `timings`, add each step's time to it."""
         program = self._program
         try:
             workspace = program.idle.pop()
         except IndexError:
-            workspace = Workspace(self._graph.inputs, self._weights, program.supply)
+            workspace = Workspace(self._graph.inputs, self._weights)
         try:
-            return workspace.run(feeds, workers_for(*self._target[:2]), timings)
-        finally:
+            workers, blocks = workers_for(*self._target[:2]), partial(self._block, program)
+            outputs = workspace.run(feeds, workers, blocks, timings)
+        except GraphrunError:  # After any other exception, it may be half updated.
             program.idle.append(workspace)
-            if program.has_grown:
-                self._settle(program)
+            raise
+        else:
+            program.idle.append(workspace)
+            return outputs
+        finally:
+            if program.is_unsaved:
+                self._save(program)
 
     def profile(self, feeds: Mapping[str, Value]) -> list[Timing]:
         timings: list[Timing] = []
         self.run(feeds, timings)
         return timings
 
-    def listing(self) -> Iterator[str]:
-        """The fused graph, and the program as far as runs have needed it."""
-        from graphrun.compiler.program.listing import program_lines
+    def listing(self) -> list[str]:
+        """Return the lines of the fused graph, and of the program as far as runs have needed it."""
+        with fork_guard(), compile_lock:
+            from graphrun.compiler.program.listing import program_lines
 
-        with _compiling:
-            yield from self.compiler.listing()
-        yield ""
-        yield from program_lines(self.blocks)
+            return [*self.compiler.listing(), "", *program_lines(self.blocks)]
 
-    def _settle(self, program: _Program) -> None:
-        with _compiling:
-            program.has_grown = False
-            self.compile_pool.dismiss()
-            if max(map(len, program.versions.values())) > _MOST_VERSIONS:
-                self._program = _Program(self, [])
-            store.save(self._key, self.blocks)
-
-
-class _Program:
-    def __init__(self, engine: CompiledEngine, blocks: list[Block]) -> None:
-        self._engine = engine
-        self.versions: dict[int, list[Block]] = {}
-        for block in blocks:
-            self.versions.setdefault(block.position, []).append(block)
-        self.idle: list[Workspace] = []
-        self.has_grown = False
-
-    def supply(self, position: int, count: int, registers: Registers) -> Block:
-        with _compiling:
-            versions = self.versions.setdefault(position, [])
+    def _block(self, program: _Program, position: int, count: int, registers: Registers) -> Block:
+        """Return block number `count` of a position. If it is new, compile it for `registers`."""
+        # Compiling is Python, so threads lose nothing by taking turns.
+        with fork_guard(), compile_lock:
+            versions = program.versions.setdefault(position, [])
             if count == len(versions):
-                self.has_grown = True
+                program.is_unsaved = True
                 with collector_paused():
-                    block = self._engine.compiler.block(position, registers)
+                    block = self.compiler.block(position, registers)
                 if versions and block.guards == versions[-1].guards:
                     raise LimitError("its sizes are too large to count in 64 bits.")
                 versions.append(block)
             return versions[count]
+
+    def _save(self, program: _Program) -> None:
+        """After a run that compiled, stop the compile pool and write the program to the cache."""
+        with fork_guard(), compile_lock:
+            self.compile_pool.stop()
+            if max(map(len, program.versions.values())) > _MOST_VERSIONS:
+                self._program = _Program([])
+            program.is_unsaved = False
+            store.save(self._key, self.blocks)
+
+
+class _Program:
+    """The blocks compiled so far, by position, and the idle workspaces that have linked them."""
+
+    def __init__(self, blocks: list[Block]) -> None:
+        self.versions: dict[int, list[Block]] = {}
+        for block in blocks:
+            self.versions.setdefault(block.position, []).append(block)
+        self.idle: list[Workspace] = []
+        self.is_unsaved = False

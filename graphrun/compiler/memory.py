@@ -1,6 +1,7 @@
 """The memory behind a run's arena, and NumPy's views of any address."""
 
 import ctypes
+import math
 from array import array
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from graphrun.ir import Tensor, Value
 from graphrun.ir.dtypes import DType
 from graphrun.kernels.opcodes import HEADER_BYTES, IS_OBJECT
+from graphrun.limits import reserve
 
 _FIRST_ADDRESS, _END = 64, 1 << 62
 _ALL: Any = (ctypes.c_char * (_END - _FIRST_ADDRESS)).from_address(_FIRST_ADDRESS)
@@ -17,6 +19,7 @@ _word_at = ctypes.c_int64.from_address
 _FIRST_CHUNK, _LATER_CHUNK = 1 << 20, 64 << 20
 # NumPy asks for such pages for an array as large as two.
 HUGE_PAGE = 2 << 20
+_LARGEST_SLAB = 64 << 20
 # In NumPy's C interface, an array's address comes first after the header of all objects.
 _DATA_FIELD = object.__basicsize__
 
@@ -47,6 +50,26 @@ def mark_as_object(owner: int) -> None:
 def aligned_bytes(size: int, alignment: int = HEADER_BYTES) -> Tensor:
     room = np.empty(size + alignment, np.uint8)
     return room[-address_of(room) % alignment :][:size]
+
+
+class Slabs:
+    """Allocates one model's packed weights, of about `total` bytes in all, from large arrays.
+
+    Those get huge pages, so reading the weights misses the TLB less. Untouched pages cost nothing.
+    """
+
+    def __init__(self, total: int) -> None:
+        self._total, self._free = total, np.empty(0, np.uint8)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        reserve(shape, dtype.itemsize)
+        size = math.prod(shape) * dtype.itemsize
+        if self._total < HUGE_PAGE // 4:
+            return aligned_bytes(size).view(dtype).reshape(shape)
+        if size > len(free := self._free):
+            free = aligned_bytes(max(size, min(self._total + HUGE_PAGE, _LARGEST_SLAB)), HUGE_PAGE)
+        self._free = free[size + -size % HEADER_BYTES :]
+        return free[:size].view(dtype).reshape(shape)
 
 
 class Arena:

@@ -76,7 +76,7 @@ class Stepper:
         return {name: deepcopy(self.run_to(name)) for name in self._graph.outputs}
 
     def __contains__(self, name: object) -> bool:
-        return name in self._values
+        return isinstance(name, str) and name in self._values
 
     def __getitem__(self, name: str) -> Value:
         self._check_known(name)
@@ -97,7 +97,7 @@ class Stepper:
         return f"<Stepper: {self._done} of {len(nodes)} nodes have run{upcoming}>"
 
     def _check_known(self, name: str) -> None:
-        if name not in self._graph.defined:
+        if not isinstance(name, str) or name not in self._graph.defined:
             hint = suggestion(str(name), self._graph.defined)
             raise GraphrunError(f"this run has no value {name!r}.{hint}")
 

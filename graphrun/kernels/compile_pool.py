@@ -59,7 +59,7 @@ class CompilePool:
                 pickle.dump(list(self._offered.items())[self._sent], pipe)
             self._sent += 1
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         self._offered, self._sent = {}, 0
         while self._processes:
             with self._processes.pop() as process:

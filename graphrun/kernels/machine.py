@@ -30,11 +30,12 @@ _INTEGERS = tuple(map(np.dtype, ("i1", "i2", "i4", "i8")))
 
 
 def run_program(registers: Pointer, code: Pointer, threads: Value, board: Pointer) -> None:
-    """Run on the caller's thread. With no more threads, `board` is not touched."""
-    with when(threads > 1):
-        board[RUNNING] = 1
-    _Machine(registers, code, threads, board).run()
-    with when(threads > 1):
+    """Run a program on the caller's thread. With `threads` above 1, claim the pool on `board`."""
+    usable = Variable(threads)
+    with when(threads > 1), when((board + RUNNING).atomic("xchg", 1).differs(0)):
+        usable.set(1)  # Another run has the pool.
+    _Machine(registers, code, usable.get(), board).run()
+    with when(usable > 1):
         (board + RUNNING).atomic("xchg", 0)
 
 

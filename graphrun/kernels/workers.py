@@ -1,4 +1,4 @@
-"""The threads that run kernels. They spin in native code between launches, and then sleep."""
+"""The thread pool that runs kernels. Workers spin in native code between launches, then sleep."""
 
 import ctypes
 import os
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from graphrun.concurrency import fork_guard
 from graphrun.kernels import cache as disk
 from graphrun.kernels import loader
 from graphrun.kernels.cpu import Cpu
@@ -21,7 +22,10 @@ _NativeFunction = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 
 class Workers:
-    """Get one from `workers_for`, afresh for each run, since a forked process needs new threads."""
+    """A pool of threads. Call `workers_for` in each run, since a forked process needs a new pool.
+
+    A run claims the pool in native code, where no interrupt can come between claim and release.
+    """
 
     def __init__(self, cpu: Cpu, threads: int) -> None:
         self._threads = threads
@@ -30,49 +34,48 @@ class Workers:
         self._board = np.zeros(CURSORS + (threads + 1) * LINE, np.int64)
         self._address = self._board.ctypes.data + -self._board.ctypes.data % (8 * LINE)
         ctypes.c_int64.from_address(self._address + 8 * YIELD).value = loader.address_of_yield()
-        self._in_use = threading.Lock()
-        self._gates: list[threading.Lock] | None = None
+        # By a worker's number, the lock that it sleeps on.
+        self._gates: dict[int, threading.Lock] = {}
+        self._is_started = False
 
     def run_alone(self, registers: int, code: int) -> None:
         """Run a program until its next request, which may be to wake the workers."""
         self._run(registers, code, 1 if self._threads == 1 else 0, 0)
 
     def run(self, registers: int, code: int) -> None:
-        """Likewise with the workers or, if another run has them, without."""
-        if not self._in_use.acquire(blocking=False):
-            self._run(registers, code, 1, 0)
-            return
-        try:
-            if self._gates is None:
-                self._start()
-            for gate in self._gates or ():
+        """Wake the workers, and run until the next request. If another run has them, run alone."""
+        if not self._is_started:
+            self._start()
+        for gate in list(self._gates.values()):
+            try:
                 if gate.locked():
                     gate.release()
-            self._run(registers, code, self._threads, self._address)
-        finally:
-            self._in_use.release()
+            except RuntimeError:
+                pass  # Another run has just woken this worker.
+        self._run(registers, code, self._threads, self._address)
 
     def _start(self) -> None:
-        self._gates = []
         # If the system allows no more threads, the others take over their tasks.
         with suppress(RuntimeError):
-            for thread in range(1, self._threads):
-                gate = threading.Lock()
-                name = f"graphrun-{thread}"
-                threading.Thread(None, self._serve, name, (thread, gate), daemon=True).start()
-                self._gates.append(gate)
+            for number in range(1, self._threads):
+                name = f"graphrun-{number}"
+                threading.Thread(None, self._serve, name, (number,), daemon=True).start()
+        self._is_started = True
 
-    def _serve(self, thread: int, gate: threading.Lock) -> None:
-        while gate.acquire():
-            self._help(0, 0, thread, self._address)
+    def _serve(self, number: int) -> None:
+        """Run a worker. If a race or an interrupt has started two with one number, one ends."""
+        if self._gates.setdefault(number, gate := threading.Lock()) is gate:
+            while gate.acquire():
+                self._help(0, 0, number, self._address)
 
 
 def is_cache_new(cpu: Cpu) -> bool:
+    """Whether nothing has been compiled for this CPU yet."""
     return loader.address(disk.kernel_key("graphrun.kernels.machine.run_program", cpu)) is None
 
 
 def _routine(module: str, name: str, cpu: Cpu) -> Any:
-    """Its module, and LLVM with it, is imported only if its code is not on disk."""
+    """Load a routine that Python calls. LLVM is imported only if its code is not on disk."""
     key = disk.kernel_key(f"graphrun.kernels.{module}.{name}", cpu)
     if loader.address(key) is None:
         from graphrun.kernels.jit import compiled
@@ -83,31 +86,37 @@ def _routine(module: str, name: str, cpu: Cpu) -> Any:
 
 @cache
 def workers_for(cpu: Cpu, threads: int) -> Workers:
+    """Return this process's pool of that size."""
     return Workers(cpu, threads)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=workers_for.cache_clear)
+# The token of the one call that has limited BLAS. Unlike a lock, it can be taken inside `try`.
+_blas_claim: dict[str, object] = {}
 
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """The setting is the whole process's, so only one thread at a time changes and restores it."""
-    if not _blas_limited.acquire(blocking=False):
-        yield
-        return
+    """Limit BLAS to one thread. That is process-wide, so only one caller at a time does it."""
+    token = object()
     try:
-        with _thread_pools().limit(limits=1, user_api="blas"):
+        if _blas_claim.setdefault("token", token) is token:
+            with _thread_pools().limit(limits=1, user_api="blas"):
+                yield
+        else:
             yield
     finally:
-        _blas_limited.release()
-
-
-_blas_limited = threading.Lock()
+        if _blas_claim.get("token") is token:
+            _blas_claim.clear()
 
 
 @cache
 def _thread_pools() -> Any:
-    from threadpoolctl import ThreadpoolController  # Most models never need it.
+    with fork_guard():
+        from threadpoolctl import ThreadpoolController  # Most models never need it.
 
-    return ThreadpoolController()
+        return ThreadpoolController()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=workers_for.cache_clear)
+    os.register_at_fork(after_in_child=_blas_claim.clear)

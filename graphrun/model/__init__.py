@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from graphrun.concurrency import cached_property
+from graphrun.arguments import as_flag, as_instance, as_integer, as_names, as_path, bad_argument
+from graphrun.concurrency import cached_property, fork_guard
 from graphrun.errors import GraphrunError, listing, located, require
 from graphrun.formats import Source, model_suffix, write_program
 from graphrun.formats.inputs.feeds import checked_feeds
@@ -14,7 +16,7 @@ from graphrun.importers.request import Request
 from graphrun.ir import Dim, Program, Type, Value
 from graphrun.ir.pickling import PackedProgram
 from graphrun.ir.timing import Timing
-from graphrun.limits import Limits, collector_paused
+from graphrun.limits import Limits, call_within, collector_paused
 from graphrun.model import cache
 from graphrun.model.contents import Loaded
 from graphrun.model.engines import Engines
@@ -27,12 +29,14 @@ if TYPE_CHECKING:
     from graphrun.model.display import Display
 
 ENGINES = ("compiled", "numpy")
+_MOST_THREADS = 4096
 
 
 def load(
     source: Source,
     *,
     shapes: Mapping[str, Sequence[Dim]] | None = None,
+    inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     weights: str | os.PathLike[str] | None = None,
     engine: str | None = None,
@@ -43,14 +47,18 @@ def load(
     """Load a model from a path, bytes, a ModelProto, or a JSON graph as a dict.
 
     The content tells the format; see docs/formats.md. `shapes` declares or fixes the shapes of
-    inputs, where a name leaves a size free. `outputs` become the model's outputs, and what they do
-    not need is dropped. `weights` is the separate weights file of a BigDL model.
+    inputs, where a name leaves a size free. The values in `inputs` and `outputs` become the model's
+    inputs and outputs, and the nodes outside them are dropped, even ones that cannot be imported.
+    `weights` is the separate weights file of a BigDL model.
 
     `engine` is "compiled" or "numpy"; the variable GRAPHRUN_ENGINE changes the default.
     `threads` is by default the number of CPUs that this process may use. With `exact`, the compiled
     engine rounds as the standard says after every node.
     """
-    request = Request.of(shapes, outputs, weights)
+    inputs = None if inputs is None else as_names("inputs", inputs)
+    outputs = None if outputs is None else as_names("outputs", outputs)
+    weights = None if weights is None else as_path("weights", weights)
+    request = Request.of(shapes, outputs, weights, inputs=inputs)
     return load_requested(source, request, limits, engine=engine, threads=threads, exact=exact)
 
 
@@ -58,9 +66,9 @@ def load_requested(
     source: Source, request: Request, limits: Limits | None = None, **settings: Any
 ) -> Model:
     """`load` for the rest of graphrun, whose request may hold a sample of the inputs."""
-    origin = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
-    limits = limits or Limits()
-    with located(origin), limits.enforced(), collector_paused():
+    origin = as_path("source", source) if isinstance(source, str | os.PathLike) else ""
+    limits = _checked_limits(limits)
+    with fork_guard(), located(origin), limits.enforced(), collector_paused():
         program = cache.read(source, request)
     return Model(program, limits=limits, origin=origin, **settings)
 
@@ -78,13 +86,16 @@ class Model:
         limits: Limits | None = None,
         origin: str = "",
     ) -> None:
+        if not isinstance(engine, str | None):
+            raise bad_argument("engine", engine, " or ".join(map(repr, ENGINES)))
         self.engine = engine or os.environ.get("GRAPHRUN_ENGINE") or ENGINES[0]
         require(self.engine in ENGINES, f"the engine {self.engine!r} is not {listing(ENGINES)}.")
-        require(threads is None or threads > 0, f"threads must be at least 1, not {threads}.")
-        self.threads, self.exact = threads, exact
-        self._loaded = Loaded(program, origin, limits or Limits())
+        self.threads = None if threads is None else as_integer("threads", threads, 1, _MOST_THREADS)
+        self.exact = as_flag("exact", exact)
+        with fork_guard():
+            self._loaded = Loaded(program, origin, _checked_limits(limits))
         self._graph = self._loaded.graph
-        self._engine = Engines(self._loaded, self.engine == "compiled", threads, exact)
+        self._engine = Engines(self._loaded, self.engine == "compiled", self.threads, self.exact)
 
     @property
     def limits(self) -> Limits:
@@ -100,9 +111,9 @@ class Model:
         """The outputs, with their declared types or, where there are none, inferred ones."""
         types = self._graph.types
         if not all(name in types for name in self._graph.outputs):
-            from graphrun.inference import inferred
+            with fork_guard(), self._loaded.in_use():
+                from graphrun.inference import inferred
 
-            with self._loaded.in_use():
                 types = {**inferred(self._graph).types, **types}
         return {name: types.get(name) for name in self._graph.outputs}
 
@@ -110,15 +121,16 @@ class Model:
         self, inputs: Mapping[str, Any] | None = None, outputs: Sequence[str] | None = None
     ) -> dict[str, Value]:
         """The graph's outputs by name or, given `outputs`, those values from anywhere in it."""
-        names = self._output_names(outputs)
         try:
-            with self._loaded.limits.enforced():
-                feeds = checked_feeds(self._graph, {} if inputs is None else inputs, strided=True)
-                return dict(zip(names, self._engine(names, feeds).run(feeds), strict=True))
+            return call_within(self._loaded.limits, self._run, inputs, self._output_names(outputs))
         except GraphrunError:
             # Entered only on failure, as it costs a microsecond.
             with located(self._loaded.origin):
                 raise
+
+    def _run(self, inputs: Mapping[str, Any] | None, names: tuple[str, ...]) -> dict[str, Value]:
+        feeds = checked_feeds(self._graph, {} if inputs is None else inputs, strided=True)
+        return dict(zip(names, self._engine(names, feeds).run(feeds), strict=True))
 
     def steps(
         self, inputs: Mapping[str, Any] | None = None, outputs: Sequence[str] | None = None
@@ -137,6 +149,7 @@ class Model:
         from graphrun.export import exported
         from graphrun.formats.onnx.writer import to_proto
 
+        opset, optimize = _checked_export(opset, optimize)
         with self._loaded.in_use():
             source = self._loaded
             return to_proto(exported(source.exportable, opset, optimize, portable=source.portable))
@@ -148,16 +161,7 @@ class Model:
 
         `optimize` gives standard ops in any format. If saving fails, the file is left as it was.
         """
-        from graphrun.export import at_opset, exported
-
-        is_json = model_suffix(path) == ".json"
-        with self._loaded.in_use():
-            if optimize or not is_json:
-                source, portable = self._loaded.exportable, self._loaded.portable
-                program = exported(source, opset, optimize, keep_form=True, portable=portable)
-            else:
-                program = at_opset(self._loaded.program, opset)
-            write_program(program, path)
+        save_model(self, path, opset, optimize)
 
     def __repr__(self) -> str:
         return self._display().text()
@@ -182,9 +186,17 @@ class Model:
         Model.__init__(self, packed.unpacked(), **settings)
 
     def _output_names(self, outputs: Sequence[str] | None) -> tuple[str, ...]:
-        if outputs is None:
+        if outputs is None or outputs is self._graph.outputs:
             return self._graph.outputs
-        return (outputs,) if isinstance(outputs, str) else tuple(outputs)
+        return as_names("outputs", outputs)
+
+
+def _checked_limits(limits: Limits | None) -> Limits:
+    return Limits() if limits is None else as_instance("limits", limits, Limits, "a Limits")
+
+
+def _checked_export(opset: int | None, optimize: bool) -> tuple[int | None, bool]:
+    return None if opset is None else as_integer("opset", opset), as_flag("optimize", optimize)
 
 
 def as_model(model: Model | Source, inputs: Mapping[str, Any] | None = None) -> Model:
@@ -197,6 +209,23 @@ def as_model(model: Model | Source, inputs: Mapping[str, Any] | None = None) -> 
 def loaded(model: Model) -> Loaded:
     """The way in for the rest of graphrun. As an attribute, it would be public for good."""
     return model._loaded
+
+
+def save_model(
+    model: Model, path: str | os.PathLike[str], opset: int | None = None, optimize: bool = False
+) -> tuple[Program, list[Path]]:
+    """Do what `Model.save` does, and return the program and the files that were written."""
+    from graphrun.export import at_opset, exported
+
+    opset, optimize = _checked_export(opset, optimize)
+    is_json = model_suffix(as_path("path", path)) == ".json"
+    with model._loaded.in_use():
+        if optimize or not is_json:
+            source, portable = model._loaded.exportable, model._loaded.portable
+            program = exported(source, opset, optimize, keep_form=True, portable=portable)
+        else:
+            program = at_opset(model._loaded.program, opset)
+        return program, write_program(program, path)
 
 
 def profile(
@@ -213,4 +242,4 @@ def program_listing(
 ) -> list[str]:
     """The lines of the fused graph, and of the program that has run on such inputs."""
     with model._loaded.in_use():
-        return list(model._engine(model._output_names(outputs), inputs).listing())
+        return model._engine(model._output_names(outputs), inputs).listing()

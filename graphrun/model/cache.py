@@ -43,7 +43,7 @@ entry_of = _entries.get
 
 def read(source: Source, request: Request) -> Program:
     """Like `importers.read_model`."""
-    is_whole = not request.shapes and request.outputs is None and request.weights is None
+    is_whole = not (request.shapes or request.inputs or request.outputs or request.weights)
     path = Path(source) if is_whole and isinstance(source, str | os.PathLike) else None
     # Path.is_file raises for some bad names.
     if not (path and os.path.isfile(path) and is_plain_onnx(data := file_data(path))):  # noqa: PTH113

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from graphrun.arguments import as_flag, as_instance, as_integer, as_names, as_number
 from graphrun.errors import GraphrunError, listing, require
 from graphrun.formats import Source
+from graphrun.formats.inputs.feeds import checked_feeds
 from graphrun.formats.inputs.random_feeds import random_feeds
 from graphrun.gradients import differentiated
 from graphrun.gradients.checker import comparisons
@@ -35,11 +37,11 @@ def grad(
     The gradient is that of the sum of `of`. With `upstream`, the new model has the further input
     `OF_upstream`, by which each element of `of` is weighted.
     """
-    model = as_model(model)
+    upstream, model = as_flag("upstream", upstream), as_model(model)
     source = loaded(model)
     graph = without_listed_constants(source.graph, source.program)
     with source.in_use():
-        of = _only_output(graph) if of is None else of
+        of = _only_output(graph) if of is None else as_instance("of", of, str, "a name")
         derivative = differentiated(graph, of, _variables(graph, wrt), upstream=upstream)
     for name in derivative.unreached:
         warnings.warn(
@@ -53,7 +55,9 @@ def grad(
     program = replace(
         source.program, graph=derivative.graph, opsets=opsets, functions=(), ir_version=None
     )
-    return Model(program, engine=model.engine, threads=model.threads, limits=model.limits)
+    return Model(
+        program, engine=model.engine, threads=model.threads, exact=model.exact, limits=model.limits
+    )
 
 
 def check_gradients(
@@ -72,12 +76,17 @@ def check_gradients(
     By default it checks every float output against every float input. Inputs that are not given
     are drawn at random.
     """
-    source = loaded(as_model(model))
+    order, seed = as_integer("order", order, 1), as_integer("seed", seed)
+    tolerance, source = as_number("tolerance", tolerance), loaded(as_model(model))
     graph, random, largest = source.graph, np.random.default_rng(seed), 0.0
     with source.in_use():
-        require(order >= 1, f"the order must be at least 1, not {order}.")
-        feeds = random_feeds(graph, {} if inputs is None else inputs, seed=seed)
-        targets = _floats(inferred(graph), graph.outputs, "output") if of is None else [of]
+        feeds = random_feeds(
+            graph, checked_feeds(graph, {} if inputs is None else inputs), seed=seed
+        )
+        if of is None:
+            targets = _floats(inferred(graph), graph.outputs, "output")
+        else:
+            targets = [as_instance("of", of, str, "a name")]
         for target in targets:
             for found in comparisons(graph, feeds, target, _variables(graph, wrt), order, random):
                 if found.error > tolerance:
@@ -103,7 +112,7 @@ def _only_output(graph: Graph) -> str:
 def _variables(graph: Graph, wrt: str | Sequence[str] | None) -> list[str]:
     if wrt is None:
         return _floats(graph, graph.required_inputs, "input")
-    names = [wrt] if isinstance(wrt, str) else list(dict.fromkeys(wrt))
+    names = list(dict.fromkeys(as_names("wrt", wrt)))
     require(names, "wrt is empty. Name at least one input or weight.")
     return names
 

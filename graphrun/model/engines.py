@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from graphrun.concurrency import cached_property
+from graphrun.concurrency import cached_property, fork_guard
 from graphrun.ir import Graph, Tensor, Value
 from graphrun.ir.ownership import owned, owners
 from graphrun.ir.timing import Timing
@@ -27,7 +27,7 @@ class Engine(Protocol):
 
     def profile(self, feeds: Mapping[str, Value]) -> list[Timing]: ...
 
-    def listing(self) -> Iterator[str]: ...
+    def listing(self) -> list[str]: ...
 
 
 class Engines:
@@ -39,9 +39,10 @@ class Engines:
     def __call__(self, outputs: tuple[str, ...], feeds: Mapping[str, Value]) -> Engine:
         key = outputs, frozenset(feeds)
         if (engine := self._engines.get(key)) is None:
-            self._loaded.check_weights()
-            part = specialized(self._loaded.graph, *key)
-            engine = (self._compiles and self._compiled.engine(part)) or self._interpreted(part)
+            with fork_guard():
+                self._loaded.check_weights()
+                part = specialized(self._loaded.graph, *key)
+                engine = (self._compiles and self._compiled.engine(part)) or self._interpreted(part)
             self._engines = dict([*self._engines.items(), (key, engine)][-_MOST_ENGINES:])
         return engine
 
@@ -71,8 +72,8 @@ class _NumpyEngine:
     def profile(self, feeds: Mapping[str, Value]) -> list[Timing]:
         return self._interpreter.profile(_dense(feeds))
 
-    def listing(self) -> Iterator[str]:
-        yield "The numpy engine runs the graph as written, and has no program."
+    def listing(self) -> list[str]:
+        return ["The numpy engine runs the graph as written, and has no program."]
 
 
 def _dense(feeds: Mapping[str, Value]) -> dict[str, Value]:

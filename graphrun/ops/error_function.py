@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from graphrun.concurrency import fork_guard
 from graphrun.ir import Tensor
 
 # Both are minimax fits for relative error, with the highest power first.
@@ -29,7 +30,8 @@ def erf(x: Tensor) -> Tensor:
     """In float32, to four units in the last place."""
     if x.dtype == np.float32:
         return _in_blocks(_erf, x)
-    from scipy import special
+    with fork_guard():
+        from scipy import special
 
     return special.erf(x).astype(x.dtype, copy=False)
 
@@ -38,7 +40,8 @@ def normal_cdf(x: Tensor) -> Tensor:
     """(1 + erf(x / √2)) / 2, without that formula's cancellation for negative x."""
     if x.dtype == np.float32:
         return _in_blocks(_normal_cdf, x)
-    from scipy import special
+    with fork_guard():
+        from scipy import special
 
     return special.ndtr(x)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from graphrun.concurrency import fork_guard
 from graphrun.errors import LimitError, require
 from graphrun.ir import Tensor
 from graphrun.limits import reserve
@@ -21,7 +22,8 @@ _BYTES_PER_PIXEL = 4 + 4 + 3
 @op("ImageDecoder", since=20)
 def image_decoder(encoded: Tensor, *, pixel_format: str) -> Tensor:
     """What cannot be decoded gives an empty image, as the spec asks."""
-    from PIL import Image
+    with fork_guard():
+        from PIL import Image
 
     mode = choose("pixel_format", pixel_format, _PILLOW_MODES)
     require(encoded.ndim == 1, "its input must be a vector of bytes")
@@ -40,7 +42,8 @@ def image_decoder(encoded: Tensor, *, pixel_format: str) -> Tensor:
 
 def _eight_bit(image: Any) -> Any:
     """Pillow would clip 16-bit grey, and so turn nearly all of it white."""
-    from PIL import Image
+    with fork_guard():
+        from PIL import Image
 
     if not image.mode.startswith("I"):
         return image

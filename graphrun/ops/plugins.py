@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
 
+from graphrun.arguments import as_flag, as_integer, as_path
 from graphrun.errors import GraphrunError, cause_of, require
 from graphrun.ops import registry
 from graphrun.ops.lookup import KnownOps
@@ -47,7 +48,10 @@ def op(
             f"{name!r} is one of graphrun's own ops, and cannot be replaced. "
             f"Put yours in a domain of its own, such as 'mylab.{name.rpartition('.')[2]}'."
         )
-    return registry.op(name, *[Trait.RANDOM] * bool(random), since=since, widen=widen)
+    traits = [Trait.RANDOM] * as_flag("random", random)
+    return registry.op(
+        name, *traits, since=as_integer("since", since), widen=as_flag("widen", widen)
+    )
 
 
 def is_built_in(definition: Op[..., Any]) -> bool:
@@ -56,7 +60,7 @@ def is_built_in(definition: Op[..., Any]) -> bool:
 
 def load_plugin(path: str | os.PathLike[str]) -> None:
     """Run a Python file, once, for the ops that it registers."""
-    file = Path(path).resolve()
+    file = Path(as_path("a plugin", path)).resolve()
     if file in _loaded_files:
         return
     try:

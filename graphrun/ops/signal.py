@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from graphrun.concurrency import fork_guard
 from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import INTEGERS, STRING, dtype_name, dtype_of_code
@@ -58,7 +59,8 @@ def _transform(signal: Tensor, length: int, axis: int, inverse: int, onesided: i
     is_short = length == signal.shape[axis] <= _SHORT_FRAME
     if is_short and signal.dtype == np.float32 and not inverse:
         return _by_matrix(signal, axis, onesided)
-    from scipy import fft
+    with fork_guard():
+        from scipy import fft
 
     forward: Callable[..., Tensor] = fft.rfft if onesided else fft.fft
     backward: Callable[..., Tensor] = fft.irfft if onesided else fft.ifft

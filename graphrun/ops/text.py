@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from graphrun.concurrency import fork_guard
 from graphrun.errors import GraphrunError, require
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import STRING
@@ -24,7 +25,8 @@ _TURKIC_UPPER = str.maketrans("\u0131i", "I\u0130")
 def compiled_regex(pattern: str, *, longest_match: bool = False) -> Any:
     """An RE2 expression. It matches in linear time, whatever the pattern."""
     try:
-        import re2
+        with fork_guard():
+            import re2
     except ImportError:
         raise GraphrunError("regular expressions need RE2: pip install google-re2") from None
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from graphrun import GraphrunError, Limits
 from graphrun.compiler import engine
 from graphrun.compiler.lowering.guards import Guards
-from graphrun.compiler.program import recipes
+from graphrun.compiler.memory import Slabs
 from graphrun.errors import LimitError
 from graphrun.ir import Graph, Program
 from graphrun.ir.sizes import evaluated, expression
@@ -134,8 +134,8 @@ def test_a_bad_index_is_reported_by_its_step_with_no_second_run():
 
 
 def test_other_outputs_share_the_packed_weights(monkeypatch):
-    taken, take = [], recipes._Slabs.take
-    monkeypatch.setattr(recipes._Slabs, "take", lambda *given: taken.append(1) or take(*given))
+    taken, take = [], Slabs.empty
+    monkeypatch.setattr(Slabs, "empty", lambda *given: taken.append(1) or take(*given))
     nodes = [node("MatMul", "x w", "s"), node("Relu", "s", "a"), node("Neg", "s", "b")]
     compiled, _ = models(nodes, ["x"], {"w": noise(rng, 40, 40)}, "a b")
     for outputs in (["a", "b"], ["b", "a"], ["a"], ["s"]):

@@ -3,10 +3,14 @@
 import gc
 import sys
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from graphrun import GraphrunError
+from graphrun.compiler.program import store
 from graphrun.model import loaded
 from tests.compiler.support import models, node, noise
 
@@ -60,13 +64,49 @@ def test_memory_is_flat_over_many_models(engine):
     assert blocks_after(load_and_run, inputs * 100) < early + 100
 
 
-def test_a_dropped_model_frees_its_weights(engine):
-    model = network(engine)
-    model.run(image())
-    weight = weakref.ref(loaded(model).graph.constants["w"])
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def arrays_of(model, feeds):
+    """Weak references to its weights, as stored and as packed, and to its arenas."""
+    arrays = list(loaded(model).graph.constants.values())
+    if model.engine == "compiled":
+        engine = model._engine(model._output_names(None), feeds)
+        arrays += [x for x in engine._weights._kept.values() if getattr(x, "size", 0) > 1024]
+        arrays += [chunk for each in engine._program.idle for chunk in each._arena._chunks]
+    return [weakref.ref(array if array.base is None else array.base) for array in arrays]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("start", ["cold", "warm"])
+def test_a_dropped_model_is_freed_at_once(engine, start, fails, no_collector, monkeypatch):
+    if start == "cold":
+        monkeypatch.setattr(store, "load", lambda _: [])
+    model, feeds = network(engine), image()
+    model.run(feeds)
+    repr(model)
+    if fails:
+        with suppress(GraphrunError):
+            model.run({"x": feeds["x"][:, :2]})
+    arrays = arrays_of(model, feeds)
     del model
-    gc.collect()
-    assert weight() is None
+    assert [array().shape for array in arrays if array() is not None and array().size > 1024] == []
+
+
+def test_a_small_model_keeps_none_of_a_dropped_one_s_memory(no_collector):
+    def started(size):
+        model, _ = models([node("MatMul", "x w")], ["x"], {"w": noise(rng, size, size)})
+        model.run(feeds := {"x": noise(rng, 2, size)})
+        return model, arrays_of(model, feeds)
+
+    (large, arrays), (small, own) = started(600), started(48)
+    del large
+    assert not any(array() is not None for array in arrays)
+    assert small and sum(array().nbytes for array in own) < 2 << 20
 
 
 def test_asking_for_each_value_in_turn_does_not_keep_an_engine_for_each():

@@ -1,14 +1,12 @@
 """The functions that make constants from weights. A program on disk names them, so this module
 imports no LLVM, and no ops until it needs one."""
 
-import math
 import pickle
-import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from graphrun.compiler.memory import HUGE_PAGE, aligned_bytes
 from graphrun.formats.storage.mapping import release
 from graphrun.ir import Tensor, Value
 from graphrun.ir.dtypes import DType
@@ -16,7 +14,6 @@ from graphrun.kernels.winograd_transforms import transforms
 from graphrun.limits import reserve
 
 _PACKED_AT_ONCE, _CHECKED_AT_ONCE = 1 << 20, 1 << 16
-_SLAB_BYTES = 64 << 20
 
 
 def outputs_of(node: bytes, *inputs: Value) -> tuple[Value, ...]:
@@ -43,44 +40,16 @@ def normalizing_factor(scale: Tensor, variance: Tensor, epsilon: float) -> Tenso
     return (scale / np.sqrt(variance.astype(float) + epsilon)).astype(np.float32)
 
 
-class _Slabs:
-    """Room for packed weights. NumPy asks for huge pages for arrays as large as a slab, so that
-    reading weights misses the TLB less. Pages that are never touched cost nothing."""
-
-    def __init__(self) -> None:
-        self._slab: Any = lambda: None
-        self._used = self._small = 0
-
-    def take(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
-        reserve(shape, dtype.itemsize)
-        size, slab = math.prod(shape) * dtype.itemsize, self._slab()
-        if slab is None and self._small + size < HUGE_PAGE // 4:
-            self._small += size
-            return aligned_bytes(size).view(dtype).reshape(shape)
-        if slab is None or self._used + size > len(slab):
-            slab = np.empty(max(size, _SLAB_BYTES) + HUGE_PAGE, np.uint8)
-            self._slab, self._used, self._small = (
-                weakref.ref(slab),
-                -slab.ctypes.data % HUGE_PAGE,
-                0,
-            )
-        start, self._used = self._used, self._used + size + -size % 64
-        return slab[start : start + size].view(dtype).reshape(shape)
-
-
-_slabs = _Slabs()
-
-
 def _pieces(tensor: Tensor, elements: int) -> list[slice]:
     """Along the first axis, so that a mapped weight is never in memory whole."""
     step = max(1, len(tensor) * elements // max(1, tensor.size))
     return [slice(start, start + step) for start in range(0, len(tensor), step)]
 
 
-def packed(matrices: Tensor, width: int, dtype: DType) -> Tensor:
+def packed(matrices: Tensor, width: int, dtype: DType, empty: Callable[..., Tensor]) -> Tensor:
     """A stack of matrices as [..., panel, row, `width` columns]. Zeros fill up the last panel."""
     *outer, depth, columns = matrices.shape
-    panels = _slabs.take((*outer, -(-columns // width), depth, width), dtype)
+    panels = empty((*outer, -(-columns // width), depth, width), dtype)
     whole = columns // width
     source = matrices[..., : whole * width].reshape(*outer, depth, whole, width).swapaxes(-2, -3)
     # In the order of the source, so that each piece's pages are read once.

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrun.concurrency import cached_property
+from graphrun.compiler.memory import Slabs
+from graphrun.compiler.program.recipes import packed
+from graphrun.concurrency import cached_property, compile_lock, fork_guard
 from graphrun.formats.storage.mapping import MappedFile, mapped_file, release, resident
 from graphrun.ir import Graph, Tensor
 from graphrun.ir.dtypes import DType
@@ -53,6 +55,10 @@ class WeightStore:
         files = filter(None, map(mapped_file, self._tensors))
         return list({id(file): file for file in files}.values())
 
+    @cached_property
+    def _slabs(self) -> Slabs:
+        return Slabs(sum(tensor.nbytes for tensor in self._stored))
+
     def check_unchanged(self) -> None:
         for file in self._files:
             file.check_unchanged()
@@ -62,27 +68,34 @@ class WeightStore:
         return literal(tensor) if place is None else Recipe(None, (place,))
 
     def value(self, recipe: Recipe) -> Any:
-        """To be used and let go. A weight may still lie in its mapped file."""
+        """Return a recipe's result, for brief use. A weight may still lie in its mapped file."""
         if recipe in self._kept:
             return self._kept[recipe]
         if recipe.function is None:
             if file := mapped_file(tensor := self._stored[recipe.arguments[0]]):
                 file.check_unchanged()
             return tensor
-        if (value := self._recent.get(recipe)) is None:
-            given = [self.value(x) if type(x) is Recipe else x for x in recipe.arguments]
-            with np.errstate(all="ignore"):
-                value = recipe.function(*given)
-            for tensor in given:
-                if type(tensor) is np.ndarray:
-                    release(tensor)
-            self._recent = dict([*self._recent.items(), (recipe, value)][-_MOST_RECENT:])
-        return value
+        with fork_guard(), compile_lock:
+            if (value := self._recent.get(recipe)) is None:
+                given = [self.value(x) if type(x) is Recipe else x for x in recipe.arguments]
+                allocator = [self._slabs.empty] if recipe.function is packed else []
+                with np.errstate(all="ignore"):
+                    value = recipe.function(*given, *allocator)
+                for tensor in given:
+                    if type(tensor) is np.ndarray:
+                        release(tensor)
+                self._recent = dict([*self._recent.items(), (recipe, value)][-_MOST_RECENT:])
+            return value
 
     def kept(self, recipe: Recipe) -> Any:
-        """For good. A tensor is dense and read-only, in memory of our own."""
+        """Return a recipe's result, and keep it for as long as the model lives.
+
+        A tensor is dense, read-only and no longer mapped. Threads take turns, so it is made once.
+        """
         if recipe not in self._kept:
-            self._kept.setdefault(recipe, _owned(self.value(recipe)))
+            with fork_guard(), compile_lock:
+                if recipe not in self._kept:
+                    self._kept[recipe] = _owned(self.value(recipe))
         return self._kept[recipe]
 
     def forget_recent(self) -> None:

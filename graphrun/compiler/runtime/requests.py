@@ -24,6 +24,7 @@ from graphrun.compiler.program.blocks import (
 from graphrun.compiler.program.weights import Recipe, WeightStore
 from graphrun.compiler.runtime import growing_cache
 from graphrun.compiler.runtime.registers import Registers, ValueSlot
+from graphrun.concurrency import fork_guard
 from graphrun.ir import Node, Tensor, Value
 from graphrun.ir.dtypes import DType
 from graphrun.ir.ownership import owned, owners
@@ -47,7 +48,7 @@ class RequestHandlers:
         self.feeds: Iterable[Value] = ()
         self.has_workers = False
 
-    def server(self, request: Any) -> Handler:
+    def handler(self, request: Any) -> Handler:
         match request:
             case AllocateOutputs(arrays):
                 return partial(_call_each, [self._maker(array) for array in arrays])
@@ -97,7 +98,12 @@ class RequestHandlers:
 
     def _tabulator(self, request: ComputeTables) -> Handler:
         registers = self._registers
-        tabulated = lru_cache(4)(partial(request.function, *request.arguments))
+
+        @lru_cache(4)
+        def tabulated(*sizes: int) -> tuple[Tensor, ...]:
+            with fork_guard():  # The function imports its op.
+                return request.function(*request.arguments, *sizes)
+
         sizes, key = registers.reader(request.sizes), registers.new_owner()
         addresses = [registers.number(name) for name in request.addresses]
 
@@ -183,9 +189,10 @@ class RequestHandlers:
 
 
 def _numpy_step(nodes: tuple[Node, ...], request: Fallback | Trap) -> Any:
-    from graphrun.compiler.runtime.fallback import NumpyStep  # Most programs need no op.
+    with fork_guard():
+        from graphrun.compiler.runtime.fallback import NumpyStep  # Most programs need no op.
 
-    return NumpyStep(nodes, request.arguments, request.results, request.within)
+        return NumpyStep(nodes, request.arguments, request.results, request.within)
 
 
 def _call_each(functions: Sequence[Callable[[], None]]) -> None:

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from graphrun.concurrency import fork_guard
 from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import STRING
@@ -41,7 +42,8 @@ def _softmax_zero(scores: Tensor) -> Tensor:
 
 
 def _probit(scores: Tensor) -> Tensor:
-    from scipy.special import ndtri
+    with fork_guard():
+        from scipy.special import ndtri
 
     return ndtri(scores)
 
