@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import copy
 import math
+import operator
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
 
-from graphrun.compat.errors import BAD_BINDING, raised_as
+from graphrun.arguments import as_integer
+from graphrun.compat.errors import (
+    BAD_ARGUMENT,
+    BAD_BINDING,
+    checking_arguments,
+    raised_as,
+    wrong_type,
+)
 from graphrun.compat.values import OrtValue, binding_error, check_device, element_dtype, plain_value
+from graphrun.errors import GraphrunError
 from graphrun.formats.inputs.feeds import check_input_name
 from graphrun.ir import Graph, Tensor, Value, describe
 from graphrun.ir.dtypes import STRING
@@ -26,6 +35,8 @@ class IOBinding:
     """Bound memory is read or written at each `run_with_iobinding`, and not before."""
 
     def __init__(self, session: _Session) -> None:
+        if not hasattr(session, "_graph"):
+            raise wrong_type("session", session, "an InferenceSession of graphrun's")
         self._graph = session._graph
         self._inputs: dict[str, Any] = {}
         # For each output, the memory that it goes to, or None if each run gives it new memory.
@@ -33,7 +44,7 @@ class IOBinding:
         self._results: dict[str, Value] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
-        if name not in self._graph.input_types:
+        if _checked_name(name) not in self._graph.input_types:
             with raised_as(BAD_BINDING):
                 check_input_name(self._graph, name)
         self._inputs[name] = arr_on_cpu
@@ -66,12 +77,15 @@ class IOBinding:
         if buffer_ptr is None:
             self._bind_buffer(name, None)
         elif element_type is None or shape is None:
-            raise ValueError("an output with a `buffer_ptr` needs its `element_type` and `shape`.")
+            with raised_as(BAD_ARGUMENT):
+                raise GraphrunError("a `buffer_ptr` needs its `element_type` and `shape`.")
         else:
             self._bind_buffer(name, _array_at(buffer_ptr, element_type, shape))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        ortvalue.data_ptr()  # Settles where its memory is.
+        if type(ortvalue).__name__ != "OrtValue":
+            raise wrong_type("ortvalue", ortvalue, "an OrtValue")
+        ortvalue.data_ptr()  # This fixes where its memory is.
         self._bind_buffer(name, plain_value(ortvalue))
 
     def get_outputs(self) -> list[OrtValue]:
@@ -94,7 +108,9 @@ class IOBinding:
         """There is no device to wait for."""
 
     def _bind_buffer(self, name: str, buffer: Tensor | None) -> None:
-        self._buffers[name] = self._results[name] = buffer
+        if buffer is not None and not buffer.flags.writeable:
+            raise binding_error(f"the output {name!r} cannot be bound to a read-only array.")
+        self._buffers[_checked_name(name)] = self._results[name] = buffer
 
     def _store(self, values: Sequence[Value]) -> None:
         """No buffer is written unless all fit."""
@@ -111,6 +127,12 @@ class IOBinding:
                 buffer[...] = value
 
 
+def _checked_name(name: str) -> str:
+    if not isinstance(name, str):
+        raise wrong_type("name", name, "a string")
+    return name
+
+
 def _fits(value: Value, buffer: Tensor) -> bool:
     return isinstance(value, np.ndarray) and (value.shape, value.dtype) == (
         buffer.shape,
@@ -119,7 +141,10 @@ def _fits(value: Value, buffer: Tensor) -> bool:
 
 
 def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Tensor:
-    dtype, shape = element_dtype(element_type), tuple(shape)
+    """Return an array that views the caller's memory."""
+    with checking_arguments("a binding"):
+        dtype, shape = element_dtype(element_type), tuple(map(operator.index, shape))
+        address = as_integer("buffer_ptr", address, 0, (1 << 64) - 1)
     size = math.prod(shape) * dtype.itemsize
     if dtype == STRING or min(shape, default=0) < 0 or (size and not address):
         raise binding_error(f"{dtype}{list(shape)} cannot be bound to the address {address:#x}.")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
+from graphrun.arguments import bad_argument
 from graphrun.errors import GraphrunError
 
 # Where onnxruntime keeps its errors. A program that catches them has imported it.
@@ -19,12 +20,31 @@ FAILED_RUN = ("InvalidArgument", "RuntimeException", "Fail")
 MISSING_INPUT = ("ValueError",)
 # Whatever goes wrong with an IOBinding or an OrtValue.
 BAD_BINDING = ("RuntimeError",)
+BAD_ARGUMENT = ("TypeError", "ValueError")
 
 
 def catchable(error: GraphrunError, names: tuple[str, ...]) -> GraphrunError:
     """`error` as an instance of the classes with those names too, onnxruntime's or Python's."""
     plain = getattr(error, "plain_class", type(error))
+    names += BAD_ARGUMENT if isinstance(error, TypeError) and "TypeError" not in names else ()
     return _rebuilt(plain, names, error.args).with_traceback(error.__traceback__)
+
+
+def wrong_type(name: str, value: object, wanted: str) -> GraphrunError:
+    """Return the error for an argument that onnxruntime refuses with a TypeError or ValueError."""
+    return catchable(bad_argument(name, value, wanted), BAD_ARGUMENT)
+
+
+@contextmanager
+def checking_arguments(function: str) -> Iterator[None]:
+    """Turn what Python or NumPy raise for a bad argument of `function` into a GraphrunError."""
+    try:
+        yield
+    except GraphrunError as error:
+        raise catchable(error, BAD_ARGUMENT + BAD_BINDING) from None
+    except (TypeError, ValueError, BufferError, OverflowError, MemoryError) as error:
+        message = f"{function} cannot take these arguments: {str(error).rstrip('.')}."
+        raise catchable(GraphrunError(message), BAD_ARGUMENT + BAD_BINDING) from None
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from graphrun.arguments import as_integer, as_path
 from graphrun.compat import errors
 from graphrun.compat.options import Overrides, SessionOptions
 from graphrun.errors import GraphrunError, located, require
@@ -40,7 +41,13 @@ _CALLER = 4
 
 
 def configured_model(source: Source, options: Any) -> Model:
-    origin = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    """Load `source` as `options` ask, raising the errors that onnxruntime would."""
+    if not hasattr(options, "get_session_config_entry"):
+        raise errors.wrong_type("sess_options", options, "a SessionOptions")
+    with errors.raised_as(errors.BAD_ARGUMENT):
+        origin = as_path("the model", source) if isinstance(source, str | os.PathLike) else ""
+        threads = as_integer("intra_op_num_threads", options.intra_op_num_threads, -(1 << 31))
+        saved = as_path("optimized_model_filepath", options.optimized_model_filepath)
     is_ours = isinstance(options, SessionOptions)
     is_missing = origin and not os.path.exists(origin)  # noqa: PTH110 - Path raises for bad names.
     _warn_of_departures(options)
@@ -56,11 +63,12 @@ def configured_model(source: Source, options: Any) -> Model:
 
                 overrides = overrides_in(options, program.graph)
             program = _overridden(program, overrides)
-        threads = options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
         exact = any(_entry(options, key) == "1" for key in _EXACTING)
-        model = Model(program, threads=threads, exact=exact, limits=limits, origin=origin)
-        if options.optimized_model_filepath:
-            _save_optimized(model, Path(options.optimized_model_filepath))
+        model = Model(
+            program, threads=max(threads, 0) or None, exact=exact, limits=limits, origin=origin
+        )
+        if saved:
+            _save_optimized(model, Path(saved))
     return model
 
 

@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+import numpy as np
+
+from graphrun.arguments import as_instance, as_integer
+from graphrun.compat.errors import checking_arguments
 from graphrun.compat.values import plain_value
 from graphrun.errors import GraphrunError
 from graphrun.ir import Tensor
@@ -24,13 +28,25 @@ class ExecutionMode(IntEnum):
     ORT_PARALLEL = 1
 
 
-class _NoEntryError(KeyError, RuntimeError):
-    """onnxruntime raises a RuntimeError."""
+class _NoEntryError(GraphrunError, KeyError, RuntimeError):
+    """A config entry was never added. onnxruntime raises a RuntimeError."""
 
 
 class _Entries(dict[str, str]):
     def __missing__(self, key: str) -> str:
-        raise _NoEntryError(key)
+        raise _NoEntryError(f"there is no config entry {key!r}.")
+
+    def add(self, key: str, value: str) -> None:
+        with checking_arguments("a config entry"):
+            self[_text("key", key)] = _text("value", value)
+
+
+def _text(name: str, value: Any) -> str:
+    return as_instance(name, value, str, "a string")
+
+
+def _array(value: Any) -> Tensor:
+    return as_instance("an initializer", plain_value(value), np.ndarray, "an OrtValue or an array")
 
 
 @dataclass
@@ -65,32 +81,38 @@ class SessionOptions:
     logid: str = ""
     log_severity_level: int = -1
     log_verbosity_level: int = 0
-    _entries: dict[str, str] = field(default_factory=_Entries, init=False, repr=False)
+    _entries: _Entries = field(default_factory=_Entries, init=False, repr=False)
     _overrides: Overrides = field(default_factory=Overrides, init=False, repr=False, compare=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
+        self._entries.add(key, value)
 
     def get_session_config_entry(self, key: str) -> str:
-        return self._entries[key]
+        return self._entries[_text("key", key)]
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        self._overrides.sizes_by_name[name] = size
+        with checking_arguments("a dimension override"):
+            self._overrides.sizes_by_name[_text("name", name)] = as_integer("size", size)
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        self._overrides.sizes_by_denotation[denotation.lower()] = size
+        with checking_arguments("a dimension override"):
+            key = _text("denotation", denotation).lower()
+            self._overrides.sizes_by_denotation[key] = as_integer("size", size)
 
     def add_initializer(self, name: str, value: Any) -> None:
-        self._overrides.initializers[name] = plain_value(value)
+        with checking_arguments("add_initializer"):
+            self._overrides.initializers[_text("name", name)] = _array(value)
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
-        self._overrides.external_tensors.update(zip(names, map(plain_value, values), strict=True))
+        with checking_arguments("add_external_initializers"):
+            self._overrides.external_tensors.update(zip(names, map(_array, values), strict=True))
 
     def add_external_initializers_from_files_in_memory(
         self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
     ) -> None:
-        for name, buffer, length in zip(names, buffers, lengths, strict=True):
-            self._overrides.external_files[name] = memoryview(buffer).cast("B")[:length]
+        with checking_arguments("add_external_initializers_from_files_in_memory"):
+            for name, buffer, length in zip(names, buffers, lengths, strict=True):
+                self._overrides.external_files[name] = memoryview(buffer).cast("B")[:length]
 
     def register_custom_ops_library(self, path: str) -> None:
         """An op that only the library has is then refused by name, when the model is loaded."""
@@ -106,6 +128,7 @@ class SessionOptions:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle may be older than some fields."""
         vars(self).update(vars(SessionOptions()) | state)
+        self._entries = _Entries(self._entries)
 
 
 class RunOptions:
@@ -120,10 +143,10 @@ class RunOptions:
         self._entries = _Entries()
 
     def add_run_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
+        self._entries.add(key, value)
 
     def get_run_config_entry(self, key: str) -> str:
-        return self._entries[key]
+        return self._entries[_text("key", key)]
 
     def add_active_adapter(self, adapter: Any) -> None:
         raise GraphrunError(

@@ -1,8 +1,11 @@
 """The functions of onnxruntime's module."""
 
-import warnings
+from graphrun.arguments import as_integer
+from graphrun.seeds import SeedStream
 
 CPU = "CPUExecutionProvider"
+
+_stream: SeedStream | None = None
 
 
 def get_available_providers() -> list[str]:
@@ -14,12 +17,19 @@ def get_device() -> str:
 
 
 def disable_telemetry_events() -> None:
-    """graphrun sends none."""
+    """Do nothing, as graphrun sends no telemetry."""
 
 
 def set_default_logger_severity(severity: int) -> None:
-    """graphrun keeps no log."""
+    """Do nothing, as graphrun keeps no log."""
 
 
 def set_seed(seed: int) -> None:
-    warnings.warn("set_seed has no effect: give each random op a `seed` attribute.", stacklevel=2)
+    """Seed the random ops that have no `seed`: in sessions made from now on, and Dropout in all."""
+    global _stream
+    _stream = SeedStream(as_integer("seed", seed, -(1 << 63), (1 << 63) - 1) % (1 << 64))
+
+
+def process_stream() -> SeedStream | None:
+    """Return the stream that `set_seed` last started, if any."""
+    return _stream

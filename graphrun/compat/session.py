@@ -1,29 +1,35 @@
 """onnxruntime's `InferenceSession`, so that a program can change one import and go on."""
 
+import itertools
 import os
 import traceback
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from graphrun.arguments import as_names
 from graphrun.compat import errors
 from graphrun.compat.binding import IOBinding
+from graphrun.compat.errors import wrong_type
 from graphrun.compat.loading import configured_model
 from graphrun.compat.metadata import ModelMetadata, NodeArg, merged_type, metadata_of, node_arg
 from graphrun.compat.options import RunOptions, SessionOptions
-from graphrun.compat.runtime import CPU
+from graphrun.compat.runtime import CPU, process_stream
 from graphrun.compat.values import OrtValue, binding_error, plain_value
-from graphrun.concurrency import cached_property
+from graphrun.concurrency import cached_property, fork_guard
 from graphrun.errors import GraphrunError, cause_of, require
 from graphrun.formats import Source
 from graphrun.ir import OptionalType, Type, Value
+from graphrun.ir.dtypes import STRING
 from graphrun.limits import stopped_when
 from graphrun.model import Model, loaded
 from graphrun.passes.interface import without_listed_constants
+from graphrun.seeds import SeedStream, SessionRun, session_run
 
 _Providers: TypeAlias = Sequence[str | tuple[str, Any]] | None
 _ONLY_ARRAYS = frozenset([np.ndarray])
@@ -45,7 +51,8 @@ class InferenceSession:
     ) -> None:
         self.set_providers(providers)
         options = SessionOptions() if sess_options is None else sess_options
-        self._adopt(configured_model(path_or_bytes, options), options)
+        with fork_guard():
+            self._adopt(configured_model(path_or_bytes, options), options)
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
 
     def _adopt(self, model: Model, options: Any) -> None:
@@ -53,6 +60,13 @@ class InferenceSession:
         self._empty_optionals = dict.fromkeys(
             name for name, kind in model.inputs.items() if isinstance(kind, OptionalType)
         )
+        self._text_inputs = [
+            name
+            for name, kind in self._graph.input_types.items()
+            if getattr(getattr(kind, "element", kind), "dtype", None) == STRING
+        ]
+        stream = process_stream()
+        self._run_numbers, self._seed_stream = itertools.count(), stream and SeedStream(stream.seed)
         # These are private in onnxruntime too, but its clients read them.
         self._model_path, self._model_bytes = loaded(model).origin or None, None
         self._sess_options, self._providers = options, [CPU]
@@ -64,25 +78,37 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Value]:
-        """The values that `output_names` lists or, if it lists none, all the outputs."""
-        names = output_names or self._graph.outputs
+        """Return the values that `output_names` lists or, if it lists none, all the outputs."""
         feeds = self._feeds(input_feed) if isinstance(input_feed, Mapping) else input_feed
         try:
-            if run_options is None:
-                values = self._model.run(feeds, names)
-            else:
-                require(not run_options.terminate, "no run starts while `terminate` is set.")
-                with stopped_when(lambda: run_options.terminate):
-                    values = self._model.run(feeds, names)
+            return copy_context().run(self._run, output_names, feeds, run_options)
         except GraphrunError as error:
             is_short = isinstance(feeds, Mapping) and not feeds.keys() >= self._model.inputs.keys()
             kinds = errors.MISSING_INPUT if is_short else errors.FAILED_RUN
             raise errors.catchable(error, kinds) from error.__cause__
-        return [values[name] for name in ([names] if isinstance(names, str) else names)]
+
+    def _run(
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any], options: RunOptions | None
+    ) -> list[Value]:
+        """Run the model. Call it in a copy of the context, since it leaves its seeds set."""
+        names = (names is not None and as_names("output_names", names)) or self._graph.outputs
+        session_run.set(SessionRun(next(self._run_numbers), process_stream(), self._seed_stream))
+        if options is None:
+            values = self._model.run(feeds, names)
+        elif not hasattr(options, "terminate"):
+            raise wrong_type("run_options", options, "a RunOptions")
+        else:
+            require(not options.terminate, "no run starts while `terminate` is set.")
+            with stopped_when(lambda: options.terminate):
+                values = self._model.run(feeds, names)
+        return [values[name] for name in names]
 
     def _feeds(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Unwrap OrtValues, turn objects into text, and fill in optionals that were left out."""
         if not _ONLY_ARRAYS.issuperset(map(type, given.values())):
             given = {name: plain_value(value) for name, value in given.items()}
+        if self._text_inputs:
+            given = {**given, **{n: _as_text(given[n]) for n in self._text_inputs if n in given}}
         return {**self._empty_optionals, **given} if self._empty_optionals else given
 
     def run_with_ort_values(
@@ -102,6 +128,10 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> None:
         """Returns at once. Another thread then calls `callback(outputs, user_data, error)`."""
+        if not isinstance(input_feed, Mapping):
+            raise wrong_type("input_feed", input_feed, "a dict by name")
+        if not callable(callback):
+            raise wrong_type("callback", callback, "a function")
 
         def run_and_call(feeds: Mapping[str, Any]) -> None:
             try:
@@ -121,6 +151,8 @@ class InferenceSession:
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
     ) -> None:
+        if not isinstance(iobinding, IOBinding):
+            raise wrong_type("iobinding", iobinding, "what `io_binding()` returns")
         if not iobinding._buffers:
             raise binding_error("no output is bound. Call bind_output first.")
         try:
@@ -154,8 +186,7 @@ class InferenceSession:
 
     def set_providers(self, providers: _Providers = None, provider_options: Any = None) -> None:
         """Like onnxruntime, warn of a provider that is not available, and go on without it."""
-        for provider in [providers] if isinstance(providers, str) else providers or ():
-            name = provider if isinstance(provider, str) else provider[0]
+        for name in _provider_names(providers):
             # onnxruntime's CPU build lists Azure's as available, so programs pass it on.
             if name not in (CPU, "AzureExecutionProvider"):
                 warnings.warn(f"{name!r} is not available: graphrun runs on the CPU.", stacklevel=2)
@@ -174,9 +205,9 @@ class InferenceSession:
 
     @cached_property
     def _output_types(self) -> dict[str, Type | None]:
-        from graphrun.inference import inferred
+        with fork_guard(), loaded(self._model).in_use():
+            from graphrun.inference import inferred
 
-        with loaded(self._model).in_use():
             found = inferred(self._graph).types
         declared = self._graph.types
         return {n: merged_type(declared.get(n), found.get(n)) for n in self._graph.outputs}
@@ -193,7 +224,34 @@ class InferenceSession:
         vars(self).update(kept)
 
 
-_DERIVED = frozenset(["_loaded", "_graph", "_empty_optionals", "_output_types", "_model_bytes"])
+# What a pickle leaves out. The first was an attribute in 0.1.
+_DERIVED = frozenset({
+    "_loaded", "_graph", "_empty_optionals", "_output_types", "_model_bytes", "_text_inputs",
+    "_run_numbers", "_seed_stream",
+})  # fmt: skip
+
+
+def _as_text(value: Any) -> Any:
+    """Turn each object in an array or a list into its `str`, as onnxruntime does. Bytes stay."""
+    if isinstance(value, list):
+        return [_as_text(x) if isinstance(x, list | np.ndarray) else _text_of(x) for x in value]
+    if not isinstance(value, np.ndarray) or value.dtype != object:
+        return value
+    return np.array([_text_of(item) for item in value.flat], object).reshape(value.shape)
+
+
+def _text_of(item: object) -> str | bytes:
+    return item if isinstance(item, str | bytes) else str(item)
+
+
+def _provider_names(providers: _Providers) -> list[str]:
+    """Return the names from a list of providers, in which each may come with its options."""
+    given = [providers] if isinstance(providers, str) else () if providers is None else providers
+    if isinstance(given, Iterable) and not isinstance(given, np.ndarray):
+        names = [each[0] if isinstance(each, tuple | list) and each else each for each in given]
+        if all(isinstance(name, str) for name in names):
+            return names
+    raise wrong_type("providers", providers, "a list of names, or of (name, options)")
 
 
 @cache

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from numbers import Integral
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from graphrun.compat.errors import BAD_BINDING, catchable
+from graphrun.compat.errors import BAD_BINDING, catchable, checking_arguments, wrong_type
 from graphrun.compat.metadata import type_string
+from graphrun.compiler.runtime.growing_cache import is_shared
 from graphrun.errors import GraphrunError
 from graphrun.ir import MapType, SequenceType, Tensor, TensorType, Type, Value, describe
 from graphrun.ir.dtypes import STRING, DType, code_of_dtype, dtype_of_code
@@ -24,12 +26,15 @@ class OrtValue:
         cls, numpy_obj: Tensor, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> "OrtValue":
         check_device(device_type)
-        return cls(np.asarray(numpy_obj))
+        with checking_arguments("ortvalue_from_numpy"):
+            return cls(np.asarray(numpy_obj))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Tensor, onnx_element_type: int) -> "OrtValue":
         """The same bits, as in a uint16 array that stands for bfloat16."""
         dtype = element_dtype(onnx_element_type)
+        if not isinstance(data, np.ndarray):
+            raise wrong_type("data", data, "an array")
         if dtype.itemsize != data.itemsize:
             raise binding_error(f"{describe(data)} cannot stand for {dtype}.")
         return cls(data.view(dtype))
@@ -42,13 +47,21 @@ class OrtValue:
         device_type: str = "cpu",
         device_id: int = 0,
         vendor_id: int = -1,
+        memory_info: Any = None,
     ) -> "OrtValue":
         check_device(device_type)
-        return cls(np.zeros(shape, element_dtype(element_type)))
+        with checking_arguments("ortvalue_from_shape_and_type"):
+            return cls(np.zeros(shape, element_dtype(element_type)))
 
     @classmethod
     def from_dlpack(cls, data: Any) -> "OrtValue":
-        return cls(np.from_dlpack(data))
+        """Share the memory of a tensor that has `__dlpack__`, or of a DLPack capsule."""
+        if type(data).__name__ == "PyCapsule":  # NumPy takes only the object that gives one.
+            data = SimpleNamespace(__dlpack__=lambda capsule=data, **_: capsule)
+        elif not hasattr(data, "__dlpack__"):
+            raise wrong_type("data", data, "a tensor with `__dlpack__`, or a DLPack capsule")
+        with checking_arguments("from_dlpack"):
+            return cls(np.from_dlpack(data))
 
     def numpy(self) -> Tensor:
         if not isinstance(self._value, np.ndarray):
@@ -56,15 +69,24 @@ class OrtValue:
         return self._value
 
     def update_inplace(self, data: "Tensor | OrtValue") -> None:
-        target, source = self.numpy(), plain_value(data)
+        target, source = self._unshared(), plain_value(data)
+        if not isinstance(source, np.ndarray):
+            raise wrong_type("data", data, "an array or an OrtValue")
         if (source.dtype, source.size) != (target.dtype, target.size):
             raise binding_error(f"{describe(source)} does not fit into {describe(target)}.")
-        target[...] = source.reshape(target.shape)
+        with checking_arguments("update_inplace"):
+            target[...] = source.reshape(target.shape)
 
     def data_ptr(self) -> int:
-        """Whoever takes the address counts on C order, from now on."""
-        self._value = np.require(self.numpy(), requirements="C")
+        """Return the address of the tensor, which is in C order from then on."""
+        self._value = np.require(self._unshared(), requirements="C")
         return self._value.ctypes.data
+
+    def _unshared(self) -> Tensor:
+        """Return the tensor for writing. A growing cache's view is first replaced by a copy."""
+        if is_shared(tensor := self.numpy()):
+            self._value = tensor = tensor.copy()
+        return tensor
 
     def shape(self) -> list[int]:
         return list(self.numpy().shape)
@@ -97,7 +119,7 @@ class OrtValue:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **keywords: Any) -> Any:
-        return self.numpy().__dlpack__(**keywords)
+        return self._unshared().__dlpack__(**keywords)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.numpy().__dlpack_device__()
@@ -112,13 +134,14 @@ def plain_value(value: Any) -> Any:
 
 def element_dtype(element_type: Any) -> DType:
     """From ONNX's number for it, or from anything that NumPy takes for a dtype."""
-    if isinstance(element_type, Integral):
-        return dtype_of_code(int(element_type))
-    return np.dtype(element_type)
+    with checking_arguments("a dtype"):
+        if isinstance(element_type, Integral):
+            return dtype_of_code(int(element_type))
+        return np.dtype(element_type)
 
 
 def check_device(device_type: str) -> None:
-    if device_type.lower() != "cpu":
+    if str(device_type).lower() != "cpu":
         raise binding_error(f"graphrun runs on the CPU, not on {device_type!r}.")
 
 

@@ -1,12 +1,14 @@
 """Ops that draw random numbers.
 
 With a `seed`, a node draws the same numbers in every run, though others in each pass of a loop.
+In a session, it draws others in each run too: see `graphrun/seeds.py`.
 """
 
 from collections.abc import Mapping
 
 import numpy as np
 
+from graphrun.concurrency import fork_guard
 from graphrun.errors import require
 from graphrun.ir import Node, Tensor, Value
 from graphrun.ir.dtypes import FLOATS, DType, dtype_name, dtype_of_code
@@ -15,6 +17,7 @@ from graphrun.ops.cast import cast_to
 from graphrun.ops.common import Ints, scalar, sizes
 from graphrun.ops.control_flow import current_passes
 from graphrun.ops.registry import Trait, has_trait, op
+from graphrun.seeds import session_run
 
 
 def is_random(node: Node, constants: Mapping[str, Value] | None = None) -> bool:
@@ -40,13 +43,19 @@ def _may_train(dropout: Node, constants: Mapping[str, Value]) -> bool:
     return bool(mode and np.any(constants.get(mode, True)))
 
 
-def _generator(shape: Ints, seed: float | None) -> "np.random.Generator":
-    """A generator from which to draw a float64 tensor of this shape."""
+def _generator(shape: Ints, seed: float | None, is_dropout: bool = False) -> "np.random.Generator":
+    """Return a generator from which to draw a float64 tensor of this shape."""
     reserve(sizes("shape", shape), np.dtype(np.float64).itemsize)
-    if seed is None:
-        return np.random.default_rng()
-    entropy = int(np.float64(seed).view(np.uint64))
-    return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=current_passes()))
+    with fork_guard():
+        from numpy.random import SeedSequence, default_rng
+
+    run = session_run.get()
+    if seed is not None:
+        entropy = int(np.float64(seed).view(np.uint64)) + (run.number << 64)
+        return default_rng(SeedSequence(entropy, spawn_key=current_passes()))
+    if stream := run.dropout if is_dropout else run.others:
+        return default_rng(SeedSequence(stream.seed, spawn_key=(is_dropout, next(stream.draws))))
+    return default_rng()
 
 
 def _float_dtype(code: int | None, like: Tensor | None = None) -> DType:
@@ -126,7 +135,7 @@ def dropout(
         return x, np.broadcast_to(True, x.shape)
     share = 0.5 if ratio is None else scalar("ratio", ratio)
     require(0 <= share < 1, f"its ratio must be at least 0 and below 1, not {share}")
-    kept = _generator(x.shape, seed).random(x.shape) >= share
+    kept = _generator(x.shape, seed, is_dropout=True).random(x.shape) >= share
     return x * kept / (1 - share), kept
 
 

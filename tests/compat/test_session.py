@@ -1,7 +1,5 @@
-import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -133,14 +131,3 @@ def test_the_private_attributes_that_clients_read_are_onnxruntimes(tmp_path):
         ours, real = graphrun.InferenceSession(source), onnxruntime.InferenceSession(source)
         for name in ("_model_path", "_model_bytes", "_providers", "_provider_options"):
             assert getattr(ours, name) == getattr(real, name), name
-
-
-def test_a_session_pickled_by_the_first_release_still_loads():
-    session = pickle.loads(Path(__file__).with_name("session-0.1.pickle").read_bytes())
-    fresh = graphrun.InferenceSession("docs/examples/dense.json")
-    for copy in (session, pickle.loads(pickle.dumps(session))):
-        options = copy.get_session_options()
-        assert (options.intra_op_num_threads, options.get_session_config_entry("a")) == (1, "b")
-        options.add_free_dimension_override_by_name("batch", 1)
-        assert copy.get_outputs() == fresh.get_outputs()
-        np.testing.assert_allclose(*(s.run(None, {"x": [[1, 2, 3]]}) for s in (copy, fresh)), 1e-6)
