@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from graphrun.errors import located
-from graphrun.interpreter import Interpreter, Visit, Visitor
+from graphrun.interpreter import Interpreter, Visit, Visitor, loaded_constant
 from graphrun.ir import Graph, Node, Value, pruned
 from graphrun.ops import is_random
+
+# A model with more weights than this reads them anew for each run, to leave room for a runtime.
+MOST_BYTES_HELD = 512 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +38,16 @@ class Case:
     def _interpreter(self) -> Interpreter:
         return Interpreter(self.graph, hold_weights=False)
 
+    def with_feeds(self, feeds: Mapping[str, Value], sample: int, name: str) -> Case:
+        """The same graph on another sample. The two cases share their prepared ops."""
+        case = Case(self.graph, feeds, sample, name)
+        vars(case)["_interpreter"] = self._interpreter
+        return case
+
+    def observe(self, visitor: Visitor) -> None:
+        """Compute `outputs` with a visitor that only watches, which saves a second run."""
+        vars(self)["outputs"] = self.run(visitor)
+
     def steps(self, values: dict[str, Value], visitor: Visitor = Visit.outputs) -> Iterator[Node]:
         """Run a node at a time on `values`, which start as the feeds."""
         return self._interpreter.steps(values, visitor)
@@ -44,6 +59,22 @@ class Case:
         """Any values of the graph, from one run."""
         graph = pruned(self.graph, tuple(names))
         return dict(zip(graph.outputs, Case(graph, self.feeds).run(), strict=True))
+
+
+def weight_bytes(graph: Graph) -> int:
+    """The size of all constants and tensor attributes, those of subgraphs included."""
+    tensors = (
+        *(constant for each in graph.walk() for constant in each.constants.values()),
+        *(attribute for node in graph.all_nodes() for attribute in node.attributes.values()),
+    )
+    return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, np.ndarray))
+
+
+def with_weights_in_memory(graph: Graph) -> Graph:
+    """Read the weights from their file once for all runs, unless the model is large."""
+    if weight_bytes(graph) > MOST_BYTES_HELD:
+        return graph
+    return replace(graph, constants={k: loaded_constant(x) for k, x in graph.constants.items()})
 
 
 def constant_values(graph: Graph) -> set[str]:

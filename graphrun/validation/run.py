@@ -13,7 +13,7 @@ from graphrun.errors import GraphrunError, LimitError, listing, located, require
 from graphrun.formats import Source
 from graphrun.ir import describe
 from graphrun.model import Model, loaded
-from graphrun.validation.case import Case
+from graphrun.validation.case import Case, with_weights_in_memory
 from graphrun.validation.checks import Check, Context
 from graphrun.validation.checks.against import SecondModelCheck
 from graphrun.validation.checks.expected import ExpectedCheck
@@ -82,7 +82,7 @@ def validate(
     source = loaded(model)
     second = None if against is None else loaded(model_for(against, inputs))
     with source.in_use(), np.errstate(all="ignore"), ExitStack() as stack:
-        sampler = Sampler(source.graph, inputs, samples, seed, dims or {})
+        sampler = Sampler(with_weights_in_memory(source.graph), inputs, samples, seed, dims or {})
         table = Table(source.graph)
         report = Report(source.origin or "the model", table=table.rows)
         report.seed = seed if sampler.generated else None

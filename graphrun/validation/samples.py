@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from graphrun.errors import GraphrunError, located, require, tolerating_failure
@@ -27,6 +27,8 @@ class Sampler:
     count: int | None
     seed: int
     dims: Mapping[str, int]
+    # For each set of given inputs, the case whose graph and prepared ops its samples share.
+    _templates: dict[frozenset[str], Case] = field(default_factory=dict, init=False)
 
     @cached_property
     def samples(self) -> list[Sample]:
@@ -67,17 +69,20 @@ class Sampler:
 
     def _completed(self, given: Mapping[str, Value], at: int) -> Case:
         name = self.samples[at].name
-        with located(name or f"sample {at + 1}" * bool(at)):
-            graph = specialized(self.graph, self.graph.outputs, {*given, *self.generated})
+        if (inputs := frozenset((*given, *self.generated))) not in self._templates:
+            with located(name or f"sample {at + 1}" * bool(at)):
+                graph = specialized(self.graph, self.graph.outputs, inputs)
+            self._templates[inputs] = Case(graph, {})
+        template = self._templates[inputs]
         if self.generated:
             given = random_feeds(
                 self.graph,
                 given,
                 seed=self.seed + at,
                 dims=self.dims,
-                trial=lambda feeds: _try_sizes(Case(graph, feeds)),
+                trial=lambda feeds: _try_sizes(Case(template.graph, feeds)),
             )
-        return Case(graph, given, at, name)
+        return template.with_feeds(given, at, name)
 
     def _resized(self, graph: Graph, first: Mapping[str, Value], sample: int) -> Case:
         """The first choice of sizes that the model accepts. The last is the first sample's."""

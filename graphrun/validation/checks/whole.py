@@ -49,9 +49,13 @@ class WholeChecker:
 
     def check(self, case: Case, trace: Trace) -> None:
         self._sample = case.sample
-        self._announce("Computing in float64")
-        comparison = self._comparison(case, trace)
-        referee = in_float64(comparison.judge.case)
+        pinned = _pinned(case, trace) if trace.random_nodes else case
+        with self._deployment.running(case, self._deployer.runtime.settings):
+            self._announce("Computing in float64")
+            referee = in_float64(pinned)
+            self._announce(f"Running {self._names[None]}")
+            self._deployment.run(case, None)
+        comparison = self._comparison(case, pinned, trace)
         for setting, name in self._names.items():
             self._announce(f"Running {name}")
             result, outcome = self._result(comparison, setting), comparison.outcome(setting)
@@ -79,14 +83,15 @@ class WholeChecker:
             name = judge.case.graph.outputs[at]
             self._figures.add(name, self._sample, judge.ours[at], theirs[at], (status, ""))
 
-    def _comparison(self, case: Case, trace: Trace) -> Comparison:
-        pinned = _pinned(case, trace) if trace.random_nodes else case
+    def _comparison(self, case: Case, pinned: Case, trace: Trace) -> Comparison:
         comparison = Comparison(
             Judge(pinned, trace.ours, self._tolerance),
             partial(self._deployment.run, case),
             trace.chained,
             lambda node: self._table[node].status == "differ",
         )
+        if not comparison.faulty_sources:
+            comparison.judge.calibrate(trace.chained)
         if not trace.random_nodes:
             return comparison
         # Noise may be scaled by zero. If it is not, every runtime is given our random numbers.

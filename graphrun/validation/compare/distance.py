@@ -7,8 +7,10 @@ the tensor's mean magnitude. So 0.1% means what it says, and elements near zero 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -21,6 +23,8 @@ from graphrun.ir.dtypes import FLOATS, DType
 WORST = 2.0
 # Masks hold a dtype's lowest number, which says nothing about the size of the other elements.
 SENTINEL = 1e30
+# This many elements stay in the CPU's cache over several passes.
+BLOCK = 1 << 15
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,8 +168,38 @@ def distance(ours: Value, theirs: Value) -> Distance:
         return INCOMPARABLE
     if (ours == theirs).all():
         return Distance()
+    if is_continuous(ours) and is_continuous(theirs) and (apart := _finite_distance(ours, theirs)):
+        return apart
     each = errors(ours, theirs).ravel()
     return Distance(float(each.max()), math.sqrt(np.square(each).mean()))
+
+
+def blocks(tensors: Sequence[Tensor], dtype: DType) -> Iterator[Any]:
+    """Iterate over float tensors of one shape together, in pieces that stay in the CPU's cache."""
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    dtypes = [dtype] * len(tensors)
+    return np.nditer(tensors, flags, op_dtypes=dtypes, casting="unsafe", buffersize=BLOCK)
+
+
+def _finite_distance(ours: Tensor, theirs: Tensor) -> Distance | None:
+    """A faster way to the same result. Gives None if there is a NaN, an infinity or a mask."""
+    dtype = np.dtype(np.float64 if max(ours.itemsize, theirs.itemsize) > 4 else np.float32)
+    total = sum(float(np.abs(x).sum()) for x in blocks([ours], dtype))
+    tiny = float(np.finfo(dtype).tiny)
+    # Near the subnormal numbers, `errors` must tell which differences count.
+    if not (tiny * SENTINEL**0.5 * ours.size < total < SENTINEL):
+        return None
+    largest = squares = 0.0
+    for x, y in blocks([ours, theirs], dtype):
+        each, scales = x - y, np.abs(x)
+        np.abs(each, out=each)
+        each /= np.maximum(scales, total / ours.size, out=scales)
+        if not (peak := float(each.max())) <= WORST:
+            if math.isnan(peak):
+                return None
+            np.minimum(each, peak := WORST, out=each)
+        largest, squares = max(largest, peak), squares + float(each @ each)
+    return Distance(largest, math.sqrt(squares / ours.size))
 
 
 def _scales(tensor: Tensor) -> Tensor:

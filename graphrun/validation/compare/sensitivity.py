@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from graphrun.errors import GraphrunError, LimitError, tolerating_failure
 from graphrun.interpreter import Visit
-from graphrun.ir import Tensor, Value
+from graphrun.ir import Node, Tensor, Value
 from graphrun.ir.dtypes import NARROW_FLOATS
 from graphrun.ops import BoundOp, Trait, has_trait
 from graphrun.validation.case import Case
 from graphrun.validation.compare.distance import (
+    BLOCK,
     INCOMPARABLE,
     Distance,
     Tolerance,
@@ -23,6 +25,7 @@ from graphrun.validation.compare.distance import (
     form,
     gaps,
     is_continuous,
+    is_surprising,
     magnitudes,
     wide,
 )
@@ -52,14 +55,25 @@ class Noise:
         self._sign = -1 if trial % 2 else 1
         self.met_a_step = False
 
+    @cached_property
+    def _uniform(self) -> Tensor:
+        """Drawing a number for each element would take longer than the model's own arithmetic."""
+        return self._random.random(2 * BLOCK, np.float32) * (1.5 * self._sign)
+
     def nudged(self, x: Tensor, size: Tensor, spare_exact: bool = True) -> Tensor:
         """`x` with each element moved by up to `size`, but never across zero."""
         # Approximations err on the same side everywhere, so a part of the noise is shared.
-        shift = self._random.random(x.shape, np.float32) * 1.5 + (self._random.random() / 2 - 1)
-        widened = wide(x)
-        moved = np.copysign(widened + self._sign * shift * size, widened).astype(x.dtype)
-        kept = ~np.isfinite(moved) | (spare_exact and _looks_exact(x))
-        return np.where(kept, x, moved)
+        shared = self._random.random() / 2 - 1
+        result = np.empty(x.shape, x.dtype)
+        elements, sizes, results = x.ravel(), np.broadcast_to(size, x.shape).ravel(), result.ravel()
+        for start in range(0, x.size, BLOCK):
+            part, moved = elements[start : start + BLOCK], results[start : start + BLOCK]
+            offset, widened = self._random.integers(BLOCK), wide(part)
+            shift = self._uniform[offset : offset + len(part)] + self._sign * shared
+            moved[:] = np.copysign(widened + shift * sizes[start : start + BLOCK], widened)
+            kept = ~np.isfinite(moved) | (spare_exact and _looks_exact(part))
+            np.copyto(moved, part, where=kept)
+        return result
 
     def __call__(self, visit: Visit) -> Sequence[Value]:
         """A node's outputs, as another correct runtime might round them."""
@@ -94,11 +108,14 @@ class Noise:
         ]
 
 
+def _rounds_to_steps(node: Node) -> bool:
+    return has_trait(node, Trait.STEPWISE, Trait.QUANTIZES, Trait.CLASSIFIES)
+
+
 def _is_step(visit: Visit, outputs: Sequence[Value]) -> bool:
     """Whether the least change in the node's inputs could make its result jump."""
-    node = visit.node
-    jumps = has_trait(node, Trait.STEPWISE) or rounds_to_codes(node)
-    if has_trait(node, Trait.SHAPE_ONLY) or not (jumps or not all(map(is_continuous, outputs))):
+    jumps = _rounds_to_steps(visit.node) or not all(map(is_continuous, outputs))
+    if not jumps or has_trait(visit.node, Trait.SHAPE_ONLY):
         return False
     return any(is_continuous(x) and not _looks_exact(x).all() for x in visit.inputs)
 
@@ -194,6 +211,17 @@ class Judge:
         self.reshaped: set[int] = set()
         self.trials = 0
         self._is_smooth = True
+        self._needs_trials = True
+
+    def calibrate(self, correct: Sequence[Value]) -> None:
+        """Learn the sensitivity from the outputs of another correct run, which saves trials.
+
+        A large distance is not trusted. In a graph that rounds to steps, a small one may be luck.
+        """
+        apart = list(map(distance, self.ours, correct))
+        if not any(is_surprising(x.largest, y) for x, y in zip(apart, self.ours, strict=True)):
+            self.sensitivity = apart
+            self._needs_trials = any(map(_rounds_to_steps, self.case.graph.all_nodes()))
 
     def wrong(self, theirs: Sequence[Value], *also_right: Sequence[Value]) -> list[int]:
         """The outputs that are far from ours, and from each of `also_right`."""
@@ -219,8 +247,8 @@ class Judge:
         return True
 
     def measured_sensitivity(self) -> list[Distance]:
-        """For each output, the furthest that simulated rounding has moved it."""
-        while self.trials < _FEWEST_TRIALS:
+        """For each output, the furthest that rounding, real or simulated, has moved it."""
+        while self._needs_trials and self.trials < _FEWEST_TRIALS:
             self._trial()
         return self.sensitivity
 

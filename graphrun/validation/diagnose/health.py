@@ -1,12 +1,13 @@
 """Notes on NaN, infinity and the range of float16."""
 
 import heapq
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from graphrun.errors import counted
-from graphrun.ir import Node, Value
+from graphrun.ir import Graph, Node, Value
 from graphrun.ops import Trait, has_trait
 from graphrun.validation.compare.distance import is_continuous, magnitudes, wide
 from graphrun.validation.report.results import Note
@@ -32,8 +33,9 @@ class Health:
             if not self._check_range(node, name, value):
                 self._trace(node, name, wide(value), inputs)
 
-    def next_sample(self) -> None:
-        self._seen.clear()
+    def next_sample(self, graph: Graph) -> None:
+        """Forget the values of the last run, but for the weights, which do not change."""
+        self._seen &= graph.constants.keys() - graph.inputs
 
     def _check_range(self, node: Node, name: str, value: Value) -> bool:
         """Whether all is finite."""
@@ -71,7 +73,9 @@ class Health:
         notes = self.first_notes()
         if large := self._too_large:
             largest = heapq.nlargest(_NAMED, large, key=lambda name: large[name][0])
-            shown = [f"{name!r} ({large[name][0]:.3g})" for name in largest]
+            shown = [
+                f"{name!r} (over 1e{math.floor(math.log10(large[name][0]))})" for name in largest
+            ]
             rest = [f"{len(large) - _NAMED:,} more"] * (len(large) > _NAMED)
             message = (
                 f"{counted(len(large), 'value')} would overflow float16, which ends at "

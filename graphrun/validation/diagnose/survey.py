@@ -28,8 +28,8 @@ class Survey:
 
     def run(self, case: Case) -> None:
         """A model that fails, or asks for too much, does so now and not after minutes of checks."""
-        self._health.next_sample()
-        case.run(self._visit)
+        self._health.next_sample(case.graph)
+        case.observe(self._visit)
 
     def _visit(self, visit: Visit) -> Sequence[Value]:
         node, outputs = visit.node, visit.outputs()

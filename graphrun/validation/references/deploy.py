@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +26,7 @@ from graphrun.ops.lowering import has_lowering
 from graphrun.ops.plugins import is_built_in
 from graphrun.passes.inline import inlined
 from graphrun.passes.lower import lowered
-from graphrun.validation.case import Case
+from graphrun.validation.case import MOST_BYTES_HELD, Case, weight_bytes
 from graphrun.validation.compare.distance import flat
 from graphrun.validation.references import Failure
 from graphrun.validation.references.process import PATIENCE, Outcome, RuntimeProcess
@@ -126,7 +128,7 @@ class Deployer:
         return self.packed(self.deployable(program, opset), "part.onnx")
 
     def packed(self, program: Program, name: str) -> bytes | str:
-        if _weight(program.graph) <= _SENT_UP_TO:
+        if weight_bytes(program.graph) <= _SENT_UP_TO:
             return to_proto(program).SerializeToString()
         write_program(program, self._folder / name)
         return str(self._folder / name)
@@ -170,19 +172,38 @@ class Deployment:
 
     def run(self, case: Case, setting: Setting | None) -> Outcome:
         """In the runtime with that setting or, given None, in our compiled engine."""
+        outcomes = self._outcomes(case)
+        if setting not in outcomes:
+            outcomes[setting] = (
+                self.run_each([case.feeds], setting)[0]
+                if setting
+                else run_compiled(self._compiled_model(), case)
+            )
+        return outcomes[setting]
+
+    @contextmanager
+    def running(self, case: Case, settings: Iterable[Setting]) -> Iterator[None]:
+        """Let the runtime run the case while the enclosed work, which must not use it, goes on."""
+        outcomes = self._outcomes(case)
+        missing = [setting for setting in settings if setting not in outcomes]
+        pool = ThreadPoolExecutor(1)
+        try:
+            done = pool.submit(copy_context().run, lambda: [self.run(case, x) for x in missing])
+            yield
+            done.result()
+        finally:
+            pool.shutdown(wait=False)  # After an error, closing the process ends the thread.
+
+    def _outcomes(self, case: Case) -> dict[Setting | None, Outcome]:
         if not self._latest or self._latest[0] is not case:
             self._latest = case, {}
-        outcomes = self._latest[1]
-        if setting is None:
-            return run_compiled(self._compiled_model(), case)
-        if setting not in outcomes:
-            [outcomes[setting]] = self.run_each([case.feeds], setting)
-        return outcomes[setting]
+        return self._latest[1]
 
     def run_each(self, runs: Sequence[Mapping[str, Value]], setting: Setting) -> list[Outcome]:
         if isinstance(self.onnx, Failure):
             return [self.onnx] * len(runs)
-        return self.deployer.process.run_each(self.onnx, runs, setting, self._model.threads or 0)
+        threads, keep = self._model.threads or 0, weight_bytes(self.graph) <= MOST_BYTES_HELD
+        return self.deployer.process.run_each(self.onnx, runs, setting, threads, keep)
 
     def fall_back_to(self, opset: int) -> None:
         """Some nodes ran only at this opset. If the model does not load, it goes there too."""
@@ -267,11 +288,3 @@ def _is_file_of(path: Path, program: Program) -> bool:
 
 def not_exported(error: GraphrunError | str) -> Failure:
     return Failure("cannot take it", str(error).rstrip("."))
-
-
-def _weight(graph: Graph) -> int:
-    tensors = (
-        *(constant for each in graph.walk() for constant in each.constants.values()),
-        *(attribute for node in graph.all_nodes() for attribute in node.attributes.values()),
-    )
-    return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, np.ndarray))

@@ -17,12 +17,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple
 from importlib.util import find_spec
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from graphrun.errors import GraphrunError
+from graphrun.errors import GraphrunError, require
 from graphrun.formats.onnx.writer import raw_data
 from graphrun.ir import Value
 from graphrun.ir.dtypes import code_of_dtype
@@ -32,6 +32,13 @@ from graphrun.validation.references.runtimes import OPTIMIZED, UNOPTIMIZED, Runt
 
 # The child's whole program. It reads the rest as bytecode, so no source file need exist.
 _BOOTSTRAP = "import marshal, pickle, sys; exec(marshal.loads(pickle.load(sys.stdin.buffer)))"
+# By default, glibc returns each large tensor's pages to the system, and faults them in again.
+_MALLOC_SETTINGS = {"mmap_threshold": 32 << 20, "trim_threshold": 256 << 20, "hugetlb": 0}
+_CHILD_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{k}={v}" for k, v in _MALLOC_SETTINGS.items()),
+}
+_PIPE_BYTES = 1 << 20
 _SECONDS_TO_START = 120
 # A runtime is taken to hang after this many seconds.
 PATIENCE = 120
@@ -78,10 +85,14 @@ class RuntimeProcess:
         runs: Sequence[Mapping[str, Value]],
         setting: Setting,
         threads: int = 0,
+        keep: bool = False,
     ) -> list[Outcome]:
-        """Several runs in one session. An array that they share is sent once."""
+        """Several runs in one session. An array that they share is sent once.
+
+        With `keep`, the session is kept for later samples, so a model's file must not change.
+        """
         requests = [{name: packed(value) for name, value in feeds.items()} for feeds in runs]
-        reply = self._ask(model, (*astuple(setting), threads, False), requests)
+        reply = self._ask(model, (*astuple(setting), threads, False), requests, keep)
         if isinstance(reply, str):
             reply = Failure("fails to load", _cause(reply))
         if isinstance(reply, Failure):
@@ -134,9 +145,11 @@ class RuntimeProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env={**os.environ, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
+            env={**os.environ, **_CHILD_ENVIRONMENT, "PYTHONPATH": paths},
         )
-        assert self._child.stdin
+        assert self._child.stdin and self._child.stdout
+        _enlarge(self._child.stdin)
+        _enlarge(self._child.stdout)
         with suppress(OSError):  # If it has died, its greeting will be missed.
             pickle.dump(_bytecode("serve"), self._child.stdin)
             pickle.dump((_bytecode(self.runtime.worker), self.runtime.providers), self._child.stdin)
@@ -144,6 +157,7 @@ class RuntimeProcess:
         return self._child
 
     def _ready_child(self) -> subprocess.Popen[bytes]:
+        require(not self._closed.is_set(), f"{self.runtime.name}'s process was closed.")
         child = self._child or self._spawn()
         assert child.stdout
         if not self._greeted:
@@ -181,6 +195,15 @@ class RuntimeProcess:
     def _logged(self) -> str:
         self._log.seek(0)
         return self._log.read().decode(errors="replace")
+
+
+def _enlarge(pipe: IO[bytes]) -> None:
+    """Let a tensor cross in fewer pieces. Popen's `pipesize` fails if the user's quota is spent."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
 
 def _bytecode(worker: str) -> bytes:

@@ -12,6 +12,7 @@ import numpy as np
 from graphrun.errors import GraphrunError, LimitError
 from graphrun.inference import inferred
 from graphrun.ir import Graph, Node, OptionalType, Program, Type, Value
+from graphrun.ir.dtypes import STRING
 from graphrun.ops import find_op
 from graphrun.ops.signature import find_schema
 from graphrun.validation.case import Case
@@ -23,6 +24,7 @@ from graphrun.validation.references.runtimes import UNOPTIMIZED
 
 _MOST_KEPT = 1024
 _KEPT_UP_TO = 1 << 16
+_FEW_ITEMS = 64
 _OLDEST_OPSET = 7  # onnxruntime supports none before.
 
 
@@ -42,6 +44,7 @@ class NodeRunner:
         self._graph = graph
         self._deployer, self.runtime = deployer, deployer.runtime
         self._models: dict[Hashable, bytes | str] = {}
+        self._results: dict[Hashable, Attempt] = {}
 
     def case(self, node: Node, scope: Mapping[str, Value]) -> Case:
         """The node under its own names, with the inputs that it has in `scope`."""
@@ -50,7 +53,21 @@ class NodeRunner:
         return Case(Graph((node,), node.reads, tuple(filter(None, node.outputs)), {}, types), feeds)
 
     def run(self, case: Case, others: Sequence[Mapping[str, Value]]) -> Attempt:
-        """Run the node on the case's inputs and on `others`, in the first form that works."""
+        """Run the node on the case's inputs and on `others`, in the first form that works.
+
+        Exports repeat the same arithmetic on shapes many times, so small results are remembered.
+        """
+        key = None if others else _call_key(case)
+        if known := self._results.get(key):
+            return replace(known, case=case)
+        attempt = self._first_attempt(case, others)
+        outcome = attempt.outcomes[0]
+        is_small = not isinstance(outcome, Failure) and all(map(_is_small, outcome))
+        if key and is_small and attempt.case is case and len(self._results) < _MOST_KEPT:
+            self._results[key] = attempt
+        return attempt
+
+    def _first_attempt(self, case: Case, others: Sequence[Mapping[str, Value]]) -> Attempt:
         refusals = []
         for opset in self._opsets(case.graph.nodes[0]):
             for form in _forms(case, self.runtime.compiles_shapes):
@@ -65,11 +82,9 @@ class NodeRunner:
         self, case: Case, others: Sequence[Mapping[str, Value]], opset: int | None
     ) -> list[Outcome]:
         graph = case.graph
-        node = graph.nodes[0]
-        numbered = enumerate(() if node.subgraphs else (*node.reads, *graph.outputs))
-        names = {name: f"value_{at}" for at, name in numbered}
+        node, names = graph.nodes[0], _generic_names(graph)
         runs = [{names.get(k, k): feeds[k] for k in case.feeds} for feeds in (case.feeds, *others)]
-        key = None if graph.constants else (_key(graph, names), opset)
+        key = None if graph.constants else (_model_key(graph), opset)
         model = self._models.get(key)
         if model is None:
             plain = replace(graph, nodes=(replace(node, name=""),)).renamed(names)
@@ -141,17 +156,40 @@ def _with_constants(case: Case, names: Sequence[str]) -> Case:
     return Case(replace(case.graph, inputs=tuple(feeds), constants=constants, types=types), feeds)
 
 
-def _key(graph: Graph, names: Mapping[str, str]) -> Hashable:
+def _generic_names(graph: Graph) -> dict[str, str]:
+    """Number the values of a graph of one node, so that equal nodes become equal models."""
     node = graph.nodes[0]
+    numbered = enumerate(() if node.subgraphs else (*node.reads, *graph.outputs))
+    return {name: f"value_{at}" for at, name in numbered}
+
+
+def _model_key(graph: Graph) -> Hashable:
+    """A key that two graphs of one node share only if they are equal but for names."""
+    node, names = graph.nodes[0], _generic_names(graph)
     types = tuple(graph.types.get(name) for name in graph.inputs)
-    attributes = tuple(node.attributes.items())
-    if not all(_is_plain(value) for _, value in attributes):
+    if not all(map(_is_small, node.attributes.values())):
         return node, types
+    attributes = tuple((name, _content(value)) for name, value in node.attributes.items())
     wiring = tuple(names.get(name) for name in (*node.inputs, "", *node.outputs))
-    return node.full_op, node.opset, repr(attributes), wiring, types
+    return node.full_op, node.opset, attributes, wiring, types
 
 
-def _is_plain(attribute: object) -> bool:
-    if isinstance(attribute, tuple):
-        return len(attribute) <= 64 and all(map(_is_plain, attribute))
-    return isinstance(attribute, int | float | str)
+def _call_key(case: Case) -> Hashable:
+    """A key for the node together with its inputs, or None unless those are small."""
+    if not all(map(_is_small, case.feeds.values())):
+        return None
+    return _model_key(case.graph), *map(_content, case.feeds.values())
+
+
+def _is_small(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.size <= _FEW_ITEMS and value.dtype != STRING
+    if isinstance(value, tuple):
+        return len(value) <= _FEW_ITEMS and all(isinstance(x, int | float | str) for x in value)
+    return isinstance(value, int | float | str)
+
+
+def _content(value: object) -> Hashable:
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    return repr(value)

@@ -161,7 +161,7 @@ def _runs(report: Results) -> Iterator[str]:
 
 
 def sensitivity_line(report: Results) -> str:
-    return f"Simulated rounding moves the outputs by up to {amount(report.sensitivity)}."
+    return f"Rounding moves the outputs by up to {amount(report.sensitivity)}."
 
 
 def whole_runs(report: Results) -> list[RunResult]:

@@ -23,11 +23,14 @@ def serve() -> None:
         return runtime.load(model, options, providers)
 
     load_once = lru_cache(maxsize=256)(load)
+    load_whole_model = lru_cache(maxsize=2)(load)
 
-    def answer(model: bytes | str, options: tuple[Any, ...], runs: list[dict[str, Any]]) -> Any:
+    def answer(
+        model: bytes | str, options: tuple[Any, ...], runs: list[dict[str, Any]], keep: bool = False
+    ) -> Any:
         """For each run, its outputs or its error's text. If loading fails, that error's text."""
         is_small = isinstance(model, bytes) and len(model) <= _SHARED_UP_TO and bool(runs)
-        run = _tried(load_once if is_small else load, model, options)
+        run = _tried(load_whole_model if keep else load_once if is_small else load, model, options)
         return run if isinstance(run, str) else [_tried(run, feeds) for feeds in runs]
 
     request, reply = None, runtime.VERSION
