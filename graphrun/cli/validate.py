@@ -37,6 +37,7 @@ _BOUND = click.FloatRange(min=0)
         "graphrun validate model.onnx -i inputs.npz --expect outputs.npz",
         "graphrun validate model.onnx --runtime openvino --repro bug/",
         "graphrun validate model.onnx -i samples/ --against model_int8.onnx",
+        "graphrun validate v1.onnx -i samples/ --against v2.onnx --outputs-only --json",
     ),
 )
 @click.argument("path", metavar="MODEL")
@@ -55,6 +56,11 @@ _BOUND = click.FloatRange(min=0)
     help="An execution provider of onnxruntime, such as CUDAExecutionProvider.",
 )
 @click.option("--against", metavar="MODEL", help="Compare with this model, not with a runtime.")
+@click.option(
+    "--outputs-only",
+    is_flag=True,
+    help="Compare only the outputs, which is much faster, and list the worst samples.",
+)
 @click.option(
     "--samples",
     type=click.IntRange(min=1),
@@ -82,6 +88,7 @@ def command(
     runtime: str | None,
     providers: tuple[str, ...],
     against: str | None,
+    outputs_only: bool,
     samples: int | None,
     rtol: float | None,
     atol: float | None,
@@ -125,6 +132,7 @@ def command(
             runtime=runtime,
             providers=providers,
             against=second,
+            outputs_only=outputs_only,
             samples=samples,
             seed=inputs.seed,
             dims=inputs.dims,

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from graphrun.errors import GraphrunError
 from graphrun.ir import Value
 from graphrun.limits import usable_cpus
 from graphrun.model import Model, loaded
@@ -91,7 +92,7 @@ def benchmark(
         return Benchmark(threads, _runtime(model), times, baseline, random)
 
     if against is not None:
-        return beside(_second_model(against, Case(graph, feeds)))
+        return beside(_second_model(SecondModel(against, model), Case(graph, feeds)))
     with deployed(model, ONNXRUNTIME) as deployment:
         return beside(_onnxruntime(deployment, feeds, threads))
 
@@ -109,12 +110,11 @@ def _runtime(model: Model) -> str:
     return f"graphrun, {model.engine}"
 
 
-def _second_model(second: Model, first: Case) -> _Rival:
-    pairing = SecondModel(loaded(second), first.graph)
-    run = partial(second.run, pairing.case(first).feeds)
-    results = run()
-    outputs = {partner: results[name] for name, partner in pairing.outputs.items()}
-    return _Rival(_runtime(second), run, outputs)
+def _second_model(second: SecondModel, first: Case) -> _Rival:
+    if isinstance(feeds := second.feeds(first), Failure):
+        raise GraphrunError(f"{second.name} {feeds}.")
+    run = partial(second.model.run, feeds)
+    return _Rival(_runtime(second.model), run, second.renamed(run()))
 
 
 def _onnxruntime(

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 
+import ml_dtypes
 import numpy as np
 
+from graphrun.concurrency import cached_property
 from graphrun.errors import located
 from graphrun.interpreter import Interpreter, Visit, Visitor, loaded_constant
 from graphrun.ir import Graph, Node, Value, pruned
+from graphrun.ir.dtypes import NARROW_FLOATS, code_of_dtype
 from graphrun.ops import is_random
 
 # A model with more weights than this reads them anew for each run, to leave room for a runtime.
@@ -28,6 +30,8 @@ class Case:
     feeds: Mapping[str, Value]
     sample: int = 0
     name: str = ""
+    # Another case of the same graph, whose prepared ops this one shares.
+    template: Case | None = None
 
     @cached_property
     def outputs(self) -> list[Value]:
@@ -36,17 +40,22 @@ class Case:
 
     @cached_property
     def _interpreter(self) -> Interpreter:
+        if self.template and self.template.graph is self.graph:
+            return self.template._interpreter
         return Interpreter(self.graph, hold_weights=False)
 
-    def with_feeds(self, feeds: Mapping[str, Value], sample: int, name: str) -> Case:
-        """The same graph on another sample. The two cases share their prepared ops."""
-        case = Case(self.graph, feeds, sample, name)
-        vars(case)["_interpreter"] = self._interpreter
-        return case
+    @cached_property
+    def epsilon(self) -> float:
+        """The epsilon of the 16-bit float that the graph holds, is given or casts to, else 0."""
+        values = [*self.feeds.values(), *self.graph.constants.values()]
+        held = {x.dtype for x in values if isinstance(x, np.ndarray)}
+        casts = {node.attributes.get("to") for node in self.graph.all_nodes() if node.op == "Cast"}
+        used = (x for x in NARROW_FLOATS if x in held or code_of_dtype(x) in casts)
+        return max((float(ml_dtypes.finfo(x).eps) for x in used if x.itemsize == 2), default=0.0)
 
-    def observe(self, visitor: Visitor) -> None:
-        """Compute `outputs` with a visitor that only watches, which saves a second run."""
-        vars(self)["outputs"] = self.run(visitor)
+    def set_outputs(self, outputs: list[Value]) -> None:
+        """Take `outputs` from a run that was made for another purpose, which saves a second."""
+        vars(self)["outputs"] = outputs
 
     def steps(self, values: dict[str, Value], visitor: Visitor = Visit.outputs) -> Iterator[Node]:
         """Run a node at a time on `values`, which start as the feeds."""

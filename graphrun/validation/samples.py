@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 
+from graphrun.arguments import as_integer, bad_argument
+from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, located, require, tolerating_failure
 from graphrun.formats.inputs.random_feeds import random_feeds
 from graphrun.ir import Graph, TensorType, Value
@@ -30,6 +31,15 @@ class Sampler:
     # For each set of given inputs, the case whose graph and prepared ops its samples share.
     _templates: dict[frozenset[str], Case] = field(default_factory=dict, init=False)
 
+    def __post_init__(self) -> None:
+        as_integer("seed", self.seed)
+        if self.count is not None:
+            as_integer("the number of samples", self.count, 1)
+        if not isinstance(self.dims, Mapping):
+            raise bad_argument("dims", self.dims, "a dict of sizes by name")
+        for name, size in self.dims.items():
+            as_integer(f"the size of {name!r}", size)
+
     @cached_property
     def samples(self) -> list[Sample]:
         """What was given. There is at least one, which may be empty."""
@@ -45,7 +55,7 @@ class Sampler:
         return [name for name in self.graph.required_inputs if name not in self.given]
 
     def total(self) -> int:
-        require(self.count is None or self.count > 0, "the number of samples must be at least 1.")
+        """The number of samples."""
         if (given := len(self.samples)) > 1:
             require(not self.count, f"{given} samples are given, so leave out their number.")
         if given > 1 or not self.generated:
@@ -82,7 +92,7 @@ class Sampler:
                 dims=self.dims,
                 trial=lambda feeds: _try_sizes(Case(template.graph, feeds)),
             )
-        return template.with_feeds(given, at, name)
+        return Case(template.graph, given, at, name, template)
 
     def _resized(self, graph: Graph, first: Mapping[str, Value], sample: int) -> Case:
         """The first choice of sizes that the model accepts. The last is the first sample's."""

@@ -66,7 +66,7 @@ def test_a_folder_or_several_files_are_samples_and_stored_outputs_are_checked(va
     write_values("set/input_0.pb", {"x": np.ones(2, np.float32)})
     for arguments in (["-i", "set"], ["-i", "a.npz", "--expect", "set/output_0.pb"]):
         result = validate(SOUND, *arguments)
-        assert (result.exit_code, "parts from" in result.stdout) == (1, True)
+        assert (result.exit_code, "diverges from" in result.stdout) == (1, True)
     assert "were not checked" in validate(SOUND, "-i", "set", "-i", "x=[5]").stdout
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphrun
-from tests.validation.graphs import model, named, normal
+from tests.validation.graphs import model, normal
 
 WEIGHTS = [normal(16, 16, seed=at, scale=0.3) for at in range(4)]
 
@@ -16,6 +16,10 @@ def network(weights=WEIGHTS, stem="h", kind="float"):
     )
     text = f"g ({kind}[8, 16] {stem}0) => ({kind}[8, 16] {stem}4) {{ {layers} }}"
     return model(text, **{f"w{at}": w for at, w in enumerate(weights)})
+
+
+def named(report):
+    return [finding.nodes for finding in report.findings if finding.kind != "interface"]
 
 
 def coarse(**steps):
@@ -44,8 +48,9 @@ def test_values_pair_by_their_place_and_findings_name_the_first_models_nodes():
 
 def test_float16_differs_until_a_tolerance_accepts_it():
     half = network([w.astype(np.float16) for w in WEIGHTS], kind="float16")
-    assert graphrun.validate(network(), against=half).verdict == "differ"
-    assert graphrun.validate(network(), against=half, rtol=0.02).verdict == "agree"
+    for rtol, status in ((None, "differ"), (0.02, "agree")):
+        report = graphrun.validate(network(), against=half, rtol=rtol)
+        assert (report.outputs[0].status, bool(named(report))) == (status, not rtol)
 
 
 def test_a_value_is_compared_after_its_quantization():
@@ -78,14 +83,9 @@ def test_codes_are_decoded_and_stand_for_the_activation_that_was_dropped():
 def test_outputs_of_other_shapes_differ():
     first = model("g (float[4] x) => (float[4] y) { y = Neg(x) }")
     second = model("g (float[4] x) => (float[1] y) { y = ReduceMax(x) }")
-    [finding] = graphrun.validate(first, against=second).findings
-    assert "float32[1] in the second model" in finding.details[0]
-
-
-def test_models_whose_inputs_do_not_match_are_refused():
-    other = model("g (float[4] a, float[4] b) => (float[4] y) { y = Add(a, b) }")
-    with pytest.raises(graphrun.GraphrunError, match="inputs of the two models cannot be paired"):
-        graphrun.validate(network(), against=other)
+    finding, _ = graphrun.validate(first, against=second).findings
+    assert "the op is ReduceMax instead of Neg" in finding.message
+    assert "float32[1] in the second model" in finding.details[-1]
 
 
 def squares(kind):

@@ -1,182 +1,217 @@
-"""Compare a model with a second one, and rank where that loses accuracy.
+"""Compare a model with a second one, and say where and how that differs.
 
-The outputs are compared on every sample, and the inner values on the worst. There the second model
-runs twice in step with the first. One run is left alone, and shows the error that accumulates. In
-the other, each paired value is set right once it is compared, so that the next comparison shows
-only what was lost since.
+The outputs are compared on every sample. The worst is then compared node by node, from equal
+inputs, where rounding has not yet grown. Last, a change that no sample has shown is unchecked.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from graphrun.errors import counted, located, tolerating_failure
+from graphrun.errors import counted, located
 from graphrun.interpreter import Visit
 from graphrun.ir import Node, Value
-from graphrun.ops import is_random
 from graphrun.validation.case import Case
 from graphrun.validation.checks import Check, Context
-from graphrun.validation.compare.distance import (
-    INCOMPARABLE,
-    Distance,
-    converted,
-    distance,
-    epsilon,
-    flat,
-    form,
-    is_continuous,
-)
+from graphrun.validation.checks.lockstep import measure_losses
+from graphrun.validation.compare.changes import Difference, GraphDiff, with_inner
+from graphrun.validation.compare.distance import converted, distance
 from graphrun.validation.compare.metrics import output_error
-from graphrun.validation.compare.pairing import Pair, overflows, pairs
-from graphrun.validation.compare.rounding import is_exact
-from graphrun.validation.compare.verdict import PLAIN_ROUNDING, verdict_on
+from graphrun.validation.compare.verdict import Ruling, is_minor, is_plain_rounding, verdict_on
+from graphrun.validation.diagnose.changes import changed_branches, summary
 from graphrun.validation.diagnose.health import Health
+from graphrun.validation.diagnose.interface import report_interface
 from graphrun.validation.diagnose.losses import Losses
+from graphrun.validation.references import Failure
 from graphrun.validation.references.second_model import SecondModel
 from graphrun.validation.report.results import Note, RunResult
-from graphrun.validation.report.table import merge_run
 from graphrun.validation.report.words import amount
+
+_ONLY_SENSITIVITY = (
+    "it is {} off. The model amplifies rounding enough to explain that, but a bug would look the "
+    "same, and too few values of the two models pair up to tell. Keep the names of the values in "
+    "the second model. To accept the error, set `--rtol`"
+)
+
+
+@dataclass
+class _Sample:
+    """One sample in both models.
+
+    `suspects` holds the second model's outputs that are further off than the tolerance or, if there
+    is none, than the last bits. `major` names those among them whose error could hide a bug.
+    """
+
+    first: Case
+    second: Case
+    suspects: dict[str, Value]
+    major: list[str]
+    error: float
 
 
 class SecondModelCheck(Check):
-    def __init__(self, second: SecondModel, context: Context) -> None:
+    """`cases` gives the samples once more, for the few that need a second look."""
+
+    def __init__(
+        self, second: SecondModel, context: Context, cases: Callable[[], Iterable[Case]]
+    ) -> None:
         super().__init__(second, context)
-        self._second = second
+        self._second, self._cases = second, cases
         self._health = Health("In the second model, the first")
-        self._runs: dict[str, RunResult] = {}
-        self._worst: tuple[tuple[bool, float], Case, dict[str, Value]] | None = None
+        self._ran: set[Node] = set()
+        self._largest: dict[str, float] = {}  # By output, the largest error of any element.
+        self._major: dict[int, list[str]] = {}  # By sample, as in `_Sample`.
+        self._worst: _Sample | None = None
 
     def add(self, case: Case) -> None:
-        """An output differs if it is further off than the first model's own rounding explains."""
         self.context.progress.announce("Comparing the outputs")
-        theirs, judge = self._second.values(case), self.context.judge(case)
-        ours = dict(zip(case.graph.outputs, case.outputs, strict=True))
-        wrong = {}
-        for own_name, name in self._second.outputs.items():
-            apart = distance(ours[name], theirs[name])
-            if self.figures.status(name) == "differ" and apart.largest and not judge.tolerance:
-                status, reason = self.figures.status(name), ""  # One sample settles it.
-            else:
-                value = converted(theirs[name], getattr(ours[name], "dtype", None))
-                status, reason = verdict_on(judge, case.graph.outputs.index(name), value)
-            self.figures.add(name, case.sample, ours[name], theirs[name], (status, reason))
-            if status == "differ":
-                wrong[name] = theirs[name]
-                reason = "in shape" if apart == INCOMPARABLE else f"{amount(apart.rms)} RMS"
-            merge_run(self._runs, RunResult(own_name, status, reason, apart.largest))
-        badness = bool(wrong), output_error([ours[name] for name in theirs], [*theirs.values()])
-        if self._worst is None or badness > self._worst[0]:
-            self._worst = badness, case, wrong
+        if (sample := self._compare_outputs(case)) is None:
+            return
+        if sample.major:
+            self._major[case.sample] = sample.major
+        self._worst = max(self._worst or sample, sample, key=lambda x: (bool(x.major), x.error))
 
     def finish(self) -> None:
+        report = self.context.report
+        if self._worst:
+            for sample in self._to_inspect(self._worst):
+                diff, losses = self._compare_nodes(sample)
+                if wrong := self._judge(sample, losses):
+                    report.findings += losses.findings(wrong, sample.error)
+                    self._mark_other_samples(sample)
+                    break
+            self._report_unseen_changes(diff, losses)
+            report.notes += [*self._health.first_notes(), *self._unpaired_note(sample.first)]
+        report_interface(self._second, report)
         super().finish()
-        if self._worst is None:
-            return
-        report, table = self.context.report, self.context.table
-        (_, error), case, wrong = self._worst
-        losses = Losses(case, table)
+        for own_name, name in self._second.outputs.partners.items():
+            status, error = self.figures.status(name), self._largest.get(name)
+            report.runs.append(RunResult(own_name, status, error=error))
+
+    def _compare_outputs(self, case: Case, is_repeat: bool = False) -> _Sample | None:
+        if isinstance(second := self._second.case(case), Failure):
+            for name in self._second.outputs.partners.values():
+                self.figures.add_unchecked(name, f"the second model {second}")
+            return None
         with located(self._second.name):
-            self._compare_inside(case, losses)
-        if wrong:
-            self.context.progress.announce("Measuring each loss's effect on the outputs")
-            report.findings += losses.findings(wrong, error, self._second.graph)
-        report.runs += self._runs.values()
-        report.notes += self._health.first_notes()
-        ran = (table[node] for node in case.graph.nodes)
-        if unpaired := [row.name for row in ran if row.status == "not run" and not row.constant]:
+            outputs = dict(zip(second.graph.outputs, second.run(self._visit), strict=True))
+        ours = dict(zip(case.graph.outputs, case.outputs, strict=True))
+        suspects, major = {}, []
+        for name, theirs in self._second.renamed(outputs).items():
+            value = converted(theirs, getattr(ours[name], "dtype", None))
+            ruling: Ruling = "agree", ""
+            if self.context.tolerance:
+                ruling = self._whole_ruling(case, name, value)
+                if ruling[0] == "differ":
+                    suspects[name] = value
+                    major.append(name)
+            elif not is_plain_rounding(ours[name], value):
+                suspects[name] = value
+                major += [name] * (not is_minor(ours[name], value, case.epsilon))
+            if not is_repeat:
+                self.figures.add(name, case.sample, ours[name], theirs, ruling)
+                largest = distance(ours[name], theirs).largest
+                self._largest[name] = max(largest, self._largest.get(name, 0.0))
+        error = output_error([ours[name] for name in suspects], [*suspects.values()])
+        return _Sample(case, second, suspects, major, error)
+
+    def _visit(self, visit: Visit) -> Sequence[Value]:
+        outputs = visit.outputs()
+        self._ran.add(visit.node)
+        self._health.watch(visit.node, visit.inputs, outputs)
+        return outputs
+
+    def _to_inspect(self, worst: _Sample) -> Iterator[_Sample]:
+        """The worst sample, then each other whose error is more than minor."""
+        yield worst
+        if others := self._major.keys() - {worst.first.sample}:
+            cases = (case for case in self._cases() if case.sample in others)
+            yield from filter(None, (self._compare_outputs(case, True) for case in cases))
+
+    def _compare_nodes(self, sample: _Sample) -> tuple[GraphDiff, Losses]:
+        first, second = sample.first, sample.second
+        inputs, outputs = self._second.input_names(first), self._second.outputs.partners
+        diff = GraphDiff(first.graph, second.graph, inputs, outputs)
+        with located(self._second.name):
+            return diff, measure_losses(first, second, diff, self.context)
+
+    def _judge(self, sample: _Sample, losses: Losses) -> dict[str, Value]:
+        """Settle the status of the sample's suspect outputs. Gives those that differ."""
+        if self.context.tolerance or not sample.suspects:
+            return sample.suspects
+        self.context.progress.announce("Measuring each loss's effect on the outputs")
+        by_nodes = losses.status([*sample.suspects], sample.error)
+        wrong: dict[str, Value] = {}
+        for name, value in sample.suspects.items():
+            is_major = name in sample.major
+            # A minor error in one output need not come from the loss that ruins another.
+            if by_nodes == "differ" and (is_major or not sample.major):
+                ruling: Ruling = "differ", ""
+            else:
+                ruling = self._whole_ruling(sample.first, name, value)
+            if ruling[0] == "agree" and is_major and by_nodes != "agree":
+                ruling = "unchecked", _ONLY_SENSITIVITY.format(amount(sample.error))
+            self.figures.mark(name, ruling)
+            wrong |= {name: value} if ruling[0] == "differ" else {}
+        if sample.major and all(self.figures.status(name) == "agree" for name in sample.major):
+            self._note_sensitivity(sample)
+        return wrong
+
+    def _whole_ruling(self, case: Case, name: str, value: Value) -> Ruling:
+        return verdict_on(self.context.judge(case), case.graph.outputs.index(name), value)
+
+    def _mark_other_samples(self, shown: _Sample) -> None:
+        """One sample differs, so a major error in the others needs no proof of its own."""
+        for names in self._major.values():
+            for name in set(names) - shown.suspects.keys():
+                self.figures.mark(name, ("differ", ""))
+
+    def _note_sensitivity(self, sample: _Sample) -> None:
+        notes = self.context.report.notes
+        message = (
+            f"The outputs are up to {amount(sample.error)} apart, yet from equal inputs each node "
+            "gives the same result but for rounding. The model amplifies that rounding."
+        )
+        notes += [Note("sensitivity", message)] * all(x.kind != "sensitivity" for x in notes)
+
+    def _report_unseen_changes(self, diff: GraphDiff, losses: Losses) -> None:
+        """Report the changes that are in no finding.
+
+        Other data that leaves its node's result as it was, such as a row of an embedding that no
+        sample looks up, is unchecked. So is another result that moves no bit of any output.
+        """
+        report, table = self.context.report, self.context.table
+        if changed := changed_branches(diff, table.ran | self._ran):
+            report.unchecked.append(f"{changed} No sample took it. Give inputs that do, with `-i`.")
+        are_identical = not any(self._largest.values())
+        unseen: list[Difference] = []
+        others: list[Difference] = []
+        for outer in diff.first.nodes:
+            for node in with_inner([outer]):
+                found = diff.differences.get(node, [])
+                if node not in table.ran or table[node].status == "differ" or not found:
+                    continue
+                if outer in losses.nodes:
+                    is_unseen = are_identical and node in diff.aligned
+                else:
+                    is_unseen = all(each.is_data for each in found)
+                (unseen if is_unseen else others).extend(losses.edits(found))
+        if unseen:
+            report.unchecked.append(
+                f"The second model has changes that no sample shows: {summary(unseen)}. Give "
+                "inputs on which they matter, with `-i`."
+            )
+        if others:
+            message = f"These changes have little or no effect on the outputs: {summary(others)}."
+            labels = dict.fromkeys(each.node.label for each in others)
+            report.notes.append(Note("changes", message, [*labels]))
+
+    def _unpaired_note(self, case: Case) -> Iterator[Note]:
+        rows = (self.context.table[node] for node in case.graph.nodes)
+        if unpaired := [row.name for row in rows if row.status == "not run" and not row.constant]:
             message = (
                 f"The second model has no counterpart for {counted(len(unpaired), 'node')}. "
                 "What is lost there counts for the next node that has one."
             )
-            report.notes.append(Note("unpaired", message, unpaired))
-
-    def _compare_inside(self, first: Case, losses: Losses) -> None:
-        second = self._second.case(first)
-        paired = pairs(first.graph, second.graph, self._second.inputs)
-        for name, partner in self._second.outputs.items():
-            if name in second.graph.producers and partner in first.graph.producers:
-                paired[name] = Pair(partner)
-        reference = _LazyRun(first, (pair.partner for pair in paired.values()))
-        self._follow(second, reference, paired, losses)
-
-    def _follow(
-        self, case: Case, reference: _LazyRun, paired: Mapping[str, Pair], losses: Losses
-    ) -> None:
-        free, corrected = dict(case.feeds), dict(case.feeds)
-        corrected_steps = case.steps(corrected)
-        is_corrected = True
-        # A value that overflows cannot be set right. By its name, the node that is to blame.
-        overflowed: dict[str, Node] = {}
-        for node in case.steps(free, self._visit):
-            self.context.progress.advance()
-            is_corrected = is_corrected and _advanced(corrected_steps)
-            values = corrected if is_corrected else free
-            source = next(filter(None, map(overflowed.get, node.reads)), None)
-            for name in filter(None, node.outputs):
-                if (pair := paired.get(name)) is None:
-                    overflowed |= {name: source} if source else {}
-                    continue
-                right, own = reference.take(pair.partner), pair.decoded(values[name])
-                if not _is_comparable(right, own):
-                    continue
-                maker = reference.graph.producers[pair.partner]
-                self.context.table.mark(maker, "agree")
-                if overflows(right, own):
-                    overflowed[name] = source or maker
-                if source:
-                    losses.add_inherited(maker, source)
-                elif not is_random(node):
-                    loss = _loss(right, own, node)
-                    accumulated = distance(right, pair.decoded(free[name]))
-                    self.context.table.measure(maker, loss.rms, accumulated.rms)
-                    if loss.largest > PLAIN_ROUNDING * epsilon(flat(right).dtype):
-                        losses.add(pair.partner, right, own, loss.rms)
-                if is_corrected:
-                    corrected[name] = pair.encoded(right, corrected[name])
-
-    def _visit(self, visit: Visit) -> Sequence[Value]:
-        outputs = visit.outputs()
-        self._health.watch(visit.node, visit.inputs, outputs)
-        return outputs
-
-
-class _LazyRun:
-    """The first model, which runs only as far as the second needs, and keeps only what it will."""
-
-    def __init__(self, case: Case, wanted: Iterable[str]) -> None:
-        self.graph = case.graph
-        self._values = dict(case.feeds)
-        self._steps = case.steps(self._values)
-        self._uses = Counter(wanted)
-        self._kept: dict[str, Value] = {}
-
-    def take(self, name: str) -> Value:
-        while name not in self._kept:
-            made = next(self._steps).outputs
-            self._kept |= {each: self._values[each] for each in made if self._uses[each]}
-        self._uses[name] -= 1
-        return self._kept[name] if self._uses[name] else self._kept.pop(name)
-
-
-def _loss(right: Value, own: Value, maker: Node) -> Distance:
-    only_moves = is_exact(maker) and not overflows(right, own)
-    if only_moves and not distance(converted(right, flat(own).dtype), own).largest:
-        return Distance()  # Its numbers were rounded before.
-    return distance(right, own)
-
-
-def _is_comparable(right: Value, own: Value) -> bool:
-    """Whether the two values are alike enough in form to be the same thing."""
-    if form(right, dtypes=False) != form(own, dtypes=False):
-        return False
-    kinds = ((is_continuous(x), x.dtype.kind in "OU") for x in (flat(right), flat(own)))
-    return len(set(kinds)) == 1
-
-
-def _advanced(steps: Iterator[Node]) -> bool:
-    """A value that is set right may no longer fit the shapes of others."""
-    with tolerating_failure():
-        next(steps)
-        return True
-    return False
+            yield Note("unpaired", message, unpaired)

@@ -1,11 +1,11 @@
-"""Compare a model with the values that it should compute, and find where it parts from them.
+"""Compare a model with the values that it should compute, and find where it diverges from them.
 
 The graph runs on from each expected value, so that only a value's own error counts.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from graphrun.errors import counted, listing, require, tolerating_failure
@@ -17,13 +17,18 @@ from graphrun.validation.compare.distance import distance, flat, form, gaps
 from graphrun.validation.compare.metrics import relative_error
 from graphrun.validation.compare.rounding import is_sum
 from graphrun.validation.compare.sensitivity import Judge
-from graphrun.validation.compare.verdict import Status, is_plain_rounding, like, verdict_on
+from graphrun.validation.compare.verdict import (
+    Ruling,
+    is_minor,
+    is_plain_rounding,
+    like,
+    verdict_on,
+)
 from graphrun.validation.diagnose.evidence import describe_difference
-from graphrun.validation.references.expected import Expected
-from graphrun.validation.report.results import Finding, Note
-from graphrun.validation.report.words import amount, named
+from graphrun.validation.references.expected import Expected, no_value_in
+from graphrun.validation.report.results import Finding, Note, Results
+from graphrun.validation.report.words import SIDES_OF_EXPECTED, amount, named
 
-SIDES = ("the reference", "the model")
 _FEW_NODES = 24
 # An input among the expected values is another one if it is off by more than this.
 _ANOTHER_INPUT = 0.01
@@ -35,16 +40,21 @@ class ExpectedCheck(Check):
         self._expected = expected
         # By the op that gives the wrong value: the finding, and the nodes of each place.
         self._found: dict[str, tuple[Finding, list[list[Node]]]] = {}
-        self._uncovered: dict[str, None] = {}
 
     def add(self, case: Case) -> None:
-        if not (given := self._expected.values(case)):
+        given = self._expected.values(case)
+        for name in case.graph.outputs:
+            if name not in given:
+                self.figures.add_unchecked(name, no_value_in(self._expected.name))
+        if not given:
             return
         self.context.progress.announce(f"Comparing with {self._expected.name}")
         graph = case.graph
         self._require_same_inputs(case, given)
         names = dict.fromkeys(name for name in (*graph.producers, *graph.outputs) if name in given)
-        free = case.values(names)
+        outputs = dict(zip(graph.outputs, case.outputs, strict=True))
+        free = {name: outputs[name] for name in names if name in outputs}
+        free = free if len(free) == len(names) else case.values(names)
         own, statuses = self._each_by_itself(case, free, given)
         sound = {name for name in names if statuses[name][0] == "agree"}
         for node in upstream(graph, sound, stop=names):
@@ -53,10 +63,10 @@ class ExpectedCheck(Check):
             if maker := graph.producers.get(name):
                 errors = (distance(given[name], x[name]).largest for x in (own, free))
                 self.context.table.measure(maker, *errors)
-                if status == "unchecked":
+                if status == "unchecked" and name not in outputs:
                     self.context.table.mark(maker, status, reason)
             if status == "differ":
-                self._record(case, name, given, own[name], sound)
+                self._record(case, name, given, own[name], sound, reason)
         self._add_figures(case, free, given, statuses)
 
     def finish(self) -> None:
@@ -67,7 +77,7 @@ class ExpectedCheck(Check):
                 finding.details.append(f"It also goes wrong by itself in {named(others, 3)}.")
             self.context.table.attach(finding, (node for nodes in places for node in nodes))
             report.findings.append(finding)
-        report.notes += self._notes()
+        report_unmatched(self._expected, report)
 
     def _require_same_inputs(self, case: Case, given: Mapping[str, Value]) -> None:
         for name in given.keys() & case.feeds.keys() - set(case.graph.outputs):
@@ -80,32 +90,45 @@ class ExpectedCheck(Check):
 
     def _each_by_itself(
         self, case: Case, free: Mapping[str, Value], given: Mapping[str, Value]
-    ) -> tuple[Mapping[str, Value], dict[str, tuple[Status, str]]]:
+    ) -> tuple[Mapping[str, Value], dict[str, Ruling]]:
         """Each value as the model computes it from the expected ones before it, and its status."""
         graph, tolerance = case.graph, self.context.tolerance
         cut = _corrected(case, free, given)
-        own = (
-            dict(zip(free, cut.outputs, strict=True)) if len(cut.feeds) > len(case.feeds) else free
-        )
+        is_cut = len(cut.feeds) > len(case.feeds)
+        own = dict(zip(free, cut.outputs, strict=True)) if is_cut else free
         suspects = [name for name in own if tolerance or not self._is_close(own[name], given[name])]
-        outputs = dict(zip(own, cut.graph.outputs, strict=True))
-        part = replace(cut, graph=pruned(cut.graph, [outputs[name] for name in suspects]))
-        judge = Judge(part, [own[name] for name in suspects], tolerance)
-        lenient = Judge(part, judge.ours, tolerance, worst=True)
-        statuses: dict[str, tuple[Status, str]] = dict.fromkeys(own, ("agree", ""))
-        stuck: set[str] = set()  # Wrong values that could not be set right.
-        for at, name in enumerate(suspects):
+        is_whole = not is_cut and own.keys() <= set(graph.outputs)
+        whole = self.context.agreement(case)
+        if is_whole:
+            judge, places = whole.judge, graph.outputs
+        else:
+            outputs = dict(zip(own, cut.graph.outputs, strict=True))
+            part = replace(cut, graph=pruned(cut.graph, [outputs[name] for name in suspects]))
+            judge, places = Judge(part, [own[name] for name in suspects], tolerance), (*suspects,)
+        usual, lenient = (
+            replace(whole, judge=each, is_whole=is_whole, rounds_alike=not self._expected.steps)
+            for each in (judge, Judge(judge.case, judge.ours, tolerance, worst=True))
+        )
+        statuses: dict[str, Ruling] = dict.fromkeys(own, ("agree", ""))
+        stuck: set[str] = set()  # Wrong values that the run could not replace with right ones.
+        for name in suspects:
             before = upstream(graph, [name], stop=cut.feeds)
             if any(not stuck.isdisjoint(node.reads) for node in before):
                 statuses[name] = "not run", ""
-                continue
-            statuses[name] = verdict_on(judge, at, given[name])
-            # One sum is granted its whole bound, as when it is checked alone.
-            if statuses[name][0] == "differ" and sum(map(is_sum, before)) == 1:
-                statuses[name] = verdict_on(lenient, at, given[name])
+            elif not self._is_reproduced(case, name, given[name], own[name]):
+                # One sum is granted its whole bound, as when it is checked alone.
+                agreement = lenient if sum(map(is_sum, before)) == 1 else usual
+                statuses[name] = agreement.verdict(places.index(name), given[name])
             if statuses[name][0] == "differ" and name not in cut.feeds:
                 stuck.add(name)
         return own, statuses
+
+    def _is_reproduced(self, case: Case, name: str, expected: Value, own: Value) -> bool:
+        """A part of the model may round otherwise than the whole, so the whole is asked first."""
+        outputs = case.graph.outputs
+        if self.context.tolerance or name not in outputs or is_minor(own, expected):
+            return False
+        return self.context.agreement(case).is_reproduced(outputs.index(name), expected)
 
     def _is_close(self, ours: Value, theirs: Value) -> bool:
         steps = self._expected.steps
@@ -115,7 +138,13 @@ class ExpectedCheck(Check):
         return is_plain_rounding(ours, theirs)
 
     def _record(
-        self, case: Case, name: str, given: Mapping[str, Value], own: Value, sound: Collection[str]
+        self,
+        case: Case,
+        name: str,
+        given: Mapping[str, Value],
+        own: Value,
+        sound: Collection[str],
+        evidence: str,
     ) -> None:
         graph, table = case.graph, self.context.table
         cleared = set(upstream(graph, sound, stop=given))
@@ -135,13 +164,14 @@ class ExpectedCheck(Check):
             return
         finding = self._finding(case, name, nodes, is_vague)
         describe_difference(finding, name, like(own, given[name]), own)
+        finding.details += filter(None, [evidence])
         self._found[key] = finding, [blamed]
 
     def _finding(self, case: Case, name: str, nodes: list[Node], is_vague: bool) -> Finding:
-        finding = Finding("expected", "", [], sides=SIDES, sample=case.sample)
+        finding = Finding("expected", "", [], sides=SIDES_OF_EXPECTED, sample=case.sample)
         reference, first = self._expected.name, "first " * (not self._found)
         if len(nodes) == 1:
-            finding.message = f"The model {first}parts from {reference} in {nodes[0]}."
+            finding.message = f"The model {first}diverges from {reference} in {nodes[0]}."
             finding.details.append("The values that it reads agree, so it goes wrong by itself.")
             finding.remedy = (
                 "Compare this node's weights and attributes with those of the op that made the "
@@ -151,12 +181,16 @@ class ExpectedCheck(Check):
         if is_vague or not nodes:
             finding.message = f"The output {name!r} is not as in {reference}."
         else:
-            finding.message = f"The model {first}parts from {reference} at or before {nodes[-1]}."
+            finding.message = (
+                f"The model {first}diverges from {reference} at or before {nodes[-1]}."
+            )
             finding.details.append(f"The fault is in one of {named(nodes[::-1])}.")
         finding.remedy = (
             "To narrow it down to one node, give inner values too: `--expect FOLDER`, with a file "
-            "for each. In Python, `expect=` also takes the PyTorch module itself."
+            "for each. If another model made the values, `--against` that model says what changed."
         )
+        if self.context.program.producer_name == "pytorch":
+            finding.remedy += " In Python, `expect=` also takes the PyTorch module itself."
         return finding
 
     def _add_figures(
@@ -164,7 +198,7 @@ class ExpectedCheck(Check):
         case: Case,
         free: Mapping[str, Value],
         given: Mapping[str, Value],
-        statuses: Mapping[str, tuple[Status, str]],
+        statuses: Mapping[str, Ruling],
     ) -> None:
         """An output differs if a value on its way does and shows in it, or by the user's bound."""
         graph = case.graph
@@ -172,7 +206,6 @@ class ExpectedCheck(Check):
         reached = downstream(graph, lambda node: not wrong.isdisjoint(node.outputs))
         for at, name in enumerate(graph.outputs):
             if name not in given:
-                self._uncovered[name] = None
                 continue
             verdict = statuses[name]
             if self.context.tolerance and verdict[0] != "differ":
@@ -189,25 +222,27 @@ class ExpectedCheck(Check):
             "keeps to the tolerance by itself."
         )
         remedy = "Validate with a smaller `--rtol`, to see which nodes add the most."
-        finding = Finding("expected", message, [], remedy=remedy, sides=SIDES, sample=case.sample)
+        finding = Finding(
+            "expected", message, [], remedy=remedy, sides=SIDES_OF_EXPECTED, sample=case.sample
+        )
         describe_difference(finding, name, like(own, right), own)
         self._found.setdefault(name, (finding, [[case.graph.producers[name]]]))
 
-    def _notes(self) -> Iterator[Note]:
-        expected = self._expected
-        if unmatched := expected.unmatched:
-            message = (
-                f"{counted(len(unmatched), 'name')} in {expected.name} matched no value that the "
-                f"model computes: {listing(unmatched)}.{expected.hint}"
-            )
-            yield Note("unmatched", message)
-        if self._uncovered:
-            outputs = listing(self._uncovered)
-            yield Note(
-                "unmatched", f"There is nothing for the output {outputs} in {expected.name}."
-            )
-        if count := len(expected.rearranged):
-            yield Note("layout", f"The channels of {counted(count, 'value')} were moved to fit.")
+
+def report_unmatched(expected: Expected, report: Results) -> None:
+    """A name that fits no value is unchecked, unless it is a spare file in a dump."""
+    if unmatched := expected.unmatched:
+        message = (
+            f"{counted(len(unmatched), 'name')} in {expected.name} matched no value that the "
+            f"model computes: {listing(unmatched)}.{expected.hint}"
+        )
+        if unmatched.keys() <= expected.spare:
+            report.notes.append(Note("unmatched", message))
+        else:
+            report.unchecked.append(f"{message} Use the names that `graphrun inspect` lists.")
+    if count := len(expected.rearranged):
+        message = f"The channels of {counted(count, 'value')} were moved to fit."
+        report.notes.append(Note("layout", message))
 
 
 def _corrected(case: Case, free: Mapping[str, Value], given: Mapping[str, Value]) -> Case:

@@ -9,8 +9,8 @@ from graphrun.validation.case import Case
 from graphrun.validation.checks import Check, Context
 from graphrun.validation.checks.nodes import NodeChecker
 from graphrun.validation.checks.whole import WholeChecker
-from graphrun.validation.compare.metrics import output_error
-from graphrun.validation.compare.verdict import verdict_on
+from graphrun.validation.compare.metrics import output_error, relative_error
+from graphrun.validation.compare.verdict import is_minor, verdict_on
 from graphrun.validation.diagnose.error_growth import measure_error_growth
 from graphrun.validation.diagnose.reproducer import write_reproducers
 from graphrun.validation.references import Failure
@@ -91,8 +91,17 @@ class RuntimeCheck(Check):
         if any(status == "differ" for status, _ in verdicts.values()):
             return False
         for name, ours in zip(case.graph.outputs, case.outputs, strict=True):
-            if verdicts[name][0] == "agree":
+            if verdicts[name][0] != "agree":
+                continue
+            if judge.tolerance or is_minor(ours, theirs[name], case.epsilon):
                 self.figures.add(name, case.sample, ours, theirs[name], verdicts[name])
+            else:
+                error = amount(relative_error(ours, theirs[name]))
+                message = (
+                    f"{runtime} and graphrun are {error} apart in {name!r}, which the model's "
+                    "sensitivity to rounding can explain. `--runtime` checks that node by node."
+                )
+                self._notes.append(Note("sensitivity", message))
         return True
 
     def _note_default_precision(self, case: Case) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from graphrun.arguments import as_number
 from graphrun.errors import require
 from graphrun.ir import Tensor, Value, describe
 from graphrun.ir.dtypes import FLOATS, DType
@@ -23,6 +24,7 @@ from graphrun.ir.dtypes import FLOATS, DType
 WORST = 2.0
 # Masks hold a dtype's lowest number, which says nothing about the size of the other elements.
 SENTINEL = 1e30
+SINGLE_EPSILON = float(np.finfo(np.float32).eps)
 # This many elements stay in the CPU's cache over several passes.
 BLOCK = 1 << 15
 
@@ -48,9 +50,14 @@ class Tolerance:
     rtol: float | None = None
     atol: float | None = None
 
-    def __post_init__(self) -> None:
-        for name, x in (("rtol", self.rtol), ("atol", self.atol)):
-            require(x is None or 0 <= x < math.inf, f"{name} must be 0 or more, not {x}.")
+    @classmethod
+    def of(cls, rtol: object, atol: object) -> Tolerance:
+        """Check the user's bounds."""
+        given = {"rtol": rtol, "atol": atol}
+        bounds = {name: as_number(name, x) for name, x in given.items() if x is not None}
+        for name, bound in bounds.items():
+            require(bound < math.inf, f"{name} must be finite.")
+        return cls(**bounds)
 
     def __bool__(self) -> bool:
         return self.rtol is not None or self.atol is not None
@@ -183,7 +190,7 @@ def blocks(tensors: Sequence[Tensor], dtype: DType) -> Iterator[Any]:
 
 def _finite_distance(ours: Tensor, theirs: Tensor) -> Distance | None:
     """A faster way to the same result. Gives None if there is a NaN, an infinity or a mask."""
-    dtype = np.dtype(np.float64 if max(ours.itemsize, theirs.itemsize) > 4 else np.float32)
+    dtype = np.dtype(f"f{max(ours.itemsize, theirs.itemsize, 4)}")
     total = sum(float(np.abs(x).sum()) for x in blocks([ours], dtype))
     tiny = float(np.finfo(dtype).tiny)
     # Near the subnormal numbers, `errors` must tell which differences count.

@@ -11,11 +11,13 @@ from graphrun.ir import Tensor, Value
 from graphrun.validation.compare.distance import (
     INCOMPARABLE,
     SENTINEL,
+    blocks,
     distance,
     flat,
     form,
     gaps,
     is_continuous,
+    wide,
 )
 
 _WORDS_FOR_SCORES = ("logit", "prob", "score")
@@ -27,11 +29,29 @@ def relative_error(expected: Value, actual: Value) -> float:
     Another shape, and a NaN or infinity on one side only, are infinitely far. For a discrete type
     it is the share of elements that differ.
     """
-    if (pair := _numbers(expected, actual)) is None:
+    return error_and_cosine(expected, actual)[0]
+
+
+def error_and_cosine(expected: Value, actual: Value) -> tuple[float, float | None]:
+    """The `relative_error`, and the cosine of the angle between the two as vectors.
+
+    There is no cosine for a discrete type, another shape, NaN or only zeros.
+    """
+    are_floats = is_continuous(flat(expected)) and is_continuous(flat(actual))
+    if not are_floats or form(expected, dtypes=False) != form(actual, dtypes=False):
         apart = distance(expected, actual)
-        return math.inf if apart == INCOMPARABLE else apart.rms**2
-    error, size = np.linalg.norm(gaps(*pair)), np.linalg.norm(pair[0])
-    return float(error / size) if size and math.isfinite(size) else math.inf if error else 0.0
+        return math.inf if apart == INCOMPARABLE else apart.rms**2, None
+    first, second = flat(expected), flat(actual)
+    with np.errstate(all="ignore"):
+        size, other_size, error = _norms(first, second)
+        if not size < SENTINEL:
+            size, other_size, error = _norms(*_without_shared_extremes(first, second))
+    error = math.inf if math.isnan(error) else error
+    relative = error / size if size and math.isfinite(size) else math.inf if error else 0.0
+    if not 0 < size * other_size < math.inf:
+        return relative, None
+    cosine = (size / other_size + other_size / size - error / size * error / other_size) / 2
+    return relative, min(1.0, max(-1.0, cosine))
 
 
 def output_error(expected: Sequence[Value], actual: Sequence[Value]) -> float:
@@ -41,24 +61,12 @@ def output_error(expected: Sequence[Value], actual: Sequence[Value]) -> float:
     return max((relative_error(*pair) for pair in floats or pairs), default=0.0)
 
 
-def cosine_similarity(expected: Value, actual: Value) -> float | None:
-    """None where it has no meaning: for a discrete type, another shape, NaN or only zeros."""
-    if (pair := _numbers(expected, actual)) is None:
-        return None
-    lengths = np.linalg.norm(pair[0]) * np.linalg.norm(pair[1])
-    return min(1.0, float(np.dot(*pair) / lengths)) if 0 < lengths < math.inf else None
-
-
 def top1_hits(expected: Tensor, actual: Value) -> Tensor:
     """For each row of scores, whether its greatest is in the same place."""
     best = _rows(expected).argmax(-1).ravel()
     if form(expected, dtypes=False) != form(actual, dtypes=False):
         return np.zeros(best.shape, bool)
     return np.asarray(best == _rows(actual).argmax(-1).ravel())
-
-
-def top1_agreement(expected: Tensor, actual: Value) -> float:
-    return float(top1_hits(expected, actual).mean())
 
 
 def are_scores(name: str, value: Value) -> bool:
@@ -74,18 +82,20 @@ def _rows(scores: Tensor) -> Tensor:
     """A convolutional classifier leaves axes of size 1 behind the classes."""
     while scores.ndim > 2 and scores.shape[-1] == 1:
         scores = scores[..., 0]
-    return scores.astype(np.float64)
+    return wide(scores)
 
 
-def _numbers(expected: Value, actual: Value) -> tuple[Tensor, Tensor] | None:
-    """Both as vectors of float64, without the masks, NaNs and infinities that they share."""
-    if form(expected, dtypes=False) != form(actual, dtypes=False):
-        return None
-    if not (is_continuous(flat(expected)) and is_continuous(flat(actual))):
-        return None
-    first, second = (flat(value).astype(np.float64).ravel() for value in (expected, actual))
-    if np.abs(first).max(initial=0) < SENTINEL:
-        return first, second
-    with np.errstate(all="ignore"):
-        shared = ~(np.abs(first) < SENTINEL) & (gaps(first, second) == 0)
+def _norms(first: Tensor, second: Tensor) -> list[float]:
+    """The Euclidean norms of two tensors and of their difference, summed in float64."""
+    squares = np.zeros(3)
+    for x, y in blocks([first, second], np.dtype(np.float64)):
+        gap = x - y
+        squares += x @ x, y @ y, gap @ gap
+    return [math.sqrt(each) for each in squares]
+
+
+def _without_shared_extremes(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Drop the masks, NaNs and infinities that both have in the same places."""
+    first, second = first.astype(np.float64), second.astype(np.float64)
+    shared = ~(np.abs(first) < SENTINEL) & (gaps(first, second) == 0)
     return first[~shared], second[~shared]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from graphrun.errors import listing, require
+from graphrun.concurrency import cached_property
 from graphrun.interpreter import loaded_constant
-from graphrun.ir import Graph, Node, Tensor, Value
+from graphrun.ir import Graph, Node, Tensor, Type, Value
 from graphrun.validation.compare.distance import (
     SENTINEL,
     converted,
@@ -20,13 +21,14 @@ from graphrun.validation.compare.distance import (
 
 @dataclass(frozen=True)
 class Pair:
-    """`partner` is the first graph's name for a value. With a `scale`, that holds its codes."""
+    """`partner` is the first graph's name for a value. With a `scale`, the value is quantized."""
 
     partner: str
     scale: Tensor | None = None
     zero_point: Tensor | None = None
 
     def decoded(self, value: Value) -> Value:
+        """The second graph's value as real numbers."""
         if self.scale is None or self.zero_point is None:
             return value
         return np.asarray((value.astype(np.float32) - self.zero_point) * self.scale)
@@ -35,9 +37,28 @@ class Pair:
         """The partner's value, as the second graph would hold it at best."""
         if self.scale is not None and self.zero_point is not None:
             limits = np.iinfo(like.dtype)
-            codes = np.rint(value / self.scale) + self.zero_point
-            return np.asarray(codes.clip(limits.min, limits.max), like.dtype)
+            steps = np.rint(value / self.scale) + self.zero_point
+            return np.asarray(steps.clip(limits.min, limits.max), like.dtype)
         return converted(value, like.dtype) if isinstance(like, np.ndarray) else value
+
+
+@dataclass(frozen=True)
+class Ports:
+    """The inputs, or the outputs, of two models with their types. `what` says which."""
+
+    what: str
+    first: Mapping[str, Type | None]
+    second: Mapping[str, Type | None]
+
+    @cached_property
+    def partners(self) -> dict[str, str]:
+        """For each of the second model's names, the first's.
+
+        If as many names are new as are gone, they were renamed, and pair in their order.
+        """
+        common = {name: name for name in self.second if name in self.first}
+        new, gone = ([x for x in names if x not in common] for names in (self.second, self.first))
+        return common | (dict(zip(new, gone, strict=True)) if len(new) == len(gone) else {})
 
 
 def overflows(value: Value, like: Value) -> bool:
@@ -48,27 +69,19 @@ def overflows(value: Value, like: Value) -> bool:
     return bool(np.isinf(wide(sizes[sizes <= SENTINEL].astype(like.dtype))).any())
 
 
-def matched(what: str, first: tuple[str, ...], second: tuple[str, ...]) -> dict[str, str]:
-    """For each of the second graph's inputs or outputs, the first's: by name, else by position."""
-    common = {name: name for name in second if name in first}
-    rest = [[name for name in names if name not in common] for names in (second, first)]
-    if len(rest[0]) == len(rest[1]):
-        return common | dict(zip(*rest, strict=True))
-    require(
-        common and (what == "outputs" or not rest[0]),
-        f"the {what} of the two models cannot be paired: {listing(first)} and {listing(second)}.",
-    )
-    return common
+def pairs(first: Graph, second: Graph, inputs: Mapping[str, str]) -> dict[str, Pair]:
+    """Pair the computed values by name, by their node's name, or by their place in the graph.
 
-
-def pairs(first: Graph, second: Graph, inputs: dict[str, str]) -> dict[str, Pair]:
-    """By the second graph's names. Values pair by name, by their node's name, or by position."""
+    The result, like `inputs`, is keyed by the second graph's names.
+    """
     partners = dict(inputs)
     named = {node.name: node for node in first.nodes if node.name}
     # Exporters number their values, so an equal name means little where most are new.
     shared = second.producers.keys() & first.producers.keys()
     trusts_names = 4 * len(shared) >= min(len(first.producers), len(second.producers))
-    found: dict[str, Pair] = {}
+    if not trusts_names and (found := _by_order(first, second, inputs)):
+        return found
+    found = {}
     for node in second.nodes:
         if node.op in ("Cast", "QuantizeLinear", "DequantizeLinear") and node.inputs[0] in partners:
             partners[node.outputs[0]] = partners[node.inputs[0]]
@@ -77,14 +90,28 @@ def pairs(first: Graph, second: Graph, inputs: dict[str, str]) -> dict[str, Pair
         for at, name in enumerate(node.outputs):
             if name in shared and trusts_names:
                 found[name] = Pair(name)
-            elif coded := _coded(name, first, second):
-                found[name] = coded
+            elif quantized := _quantized_pair(name, first, second):
+                found[name] = quantized
             elif name and twin and any(twin.outputs[at : at + 1]):
                 found[name] = Pair(twin.outputs[at])
             else:
                 continue
             partners[name] = found[name].partner
-    return _after_quantization(found, second)
+    return found
+
+
+def _by_order(first: Graph, second: Graph, inputs: Mapping[str, str]) -> dict[str, Pair]:
+    """Pair node for node, if the two graphs are wired alike. If they are not, nothing pairs."""
+    if len(first.nodes) != len(second.nodes):
+        return {}
+    partners = dict(inputs)
+    for ours, theirs in zip(first.nodes, second.nodes, strict=True):
+        reads = [name for name in ours.inputs if name and name not in first.constants]
+        others = [partners.get(x) for x in theirs.inputs if x and x not in second.constants]
+        if reads != others or len(ours.outputs) != len(theirs.outputs):
+            return {}
+        partners |= zip(theirs.outputs, ours.outputs, strict=True)
+    return {name: Pair(partners[name]) for name in second.producers if partners[name]}
 
 
 def _same_place(node: Node, first: Graph, partners: dict[str, str]) -> Node | None:
@@ -96,10 +123,13 @@ def _same_place(node: Node, first: Graph, partners: dict[str, str]) -> Node | No
         for other in readers[:64]
         if other.op == node.op and all(other.inputs[at : at + 1] == (known[at],) for at in known)
     ]
+    if len(twins) > 1:  # Such as the products for queries, keys and values.
+        weights = first.constants.keys() & node.inputs
+        twins = [other for other in twins if weights and weights <= set(other.inputs)]
     return twins[0] if len(twins) == 1 else None
 
 
-def _coded(name: str, first: Graph, second: Graph) -> Pair | None:
+def _quantized_pair(name: str, first: Graph, second: Graph) -> Pair | None:
     """onnxruntime's quantizer turns `x` into `x_quantized`, `x_scale` and `x_zero_point`."""
     stem = name.removesuffix("_quantized")
     parameters = [second.constants.get(f"{stem}_{part}") for part in ("scale", "zero_point")]
@@ -108,22 +138,29 @@ def _coded(name: str, first: Graph, second: Graph) -> Pair | None:
         return None
     if tensors[1].dtype.kind not in "iu":
         return None
-    # It drops a Relu or Clip, as the range of the codes does that work.
+    # It drops a Relu or Clip, as the quantized range does that work.
     activated = _only_result(stem, "Relu", first) or _only_result(stem, "Clip", first)
     if activated and f"{activated}_quantized" not in second.producers:
         stem = activated
     return Pair(stem, *(x.astype(np.float32).reshape(()) for x in tensors))
 
 
-def _after_quantization(found: dict[str, Pair], graph: Graph) -> dict[str, Pair]:
-    """A value that is only quantized and dequantized is compared after that, as it is used."""
-    for name, pair in list(found.items()):
-        codes = _only_result(name, "QuantizeLinear", graph)
-        if name in found and codes and (restored := _only_result(codes, "DequantizeLinear", graph)):
-            found[restored] = Pair(found.get(restored, pair).partner)
-            del found[name]
-            found.pop(codes, None)
-    return found
+def compared_pairs(found: Mapping[str, Pair], second: Graph) -> dict[str, Pair]:
+    """The pairs to compare. What is only quantized and dequantized is compared after that.
+
+    Quantized values mean nothing without their scale, so they are skipped. The value before them
+    is compared only if the first graph quantizes it too.
+    """
+    kept = dict(found)
+    for name, pair in found.items():
+        quantized = _only_result(name, "QuantizeLinear", second)
+        restored = quantized and _only_result(quantized, "DequantizeLinear", second)
+        if name in kept and quantized and restored:
+            kept[restored] = Pair(kept.get(restored, kept[name]).partner)
+            if quantized not in found or kept[restored].partner == pair.partner:
+                del kept[name]
+            kept.pop(quantized, None)
+    return kept
 
 
 def _only_result(name: str, op: str, graph: Graph) -> str | None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, LimitError, tolerating_failure
 from graphrun.interpreter import Visit
 from graphrun.ir import Node, Tensor, Value
@@ -180,7 +180,8 @@ def in_float64(case: Case) -> list[Value] | None:
 
 
 def _visit_in_float64(visit: Visit) -> Sequence[Value]:
-    if visit.node.op == "BitCast":
+    # Picking a few rows of a large table needs no wider copy of it.
+    if visit.node.op in ("BitCast", "Gather"):
         return visit.outputs()
     try:
         return visit.op.compute([_cast(x, np.float64) for x in visit.inputs], visit.bodies)

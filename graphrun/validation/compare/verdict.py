@@ -8,11 +8,12 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from graphrun.interpreter import Visit
-from graphrun.ir import Node, Value
+from graphrun.ir import Graph, Node, Value
 from graphrun.ir.dtypes import INTEGERS
 from graphrun.ops import is_random, leaves_order_open
 from graphrun.validation.case import downstream
 from graphrun.validation.compare.distance import (
+    SINGLE_EPSILON,
     converted,
     distance,
     epsilon,
@@ -20,21 +21,28 @@ from graphrun.validation.compare.distance import (
     is_continuous,
     is_surprising,
 )
+from graphrun.validation.compare.metrics import relative_error
 from graphrun.validation.compare.open_order import in_order
 from graphrun.validation.compare.sensitivity import Judge
 
 Status: TypeAlias = Literal["agree", "differ", "unchecked", "not run"]
+# A status, with a sentence on the evidence or on what is missing.
+Ruling: TypeAlias = tuple[Status, str]
 
 # In epsilons: the error that needs no closer look, and the RMS error of a narrower type.
 PLAIN_ROUNDING, _NARROW_ROUNDING = 64, 4
-_SINGLE = epsilon(np.dtype(np.float32))
+# In float32, the relative error of a whole value, and of one element, that counts as minor.
+_MINOR_RMS, _MINOR_LARGEST = 1e-4, 1e-2
 
 
-def verdict_on(judge: Judge, at: int, theirs: Value) -> tuple[Status, str]:
-    """The status of one of the judged outputs, with the reason if it is unchecked."""
-    graph, ours = judge.case.graph, judge.ours[at]
-    if (maker := graph.producers.get(graph.outputs[at])) and leaves_order_open(maker):
-        ours, theirs = in_order(maker, ours), in_order(maker, theirs)
+def verdict_on(judge: Judge, at: int, theirs: Value) -> Ruling:
+    """Whether rounding could explain the difference in one of the judged outputs.
+
+    That alone does not show agreement, unless the error `is_minor`.
+    """
+    graph = judge.case.graph
+    maker = graph.producers.get(graph.outputs[at])
+    ours, theirs = (in_fixed_order(graph, at, value) for value in (judge.ours[at], theirs))
     if not judge.tolerance and is_plain_rounding(ours, theirs):
         return "agree", ""
     # The judge's own runs would draw other random numbers, and take that for rounding.
@@ -47,12 +55,29 @@ def verdict_on(judge: Judge, at: int, theirs: Value) -> tuple[Status, str]:
     return "differ", ""
 
 
+def in_fixed_order(graph: Graph, at: int, value: Value) -> Value:
+    """Sort an output whose order the standard leaves open. Any other stays as it is."""
+    maker = graph.producers.get(graph.outputs[at])
+    return in_order(maker, value) if maker and leaves_order_open(maker) else value
+
+
 def is_plain_rounding(ours: Value, theirs: Value) -> bool:
     """Whether the two are so close that the graph need not be asked how it amplifies errors."""
     apart, stored = distance(ours, theirs), epsilon(flat(theirs).dtype)
     if is_continuous(flat(ours)) and stored > epsilon(flat(ours).dtype):
         return apart.rms <= _NARROW_ROUNDING * stored and not is_surprising(apart.largest, theirs)
-    return apart.largest <= PLAIN_ROUNDING * min(epsilon(flat(ours).dtype), _SINGLE)
+    return apart.largest <= PLAIN_ROUNDING * min(epsilon(flat(ours).dtype), SINGLE_EPSILON)
+
+
+def is_minor(ours: Value, theirs: Value, working_epsilon: float = 0.0) -> bool:
+    """Whether the error is no more than rounding leaves in a model that does not amplify it.
+
+    A larger one could hide a bug, so the model's sensitivity alone cannot excuse it.
+    """
+    unit = max(working_epsilon, *(epsilon(flat(value).dtype) for value in (ours, theirs)))
+    if relative_error(ours, theirs) > max(_MINOR_RMS, _NARROW_ROUNDING * unit):
+        return False
+    return distance(ours, theirs).largest <= max(_MINOR_LARGEST, min(100 * unit, 0.5))
 
 
 def like(ours: Value, theirs: Value) -> Value:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
+from graphrun.concurrency import cached_property
 from graphrun.ir import Node, Value
 from graphrun.validation.case import downstream
 from graphrun.validation.compare.distance import distance, is_surprising

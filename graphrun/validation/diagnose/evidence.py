@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +33,8 @@ from graphrun.validation.report.words import amount
 
 ANOTHER_RESULT = "gives another result"
 _WORST_SHOWN = 8
+# A common factor or offset is looked for in this many of the wrong elements.
+_MOST_STUDIED = 1 << 16
 # One side is further from the referee if it is this many times as far as the other.
 _CLEARLY = 3
 
@@ -102,7 +105,7 @@ def describe_difference(
         size = f", by up to {gaps(ours, theirs).max(initial=0):,.12g}" * (ours.dtype in INTEGERS)
     finding.details.append(
         f"{name!r} differs in {np.count_nonzero(outside):,} of {counted(ours.size, 'element')}"
-        f"{size}.{_pattern(ours, theirs, outside)}"
+        f"{size}.{common_pattern(ours, theirs, outside)}"
     )
     finding.worst_elements = _worst(ours, theirs, referee, outside)
     if referee is not None:
@@ -121,7 +124,7 @@ def _add_ruling(finding: Finding, ours: float, theirs: float) -> None:
     )
 
 
-def _pattern(ours: Tensor, theirs: Tensor, outside: Tensor) -> str:
+def common_pattern(ours: Tensor, theirs: Tensor, outside: Tensor) -> str:
     """A sentence on what the wrong elements have in common, which often tells the cause."""
     if np.count_nonzero(outside) < 4 or ours.dtype.kind in "OUbc":
         return ""
@@ -130,13 +133,18 @@ def _pattern(ours: Tensor, theirs: Tensor, outside: Tensor) -> str:
         hit = np.flatnonzero(outside.any(others))
         if others and size > 2 * len(hit) and len(hit) <= 2:
             return f" All are at index {' or '.join(map(str, hit))} of axis {axis}."
-    expected, actual = ours[outside].astype(np.float64), theirs[outside].astype(np.float64)
-    if np.isnan(actual).all():
+    expected, actual = ours[outside], theirs[outside]
+    # Sorting takes long, so it is done only if the sums allow for a permutation.
+    sums = [float(wide(x).sum(dtype=np.float64)) for x in (expected, actual)]
+    may_be_moved = math.isclose(*sums, abs_tol=1e-9 * magnitudes(expected).sum(dtype=np.float64))
+    if may_be_moved and np.array_equal(np.sort(wide(expected)), np.sort(wide(actual))):
+        return " They are the same numbers in other places."
+    if np.isnan(wide(actual)).all():
         return " All have become NaN."
     if not actual.any():
         return " All have become 0."
-    if np.array_equal(np.sort(expected), np.sort(actual)):
-        return " They are the same numbers in other places."
+    step = len(expected) // _MOST_STUDIED + 1
+    expected, actual = expected[::step].astype(np.float64), actual[::step].astype(np.float64)
     if len(np.unique(expected)) < 3:
         return ""
     slack = 0.02 * np.abs(actual - expected).max() + epsilon(ours.dtype) * magnitudes(expected)
@@ -150,7 +158,11 @@ def _pattern(ours: Tensor, theirs: Tensor, outside: Tensor) -> str:
 
 def _worst(ours: Tensor, theirs: Tensor, referee: Tensor | None, outside: Tensor) -> list[Element]:
     places = np.flatnonzero(outside)
-    order = np.argsort(-gaps(ours, theirs).ravel()[places], kind="stable")[:_WORST_SHOWN]
+    sizes = gaps(ours, theirs).ravel()[places]
+    if len(sizes) > _WORST_SHOWN:
+        large = sizes >= np.partition(sizes, -_WORST_SHOWN)[-_WORST_SHOWN]
+        places, sizes = places[large], sizes[large]
+    order = np.argsort(-sizes, kind="stable")[:_WORST_SHOWN]
     indices = (np.unravel_index(place, ours.shape) for place in places[order])
     return [
         Element(

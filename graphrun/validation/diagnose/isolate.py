@@ -5,10 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
+from graphrun.concurrency import cached_property
 from graphrun.errors import counted, tolerating_failure
 from graphrun.ir import Node, Value
 from graphrun.validation.case import Case

@@ -20,7 +20,6 @@ class Survey:
     def __init__(self, program: Program, table: Table) -> None:
         self._table = table
         self._health = Health()
-        self._ran: set[Node] = set()
         # By op: the first way in which a node is off the standard, and all the nodes that are.
         self._off_standard: dict[str, tuple[str, dict[Node, None]]] = {}
         for node, name in spare_attributes(program):
@@ -29,13 +28,12 @@ class Survey:
     def run(self, case: Case) -> None:
         """A model that fails, or asks for too much, does so now and not after minutes of checks."""
         self._health.next_sample(case.graph)
-        case.observe(self._visit)
+        case.set_outputs(case.run(self._visit))
 
     def _visit(self, visit: Visit) -> Sequence[Value]:
         node, outputs = visit.node, visit.outputs()
         self._health.watch(node, visit.inputs, outputs)
-        if node not in self._ran:
-            self._ran.add(node)
+        if node not in self._table.ran:
             self._table.describe(node, visit.inputs, outputs)
         for sentence in off_standard(visit.op, visit.inputs):
             self._note_off_standard(node, sentence)
@@ -55,7 +53,7 @@ class Survey:
             yield Note("off the standard", message, [node.label for node in nodes])
         idle = []
         for node, row in self._table.items():
-            if node not in self._ran:
+            if node not in self._table.ran:
                 idle.append(row.name)
             elif row.status == "not run":
                 row.reason = "the reference has no value to compare it with"

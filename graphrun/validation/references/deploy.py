@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from onnx import IR_VERSION, defs
 
+from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, LimitError, tolerating_failure
 from graphrun.export import at_opset
 from graphrun.formats import read_program, write_program
@@ -154,7 +154,7 @@ class Deployment:
     def __init__(self, model: Model, deployer: Deployer) -> None:
         self._model, self.deployer = model, deployer
         self.graph, self._compiled = loaded(model).graph, model
-        self._latest: tuple[Case, dict[Setting | None, Outcome]] | None = None
+        self._latest: tuple[Case, dict[Setting | bool, Outcome]] | None = None
 
     @property
     def name(self) -> str:
@@ -172,29 +172,29 @@ class Deployment:
 
     def run(self, case: Case, setting: Setting | None) -> Outcome:
         """In the runtime with that setting or, given None, in our compiled engine."""
-        outcomes = self._outcomes(case)
-        if setting not in outcomes:
-            outcomes[setting] = (
+        outcomes, key = self._outcomes(case), setting or self.deployer.exact
+        if key not in outcomes:
+            outcomes[key] = (
                 self.run_each([case.feeds], setting)[0]
                 if setting
                 else run_compiled(self._compiled_model(), case)
             )
-        return outcomes[setting]
+        return outcomes[key]
 
     @contextmanager
     def running(self, case: Case, settings: Iterable[Setting]) -> Iterator[None]:
         """Let the runtime run the case while the enclosed work, which must not use it, goes on."""
-        outcomes = self._outcomes(case)
-        missing = [setting for setting in settings if setting not in outcomes]
+        self._outcomes(case)  # Both threads must fill the same dict.
         pool = ThreadPoolExecutor(1)
         try:
-            done = pool.submit(copy_context().run, lambda: [self.run(case, x) for x in missing])
+            done = pool.submit(copy_context().run, lambda: [self.run(case, x) for x in settings])
             yield
             done.result()
         finally:
             pool.shutdown(wait=False)  # After an error, closing the process ends the thread.
 
-    def _outcomes(self, case: Case) -> dict[Setting | None, Outcome]:
+    def _outcomes(self, case: Case) -> dict[Setting | bool, Outcome]:
+        """The results so far, by setting. Those of the compiled engine are by its `exact`."""
         if not self._latest or self._latest[0] is not case:
             self._latest = case, {}
         return self._latest[1]

@@ -33,6 +33,7 @@ class Expected:
     """`source` gives a sample's expectation, or None if it has none.
 
     `unmatched` gathers the names that fit no value, and `rearranged` those read as channels-last.
+    `spare` holds the unmatched names of a dump, which may be tensors of the device's own.
     """
 
     # By how many steps integer codes may be off.
@@ -42,6 +43,7 @@ class Expected:
         self.name, self._source = name, source
         self.unmatched: dict[str, str] = {}
         self.rearranged: set[str] = set()
+        self.spare: set[str] = set()
 
     @property
     def hint(self) -> str:
@@ -61,6 +63,7 @@ class Expected:
         require(given, f"there is no value in {self.name}.")
         found = self._matched(given, graph)
         if isinstance(source, str | os.PathLike) and _is_dump(Path(source)):
+            self.spare |= self.unmatched.keys() - found.keys()
             found = self._fitted(case, found)
         if not (found.keys() & graph.producers or found.keys() & graph.outputs):
             raise GraphrunError(
@@ -93,6 +96,13 @@ class Expected:
         for name in dumped.keys() - fitted.keys():
             self.unmatched[name] = f" The file for {name!r} has another size than that value."
         return fitted
+
+
+def no_value_in(reference: str) -> str:
+    """Why an output is unchecked, and how to check it."""
+    return (
+        f"there is no value for it in {reference}. Add one, or choose the outputs with `--output`"
+    )
 
 
 def expected_from(expect: Expectation, names: Sequence[str]) -> Expected:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
+from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, LimitError
 from graphrun.inference import inferred
 from graphrun.ir import Graph, Node, OptionalType, Program, Type, Value

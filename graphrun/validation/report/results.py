@@ -9,7 +9,9 @@ from typing import Literal, TypeAlias
 from graphrun.validation.compare.verdict import Status
 
 Verdict: TypeAlias = Literal["agree", "differ", "incomplete"]
-Kind: TypeAlias = Literal["node", "optimizer", "model", "engine", "accuracy", "expected"]
+Kind: TypeAlias = Literal[
+    "node", "optimizer", "model", "engine", "accuracy", "expected", "interface"
+]
 
 
 def severity(status: Status) -> int:
@@ -48,7 +50,10 @@ class RunResult:
 
 @dataclass(slots=True)
 class OutputResult:
-    """One output beside one reference's. `top1` covers all samples, the other figures the worst."""
+    """One output beside one reference's. `top1` covers all samples, the other figures the worst.
+
+    The `relative_error` of an output that was never compared is NaN.
+    """
 
     name: str
     against: str
@@ -58,6 +63,31 @@ class OutputResult:
     top1: float | None = None
     worst_sample: int = 0
     reason: str = ""
+
+
+@dataclass(slots=True)
+class SampleResult:
+    """One sample against one reference: its worst output, and how many predictions changed."""
+
+    sample: int
+    name: str
+    against: str
+    output: str
+    relative_error: float
+    changed_labels: int
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One difference between two models. `node` is empty for an input or an output.
+
+    `what` is "op", "attribute", "weight", "nodes", "input" or "output", and `name` says which.
+    """
+
+    node: str
+    what: str
+    name: str
+    description: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +117,7 @@ class Finding:
     remedy_checked: bool = False
     module: str | None = None
     effect: float | None = None
+    changes: list[Change] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,13 +144,16 @@ class Results:
     sensitivity: float | None = None
     outputs: list[OutputResult] = field(default_factory=list)
     sample_names: list[str] = field(default_factory=list)
+    worst_samples: list[SampleResult] = field(default_factory=list)
+    # What was not checked, other than a node or an output, and how to check it.
+    unchecked: list[str] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:
         if self.findings:
             return "differ"
         statuses = [each.status for part in (self.table, self.runs, self.outputs) for each in part]
-        return "incomplete" if "unchecked" in statuses else "agree"
+        return "incomplete" if self.unchecked or "unchecked" in statuses else "agree"
 
     @property
     def nodes(self) -> dict[str, int]:

@@ -23,6 +23,7 @@ class Table:
 
     def __init__(self, graph: Graph) -> None:
         self.rows: list[NodeResult] = []
+        self.ran: set[Node] = set()
         self._positions: dict[Node, int] = {}
         self._shown_inputs: dict[Node, set[str]] = {}
         self._add(graph, ChainMap(), set())
@@ -38,7 +39,7 @@ class Table:
             sources = dict.fromkeys(producers[name] for name in node.reads if name in producers)
             row = NodeResult(node.label, node.full_op, list(sources))
             row.attributes = {
-                key: _text(value) if is_setting(node, key) else _type_of(value)
+                key: attribute_text(value) if is_setting(node, key) else _type_of(value)
                 for key, value in node.attributes.items()
             }
             if shown := independent.intersection(size_operands(node)):
@@ -57,7 +58,8 @@ class Table:
         return zip(self._positions, self.rows, strict=True)
 
     def describe(self, node: Node, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
-        """Note the types that the node had in one run."""
+        """Record that the node has run, and the types that it had."""
+        self.ran.add(node)
         row, shown = self[node], self._shown_inputs.get(node, ())
         row.inputs = {
             name: _with_elements(x) if name in shown else describe(x)
@@ -99,11 +101,15 @@ def greatest(errors: Iterable[float | None]) -> float | None:
     return max((error for error in errors if error is not None), default=None)
 
 
-def _text(attribute: object) -> str:
+def attribute_text(attribute: object) -> str:
+    """Show an attribute's value in a few words. Of a long list, only the start is shown."""
     if isinstance(attribute, Graph):
         return f"a graph of {counted(len(attribute.nodes), 'node')}"
     if isinstance(attribute, tuple):
-        items = [*map(_text, attribute[:_MOST_ITEMS]), *["..."] * (len(attribute) > _MOST_ITEMS)]
+        items = [
+            *map(attribute_text, attribute[:_MOST_ITEMS]),
+            *["..."] * (len(attribute) > _MOST_ITEMS),
+        ]
         return f"[{', '.join(items)}]"
     return f"{attribute:.6g}" if isinstance(attribute, float) else str(attribute)[:_LONGEST_TEXT]
 
@@ -120,5 +126,5 @@ def _type_of(attribute: object) -> str:
 def _with_elements(value: Value) -> str:
     """The type of some sizes or axes, with their values if they are few."""
     if isinstance(value, np.ndarray) and value.size <= _MOST_ITEMS:
-        return f"{describe(value)} = {_text(tuple(value.ravel().tolist()))}"
+        return f"{describe(value)} = {attribute_text(tuple(value.ravel().tolist()))}"
     return describe(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import textwrap
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from graphrun.errors import counted, printable
@@ -13,17 +14,21 @@ from graphrun.validation.report.words import amount, joined
 
 _WIDTH = 100
 _ELEMENTS_SHOWN = 3
-_MOST_SHOWN = 8
+_MOST_SHOWN, _MOST_FINDINGS = 8, 12
 
 
 def headline(report: Results) -> str:
-    counts = report.nodes
+    """Count the findings and the nodes or, if only the outputs were compared, those."""
+    outputs: Counter[str] = Counter(output.status for output in report.outputs)
+    counts, noun = (report.nodes, "node") if report.table else (outputs, "output")
     agree = counts["agree"]
-    parts = [f"{counted(agree, 'node')} agree{'s' * (agree == 1)}"]
+    parts = [f"{counted(agree, noun)} agree{'s' * (agree == 1)}"]
     if differ := counts["differ"]:
         parts.append(f"{differ:,} differ{'s' * (differ == 1)}")
     if unchecked := counts["unchecked"]:
         parts.append(f"{unchecked:,} {'is' if unchecked == 1 else 'are'} unchecked")
+    elif report.verdict == "incomplete":
+        return f"{parts[0]}, but not everything could be checked"
     if not report.findings:
         return joined(parts)
     alone = " when run alone" * (
@@ -54,7 +59,7 @@ def sample_line(report: Results, finding: Finding) -> str:
 
 def outputs_table(report: Results) -> list[tuple[Status | None, list[str]]]:
     """The header and a row for each output, the worst first, without the columns that are empty."""
-    outputs = sorted(report.outputs, key=lambda x: (-severity(x.status), -x.relative_error))
+    outputs = sorted(report.outputs, key=lambda x: (-severity(x.status), -_size(x.relative_error)))
     columns = {
         "Output": [x.name for x in outputs],
         "against": [
@@ -64,14 +69,33 @@ def outputs_table(report: Results) -> list[tuple[Status | None, list[str]]]:
         "cosine": [_optional(x.cosine, ".6f") for x in outputs],
         "top-1 agreement": [_optional(x.top1, ".1%") for x in outputs],
         "worst on": [sample_name(report, x.worst_sample) for x in outputs if report.samples[1:]],
-        "": [run_status(x.status, x.reason) for x in outputs],
+        "": [run_status(x.status, "") for x in outputs],
     }
     kept = {title: cells for title, cells in columns.items() if set(cells) - {"-"}}
     rows = zip(outputs, *kept.values(), strict=True)
     return [(None, list(kept)), *((x.status, cells) for x, *cells in rows)] if outputs else []
 
 
+def samples_table(report: Results) -> list[list[str]]:
+    """The header and a row for each of the worst samples. It is empty if they need no look."""
+    samples = sorted(report.worst_samples, key=lambda each: not each.changed_labels)
+    has_labels = any(each.changed_labels for each in samples)
+    if not samples or (report.verdict == "agree" and not has_labels):
+        return []
+    rows = [["Worst samples", "output", "relative error", "changed labels"]] + [
+        [sample_name(report, x.sample), x.output, _error(x.relative_error), f"{x.changed_labels:,}"]
+        for x in samples
+    ]
+    return rows if has_labels else [row[:-1] for row in rows]
+
+
+def _size(error: float) -> float:
+    return 0.0 if math.isnan(error) else error
+
+
 def _error(error: float) -> str:
+    if math.isnan(error):
+        return "-"
     return amount(error) if math.isfinite(error) else "NaN, inf or shape"
 
 
@@ -88,6 +112,19 @@ def unchecked_groups(report: Results) -> list[tuple[str, list[NodeResult]]]:
     return [(rows[0].reason, rows) for rows in groups.values()]
 
 
+def unchecked_lines(report: Results) -> list[str]:
+    """Say what is unchecked apart from nodes, and how to check it."""
+    outputs: dict[str, list[str]] = {}
+    for output in report.outputs:
+        if output.status == "unchecked":
+            outputs.setdefault(output.reason, []).append(repr(output.name))
+    lines = [
+        f"The output{'s' * (len(names) > 1)} {joined(names, 3)}: {reason}."
+        for reason, names in outputs.items()
+    ]
+    return lines + report.unchecked
+
+
 def text(report: Results) -> str:
     sections = [
         [
@@ -95,11 +132,12 @@ def text(report: Results) -> str:
             *_wrapped(f"{report.model} against {report.against}, on {inputs_line(report)}.", ""),
         ],
         list(_outputs(report)),
+        list(_samples(report)),
         *(
             list(_finding(number, finding, report))
-            for number, finding in enumerate(report.findings[:_MOST_SHOWN], 1)
+            for number, finding in enumerate(report.findings[:_MOST_FINDINGS], 1)
         ),
-        _rest(report.findings, "findings"),
+        _rest(report.findings, "findings", _MOST_FINDINGS),
         list(_unchecked(report)),
         list(_runs(report)),
         [line for note in report.notes for line in _wrapped(note.message, "Note: ")],
@@ -111,6 +149,12 @@ def _outputs(report: Results) -> Iterator[str]:
     rows = [cells for _, cells in outputs_table(report)]
     yield from _columns(rows[: _MOST_SHOWN + 1])
     yield from _rest(report.outputs, "outputs")
+
+
+def _samples(report: Results) -> Iterator[str]:
+    rows = samples_table(report)
+    yield from _columns(rows[: _MOST_SHOWN + 1])
+    yield from _rest(rows[1:], "samples")
 
 
 def _finding(number: int, finding: Finding, report: Results) -> Iterator[str]:
@@ -134,7 +178,10 @@ def _finding(number: int, finding: Finding, report: Results) -> Iterator[str]:
 
 
 def _unchecked(report: Results) -> Iterator[str]:
-    groups = unchecked_groups(report)
+    lines, groups = unchecked_lines(report), unchecked_groups(report)
+    for line in lines[:_MOST_SHOWN]:
+        yield from _wrapped(line, "Unchecked: ")
+    yield from _rest(lines, "unchecked items")
     for reason, rows in groups[:_MOST_SHOWN]:
         names = joined([repr(row.name) for row in rows], 3)
         yield from _wrapped(f"{names} ({rows[0].op}): {reason}.", "Unchecked: ")
@@ -180,8 +227,8 @@ def run_status(status: str, reason: str) -> str:
     return f"{'differs' if status == 'differ' else status}: {reason}".removesuffix(": ")
 
 
-def _rest(items: Sequence[object], noun: str) -> list[str]:
-    more = len(items) - _MOST_SHOWN
+def _rest(items: Sequence[object], noun: str, shown: int = _MOST_SHOWN) -> list[str]:
+    more = len(items) - shown
     return [f"--json and --html show {more:,} more {noun}."] if more > 0 else []
 
 

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 from graphrun.ir import Node
 
+SIDES_OF_MODELS = ("the first model", "the second model")
+SIDES_OF_EXPECTED = ("the reference", "the model")
+
 
 def amount(error: float | None) -> str:
     """An error: as a percentage once it is large enough to be read as one."""
