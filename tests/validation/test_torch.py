@@ -245,8 +245,10 @@ class Float8(nn.Module):
         (Apply(lambda x: x * Float8().weight.float().detach()), Float8()),
         (nn.Tanh(), Apply(torch.vmap(nn.Tanh()))),
         (Apply(torch.cos), Apply(torch.func.grad(lambda x: x.sin().sum()))),
+        (nn.Tanh(), Apply(lambda x: torch.cond(x.sum() > -1e9, torch.tanh, torch.cos, (x,)))),
+        (nn.Tanh(), Apply(lambda x: x.tanh().reshape(x.to("meta").shape))),
     ],
-    ids=["float8", "vmap", "grad"],
+    ids=["float8", "vmap", "grad", "cond", "meta"],
 )
 def test_the_recorder_follows_float8_weights_and_transforms(exported, meant):
     module, faulty = network(meant), network(exported)

@@ -10,10 +10,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import copy
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
+from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, LimitError
 from graphrun.interpreter import loaded_constant
 from graphrun.ir import Graph, Node, Tensor, Value

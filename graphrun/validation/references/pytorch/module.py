@@ -40,6 +40,10 @@ class TorchModule:
         if isinstance(module, torch.export.ExportedProgram):
             self.name, module = "the ExportedProgram", torch.export.unflatten(module)
         else:
+            require(
+                isinstance(module, torch.nn.Module),
+                "`expect` needs an instance of a torch.nn.Module, and not its class.",
+            )
             module = getattr(module, "_orig_mod", module)  # Without torch.compile's wrapper.
             self.name = f"the PyTorch module {type(module).__name__}"
         self._module, self._state = module, SavedState(module)
@@ -84,7 +88,7 @@ class TorchModule:
                 results = self._call(self._bound(case), self._inputs(case), recorder)
                 return recorder.finished(results)
         except Exception as error:
-            raise RecordingError(cause_of(error)) from error
+            raise RecordingError(cause_of(error).partition("\n")[0]) from error
 
     def _bound(self, case: Case) -> Binding:
         if self.binding is None or self.binding.inputs != case.graph.inputs:

@@ -111,10 +111,14 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
         self, function: Any, _: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # As it is inside torch.cond.
+            return function(*args, **kwargs)
         name = getattr(function, "__name__", "")
         if self._is_paused or (name == "__get__" and not _is_view_property(function)):
             return function(*args, **kwargs)
         tensors = tensors_in((args, kwargs))
+        if any(x.is_meta for x in tensors):
+            return function(*args, **kwargs)
         if _is_in_transform():
             known = (self._latest.get(torch.func.debug_unwrap(x)) for x in tensors)
             self._transformed |= {snapshot: None for _, snapshot in filter(None, known)}
@@ -124,7 +128,7 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
         if name in (*_BRANCHES, *_NUMBERS) and any(each.varies for each in inputs):
             return self._add_decision(result, name in _BRANCHES)
         written = [x for x, old in zip(tensors, versions, strict=True) if _version(x) != old]
-        if outputs := tensors_in(result) or written:
+        if outputs := [x for x in tensors_in(result) if not x.is_meta] or written:
             snapshots = dict(zip(map(id, tensors), inputs, strict=True))
             call = StoredCall(
                 function, mapped((args, kwargs), lambda x: StoredTensor(snapshots[id(x)], x.dtype))
@@ -191,8 +195,8 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
 
 
 def _is_in_transform() -> bool:
-    """Whether vmap, grad or the like is running. Its tensors have no data that can be read."""
-    return bool(torch._C._are_functorch_transforms_active())
+    """Whether vmap, grad, cond or the like is running. Its tensors have no data to be read."""
+    return bool(torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
 
 
 def _version(tensor: Any) -> int:
