@@ -8,7 +8,7 @@ from onnx import TensorProto
 from graphrun.errors import require
 from graphrun.ir import Node, SequenceType, TensorType
 from graphrun.ir.builder import Builder, Var
-from graphrun.ir.dtypes import FLOATS, NARROW_FLOATS, STRING, DType
+from graphrun.ir.dtypes import FLOATS, INTEGERS, NARROW_FLOATS, STRING, DType
 from graphrun.ir.schemas import schema_of
 from graphrun.ops.common import ints, normal_axes
 from graphrun.ops.portable import pads_for_all_axes, rank_of, size_of
@@ -235,6 +235,18 @@ def _never_training(b: Builder, node: Node) -> Node:
     training = input_at(b, node, 2)
     require(training is None or not constant_of(training, "mode"), "it cannot train there")
     return changed(node, first_input(b, node), seed=None)
+
+
+@at(v12="Clip Max Min")
+def _integers_by_comparing(b: Builder, node: Node) -> Node | Var:
+    x, *others = (input_at(b, node, place) for place in range(len(node.inputs)))
+    if x is None or x.dtype not in INTEGERS:
+        return node
+    for place, other in enumerate(others):
+        if other is not None:
+            takes_larger = node.op == "Max" or (node.op == "Clip" and place == 0)
+            x = b.Where(x < other if takes_larger else x > other, other, x)
+    return x
 
 
 @at(v12="Constant")

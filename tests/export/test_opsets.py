@@ -144,3 +144,14 @@ def test_every_change_of_meaning_since_opset_11_has_an_adapter():
         if "." not in name and version > max(11, min(meanings))
     }
     assert changes <= UPGRADES.keys() | DOWNGRADES.keys()
+
+
+@pytest.mark.parametrize(
+    "node", ["Max(x, low, x)", "Min(x, low)", "Clip(x, low, high)", "Clip(x, , high)"]
+)
+def test_extremes_of_integers_go_down_to_11(node):
+    model = loaded(
+        f"g (int64[3] x) => (y) <int64 low = {{0}}, int64 high = {{7}}> {{ y = {node} }}"
+    )
+    feeds = {"x": np.array([-3, 2, 2**60 + 1])}
+    assert_all_close(in_onnxruntime(model.to_onnx(opset=11), feeds), [model.run(feeds)["y"]])
