@@ -12,12 +12,10 @@ import click
 
 from graphrun.cli.guard import protecting_model
 from graphrun.cli.options import Loader, cut_option, examples, limit_options, output_option
-from graphrun.cli.terminal import note
 from graphrun.errors import GraphrunError, located, tolerating_failure
 
 if TYPE_CHECKING:
-    from graphrun.ir import Graph, Program
-    from graphrun.model import Model
+    from graphrun.ir import Program
 
 
 def _pairs(pattern: str, example: str) -> Callable[..., dict[str, str]]:
@@ -109,7 +107,6 @@ def command(
         program = _edited(program, **edits)
     model = Model(program, engine="numpy", limits=loader.limits, origin=source)
     loaded(model).portable = not keeps_ops
-    _try_new_sizes(model, original.graph, edits["renames"])
     for file in files if is_in_place else ():
         unprotect(file)
     model.save(target, opset=opset, optimize=optimize)
@@ -150,33 +147,3 @@ def _edited(program: Program, dims: Mapping[str, str], renames: Mapping[str, str
     return (
         replace(program, graph=editing.with_names(program.graph, renames)) if renames else program
     )
-
-
-def _try_new_sizes(model: Model, original: Graph, renames: Mapping[str, str]) -> None:
-    """Run the model at its new sizes, and warn if it fails.
-
-    An exporter may have built a size that was fixed into the nodes, which only a run shows.
-    """
-    from graphrun.formats.inputs.dimensions import free_dims, tensor_shape
-    from graphrun.formats.inputs.random_feeds import random_feeds
-    from graphrun.model import loaded
-
-    graph, has_changed = loaded(model).graph, False
-    sizes: dict[str, int] = {}
-    for old_name, old_type in original.input_types.items():
-        name = renames.get(old_name, old_name)
-        free, shape = free_dims(name, model.inputs.get(name)), tensor_shape(model.inputs.get(name))
-        for axis, (old, new) in enumerate(
-            zip(tensor_shape(old_type) or (), shape or (), strict=False)
-        ):
-            if isinstance(old, int) and new != old:
-                has_changed = True
-                sizes |= {free[axis]: 2 * old} if axis in free else {}
-    if has_changed:
-        try:
-            with loaded(model).in_use():
-                model.run(random_feeds(graph, {}, seed=0, dims=sizes))
-        except GraphrunError as error:
-            at = ", ".join(f"{dim}={size}" for dim, size in sizes.items()) or "its new sizes"
-            note(f"warning: the model fails at {at}: {error}")
-            note("An old size may be built into its nodes. If so, export it again at the new size.")

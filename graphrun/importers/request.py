@@ -91,8 +91,7 @@ class Request:
         if not self.shapes and self.outputs is None:
             return program
         graph = program.graph
-        if self.shapes:
-            graph = _reshaped(graph, self._with_shapes(graph.input_types))
+        types = self._with_shapes(graph.input_types)
         if self.outputs is not None:
             check_names(graph, self.outputs)
             graph = pruned(graph, self.outputs)
@@ -103,7 +102,12 @@ class Request:
                 graph, types={n: t for n, t in graph.types.items() if n in graph.defined}
             )
         program = replace(program, graph=graph)
-        return _with_output_shapes(program) if self.shapes else program
+        if not self.shapes:
+            return program
+        from graphrun.passes.resizing import with_input_types
+
+        shaped = {name: kind for name in graph.inputs if (kind := types[name])}
+        return _with_output_shapes(with_input_types(program, shaped))
 
     def cut(self, program: Program) -> Program:
         """Make the values in `inputs` the program's inputs, with the shapes asked for."""
@@ -186,34 +190,6 @@ def _checked_shape(name: str, shape: Any) -> tuple[Dim, ...]:
         "List its sizes, with a name for one that is free: ('batch', 3, 224, 224).",
     )
     return tuple(int(dim) if isinstance(dim, Integral) else dim for dim in shape)
-
-
-def _reshaped(graph: Graph, inputs: Mapping[str, Type | None]) -> Graph:
-    """If a size that was fixed changes, the sizes that the file declares no longer hold."""
-    changes = (
-        isinstance(old, int) and old != new
-        for name, kind in graph.input_types.items()
-        for old, new in zip(_dims(kind), _dims(inputs[name]), strict=False)
-    )
-    types = {name: kind for name, kind in inputs.items() if kind}
-    if not any(changes):
-        return replace(graph, types={**graph.types, **types})
-    from graphrun.passes.editing import with_free_reshapes
-
-    bare = _without_sizes(graph)
-    return with_free_reshapes(replace(bare, types={**bare.types, **types}), graph)
-
-
-def _without_sizes(graph: Graph) -> Graph:
-    types = {
-        name: replace(kind, shape=(None,) * len(kind.shape))
-        if isinstance(kind, TensorType) and kind.shape
-        else kind
-        for name, kind in graph.types.items()
-        if name in graph.inputs or name in graph.outputs
-    }
-    nodes = tuple(node.map_subgraphs(_without_sizes) for node in graph.nodes)
-    return replace(graph, nodes=nodes, types=types)
 
 
 def _with_output_shapes(program: Program) -> Program:

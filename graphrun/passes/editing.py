@@ -3,12 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from graphrun.errors import GraphrunError, listing, require, suggestion
 from graphrun.formats.inputs.dimensions import free_dims, is_batch, tensor_shape
-from graphrun.inference import Scope, inferred
-from graphrun.ir import Dim, Graph, Node, Program, TensorType, Type, pruned
+from graphrun.inference import inferred
+from graphrun.ir import Dim, Graph, Program, TensorType, Type, pruned
 from graphrun.ir.names import Names
 from graphrun.passes.inline import inlined
 from graphrun.passes.interface import check_names
@@ -75,44 +73,9 @@ def with_dims(graph: Graph, dims: Mapping[str, Dim]) -> Graph:
             kind, shape=tuple(dims.get(d, d) if type(d) is str else d for d in kind.shape)
         )
 
-    nodes = tuple(node.map_subgraphs(lambda body: with_dims(body, dims)) for node in graph.nodes)
-    return replace(graph, nodes=nodes, types={n: resized(t) for n, t in graph.types.items()})
-
-
-def with_free_reshapes(graph: Graph, fixed: Graph) -> Graph:
-    """`fixed` is `graph` with its inputs as they were exported, which put their sizes in Reshapes.
-
-    Where a Reshape then left the leading axes as they were, it now copies their sizes.
-    """
-    old, scope, names = inferred(fixed).types, Scope(), Names(graph.all_names())
-    scope.enter(graph)
-    nodes, constants = [], dict(graph.constants)
-    for node in graph.nodes:
-        if (target := _copying_target(node, scope, old)) is not None:
-            name = names.fresh(f"{node.label}/shape")
-            constants[name] = sizes = np.array(target, np.int64)
-            scope.define(name, sizes)
-            node = replace(node, inputs=(node.inputs[0], name), attributes={})
-        scope.add(node)
-        nodes.append(node)
-    return pruned(replace(graph, nodes=tuple(nodes), constants=constants))
-
-
-def _copying_target(node: Node, scope: Scope, old: Mapping[str, Type]) -> list[int] | None:
-    if node.full_op != "Reshape" or len(node.inputs) != 2:
-        return None
-    given = scope.constant(node.inputs[1])
-    if given is None or given.ndim != 1 or (node.attributes.get("allowzero") and not given.all()):
-        return None
-    before, now = (
-        tensor_shape(kind) or () for kind in (old.get(node.inputs[0]), scope.type(node.inputs[0]))
+    return graph.map_graphs(
+        lambda part: replace(part, types={name: resized(x) for name, x in part.types.items()})
     )
-    target = given.tolist()
-    for axis, (wanted, was, size) in enumerate(zip(given.tolist(), before, now, strict=False)):
-        if wanted != was:
-            break
-        target[axis] = wanted if size == was else 0
-    return None if target == given.tolist() else target
 
 
 def with_names(graph: Graph, renames: Mapping[str, str]) -> Graph:

@@ -84,9 +84,11 @@ def test_a_freed_size_passes_a_reshape(convert, option, target):
     assert "warning" not in text
 
 
-def test_a_size_that_is_built_in_gets_a_warning(convert):
-    _, text = convert("--dim", "x:0=rows", graph=reshaping(2, 2))
-    assert re.search(r"warning: the model fails at rows=2: .*Reshape", text)
+def test_a_size_that_cannot_be_freed_writes_nothing_and_names_the_node(convert):
+    nodes = [node("ReduceMean", "x", "mean"), node("Sub", "x mean", "y")]
+    graph = reshaping(1, 4) | {"nodes": nodes}
+    _, text = convert("--dim", "x:0=batch", graph=graph, status=2)
+    assert re.search(r"cannot change x:0 from 1 to batch.*node 'mean'", " ".join(text.split()))
 
 
 @pytest.mark.parametrize("options", [(), ("--keep-onnxruntime-ops",)])
