@@ -48,8 +48,8 @@ def variants(node):
     match node:
         case ast.Constant(bool(value)):
             yield ast.Constant(not value)
-        case ast.Constant(int(value)) if abs(value) < 30:
-            yield ast.Constant(value + 1)
+        case ast.Constant(int(value)) if value < 30:  # 1 is often a flag, for which 2 is the same.
+            yield ast.Constant(0 if value == 1 else value + 1)
         case ast.Constant(float(value)):
             yield ast.Constant(value * 1.1 if abs(value) > 1e-4 else value * 100 or 0.1)
         case ast.Constant(str(value)) if value in MISTAKEN_FOR:
@@ -78,6 +78,7 @@ def variants(node):
 def places(node):
     """The nodes that compute something: not the checks, messages, signatures or annotations."""
     is_check = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "require"
+    is_check |= isinstance(node, ast.keyword) and node.arg == "strict"
     if is_check or isinstance(node, ast.Raise | ast.Assert | ast.arguments):
         return
     yield node

@@ -38,9 +38,10 @@ class Case:
 
 def write_cases(path, cases):
     """Write a .tar.xz archive with a numbered folder for each case."""
+    folders = list(map(_files, cases))
     with tarfile.open(path, "w:xz") as archive:
-        for number, case in enumerate(cases):
-            for name, data in _files(case).items():
+        for number, files in enumerate(folders):
+            for name, data in files.items():
                 member = tarfile.TarInfo(f"{number}/{name}")
                 member.size = len(data)
                 archive.addfile(member, io.BytesIO(data))

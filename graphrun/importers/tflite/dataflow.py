@@ -122,7 +122,7 @@ class Dataflow:
     def _add_call(self, operator: Operator, name: str) -> None:
         handles = tuple(self._handles.get(x) for x in operator.inputs[operator.op == "IF" :])
         bodies = {
-            role: self._body(operator.options[f"{role}_subgraph_index"], handles)
+            role: self._body(operator.option(f"{role}_subgraph_index"), handles)
             for role in _BODIES[operator.op]
         }
         if operator.op == "WHILE":

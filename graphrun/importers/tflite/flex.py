@@ -15,7 +15,7 @@ from graphrun.ir.builder import Builder
 
 
 def with_flex_ops(builtins: OpTable) -> OpTable:
-    table = OpTable(builtins.system)
+    table = type(builtins)(builtins.system)
     table.functions = {f"Flex{op}": _flex for op in TENSORFLOW.functions} | builtins.functions
     return table
 

@@ -77,7 +77,7 @@ def _initial_values(subgraphs: list[Subgraph], main: Subgraph) -> dict[str, Tens
     values = {}
     for operator in main.operators:
         if operator.op == "CALL_ONCE":
-            flow = Dataflow(subgraphs, operator.options["init_subgraph_index"], [])
+            flow = Dataflow(subgraphs, operator.option("init_subgraph_index"), [])
             graph = flow.graph()
             graph = SourceGraph(graph.nodes, {}, list(flow.state.values()), graph.constants)
             TABLE.check(graph.needed(graph.outputs))

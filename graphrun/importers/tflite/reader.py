@@ -18,6 +18,10 @@ from graphrun.limits import check_deadline
 
 # Where these fields of an OperatorCode and of FullyConnectedOptions are listed in the vtable.
 _BUILTIN_CODE, _QUANT_SPEC = 10, 14
+# What is read of some ops before the op table checks their inputs.
+_LEAST_INPUTS = {"ASSIGN_VARIABLE": 2, "HASHTABLE_IMPORT": 3}
+_LEAST_INPUTS |= dict.fromkeys(("DEQUANTIZE", "QUANTIZE", "READ_VARIABLE"), 1)
+_WITH_RESULT = {"DEQUANTIZE", "HASHTABLE", "QUANTIZE", "READ_VARIABLE", "VAR_HANDLE"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +32,12 @@ class Operator:
     inputs: list[StoredTensor | None]
     outputs: list[StoredTensor]
     options: Mapping[str, Any]
+
+    def option(self, name: str) -> Any:
+        """An option that the op cannot do without."""
+        if name not in self.options:
+            raise damaged("TFLite", f"its {self.op} lacks {name}")
+        return self.options[name]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +103,8 @@ def _subgraph(table: Any, ops: list[str], model: Any, data: memoryview) -> Subgr
         if operator.OpcodeIndex() >= len(ops):
             raise damaged("TFLite", "an operator has no code")
         op, options = ops[operator.OpcodeIndex()], _options(operator, data)
+        if len(reads) < _LEAST_INPUTS.get(op, 0) or (op in _WITH_RESULT and not writes):
+            raise damaged("TFLite", f"its op {op!r} lacks an input or its result")
         if newer := options.get("newer"):
             op = f"{op} with {newer}"  # No table has that, so it is listed as an unknown op.
         operators.append(Operator(op, reads, writes, options))

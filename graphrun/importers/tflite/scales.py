@@ -38,12 +38,12 @@ _HYBRID = {"CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED"}
 def applied_scales(operator: Operator) -> dict[StoredTensor | None, Quantization]:
     """The quantization of each tensor that the op's function should see as real numbers."""
     op, widest = operator.op, 8 if _WITH_BIAS.search(operator.op) else 2
-    declared = {
+    declared: dict[StoredTensor | None, Quantization] = {
         x: x.quantization
         for x in (*operator.inputs, *operator.outputs)
         if x and x.quantization and x.quantization.dtype.itemsize <= widest
     }
-    if not declared or op in _UNSCALED:
+    if not declared or not operator.outputs or op in _UNSCALED:
         return {}
     result = operator.outputs[0]
     if result.dtype == np.float32:
@@ -59,4 +59,4 @@ def applied_scales(operator: Operator) -> dict[StoredTensor | None, Quantization
     if op in _IN_OUTPUT_SCALE:
         alike = [x for x in (*operator.inputs, result) if x and x.dtype == result.dtype]
         return dict.fromkeys(alike, declared[result]) if result in declared else {}
-    return {**declared}
+    return declared

@@ -8,8 +8,11 @@ from ai_edge_litert import schema_py_generated as tflite
 
 from graphrun.formats.tensors.raw import raw_chunks
 
-# LiteRT has dropped the first version of these.
-_VERSIONS = {"BROADCAST_TO": 2}
+# The first version of these has been dropped, or means something else.
+_VERSIONS = dict.fromkeys(
+    ("BROADCAST_TO", "Landmarks2TransformMatrix", "TransformLandmarks", "TransformTensorBilinear"),
+    2,
+)
 
 
 @dataclass(eq=False)

@@ -1,11 +1,13 @@
-"""Each op gives what LiteRT gives, in graphrun and exported."""
+"""Each op gives what LiteRT gives, or MediaPipe gave, in graphrun and exported."""
+
+from pathlib import Path
 
 import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from graphrun.importers.tflite.ops import TABLE
 from tests.importers.checks import check_case, unchecked_ops
-from tests.importers.stored import Case
+from tests.importers.stored import Case, read_cases
 from tests.importers.tflite.cases import MODELS
 from tests.importers.tflite.files import written
 from tests.importers.tflite.support import SETTINGS
@@ -31,6 +33,7 @@ def run_in_litert(name, subgraphs, xnnpack=False, **tolerances):
 
 
 CASES = [run_in_litert(name, subgraphs, **SETTINGS[name]) for name, subgraphs in MODELS.items()]
+CASES += read_cases(Path(__file__).with_name("mediapipe.tar.xz"))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import struct
 import zipfile
 
 import numpy as np
@@ -19,7 +18,7 @@ from tests.importers.mutation import check_mutants
 from tests.importers.tflite import files
 from tests.importers.tflite.cases import MODELS
 from tests.importers.tflite.files import Subgraph, Tensor, constant, fed, model_of, scaled, written
-from tests.importers.tflite.support import RELU, RELU_N1_TO_1, SAME, VALID, codes, numbers, op, x
+from tests.importers.tflite.support import RELU, SAME, VALID, codes, numbers, op, x
 
 
 def network(free=(0,), flat=(-1, 18)):
@@ -243,18 +242,6 @@ def test_an_option_that_graphrun_does_not_know_is_refused(monkeypatch):
         graphrun.load(written(model_of(op("SOFTMAX", x(2), kind="Cumsum", reverse=True))))
 
 
-@pytest.mark.parametrize("free", [(), (0, 1, 2)])
-def test_mediapipes_indices_count_through_the_window(free):
-    """XNNPACK has neither these indices nor overlapping windows, so this follows their source."""
-    image = fed(np.reshape([-1.0, -5, -7, -3, -3, -9], (1, 2, 3, 1)), free=free)
-    options = struct.pack("<6i", 1, 1, 2, 3, 2, RELU_N1_TO_1)
-    pool = op("MaxPoolingWithArgmax2D", image, to=["float32"] * 2, custom_options=options)
-    model = graphrun.load(written(model_of(pool)), engine="numpy")
-    assert model.run({"x0": image.value})["y1"].ravel().tolist() == pytest.approx([1.1, 0.1, 3.1])
-    assert model.run({"x0": image.value / 4})["y0"].ravel().tolist() == [-0.25, -0.25, -0.75]
-    assert model.run({"x0": image.value})["y0"].ravel().tolist() == [-1, -1, -1]
-
-
 def test_tensors_may_share_a_name():
     first = op("NEG", fed([1.0], name="same"), to=Tensor(name="y"))
     second = op("ADD", *first.outputs, constant([5.0], name="same"), to=Tensor(name="y"))
@@ -323,4 +310,4 @@ def test_a_file_that_is_cut_short_says_so():
     "name", ["dilated-1", "DENSIFY-1", "variable-1", "FULLY_CONNECTED-5", "HASHTABLE-0"]
 )
 def test_damaged_files_run_or_are_refused(name):
-    check_mutants(written(*MODELS[name]))
+    check_mutants(written(*MODELS[name]), strict=True)

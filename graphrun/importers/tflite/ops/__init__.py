@@ -13,6 +13,7 @@ from graphrun.importers.tflite.ops import (
     reductions,
     shapes,
     spectra,
+    warping,
 )
 from graphrun.importers.tflite.ops.table import tflite_op as TABLE
 
@@ -30,4 +31,5 @@ __all__ = [
     "reductions",
     "shapes",
     "spectra",
+    "warping",
 ]

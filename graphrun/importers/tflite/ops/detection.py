@@ -3,31 +3,38 @@
 from typing import Any
 
 import numpy as np
-from flatbuffers import flexbuffers
 
 from graphrun.errors import require
 from graphrun.importers.converter import fixed, rank_of
 from graphrun.importers.slicing import vector
-from graphrun.importers.tflite.ops.table import tflite_op
+from graphrun.importers.suppression import soft_suppression
+from graphrun.importers.tflite.ops.table import CustomOptions, tflite_op
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.portable import pad_axes
+
+_JUST_BELOW_ONE = 1 - 2**-24
 
 
 @tflite_op("NON_MAX_SUPPRESSION_V4")
 def suppression(b: Builder, boxes: Var, scores: Var, most: Var, overlap: Var, least: Var) -> Any:
-    indices, _, count = soft_suppression(b, boxes, scores, most, overlap, least, b.constant(0.0))
+    indices, _, count = scored_suppression(b, boxes, scores, most, overlap, least, b.constant(0.0))
     return indices, count
 
 
 @tflite_op("NON_MAX_SUPPRESSION_V5")
-def soft_suppression(
+def scored_suppression(
     b: Builder, boxes: Var, scores: Var, most: Var, overlap: Var, least: Var, sigma: Var
 ) -> tuple[Var, ...]:
-    require(not fixed(sigma, "sigma").any(), "ONNX has no soft suppression.")
-    most, overlap, least = vector(b, most), b.Reshape(overlap, [1]), b.Reshape(least, [1])
-    rows = b.Unsqueeze(boxes, [0]), b.Unsqueeze(scores, [0, 1])
-    chosen = b.Gather(b.NonMaxSuppression(*rows, most, overlap, least), 2, axis=1)
-    indices, kept = _filled(b, chosen, most), _filled(b, b.Gather(scores, chosen), most)
+    """A `sigma` above 0 asks for Soft-NMS."""
+    if fixed(sigma, "sigma").any():
+        chosen, kept = soft_suppression(b, boxes, scores, most, least, sigma, overlap)
+    else:
+        rows = b.Unsqueeze(boxes, [0]), b.Unsqueeze(scores, [0, 1])
+        # LiteRT drops a box whose overlap equals the threshold, and ONNX only one above it.
+        limits = (b.Reshape(x, [1]) for x in (overlap * _JUST_BELOW_ONE, least))
+        chosen = b.Gather(b.NonMaxSuppression(*rows, vector(b, most), *limits), 2, axis=1)
+        kept = b.Gather(scores, chosen)
+    indices, kept = (_zero_padded(b, x, vector(b, most)) for x in (chosen, kept))
     return indices.astype(np.int32), kept, b.Size(chosen).astype(np.int32)
 
 
@@ -36,15 +43,7 @@ def detections(
     b: Builder, encodings: Var, scores: Var, anchors: Var, *, custom_options: bytes
 ) -> tuple[Var, ...]:
     """The end of an SSD, for one image: the boxes, classes and scores, and how many there are."""
-    root = flexbuffers.GetRoot(custom_options).AsMap
-
-    def option(name: str, default: float | None = None) -> Any:
-        try:
-            return root[name].AsFloat
-        except KeyError:
-            require(default is not None, f"it lacks the option {name!r}.")
-            return default
-
+    option = CustomOptions(custom_options).number
     scales = [option(f"{part}_scale") for part in "yxhw"]
     boxes = _decoded(b, b.Slice(b.Squeeze(encodings, [0]), [0], [4], [1]) / scales, anchors)
     # A first column, if there is one more, is the background.
@@ -73,7 +72,7 @@ def detections(
         rows = (pad_axes(b, x, [0, per_box - listed], None, [1]) for x in (repeated, classes, best))
         shapes = [-1, 4], [-1], [-1]
         results = [b.Reshape(x.astype(np.float32), s) for x, s in zip(rows, shapes, strict=True)]
-    filled = (b.Unsqueeze(_filled(b, x, most * per_box), [0]) for x in results)
+    filled = (b.Unsqueeze(_zero_padded(b, x, most * per_box), [0]) for x in results)
     return *filled, count.astype(np.float32)
 
 
@@ -86,7 +85,7 @@ def _decoded(b: Builder, encodings: Var, anchors: Var) -> Var:
     return b.Concat(middle - half, middle + half, axis=1)
 
 
-def _filled(b: Builder, x: Var, length: int | Var) -> Var:
+def _zero_padded(b: Builder, x: Var, length: int | Var) -> Var:
     padded = pad_axes(b, x, [0, length - b.Shape(x, end=1)], None, [0])
     # The Reshape changes nothing, but makes the length known before the run.
     return b.Reshape(padded, [length, *[0] * (rank_of(x) - 1)])

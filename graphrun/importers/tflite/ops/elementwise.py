@@ -5,7 +5,9 @@ from functools import reduce
 
 import numpy as np
 
+from graphrun.errors import GraphrunError
 from graphrun.importers import arrays
+from graphrun.importers.complex_values import Complex, part_dtype
 from graphrun.importers.slicing import int64, vector
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tflite.ops.table import Declared, activated, tflite_op
@@ -117,11 +119,17 @@ def atan2(b: Builder, y: Var, x: Var) -> Var:
 
 
 @tflite_op("CAST")
-def cast(b: Builder, x: Var, *, results: Declared) -> Var:
+def cast(b: Builder, x: Var | Complex, *, results: Declared) -> Var | Complex:
     """From a float to an integer it saturates, and NaN gives the largest. ONNX's is undefined."""
     dtype = results[0].dtype
-    if dtype is None or dtype not in INTEGERS or x.dtype not in FLOATS:
-        return b.Cast(x, to=dtype)
+    if dtype is None:
+        raise GraphrunError("its result must be a tensor.")
+    if dtype.kind == "c":
+        z = x if isinstance(x, Complex) else Complex.of(b, x.astype(part_dtype(dtype)))
+        return Complex(z.real.astype(part_dtype(dtype)), z.imag.astype(part_dtype(dtype)))
+    x = x.real if isinstance(x, Complex) else x
+    if dtype not in INTEGERS or x.dtype not in FLOATS:
+        return x.astype(dtype)
     low, high = integer_bounds(dtype)
     x = x if x.dtype == np.float64 else x.astype(np.float32)
     # Unlike the largest integer, the power of two above it is exact as a float.

@@ -21,6 +21,8 @@ _BILINEAR_TERMS = 1024
 
 def _window(node: SourceNode, kernel: Sequence[int]) -> Window:
     options, axes = node.attributes, "dhw"[-len(kernel) :]
+    has_strides = all(f"stride_{axis}" in options for axis in axes)
+    require(has_strides and "padding" in options, "it lacks its strides or its padding.")
     require(options["padding"] in (Padding.SAME, Padding.VALID), "its padding is unknown.")
     return Window(
         kernel,

@@ -14,7 +14,7 @@ from graphrun.ir.builder import Builder, Var
 def with_filled_tables(subgraphs: Sequence[Subgraph]) -> list[Subgraph]:
     """Each table has its keys and values as an option. In the file, an op imports them once."""
     operators = [operator for subgraph in subgraphs for operator in subgraph.operators]
-    ids = {x.outputs[0]: x.options["table_id"] for x in operators if x.op == "HASHTABLE"}
+    ids = {x.outputs[0]: x.option("table_id") for x in operators if x.op == "HASHTABLE"}
     contents: dict[int, list[Tensor | None]] = {}
     for operator in operators:
         if operator.op == "HASHTABLE_IMPORT" and (handle := operator.inputs[0]) in ids:

@@ -10,7 +10,6 @@ from graphrun.errors import require
 from graphrun.importers import arrays
 from graphrun.importers.converter import fixed, rank_of, sizes
 from graphrun.importers.slicing import axis_of, int64, length_of, vector
-from graphrun.importers.tflite.ops.spectra import Complex
 from graphrun.importers.tflite.ops.table import Declared, activated, tflite_op
 from graphrun.ir import Dim
 from graphrun.ir.builder import Builder, Var
@@ -20,17 +19,15 @@ from graphrun.ops.portable import pad_axes
 @tflite_op("RESHAPE")
 def reshape(
     b: Builder,
-    x: Var | Complex,
+    x: Var,
     shape: Var | None = None,
     *,
     new_shape: Sequence[int] = (),
     sources: Declared,
-) -> Var | Complex:
+) -> Var:
     if shape is None or shape.rank != 1:
         # Old files write a scalar's shape as [0].
         shape = b.constant([] if new_shape == [0] else new_shape, np.int64)
-    if isinstance(x, Complex):
-        return Complex(arrays.reshape(b, x.pairs, [int64(shape), 2]))
     # A batch of 1 that is written out stays the batch when `shapes` has changed it.
     is_batch = shape.constant is not None and shape.constant[:1].tolist() == [1]
     if is_batch and sources[0].signature[:1] == (1,) and x.shape and x.shape[0] != 1:
@@ -60,9 +57,7 @@ def _extra_ones(longer: Sequence[Dim] | None, shorter: Sequence[Dim] | None) -> 
 
 
 @tflite_op("SQUEEZE")
-def squeeze(b: Builder, x: Var | Complex, *, squeeze_dims: Sequence[int] = ()) -> Var | Complex:
-    if isinstance(x, Complex):
-        return Complex(b.Squeeze(x.pairs, [axis - (axis < 0) for axis in squeeze_dims] or None))
+def squeeze(b: Builder, x: Var, *, squeeze_dims: Sequence[int] = ()) -> Var:
     return b.Squeeze(x, sorted({axis % rank_of(x) for axis in squeeze_dims}) or None)
 
 

@@ -51,7 +51,7 @@ case("ATAN2", *map(fed, np.meshgrid(*[[-2.0, -0.0, 0.0, 3.0]] * 2)))
 case("BITWISE_XOR", integers(6), integers(6), to="int32")
 case(
     "BUCKETIZE",
-    fed([-3.0, 0.0, 0.5, 1.0, 7.0]),
+    fed([[-3.0, 0.0, 0.5], [1.0, 7.0, 0.9]]),
     to="int32",
     kind="Bucketize",
     boundaries=np.float32([0, 1]),
@@ -61,8 +61,10 @@ for dtype in ("uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "b
     case("CAST", fed(EXTREMES), to=dtype)
 case("CAST", fed([2**31 - 2, 2**31, -(2**31) - 1], "float64"), to="int32")
 case("CAST", fed([-1.5, 300, 6e4, np.inf], "float16"), to="int32")
+case("CAST", fed([2049, 4e4], "float16"), to="int16")
 case("CAST", fed([-1, 300, 7]), to="uint8")
-case("FAKE_QUANT", x(20), kind="FakeQuant", min=-1.1, max=2.3, num_bits=6)
+for low, high in ((-1.1, 2.3), (0.5, 3.0), (-1.47, 61.53)):
+    case("FAKE_QUANT", x(60), kind="FakeQuant", min=low, max=high, num_bits=6)
 for approximate in (False, True):
     case("GELU", x(8), kind="Gelu", approximate=approximate)
 case("LEAKY_RELU", x(8), kind="LeakyRelu", alpha=0.3)
@@ -72,6 +74,8 @@ case("SELECT", flags(3), x(3, 3), x(3, 3))
 case("SELECT_V2", flags(3), x(3, 3), x(3, 1))
 case("SELECT_V2", flags(6), flags(6), flags(6), to="bool")
 case("ZEROS_LIKE", x(2, 3, free=[0]))
+case("ZEROS_LIKE", integers(3), to="int32")
+case("SOFTMAX", x(2, 4), kind="Softmax", beta=1.0)
 # Random numbers cannot be matched, but the mean of many can.
 for name, power in (("RANDOM_UNIFORM", 1.0), ("RANDOM_STANDARD_NORMAL", 2.0)):
     chain(

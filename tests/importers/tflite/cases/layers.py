@@ -128,6 +128,18 @@ for shape, keep in (((2, 4), False), ((2, 3, 4), False), ((2, 3, 4), True), ((2,
         **options,
     )
 case("FULLY_CONNECTED", x(2, 4), x(5, 4), None, kind="FullyConnected")
+case("FULLY_CONNECTED", x(2, 8), numbers(5, 4), None, kind="FullyConnected")
+case("FULLY_CONNECTED", x(2, 3, 4), numbers(5, 4), None, kind="FullyConnected", keep_num_dims=True)
+# The number of channels is known only from the file, or only from inference.
+chain(
+    "CONV_2D",
+    op("RESHAPE", x(96), fed([1, 4, 4, 6]), to=Tensor(shape=(1, 4, 4, 6))),
+    lambda y: op("CONV_2D", y, numbers(4, 2, 2, 3), numbers(4), kind="Conv2D", **window(SAME)),
+)
+for image, multiplier in ((x(1, 4, 5, 3, free=[3]), 1), (x(1, 4, 5, 1), 0)):
+    options = window(SAME, depth_multiplier=multiplier)
+    weights = numbers(1, 2, 2, 3), numbers(3)
+    case("DEPTHWISE_CONV_2D", image, *weights, kind="DepthwiseConv2D", **options)
 case("BATCH_MATMUL", x(2, 1, 4, 3), x(3, 5, 4), kind="BatchMatMul", adj_x=True, adj_y=True)
 for (corners, half), size in product(((0, 0), (1, 0), (0, 1)), ([7, 10], [2, 1])):
     grid = {"align_corners": corners, "half_pixel_centers": half}
@@ -135,6 +147,7 @@ for (corners, half), size in product(((0, 0), (1, 0), (0, 1)), ([7, 10], [2, 1])
     case("RESIZE_NEAREST_NEIGHBOR", x(1, 4, 5, 2), fed(size), kind="ResizeNearestNeighbor", **grid)
 case("DEPTH_TO_SPACE", x(1, 2, 3, 8), kind="DepthToSpace", block_size=2)
 case("SPACE_TO_DEPTH", x(1, 4, 6, 3), kind="SpaceToDepth", block_size=2)
+case("L2_NORMALIZATION", x(2, 3, 4), kind="L2Norm")
 case("L2_NORMALIZATION", fed([[3.0, 4.0], [0.0, 0.0], [1e-7, 0.0]]), kind="L2Norm")
 case(
     "LOCAL_RESPONSE_NORMALIZATION",
@@ -208,17 +221,10 @@ case(
     kind="LSTM",
     fused_activation_function=TANH,
 )
-case(
-    "SVDF",
-    x(2, 5),
-    numbers(6, 5),
-    numbers(6, 4),
-    numbers(3),
-    state("memory", 2, 24),
-    kind="SVDF",
-    rank=2,
-    fused_activation_function=RELU,
-)
+for bias in (numbers(3), None):
+    weights = numbers(6, 5), numbers(6, 4), bias
+    options = {"kind": "SVDF", "rank": 2, "fused_activation_function": RELU}
+    case("SVDF", x(2, 5), *weights, state("memory", 2, 24), **options)
 
 
 def dense_level(size):

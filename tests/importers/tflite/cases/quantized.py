@@ -113,8 +113,13 @@ case(
     codes(3, 4, make=constant, quantization=scaled([0.1, 0.2, 0.3])),
 )
 case("GATHER", x(3), constant([2, 0], quantization=scaled(0.5, 1)), kind="Gather")
-for factor in (8.0, 4.1, 0.3):
-    source = codes(40, dtype="int16", quantization=scaled(0.01))
+for factor in (8.0, 4.1, 0.3, 60.0):
+    source = codes(300, dtype="int16", quantization=scaled(0.01))
     case("QUANTIZE", source, to=result("int32", 0.01 * factor, 3))
 case("SQRT", fed(range(0, 128, 5), "int8", quantization=scaled(0.3)), to=result("int8", 0.11, -9))
 case("DEQUANTIZE", codes(2, 3, make=constant, quantization=scaled([0.1, 0.2, 0.3], 0, axis=1)))
+case(
+    "QUANTIZE",
+    x(2, 3, 4),
+    to=Tensor("int8", (2, 3, 4), quantization=scaled([0.1] * 3 + [0.3], 0, 2)),
+)
