@@ -161,7 +161,7 @@ def _reverse_image_axes(model: ModelProto) -> None:
     """
     graph = model.graph
     windowed = [node for node in graph.node if node.op_type in _WINDOWED]
-    kernels = [(node, *_weights(node, graph, 1)) for node in windowed if node.op_type == "Conv"]
+    kernels = [(node, _weights(node, graph, 1)[0]) for node in windowed if node.op_type == "Conv"]
     for node, kernel in kernels:
         declared = {a.name: list(a.ints) for a in node.attribute}.get("kernel_shape")
         if declared != list(kernel.dims)[:-2]:

@@ -183,4 +183,4 @@ def test_every_op_that_is_repaired_has_a_case():
 
 def test_a_damaged_file_gets_a_clear_error():
     document = exported([CONV, node("Softmax", "c", "y")], IMAGES, ["n", 2, 3, 3], k=STORED_KERNEL)
-    check_mutants(json.dumps(document).encode())
+    check_mutants(json.dumps(document).encode(), strict=True)

@@ -70,7 +70,7 @@ def _input_count(node: SourceNode) -> int:
     if node.op == "ParallelTable":
         return len(layers)
     if node.op == "SelectTable":
-        return max(2, min(node.attributes["index"], 999))
+        return max(2, min(node.attributes.get("index") or 0, 999))
     if node.op in TABLE_LAYERS:
         return 2
     return max(map(_input_count, layers[:1] if node.op == "Sequential" else layers), default=1)

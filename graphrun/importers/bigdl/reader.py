@@ -18,7 +18,7 @@ _PACKAGE = re.compile(
     r"(bigdl\.(dllib\.)?(nn\.)?|zoo\.pipeline\.api\.)(keras\.(layers\.internal|layers|autograd)\.)?"
 )
 _KERAS_CONTAINERS = ("Sequential", "Model")
-_FORMATS = ("NCHW", "NHWC")
+_FORMATS = {0: "NCHW", 1: "NHWC"}
 _SCALARS = ("i32", "i64", "flt", "dbl", "str", "boolean")
 # What only training, or nothing, reads.
 _UNUSED = re.compile(r"global_storage|init(Grad|\w*Weight|Bias).*|save(Mean|Std)|indices")
@@ -42,7 +42,7 @@ def layer_of(module: Any, weights: Weights, owner: str = "") -> SourceNode:
                     return child(held)
                 case "tensor":
                     return weights.tensor(held)
-                case "dataFormat":
+                case "dataFormat" if held in _FORMATS:
                     return _FORMATS[held]
                 case "array" if held.module:
                     return [child(inner) for inner in held.module]

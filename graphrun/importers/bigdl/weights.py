@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphrun.errors import GraphrunError, located, require
+from graphrun.formats.failures import damaged
 from graphrun.formats.storage.files import file_data
 from graphrun.importers.bigdl import WEIGHTS_START
 from graphrun.importers.request import ModelFile
@@ -60,8 +61,10 @@ class Weights:
             )
         shape, steps, start = list(view.size), list(view.stride), view.offset - 1
         reserve(shape, storage.itemsize)
+        last = start + sum((size - 1) * step for size, step in zip(shape, steps, strict=False))
+        if len(shape) != len(steps) or min(start, *shape, *steps, 0) < 0 or last >= storage.size:
+            raise damaged("BigDL", "a tensor reaches outside its storage")
         strides = [step * storage.itemsize for step in steps]
-        # NumPy checks that the view lies within its storage.
         return np.ndarray(shape, storage.dtype, storage, start * storage.itemsize, strides)
 
 

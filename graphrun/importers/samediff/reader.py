@@ -10,6 +10,7 @@ from flatbuffers.table import Table
 
 from graphrun.errors import require
 from graphrun.formats.failures import damaged
+from graphrun.formats.tensors.raw import checked_shape
 from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.ir import Tensor, TensorType, Type
 from graphrun.ir.dtypes import DType, dtype_named
@@ -68,14 +69,19 @@ class _Fields:
 
     def _string(self, reference: int) -> str:
         found = self._table.String(reference)
-        if len(found) < self._table.Get(number_types.Uint32Flags, self._table.Indirect(reference)):
-            raise damaged("SameDiff", "a name runs past the end")
-        return found.decode()
+        length = self._table.Get(number_types.Uint32Flags, self._table.Indirect(reference))
+        _check(len(found) == length, "a name runs past the end")
+        return found.decode(errors="replace")
 
     def _items(self, field: int) -> range:
         count = len(self.numbers(field, number_types.Uint32Flags))
         start = self._table.Vector(self._offset(field)) if count else 0
         return range(start, start + 4 * count, 4)
+
+
+def _check(condition: object, sign: str) -> None:
+    if not condition:
+        raise damaged("SameDiff", sign)
 
 
 def graph_of(data: memoryview) -> tuple[SourceGraph, list[str]]:
@@ -97,10 +103,23 @@ def graph_of(data: memoryview) -> tuple[SourceGraph, list[str]]:
     nodes = [_node(node, names) for node in root.tables(2)]
     for name in (name for node in nodes for name in node.outputs):
         constants.pop(name, None)  # An old file may hold a node's last result, and no kinds.
-    outputs = [names[_pair(pair)] for pair in root.tables(3)]
-    training = json.loads(root.text(7) or "{}")
-    labels = training.get("dataSetLabelMapping") or []
-    return SourceGraph([*nodes, *unread], inputs, outputs, constants), labels
+    outputs = _variables(root.tables(3), names)
+    return SourceGraph([*nodes, *unread], inputs, outputs, constants), _labels(root.text(7))
+
+
+def _labels(training: str) -> list[str]:
+    try:
+        settings = json.loads(training or "{}")
+    except json.JSONDecodeError:
+        settings = None
+    _check(isinstance(settings, dict), "its training settings are not JSON")
+    return settings.get("dataSetLabelMapping") or []
+
+
+def _variables(references: list[_Fields], names: dict[tuple[int, int], str]) -> list[str]:
+    pairs = list(map(_pair, references))
+    _check(all(pair in names for pair in pairs), "it refers to a variable that it lacks")
+    return [names[pair] for pair in pairs]
 
 
 def _pair(pair: _Fields | None) -> tuple[int, int]:
@@ -123,28 +142,33 @@ def _input_type(variable: _Fields) -> TensorType:
 
 def _array(array: _Fields) -> Tensor:
     """Its shape record is the rank, sizes, strides, flags, a step and the order."""
-    rank, *record = array.numbers(0, number_types.Int64Flags).tolist()
-    shape, (flags, _, order) = record[:rank], record[-3:]
+    record = array.numbers(0, number_types.Int64Flags).tolist()
+    _check(len(record) >= 4 and 0 <= record[0] <= len(record) - 4, "an array has no shape")
+    shape, (flags, _, order) = checked_shape(record[1 : record[0] + 1]), record[-3:]
     dtype = dtype_of(array.integer(2))
     if flags & _EMPTY_FLAG:
         return np.zeros(shape if 0 in shape else 0, dtype)
     stored = np.dtype(f"{'>' if array.integer(3) == _BIG_ENDIAN else '<'}u{dtype.itemsize}")
-    bits = np.frombuffer(array.numbers(1, number_types.Uint8Flags), stored, math.prod(shape))
+    raw = array.numbers(1, number_types.Uint8Flags)
+    _check(len(raw) >= math.prod(shape) * dtype.itemsize, "an array lacks some of its data")
+    bits = np.frombuffer(raw, stored, math.prod(shape))
     values = bits != 0 if dtype == np.bool_ else bits.astype(f"u{dtype.itemsize}").view(dtype)
     return values.reshape(shape, order="F" if order == ord("f") else "C")
 
 
 def _node(node: _Fields, names: dict[tuple[int, int], str]) -> SourceNode:
-    scalar = node.table(18)
+    stored = node.table(18)
+    scalar = _array(stored) if stored else None
+    _check(scalar is None or scalar.size == 1, "an op's scalar is not one number")
     attributes = {
         "floats": node.numbers(8, number_types.Float64Flags).tolist(),
         "ints": node.numbers(9, number_types.Int64Flags).tolist(),
         "bools": [bool(flag) for flag in node.numbers(10, number_types.Uint8Flags)],
         "dimensions": node.numbers(11, number_types.Int32Flags).tolist(),
         "types": node.numbers(17, number_types.Int8Flags).tolist(),
-        "scalar": scalar and _array(scalar).reshape(()),
+        "scalar": None if scalar is None else scalar.reshape(()),
         "flags": {p.text(0): any(p.numbers(5, number_types.Uint8Flags)) for p in node.tables(4)},
         "is_custom": node.integer(2) == _CUSTOM,
     }
-    inputs = [names[_pair(pair)] for pair in node.tables(6)]
+    inputs = _variables(node.tables(6), names)
     return SourceNode(node.text(16), node.text(1), inputs, node.texts(15), attributes)

@@ -22,7 +22,11 @@ def normal(*shape):
 
 
 X, Y, V, CUBE, IMAGES = normal(2, 3), normal(2, 3), normal(3), normal(2, 3, 4), normal(2, 4, 5, 6)
-UNIT, IDS, HALVES = abs(np.tanh(X)), np.array([2, 0]), np.float32([[-1.5, 0.5, 2.5]])
+UNIT, IDS, HALVES = (
+    abs(np.tanh(X)),
+    np.array([2, 0]),
+    np.float32([[-1.5, 0.5, 2.5, 0.48, -0.52, 1.7]]),
+)
 # Past every activation's thresholds, and with pairs that are equal, above and below.
 WIDE = np.float32([[-7.5, -2.25, -0.75, 0], [0.3, 1.5, 2.75, 6.5]])
 LEFT, RIGHT = np.float32([0.25, 1.5, 4, 2.5, 3]), np.float32([2, 1.5, -3, 0.75, 3])
@@ -129,14 +133,15 @@ REDUCTIONS = {
     "countNonZero": np.count_nonzero,
     "countZero": lambda x, axis: (x == 0).sum(axis),
 }
-SPARSE = CUBE.clip(0)
+SPARSE = CUBE * (CUBE < 0.5) * (abs(CUBE) > 0.3)
 STANDARD = (CUBE - CUBE.mean(2, keepdims=True)) / CUBE.std(2, keepdims=True)
 PADS = np.array([[1, 0], [1, 2]])
 NEARBY = sum(np.pad(IMAGES**2, [(0, 0)] * 3 + [(1, 1)])[..., at : at + 6] for at in range(3))
 BLOCKS = IMAGES.reshape(2, 2, 2, 1, 5, 6).transpose(0, 3, 4, 1, 5, 2).reshape(2, 1, 10, 12)
 
 for ops, f in UNARY.items():
-    case(ops, WIDE, [], f(WIDE))
+    with np.errstate(divide="ignore"):
+        case(ops, WIDE, [], f(WIDE))
 for ops, f in ON_UNIT.items():
     case(ops, UNIT, [], f(UNIT))
 for (on_tensors, on_scalar), f in BINARY.items():
@@ -145,8 +150,8 @@ for (on_tensors, on_scalar), f in BINARY.items():
 for ops, f in REDUCTIONS.items():
     case(ops, SPARSE, [], f(SPARSE, axis=1), dimensions=[1])
 case("acosh", UNIT + 1, [], np.arccosh(UNIT + 1))
-case("round", HALVES, [], [[-2.0, 1, 3]])
-case("rint", HALVES, [], [[-2.0, 0, 2]])
+case("round", HALVES, [], [[-2.0, 1, 3, 0, -1, 2]])
+case("rint", HALVES, [], [[-2.0, 0, 2, 0, -1, 2]])
 case("bool_not boolean_not", X > 0, [], X <= 0)
 case("and boolean_and", X > 0, [Y > 0], (X > 0) & (Y > 0))
 case("or boolean_or", X > 0, [Y > 0], (X > 0) | (Y > 0))
@@ -157,7 +162,7 @@ case("thresholdedrelu", X, [], X * (X > 0.5), floats=[0.5])
 case("prelu", CUBE, [V], np.where(CUBE > 0, CUBE, CUBE * V[:, None]), ints=[2])
 case("clipbyvalue ClipByValue", X, [], X.clip(-0.5, 0.1), floats=[-0.5, 0.1])
 case("log_softmax", X, [], X - np.log(np.exp(X).sum(0)), ints=[0])
-case("cast", HALVES, [], np.int32([[-1, 0, 2]]), ints=[9])
+case("cast", HALVES, [], np.int32([[-1, 0, 2, 0, 0, 1]]), ints=[9])
 case("select Where", np.array([True, False]), [X, Y], [X[0], Y[1]])
 case("Where", X > 0, [], np.argwhere(X > 0))
 case("matmul mmul", X, [Y], X.T @ Y, ints=[1])
@@ -233,6 +238,73 @@ case("resize_bilinear", IMAGES, [], IMAGES[:, ::3, ::2], ints=[2, 3], bools=[1])
 case("depth_to_space", IMAGES, [], BLOCKS, ints=[2, 0])
 case("space_to_depth", BLOCKS, [], IMAGES, ints=[2, 0])
 
+# Defaults, optional inputs and the other ways in which a setting can come.
+ODD, QUAD = np.float32([1, np.nan, np.inf, -np.inf]), normal(2, 3, 4, 5)
+for name in ("isnan", "isinf", "isfinite"):
+    case(name, ODD, [], getattr(np, name)(ODD))
+case("relu", WIDE, [], WIDE.clip(0))
+case("relu6", WIDE, [], WIDE.clip(0, 6))
+case("elu", WIDE, [], np.where(WIDE > 0, WIDE, np.expm1(WIDE) / 2), floats=[0.5])
+case("thresholdedrelu", WIDE, [], WIDE.clip(0))
+case("crelu", CUBE, [], np.concatenate([CUBE, -CUBE], 2).clip(0))
+case("softmax", CUBE, [], np.exp(CUBE) / np.exp(CUBE).sum(2, keepdims=True))
+case("prelu", CUBE, [CUBE[0, 0]], np.where(CUBE > 0, CUBE, CUBE * CUBE[0, 0]), ints=[1])
+case("prelu", CUBE, [V], np.where(CUBE > 0, CUBE, CUBE * V[:, None]), ints=[0])
+case("less", IDS, [np.float64(1.5)], IDS < 1.5)
+case("matmul", X, [Y.T], X @ Y.T)
+case("matmul", V, [X], X @ V, ints=[1, 1])
+case("relu_layer", X, [Y.T, V[:2]], (X @ Y.T + V[:2]).clip(0.25), floats=[0.25])
+case("tensordot", CUBE, [QUAD], np.tensordot(CUBE, QUAD, ([2, 0], [2, 0])), ints=[2, 2, 0, 2, 2, 0])
+case("tensordot", CUBE, [QUAD[0].T], np.tensordot(CUBE, QUAD[0].T, (1, 2)), ints=[1, 1, 1, 2])
+case("triu", X, [], np.triu(X))
+case("reduce_sum", CUBE, [], CUBE.sum(), dimensions=[])
+case("reduce_sum", CUBE, [IDS[:0]], CUBE.sum())
+case("reduce_logsumexp", X, [], np.log(np.exp(X).sum(1, keepdims=True)), ints=[1], bools=[1])
+case("reduce_variance", X, [], X.var(ddof=1), bools=[0, 1])
+case("moments", X, [], (X.mean(0)[None], X.var(0)[None]), ints=[0], bools=[1])
+case("cumsum", X, [], X.cumsum(1) - X, ints=[1, 0, 1])
+case("cumsum", V, [], V[::-1].cumsum()[::-1], ints=[0, 1])
+case("top_k", X, [], (X.max(1)[:, None], X.argmax(1)[:, None]), types=["float32", *LONG])
+case("standardize", CUBE, [], STANDARD, ints=[2])
+case("layer_norm", CUBE, [CUBE[0, 0]], STANDARD * CUBE[0, 0], ints=[2], bools=[0])
+case("biasadd", CUBE, [CUBE[:1, 0]], CUBE + CUBE[0, 0])
+MEAN, SPREAD, GAIN, SHIFT = abs(normal(4, 3, 1))
+for axes, operands in (([1], np.ravel), ([1, 2], lambda v: v.repeat(4, 1)[None])):
+    given = [operands(v) for v in (MEAN, SPREAD, GAIN, SHIFT)]
+    wanted = (CUBE - MEAN) / np.sqrt(SPREAD + 0.5) * GAIN
+    case("batchnorm", CUBE, given, wanted + SHIFT, ints=[1, 1, *axes], floats=[0.5])
+    case("batchnorm", CUBE, given[:3], wanted, ints=[1, 0, *axes], floats=[0.5])
+LAST = abs(CUBE[0, 0])
+case("batchnorm", CUBE, [LAST, LAST], (CUBE - LAST) / np.sqrt(LAST + 1), ints=[0, 0], floats=[1])
+case("reshape", CUBE, [], CUBE.reshape(4, 6), ints=[-99, 4, 6])
+case("reshape", CUBE, [], CUBE.reshape(4, 6), ints=[4, 6])
+case("expand_dims", X, [], X[:, None], ints=[1])
+case("squeeze", X[None, :, None], [], X)
+case("squeeze", X[None], [], X[None], ints=[1])
+case("concat", V, [V[:0, None], V[0]], np.append(V, V[0]), ints=[0])
+case("split", np.array(X), [], tuple(np.split(X, 2)), ints=[2])
+case("split", X, [], tuple(np.split(X, 3, 1)), ints=[3, 1])
+case("split_v", CUBE, [[1, 1]], (CUBE[:1], CUBE[1:]))
+case("strided_slice", X, [[0, 1], [1, 3]], X[:1, 1:], ints=[0] * 5)
+case("gather", X, [], X[:, 2], ints=[1, 2])
+case("gather", X.T, [IDS], X.T[IDS])
+case("tile", X, [[3, 3]], np.tile(X, [1, 2]), ints=[1, 2])
+case("assign", X, [IDS[:1]], X * 0 + 2)
+case("pad", X, [PADS], np.pad(X, PADS), ints=[0])
+case("pad", X, [PADS, [1.5]], np.pad(X, PADS, constant_values=1.5), ints=[0])
+case("pad", X, [PADS], np.pad(X, PADS, "symmetric"), ints=[2])
+case("mirror_pad", V, [[2, 1]], np.pad(V, (2, 1), "reflect"), ints=[0])
+case("fill", IDS + 1, [np.float32(2.5)], [[2.5]] * 3)
+case("range", IDS[:1], [], [0, 1], types=LONG)
+case("range", IDS[:1], [5], [2, 3, 4], types=LONG)
+case("onehot", IDS[None], [3], np.eye(3)[IDS][None])
+case("onehot", IDS[None], [], np.eye(3)[IDS].T[None], ints=[-2, 3])
+case("upsampling2d", IMAGES, [], IMAGES.repeat(4, 1).repeat(2, 2), ints=[4, 2])
+PIXELS = np.float32([0, 4]).reshape(1, 1, 2, 1)
+for flags, row in (([], [0, 2, 4, 4]), ([0, 1], [0, 1, 3, 4]), ([1], [0, 4 / 3, 8 / 3, 4])):
+    case("resize_bilinear", PIXELS, [[1, 4]], np.float32(row).reshape(1, 1, 4, 1), bools=flags)
+case("depth_to_space", np.moveaxis(IMAGES, 1, 3), [], np.moveaxis(BLOCKS, 1, 3), ints=[2, 1])
+
 
 def patches(x, kernel, strides, pads, dilations, mode, fill=0.0):
     """[batch, channels, *places, *kernel]. Mode 1 is SAME, and 2 is causal."""
@@ -275,7 +347,10 @@ def convolution_case(count, mode, is_last, layout):
     settings, x = window(count, mode), normal(2, 4, *[6, 5, 4][:count])
     weight = normal(3, 4, *settings[0])
     wanted = laid_out(convolved(x, weight, settings) + V.reshape(-1, *[1] * count), is_last)
-    others, ints = [stored(weight, layout), V], [*flat(settings), is_last, layout]
+    others, ints = (
+        [stored(weight, layout), V[None] if layout else V],
+        [*flat(settings), is_last, layout],
+    )
     case(CONVOLUTIONS[count], laid_out(x, is_last), others, wanted, ints=ints)
 
 
@@ -347,6 +422,37 @@ def lstm_case(layout, direction):
     case("lstmLayer", x, others, (steps, *last), **settings)
 
 
+# By code: the settings that an activation takes, and its function.
+ACTIVATIONS = {
+    0: ([], np.tanh),
+    1: ([], lambda x: x.clip(0)),
+    2: ([], sigmoid),
+    3: ([0.5, 0.25], lambda x: x / 2 + 0.25),
+    4: ([0.25], lambda x: np.maximum(x, x / 4)),
+    5: ([0.25], lambda x: x * (x > 0.25)),
+    7: ([], lambda x: np.clip(x / 5 + 0.5, 0, 1)),
+    8: ([0.5], lambda x: np.where(x > 0, x, np.expm1(x) / 2)),
+    9: ([], lambda x: x / (1 + abs(x))),
+    10: ([], lambda x: np.log1p(np.exp(x))),
+}
+
+
+def bare_lstm_case(code):
+    """With no optional input and no clip. Both directions are summed where the code is odd."""
+    (settings, activation), sides = ACTIVATIONS[code], 1 + code % 2
+    x, weight, recurrence = normal(4, 3, 5), normal(sides, 5, 8), normal(sides, 2, 8)
+    steps = np.zeros((4, 3, 2))
+    for side in range(sides):
+        h = c = np.zeros((3, 2))
+        for t in range(4)[:: 1 - 2 * side]:
+            i, f, g, o = np.split(x[t] @ weight[side] + h @ recurrence[side], 4, 1)
+            c = sigmoid(f) * c + sigmoid(i) * activation(g)
+            steps[t] += (h := sigmoid(o) * np.tanh(c))
+    weights = [weight, recurrence] if sides == 2 else [weight[0], recurrence[0]]
+    arguments = {"ints": [0, 2 * (sides - 1), 2, code, 0], "floats": [0, *settings]}
+    case("lstmLayer", x, weights, steps, bools=[0] * 5 + [1, 0, 0], **arguments)
+
+
 def gru_case():
     start, weight, recurrence, bias = normal(3, 2), normal(4, 6), normal(2, 6), normal(6)
     states = [start]
@@ -367,6 +473,9 @@ def attention_case():
     mask = np.float32([[1, 1, 1, 1, 0], [1, 0, 1, 0, 0]])
     inputs = [CUBE, normal(2, 3, 5), normal(2, 3, 5)]
     case("dot_product_attention", CUBE, [*inputs[1:], mask], attended(*inputs), ints=[1, 0])
+    powers = np.exp(np.einsum("nfk,nfq->nkq", inputs[1], CUBE))
+    plain = inputs[2] @ (powers / powers.sum(1, keepdims=True))
+    case("dot_product_attention", CUBE, inputs[1:], plain, ints=[0, 0])
     into, out = normal(3, 2, 4, 3), normal(8, 6)
     heads = [attended(*map(np.matmul, into[:, head], inputs)) for head in range(2)]
     others, wanted = [*inputs[1:], *into, out, mask], out.T @ np.hstack(heads)
@@ -410,6 +519,8 @@ for settings in product((2, 3), (0, 1), (0, 1)):
 for settings in [(0, 0), (1, 1), (2, 2), (1, 3), (3, 4)]:
     lstm_case(*settings)
 separable_convolution_case()
+for code in ACTIVATIONS:
+    bare_lstm_case(code)
 gru_case()
 attention_case()
 STEPS = ("", "scatter", "split", "read", "gather", "concat", "size")

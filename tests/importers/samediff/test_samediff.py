@@ -82,4 +82,4 @@ def test_a_cut_file_is_refused(length):
 
 
 def test_a_damaged_file_gets_a_clear_error():
-    check_mutants(sample())
+    check_mutants(sample(), strict=True)
