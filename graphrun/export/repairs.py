@@ -29,7 +29,8 @@ def list_each_axis_once(b: Builder, m: Match) -> Node | None:
     if listed is None:
         return None
     axes = ints(listed)
-    plain = list({axis % x.rank if x.rank else axis: axis for axis in axes}.values())
+    rank = x.rank if min(axes, default=0) < 0 <= max(axes) else None
+    plain = list({axis % rank if rank else axis: axis for axis in axes}.values())
     if plain == axes and (axes or node.op != "Squeeze"):
         return None
     if given is None:

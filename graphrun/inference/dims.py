@@ -48,14 +48,10 @@ class NamedSymbols(Symbols):
             self._sizes.setdefault(text, size)
         return self._texts[size]
 
-    def without_new_unknowns(self, kind: Type | None, count: int) -> Type | None:
-        """`kind` with None for each unknown size that is newer than the first `count` atoms."""
-
-        def kept(size: Any) -> Any:
-            is_new = type(size) is Size and any(at >= count for term in size.terms for at in term)
-            return None if is_new and self.text(size) is None else size
-
-        return map_dims(kind, kept)
+    def unless_new_unknown(self, size: Any, count: int) -> Any:
+        """None if the size is unknown, and made of an atom that is newer than the first `count`."""
+        is_new = type(size) is Size and any(at >= count for term in size.terms for at in term)
+        return None if is_new and self.text(size) is None else size
 
     def axis_size(self, size: Any) -> Any:
         """`size` as the length of an axis: a symbol if it is unknown or its formula is too long."""

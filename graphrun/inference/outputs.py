@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from graphrun.errors import GraphrunError
 from graphrun.inference.dims import NamedSymbols
 from graphrun.inference.facts import Fact
-from graphrun.ir import Node, TensorType, Type
+from graphrun.ir import Node
 from graphrun.ir.sizes import LARGEST, Undecided
 from graphrun.ops import BoundOp, Trait, find_op, has_trait
 from graphrun.ops.common import Shape, joint_shape
@@ -47,29 +47,24 @@ class _Operand:
         return (self.invent() if x is None else x for x in elements.flat)
 
 
-def output_types(node: Node, inputs: Sequence[Fact], symbols: NamedSymbols) -> list[Type | None]:
-    """An op's shape function comes first. ONNX's inference gives the dtypes, and all else."""
-    from graphrun.inference import schemas  # Slow to import.
-
+def output_shapes(node: Node, inputs: Sequence[Fact], symbols: NamedSymbols) -> list[Any] | None:
+    """The shape of each output by the op's own shape function, if it has one that can tell."""
     count, invented = len(symbols.atoms), []
 
     def invent() -> Any:
         invented.append(symbols.unknown(low=-LARGEST))
         return invented[-1]
 
-    types = schemas.output_types(node, inputs)
     try:
         pairs = zip(node.inputs, inputs, strict=True)
         shapes = _own_shapes(node, [_Operand(x, invent) if name else None for name, x in pairs])
     except (Undecided, *_FAULTS):
-        shapes = None
-    if shapes is None and has_trait(node, Trait.KEEPS_RANK) and inputs and inputs[0].shape:
-        shapes = [getattr(kind, "shape", None) or (None,) * len(inputs[0].shape) for kind in types]
-    for at, (kind, shape) in enumerate(zip(types, shapes or (), strict=False)):
-        if isinstance(kind, TensorType | None):
-            types[at] = TensorType(kind.dtype if kind else None, shape)
+        return None
+    if not (shapes and invented):
+        return shapes
     # The answer also serves other nodes, whose unknown elements are others.
-    return [symbols.without_new_unknowns(kind, count) for kind in types] if invented else types
+    forget = partial(symbols.unless_new_unknown, count=count)
+    return [shape and tuple(map(forget, shape)) for shape in shapes]
 
 
 def _own_shapes(node: Node, operands: Sequence[Any]) -> list[Any] | None:

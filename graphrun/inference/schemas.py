@@ -9,11 +9,12 @@ from onnx import shape_inference
 from graphrun.formats.onnx.reader import read_type
 from graphrun.formats.onnx.writer import node_proto, tensor_proto, type_proto
 from graphrun.inference.dims import map_dims
-from graphrun.inference.facts import Fact, shapeless
+from graphrun.inference.facts import Fact, completed, shapeless
 from graphrun.ir import Dim, Node, TensorType, Type
 from graphrun.ir.dtypes import DTYPES, schema_name
 from graphrun.ir.schemas import formal_at, schema_of
 from graphrun.ir.sizes import Size
+from graphrun.ops import Trait, has_trait
 
 _TENSOR_TYPES = {f"tensor({schema_name(dtype)})": TensorType(dtype) for dtype in DTYPES}
 
@@ -25,10 +26,13 @@ def output_types(node: Node, inputs: Sequence[Fact]) -> list[Type | None]:
         return []
     given = {name: fact for name, fact in zip(node.inputs, inputs, strict=True) if name}
     found = _ask_onnx(schema, node, given) if all(map(_has_dtype, given.values())) else {}
-    return [
+    types = [
         found.get(name) or _by_constraint(schema, at, inputs)
         for at, name in enumerate(node.outputs)
     ]
+    if has_trait(node, Trait.KEEPS_RANK) and inputs and (shape := inputs[0].shape) is not None:
+        return [completed(kind, TensorType(None, (None,) * len(shape))) for kind in types]
+    return types
 
 
 def _has_dtype(fact: Fact) -> bool:

@@ -16,7 +16,7 @@ from graphrun.inference import control_flow
 from graphrun.inference.dims import NamedSymbols, map_dims
 from graphrun.inference.facts import UNKNOWN, Fact, completed, constant_fact, shapeless
 from graphrun.inference.folding import FoldPolicy, fold, keeps_size, stated_value
-from graphrun.inference.outputs import output_sizes, output_types
+from graphrun.inference.outputs import output_shapes, output_sizes
 from graphrun.ir import Graph, Node, SparseTensor, Tensor, TensorType, Type
 from graphrun.ir.builder import Builder
 from graphrun.ir.dtypes import DType
@@ -295,16 +295,31 @@ class Scope:
         return answer
 
     def _new_answer(self, node: Node, inputs: list[Fact]) -> list[Type | None]:
+        """An op's shape function comes first. ONNX's inference gives the dtypes, and all else."""
+        from graphrun.inference.schemas import output_types  # Slow to import.
+
+        if has_lowering(node):
+            return self._through_lowering(node)
+        has_shapes = any(x.shape is not None for x in inputs)
+        if has_shapes and (shapes := output_shapes(node, inputs, self._shared.symbols)):
+            kinds = self._output_types(node, [Fact(shapeless(x.type)) for x in inputs])
+            return [
+                TensorType(kind.dtype if kind else None, shape)
+                if isinstance(kind, TensorType | None)
+                else kind
+                for kind, shape in zip(kinds, shapes, strict=False)
+            ]
+        return output_types(node, inputs)
+
+    def _through_lowering(self, node: Node) -> list[Type | None]:
         symbols = self._shared.symbols
-        if not has_lowering(node):
-            return output_types(node, inputs, symbols)
         scope, count = Scope(self), len(symbols.atoms)
         try:
             results = apply_lowering(Builder(scope, Names(node.inputs), f"{scope._depth}/"), node)
         except GraphrunError:
             return []
         types = (scope._fact(results[name].name).type if name else None for name in node.outputs)
-        return [symbols.without_new_unknowns(kind, count) for kind in types]
+        return [map_dims(x, partial(symbols.unless_new_unknown, count=count)) for x in types]
 
 
 def _is_plain(node: Node, inputs: Sequence[Tensor]) -> bool:

@@ -53,7 +53,7 @@ def test_a_rule_that_declines_says_why_and_leaves_the_graph(nodes, outputs, reas
 
 
 def test_nothing_is_inferred_unless_a_rule_asks(monkeypatch):
-    monkeypatch.setattr(scope, "output_types", None)
+    monkeypatch.setattr(scope, "output_shapes", None)
     assert ops(rewrite(graph_with("n = Neg(x) y = Mul(n, two)"), [negate_factor])) == "Mul"
 
 
