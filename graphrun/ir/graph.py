@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -197,13 +198,17 @@ class Graph:
 
     @cached_property
     def defined(self) -> frozenset[str]:
-        return frozenset((*self.inputs, *self.constants, *self.producers))
+        return frozenset(self._definitions())
 
     @cached_property
     def captures(self) -> tuple[str, ...]:
         """The values that this graph reads from the graphs around it."""
         read = (*(name for node in self.nodes for name in node.reads), *self.outputs)
         return tuple(name for name in dict.fromkeys(read) if name not in self.defined)
+
+    def _definitions(self) -> Iterator[str]:
+        made = (name for node in self.nodes for name in node.outputs if name)
+        return chain(self.inputs, self.constants, made)
 
     def walk(self) -> Iterator[Graph]:
         """This graph, then its subgraphs at every depth."""
@@ -223,7 +228,8 @@ class Graph:
         return (node for graph in self.walk() for node in graph.nodes)
 
     def all_names(self) -> set[str]:
-        return {name for graph in self.walk() for name in graph.defined} | set(self.captures)
+        names = {name for graph in self.walk() for name in graph._definitions()}
+        return names.union(self.outputs, (name for node in self.nodes for name in node.reads))
 
     def renamed(self, names: Mapping[str, str]) -> Graph:
         def rekeyed(table: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,16 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from graphrun.ir import Node
 from graphrun.ir.names import Names
 from graphrun.ops import BoundOp
 
+Key = TypeVar("Key")
+Item = TypeVar("Item")
+
 DOMAIN = "graphrun"
+_MOST_CACHED = 10_000
 
 
-class BoundOps(dict[Node, BoundOp]):
+class BoundedCache(dict[Key, Item]):
+    """It starts afresh when it is full, so that a huge graph's nodes are not all kept bound."""
+
+    def __setitem__(self, key: Key, item: Item) -> None:
+        if len(self) >= _MOST_CACHED:
+            self.clear()
+        super().__setitem__(key, item)
+
+
+class BoundOps(BoundedCache[Node, BoundOp]):
     def __missing__(self, node: Node) -> BoundOp:
         bound = self[node] = BoundOp(node)
         return bound

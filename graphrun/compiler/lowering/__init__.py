@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from graphrun.compiler.fusion.nodes import BoundOps, Context
+from graphrun.compiler.fusion.nodes import BoundedCache, BoundOps, Context
 from graphrun.compiler.fusion.pointwise import elementwise_ops
 from graphrun.compiler.lowering.rules import ops_with_rules, takes_epilogue
 from graphrun.compiler.lowering.schedule import Schedule
@@ -50,7 +50,7 @@ class Compiler:
             self.schedule = Schedule(self.graph, self.context)
         self.sensitive = sensitive_nodes(self.schedule.steps)
         self.returned = self.schedule.sources_of(graph.outputs)
-        self.prepared: dict[Hashable, Any] = {}
+        self.prepared = BoundedCache[Hashable, Any]()
         self.pins: dict[Expression, set[int]] = {}
 
     def block(self, position: int, registers: Registers) -> Block:

@@ -188,7 +188,7 @@ class Emitter:
     def _launch(self, launch: Launch, key: str) -> None:
         words = [self.address(x) if isinstance(x, Strided) else self.size(x) for x in launch.words]
         sources = dict.fromkeys(node.source for node in launch.nodes)
-        nodes = tuple((node.label, node.full_op) for node in sources)
+        nodes = tuple([(node.label, node.full_op) for node in sources])
         kernel = Kernel(launch.variant.function.__name__, key, nodes)
         self.body.append(
             (Opcode.LAUNCH, kernel, self.size(launch.tasks), self.size(launch.cycles), *words)

@@ -45,7 +45,8 @@ class Schedule:
         self._context, self._within, self._depth = context, tuple[str, ...](), 0
         self._counters: tuple[str, ...] = ()
         self._loops: list[tuple[int, int]] = []
-        counts = Counter(name for part in graph.walk() for name in part.defined)
+        bodies = list(graph.walk())[1:]
+        counts = Counter(name for part in (*bodies, graph) if bodies for name in part.defined)
         self._repeated = {name for name, count in counts.items() if count > 1}
         self._add_graph(graph)
         self.births = dict.fromkeys(graph.inputs, -1)
@@ -68,7 +69,10 @@ class Schedule:
 
     def _add_graph(self, graph: Graph) -> None:
         # Binding refuses a faulty node, whether or not a run reaches it.
-        used, bound = {*graph.consumers, *graph.outputs}, self._context.bound
+        used, bound = (
+            {*graph.outputs, *(x for node in graph.nodes for x in node.reads)},
+            self._context.bound,
+        )
         nodes = [without_unused_outputs(bound[node], used) for node in graph.nodes]
         for node in fused(nodes, graph.outputs, self._context):
             self._add_node(node)

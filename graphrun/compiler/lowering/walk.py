@@ -32,6 +32,9 @@ from graphrun.ops.size_arithmetic import measured
 if TYPE_CHECKING:
     from graphrun.compiler.lowering import Compiler
 
+# Making a block takes memory for each step, so a long one ends where few values have to pass on.
+_LONG_BLOCK, _FEW_VALUES = 8192, 16
+
 
 class Walk:
     def __init__(self, compiler: Compiler, start: int, registers: Registers) -> None:
@@ -90,6 +93,7 @@ class Walk:
             ends = any(type(x) is Array and is_heavy(x) for x in result)
             position = following
             ends |= position < len(self._steps) and self._steps[position].starts_block
+            ends |= position - self._start > _LONG_BLOCK and len(self._made) <= _FEW_VALUES
         if position < len(self._steps):
             self._leave()
             return position
