@@ -13,6 +13,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKern
 
 import graphrun
 from graphrun.importers.table import OpTable
+from graphrun.ir import SequenceType
 from graphrun.ir.builder import Var
 
 
@@ -148,6 +149,8 @@ def _changed(b, value):
             return b.Not(value)
         if value.dtype == object:
             return b.StringConcat(value, b.constant("?", object))
+        if isinstance(value.type, SequenceType):
+            return b.SequenceInsert(value, b.SequenceAt(value, -1), 0)
         if value.dtype is None:
             return value
         wide = value.astype(np.float64)

@@ -103,7 +103,9 @@ class Dataflow:
             variable = self._variable(inputs[0])
             self._add_node(operator.op, name, [self.state.get(variable, variable)], [name])
         elif operator.op == "ASSIGN_VARIABLE":
-            (self.state[self._variable(inputs[0])],) = self._named(inputs[1:])
+            value = self._named(inputs[1:])
+            require(len(value) == 1, "it assigns something other than one tensor to a variable.")
+            self.state[self._variable(inputs[0])] = value[0]
         elif operator.op in _BODIES:
             self._add_call(operator, name)
         elif operator.op in ("QUANTIZE", "DEQUANTIZE"):
@@ -126,6 +128,7 @@ class Dataflow:
             for role in _BODIES[operator.op]
         }
         if operator.op == "WHILE":
+            require(len(operator.outputs) == len(handles), f"its loop {name!r} loses a value.")
             pairs = zip(operator.outputs, handles, strict=True)
             self._handles |= {x: variable for x, variable in pairs if variable}
         inputs = [*self._named(operator.inputs), *(self.state[x] for x in self._variables)]
