@@ -59,6 +59,13 @@ def double_quantization(fine=0.03):
     )
 
 
+def chaotic(bias=0.0):
+    """Smooth, but each implementation's rounding grows to a result of its own."""
+    layers = " ".join(f"a{at} = MatMul(x{at}, w) x{at + 1} = Sin(a{at})" for at in range(8))
+    text = f"g (float[64, 64] x0) => (float[64, 64] y) {{ {layers} y = Add(x8, bias) }}"
+    return model(text, w=normal(64, 64, seed=1, scale=0.7), bias=np.float32(bias))
+
+
 def backward_slice():
     """onnxruntime runs to the front, where the standard clamps the end and selects nothing."""
     return model(

@@ -6,7 +6,7 @@ import pytest
 
 import graphrun
 from benchmarks import planted_bugs
-from tests.validation.graphs import deep_network, model, normal, notes
+from tests.validation.graphs import chaotic, deep_network, model, normal, notes
 
 X = {"x": normal(64, 64)}
 
@@ -29,13 +29,6 @@ def sensitive(bias=0.1):
         """)
     text = f"g (float[64, 64] x) => (float[64, 64] y) {{ {''.join(lines)} y = Add(h7, bias) }}"
     return model(text, step=np.float32(0.004), ones=np.ones(64, np.float32), **constants)
-
-
-def chaotic(bias=0.0):
-    """Smooth, but each implementation's rounding grows to a result of its own."""
-    layers = " ".join(f"a{at} = MatMul(x{at}, w) x{at + 1} = Sin(a{at})" for at in range(8))
-    text = f"g (float[64, 64] x0) => (float[64, 64] y) {{ {layers} y = Add(x8, bias) }}"
-    return model(text, w=normal(64, 64, seed=1, scale=0.7), bias=np.float32(bias))
 
 
 def in_onnxruntime(proto, inputs):

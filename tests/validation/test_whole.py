@@ -7,8 +7,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphrun
+from graphrun.validation.checks import whole
+from graphrun.validation.compare.sensitivity import Noise
 from graphrun.validation.references import deploy
-from tests.validation.graphs import deep_network, double_quantization, model, named, normal, notes
+from tests.validation.graphs import (
+    chaotic,
+    deep_network,
+    double_quantization,
+    model,
+    named,
+    normal,
+    notes,
+)
 
 PAIRS = ["q1", "d1", "q2", "d2"]
 
@@ -64,16 +74,26 @@ def test_amplified_rounding_is_reported_as_sensitivity():
         f"a{at} = MatMul(x{at}, w) b{at} = Tanh(a{at}) x{at + 1} = Mul(b{at}, gain)"
         for at in range(12)
     )
-    chaotic = model(
+    amplifier = model(
         f"g (float[8, 64] x0) => (float[8, 64] x12) {{ {layers} }}",
         w=normal(64, 64),
         gain=np.float32(1.7),
     )
-    report = graphrun.validate(chaotic)
+    report = graphrun.validate(amplifier)
     assert report.verdict == "agree"
     assert report.runs[0].error > 1e-3
     assert report.sensitivity > 1e-3
     assert "amplifies rounding" in notes(report)["sensitivity"].message
+
+
+def test_a_far_result_is_unchecked_if_its_parts_were_not_all_searched(monkeypatch):
+    def miscompiled(_, case):
+        return case.run(Noise(0))
+
+    monkeypatch.setattr(deploy, "run_compiled", miscompiled)
+    monkeypatch.setattr(whole, "_SECONDS_FOR_WINDOWS", 0)
+    report = graphrun.validate(chaotic())
+    assert (report.verdict, report.runs[2].status) == ("incomplete", "unchecked")
 
 
 @pytest.mark.parametrize("strength", [0, 1])

@@ -13,7 +13,7 @@ from graphrun.validation.checks import Context
 from graphrun.validation.checks.nodes import Trace
 from graphrun.validation.compare.distance import Tolerance, distance, flat, is_continuous
 from graphrun.validation.compare.sensitivity import Judge, in_float64
-from graphrun.validation.compare.verdict import Status
+from graphrun.validation.compare.verdict import Ruling, Status
 from graphrun.validation.diagnose.amplification import Amplification
 from graphrun.validation.diagnose.comparison import Comparison
 from graphrun.validation.diagnose.evidence import ANOTHER_RESULT, Fault
@@ -26,7 +26,11 @@ from graphrun.validation.report.outputs import OutputFigures
 from graphrun.validation.report.results import Finding, Kind, RunResult
 from graphrun.validation.report.table import greatest, merge_run
 
-_SECONDS_FOR_WINDOWS = 15
+_SECONDS_FOR_WINDOWS = 60
+_OUT_OF_TIME = (
+    "only the model's sensitivity excuses this, and there was no time to check all its parts. Try "
+    "smaller inputs, or set `--rtol`"
+)
 
 
 class WholeChecker:
@@ -62,8 +66,8 @@ class WholeChecker:
             if not isinstance(outcome, Failure):
                 result.error = _largest(trace.ours, outcome, comparison.judged)
                 result.error_from_float64 = _from_referee(referee, outcome, comparison.judged)
-                if result.status == "agree" and self._hides_fault(comparison, setting, outcome):
-                    result.status, result.reason = "differ", ANOTHER_RESULT
+                if result.status == "agree":
+                    result.status, result.reason = self._check_windows(comparison, setting, outcome)
                 if result.status == "agree":
                     self.amplification.watch(comparison.judge, outcome, comparison.judged)
                 if setting == self._deployer.runtime.deployed_setting:
@@ -123,12 +127,12 @@ class WholeChecker:
         found = is_known or self._isolate("model" if setting else "engine", comparison, setting)
         return RunResult(name, "differ", what) if found else _passed(name, comparison)
 
-    def _hides_fault(
+    def _check_windows(
         self, comparison: Comparison, setting: Setting | None, outputs: Sequence[Value]
-    ) -> bool:
-        """Amplified rounding can drown a fault. In a short window it has no room to grow."""
+    ) -> Ruling:
+        """Check short parts of the graph, where rounding cannot grow enough to hide a fault."""
         if setting in self._searched or self._tolerance or not comparison.is_far(outputs):
-            return False
+            return "agree", ""
         self._searched.add(setting)
         self._announce(f"Looking closer at {self._names[setting]}")
         deadline = time.thread_time() + _SECONDS_FOR_WINDOWS
@@ -143,8 +147,8 @@ class WholeChecker:
                 continue
             kind: Kind = "optimizer" if setting else "engine"
             if not near.is_like_unoptimized(outcome) and self._isolate(kind, near, setting, False):
-                return True
-        return False
+                return "differ", ANOTHER_RESULT
+        return ("unchecked", _OUT_OF_TIME) if time.thread_time() > deadline else ("agree", "")
 
     def _isolate(
         self, kind: Kind, comparison: Comparison, setting: Setting | None, is_whole: bool = True
