@@ -23,6 +23,7 @@ from graphrun.validation.compare.verdict import (
     in_fixed_order,
     is_minor,
     is_plain_rounding,
+    is_undetermined,
     like,
     verdict_on,
 )
@@ -35,6 +36,11 @@ from graphrun.validation.report.words import amount
 # Expected values lie apart if they are this many times as far from the nearest implementation as
 # any two implementations are from each other.
 _APART = 2
+_ONLY_SENSITIVITY = (
+    "it is {} off. The model amplifies rounding enough to explain that, but a bug would look the "
+    "same. To tell them apart, compare node by node: give inner values too, or use `--against` "
+    "with the model that made the values. To accept the error, set `--rtol`"
+)
 
 
 @dataclass
@@ -63,14 +69,19 @@ class Agreement:
             return "agree", ""
         if self.is_reproduced(at, expected):
             return "agree", ""
-        if (ruling := verdict_on(judge, at, expected))[0] != "agree":
+        ordered = like(ours, ordered)
+        needs_no_evidence = (
+            is_small or is_undetermined(judge.case.graph, at) or judge.is_out_of_reach(at, ordered)
+        )
+        if needs_no_evidence and (ruling := verdict_on(judge, at, expected))[0] != "agree":
             return ruling
-        results = [ours]
-        for result in self._results(at, *self.deployment().deployer.runtime.settings, None):
-            if self._is_minor(result, ordered):
-                return "agree", ""
-            results.append(result)
-        return self._by_spread(at, results, like(ours, ordered))
+        results = [ours, *self._results(at, *self.deployment().deployer.runtime.settings, None)]
+        is_reproduced = any(self._is_minor(result, ordered) for result in results)
+        if not is_reproduced and (evidence := self._evidence_of_bug(at, results, ordered)):
+            return "differ", evidence
+        if (ruling := verdict_on(judge, at, expected))[0] != "agree" or is_reproduced:
+            return ruling
+        return "unchecked", _ONLY_SENSITIVITY.format(amount(relative_error(ordered, ours)))
 
     def is_reproduced(self, at: int, expected: Value) -> bool:
         """Whether the runtime, set up as one deploys it, computes this value from the model."""
@@ -80,22 +91,21 @@ class Agreement:
             return False
         return self.is_runtime_checked or verdict_on(self.judge, at, expected)[0] != "differ"
 
-    def _by_spread(self, at: int, results: list[Value], expected: Value) -> Ruling:
-        """No implementation gives the expected value. It differs if they all lie far from it."""
+    def _evidence_of_bug(self, at: int, results: list[Value], expected: Value) -> str:
+        """Describe how the results lie together and the expected value apart, if they do."""
         spread = max((distance(*pair).rms for pair in combinations(results, 2)), default=0.0)
         nearest = min(distance(result, expected).rms for result in results)
-        if self.rounds_alike and self._runtime_ran() and nearest > _APART * spread:
-            moved = self.judge.measured_sensitivity()[at].rms
-            return "differ", (
-                f"graphrun's engines and {self.deployment().deployer.runtime.name} are within "
-                f"{amount(spread)} of each other, and the expected value lies apart from them. "
-                f"The model is sensitive, though: other hardware could move it by {amount(moved)}."
-            )
-        return "unchecked", (
-            f"it is {amount(relative_error(expected, results[0]))} off. The model amplifies "
-            "rounding enough to explain that, but a bug would look the same. To tell them apart, "
-            "compare node by node: give inner values too, or use `--against` with the model that "
-            "made the values. To accept the error, set `--rtol`"
+        if not (self.rounds_alike and self._runtime_ran() and nearest > _APART * spread):
+            return ""
+        moved = self.judge.measured_sensitivity()[at].rms
+        caveat = (
+            f" But the model is sensitive: other hardware could move it by {amount(moved)}."
+        )
+        return (
+            f"graphrun's engines and {self.deployment().deployer.runtime.name} are within "
+            f"{amount(spread)} of each other, and the expected value lies apart from them."
+            + caveat
+            * (_APART * moved > nearest)
         )
 
     def _runtime_ran(self) -> bool:

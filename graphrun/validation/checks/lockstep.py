@@ -73,6 +73,10 @@ def measure_losses(first: Case, second: Case, diff: GraphDiff, context: Context)
                     losses.add(name, right, own, loss.rms)
             if is_corrected:
                 corrected[name] = pair.encoded(right, corrected[name])
+    for node in first.graph.nodes:  # A Constant is compared as a weight of its readers.
+        readers = first.graph.consumers.get(node.outputs[0], ()) if node.op == "Constant" else ()
+        if readers and diff.unchanged.issuperset(readers):
+            table.mark(node, "agree")
     return losses
 
 

@@ -53,6 +53,7 @@ class Trace:
     random_nodes: set[Node] = field(default_factory=set)
     draws: dict[str, Value] = field(default_factory=dict)
     has_narrow_floats: bool = False
+    computed_bytes: int = 0
 
 
 class NodeChecker:
@@ -87,6 +88,7 @@ class NodeChecker:
     def _visit(self, visit: Visit) -> Sequence[Value]:
         node, outputs = visit.node, visit.outputs()
         self._trace.has_narrow_floats |= any(is_continuous(y) and y.itemsize == 2 for y in outputs)
+        self._trace.computed_bytes += sum(getattr(y, "nbytes", 0) for y in outputs)
         count = self._runs[node] = self._runs[node] + 1
         if count == 1:
             self._progress.advance()

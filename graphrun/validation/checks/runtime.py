@@ -43,11 +43,14 @@ class RuntimeCheck(Check):
         if not self.is_asked_for and self._needs_no_closer_look(case):
             return
         self.is_asked_for = True
-        trace = self._nodes.check(case)
+        with self._deployment.running_aside(case):
+            trace = self._nodes.check(case)
+            # Otherwise the compiled engine computes these in float32, and is right to differ.
+            self._deployer.exact |= trace.has_narrow_floats
+            self.context.progress.announce("Running graphrun, compiled")
+            self._deployment.run(case, None)
         if self._nodes.older_opsets:
             self._deployment.fall_back_to(min(self._nodes.older_opsets.values()))
-        # Otherwise the compiled engine computes these in float32, and is right to differ.
-        self._deployer.exact |= trace.has_narrow_floats
         self._whole.check(case, trace)
         if self._whole.faults:
             self._faulty_case = self._faulty_case or case

@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import partial
 
 from graphrun.ir import Value
-from graphrun.validation.case import Case, downstream
+from graphrun.validation.case import Case, downstream, weight_bytes
 from graphrun.validation.checks import Context
 from graphrun.validation.checks.nodes import Trace
 from graphrun.validation.compare.distance import Tolerance, distance, flat, is_continuous
 from graphrun.validation.compare.sensitivity import Judge, in_float64
-from graphrun.validation.compare.verdict import Ruling, Status
+from graphrun.validation.compare.verdict import Ruling, Status, is_minor
 from graphrun.validation.diagnose.amplification import Amplification
 from graphrun.validation.diagnose.comparison import Comparison
 from graphrun.validation.diagnose.evidence import ANOTHER_RESULT, Fault
@@ -26,6 +26,7 @@ from graphrun.validation.report.outputs import OutputFigures
 from graphrun.validation.report.results import Finding, Kind, RunResult
 from graphrun.validation.report.table import greatest, merge_run
 
+_QUICK_BYTES = 32 << 20
 _SECONDS_FOR_WINDOWS = 60
 _OUT_OF_TIME = (
     "only the model's sensitivity excuses this, and there was no time to check all its parts. Try "
@@ -53,13 +54,8 @@ class WholeChecker:
 
     def check(self, case: Case, trace: Trace) -> None:
         self._sample = case.sample
-        pinned = _pinned(case, trace) if trace.random_nodes else case
-        with self._deployment.running(case, self._deployer.runtime.settings):
-            self._announce("Computing in float64")
-            referee = in_float64(pinned)
-            self._announce(f"Running {self._names[None]}")
-            self._deployment.run(case, None)
-        comparison = self._comparison(case, pinned, trace)
+        comparison = self._comparison(case, trace)
+        referee = self._in_float64(comparison, trace)
         for setting, name in self._names.items():
             self._announce(f"Running {name}")
             result, outcome = self._result(comparison, setting), comparison.outcome(setting)
@@ -77,6 +73,17 @@ class WholeChecker:
         ours.error_from_float64 = _from_referee(referee, trace.ours, comparison.judged)
         merge_run(self.runs, ours)
 
+    def _in_float64(self, comparison: Comparison, trace: Trace) -> list[Value] | None:
+        """The outputs in float64, if that run is quick or the runtimes are far enough apart."""
+        judge = comparison.judge
+        is_quick = trace.computed_bytes + weight_bytes(judge.case.graph) <= _QUICK_BYTES
+        outcomes = [x for x in map(comparison.outcome, self._names) if not isinstance(x, Failure)]
+        pairs = ((judge.ours[at], x[at]) for x in outcomes for at in comparison.judged)
+        if not is_quick and all(is_minor(*pair) for pair in pairs):
+            return None
+        self._announce("Computing in float64")
+        return in_float64(judge.case)
+
     def _add_figures(self, comparison: Comparison, theirs: list[Value], run: RunResult) -> None:
         judge = comparison.judge
         wrong = comparison.wrong(theirs) if run.status == "differ" else []
@@ -87,7 +94,8 @@ class WholeChecker:
             name = judge.case.graph.outputs[at]
             self._figures.add(name, self._sample, judge.ours[at], theirs[at], (status, ""))
 
-    def _comparison(self, case: Case, pinned: Case, trace: Trace) -> Comparison:
+    def _comparison(self, case: Case, trace: Trace) -> Comparison:
+        pinned = _pinned(case, trace) if trace.random_nodes else case
         comparison = Comparison(
             Judge(pinned, trace.ours, self._tolerance),
             partial(self._deployment.run, case),

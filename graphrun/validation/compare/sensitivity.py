@@ -212,7 +212,7 @@ class Judge:
         self.reshaped: set[int] = set()
         self.trials = 0
         self._is_smooth = True
-        self._needs_trials = True
+        self._trials_wanted = _FEWEST_TRIALS
 
     def calibrate(self, correct: Sequence[Value]) -> None:
         """Learn the sensitivity from the outputs of another correct run, which saves trials.
@@ -222,7 +222,7 @@ class Judge:
         apart = list(map(distance, self.ours, correct))
         if not any(is_surprising(x.largest, y) for x, y in zip(apart, self.ours, strict=True)):
             self.sensitivity = apart
-            self._needs_trials = any(map(_rounds_to_steps, self.case.graph.all_nodes()))
+            self._trials_wanted = int(any(map(_rounds_to_steps, self.case.graph.all_nodes())))
 
     def wrong(self, theirs: Sequence[Value], *also_right: Sequence[Value]) -> list[int]:
         """The outputs that are far from ours, and from each of `also_right`."""
@@ -247,9 +247,15 @@ class Judge:
             self._trial()
         return True
 
+    def is_out_of_reach(self, at: int, theirs: Value) -> bool:
+        """Whether the first trials already show that rounding cannot explain this value."""
+        self.measured_sensitivity()
+        apart = [distance(self.ours[at], theirs)] * (form(self.ours[at]) == form(theirs))
+        return not self._explains(at, apart, MARGIN * _OUT_OF_REACH)
+
     def measured_sensitivity(self) -> list[Distance]:
         """For each output, the furthest that rounding, real or simulated, has moved it."""
-        while self._needs_trials and self.trials < _FEWEST_TRIALS:
+        while self.trials < self._trials_wanted:
             self._trial()
         return self.sensitivity
 

@@ -55,6 +55,12 @@ def verdict_on(judge: Judge, at: int, theirs: Value) -> Ruling:
     return "differ", ""
 
 
+def is_undetermined(graph: Graph, at: int) -> bool:
+    """Whether an output may depend on random numbers, or on an order that is left open."""
+    sources = downstream(graph, lambda x: is_random(x, graph.constants) or leaves_order_open(x))
+    return graph.outputs[at] in sources
+
+
 def in_fixed_order(graph: Graph, at: int, value: Value) -> Value:
     """Sort an output whose order the standard leaves open. Any other stays as it is."""
     maker = graph.producers.get(graph.outputs[at])

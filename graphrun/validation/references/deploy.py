@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,7 @@ _NATIVE_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 _SENT_UP_TO = 256 << 20  # Bytes of weights. A larger model goes by file.
 _SAFE_OPSET, _SAFE_IR_VERSION = 21, 10
 _PATIENCE_PER_NODE = 0.02
+_WORTH_A_PROCESS = 8 << 20  # Bytes of weights.
 
 
 def is_custom(node: Node) -> bool:
@@ -174,24 +176,33 @@ class Deployment:
         """In the runtime with that setting or, given None, in our compiled engine."""
         outcomes, key = self._outcomes(case), setting or self.deployer.exact
         if key not in outcomes:
+            keep = case.sample > 0 and weight_bytes(self.graph) <= MOST_BYTES_HELD
             outcomes[key] = (
-                self.run_each([case.feeds], setting)[0]
+                self.run_each([case.feeds], setting, keep)[0]
                 if setting
                 else run_compiled(self._compiled_model(), case)
             )
         return outcomes[key]
 
     @contextmanager
-    def running(self, case: Case, settings: Iterable[Setting]) -> Iterator[None]:
-        """Let the runtime run the case while the enclosed work, which must not use it, goes on."""
-        self._outcomes(case)  # Both threads must fill the same dict.
-        pool = ThreadPoolExecutor(1)
-        try:
-            done = pool.submit(copy_context().run, lambda: [self.run(case, x) for x in settings])
+    def running_aside(self, case: Case) -> Iterator[None]:
+        """Run the case at each setting in a second process, while the enclosed work goes on.
+
+        A small model is not worth that process, and a large one leaves no room for it.
+        """
+        outcomes, runtime = self._outcomes(case), self.deployer.runtime
+        settings = [setting for setting in runtime.settings if setting not in outcomes]
+        is_worthwhile = _WORTH_A_PROCESS <= weight_bytes(self.graph) <= MOST_BYTES_HELD
+        if not is_worthwhile or isinstance(model := self.onnx, Failure):
             yield
-            done.result()
-        finally:
-            pool.shutdown(wait=False)  # After an error, closing the process ends the thread.
+            return
+        process = RuntimeProcess(runtime, self.deployer.process.patience)
+        run = partial(process.run, model, case.feeds, threads=self._model.threads or 0)
+        # After an error, the process is closed first, which ends the thread.
+        with ThreadPoolExecutor(1) as pool, process:
+            results = pool.submit(copy_context().run, lambda: [*map(run, settings)])
+            yield
+            outcomes.update(zip(settings, results.result(), strict=True))
 
     def _outcomes(self, case: Case) -> dict[Setting | bool, Outcome]:
         """The results so far, by setting. Those of the compiled engine are by its `exact`."""
@@ -199,10 +210,13 @@ class Deployment:
             self._latest = case, {}
         return self._latest[1]
 
-    def run_each(self, runs: Sequence[Mapping[str, Value]], setting: Setting) -> list[Outcome]:
+    def run_each(
+        self, runs: Sequence[Mapping[str, Value]], setting: Setting, keep: bool = False
+    ) -> list[Outcome]:
+        """The outputs for each set of inputs. With `keep`, later samples reuse the session."""
         if isinstance(self.onnx, Failure):
             return [self.onnx] * len(runs)
-        threads, keep = self._model.threads or 0, weight_bytes(self.graph) <= MOST_BYTES_HELD
+        threads = self._model.threads or 0
         return self.deployer.process.run_each(self.onnx, runs, setting, threads, keep)
 
     def fall_back_to(self, opset: int) -> None:

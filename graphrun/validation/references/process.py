@@ -33,7 +33,7 @@ from graphrun.validation.references.runtimes import OPTIMIZED, UNOPTIMIZED, Runt
 # The child's whole program. It reads the rest as bytecode, so no source file need exist.
 _BOOTSTRAP = "import marshal, pickle, sys; exec(marshal.loads(pickle.load(sys.stdin.buffer)))"
 # By default, glibc returns each large tensor's pages to the system, and faults them in again.
-_MALLOC_SETTINGS = {"mmap_threshold": 32 << 20, "trim_threshold": 256 << 20}
+_MALLOC_SETTINGS = {"mmap_max": 0, "trim_threshold": 512 << 20}
 _CHILD_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{k}={v}" for k, v in _MALLOC_SETTINGS.items()),
