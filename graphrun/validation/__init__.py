@@ -1,4 +1,4 @@
-"""Find the node where onnxruntime and graphrun part, and why. See docs/validate.md."""
+"""Find the node where a model diverges from a reference, and why. See docs/validate.md."""
 
 from graphrun.validation.report import Finding, Report
 from graphrun.validation.run import validate

@@ -35,6 +35,7 @@ class Case:
 
     @cached_property
     def outputs(self) -> list[Value]:
+        """The outputs from the numpy engine, computed once."""
         with located(self.name):
             return self.run()
 
@@ -62,10 +63,11 @@ class Case:
         return self._interpreter.steps(values, visitor)
 
     def run(self, visitor: Visitor = Visit.outputs) -> list[Value]:
+        """Run the graph on the numpy engine. `visitor` gives each node's outputs."""
         return self._interpreter.run(self.feeds, visitor)
 
     def values(self, names: Iterable[str]) -> dict[str, Value]:
-        """Any values of the graph, from one run."""
+        """Compute any values of the graph, in one run."""
         graph = pruned(self.graph, tuple(names))
         return dict(zip(graph.outputs, Case(graph, self.feeds).run(), strict=True))
 

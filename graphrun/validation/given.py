@@ -50,6 +50,7 @@ class Sample:
         return self.path is not None and any(self.path.glob("output_*.pb"))
 
     def read(self, graph: Graph) -> dict[str, Value]:
+        """Read the inputs, and check them against the graph's types."""
         if self.path is None:
             stored = {}
         elif name := self.input_name:
@@ -68,7 +69,7 @@ Inputs: TypeAlias = _One | Sequence[_One] | None
 
 
 def listed(inputs: Inputs, graph: Graph) -> list[Sample]:
-    """At least one sample. No file is read yet."""
+    """List the samples in `inputs`. There is at least one, and no file is read yet."""
     if isinstance(inputs, list | tuple):
         require(inputs, "the list of inputs is empty.")
         return [sample for each in inputs for sample in listed(each, graph)]
@@ -115,7 +116,7 @@ def first_sources(sources: Sequence[str]) -> list[str]:
 
 
 def model_for(model: Model | Source, inputs: Inputs) -> Model:
-    """The first sample gives its shapes to a format that stores none."""
+    """Load a model. The first sample gives its shapes to a format that stores none."""
     if isinstance(model, Model):
         return model
     return load_requested(model, Request(sample=lambda graph: listed(inputs, graph)[0].read(graph)))

@@ -10,21 +10,24 @@ _NODES_SHARE = 0.7
 
 
 class Progress:
+    """Reports the stage and the fraction done to the user's callback."""
+
     def __init__(self, callback: ProgressCallback | None, samples: int, nodes: int) -> None:
         self._callback, self._samples, self._nodes = callback, samples, max(1, nodes)
         self._sample = 0
         self._done = 0.0
 
     def begin(self, sample: int) -> None:
+        """Start on a sample."""
         self._sample, self._done = sample, 0.0
 
     def advance(self) -> None:
-        """One more node has run."""
+        """Count one more node as done."""
         self._done = min(_NODES_SHARE, self._done + _NODES_SHARE / self._nodes)
         self._show("Checking each node")
 
     def announce(self, stage: str) -> None:
-        """A stage of unknown length begins."""
+        """Start a stage of unknown length."""
         self._done = max(_NODES_SHARE, self._done + (1 - self._done) / 4)
         self._show(stage)
 

@@ -29,9 +29,9 @@ from graphrun.validation.checks.outputs import (
 )
 from graphrun.validation.checks.runtime import RuntimeCheck
 from graphrun.validation.compare.distance import Tolerance
+from graphrun.validation.diagnose.first_run import FirstRun
 from graphrun.validation.diagnose.lowerings import mistyped_op
 from graphrun.validation.diagnose.reproducer import check_folder
-from graphrun.validation.diagnose.survey import Survey
 from graphrun.validation.given import Inputs, model_for
 from graphrun.validation.progress import Progress, ProgressCallback
 from graphrun.validation.references.deploy import Deployment, deployed
@@ -176,8 +176,8 @@ def _expectations(
 
 
 def _run(checks: Sequence[Check], sampler: Sampler, context: Context, fast: Model | None) -> None:
-    """Take each sample through the checks. A `fast` model computes the outputs, with no survey."""
-    report, survey = context.report, Survey(context.program, context.table)
+    """Take each sample through the checks. If there is a `fast` model, it computes the outputs."""
+    report, first_run = context.report, FirstRun(context.program, context.table)
     is_complete = True
     for case in sampler.cases():
         report.samples.append({name: describe(value) for name, value in case.feeds.items()})
@@ -187,21 +187,21 @@ def _run(checks: Sequence[Check], sampler: Sampler, context: Context, fast: Mode
             if fast:
                 results = fast.run(case.feeds)
                 case.set_outputs([results[name] for name in case.graph.outputs])
-            if fast or _survey(case, survey, checks, context):
+            if fast or _run_first(case, first_run, checks, context):
                 for check in checks:
                     check.add(case)
             else:
                 is_complete = False
     for check in checks:
         check.finish()
-    report.notes += () if fast else survey.notes(is_complete)
+    report.notes += () if fast else first_run.notes(is_complete)
     report.against = joined([check.reference.name for check in checks if check.is_asked_for])
 
 
-def _survey(case: Case, survey: Survey, checks: Sequence[Check], context: Context) -> bool:
+def _run_first(case: Case, first_run: FirstRun, checks: Sequence[Check], context: Context) -> bool:
     """Run the model once, and give whether it works. A failure is an error or a finding."""
     try:
-        survey.run(case)
+        first_run.run(case)
     except LimitError:
         raise
     except GraphrunError as error:

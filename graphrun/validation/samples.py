@@ -23,6 +23,8 @@ _LARGE = (17, 1, 45, 7, 64, 2)
 
 @dataclass(frozen=True)
 class Sampler:
+    """Makes the cases to run: the given inputs, with generated ones for the rest."""
+
     graph: Graph
     inputs: Inputs
     count: int | None
@@ -52,6 +54,7 @@ class Sampler:
 
     @property
     def generated(self) -> list[str]:
+        """The names of the inputs that are not given."""
         return [name for name in self.graph.required_inputs if name not in self.given]
 
     def total(self) -> int:
@@ -64,7 +67,7 @@ class Sampler:
         return self.count or (_SAMPLES_FOR_FREE_SIZES if varies else 1)
 
     def cases(self) -> Iterator[Case]:
-        """One sample is in memory at a time."""
+        """Give a case for each sample. Only one is in memory at a time."""
         require(
             self.generated or not self.dims,
             "dimensions size generated inputs, but all inputs are given.",
@@ -135,7 +138,7 @@ def _try_sizes(case: Case) -> None:
 
 
 def _choices(sizes: Mapping[str, int], turn: int) -> list[dict[str, int]]:
-    """From the boldest down, as models tie sizes to each other and to multiples, unannounced."""
+    """Sizes to try, from the most changed down, as models have limits that they do not declare."""
     small = {dim: _SMALL[turn % len(_SMALL)] for dim, size in sizes.items() if size == 1}
     large = [dim for dim, size in sizes.items() if size > 3]
     distinct = {dim: _LARGE[(turn + 2 * at) % len(_LARGE)] for at, dim in enumerate(large)}

@@ -20,9 +20,9 @@ from graphrun.validation.compare.distance import converted, distance
 from graphrun.validation.compare.metrics import output_error
 from graphrun.validation.compare.verdict import Ruling, is_minor, is_plain_rounding, verdict_on
 from graphrun.validation.diagnose.changes import changed_branches, summary
-from graphrun.validation.diagnose.health import Health
 from graphrun.validation.diagnose.interface import report_interface
 from graphrun.validation.diagnose.losses import Losses
+from graphrun.validation.diagnose.ranges import RangeMonitor
 from graphrun.validation.references import Failure
 from graphrun.validation.references.second_model import SecondModel
 from graphrun.validation.report.results import Note, RunResult
@@ -58,7 +58,7 @@ class SecondModelCheck(Check):
     ) -> None:
         super().__init__(second, context)
         self._second, self._cases = second, cases
-        self._health = Health("In the second model, the first")
+        self._ranges = RangeMonitor("In the second model, the first")
         self._ran: set[Node] = set()
         self._largest: dict[str, float] = {}  # By output, the largest error of any element.
         self._major: dict[int, list[str]] = {}  # By sample, as in `_Sample`.
@@ -82,7 +82,7 @@ class SecondModelCheck(Check):
                     self._mark_other_samples(sample)
                     break
             self._report_unseen_changes(diff, losses)
-            report.notes += [*self._health.first_notes(), *self._unpaired_note(sample.first)]
+            report.notes += [*self._ranges.first_notes(), *self._unpaired_note(sample.first)]
         report_interface(self._second, report)
         super().finish()
         for own_name, name in self._second.outputs.partners.items():
@@ -119,7 +119,7 @@ class SecondModelCheck(Check):
     def _visit(self, visit: Visit) -> Sequence[Value]:
         outputs = visit.outputs()
         self._ran.add(visit.node)
-        self._health.watch(visit.node, visit.inputs, outputs)
+        self._ranges.watch(visit.node, visit.inputs, outputs)
         return outputs
 
     def _to_inspect(self, worst: _Sample) -> Iterator[_Sample]:
@@ -162,9 +162,9 @@ class SecondModelCheck(Check):
         return verdict_on(self.context.judge(case), case.graph.outputs.index(name), value)
 
     def _mark_other_samples(self, shown: _Sample) -> None:
-        """One sample differs, so a major error in the others needs no proof of its own."""
-        for names in self._major.values():
-            for name in set(names) - shown.suspects.keys():
+        """Count a major error in any other sample as a difference, now that one is proven."""
+        for sample in self._major.keys() - {shown.first.sample}:
+            for name in self._major[sample]:
                 self.figures.mark(name, ("differ", ""))
 
     def _note_sensitivity(self, sample: _Sample) -> None:
@@ -203,7 +203,7 @@ class SecondModelCheck(Check):
                 "inputs on which they matter, with `-i`."
             )
         if others:
-            message = f"These changes have little or no effect on the outputs: {summary(others)}."
+            message = f"The second model has changes that are in no finding: {summary(others)}."
             labels = dict.fromkeys(each.node.label for each in others)
             report.notes.append(Note("changes", message, [*labels]))
 

@@ -98,9 +98,7 @@ class Agreement:
         if not (self.rounds_alike and self._runtime_ran() and nearest > _APART * spread):
             return ""
         moved = self.judge.measured_sensitivity()[at].rms
-        caveat = (
-            f" But the model is sensitive: other hardware could move it by {amount(moved)}."
-        )
+        caveat = f" But the model is sensitive: other hardware could move it by {amount(moved)}."
         return (
             f"graphrun's engines and {self.deployment().deployer.runtime.name} are within "
             f"{amount(spread)} of each other, and the expected value lies apart from them."

@@ -35,6 +35,8 @@ _ANOTHER_INPUT = 0.01
 
 
 class ExpectedCheck(Check):
+    """Compares with expected outputs and inner values, and blames the nodes between them."""
+
     def __init__(self, expected: Expected, context: Context) -> None:
         super().__init__(expected, context)
         self._expected = expected
@@ -133,8 +135,8 @@ class ExpectedCheck(Check):
     def _is_close(self, ours: Value, theirs: Value) -> bool:
         steps = self._expected.steps
         if steps and form(ours) == form(theirs) and flat(ours).dtype in INTEGERS:
-            is_code = flat(ours).itemsize <= 2
-            return bool(gaps(flat(ours), flat(theirs)).max(initial=0) <= steps * is_code)
+            is_quantized = flat(ours).itemsize <= 2
+            return bool(gaps(flat(ours), flat(theirs)).max(initial=0) <= steps * is_quantized)
         return is_plain_rounding(ours, theirs)
 
     def _record(

@@ -73,6 +73,7 @@ def measure_losses(first: Case, second: Case, diff: GraphDiff, context: Context)
                     losses.add(name, right, own, loss.rms)
             if is_corrected:
                 corrected[name] = pair.encoded(right, corrected[name])
+    losses.is_complete = is_corrected and reshaped.isdisjoint(second.graph.outputs)
     for node in first.graph.nodes:  # A Constant is compared as a weight of its readers.
         readers = first.graph.consumers.get(node.outputs[0], ()) if node.op == "Constant" else ()
         if readers and diff.unchanged.issuperset(readers):
@@ -90,6 +91,7 @@ class _LazyRun:
         self._kept: dict[str, Value] = {}
 
     def take(self, name: str) -> Value:
+        """Run until the value exists, and give it."""
         while name not in self._kept:
             made = next(self._steps).outputs
             self._kept |= {each: self._values[each] for each in made if self._uses[each]}

@@ -28,7 +28,7 @@ from graphrun.validation.compare.distance import (
     is_continuous,
 )
 from graphrun.validation.compare.open_order import is_also_right
-from graphrun.validation.compare.rounding import is_cast, is_exact, rounding, rounds_to_codes
+from graphrun.validation.compare.rounding import can_flip_at_ties, is_cast, is_exact, rounding
 from graphrun.validation.compare.sensitivity import Judge, node_spreads
 from graphrun.validation.diagnose.evidence import ANOTHER_RESULT, Fault, runtime_remedy
 from graphrun.validation.diagnose.lowerings import lowering_finding, lowering_outputs
@@ -57,6 +57,8 @@ class Trace:
 
 
 class NodeChecker:
+    """Runs each node alone in the runtime, and gathers those that differ."""
+
     def __init__(self, context: Context, runner: NodeRunner) -> None:
         self.older_opsets: dict[Node, int] = {}
         self._table, self._tolerance = context.table, context.tolerance
@@ -70,6 +72,7 @@ class NodeChecker:
         self._sample = 0
 
     def check(self, case: Case) -> Trace:
+        """Check every node that runs on this sample."""
         trace = self._trace = Trace()
         self._sample = case.sample
         self._runs.clear()
@@ -79,7 +82,7 @@ class NodeChecker:
         return trace
 
     def faults(self) -> list[Fault]:
-        """One for each op and way of failing, with all the nodes that show it."""
+        """The faults found: one for each op and way of failing, with all its nodes."""
         for fault in self._faults.values():
             if more := len(fault.nodes) - 1:
                 fault.finding.details.append(f"The same goes for {counted(more, 'more node')}.")
@@ -147,7 +150,7 @@ class NodeChecker:
     def _extend_chain(
         self, case: Case, ours: list[Value], theirs: Outcome, known: float | None
     ) -> float:
-        """Gives the accumulated error. After a value of another shape, the chain starts afresh."""
+        """Keep the runtime's results for later nodes, and give the accumulated error."""
         if isinstance(theirs, Failure):
             return INCOMPARABLE.largest
         worst = 0.0
@@ -171,12 +174,12 @@ class NodeChecker:
         return self._table.mark(visit.node, "agree")
 
     def _outside(self, visit: Visit, at: int, ours: Tensor, theirs: Tensor) -> Tensor:
-        """The elements whose difference rounding does not explain."""
+        """A mask of the elements whose difference rounding does not explain."""
         node, apart = visit.node, gaps(ours, theirs)
         if self._tolerance:
             return np.asarray(apart > self._tolerance.allowance(ours))
         continuous = is_continuous(ours)
-        may_round = continuous or rounds_to_codes(node)
+        may_round = continuous or can_flip_at_ties(node)
         if is_exact(node) or is_cast(node) or not may_round or not apart.any():
             may_be_flushed = continuous and ours.dtype != np.float16
             return np.asarray(apart > (ml_dtypes.finfo(ours.dtype).tiny if may_be_flushed else 0))
@@ -190,14 +193,14 @@ class NodeChecker:
     def _compare_control_flow(
         self, attempt: Attempt, ours: list[Value], theirs: list[Value]
     ) -> None:
-        """Errors build up inside it, so it is judged as a whole model is."""
+        """Judge an If or a Loop as a whole model, since errors build up inside it."""
         case = attempt.case
         node = case.graph.nodes[0]
         wrong = Judge(case, ours, self._tolerance).wrong(theirs)
         if not wrong:
             return self._table.mark(node, "agree")
         if not self._checks_every_run and not self._differing_inner_node(node):
-            # The fault may lie in an iteration that was passed over.
+            # The fault may lie in an iteration that was skipped.
             self._checks_every_run = True
             case.run(lambda visit: visit.outputs() if visit.node is node else self._visit(visit))
             self._checks_every_run = False

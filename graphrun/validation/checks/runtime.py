@@ -26,7 +26,7 @@ _LOWER_PRECISION = 1e-4
 
 
 class RuntimeCheck(Check):
-    """Unless it `is_asked_for`, it looks closer only at samples on which the outputs differ."""
+    """Compares with a runtime. Unless it `is_asked_for`, only wrong outputs get a closer look."""
 
     def __init__(
         self, deployment: Deployment, context: Context, repro: Path | None, is_asked_for: bool

@@ -35,6 +35,8 @@ _OUT_OF_TIME = (
 
 
 class WholeChecker:
+    """Runs the whole model at each setting, and isolates the faults that it finds."""
+
     def __init__(self, context: Context, deployment: Deployment, figures: OutputFigures) -> None:
         self.faults: list[Fault] = []
         self.runs: dict[str, RunResult] = {}
@@ -53,15 +55,16 @@ class WholeChecker:
         self._sample = 0
 
     def check(self, case: Case, trace: Trace) -> None:
+        """Compare the runs of one sample, after its nodes were checked."""
         self._sample = case.sample
         comparison = self._comparison(case, trace)
-        referee = self._in_float64(comparison, trace)
+        precise = self._in_float64(comparison, trace)
         for setting, name in self._names.items():
             self._announce(f"Running {name}")
             result, outcome = self._result(comparison, setting), comparison.outcome(setting)
             if not isinstance(outcome, Failure):
                 result.error = _largest(trace.ours, outcome, comparison.judged)
-                result.error_from_float64 = _from_referee(referee, outcome, comparison.judged)
+                result.error_from_float64 = _from_float64(precise, outcome, comparison.judged)
                 if result.status == "agree":
                     result.status, result.reason = self._check_windows(comparison, setting, outcome)
                 if result.status == "agree":
@@ -70,7 +73,7 @@ class WholeChecker:
                     self._add_figures(comparison, outcome, result)
             merge_run(self.runs, result)
         ours = RunResult("graphrun, numpy", "agree", "the reference")
-        ours.error_from_float64 = _from_referee(referee, trace.ours, comparison.judged)
+        ours.error_from_float64 = _from_float64(precise, trace.ours, comparison.judged)
         merge_run(self.runs, ours)
 
     def _in_float64(self, comparison: Comparison, trace: Trace) -> list[Value] | None:
@@ -161,7 +164,7 @@ class WholeChecker:
     def _isolate(
         self, kind: Kind, comparison: Comparison, setting: Setting | None, is_whole: bool = True
     ) -> bool:
-        """Whether there is a fault. After a runtime's first, later samples would only repeat it."""
+        """Make findings of a wrong run, and give whether it has a fault. One sample's suffice."""
         if setting not in self._faulted:
             self._announce(f"Isolating a fault of {self._names[setting]}")
             finding = Finding(kind, "", [], sample=self._sample)
@@ -179,7 +182,7 @@ def _passed(name: str, comparison: Comparison) -> RunResult:
 
 
 def _pinned(case: Case, trace: Trace) -> Case:
-    """With the results of its random nodes as inputs. Those inside subgraphs stay."""
+    """The case with its random nodes' results as inputs. Those inside subgraphs stay."""
     graph = case.graph
     pinned = {node for node in graph.nodes if node in trace.random_nodes and not node.subgraphs}
     draws = {name: trace.draws[name] for node in pinned for name in node.outputs if name}
@@ -197,8 +200,8 @@ def _largest(ours: Sequence[Value], theirs: Sequence[Value], at: Iterable[int]) 
     return greatest(distance(ours[each], theirs[each]).largest for each in at)
 
 
-def _from_referee(
-    referee: Sequence[Value] | None, theirs: Sequence[Value], judged: Iterable[int]
+def _from_float64(
+    precise: Sequence[Value] | None, theirs: Sequence[Value], judged: Iterable[int]
 ) -> float | None:
     floats = (at for at in judged if is_continuous(flat(theirs[at])))
-    return None if referee is None else _largest(referee, theirs, floats)
+    return None if precise is None else _largest(precise, theirs, floats)

@@ -63,6 +63,7 @@ class Tolerance:
         return self.rtol is not None or self.atol is not None
 
     def allowance(self, ours: Tensor) -> Tensor | float:
+        """How far each element of `ours` may be off."""
         if not is_continuous(ours):
             return 0.0
         if self.atol is None:
@@ -71,12 +72,13 @@ class Tolerance:
 
 
 def is_continuous(value: Value) -> bool:
-    """Floats of 8 bits or fewer are codes, like integers: they are right or wrong."""
+    """Whether it is a tensor of floats of over 8 bits. Other types are right or wrong."""
     return isinstance(value, np.ndarray) and value.dtype in FLOATS and value.itemsize > 1
 
 
 @cache
 def epsilon(dtype: DType) -> float:
+    """The relative size of the last bit of a float, or 0 for a type that is compared exactly."""
     return float(ml_dtypes.finfo(dtype).eps) if dtype in FLOATS and dtype.itemsize > 1 else 0.0
 
 
@@ -86,12 +88,12 @@ def is_surprising(error: float, value: Value) -> bool:
 
 
 def wide(tensor: Tensor) -> Tensor:
-    """In a dtype that NumPy computes with quickly, and without loss."""
+    """Convert 16-bit floats to float32, which NumPy computes with quickly."""
     return tensor.astype(np.float32) if tensor.dtype in FLOATS and tensor.itemsize < 4 else tensor
 
 
 def converted(value: Value, dtype: DType | None) -> Value:
-    """Floats of one precision serve for another."""
+    """Cast a float tensor to another float type. Any other value stays as it is."""
     fits = is_continuous(value) and dtype is not None and is_continuous(np.empty(0, dtype))
     return value.astype(dtype, copy=False) if fits else value
 
@@ -104,7 +106,8 @@ def magnitudes(tensor: Tensor) -> Tensor:
     return sizes
 
 
-def typical(sizes: Tensor) -> float:
+def mean_magnitude(sizes: Tensor) -> float:
+    """The mean of some magnitudes, without those of masks."""
     if sizes.max(initial=0) > SENTINEL:
         sizes = sizes[sizes <= SENTINEL]
     return float(sizes.mean(dtype=np.float64)) if sizes.size else 0.0
@@ -122,7 +125,7 @@ def flat(value: Value) -> Tensor:
 
 
 def form(value: Value, dtypes: bool = True) -> object:
-    """All about a value that must be exactly equal before its elements can be compared."""
+    """The shape and type of a value, which must be equal before elements can be compared."""
     if isinstance(value, np.ndarray):
         return value.shape, dtypes and value.dtype
     if isinstance(value, dict):
@@ -131,7 +134,7 @@ def form(value: Value, dtypes: bool = True) -> object:
 
 
 def contrast(ours: Value, theirs: Value) -> tuple[str, str]:
-    """A few words on each of two values of different form."""
+    """Describe how two values differ in type or shape, in a few words for each."""
     if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
         at = next(at for at, item in enumerate(ours) if form(item) != form(theirs[at]))
         first, second = contrast(ours[at], theirs[at])
@@ -167,7 +170,7 @@ def errors(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def distance(ours: Value, theirs: Value) -> Distance:
-    """Precision aside: a float32 and a float64 that hold the same number are not apart."""
+    """Measure the errors of `theirs`. A float32 and a float64 of the same number are equal."""
     if form(ours, dtypes=False) != form(theirs, dtypes=False):
         return INCOMPARABLE
     ours, theirs = flat(ours), flat(theirs)
@@ -211,4 +214,4 @@ def _finite_distance(ours: Tensor, theirs: Tensor) -> Distance | None:
 
 def _scales(tensor: Tensor) -> Tensor:
     sizes = magnitudes(tensor)
-    return np.maximum(sizes, max(typical(sizes), float(np.finfo(sizes.dtype).tiny)))
+    return np.maximum(sizes, max(mean_magnitude(sizes), float(np.finfo(sizes.dtype).tiny)))

@@ -16,7 +16,13 @@ import numpy as np
 
 from graphrun.ir import Node, Tensor, Value
 from graphrun.ops import BoundOp, Trait, has_trait
-from graphrun.validation.compare.distance import epsilon, is_continuous, magnitudes, typical, wide
+from graphrun.validation.compare.distance import (
+    epsilon,
+    is_continuous,
+    magnitudes,
+    mean_magnitude,
+    wide,
+)
 
 
 def _ops(names: str) -> frozenset[str]:
@@ -45,7 +51,7 @@ def _reduced(inputs: Sequence[Any], result: Tensor, _: object) -> float:
 
 
 def _contracted(inputs: Sequence[Any], result: Tensor, _: object) -> float:
-    """Exact for a product of two matrices, and of the right order for batches and Einsum."""
+    """Estimate the terms of a product: exact for two matrices, and close for batches."""
     return math.sqrt(math.prod(x.size for x in inputs[:2]) / result.size)
 
 
@@ -85,7 +91,7 @@ class Rounding:
         return relative * magnitudes(result) + (self.epsilon * self.absolute + float(floor))
 
     def usual(self, result: Tensor) -> Tensor:
-        """What it is commonly off by: most errors in a long sum cancel."""
+        """The error that a correct implementation commonly has. In a long sum, most cancels."""
         share = self.epsilon / (4 + math.sqrt(self.terms))
         relative = max(share * self.relative, epsilon(result.dtype))
         return relative * magnitudes(result) + share * self.absolute
@@ -96,16 +102,18 @@ def is_exact(node: Node) -> bool:
     return has_trait(node, Trait.MOVES, Trait.EXACT)
 
 
-def rounds_to_codes(node: Node) -> bool:
-    """Whether the op's integers or labels come from float arithmetic, where a near tie can tip."""
+def can_flip_at_ties(node: Node) -> bool:
+    """Whether the op's integers or labels come from float arithmetic, where a near tie can flip."""
     return has_trait(node, Trait.QUANTIZES, Trait.CLASSIFIES)
 
 
 def is_sum(node: Node) -> bool:
+    """Whether each element of its result is a sum of products."""
     return has_trait(node, Trait.SUMS)
 
 
 def is_cast(node: Node) -> bool:
+    """Whether it changes only the dtype."""
     return has_trait(node, Trait.CONVERTS)
 
 
@@ -128,20 +136,20 @@ def rounding(op: BoundOp, inputs: Sequence[Value], result: Tensor) -> Rounding:
         return Rounding(working, 16, 8 * (name in _ABSOLUTE))
     sizes = magnitudes(result)
     if op.attributes.get("accuracy_level") in (2, 3, 4):  # It asks for a product in 8 or 16 bits.
-        return Rounding(2**-7, 1, 8 * typical(sizes))
+        return Rounding(2**-7, 1, 8 * mean_magnitude(sizes))
     if name in _INTERPOLATING:
         # A coordinate's rounding grows with the image, and shifts weight between neighbours.
         extent = max((*inputs[0].shape[2:], *result.shape[2:]), default=1)
         return Rounding(working, 16, (8 + 2 * extent) * float(sizes.max()), extent**2)
     terms = _terms(op, inputs, result)
     factor = 16 + 4 * math.sqrt(terms)
-    scale = float(sizes.max()) if name in _TRANSFORMS else typical(sizes)
+    scale = float(sizes.max()) if name in _TRANSFORMS else mean_magnitude(sizes)
     growth = _cancellation(op, inputs[0], result, round(terms)) if name in _CENTERING else 1.0
     return Rounding(working, factor, factor * (scale * growth + (name in _LOGARITHMIC)), terms)
 
 
 def _cancellation(op: BoundOp, x: Tensor, result: Tensor, terms: int) -> Tensor | float:
-    """Subtracting a mean that dwarfs the deviations magnifies the mean's own rounding."""
+    """By how much a normalization magnifies its mean's rounding, if that mean is large."""
     if x.shape != result.shape:
         return 1.0
     rows = wide(x).reshape(-1, terms)
@@ -150,7 +158,7 @@ def _cancellation(op: BoundOp, x: Tensor, result: Tensor, terms: int) -> Tensor 
 
 
 def _size_of_terms(op: BoundOp, inputs: Sequence[Value]) -> Tensor:
-    """On absolute values, a sum of products gives the size of its own terms."""
+    """The sum of the terms' magnitudes, from running the op on absolute values."""
     sizes = [magnitudes(x) if is_continuous(x) else x for x in inputs]
     if op.node.op == "Gemm" and len(sizes) > 2 and sizes[2] is not None:
         sizes[2] = sizes[2] * math.copysign(1, op.attributes["alpha"] * op.attributes["beta"])

@@ -1,4 +1,4 @@
-"""Bug or rounding? Rerun with rounding errors of our own making, and in float64, and see."""
+"""Tell a bug from rounding, by running a graph with simulated rounding errors and in float64."""
 
 from __future__ import annotations
 
@@ -30,11 +30,11 @@ from graphrun.validation.compare.distance import (
     wide,
 )
 from graphrun.validation.compare.rounding import (
+    can_flip_at_ties,
     is_cast,
     is_exact,
     is_sum,
     rounding,
-    rounds_to_codes,
 )
 
 # A difference is rounding if it is at most this many times what simulated rounding does.
@@ -42,25 +42,28 @@ MARGIN = 4
 _FEWEST_TRIALS, _MOST_TRIALS = 2, 10
 _MOST_NODE_TRIALS = 16
 _ALWAYS_ROUNDING = 4  # Epsilons.
-# Where no tie can tip, more trials will not move a result this many times as far as the first did.
+# Where no tie can flip, more trials will not move a result this many times as far as the first did.
 _OUT_OF_REACH = 8
 
 
 class Noise:
-    """Each odd trial is the mirror image of the one before, so a near tie tips in one of them."""
+    """A visitor that simulates rounding errors.
+
+    Each odd trial mirrors the one before, so a near tie flips in one of them.
+    """
 
     def __init__(self, trial: int, worst: bool = False) -> None:
         self._worst = worst
         self._random = np.random.default_rng(trial // 2)
         self._sign = -1 if trial % 2 else 1
-        self.met_a_step = False
+        self.met_discontinuity = False
 
     @cached_property
     def _uniform(self) -> Tensor:
         """Drawing a number for each element would take longer than the model's own arithmetic."""
         return self._random.random(2 * BLOCK, np.float32) * (1.5 * self._sign)
 
-    def nudged(self, x: Tensor, size: Tensor, spare_exact: bool = True) -> Tensor:
+    def perturbed(self, x: Tensor, size: Tensor, spare_exact: bool = True) -> Tensor:
         """`x` with each element moved by up to `size`, but never across zero."""
         # Approximations err on the same side everywhere, so a part of the noise is shared.
         shared = self._random.random() / 2 - 1
@@ -78,13 +81,13 @@ class Noise:
     def __call__(self, visit: Visit) -> Sequence[Value]:
         """A node's outputs, as another correct runtime might round them."""
         node = visit.node
-        if rounds_to_codes(node):
+        if can_flip_at_ties(node):
             visit.inputs = self.inputs(visit)
         outputs = visit.outputs()
-        self.met_a_step = self.met_a_step or _is_step(visit, outputs)
+        self.met_discontinuity = self.met_discontinuity or _is_discontinuous(visit, outputs)
         if is_exact(node) or node.subgraphs:
             return outputs
-        return _with_ties_tipped(visit.op, visit.inputs, [self._result(visit, y) for y in outputs])
+        return _with_ties_flipped(visit.op, visit.inputs, [self._result(visit, y) for y in outputs])
 
     def _result(self, visit: Visit, y: Value) -> Value:
         if not is_continuous(y) or not y.size:
@@ -97,13 +100,13 @@ class Noise:
         size = bound.usual(y)
         if self._worst:
             size = np.maximum(size, bound.allowance(y) / MARGIN)
-        return self.nudged(y, size, not cancels)
+        return self.perturbed(y, size, not cancels)
 
     def inputs(self, visit: Visit) -> list[Value]:
         """A node's inputs, each off by a few roundings."""
-        spare_first = rounds_to_codes(visit.node)
+        spare_first = can_flip_at_ties(visit.node)
         return [
-            self.nudged(x, _few_roundings(x), spare_first or at > 0) if is_continuous(x) else x
+            self.perturbed(x, _few_roundings(x), spare_first or at > 0) if is_continuous(x) else x
             for at, x in enumerate(visit.inputs)
         ]
 
@@ -112,7 +115,7 @@ def _rounds_to_steps(node: Node) -> bool:
     return has_trait(node, Trait.STEPWISE, Trait.QUANTIZES, Trait.CLASSIFIES)
 
 
-def _is_step(visit: Visit, outputs: Sequence[Value]) -> bool:
+def _is_discontinuous(visit: Visit, outputs: Sequence[Value]) -> bool:
     """Whether the least change in the node's inputs could make its result jump."""
     jumps = _rounds_to_steps(visit.node) or not all(map(is_continuous, outputs))
     if not jumps or has_trait(visit.node, Trait.SHAPE_ONLY):
@@ -129,7 +132,7 @@ def _is_wider(result: Tensor, source: Tensor) -> bool:
 
 
 def _looks_exact(x: Tensor) -> Tensor:
-    """Numbers such as 0.5 and 640 are sizes, masks and exact ties. No runtime rounds them."""
+    """A mask of round numbers, such as 0.5 and 640. They are sizes or ties, and never rounded."""
     unit = epsilon(x.dtype)
     bits = x.view(f"u{x.itemsize}")
     is_short = bits & (int(unit**-0.5) - 1) == 0
@@ -137,8 +140,8 @@ def _looks_exact(x: Tensor) -> Tensor:
     return is_short | ((np.rint(widened) == widened) & (np.abs(widened) < 0.25 / unit))
 
 
-def _with_ties_tipped(op: BoundOp, inputs: Sequence[Value], outputs: list[Value]) -> list[Value]:
-    """A classifier's label is the runner-up's wherever rounding decides between the two."""
+def _with_ties_flipped(op: BoundOp, inputs: Sequence[Value], outputs: list[Value]) -> list[Value]:
+    """Give a classifier the runner-up's label wherever rounding decides between the two."""
     classes = next((v for k, v in op.attributes.items() if k.startswith("classlabels") and v), ())
     if not has_trait(op.node, Trait.CLASSIFIES) or len(classes) < 2:
         return outputs
@@ -148,14 +151,14 @@ def _with_ties_tipped(op: BoundOp, inputs: Sequence[Value], outputs: list[Value]
     slack = rounding(op, inputs, scores).allowance(scores)
     names = np.array(classes, labels.dtype)
     rivals = (scores + slack >= scores.max(1, keepdims=True)) & (names != labels.reshape(-1, 1))
-    tipped = np.where(rivals.any(1), names[rivals.argmax(1)], labels.ravel())
-    return [tipped.reshape(labels.shape), scores]
+    flipped = np.where(rivals.any(1), names[rivals.argmax(1)], labels.ravel())
+    return [flipped.reshape(labels.shape), scores]
 
 
 def node_spreads(visit: Visit, at: int, ours: Tensor) -> Iterator[Tensor]:
     """Ever better measures of how far each element of one output moves when inputs are rounded.
 
-    Two nudged runs are compared with each other, not with `ours`. So a fault that strikes only
+    Two perturbed runs are compared with each other, not with `ours`. So a fault that strikes only
     the exact input does not pass for sensitivity.
     """
     spread = np.zeros(ours.shape)
@@ -163,7 +166,7 @@ def node_spreads(visit: Visit, at: int, ours: Tensor) -> Iterator[Tensor]:
         inputs, mirrored = Noise(trial).inputs(visit), Noise(trial + 1).inputs(visit)
         try:
             one = flat(visit.op(inputs)[at])
-            other = flat(_with_ties_tipped(visit.op, mirrored, list(visit.op(mirrored)))[at])
+            other = flat(_with_ties_flipped(visit.op, mirrored, list(visit.op(mirrored)))[at])
         except GraphrunError:
             continue
         if one.shape == other.shape == ours.shape:
@@ -173,7 +176,7 @@ def node_spreads(visit: Visit, at: int, ours: Tensor) -> Iterator[Tensor]:
 
 
 def in_float64(case: Case) -> list[Value] | None:
-    """The referee's outputs. None if the graph cannot run on them."""
+    """Compute the outputs in float64. Gives None if the graph cannot run so."""
     with tolerating_failure():
         return case.run(_visit_in_float64)
     return None
@@ -234,7 +237,7 @@ class Judge:
         ]
 
     def accepts(self, at: int, theirs: Value, references: Sequence[Value]) -> bool:
-        """Trials are run only until they explain the difference."""
+        """Whether rounding explains the distance to any reference. Trials run only as needed."""
         if self.tolerance:
             return any(_within(each, theirs, self.tolerance) for each in references)
         apart = [distance(ours, theirs) for ours in references if form(ours) == form(theirs)]
@@ -279,7 +282,7 @@ class Judge:
                     self.reshaped.add(at)
                 else:
                     self.sensitivity[at] |= apart
-        self._is_smooth &= not noise.met_a_step
+        self._is_smooth &= not noise.met_discontinuity
 
 
 def _within(ours: Value, theirs: Value, tolerance: Tolerance) -> bool:

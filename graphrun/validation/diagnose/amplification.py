@@ -1,4 +1,4 @@
-"""Tell the user when a model makes much of little: its own sensitivity, which is no fault."""
+"""A note on a model that amplifies rounding, which is no fault."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,12 +13,15 @@ _VISIBLE, _LEAP = 2e-4, 100
 
 
 class Amplification:
+    """Records how far rounding moves each output, for a note if that is far."""
+
     def __init__(self) -> None:
         self.sensitivity: float | None = None
         # By output: how far simulated rounding moves it, and how far an accepted runtime is off.
         self._amplified: dict[str, tuple[Distance, Distance]] = {}
 
     def watch(self, judge: Judge, accepted: Sequence[Value], outputs: Iterable[int]) -> None:
+        """Record one run's outputs, which were `accepted` as rounding."""
         if judge.tolerance:
             return
         sensitivity = judge.measured_sensitivity()
@@ -31,6 +34,7 @@ class Amplification:
                 self._amplified[name] = moved, off
 
     def notes(self, table: Sequence[NodeResult]) -> list[Note]:
+        """A note on the output that moves most, if any moves far."""
         if not self._amplified:
             return []
         name = max(self._amplified, key=lambda name: self._amplified[name][1].largest)

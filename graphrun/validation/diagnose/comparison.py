@@ -33,6 +33,7 @@ class Comparison:
         self._outcomes: dict[Setting | None, Outcome] = {}
 
     def outcome(self, setting: Setting | None) -> Outcome:
+        """The outputs at that setting, from a run that is made once."""
         if setting not in self._outcomes:
             self._outcomes[setting] = self.run(setting)
         return self._outcomes[setting]
@@ -46,10 +47,12 @@ class Comparison:
 
     @cached_property
     def judged(self) -> list[int]:
+        """The positions of the outputs that depend on no random node."""
         outputs = self.judge.case.graph.outputs
         return [at for at, name in enumerate(outputs) if name not in self.unjudged]
 
     def wrong(self, outputs: Sequence[Value], *also_right: Outcome) -> list[int]:
+        """The positions of the outputs that rounding does not explain."""
         return [
             at
             for at in self.judged
@@ -57,6 +60,7 @@ class Comparison:
         ]
 
     def is_like_unoptimized(self, outcome: Outcome) -> bool:
+        """Whether rounding explains the distance to our run or to the unoptimized one."""
         return not (isinstance(outcome, Failure) or self.wrong(outcome, self.outcome(UNOPTIMIZED)))
 
     def is_far(self, outputs: Sequence[Value]) -> bool:
@@ -71,7 +75,7 @@ class Comparison:
         )
 
     def _references(self, at: int, also_right: Sequence[Outcome]) -> list[Value]:
-        """Nodes that each agree may still add up to another result, so the chain is right too."""
+        """The values that count as right. Nodes that each agree may add up to another result."""
         trusts_chain = self.chained and not (at in self.faulty_sources or self.judge.tolerance)
         others = [self.chained] * bool(trusts_chain) + list(also_right)
         return [self.judge.ours[at], *(x[at] for x in others if not isinstance(x, Failure))]

@@ -35,7 +35,7 @@ ANOTHER_RESULT = "gives another result"
 _WORST_SHOWN = 8
 # A common factor or offset is looked for in this many of the wrong elements.
 _MOST_STUDIED = 1 << 16
-# One side is further from the referee if it is this many times as far as the other.
+# One side is further from the float64 result if it is this many times as far as the other.
 _CLEARLY = 3
 
 
@@ -64,14 +64,15 @@ class Fault:
                 finding.details.append(f"Cause: {self.theirs.cause}.")
             return
         at = self.wrong[0]
-        referee = in_float64(self.case)
+        precise = in_float64(self.case)
         name = self.case.graph.outputs[at]
         describe_difference(
-            finding, name, self.ours[at], self.theirs[at], referee and referee[at], outside
+            finding, name, self.ours[at], self.theirs[at], precise and precise[at], outside
         )
 
 
 def runtime_remedy(runtime: str, nodes: str) -> str:
+    """The advice for a fault of a runtime that no setting avoids."""
     return (
         f"Replace {nodes} with other ops, or run the model on graphrun. To report it to "
         f"{runtime}'s makers, `--repro DIR` writes a model and a script that show it."
@@ -83,17 +84,18 @@ def describe_difference(
     name: str,
     ours: Value,
     theirs: Value,
-    referee: Value = None,
+    precise: Value = None,
     outside: Tensor | None = None,
 ) -> None:
+    """Add to a finding how two values differ, with the worst elements."""
     first, second = finding.sides
     minds_dtypes = finding.kind != "accuracy"
     if form(ours, minds_dtypes) != form(theirs, minds_dtypes):
         expected, actual = contrast(ours, theirs)
         finding.details.append(f"{name!r} is {actual} in {second}, but {expected} in {first}.")
         return
-    has_referee = is_continuous(flat(ours)) and distance(ours, referee) != INCOMPARABLE
-    ours, theirs, referee = flat(ours), flat(theirs), flat(referee) if has_referee else None
+    has_float64 = is_continuous(flat(ours)) and distance(ours, precise) != INCOMPARABLE
+    ours, theirs, precise = flat(ours), flat(theirs), flat(precise) if has_float64 else None
     each = errors(ours, theirs)
     if outside is None:
         outside = each > each.max(initial=0) / 100
@@ -107,9 +109,9 @@ def describe_difference(
         f"{name!r} differs in {np.count_nonzero(outside):,} of {counted(ours.size, 'element')}"
         f"{size}.{common_pattern(ours, theirs, outside)}"
     )
-    finding.worst_elements = _worst(ours, theirs, referee, outside)
-    if referee is not None:
-        _add_ruling(finding, distance(referee, ours).largest, distance(referee, theirs).largest)
+    finding.worst_elements = _worst(ours, theirs, precise, outside)
+    if precise is not None:
+        _add_ruling(finding, distance(precise, ours).largest, distance(precise, theirs).largest)
 
 
 def _add_ruling(finding: Finding, ours: float, theirs: float) -> None:
@@ -156,7 +158,7 @@ def common_pattern(ours: Tensor, theirs: Tensor, outside: Tensor) -> str:
     return ""
 
 
-def _worst(ours: Tensor, theirs: Tensor, referee: Tensor | None, outside: Tensor) -> list[Element]:
+def _worst(ours: Tensor, theirs: Tensor, precise: Tensor | None, outside: Tensor) -> list[Element]:
     places = np.flatnonzero(outside)
     sizes = gaps(ours, theirs).ravel()[places]
     if len(sizes) > _WORST_SHOWN:
@@ -169,7 +171,7 @@ def _worst(ours: Tensor, theirs: Tensor, referee: Tensor | None, outside: Tensor
             [int(at) for at in index],
             _text(ours[index]),
             _text(theirs[index]),
-            None if referee is None else f"{float(referee[index]):.12g}",
+            None if precise is None else f"{float(precise[index]):.12g}",
         )
         for index in indices
     ]

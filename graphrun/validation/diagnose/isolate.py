@@ -31,6 +31,8 @@ _FEW_NODES = 24
 
 @dataclass
 class Isolator:
+    """Finds the fewest nodes and optimizers with which a fault still shows."""
+
     deployer: Deployer
     tolerance: Tolerance
 
@@ -100,7 +102,7 @@ class Isolator:
         return faults
 
     def _separate_faults(self, whole: Fault) -> Iterator[Fault]:
-        """With all the other culprits off, each shows its own nodes. Some share theirs."""
+        """Split a fault by optimizer, running each with the other faulty ones off."""
         assert whole.workaround
         culprits = whole.workaround.disabled
         groups: list[tuple[list[str], Fault]] = []
@@ -119,7 +121,7 @@ class Isolator:
             yield fault
 
     def _other_fault(self, whole: Fault) -> Fault:
-        """For the compiled engine, and for a runtime where no single node is to optimizers."""
+        """Describe a fault of the compiled engine, or of a runtime without optimization."""
         fault = self._smallest(whole)
         finding = fault.finding
         runtime = self.deployer.runtime.name

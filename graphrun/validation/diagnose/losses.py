@@ -74,12 +74,14 @@ class Losses:
     def __init__(self, case: Case, diff: GraphDiff, table: Table) -> None:
         self._case, self._diff, self._table = case, diff, table
         self.nodes: set[Node] = set()  # Those with any loss, even one too small to be kept.
+        self.is_complete = True  # Whether all was compared, up to the outputs.
         self._losses: dict[str, _Loss] = {}
         self._overflows: dict[str, tuple[Finding, list[Node]]] = {}
         self._inherited: dict[Node, Node] = {}
         self._ranking: list[_Loss] | None = None
 
     def add(self, own_name: str, right: Value, own: Value, size: float) -> None:
+        """Record what the second model makes of a paired value, which is off by `size`."""
         loss = _Loss(self._diff, own_name, right, converted(own, flat(right).dtype), size)
         self.nodes.update(loss.segments[0])
         if overflows(right, own):
@@ -102,7 +104,7 @@ class Losses:
         if self._overflows:
             return "differ"
         by_size = sorted(self._losses.values(), key=lambda loss: -loss.size)
-        if all(self._status(loss) == "agree" for loss in by_size):
+        if self.is_complete and all(self._status(loss) == "agree" for loss in by_size):
             return "agree"
         causes = (
             loss
@@ -179,7 +181,7 @@ class Losses:
         nodes += [node] * (node not in nodes)
 
     def _overflow_findings(self) -> Iterator[tuple[Finding, list[Node]]]:
-        """One for each op. One infinity among a million elements can ruin all that follows."""
+        """A finding for each op that overflows. One infinity can ruin all that follows."""
         for op, (finding, nodes) in self._overflows.items():
             if len(nodes) == 1:
                 finding.message += f" {nodes[0]}."
@@ -327,7 +329,7 @@ def _size(effect: float) -> str:
 
 
 def _together(losses: Sequence[_Loss]) -> float:
-    """Errors from separate places are close to independent, so their squares add up."""
+    """Estimate the joint effect. Separate errors are nearly independent, so their squares add."""
     return math.hypot(*(loss.effect for loss in losses))
 
 

@@ -29,6 +29,7 @@ def lowering_outputs(case: Case) -> list[Value] | None:
 
 
 def lowering_finding(node: Node, sample: int) -> Finding:
+    """The finding for a custom op whose function and lowering disagree."""
     message = f"The function and the lowering of {node} disagree."
     return Finding("node", message, [], remedy=REMEDY, sides=SIDES, sample=sample)
 

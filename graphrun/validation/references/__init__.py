@@ -21,6 +21,8 @@ class Failure:
 
 
 class Reference(Protocol):
+    """Anything that gives values to compare the model with."""
+
     @property
     def name(self) -> str:
         """What a report calls it."""

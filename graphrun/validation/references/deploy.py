@@ -52,13 +52,13 @@ def _lacks_lowering(node: Node) -> bool:
 
 
 def _declares_an_older_opset(program: Program) -> bool:
-    """An importer does, to say which opset `convert` is to write."""
+    """Whether the program asks for an opset below its nodes', as an imported one may."""
     own = program.opsets.get("", 0)
     return any(0 < own < node.opset for node in program.graph.all_nodes() if not node.domain)
 
 
 def type_of(value: Value, sized: bool = True) -> Type | None:
-    """Without `sized`, a tensor's type has only its rank."""
+    """The type of a value, if it shows one. Without `sized`, a tensor has only its rank."""
     if isinstance(value, np.ndarray):
         return TensorType(value.dtype, value.shape if sized else (None,) * value.ndim)
     if isinstance(value, list) and value:
@@ -73,7 +73,7 @@ def type_of(value: Value, sized: bool = True) -> Type | None:
 
 
 class Deployer:
-    """`folder` is for models that are too large to send."""
+    """Runs any graph in a runtime or on the compiled engine. Large ones go through `folder`."""
 
     def __init__(self, process: RuntimeProcess, folder: Path, threads: int | None) -> None:
         self.process, self.runtime, self.threads = process, process.runtime, threads
@@ -84,30 +84,33 @@ class Deployer:
 
     @cached_property
     def newest_opset(self) -> int:
+        """The newest opset that the runtime loads."""
         versions = range(defs.onnx_opset_version(), _SAFE_OPSET, -1)
         return next((v for v in versions if self.process.loads(self.probe(opset=v))), _SAFE_OPSET)
 
     @cached_property
     def newest_ir_version(self) -> int:
+        """The newest IR version that the runtime loads."""
         versions = range(IR_VERSION, _SAFE_IR_VERSION, -1)
         loadable = (v for v in versions if self.process.loads(self.probe(ir_version=v)))
         return next(loadable, _SAFE_IR_VERSION)
 
     @staticmethod
     def probe(opset: int = _SAFE_OPSET, ir_version: int = _SAFE_IR_VERSION) -> bytes:
-        """The smallest of models."""
+        """A model of one node, to ask the runtime what it loads."""
         types = {"x": TensorType(np.dtype(np.float32), (1,))}
         graph = Graph((Node("Neg", ("x",), ("y",), opset=opset),), ("x",), ("y",), {}, types)
         return to_proto(Program(graph, {}, ir_version=ir_version)).SerializeToString()
 
     def is_too_new(self, program: Program) -> bool:
+        """Whether the program's opset or IR version is beyond the runtime."""
         return (
             program.opsets.get("", 0) > self.newest_opset
             or (program.ir_version or 0) > self.newest_ir_version
         )
 
     def deployable(self, program: Program, opset: int | None = None) -> Program:
-        """As it is, but for custom ops and for versions that the runtime does not know."""
+        """Lower the custom ops, and convert to versions that the runtime knows."""
         graph = inlined(program)
         if node := next(filter(_lacks_lowering, graph.all_nodes()), None):
             raise GraphrunError(f"{node} has no lowering to standard ops.")
@@ -130,6 +133,7 @@ class Deployer:
         return self.packed(self.deployable(program, opset), "part.onnx")
 
     def packed(self, program: Program, name: str) -> bytes | str:
+        """The program's bytes or, if it is large, the path of a scratch file called `name`."""
         if weight_bytes(program.graph) <= _SENT_UP_TO:
             return to_proto(program).SerializeToString()
         write_program(program, self._folder / name)
@@ -220,7 +224,7 @@ class Deployment:
         return self.deployer.process.run_each(self.onnx, runs, setting, threads, keep)
 
     def fall_back_to(self, opset: int) -> None:
-        """Some nodes ran only at this opset. If the model does not load, it goes there too."""
+        """Convert the model to an opset that some nodes needed, if it does not load as it is."""
         deployer = self.deployer
         if deployer.older_opset or isinstance(self.onnx, Failure):
             return
@@ -264,7 +268,7 @@ class Deployment:
 
 @contextmanager
 def deployed(model: Model, runtime: Runtime, patience: float | None = None) -> Iterator[Deployment]:
-    """Afterwards, the runtime's process has ended and the scratch files are gone."""
+    """Start a runtime for the model. On exit, its process ends and its scratch files are gone."""
     size = sum(1 for _ in loaded(model).graph.all_nodes())
     process = RuntimeProcess(runtime, patience or PATIENCE + _PATIENCE_PER_NODE * size)
     with tempfile.TemporaryDirectory(prefix="graphrun-") as folder, process:
@@ -282,6 +286,7 @@ def run_in_onnxruntime(model: Model, runs: Sequence[Mapping[str, Value]]) -> lis
 
 
 def run_compiled(model: Model, case: Case) -> Outcome:
+    """Run the model on the case. An error becomes a Failure."""
     try:
         outputs = model.run(case.feeds)
     except LimitError:
@@ -301,4 +306,5 @@ def _is_file_of(path: Path, program: Program) -> bool:
 
 
 def not_exported(error: GraphrunError | str) -> Failure:
+    """The Failure for a graph that cannot be written as ONNX."""
     return Failure("cannot take it", str(error).rstrip("."))

@@ -36,7 +36,7 @@ class Expected:
     `spare` holds the unmatched names of a dump, which may be tensors of the device's own.
     """
 
-    # By how many steps integer codes may be off.
+    # By how many steps quantized integers may be off.
     steps = 0
 
     def __init__(self, name: str, source: Callable[[Case], Any]) -> None:
@@ -51,6 +51,7 @@ class Expected:
         return next(filter(None, self.unmatched.values()), "")
 
     def values(self, case: Case) -> Mapping[str, Value]:
+        """Read the sample's expected values, by the graph's names."""
         source, graph = self._source(case), case.graph
         if source is None:
             return {}
@@ -106,7 +107,7 @@ def no_value_in(reference: str) -> str:
 
 
 def expected_from(expect: Expectation, names: Sequence[str]) -> Expected:
-    """`names` are those of the samples' files."""
+    """Wrap the user's `expect`. `names` are those of the samples' files."""
     if callable(expect):
         name = getattr(expect, "__name__", type(expect).__name__)
         return Expected(f"the function {name}", lambda case: _called(expect, case))
@@ -146,7 +147,7 @@ def _called(function: Callable[..., Any], case: Case) -> Any:
 
 
 def _by_name(source: Any, graph: Graph) -> dict[str, Value]:
-    """What has no names is taken for the outputs, in their order."""
+    """Check and name the values. Those with no names are the outputs, in their order."""
     if not isinstance(source, Mapping):
         outputs = source if isinstance(source, list | tuple) else [source]
         require(
@@ -173,7 +174,7 @@ def _read_file(path: Path, graph: Graph) -> dict[str, Any]:
 
 
 def _read_folder(folder: Path, graph: Graph) -> dict[str, Any]:
-    """A slash in a value's name may have become a folder."""
+    """Read a dump. A slash in a value's name may have become a folder."""
     values: dict[str, Any] = {}
     for path in _files(folder):
         if path.suffix.lower() in _ARCHIVES:
@@ -190,7 +191,7 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _read_tensor(path: Path, name: str, graph: Graph) -> tuple[str, Any]:
-    """output_N.pb is for the value that it names, or else for the Nth output."""
+    """Read a file with its name. output_N.pb is the value that it names, or the Nth output."""
     if path.suffix.lower() in _RAW:
         with located(str(path)):
             return name, bytes(file_data(path))

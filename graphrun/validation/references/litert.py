@@ -20,7 +20,7 @@ _MOVED = "/transposed"
 
 
 class LiteRT(Expected):
-    """Its own kernel sets round integers differently, so each op may be a step off."""
+    """LiteRT's tensors as expected values. Its kernels differ, so each op may be a step off."""
 
     steps = 1
 
@@ -50,6 +50,7 @@ class LiteRT(Expected):
 
 @contextmanager
 def litert(source: Loaded, patience: float | None) -> Iterator[LiteRT]:
+    """Start LiteRT on the .tflite file that the model came from."""
     require(
         source.program.producer_name == "TFLite" and source.origin,
         "LiteRT runs only .tflite files. Name the file itself as the model.",

@@ -51,7 +51,7 @@ class MissingRuntimeError(GraphrunError):
 
 
 class RuntimeProcess:
-    """Use it in a `with` statement. A child that has died is replaced on the next request."""
+    """A context manager for the child process. One that has died is replaced when needed."""
 
     def __init__(self, runtime: Runtime, patience: float) -> None:
         self.runtime, self.patience = runtime, patience
@@ -105,6 +105,7 @@ class RuntimeProcess:
         ]
 
     def loads(self, model: bytes | str) -> bool:
+        """Whether the runtime loads the model."""
         return self.refusal(model) is None
 
     def refusal(self, model: bytes | str) -> Failure | None:
@@ -238,6 +239,7 @@ def is_foreign(value: Value) -> bool:
 
 
 def packed(value: Value) -> Any:
+    """Convert a value to built-in types and plain arrays, which can cross the pipe."""
     if isinstance(value, dict):
         return {key: np.asarray(item).item() for key, item in value.items()}
     if is_foreign(value):

@@ -55,6 +55,7 @@ _BY_NAME = {runtime.name.lower(): runtime for runtime in (ONNXRUNTIME, OPENVINO,
 
 
 def find_runtime(name: str | None, providers: Sequence[Provider] | None) -> Runtime:
+    """The runtime of that name, by default onnxruntime, with these providers."""
     key = str(name or ONNXRUNTIME.name).lower()
     require(
         key in _BY_NAME,

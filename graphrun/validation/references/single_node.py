@@ -38,7 +38,7 @@ class Attempt:
 
 
 class NodeRunner:
-    """Nodes that are equal but for names and sizes become the same model, and share a session."""
+    """Runs single nodes. Those that are equal but for names and sizes share a session."""
 
     def __init__(self, graph: Graph, deployer: Deployer) -> None:
         self._graph = graph
@@ -119,7 +119,7 @@ class NodeRunner:
             self._models[key] = model
 
     def _type(self, node: Node, name: str, value: Value) -> Type | None:
-        """A value does not show that it is optional, nor what an empty sequence would hold."""
+        """The type of an input. Inference tells if it is optional, or what an empty one holds."""
         kind = type_of(value, bool(node.domain or node.subgraphs) or self.runtime.compiles_shapes)
         if isinstance(value, np.ndarray) and not (node.subgraphs or _takes_optional(node)):
             return kind
@@ -140,7 +140,7 @@ def _takes_optional(node: Node) -> bool:
 
 
 def _forms(case: Case, compiles_shapes: bool) -> Iterator[Case]:
-    """With all values as inputs, then with all but the first as constants, as some ops demand."""
+    """The case with all values as inputs, then with constants, which some ops demand."""
     rest = [name for name in list(case.feeds)[1:] if isinstance(case.feeds[name], np.ndarray)]
     # Integers after the first input are sizes and axes, which such a runtime wants to know.
     known = [name for name in rest if compiles_shapes and not is_continuous(case.feeds[name])]

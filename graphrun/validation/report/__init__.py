@@ -35,6 +35,7 @@ class Report(Results):
         return page(self)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the page to a file."""
         write_text(path, self.to_html())
 
     def __str__(self) -> str:

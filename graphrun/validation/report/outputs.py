@@ -64,9 +64,11 @@ class OutputFigures:
             result.status, result.reason = verdict
 
     def status(self, name: str) -> Status:
+        """The output's worst status so far."""
         return self._results[name].status if name in self._results else "not run"
 
     def results(self, against: str) -> list[OutputResult]:
+        """The figures for each output. One that never held a number is unchecked."""
         for name, result in self._results.items():
             result.against = against
             if rows := self._rows[name]:

@@ -15,6 +15,7 @@ Kind: TypeAlias = Literal[
 
 
 def severity(status: Status) -> int:
+    """Rank a status, so that the worst of several can be kept."""
     return ("not run", "agree", "unchecked", "differ").index(status)
 
 
@@ -102,6 +103,8 @@ class Element:
 
 @dataclass(slots=True)
 class Finding:
+    """One difference that was found, with its place, its evidence and what to do."""
+
     kind: Kind
     message: str
     nodes: list[str]

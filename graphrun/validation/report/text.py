@@ -38,6 +38,7 @@ def headline(report: Results) -> str:
 
 
 def inputs_line(report: Results) -> str:
+    """Describe the samples: their number, their origin and the types of the first."""
     shapes = [f"{name!r} {kind}" for name, kind in report.samples[0].items()]
     first, count = joined(shapes, 4) or "no inputs", len(report.samples)
     generated = "" if report.seed is None else f" generated from seed {report.seed}"
@@ -47,10 +48,12 @@ def inputs_line(report: Results) -> str:
 
 
 def sample_name(report: Results, sample: int) -> str:
+    """The sample's file, or else its number."""
     return "".join(report.sample_names[sample : sample + 1]) or f"sample {sample + 1}"
 
 
 def sample_line(report: Results, finding: Finding) -> str:
+    """Say which sample showed a finding, if there are several."""
     if len(report.samples) == 1:
         return ""
     shapes = [f"{name!r} {kind}" for name, kind in report.samples[finding.sample].items()]
@@ -126,6 +129,7 @@ def unchecked_lines(report: Results) -> list[str]:
 
 
 def text(report: Results) -> str:
+    """Lay out the whole report for a terminal."""
     sections = [
         [
             f"{report.verdict.upper()}: {headline(report)}.",
@@ -212,7 +216,7 @@ def sensitivity_line(report: Results) -> str:
 
 
 def whole_runs(report: Results) -> list[RunResult]:
-    """A second model's entries are its outputs, which have their own table."""
+    """The runs to show. A second model's are its outputs, which have their own table."""
     is_runtime = any(run.name == "graphrun, numpy" for run in report.runs)
     return report.runs if is_runtime else []
 
@@ -222,6 +226,7 @@ def has_referee(report: Results) -> bool:
 
 
 def run_status(status: str, reason: str) -> str:
+    """Word a status for a cell of a table."""
     if status == "agree":
         return reason or "agrees"
     return f"{'differs' if status == 'differ' else status}: {reason}".removesuffix(": ")

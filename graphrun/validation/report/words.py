@@ -21,10 +21,12 @@ def amount(error: float | None) -> str:
 
 
 def joined(items: Sequence[str], most: int = 6) -> str:
+    """Join items as in "a, b and c", and count those beyond the first `most`."""
     if len(items) > most:
         return f"{', '.join(items[:most])} and {len(items) - most:,} more"
     return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
 
 
 def named(nodes: Sequence[Node], most: int = 6) -> str:
+    """List nodes by name and op."""
     return joined([str(node).removeprefix("node ") for node in nodes], most)

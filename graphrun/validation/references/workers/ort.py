@@ -23,6 +23,7 @@ _VERBOSE, _FATAL = 0, 4
 
 
 def load(model: bytes | str, options: tuple[Any, ...], providers: Any) -> Callable[..., list[Any]]:
+    """Make a session, and give the function that runs it."""
     level, disabled, switch, threads, verbose = options
     chosen = ort.SessionOptions()
     chosen.graph_optimization_level = _LEVELS[level]
@@ -47,13 +48,13 @@ def load(model: bytes | str, options: tuple[Any, ...], providers: Any) -> Callab
 
 
 def _require_among(wanted: list[str], found: list[str], why: str) -> None:
-    """onnxruntime would only warn, and run on the CPU."""
+    """Refuse a provider that is missing. onnxruntime would only warn, and run on the CPU."""
     if missing := [name for name in wanted if name not in found]:
         raise ValueError(f"there is no {missing[0]!r}, as {why} {', '.join(map(repr, found))}")
 
 
 def run(session: Any, feeds: dict[str, Any]) -> list[Any]:
-    """A tensor of a type that NumPy lacks travels as a tuple: ONNX's type, shape and bytes."""
+    """Run a session. A type that NumPy lacks travels as ONNX's type code, shape and bytes."""
     feeds = {name: from_raw(*x) if isinstance(x, tuple) else x for name, x in feeds.items()}
     if not any(lacks_numpy_type(output.type) for output in session.get_outputs()):
         return session.run(None, feeds)

@@ -10,29 +10,31 @@ from graphrun.ir import Node, Program, Value
 from graphrun.ops.leniency import off_standard
 from graphrun.passes.inline import spare_attributes
 from graphrun.validation.case import Case
-from graphrun.validation.diagnose.health import Health
+from graphrun.validation.diagnose.ranges import RangeMonitor
 from graphrun.validation.report.results import Note
 from graphrun.validation.report.table import Table
 from graphrun.validation.report.words import named
 
 
-class Survey:
+class FirstRun:
+    """Runs each sample once, and notes the nodes' types and what is unusual in their values."""
+
     def __init__(self, program: Program, table: Table) -> None:
         self._table = table
-        self._health = Health()
+        self._ranges = RangeMonitor()
         # By op: the first way in which a node is off the standard, and all the nodes that are.
         self._off_standard: dict[str, tuple[str, dict[Node, None]]] = {}
         for node, name in spare_attributes(program):
             self._note_off_standard(node, f"Its function has no attribute {name!r}")
 
     def run(self, case: Case) -> None:
-        """A model that fails, or asks for too much, does so now and not after minutes of checks."""
-        self._health.next_sample(case.graph)
+        """Compute the outputs. A model that fails does so now, and not after minutes of checks."""
+        self._ranges.next_sample(case.graph)
         case.set_outputs(case.run(self._visit))
 
     def _visit(self, visit: Visit) -> Sequence[Value]:
         node, outputs = visit.node, visit.outputs()
-        self._health.watch(node, visit.inputs, outputs)
+        self._ranges.watch(node, visit.inputs, outputs)
         if node not in self._table.ran:
             self._table.describe(node, visit.inputs, outputs)
         for sentence in off_standard(visit.op, visit.inputs):
@@ -43,8 +45,8 @@ class Survey:
         self._off_standard.setdefault(node.full_op, (sentence.rstrip("."), {}))[1][node] = None
 
     def notes(self, is_complete: bool) -> Iterator[Note]:
-        """Without `is_complete`, a run failed before its end."""
-        yield from self._health.notes()
+        """The notes on all samples. Without `is_complete`, a run failed before its end."""
+        yield from self._ranges.notes()
         for sentence, nodes in self._off_standard.values():
             message = (
                 f"{named([*nodes], 3)} {'is' if len(nodes) == 1 else 'are'} off the standard. "

@@ -17,7 +17,9 @@ _FLOAT16_MAX = float(np.finfo(np.float16).max)
 _NAMED = 5
 
 
-class Health:
+class RangeMonitor:
+    """Watches the values of a run for NaN, infinity and numbers too large for float16."""
+
     def __init__(self, opening: str = "The first") -> None:
         self._opening = opening
         self._first: dict[str, Note] = {}
@@ -25,6 +27,7 @@ class Health:
         self._seen: set[str] = set()
 
     def watch(self, node: Node, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        """Look at the inputs and outputs of a node that has run."""
         # Inputs and weights have no node of their own, so they are looked at when first read.
         for name, value in zip(node.inputs, inputs, strict=True):
             if name not in self._seen:
@@ -67,9 +70,11 @@ class Health:
                 self._first[kind] = Note(kind, message, [node.label])
 
     def first_notes(self) -> list[Note]:
+        """Notes on the first NaN and the first infinity."""
         return list(self._first.values())
 
     def notes(self) -> list[Note]:
+        """The `first_notes`, and one on the values that would overflow float16."""
         notes = self.first_notes()
         if large := self._too_large:
             largest = heapq.nlargest(_NAMED, large, key=lambda name: large[name][0])
