@@ -122,3 +122,14 @@ def test_thousands_of_nodes_can_be_searched_sorted_and_picked_from_the_plot(page
     plot = page.locator("#plot svg")
     plot.click(position={"x": plot.bounding_box()["width"] * 0.72, "y": 10})
     expect(page.locator("#nodes .chosen")).to_contain_text("layer_4321")
+
+
+def test_a_report_on_outputs_alone_shows_the_worst_samples_and_what_is_unchecked(page):
+    proto = model("g (float[3] x) => (float[3] y, float[3] z) { y = Relu(x) z = Neg(x) }")
+    samples = [{"x": [1, 2, 3]}, {"x": [1, 2, -3]}]
+    report = graphrun.validate(proto, samples, expect=lambda x: {"y": x}, outputs_only=True)
+    page.set_content(report.to_html())
+    expect(page.locator("#samples td").first).to_have_text("sample 2")
+    expect(page.locator("#unchecked")).to_contain_text("'z'")
+    for part in ("#chart", "#nodes"):
+        expect(page.locator(part)).to_be_hidden()

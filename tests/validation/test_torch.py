@@ -286,3 +286,25 @@ def test_only_a_traced_export_gets_advice_on_tracing(dynamo):
     report = graphrun.validate(export(nn.Tanh(), image(), dynamo=dynamo), expect=Apply(checked))
     assert report.verdict == "differ"
     assert ("tracing" in str(report).lower()) == (not dynamo)
+
+
+def test_an_exported_program_serves_as_the_module():
+    program = torch.export.export(network(nn.Tanh()), (image(),))
+    assert blamed(export(network(nn.Tanh()), image()), program, image()) == []
+    [(name, _)] = blamed(export(network(nn.Sigmoid()), image()), program, image())
+    assert name == "1.extra"
+
+
+def test_an_error_that_sensitivity_could_excuse_is_judged_step_by_step():
+    """Scores near -10,000 are rounded to 0.001, which moves the output more than the bug does."""
+    torch.manual_seed(0)
+    module = nn.Sequential(*(MaskedBlock(lambda scores: scores - 1e4) for _ in range(3)))
+    faulty, x = copy.deepcopy(module), image(8, 16, 8)
+    assert graphrun.validate(export(faulty, x), {"x": x.numpy()}, expect=module).verdict == "agree"
+    faulty[1].gain = 1.0003
+    assert [name for name, _ in blamed(export(faulty, x), module, x)] == ["1"]
+
+
+def test_an_output_that_the_module_does_not_give_is_unchecked():
+    model = export(Apply(lambda x: (x.cos(), x.sin())), image())
+    assert graphrun.validate(model, expect=Apply(torch.sin)).verdict == "incomplete"

@@ -1,10 +1,12 @@
 """Small PyTorch modules, and how the tests export and validate them."""
 
 import io
+from unittest.mock import patch
 
 import pytest
 
 import graphrun
+from graphrun.validation.references import process
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -71,6 +73,9 @@ def export(module, *example, dynamo=False, free=(), names=("x", "mask")):
 
 
 def blamed(model, module, x):
-    report = graphrun.validate(model, {"x": x.numpy()}, expect=module)
+    """Each finding's module and cause. onnxruntime is left out, as starting it takes longest."""
+    with patch.object(process, "_BOOTSTRAP", "raise SystemExit"):
+        report = graphrun.validate(model, {"x": x.numpy()}, expect=module)
+    assert report.verdict != "incomplete"
     assert all(each.kind == "expected" and each.nodes and each.remedy for each in report.findings)
     return [(each.module, each.message.partition(": ")[2]) for each in report.findings]

@@ -1,7 +1,7 @@
 """Compare an export with the PyTorch module that it was made from.
 
-The outputs decide whether something is wrong, so a right export raises no alarm however it was
-optimized. Only then is the inside searched.
+The outputs are compared first, so a right export raises no alarm however it was optimized. The
+inside is searched if they differ, or if only the model's sensitivity excuses their error.
 """
 
 from __future__ import annotations
@@ -9,19 +9,32 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from graphrun.errors import GraphrunError, listing
+from graphrun.errors import GraphrunError
 from graphrun.ir import Value
 from graphrun.ops import is_random
 from graphrun.validation.case import Case, upstream
 from graphrun.validation.checks import Check, Context
 from graphrun.validation.compare.metrics import relative_error
-from graphrun.validation.compare.verdict import Status, is_plain_rounding, verdict_on
+from graphrun.validation.compare.verdict import (
+    Ruling,
+    Status,
+    is_minor,
+    is_plain_rounding,
+    verdict_on,
+)
+from graphrun.validation.diagnose.exports.alignment import are_paired
 from graphrun.validation.diagnose.exports.diagnosis import ExportDiagnosis
+from graphrun.validation.references.expected import no_value_in
 from graphrun.validation.report.results import Note
 from graphrun.validation.report.words import amount
 
 if TYPE_CHECKING:
     from graphrun.validation.references.pytorch.module import TorchModule
+
+_UNSETTLED = (
+    "the model amplifies rounding enough to explain its error, but a bug would look the same. "
+    "Export its submodules one by one and validate each, or accept the error with `rtol`"
+)
 
 
 class ModuleCheck(Check):
@@ -47,8 +60,8 @@ class ModuleCheck(Check):
         for name, ours in zip(case.graph.outputs, case.outputs, strict=True):
             if name in theirs:
                 self.figures.add(name, case.sample, theirs[name], ours, verdicts[name])
-        if missing := [name for name in case.graph.outputs if name not in theirs]:
-            self._note("unmatched", f"The module gives nothing for the output {listing(missing)}.")
+            else:
+                self.figures.add_unchecked(name, no_value_in(self._module.name))
         self._note_fast_path(case, theirs)
 
     def explain(self, case: Case, error: GraphrunError) -> bool:
@@ -68,21 +81,38 @@ class ModuleCheck(Check):
         self.context.report.findings += self._diagnosis.findings()
         self.context.report.notes += [*self._notes.values(), *self._diagnosis.notes]
 
-    def _verdicts(self, case: Case, theirs: Mapping[str, Value]) -> dict[str, tuple[Status, str]]:
-        graph, verdicts = case.graph, {}
-        only_export_is_random = not self._module.is_random and any(
-            is_random(node, graph.constants) for node in graph.all_nodes()
-        )
-        for at, name in enumerate(graph.outputs):
-            if name in theirs:
-                verdicts[name] = verdict_on(self.context.judge(case), at, theirs[name])
-                if verdicts[name][0] == "unchecked" and only_export_is_random:
-                    verdicts[name] = "differ", ""
-        return verdicts
+    def _verdicts(self, case: Case, theirs: Mapping[str, Value]) -> dict[str, Ruling]:
+        outputs = {name: at for at, name in enumerate(case.graph.outputs) if name in theirs}
+        verdicts = {
+            name: self.context.output_verdict(case, at, theirs[name])
+            for name, at in outputs.items()
+        }
+        if any(is_random(node, case.graph.constants) for node in case.graph.all_nodes()):
+            if not self._module.is_random:  # Then the random node is itself the fault.
+                verdicts |= dict.fromkeys(_with_status(verdicts, "unchecked"), ("differ", ""))
+            return verdicts
+        judge = self.context.judge(case)
+        doubtful = [
+            name
+            for name, at in outputs.items()
+            if not (judge.tolerance or are_paired(theirs[name], judge.ours[at]))
+            and verdict_on(judge, at, theirs[name])[0] == "agree"
+        ]
+        return verdicts | self._step_by_step(case, doubtful, verdicts) if doubtful else verdicts
+
+    def _step_by_step(
+        self, case: Case, names: Sequence[str], verdicts: Mapping[str, Ruling]
+    ) -> dict[str, Ruling]:
+        """Judge errors that only the model's sensitivity excuses, from inside the module."""
+        if status := self._diagnosis.step_by_step(case, names):
+            return dict.fromkeys(names, (status, ""))
+        unsettled = (name for name in names if verdicts[name][0] == "unchecked")
+        return dict.fromkeys(unsettled, ("unchecked", _UNSETTLED))
 
     def _diagnose(self, case: Case, wrong: Sequence[str]) -> None:
-        by_position = self._verdicts(case, self._module.values_by_position(case))
-        if set(wrong) <= set(_with_status(by_position, "agree")):
+        by_position = self._module.values_by_position(case)
+        ours = dict(zip(case.graph.outputs, case.outputs, strict=True))
+        if all(name in by_position and is_minor(by_position[name], ours[name]) for name in wrong):
             self._diagnosis.add_misnamed_inputs(case)
         else:
             self._diagnosis.explain(case, wrong)
@@ -104,5 +134,5 @@ class ModuleCheck(Check):
         self._notes.setdefault(kind, Note(kind, message))
 
 
-def _with_status(verdicts: Mapping[str, tuple[Status, str]], status: Status) -> list[str]:
+def _with_status(verdicts: Mapping[str, Ruling], status: Status) -> list[str]:
     return [name for name, verdict in verdicts.items() if verdict[0] == status]

@@ -106,8 +106,7 @@ def _substituted(case: Case, substitute: _Substitute) -> Case:
             for key, value in node.attributes.items()
             if not is_setting(node, key)
         }
-        node = replace(node, attributes={**node.attributes, **data}, notes=Notes())
-        return node.map_subgraphs(graph_with)
+        return replace(node, attributes={**node.attributes, **data}, notes=Notes())
 
     def graph_with(graph: Graph) -> Graph:
         constants = {name: substitute(name, x) for name, x in graph.constants.items()}
@@ -115,7 +114,7 @@ def _substituted(case: Case, substitute: _Substitute) -> Case:
         return replace(graph, nodes=nodes, constants=constants, notes=Notes(), value_notes={})
 
     feeds = {name: substitute(name, value) for name, value in case.feeds.items()}
-    return Case(graph_with(case.graph), feeds)
+    return Case(case.graph.map_graphs(graph_with), feeds)
 
 
 class _Generator:

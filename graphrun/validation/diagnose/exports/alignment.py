@@ -19,10 +19,12 @@ from graphrun.errors import GraphrunError, LimitError
 from graphrun.interpreter import loaded_constant
 from graphrun.ir import Graph, Node, Tensor, Value
 from graphrun.validation.case import Case, constant_values, upstream
-from graphrun.validation.compare.distance import distance, epsilon, is_continuous
+from graphrun.validation.compare.distance import distance, epsilon, flat, is_continuous
 from graphrun.validation.compare.metrics import relative_error
 from graphrun.validation.references.pytorch.recording import Operation, Recording, Snapshot, history
 
+# The relative error up to which tensors pair, and a stricter one for faults that hide below it.
+BOUND, STRICT_BOUND = 1e-5, 1e-6
 _PROBES = 64
 _SAME_EPSILONS = 4
 _HARMLESS_OFFSET = 8  # Standard deviations.
@@ -139,7 +141,7 @@ class Alignment:
                 self._pair(name, found)
 
     def _is_same(self, right: Tensor, probes: Tensor, other: Tensor, other_probes: Tensor) -> bool:
-        bound = max(self._bound, _SAME_EPSILONS * max(epsilon(right.dtype), epsilon(other.dtype)))
+        bound = _bound_for(right, other, self._bound)
         if np.abs(probes - other_probes).max() > 100 * bound * np.abs(probes).max():
             return False
         right, other = right.ravel(), other.ravel()
@@ -150,6 +152,15 @@ class Alignment:
         self.errors[name] = distance(found[0].value.ravel(), old.ravel()).rms
         self.values[name] = found[0].value.reshape(old.shape).astype(old.dtype, copy=False)
         self.pairs[name] = [*self.pairs.get(name, ()), *found]
+
+
+def are_paired(right: Value, other: Value) -> bool:
+    """Whether two values are so close that a search would find nothing between them."""
+    return relative_error(right, other) <= _bound_for(flat(right), flat(other), BOUND)
+
+
+def _bound_for(right: Tensor, other: Tensor, bound: float) -> float:
+    return max(bound, _SAME_EPSILONS * max(epsilon(right.dtype), epsilon(other.dtype)))
 
 
 def _undiluted_error(right: Tensor, other: Tensor) -> float:

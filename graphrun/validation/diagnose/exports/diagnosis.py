@@ -13,10 +13,15 @@ from graphrun.ir import Graph, Node
 from graphrun.validation.case import Case, upstream
 from graphrun.validation.compare.distance import Tolerance, distance
 from graphrun.validation.compare.sensitivity import Judge
-from graphrun.validation.compare.verdict import like, verdict_on
+from graphrun.validation.compare.verdict import Status, like, verdict_on
 from graphrun.validation.diagnose.evidence import describe_difference
 from graphrun.validation.diagnose.exports import causes
-from graphrun.validation.diagnose.exports.alignment import Alignment
+from graphrun.validation.diagnose.exports.alignment import (
+    BOUND,
+    STRICT_BOUND,
+    Alignment,
+    are_paired,
+)
 from graphrun.validation.diagnose.exports.causes import Cause
 from graphrun.validation.diagnose.exports.scopes import Scopes
 from graphrun.validation.diagnose.exports.search import Site, first_site, nodes_before, site_of_node
@@ -31,8 +36,6 @@ if TYPE_CHECKING:
 
 _SIDES = ("the module", "the export")
 _MOST_SITES, _MOST_BRANCHES = 24, 4
-# The relative error up to which tensors pair. If no site shows, the next bound is tried.
-_BOUNDS = (1e-5, 1e-6)
 
 
 @dataclass
@@ -54,6 +57,7 @@ class ExportDiagnosis:
         self._module, self._table, self._tolerance = module, table, tolerance
         self._announce = progress.announce
         self._groups: dict[tuple[str, str], _Group] = {}
+        self._site_count = 0
 
     @property
     def has_findings(self) -> bool:
@@ -76,7 +80,7 @@ class ExportDiagnosis:
         except RecordingError as error:
             return self._add_unlocated(case, wrong, error)
         scopes, tensors = Scopes(recording), self._results(recording, wrong)
-        for bound in _BOUNDS:
+        for bound in (BOUND, STRICT_BOUND):
             alignment = self._add_sites(case, Alignment(case, recording, bound), scopes, tensors)
             if self._groups:
                 break
@@ -84,6 +88,25 @@ class ExportDiagnosis:
             name = wrong[0] if wrong else case.graph.outputs[0]
             self._add_output_site(case, name, tensors[0], alignment, scopes)
         return self._fill_table(case, alignment)
+
+    def step_by_step(self, case: Case, names: Sequence[str]) -> Status | None:
+        """Judge these outputs with each step run from the module's inputs to that step.
+
+        A step that is proven to differ makes a finding. None means that neither was shown.
+        """
+        self._announce("Comparing with the module step by step")
+        try:
+            recording = self._module.recording(case)
+        except RecordingError:
+            return None
+        tensors, count = self._results(recording, names), self._site_count
+        alignment = Alignment(case, recording, BOUND)
+        alignment = self._add_sites(case, alignment, Scopes(recording), tensors, proven_only=True)
+        if self._site_count > count:
+            self._fill_table(case, alignment)
+            return "differ"
+        pairs = zip(tensors, map(alignment.values.get, names), strict=True)
+        return "agree" if all(are_paired(right.value, ours) for right, ours in pairs) else None
 
     def add_misnamed_inputs(self, case: Case) -> None:
         """The finding for an export that is right if its inputs are taken by position."""
@@ -116,12 +139,18 @@ class ExportDiagnosis:
         return [recording.outputs[key] for key in keys]
 
     def _add_sites(
-        self, case: Case, alignment: Alignment, scopes: Scopes, wrong: Sequence[Snapshot]
+        self,
+        case: Case,
+        alignment: Alignment,
+        scopes: Scopes,
+        wrong: Sequence[Snapshot],
+        proven_only: bool = False,
     ) -> Alignment:
         """Add each site and go on from the module's tensor there, for as long as that works."""
         for _ in range(_MOST_SITES):
             self._announce("Looking for where they diverge")
-            if not (site := first_site(alignment, scopes, wrong)):
+            site = first_site(alignment, scopes, wrong)
+            if site is None or (proven_only and site.name is None):
                 return alignment
             if not self._is_rounding(site, alignment):
                 site = self._add_site(case, site, alignment)
@@ -195,6 +224,7 @@ class ExportDiagnosis:
             finding.details += filter(None, (cause.evidence, _contrast(site)))
             _describe(finding, site, alignment)
             self._groups[key] = _Group(finding)
+        self._site_count += 1
         self._groups[key].nodes += site.nodes
         self._groups[key].modules.append(call.name)
         for node in site.nodes:
