@@ -112,8 +112,8 @@ class _Budget(NamedTuple):
     is_stopped: Callable[[], object] | None = None
 
 
-_UNHURRIED = _Budget(Limits(), math.inf, 0, machine_memory(), _Ledger())
-_budget: ContextVar[_Budget] = ContextVar("budget", default=_UNHURRIED)
+_DEFAULT_BUDGET = _Budget(Limits(), math.inf, 0, machine_memory(), _Ledger())
+_budget: ContextVar[_Budget] = ContextVar("budget", default=_DEFAULT_BUDGET)
 
 
 def _new_budget(limits: Limits) -> _Budget:

@@ -32,7 +32,7 @@ class _Session(Protocol):
 
 
 class IOBinding:
-    """Bound memory is read or written at each `run_with_iobinding`, and not before."""
+    """Binds a session's inputs and outputs. Bound memory is used at `run_with_iobinding`."""
 
     def __init__(self, session: _Session) -> None:
         if not hasattr(session, "_graph"):
@@ -89,7 +89,7 @@ class IOBinding:
         self._bind_buffer(name, plain_value(ortvalue))
 
     def get_outputs(self) -> list[OrtValue]:
-        """In the order in which they were first bound."""
+        """Return the outputs, in the order in which they were first bound."""
         return [OrtValue(value) for value in self._results.values()]
 
     def copy_outputs_to_cpu(self) -> list[Value]:
@@ -102,10 +102,10 @@ class IOBinding:
         self._buffers, self._results = {}, {}
 
     def synchronize_inputs(self) -> None:
-        """There is no device to wait for."""
+        """Do nothing, as there is no device to wait for."""
 
     def synchronize_outputs(self) -> None:
-        """There is no device to wait for."""
+        """Do nothing, as there is no device to wait for."""
 
     def _bind_buffer(self, name: str, buffer: Tensor | None) -> None:
         if buffer is not None and not buffer.flags.writeable:
@@ -113,7 +113,7 @@ class IOBinding:
         self._buffers[_checked_name(name)] = self._results[name] = buffer
 
     def _store(self, values: Sequence[Value]) -> None:
-        """No buffer is written unless all fit."""
+        """Copy a run's results to their buffers, or to none if any does not fit."""
         bound = list(zip(self._buffers.items(), values, strict=True))
         for (name, buffer), value in bound:
             if buffer is not None and not _fits(value, buffer):

@@ -24,7 +24,7 @@ BAD_ARGUMENT = ("TypeError", "ValueError")
 
 
 def catchable(error: GraphrunError, names: tuple[str, ...]) -> GraphrunError:
-    """`error` as an instance of the classes with those names too, onnxruntime's or Python's."""
+    """Return `error` as an instance of onnxruntime's or Python's classes of those names too."""
     plain = getattr(error, "plain_class", type(error))
     names += BAD_ARGUMENT if isinstance(error, TypeError) and "TypeError" not in names else ()
     return _rebuilt(plain, names, error.args).with_traceback(error.__traceback__)
@@ -49,6 +49,7 @@ def checking_arguments(function: str) -> Iterator[None]:
 
 @contextmanager
 def raised_as(names: tuple[str, ...]) -> Iterator[None]:
+    """Make any GraphrunError from the enclosed work `catchable` by those names."""
     try:
         yield
     except GraphrunError as error:
@@ -58,11 +59,12 @@ def raised_as(names: tuple[str, ...]) -> Iterator[None]:
 def _rebuilt(plain: type, names: tuple[str, ...], args: tuple[object, ...]) -> GraphrunError:
     known = vars(builtins) | getattr(sys.modules.get(ERRORS_MODULE), "__dict__", {})
     others = tuple(kind for name in names if isinstance(kind := known.get(name), type))
-    return _mixed(plain, names, others)(*args)
+    return _combined_class(plain, names, others)(*args)
 
 
 @cache
-def _mixed(plain: type, names: tuple[str, ...], others: tuple[type, ...]) -> type:
+def _combined_class(plain: type, names: tuple[str, ...], others: tuple[type, ...]) -> type:
+    """Create the exception class that derives from `plain` and `others`, and can be pickled."""
     members = {
         "__module__": plain.__module__,
         "__reduce__": lambda error: (_rebuilt, (plain, names, error.args)),

@@ -19,6 +19,7 @@ _QUIET = {"optimized_model_filepath": "", "enable_profiling": False}
 
 
 def overrides_in(options: Any, graph: Graph) -> Overrides:
+    """Find the initializers and the sizes that were added to onnxruntime's `options`."""
     dims = _free_dims(graph)
     weights: dict[str, int] = {
         name: helper.np_dtype_to_tensor_dtype(value.dtype)
@@ -52,7 +53,7 @@ def overrides_in(options: Any, graph: Graph) -> Overrides:
 
 
 def _free_dims(graph: Graph) -> list[tuple[Dim, str]]:
-    """Each name and each denotation by itself, to tell by which a size was set."""
+    """List each name and each denotation by itself, to tell by which one a size was set."""
     dims: dict[tuple[Dim, str], None] = {(None, ""): None}  # A model needs an output.
     for kind in graph.input_types.values():
         if isinstance(kind, TensorType):
@@ -62,6 +63,7 @@ def _free_dims(graph: Graph) -> list[tuple[Dim, str]]:
 
 
 def _probe(dims: list[tuple[Dim, str]], weights: dict[str, int]) -> bytes:
+    """Build the model with no nodes that onnxruntime applies the options to."""
     inputs = [
         helper.make_tensor_value_info(f"\t{at}", TensorProto.FLOAT, [dim], "", [denotation])
         for at, (dim, denotation) in enumerate(dims)

@@ -24,9 +24,9 @@ from graphrun.model import Model, cache, loaded
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 # Config entries that ask for the standard's own rounding, which `exact` gives.
-_EXACTING = ("session.disable_quant_qdq", "mlas.qnbit.force_fp32")
+_EXACT_ENTRIES = ("session.disable_quant_qdq", "mlas.qnbit.force_fp32")
 # Config entries with which onnxruntime computes something other than the graph spells out.
-_DEPARTING = (
+_RESULT_CHANGING_ENTRIES = (
     "mlas.enable_gemm_fastmath_arm64_bfloat16",
     "optimization.enable_cast_chain_elimination",
     "optimization.enable_gelu_approximation",
@@ -50,7 +50,7 @@ def configured_model(source: Source, options: Any) -> Model:
         saved = as_path("optimized_model_filepath", options.optimized_model_filepath)
     is_ours = isinstance(options, SessionOptions)
     is_missing = origin and not os.path.exists(origin)  # noqa: PTH110 - Path raises for bad names.
-    _warn_of_departures(options)
+    _warn_of_ignored_entries(options)
     limits = Limits()
     with errors.raised_as(errors.NO_FILE if is_missing else errors.BAD_FILE):
         with located(origin), limits.enforced(), collector_paused():
@@ -63,7 +63,7 @@ def configured_model(source: Source, options: Any) -> Model:
 
                 overrides = overrides_in(options, program.graph)
             program = _overridden(program, overrides)
-        exact = any(_entry(options, key) == "1" for key in _EXACTING)
+        exact = any(_entry(options, key) == "1" for key in _EXACT_ENTRIES)
         model = Model(
             program, threads=max(threads, 0) or None, exact=exact, limits=limits, origin=origin
         )
@@ -73,20 +73,22 @@ def configured_model(source: Source, options: Any) -> Model:
 
 
 def _entry(options: Any, key: str) -> str:
+    """Return a config entry, or "" if it was never added."""
     try:
         return options.get_session_config_entry(key)
     except (KeyError, RuntimeError):
         return ""
 
 
-def _warn_of_departures(options: Any) -> None:
-    for key in _DEPARTING:
+def _warn_of_ignored_entries(options: Any) -> None:
+    for key in _RESULT_CHANGING_ENTRIES:
         if _entry(options, key) not in ("", "0"):
             message = f"{key!r} has no effect: graphrun computes the graph as it is written."
             warnings.warn(message, stacklevel=_CALLER)
 
 
 def _read(source: Source, data_folder: str, overrides: Overrides) -> Program:
+    """Read the model, with any external data that the options hold or point to."""
     has_data = overrides.external_tensors or overrides.external_files
     if not (data_folder or has_data):
         return cache.read(source, Request())
@@ -112,7 +114,7 @@ def _read(source: Source, data_folder: str, overrides: Overrides) -> Program:
 
 
 def _given_data(graph: Any, overrides: Overrides) -> list[memoryview | None]:
-    """Each initializer's bytes, if the options hold them. It then no longer counts as external."""
+    """Return each initializer's bytes if the options hold them, and unmark it as external."""
     import onnx
 
     for name in overrides.external_tensors.keys() - {tensor.name for tensor in graph.initializer}:
@@ -136,7 +138,7 @@ def _given_data(graph: Any, overrides: Overrides) -> list[memoryview | None]:
 
 
 def _overridden(program: Program, overrides: Overrides) -> Program:
-    """As in onnxruntime, names that the model lacks pass, since options serve many models."""
+    """Apply the overrides. As in onnxruntime, names that the model lacks are ignored."""
     graph = program.graph
     added = {
         name: _as_initializer(name, array, graph.constants[name].shape)
@@ -149,7 +151,7 @@ def _overridden(program: Program, overrides: Overrides) -> Program:
 
 
 def _as_initializer(name: str, array: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """A view, so that sessions share the memory."""
+    """Return a read-only view of `array`, so that sessions share its memory."""
     require(
         np.shape(array) == shape,
         f"the options add {describe(array)} for {name!r}, whose shape is {list(shape)}.",
@@ -160,6 +162,7 @@ def _as_initializer(name: str, array: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _fixed_shapes(graph: Graph, overrides: Overrides) -> Mapping[str, tuple[Dim, ...]]:
+    """Return the shapes of the inputs that have a size which the options fix."""
     shapes = {}
     for name, kind in graph.input_types.items():
         if isinstance(kind, TensorType) and kind.shape:
@@ -180,6 +183,7 @@ def _size(dim: Dim, denotation: str, overrides: Overrides) -> Dim:
 
 
 def _save_optimized(model: Model, path: Path) -> None:
+    """Write the file that `optimized_model_filepath` asks for."""
     from graphrun.formats.onnx.saving import write_onnx
 
     if path.suffix.lower() == ".ort":

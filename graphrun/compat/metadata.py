@@ -37,7 +37,7 @@ def metadata_of(program: Program) -> ModelMetadata:
 
 
 def merged_type(declared: Type | None, found: Type | None) -> Type | None:
-    """What inference has found, but with the file's own names for the sizes that vary."""
+    """Return the inferred type, with the file's own names for the sizes that vary."""
     match declared, found:
         case TensorType(shape=tuple(named)), TensorType(shape=tuple(sizes)):
             if len(named) != len(sizes):
@@ -55,6 +55,7 @@ def node_arg(name: str, kind: Type | None) -> NodeArg:
 
 
 def type_string(kind: Type | None) -> str:
+    """Spell a type as onnxruntime does, such as `tensor(float)`."""
     match kind:
         case SequenceType(element):
             return f"seq({type_string(element)})"

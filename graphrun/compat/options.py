@@ -63,7 +63,7 @@ class Overrides:
 
 @dataclass(kw_only=True)
 class SessionOptions:
-    """Of the fields, only the first two have an effect. None of the rest changes a result."""
+    """onnxruntime's `SessionOptions`. Of the fields, only the first two have an effect."""
 
     intra_op_num_threads: int = 0
     optimized_model_filepath: str = ""
@@ -115,7 +115,7 @@ class SessionOptions:
                 self._overrides.external_files[name] = memoryview(buffer).cast("B")[:length]
 
     def register_custom_ops_library(self, path: str) -> None:
-        """An op that only the library has is then refused by name, when the model is loaded."""
+        """Warn that it cannot be loaded. A model that needs its ops is refused later."""
         warnings.warn(
             f"graphrun cannot load onnxruntime's op library {path!r}. "
             "Add the ops that the model needs with graphrun.op.",
@@ -126,13 +126,13 @@ class SessionOptions:
         return False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle may be older than some fields."""
+        """Fill in the defaults of the fields that are newer than the pickle."""
         vars(self).update(vars(SessionOptions()) | state)
         self._entries = _Entries(self._entries)
 
 
 class RunOptions:
-    """Only `terminate` has an effect: while it is set, each run with these options fails."""
+    """onnxruntime's `RunOptions`. Only `terminate` has an effect: while it is set, runs fail."""
 
     def __init__(self) -> None:
         self.terminate = False

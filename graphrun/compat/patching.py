@@ -31,7 +31,7 @@ _VERSION = "1.24.2"
 
 
 def patch_onnxruntime() -> AbstractContextManager[object]:
-    """From now on, libraries that import onnxruntime run on graphrun. A `with` undoes it.
+    """Make libraries that import onnxruntime run on graphrun, until a `with` ends.
 
     onnxruntime need not be installed. Sessions that exist keep their runtime.
     """
@@ -58,7 +58,7 @@ def patch_onnxruntime() -> AbstractContextManager[object]:
 
 
 def _bindings(things: Mapping[str, object]) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each module's globals that hold one of `things` under its own name, as imports leave them.
+    """Yield each module's globals that hold one of `things` under its own name.
 
     `onnxruntime.capi` stays real, which is where graphrun itself finds onnxruntime.
     """
@@ -70,6 +70,7 @@ def _bindings(things: Mapping[str, object]) -> Iterator[tuple[dict[str, Any], st
 
 
 def _stand_in_modules() -> list[ModuleType]:
+    """Build the modules that take the place of an onnxruntime that is not installed."""
     names = ("onnxruntime", "onnxruntime.capi", errors.ERRORS_MODULE)
     top, capi, state = (module_from_spec(ModuleSpec(n, None, is_package=True)) for n in names)
     for name in {*errors.NO_FILE, *errors.BAD_FILE, *errors.BAD_MODEL, *errors.FAILED_RUN}:

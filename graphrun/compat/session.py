@@ -56,6 +56,7 @@ class InferenceSession:
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
 
     def _adopt(self, model: Model, options: Any) -> None:
+        """Set all the attributes that follow from a model and its options."""
         self._model, self._graph = model, loaded(model).graph
         self._empty_optionals = dict.fromkeys(
             name for name, kind in model.inputs.items() if isinstance(kind, OptionalType)
@@ -127,7 +128,7 @@ class InferenceSession:
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
-        """Returns at once. Another thread then calls `callback(outputs, user_data, error)`."""
+        """Return at once. Another thread then calls `callback(outputs, user_data, error)`."""
         if not isinstance(input_feed, Mapping):
             raise wrong_type("input_feed", input_feed, "a dict by name")
         if not callable(callback):
@@ -192,13 +193,13 @@ class InferenceSession:
                 warnings.warn(f"{name!r} is not available: graphrun runs on the CPU.", stacklevel=2)
 
     def enable_fallback(self) -> None:
-        """There is no other provider to fall back from."""
+        """Do nothing, as there is only one provider."""
 
     def disable_fallback(self) -> None:
-        """There is no other provider to fall back from."""
+        """Do nothing, as there is only one provider."""
 
     def end_profiling(self) -> str:
-        """The name of the profile's file, which is empty, as none is written."""
+        """Return an empty file name, as no profile is written."""
         if self._sess_options.enable_profiling:
             warnings.warn("a session writes no profile. Use `graphrun run --trace`.", stacklevel=2)
         return ""
@@ -213,7 +214,7 @@ class InferenceSession:
         return {n: merged_type(declared.get(n), found.get(n)) for n in self._graph.outputs}
 
     def __getstate__(self) -> dict[str, Any]:
-        """What follows from the model is left out. A subclass's own attributes go along."""
+        """Pickle the model, the options and a subclass's own attributes."""
         state = {name: value for name, value in vars(self).items() if name not in _DERIVED}
         state["_options"] = state.pop("_sess_options")
         return state
@@ -256,5 +257,5 @@ def _provider_names(providers: _Providers) -> list[str]:
 
 @cache
 def _background_threads(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, as threads do not survive a fork."""
+    """Return `run_async`'s pool. Each process has its own, as a fork loses threads."""
     return ThreadPoolExecutor(max(2, os.cpu_count() or 1), "graphrun-async")

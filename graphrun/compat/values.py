@@ -31,7 +31,7 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Tensor, onnx_element_type: int) -> "OrtValue":
-        """The same bits, as in a uint16 array that stands for bfloat16."""
+        """Reinterpret an array's bits, as when uint16 stands for bfloat16."""
         dtype = element_dtype(onnx_element_type)
         if not isinstance(data, np.ndarray):
             raise wrong_type("data", data, "an array")
@@ -126,14 +126,14 @@ class OrtValue:
 
 
 def plain_value(value: Any) -> Any:
-    """What an `OrtValue` holds, be it graphrun's or onnxruntime's. Anything else stays as it is."""
+    """Unwrap an `OrtValue`, be it graphrun's or onnxruntime's. Anything else stays as it is."""
     if isinstance(value, OrtValue):
         return value._value
     return value.numpy() if type(value).__name__ == "OrtValue" else value
 
 
 def element_dtype(element_type: Any) -> DType:
-    """From ONNX's number for it, or from anything that NumPy takes for a dtype."""
+    """Return the dtype for ONNX's number of it, or for anything that NumPy takes for one."""
     with checking_arguments("a dtype"):
         if isinstance(element_type, Integral):
             return dtype_of_code(int(element_type))
@@ -146,11 +146,12 @@ def check_device(device_type: str) -> None:
 
 
 def binding_error(message: str) -> GraphrunError:
+    """Return a GraphrunError that is also a RuntimeError, as onnxruntime's bindings raise."""
     return catchable(GraphrunError(message), BAD_BINDING)
 
 
 def _type_of(value: Value) -> Type | None:
-    """The items of a sequence or a map are all of one type."""
+    """Return a value's type. That of a sequence or a map follows from its first item."""
     if isinstance(value, list):
         return SequenceType(_type_of(value[0]) if value else None)
     if isinstance(value, dict):

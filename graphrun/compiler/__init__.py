@@ -17,10 +17,13 @@ from graphrun.limits import usable_cpus
 
 
 class CompiledModel:
-    """What the engines for all parts of a graph share. Its functions have been inlined."""
+    """Makes the engines for parts of one graph, which share its weights.
+
+    The graph's functions must have been inlined.
+    """
 
     def __init__(self, graph: Graph, digest: str | None, threads: int | None, exact: bool) -> None:
-        """`digest` stands for all of the graph, if the caller has one at hand."""
+        """`digest` identifies the whole graph. Without one, the graph is hashed."""
         self._digest, self._threads, self._exact = (
             digest or store.graph_digest(graph),
             threads,
@@ -29,7 +32,7 @@ class CompiledModel:
         self._weights = WeightStore(graph)
 
     def engine(self, part: Graph) -> CompiledEngine | None:
-        """None, with a warning, where machine code cannot run."""
+        """Return an engine for `part` or, with a warning, None where machine code cannot run."""
         try:
             target = Target(target_cpu(), self._threads or usable_cpus(), self._exact)
             key = store.program_key(self._digest, part.inputs, part.outputs, target)
@@ -40,7 +43,7 @@ class CompiledModel:
 
 
 def kernel_ops() -> frozenset[str]:
-    """The ops that run as machine code, or as free views, at least in float32."""
+    """Return the ops that run as machine code, or as free views, at least in float32."""
     from graphrun.compiler.lowering import native_ops
 
     return native_ops()

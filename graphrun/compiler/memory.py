@@ -1,4 +1,4 @@
-"""The memory behind a run's arena, and NumPy's views of any address."""
+"""The memory behind a run's arena and a model's packed weights, and views of any address."""
 
 import ctypes
 import math
@@ -25,17 +25,17 @@ _DATA_FIELD = object.__basicsize__
 
 
 def address_of(tensor: Tensor) -> int:
-    """Like `tensor.ctypes.data`, which takes a microsecond. A decoder has 120 of them."""
+    """Return `tensor.ctypes.data` without its microsecond, as a decoder has 120 tensors."""
     return _word_at(id(tensor) + _DATA_FIELD).value
 
 
 def view_at(address: int, dtype: DType, shape: Any, strides: Any = None) -> Tensor:
-    """It does not keep the memory alive."""
+    """Return an array that views the memory at an address, and does not keep it alive."""
     return np.ndarray(shape, dtype, _ALL, max(address - _FIRST_ADDRESS, 0), strides)
 
 
 def detached(value: Value) -> Value:
-    """A copy, if it comes from `view_at`."""
+    """Return a copy of a value that comes from `view_at`, and any other as it is."""
     owner = value
     while (base := getattr(owner, "base", None)) is not None:
         owner = base
@@ -43,11 +43,12 @@ def detached(value: Value) -> Value:
 
 
 def mark_as_object(owner: int) -> None:
-    """Have the machine say when that owner's last reference goes."""
+    """Have the machine ask Python to drop an object when its owner's last reference goes."""
     _word_at(owner - HEADER_BYTES + 8 * IS_OBJECT).value = 1
 
 
 def aligned_bytes(size: int, alignment: int = HEADER_BYTES) -> Tensor:
+    """Allocate uninitialized bytes at a multiple of `alignment`."""
     room = np.empty(size + alignment, np.uint8)
     return room[-address_of(room) % alignment :][:size]
 
@@ -73,7 +74,7 @@ class Slabs:
 
 
 class Arena:
-    """Chunks of memory, and the table of the gaps in them that `kernels/arena.py` works on."""
+    """Owns chunks of memory, and the list of free gaps in them that `kernels/arena.py` works on."""
 
     def __init__(self) -> None:
         self.gaps = array("q", [_END, 2 * _END - 1])
@@ -81,11 +82,11 @@ class Arena:
         self._empty = self.gaps[:]
 
     def make_room(self, count: int) -> None:
-        """For so many more gaps."""
+        """Extend the list to hold so many more gaps."""
         self.gaps.extend([0] * 2 * count)
 
     def grow(self, size: int, most: int, count: int) -> None:
-        """Add a gap for a buffer of `size` to the `count` that there are."""
+        """Add a chunk for a buffer of `size`, as one more gap than the `count` that there are."""
         held = sum(map(len, self._chunks))
         ample = min(most, max(4 * size, 2 * held, _LATER_CHUNK if held else _FIRST_CHUNK))
         chunk = aligned_bytes(max(ample, size + 2 * HEADER_BYTES) & -HEADER_BYTES)
@@ -97,7 +98,7 @@ class Arena:
         self._empty = gap + array("q", [_END, 2 * _END - 1])
 
     def clear(self) -> int:
-        """Free all buffers, and give the number of gaps. The newest chunk is the one to keep."""
+        """Free all buffers and all but the newest chunk, and return the number of gaps."""
         if len(self._chunks) > 1:
             del self._chunks[:-1]
         self.gaps[: len(self._empty)] = self._empty

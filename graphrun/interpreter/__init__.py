@@ -36,6 +36,7 @@ class Visit:
         return self.op.node
 
     def outputs(self) -> Sequence[Value]:
+        """Run the node, and return its outputs."""
         return self.op(self.inputs, self.bodies)
 
 
@@ -44,7 +45,7 @@ Visitor = Callable[[Visit], Sequence[Value]]
 
 
 def loaded_constant(constant: Tensor | SparseTensor) -> Tensor:
-    """A constant, ready to compute with."""
+    """Return a constant as a dense, read-only array in memory."""
     tensor = constant.dense() if isinstance(constant, SparseTensor) else resident(constant)
     view = tensor.view()
     view.flags.writeable = False
@@ -71,7 +72,7 @@ class Interpreter:
         self._load(graph.constants if hold_weights else (), self._held)
 
     def run(self, feeds: Mapping[str, Value], visitor: Visitor = Visit.outputs) -> list[Value]:
-        """The graph's outputs. `visitor` gives each node's, in subgraphs too."""
+        """Return the graph's outputs. `visitor` computes each node's, in subgraphs too."""
         values = self.initial_values(feeds)
         with np.errstate(all="ignore"):
             for _ in self.steps(values, visitor):
@@ -79,6 +80,7 @@ class Interpreter:
         return [values[name] for name in self.graph.outputs]
 
     def profile(self, feeds: Mapping[str, Value]) -> list[Timing]:
+        """Run the graph, and return the time of each node."""
         timings = []
 
         def timed(visit: Visit) -> Sequence[Value]:
@@ -92,6 +94,7 @@ class Interpreter:
         return timings
 
     def initial_values(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
+        """Return the values that exist before the first node: weights and inputs."""
         return {**self._held, **feeds}
 
     def steps(
@@ -119,5 +122,6 @@ class Interpreter:
                 values[name] = loaded_constant(self.graph.constants[name])
 
     def _as_body(self, outer: Mapping[str, Value], visitor: Visitor) -> Body:
+        """Wrap this graph for a control-flow op, with the values that it captures."""
         captured = {name: outer[name] for name in self.graph.captures}
         return Body(self.graph, partial(self.run, visitor=visitor), captured)

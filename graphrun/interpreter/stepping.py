@@ -39,9 +39,9 @@ class Stepper:
         self,
         graph: Graph,
         feeds: Mapping[str, Value],
-        guard: Callable[[], AbstractContextManager[None]],
+        in_use: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._graph, self._guard = graph, guard
+        self._graph, self._in_use = graph, in_use
         # With every value an output, the interpreter frees none.
         self._interpreter = Interpreter(replace(graph, outputs=tuple(graph.defined)))
         self._values = self._interpreter.initial_values(feeds)
@@ -56,7 +56,7 @@ class Stepper:
             raise StopIteration
         # An error ends the generator. The next call starts another, at the node that failed.
         steps, self._steps = self._steps, None
-        with self._guard(), np.errstate(all="ignore"):
+        with self._in_use(), np.errstate(all="ignore"):
             steps = steps or self._interpreter.steps(self._values, start=self._done)
             node = next(steps)
         self._steps, self._done = steps, self._done + 1
@@ -85,7 +85,7 @@ class Stepper:
         return _read_only(self._values[name])
 
     def __setitem__(self, name: str, value: Value) -> None:
-        """The nodes still to run will read `value`. A tensor keeps its dtype."""
+        """Replace a value for the nodes still to run. A tensor keeps its dtype."""
         old = self[name]
         with located(f"the new value of {name!r}"):
             kind = TensorType(old.dtype) if isinstance(old, np.ndarray) else None
@@ -103,7 +103,7 @@ class Stepper:
 
 
 def _read_only(value: Value) -> Value:
-    """Values share memory with each other and with the inputs, so none may change in place."""
+    """Return a read-only view, since values share memory with each other and with the inputs."""
     if isinstance(value, np.ndarray):
         view = value.view()
         view.flags.writeable = False

@@ -1,4 +1,4 @@
-"""Buffers for a program's values, cut from the gaps of an arena and counted by reference."""
+"""The arena allocator: first fit from a list of free gaps, with a reference count per buffer."""
 
 from graphrun.kernels.language import (
     INT,
@@ -15,7 +15,7 @@ from graphrun.kernels.opcodes import BYTES, HEADER_BYTES, IS_OBJECT, REFERENCES,
 
 
 class _Gaps:
-    """After the last gap comes one that starts at the end of memory and is always large enough."""
+    """The sorted list of free ranges. It ends in a sentinel that fits any request."""
 
     def __init__(self, registers: Pointer) -> None:
         self._registers = registers
@@ -23,7 +23,7 @@ class _Gaps:
         self.count = registers[Register.GAP_COUNT]
 
     def __getitem__(self, place: Value) -> Pointer:
-        """Its start and its stop."""
+        """Return a pointer to a gap's start and stop."""
         return self._first + 2 * place
 
     def remove(self, place: Value) -> None:
@@ -40,7 +40,7 @@ class _Gaps:
 
 
 def allocate(registers: Pointer, size: Value) -> Value:
-    """A buffer's address, or 0. The lowest gap that fits, so that the same cache lines serve."""
+    """Return a new buffer's address, or 0. It takes the lowest gap, to reuse warm cache lines."""
     gaps, place, address = _Gaps(registers), Variable(0), Variable(0)
     size = (size + 2 * HEADER_BYTES - 1) & -HEADER_BYTES
     with loop_while(lambda: gaps[place][1] - gaps[place][0] < size):
@@ -58,11 +58,12 @@ def allocate(registers: Pointer, size: Value) -> Value:
 
 
 def retain(owner: Value) -> None:
+    """Add a reference to a buffer."""
     Pointer.at(owner - HEADER_BYTES, INT)[REFERENCES] += 1
 
 
 def release(registers: Pointer, owner: Value) -> Value:
-    """Gives whether that was the last reference to a Python object."""
+    """Drop a reference, and return whether it was the last one to a Python object."""
     start = owner - HEADER_BYTES
     header = Pointer.at(start, INT)
     header[REFERENCES] = references = header[REFERENCES] - 1
@@ -73,6 +74,7 @@ def release(registers: Pointer, owner: Value) -> Value:
 
 
 def _free(gaps: _Gaps, start: Value, stop: Value) -> None:
+    """Give a range back, merging it with the gaps beside it."""
     place = Variable(0)
     with loop_while(lambda: gaps[place][1] < start):
         place += 1

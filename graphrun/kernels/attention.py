@@ -35,7 +35,7 @@ from graphrun.kernels.tiles import (
 from graphrun.kernels.windows import Count, padded_row_size
 
 # How many rows ahead keys and values are fetched.
-_AHEAD = 16
+_PREFETCH_ROWS = 16
 
 
 class Zeroed(Enum):
@@ -47,7 +47,7 @@ class Zeroed(Enum):
 
 
 def row_floats(columns: Count, tile: Tile) -> Count:
-    """Room for whole tiles."""
+    """Return the floats to allocate for a row, so that it holds whole tiles."""
     return padded_row_size((columns + tile.columns - 1) // tile.columns * tile.columns)
 
 
@@ -61,10 +61,9 @@ def attention(
     formula: Formula,
     zeroed: Zeroed,
 ) -> None:
-    """`softmax(formula(queries @ keys, ...)) @ values`. The task's columns count keys.
+    """Compute `softmax(formula(queries @ keys, ...)) @ values`. The task's columns count keys.
 
-    Matrices: the output, the formula's other inputs, the queries, and panels of keys and of
-    values.
+    Matrices: the output, the formula's other inputs, the queries, and panels of keys and of values.
     """
     out, *inputs, queries, keys, values = task.matrices
     count, length = task.rows.size, task.columns.size
@@ -79,7 +78,7 @@ def attention(
         multiply_into(scores + column, stride, key_tile, left, count, panel)
 
     with loop(count) as index:
-        _adjust(task, scores + index * stride, inputs, task.rows.start + index, formula)
+        _apply_to_scores(task, scores + index * stride, inputs, task.rows.start + index, formula)
     with loop(count) as index:
         scales[index] = _exponentiate(task, scores + index * stride, zeroed)
 
@@ -96,7 +95,7 @@ def attention(
 def attention_in_place(
     task: Task, *, depth: int, value_size: int, formula: Formula, zeroed: Zeroed
 ) -> None:
-    """Like `attention`, for so few queries that packing would cost more than it saves.
+    """Compute `attention` without packing keys and values, which pays for a few queries.
 
     The last two matrices are the keys and the values as they lie, with a dense row for each.
     """
@@ -108,34 +107,35 @@ def attention_in_place(
         with loop(0, length, lanes) as first:
             with loop(lanes) as lane:
                 key = keys.pointer + smaller(first + lane, length - 1) * keys.row_stride
-                _prefetch(key + _AHEAD * keys.row_stride, depth)
+                _prefetch(key + _PREFETCH_ROWS * keys.row_stride, depth)
                 total = constant(0)
                 for span, part in query:
                     total = fma(key[span], part, total)
                 products[Span(lane * lanes)] = total
-            scores[Span(first)] = _totals([products[Span(at * lanes)] for at in range(lanes)])
-        _adjust(task, scores, inputs, row, formula)
+            scores[Span(first)] = _sum_lanes([products[Span(at * lanes)] for at in range(lanes)])
+        _apply_to_scores(task, scores, inputs, row, formula)
         scale = _exponentiate(task, scores, zeroed)
         sums = [(span, Variable(constant(0))) for span in _fixed_spans(value_size)]
         with loop(length) as place:
             value, weight = values.pointer + place * values.row_stride, scores[place]
-            _prefetch(value + _AHEAD * values.row_stride, value_size)
+            _prefetch(value + _PREFETCH_ROWS * values.row_stride, value_size)
             for span, part in sums:
                 part.set(fma(value[span], weight, part))
         for span, part in sums:
             out.row(row)[span] = part * scale
 
 
-def _adjust(
+def _apply_to_scores(
     task: Task, scores: Pointer, inputs: Sequence[Matrix], row: Value, formula: Formula
 ) -> None:
+    """Scale and mask a row of scores in place, by `formula`."""
     for span in spans(task.columns.size) if formula is not identity else ():
         others = (matrix[row, span] for matrix in inputs)
         scores[Span(span.start)] = formula(scores[Span(span.start)], *others)
 
 
 def _exponentiate(task: Task, scores: Pointer, zeroed: Zeroed) -> Value:
-    """Turn a row into its softmax but for a factor, and give that."""
+    """Replace a row of scores with their exponentials, and return 1 over their sum."""
     top, total = exponentials(scores, scores, task.columns, exact_top=zeroed is Zeroed.MASKED_ROWS)
     scale = Variable(1 / total)
     if zeroed is not Zeroed.NOTHING:
@@ -150,6 +150,7 @@ def _exponentiate(task: Task, scores: Pointer, zeroed: Zeroed) -> Value:
 
 
 def _fixed_spans(size: int) -> list[Span]:
+    """Return the vectors that cover a size that is known while compiling."""
     lanes = cpu().lanes
     return [
         Span(start, constant(size - start, INT, 1) if size - start < lanes else None)
@@ -162,8 +163,8 @@ def _prefetch(row: Pointer, size: int) -> None:
         (row + start).prefetch()
 
 
-def _totals(vectors: list[Value]) -> Value:
-    """The sum of each vector's lanes, side by side. There are as many vectors as lanes."""
+def _sum_lanes(vectors: list[Value]) -> Value:
+    """Return a vector of each vector's sum. There are as many vectors as lanes."""
     evens, odds = (range(start, 2 * cpu().lanes, 2) for start in (0, 1))
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
@@ -172,7 +173,10 @@ def _totals(vectors: list[Value]) -> Value:
 
 
 def write_cache_rows(task: Task, room: Value, *, circular: bool) -> None:
-    """Matrices: a cache of `room` rows, new rows, and the row at which those start."""
+    """Write new rows into a cache of `room` rows, and trap if one falls outside.
+
+    Matrices: the cache, the new rows, and the row at which those start.
+    """
     cache, new, starts = task.matrices
     start = starts.pointer[0].to(INT)
     with loop(*task.rows) as row:

@@ -1,10 +1,10 @@
-"""Products with weights of 2, 4 or 8 bits, which are decoded in registers.
+"""Products with weights of 2, 4 or 8 bits, which are dequantized in registers.
 
-A column's codes are packed into 32-bit words, low bits first, and the words into panels. The scales
-have panels of their own, with a row for each block of codes, and so have the zero points.
+A column's values are packed into 32-bit words, low bits first, and the words into panels. The
+scales have panels of their own, with a row for each block of values, and so have the zero points.
 
 The left matrix holds floats, or the *runs* that `quantize_runs` makes of them: some int8, their
-scale, and their sum times the middle code.
+scale, and their sum times the midpoint of the weights' range.
 """
 
 from collections.abc import Sequence
@@ -37,16 +37,19 @@ from graphrun.kernels.subroutines import call_shared
 from graphrun.kernels.task import Task
 from graphrun.kernels.tiles import MultiplyStrip, Tile, matrix_rows, prefetch_ahead, row_tiles
 
-# The words that follow a run's codes.
+# The words that follow a run's values.
 RUN_TRAILER = 2
 # So many floats are quantized at once, whatever the CPU.
 _GROUP = 16
 
 
 def quantize_runs(task: Task, length: Value, *, bits: int) -> None:
-    """Matrices: the runs, and the floats. Each of the task's columns is a run of `length`."""
+    """Quantize activations to int8, with a scale for each run of `length`.
+
+    Matrices: the runs, and the floats. Each of the task's columns is one run.
+    """
     runs, x = task.matrices
-    # In the order in which masks take the codes out of a word of weights.
+    # In the order in which masks take the values out of a word of weights.
     order = sorted(range(_GROUP), key=lambda at: (at * bits // 32, at * bits % 8))
     with loop(*task.rows) as row, loop(*task.columns) as run:
         source = x.row(row) + run * length
@@ -58,16 +61,19 @@ def quantize_runs(task: Task, length: Value, *, bits: int) -> None:
         scale = sizes.fold(larger).bits_as(FLOAT) / 127
         inverse = 1 / larger(scale, 1e-37)
         with loop(0, length, _GROUP) as at:
-            codes = ((source + at).read(_GROUP) * inverse).apply("rint").to(INT32)
-            total += codes
-            (target + at // 4).write(codes.to(INT8).pick(order))
+            quantized = ((source + at).read(_GROUP) * inverse).apply("rint").to(INT32)
+            total += quantized
+            (target + at // 4).write(quantized.to(INT8).pick(order))
         trailer = (target + length // 4).to(FLOAT)
         trailer[0], trailer[1] = scale, (total.fold(Value.__add__) << bits - 1).to(FLOAT)
 
 
 class _QuantizedPanels(NamedTuple):
-    """`depth` and `block` count words. With no `zeros`, the middle code stands for 0.
-    With `half`, the scales are the bits of that dtype."""
+    """Pointers to packed weights, their scales and their zero points.
+
+    `depth` and `block` count words. With no `zeros`, the zero point is the midpoint of the range.
+    With `half`, the scales are the bits of that dtype.
+    """
 
     bits: int
     half: DType | None
@@ -89,7 +95,7 @@ class _QuantizedPanels(NamedTuple):
         return stored if self.half is None else widened(stored, self.half)
 
     def from_column(self, first: Value, lane: Value | int = 0) -> "_QuantizedPanels":
-        """`first` is the first column of a panel."""
+        """Advance to column `first + lane`, where `first` is the first of a panel."""
         skip = first * self.blocks + lane
         return self._replace(
             words=self.words + (first * self.depth + lane),
@@ -99,7 +105,7 @@ class _QuantizedPanels(NamedTuple):
 
     @property
     def arguments(self) -> list[Value | Pointer]:
-        """The fields that are known only at run time, for a subroutine."""
+        """Return the fields that are known only at run time, for a subroutine."""
         return [part for part in self[2:] if part is not None]
 
 
@@ -116,7 +122,10 @@ def block_matmul(
     tile: Tile,
     formula: Formula,
 ) -> None:
-    """Matrices as for `gemm.matmul`. The products with `run` words are summed, and then scaled."""
+    """Multiply by quantized weights. Each `run` words are summed, and then scaled.
+
+    The matrices are those of `gemm.matmul`.
+    """
     *_, left, panels = task.matrices
     rows = matrix_rows(left.row(task.rows.start), left.row_stride, task.rows.size)
     weights = _QuantizedPanels(bits, half, panels.pointer, depth, block, scales, zeros)
@@ -147,7 +156,7 @@ def block_matvec(
     tile: Tile,
     formula: Formula,
 ) -> None:
-    """Like `block_matmul`, for one row. Its tile may span several panels of `width`."""
+    """Compute `block_matmul` for one row. Its tile may span several panels of `width`."""
     *_, left, panels = task.matrices
     weights = _QuantizedPanels(bits, half, panels.pointer, depth, block, scales, zeros)
 
@@ -171,7 +180,7 @@ def _row_of_panels(
     width: int,
     count: int,
 ) -> None:
-    """Past the end of the `columns`, it reads the last panel again."""
+    """Multiply one row by `count` panels. Past the last column, it reads the last panel again."""
     last = (columns - 1) // width * width
     firsts = [smaller(at * width, last) for at in range(count)]
     _Panels(_QuantizedPanels(bits, half, *weights), width, run, firsts).multiply([left], totals)
@@ -188,6 +197,7 @@ def _strip(
     tile: Tile,
     word: DType,
 ) -> None:
+    """Multiply `height` rows, whose addresses are in `table`, by one panel."""
     panel = _Panels(_QuantizedPanels(bits, half, *weights), tile.columns, run)
     for first, rows in row_tiles(tile, height):
         lefts = [Pointer.at(table[first + row], word) for row in range(rows)]
@@ -196,8 +206,10 @@ def _strip(
 
 @dataclass(frozen=True)
 class _Panels:
-    """Those that start at the columns `firsts`. Each method gives a vector for each row, and each
-    part of each panel's `width`."""
+    """Multiplies rows by the panels that start at the columns `firsts`.
+
+    Its methods give a vector for each row, and for each part of each panel's `width`.
+    """
 
     weights: _QuantizedPanels
     width: int
@@ -226,8 +238,8 @@ class _Panels:
                 scales = [*map(weights.scale, stored)] * len(rows)
                 for place, total, scale in zip(places, sums, scales, strict=True):
                     totals[place] = fma(total, scale, totals[place])
-                codes = count * (32 // weights.bits)
-                done += codes // 4 + RUN_TRAILER if in_bytes else codes
+                values = count * (32 // weights.bits)
+                done += values // 4 + RUN_TRAILER if in_bytes else values
 
     def _row(self, panels: Pointer, row: Value, rows: Value) -> list[Value]:
         starts = [panels + first * rows + row * self.width for first in self.firsts]
@@ -248,8 +260,8 @@ class _Panels:
         with loop(count) as at:
             row = self._row(words, at, self.weights.depth)
             for place in range(32 // bits):
-                codes = [(word >> place * bits & (1 << bits) - 1).to(FLOAT) for word in row]
-                centred = [code - zero for code, zero in zip(codes, zeros, strict=True)]
+                quantized = [(word >> place * bits & (1 << bits) - 1).to(FLOAT) for word in row]
+                centred = [value - zero for value, zero in zip(quantized, zeros, strict=True)]
                 for left, totals in zip(lefts, sums, strict=True):
                     a = (left + at * (32 // bits))[place]
                     for total, b in zip(totals, centred, strict=True):
@@ -265,10 +277,10 @@ class _Panels:
         with loop(count) as at:
             row = self._row(words, at, self.weights.depth)
             for place in range(8 // bits):
-                codes = [word >> place * bits & mask for word in row]
+                quantized = [word >> place * bits & mask for word in row]
                 for left, totals in zip(lefts, sums, strict=True):
                     a = (left + at * (8 // bits))[place].spread(lanes)
-                    for total, b in zip(totals, codes, strict=True):
+                    for total, b in zip(totals, quantized, strict=True):
                         total.add(b, a)
         shares = [zero * (-1 / self.weights.middle) for zero in self._zeros(block)]
         trailers = [(left + count * (8 // bits)).to(FLOAT) for left in lefts]
@@ -293,7 +305,7 @@ def gather_dequantized(
     half: DType | None,
     width: int,
 ) -> None:
-    """Each row of the one matrix gets one of the weights' `size` columns, or else zeros."""
+    """Dequantize the weights' columns at `indices`, as rows. An index out of range gives zeros."""
     (out,), per_word = task.matrices, 32 // bits
     with loop(*task.rows) as row:
         given = indices[row].to(INT)
@@ -306,5 +318,5 @@ def gather_dequantized(
             scale, start = weights.scale(column.scales[at * width]), at * block * per_word
             with loop(start, smaller(start + block * per_word, task.columns.stop)) as k:
                 word = column.words[k // per_word * width]
-                code = word >> (k % per_word * bits).to(INT32) & (1 << bits) - 1
-                out.row(row)[k] = where(is_valid, (code.to(FLOAT) - zero) * scale, 0)
+                value = word >> (k % per_word * bits).to(INT32) & (1 << bits) - 1
+                out.row(row)[k] = where(is_valid, (value.to(FLOAT) - zero) * scale, 0)

@@ -1,4 +1,4 @@
-"""Machine code and programs, kept on disk. Any trouble with the disk only costs a compilation."""
+"""The disk cache of kernels, programs and checked models. If it fails, they are made anew."""
 
 import hashlib
 import os
@@ -18,14 +18,14 @@ _TRIMMING_KEYS, _TRIMMING_BYTES = "00", 1 << 20
 
 
 def kernel_key(*parts: object) -> str:
-    """It changes with `parts`, and with the code that writes kernels."""
+    """Return a cache key that changes with `parts`, and with the code that writes kernels."""
     identity = source_digest("kernels"), package_stamp("llvmlite"), os.name, parts
     return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
 
 @cache
 def package_stamp(name: str) -> object:
-    """It changes when that package is installed anew. It does not import it."""
+    """Return a value that changes when a package is reinstalled, without importing it."""
     origin = getattr(find_spec(name), "origin", "")
     with suppress(OSError, TypeError):
         status = Path(origin).stat()
@@ -34,7 +34,7 @@ def package_stamp(name: str) -> object:
 
 
 def source_digest(*packages: str) -> list[str]:
-    """Of some of graphrun's packages, whether they are source, bytecode alone or in a zip file."""
+    """Hash the code of some of graphrun's packages, be it source, bytecode or a zip file."""
     return [_digest_of_package(package) for package in packages]
 
 
@@ -52,6 +52,7 @@ def _digest_of_package(package: str) -> str:
 
 
 def read(key: str) -> bytes | None:
+    """Return an entry, or None if it is missing or damaged."""
     try:
         entry = (_folder() / f"{key}.kernel").read_bytes()
     except (OSError, RuntimeError):
@@ -61,6 +62,7 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
+    """Store an entry atomically, readable by this user alone. Errors are ignored."""
     with suppress(OSError, RuntimeError):
         folder = _folder()
         _make_private(folder)
@@ -82,6 +84,7 @@ def _digest(key: str, code: bytes) -> bytes:
 
 
 def _folder() -> Path:
+    """Create and return the cache's folder. Raise OSError if others could write to it."""
     if chosen := os.environ.get("GRAPHRUN_CACHE"):
         folder = Path(chosen)
     else:
@@ -96,7 +99,7 @@ def _folder() -> Path:
 
 
 def _make_private(folder: Path) -> None:
-    """Close a folder that someone else made for the cache, unless it serves other files too."""
+    """Set a folder that already existed to mode 700, unless it holds other files too."""
     with suppress(OSError):
         is_open = os.name == "posix" and folder.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)
         if is_open and all(path.suffix == ".kernel" for path in folder.iterdir()):
@@ -104,6 +107,7 @@ def _make_private(folder: Path) -> None:
 
 
 def _trim(folder: Path) -> None:
+    """Delete the oldest entries, until the rest fit in MAX_BYTES."""
     entries = [(path.stat(), path) for path in folder.glob("*.kernel")]
     total = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):

@@ -1,7 +1,7 @@
-"""Other processes that compile kernels into the cache, while this one compiles too.
+"""Processes that compile kernels into the cache, while this one compiles too.
 
-llvmlite lets one thread at a time into LLVM. An assistant only saves time: whatever it has not
-written when a kernel is needed, this process compiles itself.
+llvmlite lets one thread at a time into LLVM. The pool only saves time: whatever it has not written
+when a kernel is needed, this process compiles itself.
 """
 
 import pickle
@@ -13,8 +13,8 @@ from pathlib import Path
 from graphrun.kernels import jit, loader
 from graphrun.kernels.cpu import Cpu
 
-_MOST = 3
-# So many kernels to compile.
+_MOST_PROCESSES = 3
+# With this many kernels to compile, starting the processes pays.
 _WORTH_STARTING = 6
 # The packages' places come first, as the path may have been changed since Python started.
 _SCRIPT = (
@@ -23,16 +23,18 @@ _SCRIPT = (
 
 
 class CompilePool:
+    """Up to `threads - 1` processes, which are started only if there is much to compile."""
+
     def __init__(self, threads: int) -> None:
         # In an embedded or frozen Python, the executable is the application.
         is_python = Path(sys.executable or "").name.lower().startswith("python")
-        self._wanted = min(threads - 1, _MOST) if is_python else 0
+        self._wanted = min(threads - 1, _MOST_PROCESSES) if is_python else 0
         self._processes: list[subprocess.Popen[bytes]] = []
         self._offered: dict[object, Cpu] = {}
         self._sent = 0
 
     def start(self) -> None:
-        """They take as long to start as a few kernels do to compile."""
+        """Start the processes, which takes as long as compiling a few kernels."""
         command = [sys.executable, "-P", "-c", _SCRIPT, *filter(None, sys.path)]
         with suppress(OSError):
             while len(self._processes) < self._wanted:
@@ -43,7 +45,7 @@ class CompilePool:
                 )
 
     def offer(self, kernel: object, cpu: Cpu) -> None:
-        """They take kernels in this order, so this process should take them from the last."""
+        """Queue a kernel. The pool goes in this order, so compile from the last one back."""
         if kernel in self._offered or loader.address(jit.key_of(kernel, cpu)):
             return
         self._offered[kernel] = cpu
@@ -60,6 +62,7 @@ class CompilePool:
             self._sent += 1
 
     def stop(self) -> None:
+        """Kill the processes, and forget the queue."""
         self._offered, self._sent = {}, 0
         while self._processes:
             with self._processes.pop() as process:
@@ -67,5 +70,6 @@ class CompilePool:
 
 
 def serve() -> None:
+    """Compile each kernel that arrives on standard input. This is a pool process's main loop."""
     while True:
         jit.compiled(*pickle.load(sys.stdin.buffer))

@@ -23,8 +23,11 @@ _ARM_FLAGS = {"asimddp": "dotprod", "i8mm": "i8mm", "sve": "sve", "sve2": "sve2"
 
 
 class Cpu(NamedTuple):
-    """`lanes` counts the float32 in a vector. With `byte_products`, one instruction multiplies
-    bytes and sums them in fours."""
+    """A target for code generation, in LLVM's terms.
+
+    `lanes` counts the float32 in a vector. With `byte_products`, one instruction multiplies bytes
+    and sums them in fours.
+    """
 
     architecture: str
     name: str
@@ -35,6 +38,7 @@ class Cpu(NamedTuple):
 
     @classmethod
     def with_features(cls, architecture: str, name: str, features: str) -> "Cpu":
+        """Work out the vector width and the number of registers from the features."""
         present = features.split(",")
         if "+avx512vl" in present:
             return cls(architecture, name, features, 16, 32, "+avx512vnni" in present)
@@ -49,12 +53,12 @@ class Cpu(NamedTuple):
 
     @property
     def is_intel(self) -> bool:
-        """Any x86-64 that is not known to be AMD's Zen."""
+        """Whether it is an x86-64 that is not known to be AMD's Zen."""
         return self.is_x86 and not self.name.startswith("znver")
 
     @property
     def triple(self) -> str:
-        """Kernels use nothing of the system, so they are ELF objects on every one."""
+        """LLVM's target triple. Kernels use nothing of the system, so it is always Linux's."""
         return f"{self.architecture}-unknown-linux-gnu"
 
     def has(self, feature: str) -> bool:
@@ -62,12 +66,12 @@ class Cpu(NamedTuple):
 
 
 def target_cpu() -> Cpu:
-    """Raises OSError for one that graphrun has no code for."""
-    return _narrowed(os.environ.get("GRAPHRUN_CPU", ""))
+    """Return the host's CPU, as GRAPHRUN_CPU narrows it. Raise OSError if it is unsupported."""
+    return _cpu_at_level(os.environ.get("GRAPHRUN_CPU", ""))
 
 
 @cache
-def _narrowed(level: str) -> Cpu:
+def _cpu_at_level(level: str) -> Cpu:
     host = Cpu.with_features(*_host().split("\n"))
     if not (host.architecture == "aarch64" or (host.is_x86 and host.has("sse4.2"))):
         raise OSError("the CPU is neither AArch64, nor x86-64 with SSE4.2")

@@ -22,7 +22,7 @@ STRIDED_BLOCK = 64, 80
 
 
 def elementwise(task: Task, *, formula: Formula) -> None:
-    """Matrices: the output, then the formula's inputs."""
+    """Apply a formula to each element. Matrices: the output, then the formula's inputs."""
     out, *inputs = task.matrices
     inputs = [_staged(task, m) if m.access == Access.TRANSPOSED else m for m in inputs]
     with loop(*task.rows) as row:
@@ -31,7 +31,7 @@ def elementwise(task: Task, *, formula: Formula) -> None:
 
 
 def check_finite(task: Task) -> None:
-    """Give up if the one row of the matrix holds an infinity or a NaN."""
+    """Trap if the one row of the matrix holds an infinity or a NaN."""
     (x,) = task.matrices
     for span in spans(*task.columns):
         with when((x[0, span] - x[0, span]).fold(Value.__add__).is_nan()):
@@ -39,7 +39,7 @@ def check_finite(task: Task) -> None:
 
 
 def _staged(task: Task, matrix: Matrix) -> Matrix:
-    """The task's block of `matrix`, copied to the stack with its columns adjacent."""
+    """Copy the task's block of a transposed `matrix` to the stack, with its columns adjacent."""
     height, width = STRIDED_BLOCK
     stage = local_array(matrix.pointer.dtype, height * width)
     origin = stage + -(task.rows.start * width + task.columns.start)
@@ -53,14 +53,14 @@ def _staged(task: Task, matrix: Matrix) -> Matrix:
 
 
 class Epilogue:
-    """Stores `formula(result, *inputs)`, while a kernel's result is still close at hand."""
+    """Stores `formula(result, *inputs)`, while a kernel's result is still in registers."""
 
     def __init__(self, matrices: Sequence[Matrix], formula: Formula) -> None:
         self._out, *self._inputs = matrices
         self._formula = formula
 
     def for_columns(self, span: Span) -> Callable[[Number, Value], None]:
-        """A function that stores a result in a row. What all rows share is loaded once, here."""
+        """Return a function that stores a result in a row, having loaded what rows share."""
         shared = [m[0, span] if m.access == Access.PER_COLUMN else None for m in self._inputs]
 
         def store(row: Number, result: Value) -> None:
@@ -73,6 +73,7 @@ class Epilogue:
         return store
 
     def prefetch(self, row: Number, column: Value) -> None:
+        """Prefetch the output and the dense inputs at one place."""
         for matrix in (self._out, *self._inputs):
             if matrix.access == Access.DENSE:
                 (matrix.row(row) + column).prefetch()

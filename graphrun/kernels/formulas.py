@@ -27,13 +27,13 @@ from graphrun.kernels.language import (
 from graphrun.kernels.language.halves import HALVES, narrowed, widened
 
 # An index that is out of every range.
-_NOWHERE = 1 << 62
+_OUT_OF_RANGE = 1 << 62
 # Added to a small float, it rounds that to an integer, which the sum's low bits then hold.
 _ROUNDER = 1.5 * 2**23
 
 
 class Term(NamedTuple):
-    """`arguments` count through the chain's inputs and then its earlier terms."""
+    """One step of a chain. `arguments` index the chain's inputs and then its earlier terms."""
 
     function: Callable[..., Value]
     arguments: tuple[int | None, ...]
@@ -72,7 +72,7 @@ def identity(x: Value) -> Value:
 
 
 def cast(x: Value, *, dtype: np.dtype[Any], half: np.dtype[Any] | None = None) -> Value:
-    """With `half`, `x` holds the bits of that dtype."""
+    """Convert to `dtype`. With `half`, `x` holds the bits of that 16-bit float."""
     x = x if half is None else widened(x, half)
     return narrowed(x.to(FLOAT), dtype) if dtype in HALVES else x.to(dtype)
 
@@ -114,6 +114,7 @@ def reciprocal(x: Value) -> Value:
 
 
 def unary(x: Value, *, name: str) -> Value:
+    """Apply the LLVM intrinsic of that name."""
     return x.apply(name)
 
 
@@ -122,7 +123,7 @@ def sign(x: Value) -> Value:
 
 
 def power(x: Value, _: Value, *, exponent: float) -> Value:
-    """For an exponent that is known: a half, or a small whole number."""
+    """Raise `x` to a constant exponent: a half, or a small whole number."""
     if abs(exponent) == 0.5:  # Unlike a root, a power of -0 or -inf has no sign.
         product = where(x.equals(-math.inf), math.inf, abs(x.apply("sqrt")))
     else:
@@ -147,11 +148,12 @@ def standardize(x: Value, mean: Value, scale: Value, shift: Value) -> Value:
 
 
 def inverse_deviation(variance: Value, scale: Value, epsilon: Value) -> Value:
+    """Return a normalization's factor: `scale` over the standard deviation."""
     return scale / (variance + epsilon).apply("sqrt")
 
 
 def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    """A bound that is left out is the dtype's last finite value."""
+    """Clamp `x`. A bound that is left out is the dtype's last finite value."""
     limits: Any = np.finfo(FLOAT) if x.dtype == FLOAT else np.iinfo(x.dtype)
     clipped = smaller(
         limits.max if high is None else high, larger(limits.min if low is None else low, x)
@@ -209,18 +211,24 @@ def gelu_tanh(x: Value) -> Value:
 def quantize(
     x: Value, scale: Value, zero: Value | None = None, *, dtype: np.dtype[Any], tame: bool = False
 ) -> Value:
-    """A `tame` scale is positive, and so near 1 that no product with it under- or overflows."""
-    return _encode(_steps(x, scale.to(FLOAT), zero, dtype, tame), zero, dtype)
+    """Compute QuantizeLinear.
+
+    A `tame` scale is positive, and so near 1 that no product with it under- or overflows.
+    """
+    return _round_to_integer(_in_units_of_scale(x, scale.to(FLOAT), zero, dtype, tame), zero, dtype)
 
 
 def round_trip(
     x: Value, scale: Value, zero: Value | None = None, *, dtype: np.dtype[Any], tame: bool = False
 ) -> Value:
-    """`quantize`, and then `dequantize` alike."""
-    return (_steps(x, scale, zero, dtype, tame) + _ROUNDER - _ROUNDER) * scale
+    """Quantize and dequantize with the same parameters, as fake quantization does."""
+    return (_in_units_of_scale(x, scale, zero, dtype, tame) + _ROUNDER - _ROUNDER) * scale
 
 
-def _steps(x: Value, scale: Value, zero: Value | None, dtype: np.dtype[Any], tame: bool) -> Value:
+def _in_units_of_scale(
+    x: Value, scale: Value, zero: Value | None, dtype: np.dtype[Any], tame: bool
+) -> Value:
+    """Return `x / scale`, clamped to the quantized range and not yet rounded."""
     if not (tame and cpu().has("avx512vl")):
         return _clamped(x / scale, zero, dtype)
     # Wide divisions are slow. One fused correction gives the same quotient to the last bit.
@@ -230,14 +238,15 @@ def _steps(x: Value, scale: Value, zero: Value | None, dtype: np.dtype[Any], tam
 
 
 def _clamped(x: Value, zero: Value | None, dtype: np.dtype[Any], step: Number = 1.0) -> Value:
-    """To what codes of at most 16 bits can stand for. NaN takes the lowest."""
+    """Clamp to what integers of at most 16 bits can stand for. NaN becomes the lowest."""
     limits, shift = np.iinfo(dtype), 0.0 if zero is None else zero.to(FLOAT)
     return smaller(larger(x, (limits.min - shift) * step), (limits.max - shift) * step)
 
 
-def _encode(steps: Value, zero: Value | None, dtype: np.dtype[Any]) -> Value:
-    code = (steps + _ROUNDER).bits_as(INT32)
-    return (code if zero is None else code + zero.to(INT32)).to(dtype)
+def _round_to_integer(steps: Value, zero: Value | None, dtype: np.dtype[Any]) -> Value:
+    """Round to even, add the zero point, and convert to `dtype`."""
+    quantized = (steps + _ROUNDER).bits_as(INT32)
+    return (quantized if zero is None else quantized + zero.to(INT32)).to(dtype)
 
 
 def dequantize(x: Value, scale: Value, zero: Value | None = None) -> Value:
@@ -245,34 +254,38 @@ def dequantize(x: Value, scale: Value, zero: Value | None = None) -> Value:
 
 
 def dynamic_scale(low: Value, high: Value) -> Value:
-    """The scale that spreads a range over the 256 codes of a byte."""
+    """Return the scale that spreads a range over the 256 values of a byte."""
     return where(low.equals(high), 1.0, (high - low) / 255)
 
 
-def subtract_zero_point(code: Value, zero: Value, *, dtype: np.dtype[Any]) -> Value:
-    return (code.to(INT32) - zero.to(INT32)).to(dtype)
+def subtract_zero_point(quantized: Value, zero: Value, *, dtype: np.dtype[Any]) -> Value:
+    return (quantized.to(INT32) - zero.to(INT32)).to(dtype)
 
 
-def unsigned(code: Value) -> Value:
-    """An int8 as the uint8 that is 128 more."""
+def unsigned(quantized: Value) -> Value:
+    """Return an int8 as the uint8 that is 128 more."""
     byte = np.dtype("uint8")
-    return code if code.dtype == byte else code.to(byte) ^ 128
+    return quantized if quantized.dtype == byte else quantized.to(byte) ^ 128
 
 
 def correct_for_zero_point(total: Value, zero: Value, weight_sum: Value) -> Value:
+    """Subtract the activations' zero point's share from an integer product."""
     return total - unsigned(zero).to(INT32) * weight_sum
 
 
 def dynamic_zero_point(low: Value, scale: Value) -> Value:
+    """Return DynamicQuantizeLinear's zero point, for a range that starts at `low`."""
     return quantize(-low, scale, dtype=np.dtype("uint8"))
 
 
 def scale_sums(total: Value, a_scale: Value, b_scale: Value) -> Value:
+    """Dequantize an integer product."""
     return total.to(FLOAT) * (a_scale * b_scale)
 
 
 def requantize(total: Value, scale: Value, zero: Value) -> Value:
-    return _encode(_clamped(total.to(FLOAT) * scale, zero, zero.dtype), zero, zero.dtype)
+    """Scale an integer product into the output's quantized range."""
+    return _round_to_integer(_clamped(total.to(FLOAT) * scale, zero, zero.dtype), zero, zero.dtype)
 
 
 def combined_scale(a: Value, b: Value, result: Value) -> Value:
@@ -280,7 +293,7 @@ def combined_scale(a: Value, b: Value, result: Value) -> Value:
 
 
 def with_options(function: Callable[..., Value], inputs: int, **options: Any) -> Chain:
-    """`function` of so many inputs with its keywords filled in, as a formula."""
+    """Return `function` of so many inputs, with its keywords filled in, as a formula."""
     return Chain((Term(function, tuple(range(inputs)), tuple(options.items())),))
 
 
@@ -296,23 +309,26 @@ def quantized_binary(
     *,
     adds: bool,
 ) -> Value:
+    """Compute QLinearAdd or, without `adds`, QLinearMul."""
     left, right = dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero)
     return quantize(left + right if adds else left * right, scale, zero, dtype=a.dtype)
 
 
 def trilu(x: Value, row: Value, column: Value, diagonal: Value, *, upper: bool) -> Value:
+    """Keep the elements of one triangle, and zero the rest."""
     return where(column - row >= diagonal if upper else column - row <= diagonal, x, 0)
 
 
 def range_element(place: Value, start: Value, step: Value) -> Value:
+    """Return element number `place` of a Range."""
     return start + place.to(start.dtype) * step
 
 
 def reversed_index(time: Value, length: Value) -> Value:
-    """A negative length gives a place that is out of range."""
-    return where(length < 0, _NOWHERE, where(time < length, length - 1 - time, time))
+    """Return the step that ReverseSequence reads. A negative length gives one out of range."""
+    return where(length < 0, _OUT_OF_RANGE, where(time < length, length - 1 - time, time))
 
 
 def refuse_negative(index: Value) -> Value:
-    """A negative index becomes one that is out of range."""
-    return where(index < 0, _NOWHERE, index.to(INT))
+    """Turn a negative index into one that is out of range, so that a gather traps."""
+    return where(index < 0, _OUT_OF_RANGE, index.to(INT))

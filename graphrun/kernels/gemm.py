@@ -47,7 +47,9 @@ _FEW_TILES = 3
 
 
 def matmul(task: Task, depth: Value, *, tile: Tile, formula: Formula) -> None:
-    """Matrices: the output, the formula's other inputs, the left matrix, the panels.
+    """Multiply a matrix by packed panels, and store the result through a formula.
+
+    Matrices: the output, the formula's other inputs, the left matrix, the panels.
 
     `depth` counts 32-bit words, into which narrow integers are grouped.
     """
@@ -61,9 +63,10 @@ def matmul(task: Task, depth: Value, *, tile: Tile, formula: Formula) -> None:
 def conv(
     task: Task, depth: Value, group_size: Value, *sliding: Any, tile: Tile, formula: Formula
 ) -> None:
-    """Like `matmul`, with an image on the left. Each row of the output is a pixel.
+    """Convolve as an indirect matrix product, in which each row of the output is a pixel.
 
-    Each `group_size` columns read the next `depth` of the image's channels.
+    The matrices are those of `matmul`, with an image on the left. Each `group_size` columns read
+    the next `depth` of the image's channels.
     """
     window = Sliding(*sliding)
     table = TapTable(task, task.matrices[-2].pointer, window, _word(task))
@@ -76,7 +79,7 @@ def conv(
 
 
 def _word(task: Task) -> DType:
-    """What the left matrix is read as, and the sums are kept in."""
+    """Return the dtype that the left matrix is read as, and the sums are kept in."""
     return FLOAT if task.matrices[-2].pointer.dtype == FLOAT else INT32
 
 
@@ -105,7 +108,7 @@ def _multiply(
 def _half_multiplier(
     tile: Tile, left: LeftRows, count: Value, panel: Panel, scratch: Pointer
 ) -> MultiplyStrip:
-    """A few rows widen a panel of 16 bits in registers. For many, it is widened once."""
+    """Multiply by a 16-bit panel: widened in registers for a few rows, or else once."""
     assert tile.half is not None
     is_shared = count > _FEW_TILES * tile.rows
     with when(is_shared), loop(0, panel.depth * panel.taps * tile.columns, tile.columns) as row:
@@ -131,7 +134,7 @@ def store_tiles(
     for_panel: Callable[[Value], MultiplyStrip],
     formula: Formula,
 ) -> None:
-    """Work out the task's block in strips of `tiles`, as `dtype`, and store it by the formula."""
+    """Compute the task's block in strips of `tiles`, as `dtype`, and store it by the formula."""
     epilogue = Epilogue(task.matrices[:-2], formula)
     sums = local_array(dtype, tile.strip_room * tile.columns)
     with loop(*task.columns, tile.columns) as column:
@@ -149,7 +152,10 @@ def store_tiles(
 
 
 def pack_panels(task: Task, depth: Value, *, width: int) -> None:
-    """Matrices: the panels, and a matrix of `depth` rows. The last panel is filled with zeros."""
+    """Pack a matrix of `depth` rows into panels. The last one is padded with zeros.
+
+    Matrices: the panels, and the matrix.
+    """
     panels, source = task.matrices
     with loop(*task.columns, width) as column:
         panel = panels.pointer + column * depth

@@ -1,4 +1,4 @@
-"""Elements picked by index. An index out of range makes the task give up."""
+"""Gather, scatter, interpolation and cumulative sums. An index out of range traps."""
 
 from graphrun.kernels.language import (
     INT,
@@ -15,65 +15,68 @@ from graphrun.kernels.language import (
 )
 from graphrun.kernels.task import Task
 
-_NOWHERE = -(1 << 63)
+_OUT_OF_RANGE = -(1 << 63)
 
 
-def _from_the_front(index: Value, size: Value) -> tuple[Value, Value]:
-    """The index, and whether it is in range."""
+def _normalize_index(index: Value, size: Value) -> tuple[Value, Value]:
+    """Return an index counted from the start, and whether it is in range."""
     index = where(index < 0, index.to(INT) + size, index.to(INT))
     return index, (index >= 0) & (index < size)
 
 
-def _checked(task: Task, index: Value, size: Value) -> Value:
-    """An index counted from the front, and safe to use even if it was out of range."""
-    index, is_valid = _from_the_front(index, size)
+def _checked_index(task: Task, index: Value, size: Value) -> Value:
+    """Return an index counted from the start. If it is out of range, trap and return 0."""
+    index, is_valid = _normalize_index(index, size)
     with when(~is_valid):
         task.trap()
     return where(is_valid, index, 0)
 
 
 def flat_index(outer: Value, index: Value, size: Value) -> Value:
-    """An index for two axes as one. It is out of range if either was."""
-    index, is_valid = _from_the_front(index, size)
-    return where(is_valid & (outer >= 0), outer * size + index, _NOWHERE)
+    """Combine the indices of two axes into one, which is out of range if either was."""
+    index, is_valid = _normalize_index(index, size)
+    return where(is_valid & (outer >= 0), outer * size + index, _OUT_OF_RANGE)
 
 
 def gather_rows(task: Task, indices: Pointer, size: Value) -> None:
-    """Matrices: the output, and an input with `size` rows. Each output row has an index."""
+    """Copy the row at each index. Matrices: the output, and an input with `size` rows."""
     out, x = task.matrices
     with loop(*task.rows) as row:
-        source = _checked(task, indices[row], size)
+        source = _checked_index(task, indices[row], size)
         for span in spans(*task.columns):
             out[row, span] = x[source, span]
 
 
 def scatter_rows(task: Task, indices: Pointer, size: Value) -> None:
-    """Matrices: an output with `size` rows, and an input. Each input row has an index."""
+    """Copy each row to its index. Matrices: an output with `size` rows, and the input."""
     out, x = task.matrices
     with loop(*task.rows) as row:
-        target = _checked(task, indices[row], size)
+        target = _checked_index(task, indices[row], size)
         for span in spans(*task.columns):
             out[target, span] = x[row, span]
 
 
 def gather_columns(task: Task, indices: Pointer, size: Value) -> None:
-    """Like `gather_rows`, with an index for each output column."""
+    """Copy the column at each index. Matrices: the output, and the input."""
     out, x = task.matrices
     with loop(*task.rows) as row, loop(*task.columns) as column:
-        source = _checked(task, indices[column], size)
+        source = _checked_index(task, indices[column], size)
         out.row(row)[column * out.column_stride] = x.row(row)[source * x.column_stride]
 
 
 def gather_along_axis(task: Task, size: Value, stride: Value) -> None:
-    """Matrices: the output, an index for each element, and the input as seen at index 0."""
+    """Copy one element for each index, as GatherElements does.
+
+    Matrices: the output, the indices, and the input as seen at index 0.
+    """
     out, indices, x = task.matrices
     with loop(*task.rows) as row, loop(*task.columns) as column:
-        index = _checked(task, indices.row(row)[column * indices.column_stride], size)
+        index = _checked_index(task, indices.row(row)[column * indices.column_stride], size)
         out.row(row)[column] = x.row(row)[column * x.column_stride + index * stride]
 
 
 def interpolate_rows(task: Task, indices: Pointer, weights: Pointer, taps: Value) -> None:
-    """Each output row is a weighted sum of `taps` input rows, whose indices must be in range."""
+    """Make each output row a weighted sum of `taps` input rows. The indices must be in range."""
     out, x = task.matrices
     with loop(*task.rows) as row:
         for span in spans(*task.columns):
@@ -84,7 +87,7 @@ def interpolate_rows(task: Task, indices: Pointer, weights: Pointer, taps: Value
 
 
 def interpolate_columns(task: Task, indices: Pointer, weights: Pointer, taps: Value) -> None:
-    """Like `interpolate_rows`, for each output column."""
+    """Make each output column a weighted sum of `taps` input columns."""
     out, x = task.matrices
     for span in spans(*task.columns):
         with loop(*task.rows) as row:
@@ -97,14 +100,14 @@ def interpolate_columns(task: Task, indices: Pointer, weights: Pointer, taps: Va
 
 
 def count(task: Task) -> None:
-    """Each column gets its own number."""
+    """Fill a row with 0, 1, 2 and so on."""
     (out,) = task.matrices
     with loop(*task.columns) as column:
         out.pointer[column] = column
 
 
 def cumsum(task: Task, *, exclusive: bool) -> None:
-    """Matrices: the output and the input, each with whole rows."""
+    """Sum cumulatively along whole rows. Matrices: the output, and the input."""
     out, x = task.matrices
     with loop(*task.rows) as row:
         total = Variable(constant(0, out.pointer.dtype, 1))
@@ -115,7 +118,7 @@ def cumsum(task: Task, *, exclusive: bool) -> None:
 
 
 def cumsum_of_rows(task: Task, *, exclusive: bool) -> None:
-    """Like `cumsum`, down whole columns."""
+    """Sum cumulatively down whole columns."""
     out, x = task.matrices
     for span in spans(*task.columns):
         out[0, span] = constant(0, out.pointer.dtype) if exclusive else x[0, span]

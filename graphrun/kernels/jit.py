@@ -1,4 +1,4 @@
-"""From a kernel to machine code. Equal kernels are compiled once, and kept on disk."""
+"""Compiles kernels to machine code with LLVM. Equal ones are compiled once, and kept on disk."""
 
 from collections.abc import Callable
 from functools import cache
@@ -27,20 +27,21 @@ _keys: dict[object, str] = {}
 
 
 def key_of(kernel: object, cpu: Cpu) -> str:
+    """Return a kernel's cache key."""
     if (key := _keys.get((kernel, cpu))) is None:
-        key = _keys[kernel, cpu] = disk.kernel_key(_spelled(kernel), cpu)
+        key = _keys[kernel, cpu] = disk.kernel_key(_stable_repr(kernel), cpu)
     return key
 
 
 def compiled(kernel: Variant | Routine, cpu: Cpu) -> str:
-    """The key under which `loader` then has the kernel."""
+    """Make sure that a kernel is loaded, and return its key for `loader.address`."""
     if loader.address(key := key_of(kernel, cpu)) is None:
         loader.load(key, cached_code(kernel, cpu, key))
     return key
 
 
 def cached_code(kernel: Variant | Routine, cpu: Cpu, key: str) -> bytes:
-    """From the disk, or else compiled and kept there."""
+    """Return a kernel's machine code from the cache, compiling it first if it is not there."""
     if (code := disk.read(key)) is None:
         check_deadline()
         disk.write(key, code := machine_code(kernel, cpu))
@@ -48,6 +49,7 @@ def cached_code(kernel: Variant | Routine, cpu: Cpu, key: str) -> bytes:
 
 
 def machine_code(kernel: Variant | Routine, cpu: Cpu) -> bytes:
+    """Compile and link a kernel."""
     return linked(target_machine(cpu).emit_object(optimized(kernel, cpu)))
 
 
@@ -64,7 +66,7 @@ def target_machine(cpu: Cpu) -> Any:
 
 
 def optimized(kernel: Variant | Routine, cpu: Cpu) -> Any:
-    """The kernel as an LLVM module, ready for a target machine."""
+    """Emit a kernel as an LLVM module, and run the few passes that it needs."""
     with new_function("kernel", cpu) as function:
         words, fault, task, scratch = function.args
         given = Pointer(words, INT), Pointer(fault, INT), Value(task, INT), Pointer(scratch, INT)
@@ -87,10 +89,10 @@ def optimized(kernel: Variant | Routine, cpu: Cpu) -> Any:
     return module
 
 
-def _spelled(part: object) -> str:
-    """Like `repr`, but the same in every process."""
+def _stable_repr(part: object) -> str:
+    """Return a `repr` that is the same in every process."""
     if isinstance(part, tuple):
-        return f"({' '.join(map(_spelled, part))})"
+        return f"({' '.join(map(_stable_repr, part))})"
     name = getattr(part, "__qualname__", None)
     assert name is None or "<" not in name, f"{name} has no lasting name to be cached under"
     return repr(part) if name is None else f"{part.__module__}.{name}"

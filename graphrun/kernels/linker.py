@@ -1,4 +1,4 @@
-"""From LLVM's object file to bytes that run wherever a page starts.
+"""Links an ELF object from LLVM into code that runs at any page-aligned address.
 
 A kernel is one function with its constants, and calls nothing by name. So loading it later needs no
 LLVM, which would take longer to import, and more memory, than a small model does.
@@ -52,7 +52,7 @@ _PATCHES: dict[int, Callable[[int, int, int], int]] = {
 
 
 def linked(elf: bytes) -> bytes:
-    """The function comes first."""
+    """Lay out the sections and apply the relocations. The function starts at the first byte."""
     (table,), (count,) = struct.unpack_from("<Q", elf, 0x28), struct.unpack_from("<H", elf, 0x3C)
     rows = struct.iter_unpack("<IIQQQQIIQQ", elf[table : table + 64 * count])
     sections = [_Section(*row) for row in rows]

@@ -1,4 +1,4 @@
-"""Machine code, by its key: from the cache on disk into memory that can be run."""
+"""Loads machine code from the cache into executable memory."""
 
 import ctypes
 import mmap
@@ -13,18 +13,19 @@ _addresses: dict[str, int] = {}
 
 
 def address(key: str) -> int | None:
+    """Return the address of the code with that key, loading it if need be, or None."""
     if key not in _addresses and (code := cache.read(key)) is not None:
         load(key, code)
     return _addresses.get(key)
 
 
 def load(key: str, code: bytes) -> None:
-    """Raises OSError where the system forbids generated code."""
+    """Make `code` executable under `key`. Raise OSError where the system forbids generated code."""
     _addresses.setdefault(key, _executable(code))
 
 
 def address_of_yield() -> int:
-    """The system's function by which a thread lets another have its CPU."""
+    """Return the address of `sched_yield`, or of Windows' `SwitchToThread`."""
     return ctypes.cast(_yield, ctypes.c_void_p).value or 0
 
 

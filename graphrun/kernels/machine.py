@@ -40,12 +40,14 @@ def run_program(registers: Pointer, code: Pointer, threads: Value, board: Pointe
 
 
 class _Machine:
+    """Emits the dispatch loop. Each opcode is the method of its name."""
+
     def __init__(self, registers: Pointer, code: Pointer, threads: Value, board: Pointer) -> None:
         self._registers, self._code, self._threads, self._board = registers, code, threads, board
-        self._next, self._asked = Variable(registers[Register.NEXT]), Variable(-1)
+        self._next, self._request_number = Variable(registers[Register.NEXT]), Variable(-1)
 
     def run(self) -> None:
-        with loop_while(lambda: self._asked < 0):
+        with loop_while(lambda: self._request_number < 0):
             self._at = self._next.get()
             head = self._code[self._at]
             self._length = head >> LENGTH_SHIFT
@@ -53,41 +55,44 @@ class _Machine:
             for opcode in cases(head & (1 << LENGTH_SHIFT) - 1, Opcode):
                 getattr(self, f"_{opcode.name.lower()}")()
         self._registers[Register.NEXT] = self._next.get()
-        self._registers[Register.REQUEST] = self._asked.get()
+        self._registers[Register.REQUEST] = self._request_number.get()
 
     def _operand(self, place: Number) -> Value:
         return self._registers[self._code[self._at + 1 + place]]
 
-    def _give(self, result: Value) -> None:
+    def _set_result(self, result: Value) -> None:
         self._registers[self._code[self._at + 1]] = result
 
     def _combine(self, operation: Callable[[Value, Value], Value]) -> None:
-        self._give(operation(self._operand(1), self._operand(2)))
+        self._set_result(operation(self._operand(1), self._operand(2)))
 
     def _guard(self, holds: Value) -> None:
+        """Jump to the address in OTHERWISE unless the condition holds."""
         self._next.set(where(holds, self._next, self._registers[Register.OTHERWISE]))
 
-    def _ask(self, request: Number, detail: Number) -> None:
-        self._asked.set(request)
+    def _yield_to_python(self, request: Number, detail: Number) -> None:
+        """Leave the loop after this instruction, with a request."""
+        self._request_number.set(request)
         self._registers[Register.DETAIL] = detail
 
-    def _burn(self, cycles: Number) -> None:
+    def _spend_fuel(self, cycles: Number) -> None:
+        """Count work, and pause for Python's deadline and Ctrl-C when enough is done."""
         self._registers[Register.FUEL] = fuel = self._registers[Register.FUEL] - cycles
         with when(fuel < 0):
-            self._ask(Request.PAUSE, self._at)
+            self._yield_to_python(Request.PAUSE, self._at)
 
     def _add(self) -> None:
         self._combine(Value.__add__)
 
     def _multiply(self) -> None:
         a, b = self._operand(1), self._operand(2)
-        self._give(a * b)
+        self._set_result(a * b)
         self._guard(abs(a.to(FLOAT) * b.to(FLOAT)) < _LARGEST_PRODUCT)
 
     def _divide(self) -> None:
         a, b = self._operand(1), self._operand(2)
         sign = a >> 63
-        self._give((a ^ sign) // larger(b, 1) ^ sign)
+        self._set_result((a ^ sign) // larger(b, 1) ^ sign)
         self._guard(b > 0)
 
     def _least(self) -> None:
@@ -99,7 +104,7 @@ class _Machine:
     def _load(self) -> None:
         for dtype in _INTEGERS:
             with when(self._operand(2).equals(dtype.itemsize)):
-                self._give(Pointer.at(self._operand(1), dtype)[0].to(INT))
+                self._set_result(Pointer.at(self._operand(1), dtype)[0].to(INT))
 
     def _store(self) -> None:
         for dtype in _INTEGERS:
@@ -118,15 +123,15 @@ class _Machine:
 
     def _jump(self) -> None:
         self._next.set(self._operand(0))
-        self._burn(_CYCLES_OF_A_JUMP)
+        self._spend_fuel(_CYCLES_OF_A_JUMP)
 
     def _allocate(self) -> None:
         size = self._operand(1)
         address = arena.allocate(self._registers, size)
-        self._give(address)
+        self._set_result(address)
         with when(address.equals(0)):
             self._next.set(self._at)
-            self._ask(Request.GROW, size)
+            self._yield_to_python(Request.GROW, size)
 
     def _retain(self) -> None:
         with when(self._operand(0) > 0):
@@ -135,7 +140,7 @@ class _Machine:
     def _release(self) -> None:
         owner = self._operand(0)
         with when(owner > 0), when(arena.release(self._registers, owner)):
-            self._ask(Request.DROP, owner)
+            self._yield_to_python(Request.DROP, owner)
 
     def _launch(self) -> None:
         kernel, tasks, cycles = map(self._operand, range(3))
@@ -143,14 +148,14 @@ class _Machine:
         with choice(threads.equals(0)) as (asleep, ready):
             with asleep:
                 self._next.set(self._at)
-                self._ask(Request.WAKE, 0)
+                self._yield_to_python(Request.WAKE, 0)
             with ready:
                 words = Pointer.at(self._registers[Register.ARGUMENTS], INT)
                 with loop(self._length - 4) as place:
                     words[place] = self._operand(place + 3)
                 run_tasks(kernel, tasks, words, self._registers, threads, self._board)
-                self._burn(cycles + _CYCLES_OF_A_JUMP)
+                self._spend_fuel(cycles + _CYCLES_OF_A_JUMP)
 
     def _request(self) -> None:
         with when(self._operand(0).differs(0)):
-            self._asked.set(self._operand(1))
+            self._request_number.set(self._operand(1))

@@ -56,6 +56,7 @@ _MANTISSA_BITS, _BIAS = 23, 127
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Evaluate a polynomial by Horner's rule. The lowest power comes first."""
     result = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = fma(result, x, coefficient)
@@ -63,17 +64,17 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def clamp(x: Value, low: Value | float, high: Value | float) -> Value:
-    """NaN stays NaN."""
+    """Clamp `x`, keeping a NaN."""
     return smaller(high, larger(low, x))
 
 
 def maximum(a: Value, b: Value) -> Value:
-    """NaN if either is."""
+    """Return the larger, or NaN if either is."""
     return where(a.is_nan(), a, larger(a, b))
 
 
 def minimum(a: Value, b: Value) -> Value:
-    """NaN if either is."""
+    """Return the smaller, or NaN if either is."""
     return where(a.is_nan(), a, smaller(a, b))
 
 
@@ -82,7 +83,7 @@ def _power_of_two(exponent: Value) -> Value:
 
 
 def _reduce(x: Value) -> tuple[Value, Value]:
-    """Floats n + _ROUNDER and p such that exp(x) = 2**n * (1 + p)."""
+    """Return the floats n + _ROUNDER and p for which exp(x) = 2**n * (1 + p)."""
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
@@ -98,14 +99,14 @@ def exp(x: Value) -> Value:
 
 
 def exp_of_negative(x: Value) -> Value:
-    """Faster, for x <= 0. Results under 1e-37 become 0, as subnormal numbers are slow to use."""
+    """Compute exp faster, for x <= 0. Results under 1e-37 become 0, as subnormals are slow."""
     shifted, part = _reduce(larger(-85.0, x))
     scale = _power_of_two(shifted.bits_as(INT32))
     return where(x < -85.0, 0.0, fma(part, scale, scale))
 
 
 def expm1(x: Value) -> Value:
-    """For x <= 88."""
+    """Compute exp(x) - 1, for x <= 88."""
     shifted, part = _reduce(larger(-30.0, x))
     scale = _power_of_two(shifted.bits_as(INT32))
     return fma(part, scale, scale - 1)
@@ -126,7 +127,7 @@ def log(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """For finite x >= 0."""
+    """Compute log(1 + x), for finite x >= 0."""
     rounded = 1 + x
     # The second term puts back what rounding took from x.
     return log(rounded) + (x - (rounded - 1)) / rounded
@@ -157,14 +158,15 @@ def erf(x: Value) -> Value:
 
 
 def sin(x: Value) -> Value:
-    return _wave(x, 0)
+    return _shifted_sine(x, 0)
 
 
 def cos(x: Value) -> Value:
-    return _wave(x, 1)
+    return _shifted_sine(x, 1)
 
 
-def _wave(x: Value, quarters_ahead: int) -> Value:
+def _shifted_sine(x: Value, quarters_ahead: int) -> Value:
+    """Compute sin(x + quarters_ahead * pi / 2)."""
     shifted = fma(x, 2 / math.pi, _ROUNDER)
     reduced, turned = Variable(x), Variable(shifted.bits_as(INT32))
     for part in _QUARTER_TURN:
@@ -181,7 +183,7 @@ def _wave(x: Value, quarters_ahead: int) -> Value:
 
 
 def _quarter_turns(x: Value) -> tuple[Value, Value]:
-    """Those in a large angle, modulo 4, and the rest of it, by Payne and Hanek's method."""
+    """Split a large angle into quarter turns, modulo 4, and the rest (Payne and Hanek)."""
     bits = abs(x).bits_as(INT32).to(_UINT64)
     mantissa = bits & 2**_MANTISSA_BITS - 1 | 2**_MANTISSA_BITS
     # Bits of 2 / pi before this one only add whole turns.

@@ -25,8 +25,10 @@ from graphrun.kernels.task import Range, Task
 def exponentials(
     source: Pointer, target: Pointer, columns: Range, *, exact_top: bool = False
 ) -> tuple[Value, Value]:
-    """Write exp(x - max) for a row, and give the max and their sum. A NaN shows in the sum and,
-    with `exact_top`, in the max."""
+    """Write exp(x - max) for a row, and return the max and the sum.
+
+    A NaN shows in the sum and, with `exact_top`, in the max.
+    """
     combine = maths.maximum if exact_top else larger
     top = fold_row(columns, lambda span: source[span], combine, constant(-math.inf))
     total = Variable(constant(0))
@@ -38,7 +40,10 @@ def exponentials(
 
 
 def softmax(task: Task, *, formula: Formula) -> None:
-    """Matrices: the output, the formula's other inputs, the input. Scratch holds a row."""
+    """Compute each row's softmax, with a row of scratch space.
+
+    Matrices: the output, the formula's other inputs, the input.
+    """
     *stored, x = task.matrices
     epilogue, row_of_exps = Epilogue(stored, formula), task.scratch.to(FLOAT)
     with loop(*task.rows) as row:
@@ -49,7 +54,7 @@ def softmax(task: Task, *, formula: Formula) -> None:
 
 
 def log_softmax(task: Task, *, formula: Formula) -> None:
-    """Like `softmax`."""
+    """Compute each row's log-softmax. The matrices are those of `softmax`."""
     *stored, x = task.matrices
     epilogue = Epilogue(stored, formula)
     with loop(*task.rows) as row:
@@ -68,7 +73,10 @@ def log_softmax(task: Task, *, formula: Formula) -> None:
 
 
 def layer_norm(task: Task, epsilon: Value, *, centered: bool, formula: Formula) -> None:
-    """Matrices: the output, the formula's other inputs, the input. The formula scales it."""
+    """Normalize each row, as LayerNorm does or, unless `centered`, as RMSNorm does.
+
+    Matrices: the output, the formula's other inputs, the input. The formula applies the scale.
+    """
     *stored, x = task.matrices
     epilogue, size = Epilogue(stored, formula), task.columns.size.to(FLOAT)
     with loop(*task.rows) as row:

@@ -31,10 +31,12 @@ class Opcode(IntEnum):
 
 
 class Register(IntEnum):
+    """The registers that every program has."""
+
     NEXT = 0  # The instruction to go on from.
     REQUEST = 1
     DETAIL = 2
-    FAULT = 3  # A kernel sets it when it gives up.
+    FAULT = 3  # A kernel sets it when it traps.
     FUEL = 4  # The cycles until the next pause.
     ALLOWANCE = 5  # The bytes that may still be allocated.
     GAP_COUNT = 6
@@ -58,7 +60,8 @@ class Request(IntEnum):
 HEADER_BYTES = 64
 REFERENCES, BYTES, IS_OBJECT = range(3)
 
-# The board is what threads share. What is written at different times has a cache line of its own.
+# The board is the memory that a pool's threads share.
+# What is written at different times has a cache line of its own.
 LINE = 16
 TICKET, KERNEL, TASKS, WORDS, FAULT, SCRATCH, SCRATCH_BYTES, THREADS, YIELD = range(9)
 HELPING, ISSUED, RUNNING, CURSORS = LINE, 2 * LINE, 3 * LINE, 4 * LINE

@@ -33,7 +33,9 @@ def conv_planes(
     *,
     outputs: int,
 ) -> None:
-    """Matrices: the output and the weights, with a row for each output channel; the first plane.
+    """Convolve with vectors of adjacent pixels, for a few output channels at a time.
+
+    Matrices: the output and the weights, with a row for each output channel; the first plane.
 
     A task has at most `outputs` rows. For each tap, `shifts` holds its steps along `strides`.
     """
@@ -43,7 +45,7 @@ def conv_planes(
         offsets[tap] = dot([shifts[tap * len(axes) + axis] for axis in axes], strides)
     rows = [smaller(task.rows.start + at, task.rows.stop - 1) for at in range(outputs)]
 
-    def add_up(pixels: Sequence[Span]) -> None:
+    def accumulate(pixels: Sequence[Span]) -> None:
         sums = [[Variable(constant(0)) for _ in pixels] for _ in rows]
         with loop(channels) as channel, loop(taps) as tap:
             plane = image.pointer + (channel * channel_stride + offsets[tap])
@@ -60,6 +62,6 @@ def conv_planes(
     width = min(8, (cpu().registers - 1) // (outputs + 1)) * lanes
     bulk = task.columns.stop - task.columns.size % width
     with loop(task.columns.start, bulk, width) as column:
-        add_up([Span(column + at) for at in range(0, width, lanes)])
+        accumulate([Span(column + at) for at in range(0, width, lanes)])
     for span in spans(bulk, task.columns.stop):
-        add_up([span])
+        accumulate([span])

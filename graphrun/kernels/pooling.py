@@ -33,18 +33,22 @@ WIDEST_LINE = 7
 
 
 class Run(NamedTuple):
-    """A line of the window has `width` adjacent taps, and moves by `stride` within a run."""
+    """The shape of a window's line: `width` adjacent taps, which move by `stride` within a run."""
 
     width: int
     stride: int
 
     @property
     def offsets(self) -> list[int]:
+        """The input pixels that a run reads on one line."""
         return sorted({at * self.stride + tap for at in range(RUN) for tap in range(self.width)})
 
 
 def depthwise_conv(task: Task, width: Value, *sliding: Any, run: Run, formula: Formula) -> None:
-    """Matrices: the output, the formula's other inputs, the image, and weights by tap."""
+    """Convolve each channel with its own weights.
+
+    Matrices: the output, the formula's other inputs, the image, and weights by tap.
+    """
     *stored, image, weights = task.matrices
 
     def for_tap(tap: Value, span: Span) -> Combine:
@@ -65,7 +69,7 @@ def pool(
     initial: float,
     formula: Formula,
 ) -> None:
-    """Matrices: the output, the formula's other inputs, the image."""
+    """Reduce each window. Matrices: the output, the formula's other inputs, the image."""
     *stored, image = task.matrices
     window = Sliding(*sliding)
     table = TapTable(task, image.pointer, window, FLOAT)
@@ -82,6 +86,7 @@ def _slide(
     for_tap: Callable[[Value, Span], Combine],
     epilogue: Epilogue,
 ) -> None:
+    """Fold each window of the task's runs, with the function that `for_tap` gives for each tap."""
     lanes, offsets, runs_across = cpu().lanes, run.offsets, window.outputs[-1]
     results = local_array(FLOAT, RUN * lanes)
     with loop(*task.rows) as number:

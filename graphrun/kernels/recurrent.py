@@ -27,7 +27,9 @@ from graphrun.kernels.task import Matrix, Task
 from graphrun.kernels.tiles import MAX_TILE_ROWS, Panel, Tile, matrix_rows, multiply_into
 
 
-class _Sweep:
+class _TimeLoop:
+    """What LSTM and GRU share: the loop over time, the recurrent product and the outputs."""
+
     def __init__(self, task: Task, times: tuple[Value, Value, Value], tile: Tile) -> None:
         self._task, self._tile = task, tile
         self._steps, self._output_step, self._input_step = times
@@ -36,6 +38,7 @@ class _Sweep:
         self.stride = row_floats(4 * self.size, tile)
 
     def scratch(self, number: int) -> Pointer:
+        """Return one of the matrices in scratch space, with a row for each sample."""
         return (
             self._task.scratch.to(FLOAT)
             + (self._task.rows.size + MAX_TILE_ROWS) * self.stride * number
@@ -43,6 +46,7 @@ class _Sweep:
 
     @contextmanager
     def times(self) -> Iterator[Value]:
+        """Loop over the time steps in this task's direction. Trap on a length out of range."""
         with loop(*self._task.rows) as row:
             length = self._lengths.row(row)[0].to(INT)
             with when((length < 1) | (length > self._steps)):
@@ -53,7 +57,7 @@ class _Sweep:
     def multiply(
         self, target: Pointer, panels: Matrix, gates: int, left: Pointer | None = None
     ) -> None:
-        """The hidden state or, if given, rows in scratch space, times the weights of some gates."""
+        """Multiply the hidden state, or else `left`, by the weights of some gates."""
         task = self._task
         if left is None:
             rows = matrix_rows(
@@ -72,7 +76,7 @@ class _Sweep:
         return scratch + ((row - self._task.rows.start) * self.stride + gate * self.size)
 
     def advance(self, time: Value, cell: Callable[[Value, Span], Value]) -> None:
-        """Set each sample's hidden state. Past its length it rests, and its output is 0."""
+        """Update each sample's hidden state. Past its length it stays, and the output is 0."""
         with loop(*self._task.rows) as row:
             output = self._outputs.row(row) + time * self._output_step
             with choice(time < self._lengths.row(row)[0].to(INT)) as (running, ended):
@@ -85,45 +89,50 @@ class _Sweep:
 
 
 def lstm(task: Task, times: tuple[Value, Value, Value], *, tile: Tile) -> None:
-    """The cell's matrices: its state, updated in place, and the panels of R."""
-    sweep, (state, panels) = _Sweep(task, times, tile), task.matrices[5:]
-    products = sweep.scratch(0)
-    with sweep.times() as time:
+    """Run an LSTM. The cell's matrices: its state, updated in place, and the panels of R."""
+    steps, (state, panels) = _TimeLoop(task, times, tile), task.matrices[5:]
+    products = steps.scratch(0)
+    with steps.times() as time:
 
         def cell(row: Value, span: Span) -> Value:
-            admit, emit, keep, news = (
-                sweep.input(time, row, gate)[span] + sweep.product(products, row, gate)[span]
+            input_gate, output_gate, forget_gate, candidate = (
+                steps.input(time, row, gate)[span] + steps.product(products, row, gate)[span]
                 for gate in range(4)
             )
-            memory = fma(sigmoid(keep), state.row(row)[span], sigmoid(admit) * tanh(news))
+            memory = fma(
+                sigmoid(forget_gate), state.row(row)[span], sigmoid(input_gate) * tanh(candidate)
+            )
             state.row(row)[span] = memory
-            return sigmoid(emit) * tanh(memory)
+            return sigmoid(output_gate) * tanh(memory)
 
-        sweep.multiply(products, panels, 4)
-        sweep.advance(time, cell)
+        steps.multiply(products, panels, 4)
+        steps.advance(time, cell)
 
 
 def gru(task: Task, times: tuple[Value, Value, Value], *, tile: Tile, reset_last: bool) -> None:
-    """The cell's matrices: the last gate's bias, and R's panels for two gates and the last."""
-    sweep, (bias, gate_panels, memory_panels) = _Sweep(task, times, tile), task.matrices[5:]
-    gates, memories, was_reset = (sweep.scratch(number) for number in range(3))
-    with sweep.times() as time:
+    """Run a GRU.
+
+    The cell's matrices: the last gate's bias, and R's panels for two gates and the last.
+    """
+    steps, (bias, gate_panels, memory_panels) = _TimeLoop(task, times, tile), task.matrices[5:]
+    gates, memories, was_reset = (steps.scratch(number) for number in range(3))
+    with steps.times() as time:
 
         def gate(number: int, row: Value, span: Span) -> Value:
-            recurrent = sweep.product(gates, row, number)[span]
-            return sigmoid(sweep.input(time, row, number)[span] + recurrent)
+            recurrent = steps.product(gates, row, number)[span]
+            return sigmoid(steps.input(time, row, number)[span] + recurrent)
 
         def cell(row: Value, span: Span) -> Value:
-            memory = sweep.product(memories, row, 0)[span] + bias.pointer[span]
+            memory = steps.product(memories, row, 0)[span] + bias.pointer[span]
             memory = gate(1, row, span) * memory if reset_last else memory
-            update, news = gate(0, row, span), tanh(sweep.input(time, row, 2)[span] + memory)
-            return fma(1 - update, news, update * sweep.hidden.row(row)[span])
+            update, candidate = gate(0, row, span), tanh(steps.input(time, row, 2)[span] + memory)
+            return fma(1 - update, candidate, update * steps.hidden.row(row)[span])
 
-        sweep.multiply(gates, gate_panels, 2)
+        steps.multiply(gates, gate_panels, 2)
         if not reset_last:
             with loop(*task.rows) as row:
-                for span in spans(sweep.size):
-                    kept = gate(1, row, span) * sweep.hidden.row(row)[span]
-                    sweep.product(was_reset, row, 0)[span] = kept
-        sweep.multiply(memories, memory_panels, 1, None if reset_last else was_reset)
-        sweep.advance(time, cell)
+                for span in spans(steps.size):
+                    kept = gate(1, row, span) * steps.hidden.row(row)[span]
+                    steps.product(was_reset, row, 0)[span] = kept
+        steps.multiply(memories, memory_panels, 1, None if reset_last else was_reset)
+        steps.advance(time, cell)

@@ -57,7 +57,7 @@ def summed_in_blocks(
 def fold_row(
     columns: Range, read: Callable[[Span], Value], combine: Combine, initial: Value
 ) -> Value:
-    """`read` over a row, combined into a scalar. Several partial results advance at once."""
+    """Reduce `read` over a row to a scalar. Several partial results advance at once."""
     lanes = cpu().lanes
     totals = [Variable(initial) for _ in range(_CHAINS)]
     bulk = columns.stop - columns.size % (_CHAINS * lanes)
@@ -74,7 +74,7 @@ def fold_row(
 def reduce_columns(
     task: Task, block: Value, divisor: Value, *, formula: Formula, combine: Combine, initial: float
 ) -> None:
-    """Matrices: the output, with a column for each `block` columns; then the formula's inputs."""
+    """Reduce each `block` columns to one. Matrices: the output, then the formula's inputs."""
     out, *inputs = task.matrices
     start = constant(initial, out.pointer.dtype)
     with loop(*task.rows) as row:
@@ -90,7 +90,7 @@ def reduce_columns(
 def reduce_rows(
     task: Task, block: Value, divisor: Value, *, formula: Formula, combine: Combine, initial: float
 ) -> None:
-    """Matrices: the output, with a row for each `block` rows; then the formula's inputs."""
+    """Reduce each `block` rows to one. Matrices: the output, then the formula's inputs."""
     out, *inputs = task.matrices
     start = constant(initial, out.pointer.dtype)
     for span in spans(*task.columns):
@@ -110,10 +110,10 @@ def reduce_rows(
 
 
 def index_of_extreme(x: Value, extreme: Value, place: Value, *, nowhere: int) -> Value:
-    """`place` where `x` is the extreme. If there is a NaN, that is the extreme."""
+    """Return `place` where `x` is the extreme or a NaN, and else `nowhere`."""
     return where(x.equals(extreme) | x.is_nan(), place, nowhere)
 
 
 def _divided(total: Value, divisor: Value) -> Value:
-    """Only floats have a mean."""
+    """Divide a sum of floats, for a mean. Integers are left as they are."""
     return total / divisor.to(FLOAT) if total.dtype == FLOAT else total

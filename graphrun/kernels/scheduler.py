@@ -51,7 +51,7 @@ def run_tasks(
     threads: Value,
     board: Pointer,
 ) -> None:
-    """Run on the caller's thread, and the workers' if there are more threads."""
+    """Run all of a launch's tasks, on the caller's thread and, if `threads` > 1, the workers'."""
     fault, scratch = registers + Register.FAULT, registers[Register.SCRATCH]
     with choice(threads > 1) as (together, alone):
         with together:
@@ -64,7 +64,7 @@ def run_tasks(
 
 
 def help_until_idle(_: Pointer, __: Pointer, thread: Value, board: Pointer) -> None:
-    """Run on a worker's thread."""
+    """Join each launch on a worker's thread, and return after a while with none."""
     served, spins, waited = Variable(_CLOSED), Variable(0), Variable(0)
     with loop_while(lambda: spins < _SPINS_BEFORE_SLEEP):
         ticket = (board + TICKET).atomic_read()
@@ -84,6 +84,7 @@ def help_until_idle(_: Pointer, __: Pointer, thread: Value, board: Pointer) -> N
 
 
 def _share(board: Pointer, tasks: Value, threads: Value) -> None:
+    """Publish a launch, take part in it, and wait for the workers that joined."""
     with loop(threads) as thread:
         board[CURSORS + thread * LINE] = tasks * thread // threads
     board[ISSUED] += 1
@@ -96,7 +97,7 @@ def _share(board: Pointer, tasks: Value, threads: Value) -> None:
 
 
 def _wait(board: Pointer, waited: Variable) -> None:
-    """With more threads than CPUs, the thread that is waited for may need this one's CPU."""
+    """Spin once, and now and then yield: the thread that is waited for may need this CPU."""
     pause()
     waited += 1
     with when((waited % _SPINS_BEFORE_YIELD).equals(0)):
@@ -104,6 +105,7 @@ def _wait(board: Pointer, waited: Variable) -> None:
 
 
 def _take_tasks(board: Pointer, thread: Value) -> None:
+    """Run this thread's share of the tasks, and then steal from the others'."""
     words, fault = Pointer.at(board[WORDS], INT), Pointer.at(board[FAULT], INT)
     scratch = Pointer.at(board[SCRATCH] + thread * board[SCRATCH_BYTES], INT)
     kernel, tasks, threads = board[KERNEL], board[TASKS], board[THREADS]

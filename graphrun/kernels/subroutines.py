@@ -23,7 +23,7 @@ _PAGE = 4096
 
 @dataclass(frozen=True)
 class _Subroutine:
-    """`kinds` has what each argument points at, or None for an integer."""
+    """A function as a routine. `kinds` has what each argument points at, or None for an int."""
 
     function: Callable[..., None]
     kinds: tuple[DType | None, ...]
@@ -41,7 +41,7 @@ class _Subroutine:
 def call_shared(
     function: Callable[..., None], *arguments: Number | Pointer, **options: Any
 ) -> None:
-    """Has the effect of `function(*arguments, **options)`, for integers and pointers."""
+    """Call `function(*arguments, **options)` as a subroutine that is compiled only once."""
     words = local_array(INT, len(arguments))
     for at, argument in enumerate(arguments):
         words[at] = argument.address if isinstance(argument, Pointer) else argument
@@ -57,6 +57,7 @@ def _code(subroutine: _Subroutine, target: Cpu) -> bytes:
 
 
 def _address_of(code: bytes) -> Value:
+    """Embed machine code in the current kernel, and return its address."""
     module, name = emit().module, f"code{id(code)}"
     if name not in module.globals:
         kind = ir.ArrayType(ir.IntType(8), len(code))

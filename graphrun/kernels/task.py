@@ -58,7 +58,7 @@ class Variant(NamedTuple):
 
 
 class Matrix:
-    """Index it as `matrix[row, span]`."""
+    """One of a kernel's operands. Index it as `matrix[row, span]`."""
 
     def __init__(self, pointer: Pointer, strides: Sequence[Value], access: Access) -> None:
         self.pointer, self.access = pointer, access
@@ -98,7 +98,10 @@ class Range(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """The first matrix is the output. `scratch` belongs to this thread, and is aligned."""
+    """One block of a launch, as its kernel sees it.
+
+    The first matrix is the output. `scratch` belongs to this thread, and is aligned.
+    """
 
     rows: Range
     columns: Range
@@ -107,14 +110,17 @@ class Task:
     fault: Pointer
 
     def trap(self) -> None:
-        """Have NumPy repeat this step, for its error or its result. The kernel must still end
-        without touching memory that is not its own."""
+        """Have NumPy run this step again, for its error or its result.
+
+        The kernel goes on, and must still end without touching memory that is not its own.
+        """
         self.fault[0] = 1
 
 
 def write_kernel(
     variant: Variant, words: Pointer, fault: Pointer, number: Value, scratch: Pointer
 ) -> None:
+    """Emit the code that decodes a launch's arguments, and then the kernel's body."""
     reader = _Reader(words)
     arguments = [reader.argument(kind) for kind in variant.arguments]
     rows, columns, block_rows, block_columns, outer_axes = reader.ints(5)
@@ -133,13 +139,15 @@ def write_kernel(
 
 
 def _block(size: Value, step: Value, number: Value) -> tuple[Range, Value]:
-    """The block that a task's number picks along one axis, and what is left of the number."""
+    """Return the block that a task's number picks along one axis, and the rest of the number."""
     count = (size + step - 1) // step
     start = number % count * step
     return Range(start, smaller(start + step, size)), number // count
 
 
 class _Reader:
+    """Reads a launch's argument words in order."""
+
     def __init__(self, words: Pointer) -> None:
         self._words = words
 
@@ -160,6 +168,7 @@ class _Reader:
         return word.to(INT32).bits_as(FLOAT) if kind is float else word
 
     def outer_offsets(self, axes: Value, number: Value, count: int) -> list[Variable]:
+        """Return each matrix's offset for the outer indices that `number` stands for."""
         offsets, rest = [Variable(0) for _ in range(count)], Variable(number)
         with loop(axes) as axis:
             words = self._words.to(INT) + axis * (count + 1)

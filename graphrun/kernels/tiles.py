@@ -1,4 +1,4 @@
-"""The heart of every matrix product: a tile of the result, summed up in registers.
+"""The microkernel of every matrix product: a tile of the result, accumulated in registers.
 
 The right-hand matrix is packed in *panels*, each as wide as a tile, so that it is read in order.
 The left-hand one is read where it lies, through one pointer for each row and *tap*. A matrix
@@ -42,7 +42,7 @@ AddProducts: TypeAlias = Callable[[Value, Value, Value], Value]
 MultiplyStrip: TypeAlias = Callable[[Pointer, Value, Value], None]
 
 CACHE_LINE = 64
-MAX_TILE_ROWS, LOW = 8, 4
+MAX_TILE_ROWS, SHORT_TILE_ROWS = 8, 4
 STRIP_TILES = 4
 _UNROLL = 4
 # The bytes by which a stream of weights is asked for before it is read.
@@ -63,7 +63,7 @@ def add_float_products(total: Value, a: Value, b: Value) -> Value:
 
 
 class Tile(NamedTuple):
-    """With `half`, the panels hold the bits of that dtype."""
+    """The block of a result that stays in registers. With `half`, the panels hold that dtype."""
 
     rows: int
     columns: int
@@ -79,7 +79,7 @@ class Tile(NamedTuple):
 
 @cache
 def best_tile(target: Cpu, columns: int | None = None) -> Tile:
-    """The tile that covers so many columns fastest. For a number that varies, give None."""
+    """Return the tile that covers so many columns fastest. For a number that varies, give None."""
 
     def speed(shape: tuple[int, int, float]) -> float:
         width = shape[1] * target.lanes
@@ -93,7 +93,10 @@ def best_tile(target: Cpu, columns: int | None = None) -> Tile:
 
 @dataclass(frozen=True)
 class Panel:
-    """`taps * depth` rows of a tile's width. `following` is the panel that will be needed next."""
+    """A packed strip of the right matrix: `taps * depth` rows of a tile's width.
+
+    `following` is the panel that will be needed next.
+    """
 
     start: Pointer
     depth: Value
@@ -114,7 +117,7 @@ LeftRows: TypeAlias = Callable[[Value, Value], Taps]
 
 
 def matrix_rows(start: Pointer, stride: Number, count: Value) -> LeftRows:
-    """A tile may be taller than what is left of the matrix. It then reads the last row again."""
+    """Address a plain matrix's rows. A tile that reaches past the end repeats the last row."""
 
     def taps(first: Value, height: Value) -> Taps:
         table = local_array(INT, (STRIP_TILES + 2) * MAX_TILE_ROWS)
@@ -139,7 +142,7 @@ def multiply_into(
 def strip_multiplier(
     tile: Tile, left: LeftRows, count: Value, panel: Panel, stride: Number
 ) -> MultiplyStrip:
-    """While the tiles of `count` rows use this panel, they fetch the following one bit by bit."""
+    """Return a function that multiplies a strip by `panel`, and prefetches the next panel."""
     tiles = (count + tile.rows - 1) // tile.rows
     pace: Number = 0
     if panel.following:
@@ -157,12 +160,12 @@ def strip_multiplier(
 
 
 def _lines_ahead(tile: Tile, panel: Pointer) -> int:
-    """Half as many as one pass of the inner loop reads."""
+    """Return the cache lines to prefetch in a pass of the inner loop: half of what it reads."""
     return max(1, _UNROLL * panel.dtype.itemsize * tile.columns // CACHE_LINE // 2)
 
 
 def prefetch_ahead(start: Pointer, count: int) -> None:
-    """For a stream of weights, of which `count` are being read from `start`."""
+    """Prefetch further along a stream of weights, of which `count` are read at `start`."""
     size = start.dtype.itemsize
     for line in range(0, count * size, CACHE_LINE):
         (start + (line + _STREAM_AHEAD) // size).prefetch()
@@ -179,15 +182,17 @@ def strips(tile: Tile, count: Value, tiles: Number) -> Iterator[tuple[Value, Val
 
 
 def row_tiles(tile: Tile, count: Value) -> Iterator[tuple[Value, int]]:
-    """The body of a `for` over these runs for each tile of `count` rows, with its first row and
-    its height. It is written once for each height."""
+    """Loop over the tiles of `count` rows, giving each one's first row and its height.
+
+    The body of the `for` is emitted once for each height.
+    """
     first = Variable(0)
     with loop_while(lambda: first < count):
         left = count - first
         # Two tiles of four rows are faster than a full one and a sliver.
-        is_low = (left <= LOW) | ((left > tile.rows) & (left <= 2 * LOW))
-        height = where(is_low, LOW, constant(tile.rows, INT, 1))
-        for rows in cases(height, sorted({tile.rows, LOW})):
+        is_low = (left <= SHORT_TILE_ROWS) | ((left > tile.rows) & (left <= 2 * SHORT_TILE_ROWS))
+        height = where(is_low, SHORT_TILE_ROWS, constant(tile.rows, INT, 1))
+        for rows in cases(height, sorted({tile.rows, SHORT_TILE_ROWS})):
             yield first.get(), rows
         first += height
 
@@ -195,7 +200,7 @@ def row_tiles(tile: Tile, count: Value) -> Iterator[tuple[Value, int]]:
 def _strip(
     target: Pointer, stride: Value, height: Value, count: Value, *rest: Any, tile: Tile
 ) -> None:
-    """`count` is the rows of all strips. With few, the time goes into reading the panel."""
+    """Multiply a strip by a panel. `count` is the rows of all strips, and picks the method."""
     line, pace, panel, left = Variable(rest[0]), rest[1], Panel(*rest[2:5]), Taps(*rest[5:])
 
     def fetch_following() -> None:
@@ -204,19 +209,23 @@ def _strip(
             line.set(line + pace)
 
     for rows in cases(
-        where(count > 1, where(count > LOW, 0, constant(LOW, INT, 1)), 1), (0, 1, LOW)
+        where(count > 1, where(count > SHORT_TILE_ROWS, 0, constant(SHORT_TILE_ROWS, INT, 1)), 1),
+        (0, 1, SHORT_TILE_ROWS),
     ):
         if rows:
-            _Sums(tile, rows, target, stride).add_up(left, panel)
+            _Accumulators(tile, rows, target, stride).accumulate(left, panel)
             continue
         for first, rows in row_tiles(tile, height):
-            sums = _Sums(tile, rows, target + first * stride, stride, fetch_following)
-            sums.add_up(left._replace(table=left.table + first), panel)
+            sums = _Accumulators(tile, rows, target + first * stride, stride, fetch_following)
+            sums.accumulate(left._replace(table=left.table + first), panel)
 
 
-class _Sums:
-    """The registers of one tile. With nothing to `fetch` meanwhile, it reads the panel's
-    quarters side by side, since a CPU fetches several streams from memory faster than one."""
+class _Accumulators:
+    """The registers that hold one tile's sums.
+
+    With nothing to `fetch` meanwhile, it reads the panel's quarters side by side, since a CPU
+    fetches several streams from memory faster than one.
+    """
 
     def __init__(
         self,
@@ -236,7 +245,7 @@ class _Sums:
         self._zero = constant(0, target.dtype)
         self._sums = [[Variable(self._zero) for _ in self._places] for _ in range(copies)]
 
-    def add_up(self, left: Taps, panel: Panel) -> None:
+    def accumulate(self, left: Taps, panel: Panel) -> None:
         width, is_deep = self._tile.columns, self._tile.is_deep
         pending = Variable(0)
         for place in self._places if is_deep else ():
@@ -285,6 +294,7 @@ class _Sums:
                 total.set(self._tile.add_products(total.get(), a, b))
 
     def _flush(self) -> None:
+        """Store the sums, or add them to the stored ones if the product is deep, and reset."""
         for place, first, *others in zip(self._places, *self._sums, strict=True):
             total = sum(others, first.get())
             place[Span(0)] = total + place[Span(0)] if self._tile.is_deep else total

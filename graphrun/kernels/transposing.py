@@ -25,7 +25,7 @@ def copy_block(
 
 
 def _four_rows(source: Matrix, row: Value, span: Span) -> list[Value]:
-    """CPUs shuffle fastest within groups of four lanes, so each group transposes its own square."""
+    """Load four rows of a transposed matrix, by 4 x 4 transposes, which CPUs shuffle fastest."""
     lanes = cpu().lanes
     pieces = [(source.row(row) + at * source.column_stride).read(4) for at in span.indices()]
     a, b, c, d = (_joined(pieces[first::4]) for first in range(4))

@@ -44,12 +44,12 @@ class Sliding(NamedTuple):
 
 
 def padded_row_size(floats: Count) -> Count:
-    """Room for a row. An odd number of cache lines spreads such rows over the cache."""
+    """Round a row up to an odd number of cache lines, so that rows spread over the cache."""
     return (floats + 15) // 32 * 32 + 16
 
 
 def table_bytes(rows: int, taps: int, axes: int) -> int:
-    """The scratch space that a `TapTable` takes."""
+    """Return the scratch space that a `TapTable` takes."""
     return _padded(rows) * 8 * (taps + 1 + axes)
 
 
@@ -58,7 +58,10 @@ def _padded(rows: Count) -> Count:
 
 
 class TapTable:
-    """Call it with a tap and a row of the task's block. `end` is the scratch space left over."""
+    """The indirection buffer: call it with a tap and a row of the task's block for a pointer.
+
+    `end` is the scratch space that is left over.
+    """
 
     def __init__(self, task: Task, image: Pointer, window: Sliding, dtype: DType) -> None:
         self._dtype = dtype
@@ -92,7 +95,7 @@ class TapTable:
         corners: Pointer,
         positions: list[Pointer],
     ) -> None:
-        """Where each window starts. Rows past the last pixel fall outside the batch."""
+        """Work out where each window starts. Rows past the last pixel fall outside the batch."""
         pixel = [Variable(index) for index in unravel(task.rows.start, window.outputs)]
         with loop(self._height) as row:
             axes = zip(pixel, window.steps, window.before, strict=True)
@@ -100,10 +103,10 @@ class TapTable:
             corners[row] = (image + dot(corner, window.strides)).address
             for position, index in zip(positions, corner, strict=True):
                 position[row] = index.to(INT32)
-            _count_on(pixel, window.outputs)
+            _increment(pixel, window.outputs)
 
     def rows_from(self, row: Value) -> tuple[Pointer, Value]:
-        """Where the first tap of `row` is in the table, and how far apart its taps are."""
+        """Return where the first tap of `row` is in the table, and how far apart its taps are."""
         return self._table + row, self._height
 
     def __call__(self, tap: Value, row: Value) -> Pointer:
@@ -111,6 +114,7 @@ class TapTable:
 
 
 def unravel(number: Value, sizes: tuple[Value, ...]) -> list[Value]:
+    """Split a flat index into one for each axis, as `np.unravel_index` does."""
     indices: list[Value] = []
     for size in reversed(sizes[1:]):
         indices.insert(0, number % size)
@@ -118,12 +122,13 @@ def unravel(number: Value, sizes: tuple[Value, ...]) -> list[Value]:
     return [number, *indices]
 
 
-def _count_on(indices: list[Variable], sizes: tuple[Value, ...]) -> None:
+def _increment(indices: list[Variable], sizes: tuple[Value, ...]) -> None:
+    """Advance an index of several axes by one element."""
     indices[-1] += 1
     if len(indices) > 1:
         with when(indices[-1].equals(sizes[-1])):
             indices[-1].set(0)
-            _count_on(indices[:-1], sizes[:-1])
+            _increment(indices[:-1], sizes[:-1])
 
 
 def dot(left: list[Value], right: tuple[Value, ...]) -> Value:

@@ -49,7 +49,7 @@ _WIDEST_RANGE = 1024.0
 
 
 def plane_size(patches: Count, width: Count) -> Count:
-    """The floats for each position."""
+    """Return the floats to allocate for each position in a patch."""
     return padded_row_size(patches * width)
 
 
@@ -62,7 +62,9 @@ def winograd_conv(
     tile: Tile,
     formula: Formula,
 ) -> None:
-    """Matrices: the output, the formula's other inputs, the image, the transformed weights.
+    """Convolve by Winograd's method F(`side` x `side`, 3 x 3).
+
+    Matrices: the output, the formula's other inputs, the image, the transformed weights.
 
     The task's rows count patches. Each panel of weights holds all positions, one after another.
     """
@@ -99,7 +101,7 @@ def _either(condition: Value, if_true: Pointer, if_false: Pointer) -> Pointer:
 
 
 class _Planes:
-    """For each position in a patch, a matrix with a row for each patch."""
+    """Scratch space with a matrix for each position in a patch, and a row for each patch."""
 
     def __init__(self, start: Pointer, patches: Value, width: Value) -> None:
         self._start, self.width, self._size = start, width, plane_size(patches, width)
@@ -111,6 +113,7 @@ class _Planes:
 def _transform_patches(
     table: TapTable, patches: _Planes, count: Value, channels: Value, side: int
 ) -> None:
+    """Apply the input transform to each patch."""
     with loop(count) as patch:
         for span in spans(channels):
 
@@ -132,6 +135,7 @@ def _transform_products(
     epilogue: Epilogue,
     compute_directly: Callable[[Pointer, Value, Value], None],
 ) -> None:
+    """Apply the output transform and store the pixels, computing uneven patches again."""
     (height, width), lanes = output_shape, cpu().lanes
     pixels = local_array(FLOAT, side * side * lanes)
     with loop(task.rows.size) as patch:
@@ -219,6 +223,7 @@ def _both_axes(
 
 
 def _apply(matrix: NDArray[np.float64], values: list[Value]) -> list[Value]:
+    """Multiply a constant matrix by a column of vectors, skipping its zeros."""
     results = []
     for row in matrix.tolist():
         # A factor of 1 goes first, where it costs nothing.

@@ -12,7 +12,7 @@ _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 
 
 class Transforms(NamedTuple):
-    """For one axis: outputs = `results` @ ((`weights` @ taps) * (`patch` @ inputs)).
+    """The matrices for one axis: outputs = `results` @ ((`weights` @ taps) * (`patch` @ inputs)).
 
     `taps` undoes `weights`: it gives the three taps back from their transform.
     """
@@ -25,6 +25,7 @@ class Transforms(NamedTuple):
 
 @cache
 def transforms(side: int) -> Transforms:
+    """Derive the matrices for `side` outputs, by Toom and Cook's method."""
     points = np.array(_POINTS[side], float)
     others = [np.delete(points, at) for at in range(len(points))]
 

@@ -65,7 +65,7 @@ def load(
 def load_requested(
     source: Source, request: Request, limits: Limits | None = None, **settings: Any
 ) -> Model:
-    """`load` for the rest of graphrun, whose request may hold a sample of the inputs."""
+    """Load as `load` does, from a request that may also hold a sample of the inputs."""
     origin = as_path("source", source) if isinstance(source, str | os.PathLike) else ""
     limits = _checked_limits(limits)
     with fork_guard(), located(origin), limits.enforced(), collector_paused():
@@ -120,7 +120,7 @@ class Model:
     def run(
         self, inputs: Mapping[str, Any] | None = None, outputs: Sequence[str] | None = None
     ) -> dict[str, Value]:
-        """The graph's outputs by name or, given `outputs`, those values from anywhere in it."""
+        """Run the model, and return its outputs by name. `outputs` can name any of its values."""
         try:
             return call_within(self._loaded.limits, self._run, inputs, self._output_names(outputs))
         except GraphrunError:
@@ -135,7 +135,7 @@ class Model:
     def steps(
         self, inputs: Mapping[str, Any] | None = None, outputs: Sequence[str] | None = None
     ) -> Stepper:
-        """Like `run`, but a node at a time, on the numpy engine. See docs/python.md."""
+        """Start a run that goes a node at a time, on the numpy engine. See docs/python.md."""
         from graphrun.interpreter.stepping import Stepper
 
         names = self._output_names(outputs)
@@ -145,7 +145,7 @@ class Model:
             return Stepper(graph, feeds, self._loaded.in_use)
 
     def to_onnx(self, opset: int | None = None, *, optimize: bool = False) -> onnx.ModelProto:
-        """The model in standard ops only, at `opset`, by default its own. See docs/convert.md."""
+        """Return the model in standard ops, at `opset` or its own. See docs/convert.md."""
         from graphrun.export import exported
         from graphrun.formats.onnx.writer import to_proto
 
@@ -175,7 +175,7 @@ class Model:
         return Display(self._loaded.origin, self.engine, self._graph, self.inputs, self.outputs)
 
     def __getstate__(self) -> tuple[PackedProgram, dict[str, Any]]:
-        """The weights go along, wherever they lie. Engines are made anew."""
+        """Pickle the settings and the program with all its weights, but no engine."""
         settings = {"engine": self.engine, "threads": self.threads, "exact": self.exact}
         with self._loaded.in_use():
             packed = PackedProgram.of(self._loaded.program)
@@ -200,14 +200,14 @@ def _checked_export(opset: int | None, optimize: bool) -> tuple[int | None, bool
 
 
 def as_model(model: Model | Source, inputs: Mapping[str, Any] | None = None) -> Model:
-    """`inputs` give their shapes to a format that stores none."""
+    """Return a model as it is, or load a source. `inputs` give shapes to a format with none."""
     if isinstance(model, Model):
         return model
     return load_requested(model, Request(sample=lambda _: {} if inputs is None else inputs))
 
 
 def loaded(model: Model) -> Loaded:
-    """The way in for the rest of graphrun. As an attribute, it would be public for good."""
+    """Return a model's contents. It is no attribute of `Model`, since that would be public."""
     return model._loaded
 
 
@@ -240,6 +240,6 @@ def profile(
 def program_listing(
     model: Model, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
 ) -> list[str]:
-    """The lines of the fused graph, and of the program that has run on such inputs."""
+    """Return the lines of the fused graph, and of the program that ran on such inputs."""
     with model._loaded.in_use():
         return model._engine(model._output_names(outputs), inputs).listing()

@@ -1,4 +1,4 @@
-"""ONNX files as they were parsed and checked, kept beside their compiled programs.
+"""The model cache: ONNX files as they were parsed and checked, kept beside their programs.
 
 A model that has run before then starts with no parser, no schemas and no ops: importing those takes
 longer than a small model takes to load.
@@ -31,7 +31,7 @@ _MOST_BYTES = 32 << 20
 
 @dataclass
 class Entry:
-    """`key` covers the file's contents, and the code that reads and checks them."""
+    """A program's place in the cache. `key` covers its file, and the code that reads it."""
 
     key: str
     is_on_disk: bool
@@ -42,7 +42,7 @@ entry_of = _entries.get
 
 
 def read(source: Source, request: Request) -> Program:
-    """Like `importers.read_model`."""
+    """Read a model as `importers.read_model` does, but from the cache if it is there."""
     is_whole = not (request.shapes or request.inputs or request.outputs or request.weights)
     path = Path(source) if is_whole and isinstance(source, str | os.PathLike) else None
     # Path.is_file raises for some bad names.
@@ -65,7 +65,7 @@ def read(source: Source, request: Request) -> Program:
 
 
 def store(program: Program) -> None:
-    """It must have no functions, and its ops must be graphrun's own."""
+    """Write a checked program to the cache. It must have no functions, and only built-in ops."""
     if (entry := entry_of(program)) and not entry.is_on_disk:
         entry.is_on_disk = True
         if len(data := dumped(program, _reduced)) <= _MOST_BYTES:
@@ -83,6 +83,7 @@ def _key(path: Path, data: memoryview) -> str:
 
 
 def _reduced(tensor: Tensor) -> Any:
+    """Pickle a weight that lies in the model's file as its place there."""
     file = mapped_file(tensor)
     if file is None or not tensor.flags.c_contiguous or not tensor.size:
         return reduced_tensor(tensor)
@@ -94,6 +95,8 @@ def _in_file(data: memoryview, dtype: Any, shape: Any, start: int, stop: int) ->
 
 
 class _Unpickler(pickle.Unpickler):
+    """Reads an entry, and points its weights into the model's file."""
+
     def __init__(self, stored: bytes, data: memoryview) -> None:
         super().__init__(BytesIO(stored))
         self._data = data

@@ -28,10 +28,12 @@ class Loaded:
         self.portable = True  # Whether saving puts standard ops in place of onnxruntime's own.
         with located(origin), limits.enforced():
             entry = cache.entry_of(program)
-            self.graph = program.graph if entry and entry.is_on_disk else self._checked()
+            self.graph = (
+                program.graph if entry and entry.is_on_disk else self._inlined_and_checked()
+            )
             self.check_weights()
 
-    def _checked(self) -> Graph:
+    def _inlined_and_checked(self) -> Graph:
         from graphrun.ops.gradient import GRADIENT
 
         _check_ops(graph := inlined(self.program))
@@ -43,7 +45,7 @@ class Loaded:
         return graph
 
     def cache_key(self) -> str | None:
-        """Let the next load of the same file skip its checks. Gives the key that it finds it by."""
+        """Store the model in the cache if it qualifies, and return its key there, or None."""
         entry = cache.entry_of(self.program)
         if entry and not entry.is_on_disk and not self.program.functions:
             from graphrun.ops import find_op
@@ -58,18 +60,19 @@ class Loaded:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Hold the enclosed work to the limits, on sound weights. Its errors name the file."""
+        """Enforce the limits, check the weights' files, and name the model in any error."""
         with located(self.origin), self.limits.enforced():
             self.check_weights()
             yield
 
     def check_weights(self) -> None:
-        """Large weights stay in their file until they are needed, and it may have changed."""
+        """Raise if a file that still holds weights has been written over."""
         for file in self.files:
             file.check_unchanged()
 
     @cached_property
     def files(self) -> list[MappedFile]:
+        """The mapped files that the weights lie in."""
         graph = self.graph
         values = [value for part in graph.walk() for value in part.constants.values()]
         values += [value for node in graph.all_nodes() for value in node.attributes.values()]
@@ -79,7 +82,7 @@ class Loaded:
 
 
 def _check_ops(graph: Graph) -> None:
-    """Installed plugins are imported only if an op is missing."""
+    """Raise for an unknown op. Installed plugins are imported only if one is missing."""
     from graphrun.ops import check_ops, unknown_nodes
     from graphrun.ops.plugins import load_installed
 

@@ -29,7 +29,7 @@ def grad(
     *,
     upstream: bool = False,
 ) -> Model:
-    """A model whose outputs are `of`, and then `NAME_grad` for each name in `wrt`.
+    """Return a model whose outputs are `of`, and then `NAME_grad` for each name in `wrt`.
 
     `of` is by default the model's only output, and `wrt` its float inputs. `wrt` may name inputs,
     weights and values in between. Its weights become optional inputs of the new model.
@@ -118,7 +118,7 @@ def _variables(graph: Graph, wrt: str | Sequence[str] | None) -> list[str]:
 
 
 def _floats(graph: Graph, names: Sequence[str], role: str) -> list[str]:
-    """Those of `names` that are, or may be, tensors of floats."""
+    """Return those of `names` that are, or may be, tensors of floats."""
     kinds = {name: graph.types.get(name, TensorType(None)) for name in names}
     floats = [
         name

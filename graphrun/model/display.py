@@ -25,6 +25,8 @@ _HTML = """\
 
 @dataclass(frozen=True)
 class Display:
+    """Renders a model's inputs, outputs and size as a line of text or as an HTML table."""
+
     origin: str
     engine: str
     graph: Graph

@@ -23,6 +23,8 @@ _MOST_ENGINES = 16
 
 
 class Engine(Protocol):
+    """Runs one graph. Both the compiled and the numpy engine provide this."""
+
     def run(self, feeds: Mapping[str, Value]) -> list[Value]: ...
 
     def profile(self, feeds: Mapping[str, Value]) -> list[Timing]: ...
@@ -31,6 +33,8 @@ class Engine(Protocol):
 
 
 class Engines:
+    """Makes and caches a model's engines. Call it with the outputs and the inputs of a run."""
+
     def __init__(self, loaded: Loaded, compiles: bool, threads: int | None, exact: bool) -> None:
         self._loaded, self._compiles, self._settings = loaded, compiles, (threads, exact)
         self._engines: dict[tuple[tuple[str, ...], frozenset[str]], Engine] = {}
@@ -53,6 +57,7 @@ class Engines:
         return CompiledModel(self._loaded.graph, self._loaded.cache_key(), *self._settings)
 
     def _interpreted(self, part: Graph) -> Engine:
+        """Return a numpy engine for `part`, on constants that all such engines share."""
         from graphrun.interpreter import Interpreter, loaded_constant
 
         for name in part.constants.keys() - self._constants.keys():
@@ -62,6 +67,8 @@ class Engines:
 
 
 class _NumpyEngine:
+    """The interpreter as an `Engine`, whose results belong to the caller."""
+
     def __init__(self, interpreter: Interpreter) -> None:
         self._interpreter = interpreter
 
@@ -77,5 +84,5 @@ class _NumpyEngine:
 
 
 def _dense(feeds: Mapping[str, Value]) -> dict[str, Value]:
-    """NumPy's order of summing follows the layout, and results should not."""
+    """Bring inputs into C order, since NumPy's order of summing follows the layout."""
     return {n: np.asarray(x, order="C") if type(x) is np.ndarray else x for n, x in feeds.items()}

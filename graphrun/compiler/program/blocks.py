@@ -25,7 +25,7 @@ Instruction: TypeAlias = tuple[Operand, ...]
 
 
 class Kernel(NamedTuple):
-    """`nodes` are the label and the op of each node that this launch is for."""
+    """The kernel of a launch. `nodes` has the label and the op of each node that it computes."""
 
     name: str
     key: str
@@ -33,11 +33,13 @@ class Kernel(NamedTuple):
 
 
 class Position(NamedTuple):
+    """A jump's target: the step at which a block starts."""
+
     step: int
 
 
 class Block(NamedTuple):
-    """`guards` also work out all sizes. Once they have passed, `body` runs."""
+    """Straight-line code from one position. `guards` check and compute sizes, then `body` runs."""
 
     position: int
     guards: tuple[Instruction, ...]
@@ -56,7 +58,7 @@ class InMemory(NamedTuple):
     def dense(
         cls, dtype: DType, shape: Sequence[Expression], room: tuple[int, str] | None = None
     ) -> "InMemory":
-        """`room` is the axis that it grows along, and the symbol for its capacity."""
+        """Lay a tensor out in C order. `room` is its growing axis, and that axis's capacity."""
         grows, capacity = room or (None, "")
         strides: list[Expression] = [1]
         for axis in reversed(range(len(shape))):
@@ -73,21 +75,21 @@ class InRegisters(NamedTuple):
 
 
 class InWeights(NamedTuple):
-    """A constant. With no `view`, of a shape, strides and an offset, it is no plain tensor."""
+    """A constant. `view` is its dtype, shape, strides and offset, if it is a plain tensor."""
 
     recipe: Recipe
     view: tuple[DType, tuple[int, ...], tuple[int, ...], int] | None
 
 
 class InPython(NamedTuple):
-    """What kernels cannot hold, such as strings or a sequence. Its owner finds it."""
+    """A value that kernels cannot hold, such as strings or a sequence, found by its owner."""
 
 
 Placement: TypeAlias = InMemory | InRegisters | InWeights | InPython
 
 
 class View(NamedTuple):
-    """A tensor for Python to see. These strides count bytes."""
+    """A tensor in the machine's memory, as an argument for Python. The strides count bytes."""
 
     dtype: DType
     shape: tuple[Operand, ...]
@@ -97,7 +99,7 @@ class View(NamedTuple):
 
 
 class ObjectRef(NamedTuple):
-    """A Python object."""
+    """A Python object that the run holds, as an argument."""
 
     owner: Operand
 
@@ -106,8 +108,11 @@ Argument: TypeAlias = View | ObjectRef | Recipe | None
 
 
 class NewArray(NamedTuple):
-    """If it `continues` an input along an axis, it may come back as that input. If it has a
-    `past`, that has happened, and it starts with that input's elements and has a `capacity`."""
+    """An output to allocate.
+
+    If it `continues` an input along an axis, it may come back as that input. If it has a `past`,
+    that has happened: it starts with that input's elements, in a buffer of `capacity` rows.
+    """
 
     dtype: DType
     shape: tuple[Operand, ...]
@@ -150,7 +155,7 @@ class Fallback(NamedTuple):
 
 
 class Trap(NamedTuple):
-    """A request to repeat a step in NumPy, because one of its kernels gave up."""
+    """A request to run a step again in NumPy, because one of its kernels trapped."""
 
     nodes: tuple[Node, ...]
     within: tuple[str, ...]
@@ -159,4 +164,6 @@ class Trap(NamedTuple):
 
 
 class Return(NamedTuple):
+    """A request to end the run with these outputs."""
+
     outputs: tuple[Argument, ...]

@@ -42,6 +42,7 @@ _FORMS = {
 
 
 def program_lines(blocks: Sequence[Block]) -> Iterator[str]:
+    """Yield the lines that `--program` prints for some blocks."""
     for block in sorted(blocks, key=lambda block: block.position):
         yield f"block at step {block.position}:"
         yield from (f"  {_line(instruction)}" for instruction in (*block.guards, *block.body))

@@ -1,5 +1,7 @@
-"""The functions that make constants from weights. A program on disk names them, so this module
-imports no LLVM, and no ops until it needs one."""
+"""The functions that make constants from weights.
+
+A program on disk names them, so this module imports no LLVM, and no ops until it needs one.
+"""
 
 import pickle
 from collections.abc import Callable
@@ -17,7 +19,7 @@ _PACKED_AT_ONCE, _CHECKED_AT_ONCE = 1 << 20, 1 << 16
 
 
 def outputs_of(node: bytes, *inputs: Value) -> tuple[Value, ...]:
-    """`node` is pickled, so that equal nodes make equal recipes."""
+    """Run a node on constants. `node` is pickled, so that equal nodes make equal recipes."""
     from graphrun.ops import BoundOp
 
     return BoundOp(pickle.loads(node))(inputs)
@@ -37,17 +39,21 @@ def as_floats(tensor: Tensor) -> Tensor:
 
 
 def normalizing_factor(scale: Tensor, variance: Tensor, epsilon: float) -> Tensor:
+    """Fold a batch normalization's scale and variance into one factor."""
     return (scale / np.sqrt(variance.astype(float) + epsilon)).astype(np.float32)
 
 
 def _pieces(tensor: Tensor, elements: int) -> list[slice]:
-    """Along the first axis, so that a mapped weight is never in memory whole."""
+    """Cut the first axis into slices, so that a mapped weight is never in memory whole."""
     step = max(1, len(tensor) * elements // max(1, tensor.size))
     return [slice(start, start + step) for start in range(0, len(tensor), step)]
 
 
 def packed(matrices: Tensor, width: int, dtype: DType, empty: Callable[..., Tensor]) -> Tensor:
-    """A stack of matrices as [..., panel, row, `width` columns]. Zeros fill up the last panel."""
+    """Pack a stack of matrices as [..., panel, row, `width` columns], into memory from `empty`.
+
+    Zeros fill up the last panel.
+    """
     *outer, depth, columns = matrices.shape
     panels = empty((*outer, -(-columns // width), depth, width), dtype)
     whole = columns // width
@@ -77,49 +83,49 @@ def is_exact_in(weights: Tensor, dtype: DType) -> bool:
     return True
 
 
-def subtract_zero_points(codes: Tensor, zeros: Tensor) -> Tensor:
-    return codes.astype(np.int16) - zeros
+def subtract_zero_points(quantized: Tensor, zeros: Tensor) -> Tensor:
+    return quantized.astype(np.int16) - zeros
 
 
 def min_and_max(tensor: Tensor) -> tuple[int, int]:
     return int(tensor.min()), int(tensor.max())
 
 
-def column_sums(codes: Tensor) -> Tensor:
-    return codes.sum((-3, -2), dtype=np.int32).ravel()
+def column_sums(quantized: Tensor) -> Tensor:
+    return quantized.sum((-3, -2), dtype=np.int32).ravel()
 
 
-def as_words(codes: Tensor, group: int) -> Tensor:
-    """[..., taps, channels, columns] as [..., rows, columns], each `group` channels in one word."""
-    *outer, taps, channels, columns = codes.shape
+def as_words(quantized: Tensor, group: int) -> Tensor:
+    """Pack [..., taps, channels, columns] as [..., rows, columns], `group` channels a word."""
+    *outer, taps, channels, columns = quantized.shape
     rows = -(-channels // group)
     words = np.zeros((*outer, taps, rows, columns, group), f"i{4 // group}")
     for place in range(group):
-        part = codes[..., place::group, :]
+        part = quantized[..., place::group, :]
         words[..., : part.shape[-2], :, place] = part
     return words.view(np.int32).reshape(*outer, taps * rows, columns)
 
 
-def pack_bits(codes: Tensor, bits: int) -> Tensor:
-    """A matrix of integers with each column's codes packed into words, low bits first."""
-    per_word, unsigned = 32 // bits, as_unsigned(codes, bits)
-    words = np.zeros((-(-len(codes) // per_word), codes.shape[1]), np.uint32)
+def pack_bits(quantized: Tensor, bits: int) -> Tensor:
+    """Pack each column of a quantized matrix into 32-bit words, low bits first."""
+    per_word, unsigned = 32 // bits, as_unsigned(quantized, bits)
+    words = np.zeros((-(-len(quantized) // per_word), quantized.shape[1]), np.uint32)
     for place in range(per_word):
         part = unsigned[place::per_word]
         words[: len(part)] |= part.astype(np.uint32) << place * bits
     return words.view(np.int32)
 
 
-def as_unsigned(codes: Tensor, bits: int) -> Tensor:
-    """Signed ones are raised by half their range."""
-    is_signed = not codes.dtype.name.startswith("u")
-    return (codes.view(np.uint8) ^ (is_signed << bits - 1)) & (1 << bits) - 1
+def as_unsigned(quantized: Tensor, bits: int) -> Tensor:
+    """Return quantized values as unsigned: signed ones are raised by half their range."""
+    is_signed = not quantized.dtype.name.startswith("u")
+    return (quantized.view(np.uint8) ^ (is_signed << bits - 1)) & (1 << bits) - 1
 
 
 def unpack_bits(rows: Tensor, bits: int) -> Tensor:
-    """The codes in each row's bytes, low bits first."""
-    codes = [rows >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return np.stack(codes, -1).reshape(len(rows), -1)
+    """Unpack the values in each row's bytes, low bits first."""
+    quantized = [rows >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return np.stack(quantized, -1).reshape(len(rows), -1)
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -135,7 +141,7 @@ def has_integer_channel(weights: Tensor) -> bool:
 
 
 def winograd_weights(weights: Tensor, side: int) -> Tensor:
-    """One matrix, with a row for each position in a patch and each input channel."""
+    """Transform 3 x 3 weights into a matrix with a row for each position and input channel."""
     outputs, inputs = weights.shape[:2]
     matrix = np.kron(transforms(side).weights, transforms(side).weights)
     result = np.empty((len(matrix), inputs, outputs), np.float32)
@@ -149,7 +155,7 @@ def dtype_and_shape(value: Value) -> tuple[DType, tuple[int, ...]] | None:
 
 
 def resize_plan(attributes: Any, scales: Any, rank: int, *sizes: int) -> list[Any]:
-    """`sizes` are the input's shape, and then those that are asked for, if any."""
+    """Return a Resize's taps. `sizes` are the input's shape, then any that are asked for."""
     from graphrun.ops.resampling import resize_taps
 
     factors = None if scales is None else np.array(scales, np.float32)
@@ -159,7 +165,7 @@ def resize_plan(attributes: Any, scales: Any, rank: int, *sizes: int) -> list[An
 
 
 def resize_tables(*arguments: Any) -> tuple[Tensor, ...]:
-    """The indices and the weights for each axis that changes."""
+    """Return a Resize's indices and weights, for each axis that changes."""
     return tuple(
         np.ascontiguousarray(table, dtype)
         for taps in resize_plan(*arguments)
@@ -173,7 +179,7 @@ def resize_tables(*arguments: Any) -> tuple[Tensor, ...]:
 def pool_counts(
     kernel: Any, geometry: Any, with_pads: bool, batch: int, *size: int
 ) -> tuple[Tensor]:
-    """What AveragePool divides each pixel by."""
+    """Return what AveragePool divides each pixel by."""
     from graphrun.ops.pooling import window_counts
     from graphrun.ops.windows import sliding_window
 
@@ -182,10 +188,12 @@ def pool_counts(
 
 
 def tree_outputs(model: Any, trees: int, totals: Tensor) -> tuple[Tensor, ...]:
+    """Turn the sums of a forest's votes into its op's outputs."""
     return model.outputs(totals.astype(np.float64) / trees, totals.dtype)
 
 
 def pad_indices(mode: str, before: int, size: int, after: int) -> tuple[Tensor]:
+    """Return the index that each element of a padded axis is read from."""
     from graphrun.ops.slicing import pad
 
     return (pad(np.arange(size, dtype=np.int64), (before, after), mode=mode),)

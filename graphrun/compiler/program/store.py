@@ -1,4 +1,4 @@
-"""Programs on disk, each under a key that covers all that it depends on."""
+"""The program cache. Each program's key covers all that it depends on."""
 
 import hashlib
 import pickle
@@ -23,12 +23,12 @@ _MOST_BYTES = 32 << 20
 
 
 def graph_digest(graph: Graph) -> str:
-    """Of its nodes, its types and the contents of its tensors."""
+    """Hash a graph's nodes, its types and the contents of its tensors."""
     return hashlib.sha256(dumped(graph, _summary)).hexdigest()
 
 
 def _summary(tensor: Tensor) -> Any:
-    """In place of a weight's bytes, which are not meant to be read back."""
+    """Reduce a tensor for hashing. A weight becomes its checksum, which cannot be read back."""
     if tensor.size <= SMALL or tensor.dtype == STRING:
         return reduced_tensor(tensor)
     if file := mapped_file(tensor):
@@ -40,18 +40,20 @@ def _summary(tensor: Tensor) -> Any:
 
 
 def program_key(*settings: object) -> str:
+    """Return the cache key for these settings, and for the installed code."""
     code = cache.source_digest(*_PACKAGES), np.__version__, cache.package_stamp("onnx")
     return cache.kernel_key(code, settings)
 
 
 def save(key: str, blocks: Sequence[Block]) -> None:
+    """Write a program to the cache, unless it is too large to be worth it."""
     kernels = {x.key for b in blocks for each in b.body for x in each if type(x) is Kernel}
     if len(data := dumped((kernels, tuple(blocks)))) <= _MOST_BYTES:
         cache.write(key, data)
 
 
 def load(key: str) -> list[Block]:
-    """Nothing, unless the program is whole, and so are its kernels."""
+    """Return a cached program's blocks, or none unless it and all its kernels are intact."""
     data = cache.read(key)
     kernels, blocks = pickle.loads(data) if data else ((), ())
     return list(blocks) if all(map(loader.address, kernels)) else []

@@ -31,6 +31,8 @@ class Recipe(NamedTuple):
 
 
 class WeightStore:
+    """Evaluates recipes on one graph's weights, and keeps the results for all its programs."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._kept: dict[Recipe, Any] = {}
@@ -60,10 +62,12 @@ class WeightStore:
         return Slabs(sum(tensor.nbytes for tensor in self._stored))
 
     def check_unchanged(self) -> None:
+        """Raise if a file that holds weights has been written over."""
         for file in self._files:
             file.check_unchanged()
 
     def recipe(self, tensor: Tensor) -> Recipe:
+        """Return the recipe that names a weight, or that holds a small tensor."""
         place = self._places.get(id(tensor))
         return literal(tensor) if place is None else Recipe(None, (place,))
 
@@ -99,10 +103,12 @@ class WeightStore:
         return self._kept[recipe]
 
     def forget_recent(self) -> None:
+        """Free the intermediate results that `value` has cached."""
         self._recent = {}
 
 
 def _owned(value: Any) -> Any:
+    """Return a constant as dense, read-only memory that no file backs."""
     if isinstance(value, list):
         return [_owned(item) for item in value]
     if not isinstance(value, np.ndarray):
@@ -113,13 +119,14 @@ def _owned(value: Any) -> Any:
 
 
 def literal(tensor: Tensor) -> Recipe:
+    """Return a recipe that holds a tensor's elements."""
     return Recipe(*reduced_tensor(tensor))
 
 
 def viewed(
     tensor: Tensor, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
 ) -> Tensor:
-    """The strides and the offset count elements of `dtype`, in the order of a dense `tensor`."""
+    """Return a strided view of a dense `tensor`. Strides and offset count elements of `dtype`."""
     if 0 in shape:
         return np.empty(shape, dtype)
     memory = tensor.ravel().view(np.uint8)

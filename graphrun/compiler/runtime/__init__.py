@@ -1,1 +1,1 @@
-"""Running a program: its registers, its memory, and the turns that Python takes."""
+"""Runs a program: its registers, its memory, and the requests that Python serves."""

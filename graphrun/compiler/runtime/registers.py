@@ -18,7 +18,10 @@ from graphrun.kernels.opcodes import Register
 
 
 class Registers:
-    """Each name and each constant has a word. `objects` are the Python values, by their owners."""
+    """The machine's register file, with a word for each name and each constant.
+
+    `objects` are the Python values that the run holds, by their owners.
+    """
 
     def __init__(self) -> None:
         self.words = array("q", [0] * len(Register))
@@ -29,34 +32,37 @@ class Registers:
         self._owners = 0
 
     def number(self, operand: int | str) -> int:
+        """Return the register of a name or a constant, adding it if it is new."""
         if (number := self._numbers.get(operand)) is None:
             number = self._numbers[operand] = self.new(0 if isinstance(operand, str) else operand)
         return number
 
     def new(self, value: int) -> int:
+        """Add a register with no name, and return its number."""
         self.words.append(value)
         return len(self.words) - 1
 
     def new_owner(self) -> int:
-        """For an object that lasts until the run ends, and so needs no count of references."""
+        """Return a key for an object that lasts until the run ends, with no reference count."""
         self._owners -= 1
         return self._owners
 
     def code(self, placement: Placement) -> int:
-        """What a register holds for it."""
+        """Return the number that stands for a placement in a register."""
         code = self._codes.setdefault((type(placement), placement), len(self._placements))
         if code == len(self._placements):
             self._placements.append(placement)
         return code
 
     def placement(self, name: str) -> Placement:
+        """Return where the value of that name is now."""
         return self._placements[self[f"{name}.placement"]]
 
     def __getitem__(self, name: str) -> int:
         return self.words[self.number(name)]
 
     def reader(self, operands: Sequence[int | str]) -> Callable[[Any], Sequence[int]]:
-        """A function that picks the operands' values from `words`."""
+        """Return a function that picks the operands' values from `words`."""
         numbers = [self.number(operand) for operand in operands]
         if all(isinstance(operand, int) for operand in operands):
             return lambda _: operands  # type: ignore[return-value]
@@ -76,6 +82,7 @@ class ValueSlot:
         self._known: dict[tuple[DType, int, int | None], tuple[int, list[int]]] = {}
 
     def put(self, value: Value, owner: int, *, may_grow: bool = False) -> None:
+        """Fill the registers from a value. With `may_grow`, a growing cache stays in place."""
         words = self._registers.words
         if type(value) is np.ndarray:
             address, sizes, grows = address_of(value), value.shape, None
@@ -85,7 +92,7 @@ class ValueSlot:
                 value = dense(value)
                 address = address_of(value)
             key = value.dtype, value.ndim, grows
-            words[self._placement], symbols = self._known.get(key) or self._learn(*key)
+            words[self._placement], symbols = self._known.get(key) or self._new_placement(*key)
             words[self._address] = address
             for symbol, size in zip(symbols, sizes, strict=False):
                 words[symbol] = size
@@ -94,7 +101,8 @@ class ValueSlot:
         words[self.owner] = owner
         self._registers.objects[owner] = value
 
-    def _learn(self, dtype: DType, rank: int, grows: int | None) -> tuple[int, list[int]]:
+    def _new_placement(self, dtype: DType, rank: int, grows: int | None) -> tuple[int, list[int]]:
+        """Return the placement's code for such tensors, and the registers of their sizes."""
         shape = tuple(f"{self._name}:{axis}" for axis in range(rank))
         room = f"{self._name}:room"
         placement: Placement = InPython()
@@ -106,4 +114,5 @@ class ValueSlot:
 
 
 def dense(tensor: Tensor) -> Tensor:
+    """Copy a tensor into aligned memory in C order."""
     return tensor.copy()

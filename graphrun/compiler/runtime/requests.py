@@ -1,4 +1,4 @@
-"""What Python does when a program asks: make arrays, run nodes in NumPy, and hand back outputs."""
+"""Serves a program's requests: allocating outputs, running nodes in NumPy, and returning."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ _BLAS_THREADS_FROM = 4096
 
 
 class RequestHandlers:
-    """`feeds` are the current run's, and `has_workers` tells whether it has woken any."""
+    """Makes the functions that serve requests, on one workspace's registers.
+
+    `feeds` are the current run's inputs, and `has_workers` tells whether it has woken the pool.
+    """
 
     def __init__(self, registers: Registers, weights: WeightStore) -> None:
         self._registers, self._weights = registers, weights
@@ -49,20 +52,22 @@ class RequestHandlers:
         self.has_workers = False
 
     def handler(self, request: Any) -> Handler:
+        """Return the function that serves `request`, each time that it is made."""
         match request:
             case AllocateOutputs(arrays):
-                return partial(_call_each, [self._maker(array) for array in arrays])
+                return partial(_call_each, [self._allocator(array) for array in arrays])
             case ComputeTables():
-                return self._tabulator(request)
+                return self._table_maker(request)
             case Fallback():
                 return self._fallback(request)
             case Trap():
-                return partial(self._repeat, request)
+                return partial(self._trap, request)
             case Return(outputs):
                 return partial(self._return, [self._output(output) for output in outputs])
         raise AssertionError(request)
 
     def _getter(self, argument: Argument, keep: bool = True) -> Callable[[], Value]:
+        """Return a function that gives an argument's current value."""
         words, objects = self._words, self._objects
         match argument:
             case View(dtype, shape, strides, address):
@@ -75,7 +80,8 @@ class RequestHandlers:
                 return partial(self._weights.kept if keep else self._weights.value, argument)
         return lambda: None
 
-    def _maker(self, new: NewArray) -> Callable[[], None]:
+    def _allocator(self, new: NewArray) -> Callable[[], None]:
+        """Return a function that allocates an output, or extends a growing cache."""
         registers, words, objects = self._registers, self._words, self._objects
         sizes, past = registers.reader(new.shape), self._getter(new.past)
         address, owner, capacity = map(registers.number, (new.address, new.owner, new.capacity))
@@ -96,28 +102,29 @@ class RequestHandlers:
 
         return extend if axis is not None and new.past else make
 
-    def _tabulator(self, request: ComputeTables) -> Handler:
+    def _table_maker(self, request: ComputeTables) -> Handler:
         registers = self._registers
 
         @lru_cache(4)
-        def tabulated(*sizes: int) -> tuple[Tensor, ...]:
+        def cached_tables(*sizes: int) -> tuple[Tensor, ...]:
             with fork_guard():  # The function imports its op.
                 return request.function(*request.arguments, *sizes)
 
         sizes, key = registers.reader(request.sizes), registers.new_owner()
         addresses = [registers.number(name) for name in request.addresses]
 
-        def tabulate() -> None:
-            self._objects[key] = tables = tabulated(*sizes(self._words))
+        def set_tables() -> None:
+            self._objects[key] = tables = cached_tables(*sizes(self._words))
             for number, table in zip(addresses, tables, strict=True):
                 self._words[number] = memory.address_of(table)
 
-        return tabulate
+        return set_tables
 
     def _fallback(self, request: Fallback) -> Handler:
+        """Return a handler that runs a node in NumPy, and puts its results in slots."""
         getters = [self._getter(argument) for argument in request.arguments.values()]
         slots = [ValueSlot(self._registers, name) for name in request.results]
-        compute = self._computer(request)
+        compute = self._numpy_function(request)
 
         def run() -> None:
             check_deadline()
@@ -136,7 +143,7 @@ class RequestHandlers:
 
         return run
 
-    def _computer(self, request: Fallback) -> Callable[[Sequence[Value]], Sequence[Value]]:
+    def _numpy_function(self, request: Fallback) -> Callable[[Sequence[Value]], Sequence[Value]]:
         if function := request.function:
             places = [request.node.outputs.index(name) for name in request.results]
 
@@ -151,7 +158,8 @@ class RequestHandlers:
             (lambda inputs: step.in_passes(passes(self._words), inputs)) if request.passes else step
         )
 
-    def _repeat(self, request: Trap) -> None:
+    def _trap(self, request: Trap) -> None:
+        """Run a step again in NumPy, over the results of the kernel that trapped."""
         self._words[Register.FAULT] = 0
         step = _numpy_step(request.nodes, request)
         results = step([self._getter(each, keep=False)() for each in request.arguments.values()])
@@ -159,7 +167,7 @@ class RequestHandlers:
             self._getter(view)()[...] = result
 
     def _output(self, argument: Argument) -> Callable[[], tuple[Value, bool]]:
-        """Its function gives the output, and whether that is the caller's alone."""
+        """Return a function that gives an output, and whether it is the caller's alone."""
         get, words, objects = self._getter(argument), self._words, self._objects
         if not isinstance(argument, View | ObjectRef):
             return lambda: (get(), False)
@@ -169,7 +177,7 @@ class RequestHandlers:
 
         def whole_or_copy() -> tuple[Value, bool]:
             view, whole = get(), objects.get(words[owner])
-            if type(whole) is np.ndarray and _place_of(whole) == _place_of(view):
+            if type(whole) is np.ndarray and _layout_of(whole) == _layout_of(view):
                 return objects.pop(words[owner]), words[owner] in created
             copy = new_array(view.shape, view.dtype)
             copy[...] = view
@@ -178,6 +186,7 @@ class RequestHandlers:
         return whole_or_copy
 
     def _return(self, outputs: Sequence[Callable[[], tuple[Value, bool]]]) -> list[Value]:
+        """Return the outputs, copying any that share memory with an input or a weight."""
         results, taken = [], None
         for output in outputs:
             value, is_new = output()
@@ -200,7 +209,7 @@ def _call_each(functions: Sequence[Callable[[], None]]) -> None:
         function()
 
 
-def _place_of(tensor: Tensor) -> object:
+def _layout_of(tensor: Tensor) -> object:
     return (
         memory.address_of(tensor),
         tensor.dtype,
@@ -210,6 +219,7 @@ def _place_of(tensor: Tensor) -> object:
 
 
 def new_array(shape: Sequence[int], dtype: DType) -> Tensor:
+    """Allocate an output, which counts against the memory limit if it is large."""
     size = math.prod(shape) * dtype.itemsize
     if size < COUNTED_BYTES:
         return np.empty(shape, dtype)

@@ -12,7 +12,7 @@ Case = TypeVar("Case", bound=int)
 
 @contextmanager
 def loop(first: Number, stop: Number | None = None, step: Number = 1) -> Iterator[Value]:
-    """Like `for index in range(...)`, with a positive step."""
+    """Emit a loop like `for index in range(...)`, with a positive step."""
     start, stop = (0, first) if stop is None else (first, stop)
     index = Variable(start)
     with loop_while(lambda: index < stop):
@@ -22,6 +22,7 @@ def loop(first: Number, stop: Number | None = None, step: Number = 1) -> Iterato
 
 @contextmanager
 def loop_while(condition: Callable[[], Value]) -> Iterator[None]:
+    """Emit a `while` loop."""
     builder = emit()
     test, body, end = (builder.append_basic_block() for _ in range(3))
     builder.branch(test)
@@ -35,6 +36,7 @@ def loop_while(condition: Callable[[], Value]) -> Iterator[None]:
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
+    """Emit an `if` with no `else`."""
     with choice(condition) as (then, otherwise):
         with then:
             yield
@@ -44,7 +46,7 @@ def when(condition: Value) -> Iterator[None]:
 
 @contextmanager
 def choice(condition: Value) -> Iterator[tuple[AbstractContextManager[None], ...]]:
-    """Gives two blocks, `then` and `otherwise`. Enter both."""
+    """Emit an `if` with an `else`. It gives two blocks, and both must be entered."""
     builder = emit()
     then, otherwise, end = (builder.append_basic_block() for _ in range(3))
     builder.cbranch(condition.ir, then, otherwise)
@@ -60,7 +62,7 @@ def choice(condition: Value) -> Iterator[tuple[AbstractContextManager[None], ...
 
 
 def cases(selector: Value, numbers: Iterable[Case]) -> Iterator[Case]:
-    """The body of `for number in cases(...)` is written for each number, and runs for one."""
+    """Emit a `switch`. The body of `for number in cases(...)` is emitted for each number."""
     builder = emit()
     end = builder.append_basic_block()
     switch = builder.switch(selector.ir, end)

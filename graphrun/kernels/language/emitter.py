@@ -36,10 +36,12 @@ def new_function(name: str, target: Cpu) -> Iterator[Any]:
 
 
 def emit() -> Any:
+    """Return LLVM's builder for the function that is being written."""
     return _current.get()[0]
 
 
 def cpu() -> Cpu:
+    """Return the CPU that the function is being written for."""
     return _current.get()[1]
 
 
@@ -53,7 +55,7 @@ def system_convention() -> str:
 
 
 def stack_slot(kind: Any, count: int | None = None) -> Any:
-    """Room on the stack. It is made in the entry block, where LLVM can turn it into registers."""
+    """Allocate on the stack, in the entry block, where LLVM can promote it to registers."""
     builder = ir.IRBuilder()
     builder.position_at_start(emit().function.entry_basic_block)
     slot = builder.alloca(kind, count)

@@ -18,7 +18,7 @@ _ONE_HALF = 126 << 23
 
 
 def widened(bits: Value, dtype: DType) -> Value:
-    """The float32 that the bits of a `dtype` stand for."""
+    """Convert the bits of a float16 or bfloat16 to float32."""
     if dtype == _FLOAT16 and _converts_float16(cpu()):
         half = emit().bitcast(bits.ir, _half_type(bits.lanes))
         return Value(emit().fpext(half, llvm_type(FLOAT, bits.lanes)), FLOAT)
@@ -33,7 +33,7 @@ def widened(bits: Value, dtype: DType) -> Value:
 
 
 def narrowed(x: Value, dtype: DType) -> Value:
-    """A float32 rounded to the nearest `dtype`, ties to even."""
+    """Round a float32 to the nearest `dtype`, ties to even."""
     if dtype == _FLOAT16 and _converts_float16(cpu()):
         half = emit().fptrunc(x.ir, _half_type(x.lanes))
         return Value(emit().bitcast(half, llvm_type(_INT16, x.lanes)), dtype)
@@ -49,16 +49,17 @@ def narrowed(x: Value, dtype: DType) -> Value:
 
 
 def _rounded_off(word: Value, bits: int) -> Value:
+    """Shift right by `bits`, rounding ties to even."""
     return word + ((1 << bits - 1) - 1) + (word >> bits & 1) >> bits
 
 
 def fast_half_dtypes(target: Cpu) -> tuple[DType, ...]:
-    """Those that an instruction or two widen."""
+    """Return the 16-bit floats that this CPU widens in an instruction or two."""
     return (_BFLOAT16, _FLOAT16) if _converts_float16(target) else (_BFLOAT16,)
 
 
 def _converts_float16(target: Cpu) -> bool:
-    """Elsewhere LLVM would call a library."""
+    """Whether the CPU converts float16 itself. Elsewhere LLVM would call a library."""
     return not target.is_x86 or target.has("f16c")
 
 

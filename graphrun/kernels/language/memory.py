@@ -32,8 +32,10 @@ _FLAG = ir.IntType(32)
 
 @dataclass(frozen=True)
 class Span:
-    """One vector's worth of indices from `start`. At the end of a row only `count` of them exist:
-    the other lanes read as 0 and are not written."""
+    """One vector's worth of indices from `start`.
+
+    At the end of a row only `count` of them exist: the other lanes read as 0 and are not written.
+    """
 
     start: Number
     count: Value | None = None
@@ -44,19 +46,22 @@ class Span:
         return _lane_numbers(INT32) < self.count.to(INT32)
 
     def padded(self, value: Value, filler: Number) -> Value:
-        """`value`, with `filler` in the lanes that do not exist."""
+        """Return `value`, with `filler` in the lanes that do not exist."""
         return value if self.count is None else where(self.mask, value, filler)
 
     def indices(self) -> list[Value]:
-        """Each lane's index. Lanes that do not exist repeat the last one that does."""
+        """Return each lane's index. Lanes that do not exist repeat the last one that does."""
         lanes = [as_value(lane) for lane in range(cpu().lanes)]
         last = None if self.count is None else self.count - 1
         return [self.start + (lane if last is None else smaller(lane, last)) for lane in lanes]
 
 
 def spans(first: Number, stop: Number | None = None) -> Iterator[Span]:
-    """Cover a range with vectors. The body of `for span in spans(...)` is written out twice: as a
-    loop over whole vectors, and for the remainder."""
+    """Loop over a range in vectors.
+
+    The body of `for span in spans(...)` is emitted twice: as a loop over whole vectors, and for the
+    masked remainder.
+    """
     start, stop = (0, first) if stop is None else (first, stop)
     remainder = (as_value(stop) - start) % cpu().lanes
     with loop(start, stop - remainder, cpu().lanes) as index:
@@ -70,7 +75,7 @@ def _lane_numbers(dtype: DType) -> Value:
 
 
 class Pointer:
-    """Nothing is assumed about alignment: weights are read straight from mapped files."""
+    """A typed address. It need not be aligned, as weights are read straight from mapped files."""
 
     def __init__(self, instruction: Any, dtype: DType) -> None:
         self.ir = instruction
@@ -116,11 +121,11 @@ class Pointer:
             intrinsic("masked.store.{0}.p0", ir.VoidType(), *operands, _FLAG(1), index.mask.ir)
 
     def read(self, lanes: int) -> Value:
-        """A vector of any width."""
+        """Load a vector of any width."""
         return Value(emit().load(self.ir, typ=llvm_type(self.dtype, lanes), align=1), self.dtype)
 
     def write(self, value: Value) -> None:
-        """A vector of any width and dtype."""
+        """Store a vector of any width and dtype."""
         emit().store(value.ir, self.ir, align=1)
 
     def gather(self, span: Span, stride: Value) -> Value:
@@ -145,5 +150,5 @@ class Pointer:
 
 
 def local_array(dtype: DType, count: int) -> Pointer:
-    """A small array on the stack."""
+    """Allocate a small array on the stack."""
     return Pointer(stack_slot(llvm_type(dtype), count), dtype)

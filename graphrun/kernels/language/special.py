@@ -18,22 +18,24 @@ _MULTIPLIERS = {
 }
 # Two products of a uint8 and a number up to this size still fit an int16.
 SMALL_BYTE = 64
-# Half as many products of a 4-bit code and an int8 do too.
+# Half as many products of a 4-bit value and an int8 do too.
 SHORT_SUM = 32
 
 
 def add_pair_products(total: Value, a: Value, b: Value) -> Value:
-    """Each 32-bit lane of `a` and `b` holds two int16. Add their products to `total`, exactly."""
+    """Add the products of the two int16 in each 32-bit lane of `a` and `b` to `total`."""
     feature, name, _ = _MULTIPLIERS[total.lanes]
     if not cpu().has(feature):
         return total + _products(a, INT16, b, INT16)
     pairs = a.bits_as(INT16).ir, b.bits_as(INT16).ir
-    return _settled(total + Value(intrinsic(name, total.ir.type, *pairs), INT32))
+    return _optimization_barrier(total + Value(intrinsic(name, total.ir.type, *pairs), INT32))
 
 
-def _settled(vector: Value) -> Value:
-    """The same vector, behind an empty instruction. Otherwise LLVM regroups a run of integer sums
-    until the registers overflow."""
+def _optimization_barrier(vector: Value) -> Value:
+    """Return `vector` through empty inline assembly.
+
+    Otherwise LLVM regroups a run of integer sums until the registers overflow.
+    """
     kind = vector.ir.type
     return Value(
         emit().asm(ir.FunctionType(kind, [kind]), "", "=v,0", [vector.ir], False), vector.dtype
@@ -41,7 +43,7 @@ def _settled(vector: Value) -> Value:
 
 
 def add_byte_products(total: Value, a: Value, b: Value) -> Value:
-    """Likewise for four uint8 in each lane of `a`, and four int8 in each lane of `b`."""
+    """Add the products of four uint8 in each lane of `a`, and four int8 of `b`, to `total`."""
     if cpu().has("i8mm"):
         return _arm_dot("usdot", total, a, b)
     if cpu().has("dotprod"):  # It takes signed bytes only, and `a` is `(a - 128) + 128`.
@@ -60,8 +62,10 @@ def _arm_dot(name: str, total: Value, a: Value, b: Value) -> Value:
 
 
 def add_small_byte_products(total: Value, a: Value, b: Value) -> Value:
-    """Like `add_byte_products`, where no byte of `b` exceeds SMALL_BYTE in size. Only then is the
-    instruction for bytes that older CPUs have sure not to saturate."""
+    """Do `add_byte_products`, where no byte of `b` exceeds SMALL_BYTE in size.
+
+    Only then is the instruction for bytes that older CPUs have sure not to saturate.
+    """
     if not cpu().has(_MULTIPLIERS[total.lanes][0]):
         return total + _products(a, UINT8, b, INT8)
     return _add_pairs(total, _byte_pairs(a, b))
@@ -78,7 +82,7 @@ def _add_pairs(total: Value, pairs: Value) -> Value:
 
 
 class QuantizedSums:
-    """Sums of products as in `add_byte_products`, where the uint8 are codes of so many `bits`.
+    """Accumulates as `add_byte_products` does, where the uint8 hold only so many `bits`.
 
     Without `byte_products`, x86 adds in int16: it takes at most SHORT_SUM terms, and 4 bits.
     """
@@ -88,14 +92,16 @@ class QuantizedSums:
         self._is_short = not cpu().byte_products and cpu().has(_MULTIPLIERS[cpu().lanes][0])
         self._total = Variable(constant(0, INT32))
 
-    def add(self, codes: Value, b: Value) -> None:
+    def add(self, quantized: Value, b: Value) -> None:
         total = self._total.get()
         if self._is_short:
-            total = _settled((total.bits_as(INT16) + _byte_pairs(codes, b)).bits_as(INT32))
+            total = _optimization_barrier(
+                (total.bits_as(INT16) + _byte_pairs(quantized, b)).bits_as(INT32)
+            )
         elif cpu().has("dotprod") and self._bits < 8:
-            total = _arm_dot("sdot", total, codes, b)
+            total = _arm_dot("sdot", total, quantized, b)
         else:
-            total = add_byte_products(total, codes, b)
+            total = add_byte_products(total, quantized, b)
         self._total.set(total)
 
     def get(self) -> Value:
@@ -104,6 +110,7 @@ class QuantizedSums:
 
 
 def _products(a: Value, a_dtype: DType, b: Value, b_dtype: DType) -> Value:
+    """Sum the products of the small integers in each lane, by shifts, on any CPU."""
     bits = 8 * a_dtype.itemsize
 
     def part(words: Value, dtype: DType, start: int) -> Value:

@@ -26,7 +26,7 @@ def llvm_type(dtype: DType, lanes: int = 1) -> Any:
 
 def _arithmetic(floating: str, signed: str, unsigned: str) -> Callable[[Value, Number], Value]:
     def operator(left: Value, right: Number) -> Value:
-        a, b = alike(left, right)
+        a, b = unify(left, right)
         instruction = {"f": floating, "i": signed}.get(a.dtype.kind, unsigned)
         return Value(getattr(emit(), instruction)(a.ir, b.ir), a.dtype)
 
@@ -34,12 +34,12 @@ def _arithmetic(floating: str, signed: str, unsigned: str) -> Callable[[Value, N
 
 
 def _reflected(operator: Callable[[Value, Number], Value]) -> Callable[[Value, Number], Value]:
-    return lambda right, left: operator(*alike(left, right))
+    return lambda right, left: operator(*unify(left, right))
 
 
 def _comparison(symbol: str) -> Callable[[Value, Number], Value]:
     def operator(left: Value, right: Number) -> Value:
-        a, b = alike(left, right)
+        a, b = unify(left, right)
         floating = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
         instruction = {"f": floating, "i": "icmp_signed"}.get(a.dtype.kind, "icmp_unsigned")
         return Value(getattr(emit(), instruction)(symbol, a.ir, b.ir), BOOL)
@@ -97,15 +97,15 @@ class Value:
         return Value(emit().extract_element(self.ir, _LANE(lane)), self.dtype)
 
     def apply(self, name: str, *others: Number) -> Value:
-        """One of LLVM's elementwise intrinsics, such as `sqrt`, `floor` or `rint`."""
-        operands = [operand.ir for operand in alike(self, *others)]
+        """Call one of LLVM's elementwise intrinsics, such as `sqrt`, `floor` or `rint`."""
+        operands = [operand.ir for operand in unify(self, *others)]
         return Value(intrinsic(name + ".{0}", operands[0].type, *operands), self.dtype)
 
     def is_nan(self) -> Value:
         return self.differs(self)
 
     def to(self, dtype: DType, *, fits: bool = False) -> Value:
-        """Converted to `dtype`. With `fits`, a float is known to lie in the integer's range."""
+        """Convert to `dtype`. With `fits`, a float is known to lie in the integer's range."""
         source, builder = self.dtype, emit()
         if source == dtype:
             return self
@@ -129,20 +129,21 @@ class Value:
         return Value(emit().fptosi(safe.ir, llvm_type(dtype, self.lanes)), dtype)
 
     def bits_as(self, dtype: DType) -> Value:
+        """Reinterpret the bits as another dtype."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         return Value(emit().bitcast(self.ir, llvm_type(dtype, lanes)), dtype)
 
     def pick(self, lanes: Sequence[int], other: Value | None = None) -> Value:
-        """A vector of the given lanes. Those of `other` are numbered on from this one's."""
+        """Shuffle lanes into a new vector. Those of `other` are numbered on from this one's."""
         second = self if other is None else other
         return Value(emit().shuffle_vector(self.ir, second.ir, _order(*lanes)), self.dtype)
 
     def spread(self, lanes: int) -> Value:
-        """A scalar repeated in each lane."""
+        """Broadcast a scalar to so many lanes."""
         return self if self.lanes == lanes else vector([self], lanes).pick([0] * lanes)
 
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
-        """The lanes combined into a scalar."""
+        """Reduce the lanes to a scalar."""
         if self.lanes == 2:
             return combine(self[0], self[1])
         half = self.lanes // 2
@@ -166,7 +167,7 @@ class Variable(Value):
         return emit().load(self._slot, typ=self._instruction.type)
 
     def get(self) -> Value:
-        """What it holds now, unaffected by later changes."""
+        """Return what it holds now, unaffected by later changes."""
         return Value(self.ir, self.dtype)
 
     def set(self, value: Number) -> None:
@@ -178,7 +179,7 @@ class Variable(Value):
 
 
 def constant(number: float, dtype: DType = FLOAT, lanes: int | None = None) -> Value:
-    """A vector of the CPU's width, unless `lanes` says otherwise."""
+    """Return a constant vector of the CPU's width, unless `lanes` says otherwise."""
     element = ir.Constant(llvm_type(dtype), float(number) if dtype == FLOAT else int(number))
     lanes = lanes or cpu().lanes
     return Value(
@@ -192,6 +193,7 @@ def _order(*lanes: int) -> Any:
 
 
 def as_value(number: Number, dtype: DType | None = None) -> Value:
+    """Return a Python number as a scalar constant, and a `Value` as it is."""
     if isinstance(number, Value):
         assert dtype is None or number.dtype == dtype, f"{number.dtype} is mixed with {dtype}"
         return number
@@ -200,8 +202,8 @@ def as_value(number: Number, dtype: DType | None = None) -> Value:
     )
 
 
-def alike(*numbers: Number) -> list[Value]:
-    """The numbers with one dtype and one width."""
+def unify(*numbers: Number) -> list[Value]:
+    """Bring numbers to one dtype and one width."""
     values = [number for number in numbers if isinstance(number, Value)] or [as_value(numbers[0])]
     dtype, lanes = values[0].dtype, max(value.lanes for value in values)
     return [
@@ -213,7 +215,7 @@ def alike(*numbers: Number) -> list[Value]:
 
 
 def vector(scalars: Sequence[Value], lanes: int | None = None) -> Value:
-    """The scalars side by side."""
+    """Build a vector from scalars."""
     dtype = scalars[0].dtype
     result = ir.Constant(llvm_type(dtype, lanes or len(scalars)), None)
     for lane, scalar in enumerate(scalars):
@@ -222,24 +224,24 @@ def vector(scalars: Sequence[Value], lanes: int | None = None) -> Value:
 
 
 def where(condition: Value, if_true: Number, if_false: Number) -> Value:
-    a, b = alike(if_true, if_false)
+    a, b = unify(if_true, if_false)
     lanes = max(condition.lanes, a.lanes)
     return Value(emit().select(condition.ir, a.spread(lanes).ir, b.spread(lanes).ir), a.dtype)
 
 
 def larger(first: Number, second: Number) -> Value:
-    """One instruction. If either is NaN, the result is `second`."""
-    a, b = alike(first, second)
+    """Return the larger, in one instruction. If either is NaN, the result is `second`."""
+    a, b = unify(first, second)
     return where(a > b, a, b)
 
 
 def smaller(first: Number, second: Number) -> Value:
-    """One instruction. If either is NaN, the result is `second`."""
-    a, b = alike(first, second)
+    """Return the smaller, in one instruction. If either is NaN, the result is `second`."""
+    a, b = unify(first, second)
     return where(a < b, a, b)
 
 
 def fma(a: Number, b: Number, c: Number) -> Value:
-    """`a * b + c`, in one step where the CPU can."""
-    first, *rest = alike(a, b, c)
+    """Compute `a * b + c`, fused where the CPU can."""
+    first, *rest = unify(a, b, c)
     return first.apply("fmuladd", *rest)
