@@ -99,7 +99,12 @@ def reduce(b: Builder, op: str, x: Var, axes: Var, keep: bool) -> Var:
 
 
 def floor_div(b: Builder, x: Var, y: Var) -> Var:
-    return (x - x % y) / y if x.dtype in INTEGERS else b.Floor(x / y)
+    """The quotient, rounded down. ONNX rounds that of integers towards 0."""
+    quotient = x / y
+    if x.dtype not in INTEGERS:
+        return b.Floor(quotient)
+    was_rounded_up = ~b.Equal(x - quotient * y, x % y)
+    return quotient - was_rounded_up.astype(x.dtype)
 
 
 def floor_mod(b: Builder, x: Var, y: Var) -> Var:

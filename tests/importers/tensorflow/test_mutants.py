@@ -14,7 +14,7 @@ from tests.importers.tensorflow.test_control_flow import collatz, running_sum
     ids=["dense", "switches", "functions"],
 )
 def test_frozen_graphs(graph):
-    check_mutants(graph.data(), 100)
+    check_mutants(graph.data(), 100, strict=True)
 
 
 @pytest.mark.parametrize("name", ["saved_model.pb", "variables/variables.index", "model.json"])
@@ -24,5 +24,5 @@ def test_models_of_several_files(tmp_path, name):
     outcomes = {outcome(folder)}
     for seed in range(100):
         (folder / name).write_bytes(damaged(data, seed))
-        outcomes.add(outcome(folder))
+        outcomes.add(outcome(folder, strict=True))
     assert outcomes == {"ran", "refused"}

@@ -108,19 +108,13 @@ def _is_zero(b: Builder, z: Complex) -> Var:
     return b.Equal(z.real, 0) & b.Equal(z.imag, 0)
 
 
-def _unless_zero(b: Builder, z: Complex, result: Complex) -> Complex:
-    is_zero = _is_zero(b, z)
-    return Complex(b.Where(is_zero, 0, result.real), b.Where(is_zero, 0, result.imag))
-
-
-def _power(b: Builder, z: Complex, w: Complex) -> Complex:
-    result = _unless_zero(b, z, _exp(b, w * _log(b, z)))
-    return Complex(b.Where(_is_zero(b, w), 1, result.real), result.imag)
+def _zero_where(b: Builder, condition: Var, z: Complex) -> Complex:
+    return Complex(b.Where(condition, 0, z.real), b.Where(condition, 0, z.imag))
 
 
 def _sign(b: Builder, z: Complex) -> Complex:
     size = z.magnitude(b)
-    return _unless_zero(b, z, Complex(z.real / size, z.imag / size))
+    return _zero_where(b, _is_zero(b, z), Complex(z.real / size, z.imag / size))
 
 
 def _equal(b: Builder, z: Complex, w: Complex) -> Var:
@@ -130,13 +124,13 @@ def _equal(b: Builder, z: Complex, w: Complex) -> Var:
 _FORMULAS: dict[str, Any] = {
     "Cos": lambda b, z: Complex(b.Cos(z.real) * b.Cosh(z.imag), -b.Sin(z.real) * b.Sinh(z.imag)),
     "Div": lambda b, z, w: z / w,
-    "DivNoNan": lambda b, z, w: _unless_zero(b, w, z / w),
+    "DivNoNan": lambda b, z, w: _zero_where(b, _is_zero(b, w), z / w),
     "Equal": _equal,
     "Exp": _exp,
     "Log": _log,
     "Mul": lambda b, z, w: z * w,
     "NotEqual": lambda b, z, w: ~_equal(b, z, w),
-    "Pow": _power,
+    "Pow": lambda b, z, w: _zero_where(b, _is_zero(b, z) & (w.real > 0), _exp(b, w * _log(b, z))),
     "RealDiv": lambda b, z, w: z / w,
     "Reciprocal": lambda b, z: ones_like(b, z) / z,
     "Sign": _sign,

@@ -1,18 +1,10 @@
-"""Keras 3 models for against_tensorflow.py."""
+"""Keras 3 models of one input, each as a list of layers."""
 
 import keras
 from keras import layers as L
 
-# The most Transposes that each may keep. ConvNeXt's blocks have Dense layers between convolutions.
-APPLICATIONS = {
-    "MobileNetV3Small": 1,
-    "MobileNetV2": 1,
-    "EfficientNetB0": 1,
-    "EfficientNetV2B0": 1,
-    "ResNet50V2": 1,
-    "Xception": 1,
-    "ConvNeXtTiny": 44,
-}
+NETWORKS = """MobileNetV3Small MobileNetV2 EfficientNetB0 EfficientNetV2B0 ResNet50V2 Xception
+    ConvNeXtTiny"""
 IMAGES, STEPS, TOKENS = "f:n,h,w,4", "f:n,t,6", "i:n,t"
 ACTIVATIONS = """celu elu exponential gelu glu hard_shrink hard_sigmoid hard_silu hard_tanh
     leaky_relu log_sigmoid log_softmax mish relu6 selu silu soft_shrink softmax softplus softsign
@@ -29,6 +21,8 @@ def masked():
 
 
 LAYERS = {
+    "stateful lstm": ("f:2,t,6", lambda: [L.LSTM(3, stateful=True)]),
+    "seeded dropout": (STEPS, lambda: [lambda x: L.Dropout(0.4, seed=3)(x, training=True)]),
     "attention": (STEPS, lambda: [attention(), L.LayerNormalization()]),
     "causal attention": (TOKENS, lambda: [masked(), attention(use_causal_mask=True)]),
     "attention scores": (STEPS, lambda: [attention(return_attention_scores=True)]),
@@ -72,3 +66,12 @@ LAYERS = {
     "one hot": ("i:n,3", lambda: [L.CategoryEncoding(4, "count")]),
     "spectrogram": ("f:n,64", lambda: [lambda x: keras.ops.stft(x, 16, 8, 16)]),
 }
+STORED = ("stateful lstm", "seeded dropout", "masked gru", "dilated", "multi-hot lookup")
+
+
+def application(name):
+    build = getattr(keras.applications, name)
+    return lambda: [build(weights=None, input_shape=(96, 96, 3), classifier_activation=None)]
+
+
+APPLICATIONS = {name: ("f:n,96,96,3", application(name)) for name in NETWORKS.split()}
