@@ -1,14 +1,16 @@
 """A TF.js graph model: a GraphDef in JSON, with its constants in shards beside it."""
 
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 from google.protobuf import json_format
 
-from graphrun.errors import GraphrunError, listing, located, require
+from graphrun.errors import GraphrunError, listing, located, printable, require
+from graphrun.formats.failures import damaged
 from graphrun.formats.storage.external import ExternalFiles
 from graphrun.formats.storage.files import decoded, refuse_placeholder
 from graphrun.formats.storage.json_text import parse_json
@@ -21,27 +23,78 @@ from graphrun.ir.dtypes import STRING, dtype_named
 from graphrun.limits import check_deadline, reserve
 
 
+class _Quantization(msgspec.Struct):
+    """How a tensor is stored: as `dtype` and, for integers, as steps of `scale` from `min`."""
+
+    dtype: str
+    scale: float | None = None
+    min: float = 0
+
+
+class _Weight(msgspec.Struct):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    quantization: _Quantization | None = None
+
+
+class _Group(msgspec.Struct):
+    paths: list[str]
+    weights: list[_Weight]
+
+
+class _TensorInfo(msgspec.Struct):
+    name: str = ""
+
+
+class _Signature(msgspec.Struct):
+    outputs: dict[str, _TensorInfo] = {}
+
+
+class _Metadata(msgspec.Struct):
+    signature: _Signature | None = None
+
+
+class _Document(msgspec.Struct, rename="camel"):
+    """model.json. Older converters put the signature among the user's metadata."""
+
+    model_topology: dict[str, Any]
+    weights_manifest: list[_Group] = []
+    signature: _Signature | None = None
+    user_defined_metadata: _Metadata | None = None
+
+
 def read(file: ModelFile, request: Request) -> Program:
-    document = parse_json(decoded(file.data))
-    topology = document.get("modelTopology") or {}
+    """Import a model.json, with the shards that it names."""
+    content = parse_json(decoded(file.data))
+    try:
+        document = msgspec.convert(content, _Document)
+    except msgspec.ValidationError as error:
+        raise damaged("TF.js", printable(str(error))) from None
+    graph, files = _graph_def(document.model_topology), ExternalFiles(file.path)
+    weights = {
+        name: partial(np.asarray, tensor)
+        for group in document.weights_manifest
+        for name, tensor in _weights(group, files)
+    }
+    _check_constants(graph, weights)
+    signature = document.signature or (document.user_defined_metadata or _Metadata()).signature
+    listed = signature.outputs if signature else {}
+    outputs = sorted(value_name(tensor.name or key) for key, tensor in listed.items())
+    return graph_program(file, flattened(graph, weights), request, outputs)
+
+
+def _graph_def(topology: dict[str, Any]) -> Any:
     require(
         "node" in topology,
         "it is a TF.js layers model, which holds Keras layers but no graph. Convert it first: "
         "tensorflowjs_converter --input_format tfjs_layers_model "
         "--output_format keras_saved_model model.json FOLDER",
     )
-    graph = json_format.ParseDict(topology, MESSAGES["GraphDef"](), ignore_unknown_fields=True)
-    files = ExternalFiles(file.path)
-    weights = {
-        name: partial(np.asarray, tensor)
-        for group in document.get("weightsManifest", ())
-        for name, tensor in _weights(group, files)
-    }
-    _check_constants(graph, weights)
-    holder = document if "signature" in document else document.get("userDefinedMetadata", {})
-    listed = (holder.get("signature") or {}).get("outputs", {})
-    outputs = sorted(value_name(tensor.get("name", key)) for key, tensor in listed.items())
-    return graph_program(file, flattened(graph, weights), request, outputs)
+    try:
+        return json_format.ParseDict(topology, MESSAGES["GraphDef"](), ignore_unknown_fields=True)
+    except json_format.ParseError as error:
+        raise damaged("TF.js", printable(str(error)[:200])) from None
 
 
 def _check_constants(graph: Any, stored: Container[str]) -> None:
@@ -56,9 +109,9 @@ def _check_constants(graph: Any, stored: Container[str]) -> None:
             )
 
 
-def _weights(group: Mapping[str, Any], files: ExternalFiles) -> Iterator[tuple[str, Tensor]]:
+def _weights(group: _Group, files: ExternalFiles) -> Iterator[tuple[str, Tensor]]:
     """A group's tensors follow each other, across the ends of its shards."""
-    shards = [files.whole(path) for path in group["paths"]]
+    shards = [files.whole(path) for path in group.paths]
     reserve([sum(map(len, shards))])
     data, end = memoryview(b"".join(shards)), 0
 
@@ -67,25 +120,25 @@ def _weights(group: Mapping[str, Any], files: ExternalFiles) -> Iterator[tuple[s
         check_deadline()
         end += count
         if not 0 <= count <= end <= len(data):
-            _refuse_shards(group["paths"], shards)
+            _refuse_shards(group.paths, shards)
         return data[end - count : end]
 
-    for entry in group["weights"]:
-        shape, packing = tuple(entry["shape"]), entry.get("quantization", {})
-        dtype = dtype_named(entry["dtype"])
+    for entry in group.weights:
+        shape, packing, dtype = entry.shape, entry.quantization, dtype_named(entry.dtype)
+        require(min(shape, default=0) >= 0, f"the weight {entry.name!r} has a negative size.")
         if dtype == STRING:
             lengths = (int.from_bytes(take(4), "little") for _ in range(math.prod(shape)))
             texts = [str(take(length), "utf-8", "replace") for length in lengths]
-            yield entry["name"], np.array(texts, STRING).reshape(shape)
+            yield entry.name, np.array(texts, STRING).reshape(shape)
             continue
-        stored = dtype_named(packing.get("dtype", entry["dtype"]))
+        stored = dtype_named(packing.dtype) if packing else dtype
         tensor = raw_tensor(take(math.prod(shape) * stored.itemsize), stored, shape)
-        if "scale" in packing:
-            tensor = tensor.astype(np.float64) * packing["scale"] + packing["min"]
+        if packing and packing.scale is not None:
+            tensor = tensor.astype(np.float64) * packing.scale + packing.min
             tensor = tensor if dtype.kind == "f" else np.round(tensor)
-        yield entry["name"], np.asarray(tensor, dtype)
+        yield entry.name, np.asarray(tensor, dtype)
     if end != len(data):
-        _refuse_shards(group["paths"], shards)
+        _refuse_shards(group.paths, shards)
 
 
 def _refuse_shards(paths: list[str], shards: list[memoryview]) -> None:

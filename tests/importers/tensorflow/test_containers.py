@@ -241,6 +241,8 @@ def test_tfjs_has_fused_ops_and_a_signature(tmp_path):
     ("change", "message"),
     [
         (lambda model: model.update(modelTopology={"model_config": {}}), "layers model"),
+        (lambda model: model["weightsManifest"][0].pop("paths"), "damaged.* field `paths`"),
+        (lambda model: model["modelTopology"].update(node=3), "damaged.* node"),
         (lambda model: model.update(weightsManifest=[]), "lacks the constant 'w'"),
         (lambda model: model["weightsManifest"][0]["paths"].pop(), "cut short"),
         (lambda model: model["weightsManifest"][0]["weights"].pop(), "not as long"),

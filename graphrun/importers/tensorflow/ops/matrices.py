@@ -6,6 +6,7 @@ from graphrun.errors import require
 from graphrun.importers import arrays
 from graphrun.importers.converter import fixed
 from graphrun.importers.slicing import FAR, int64
+from graphrun.importers.tensorflow.ops.quantization import weights_for
 from graphrun.importers.tensorflow.ops.table import tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
 from graphrun.ir.builder import Builder, Var
@@ -16,9 +17,8 @@ from graphrun.ops.portable import pad_axes, size_of
 def matmul(
     b: Builder, x: Var, y: Var, *, transpose_a: bool = False, transpose_b: bool = False
 ) -> Var:
-    return (b.Transpose(x, perm=[1, 0]) if transpose_a else x) @ (
-        b.Transpose(y, perm=[1, 0]) if transpose_b else y
-    )
+    x, y = b.Transpose(x, perm=[1, 0]) if transpose_a else x, weights_for(b, x, y)
+    return x @ (b.Transpose(y, perm=[1, 0]) if transpose_b else y)
 
 
 @tf_op("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
@@ -27,7 +27,7 @@ def batch_matmul(
 ) -> Var:
     if Tout:
         x, y = x.astype(dtype_of(Tout)), y.astype(dtype_of(Tout))
-    return arrays.batch_matmul(b, x, y, adj_x, adj_y)
+    return arrays.batch_matmul(b, x, weights_for(b, x, y), adj_x, adj_y)
 
 
 @tf_op("Einsum")

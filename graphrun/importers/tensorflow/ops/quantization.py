@@ -8,8 +8,9 @@ from graphrun.errors import require
 from graphrun.importers.converter import fixed, rank_of
 from graphrun.importers.tensorflow.ops.table import DT_FLOAT, tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
-from graphrun.ir import Tensor
+from graphrun.ir import Node, Tensor
 from graphrun.ir.builder import Builder, Var
+from graphrun.ops import BoundOp
 from graphrun.ops.portable import shared_dtype
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "MatMul")
@@ -65,13 +66,31 @@ def _can_tie(b: Builder, x: Var, scale: Tensor) -> bool:
     """
     if (np.frexp(scale)[0] == 0.5).all():
         return True
-    name = x.name
-    for node in reversed(b.nodes):
-        if name in node.outputs:
-            if node.op not in _AFTER_A_PRODUCT:
-                return node.op not in _PRODUCTS
-            name = node.inputs[0]
-    return True
+    node = _producer(b, x.name)
+    while node and node.op in _AFTER_A_PRODUCT:
+        node = _producer(b, node.inputs[0])
+    return not node or node.op not in _PRODUCTS
+
+
+def _producer(b: Builder, name: str) -> Node | None:
+    return next((node for node in reversed(b.nodes) if name in node.outputs), None)
+
+
+def weights_for(b: Builder, x: Var, weights: Var) -> Var:
+    """The right operand of a matrix product, as floats unless `x` is quantized to 8 bits as well.
+
+    Given quantized weights alone, onnxruntime would quantize `x` of its own accord.
+    """
+    node = None if weights.constant is not None else _producer(b, weights.name)
+    if not node or node.op != "DequantizeLinear":
+        return weights
+    operands = [b.var(name).constant for name in node.inputs]
+    if any(operand is None for operand in operands):
+        return weights
+    left = _producer(b, x.name)
+    if left and left.op == node.op and b.var(left.inputs[0]).dtype in (np.int8, np.uint8):
+        return weights
+    return b.Constant(value=BoundOp(node)(operands)[0])
 
 
 @tf_op("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")

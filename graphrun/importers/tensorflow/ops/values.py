@@ -20,6 +20,7 @@ from graphrun.ir.dtypes import STRING
 
 @tf_op("Const", "HostConst")
 def const(b: Builder, *, value: Callable[[], Tensor], dtype: int | None = None) -> Var | Complex:
+    require(callable(value), "its value is no tensor.")
     # TF.js stores an int64 as an int32.
     array = np.asarray(value(), dtype_of(dtype) if dtype else None)
     return Complex.constant(b, array) if array.dtype.kind == "c" else b.Constant(value=array)

@@ -289,6 +289,15 @@ OPS = {
             op("QuantizeAndDequantizeV3", x, 0.0, 0.7, 5, signed_input=False),
         ],
     ),
+    "quantized products": (
+        "f:h,4",
+        lambda x: [
+            tf.matmul(left, right, transpose_b=flip)
+            for left in (x, qdq(x, range_given=True), qdq(x, range_given=True, num_bits=12))
+            for right in (qdq(w(4, 4)), tf.quantization.fake_quant_with_min_max_args(w(4, 4)))
+            for flip in (False, True)
+        ],
+    ),
     "quantized layer": (IMAGES, quantized_layer),
     "sizes": (CUBE, lambda x: [tf.shape(x), tf.size(x), tf.rank(x), *tf.shape_n([x, x[0]])]),
     "fill": (M, lambda x: [tf.fill(tf.shape(x), x[0, 0]), tf.ones_like(x), tf.zeros_like(x > 0)]),
