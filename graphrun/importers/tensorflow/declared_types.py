@@ -53,7 +53,7 @@ def _declared(flow: Dataflow, node: SourceNode, at: int) -> _Declared:
         shape = _item(queue.attributes.get("shapes"), at)
         takes_many = not node.op.removesuffix("V2").endswith("Dequeue")
         return number, (None, *shape) if takes_many and shape is not None else shape
-    return number, _item(get("output_shapes"), at)
+    return number, get("shape") if node.op == "Placeholder" else _item(get("output_shapes"), at)
 
 
 def _parsed_feature(node: SourceNode, at: int) -> _Declared:

@@ -1,13 +1,13 @@
 """The contents of lookup tables, which TensorFlow fills in when it loads a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import PureWindowsPath
 
 import numpy as np
 
-from graphrun.errors import GraphrunError, located, require
+from graphrun.errors import GraphrunError, counted, located, require
 from graphrun.formats.storage.external import ExternalFiles
 from graphrun.formats.storage.files import refuse_placeholder
 from graphrun.importers.source import SourceNode
@@ -52,7 +52,9 @@ def _from_file(
         text = str(data, "utf-8", "replace").replace("\r", "")
         lines = text.removesuffix("\n").split("\n") if text else []
         if (count := fill.attributes.get("vocab_size", -1)) >= 0:
-            require(len(lines) >= count, f"it has {len(lines):,} lines, and not {count:,}.")
+            require(
+                len(lines) >= count, f"it has {counted(len(lines), 'line')}, and not {count:,}."
+            )
             lines = lines[:count]
         if "" in lines:
             raise GraphrunError(f"line {lines.index('') + 1:,} is empty.")
@@ -79,13 +81,13 @@ def _column(lines: list[str], part: str, table: SourceNode, fill: SourceNode) ->
     dtype = dtype_of(table.attributes.get(f"{part}_dtype", 0))
     if index == _LINE_NUMBER:
         return np.arange(len(lines), dtype=dtype) + fill.attributes.get("offset", 0)
-    parse: Callable[[str], object] = str if dtype == STRING else float if dtype.kind == "f" else int
+    parse = str if dtype == STRING else dtype.type
     delimiter, values = fill.attributes.get("delimiter") or "\t", []
     for number, line in enumerate(lines, 1):
         fields = [line] if index == _WHOLE_LINE else line.split(delimiter)[index:]
         require(fields, f"line {number:,} has no column {index}.")
         try:
             values.append(parse(fields[0]))
-        except ValueError:
+        except (ValueError, OverflowError):
             raise GraphrunError(f"{fields[0]!r} on line {number:,} is no {dtype}.") from None
     return np.array(values, dtype)

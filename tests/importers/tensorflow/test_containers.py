@@ -112,7 +112,12 @@ def test_a_change_that_cannot_be_imported_is_not_dropped():
 @pytest.mark.parametrize(
     ("add", "message"),
     [
+        (lambda g: g.Add("y", g.Variable()), "no value for this variable"),
         (lambda g: g.Add("y", g.VariableV2()), "no value for this variable"),
+        (lambda g: g.Add("y", g.ReadVariableOp(g.VarHandleOp())), "no value for this variable"),
+        (lambda g: g.GatherNd("y", [[0]], bad_indices_policy="WRAP"), "policy 'WRAP' is unknown"),
+        (lambda g: g.TensorListPushBack(g.TensorListFromTensor("y", -1), "x"), "is a list"),
+        (lambda g: g.Neg(g.Switch("y")), "damaged: node 'Switch_6' .* lacks an input"),
         (lambda g: g.TopKV2("x", 2, sorted=False), "sorted=True"),
         (lambda g: g.Cast("y", DstT=ml_dtypes.bfloat16), "cast to float32"),
         (lambda g: g.Cast("y", DstT=np.complex64), "is complex, which ONNX's ops cannot give"),
@@ -152,6 +157,16 @@ def test_a_saved_model_takes_its_variables_from_the_checkpoint(tmp_path, inside)
 def test_a_value_inside_a_function_can_be_an_output(tmp_path):
     model = graphrun.load(saved_dense(tmp_path), outputs=["dense/MatMul:0"])
     assert_array_equal(model.run({"x": X})["dense/MatMul:0"], X @ W)
+
+
+def test_a_placeholder_that_the_signature_lacks_is_named(tmp_path):
+    g = Graph()
+    g.Add(g.input("serve_x", [3]), g.input("keep", []), name="y")
+    folder = save_model(tmp_path, g, {}, {"serving_default": ({"x": [3]}, {"y": "y:0"})})
+    with pytest.raises(GraphrunError, match=r"'keep'.* an input that the signature lacks"):
+        graphrun.load(folder)
+    model = graphrun.load(folder, inputs=["keep"], engine="numpy")
+    assert_array_equal(model.run({"x": X[0], "keep": np.float32(1)})["y"], X[0] + 1)
 
 
 def test_an_output_that_has_an_inputs_key_gets_a_number(tmp_path):

@@ -1,8 +1,11 @@
-"""Ops against NumPy, with free sizes. against_tensorflow.py has many more, against TensorFlow."""
+"""Properties of ops, and the nodes that they become. test_cases.py checks every op's numbers."""
 
 import itertools
+from collections import Counter
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,9 +18,8 @@ from tests.importers.tensorflow.files import Graph, run_op
 RNG = np.random.default_rng(0)
 CUBE = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
 IMAGES = RNG.normal(size=(2, 7, 6, 4)).astype(np.float32)
-M, IDS = np.float32([[1, -2, 3], [4, 5, -6]]), np.int32([2, 0, -1, 2])
 
-BOUND = st.none() | st.integers(-4, 7)
+BOUND = st.none() | st.integers(-8, 7)
 INDEX = st.integers(-4, 3) | st.builds(slice, BOUND, BOUND, st.sampled_from([1, 2, -1, -3]))
 
 
@@ -67,42 +69,6 @@ def test_gather_with_a_batch(axis):
     indices = RNG.integers(0, 5, (4, 2, 3))
     expected = [x.take(at, axis - (axis > 0)) for x, at in zip(CUBE, indices, strict=True)]
     assert_array_equal(run_op("GatherV2", CUBE, indices, axis, fed=2, batch_dims=1), expected)
-
-
-@pytest.mark.parametrize(
-    ("op", "inputs", "attributes", "expected"),
-    [
-        ("Slice", (CUBE, [1, 0, 2], [2, -1, 3]), {}, CUBE[1:3, :, 2:5]),
-        ("Reshape", (CUBE[:0], [5, 0]), {}, np.zeros((5, 0), np.float32)),
-        ("Roll", (CUBE, [-7, 2], [1, 2]), {}, np.roll(CUBE, [-7, 2], [1, 2])),
-        ("PadV2", (M, [[0, 1], [2, 0]], 9.0), {}, np.pad(M, [[0, 1], [2, 0]], constant_values=9)),
-        ("Sum", (CUBE, [0, -3, 2]), {}, CUBE.sum((0, 2))),
-        ("Sum", (CUBE, []), {}, CUBE),
-        ("Any", (M[:0] > 0, 0), {}, np.zeros(3, bool)),
-        ("Select", (M[:, 0] > 1, M, -M), {}, M * np.float32([[-1], [1]])),
-        ("DivNoNan", (M, [2.0, 0.0, 1.0]), {}, M * np.float32([0.5, 0, 1])),
-        ("Atan2", (M, [0.0, -2.0, 3.0]), {}, np.arctan2(M, np.float32([0, -2, 3]))),
-        ("RightShift", (np.int8([-9, 9, -9]), np.int8([1, 1, 70])), {}, np.int8([-5, 4, -1])),
-        ("Bitcast", (M,), {"type": np.int32}, M.view(np.int32)),
-        ("OneHot", (IDS, 3, 1.0, 0.0), {"axis": 0}, np.float32(np.arange(3)[:, None] == IDS)),
-        ("UnsortedSegmentSum", (IDS + 2, IDS, 3), {}, np.int32([2, 0, 8])),
-        ("DynamicStitch", (np.int32([1, 0, 1]), M[0]), {}, np.float32([-2, 3])),
-        ("Bincount", (abs(IDS), 2, np.int32([])), {}, np.int32([1, 1])),
-        ("Einsum", (M, M), {"equation": "Ab,ab->aA"}, M @ M.T),
-        ("MatrixDiagPartV3", (CUBE, -1, 0.0), {}, CUBE.diagonal(-1, 1, 2)),
-        ("MatrixDiagV3", (M[0], 1, -1, -1, 7.0), {}, np.diag(M[0] - 7, 1) + 7),
-        ("ResizeNearestNeighbor", (IMAGES, [14, 3]), {}, IMAGES.repeat(2, 1)[:, :, ::2]),
-        ("ResizeArea", (IMAGES, [1, 6]), {}, IMAGES.mean(1, keepdims=True)),
-    ],
-)
-def test_op(op, inputs, attributes, expected):
-    assert_allclose(run_op(op, *inputs, **attributes), expected, atol=1e-6, strict=True)
-
-
-def test_split_with_a_rest():
-    parts = run_op("SplitV", CUBE, [1, -1, 2], 2, outputs=3)
-    for part, expected in zip(parts, np.split(CUBE, [1, 4], 2), strict=True):
-        assert_array_equal(part, expected)
 
 
 def test_a_band_is_the_custom_op_only_where_its_limits_are_constant():
@@ -157,26 +123,26 @@ def test_a_convolutional_network_keeps_one_transpose_at_each_end():
     assert model.outputs["y:0"].shape == ("batch", 4, 3, 8)
 
 
-def test_the_magnitude_of_a_spectrum():
+def fake_quantized_layers():
     g = Graph()
-    g.ComplexAbs(g.RFFT(g.input("x", [None, 3]), [8]), name="y")
-    assert_allclose(g.load().run({"x:0": M})["y:0"], abs(np.fft.rfft(M, 8)), atol=1e-5)
+    y = g.FakeQuantWithMinMaxArgs(g.input("x", [None, 7, 6, 4]), min=-3.0, max=3.1)
+    for seed in range(2):
+        w = np.random.default_rng(seed).normal(size=(3, 3, 4, 4)).astype(np.float32) / 6
+        w = g.FakeQuantWithMinMaxVarsPerChannel(w, [-0.5, -0.4, -0.3, -0.2], [0.5, 0.4, 0.3, 0.2])
+        y = g.Relu(g.Conv2D(y, w, strides=[1, 1, 1, 1], padding="SAME"))
+        y = g.FakeQuantWithMinMaxVars(y, 0.0, 5.0)
+    return g.load().to_onnx()
 
 
-@pytest.mark.parametrize(
-    ("kernel", "antialias", "expected"),
-    [
-        ("box", True, [0.5, 5]),
-        ("triangle", True, [5 / 7, 31 / 7]),
-        ("triangle", False, [0.5, 5]),
-        ("keyscubic", False, [7 / 17, 89 / 17]),
-    ],
-)
-def test_halving_a_row_with_a_kernel(kernel, antialias, expected):
-    row = np.float32([0, 1, 2, 8]).reshape(1, 1, 4, 1)
-    options = {"kernel_type": kernel, "antialias": antialias}
-    y = run_op("ScaleAndTranslate", row, [1, 2], [1.0, 0.5], [0.0, 0.0], **options)
-    assert_allclose(y.ravel(), expected, atol=1e-6)
+def test_quantization_aware_layers_become_pairs_that_onnxruntime_fuses(tmp_path):
+    proto, options = fake_quantized_layers(), onnxruntime.SessionOptions()
+    ops = Counter(node.op_type for node in proto.graph.node)
+    assert (ops["QuantizeLinear"], ops["DequantizeLinear"], ops["Floor"]) == (3, 5, 1)
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    fused = onnx.load(options.optimized_model_filepath).graph.node
+    assert [node.op_type for node in fused if "Conv" in node.op_type] == ["QLinearConv"] * 2
 
 
 @given(st.dictionaries(st.integers(-3, 3), st.integers(0, 9)), st.booleans(), st.booleans())

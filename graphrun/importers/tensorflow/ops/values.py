@@ -39,7 +39,7 @@ def identity_n(b: Builder, *values: Any) -> tuple[Any, ...]:
 
 @tf_op("Placeholder")
 def placeholder(b: Builder) -> None:
-    raise GraphrunError("it is an input that the signature lacks. Add it to the signature.")
+    raise GraphrunError("it is an input that the signature lacks. Name it with --input.")
 
 
 @tf_op("Cast")

@@ -121,6 +121,15 @@ def bad_indices(x, at):
     ]
 
 
+def quantized_dense(x):
+    """A runtime that rounded the biases to fuse these layers would be a step off."""
+    fake = tf.quantization.fake_quant_with_min_max_args
+    for seed in range(2):
+        kernel = fake(w(4, 4, seed=seed), -9, 9, narrow_range=True)
+        x = fake(nn.relu(nn.bias_add(fake(x, -9, 9.1) @ kernel, w(4, seed=seed))), 0, 2.9)
+    return x
+
+
 def segments(kind, x, ids):
     """With segments that are empty and, where they are unsorted, rows that are left out."""
     unsorted = [] if kind == "Mean" else [op(f"UnsortedSegment{kind}", x, ids - 1, 4)]
@@ -298,6 +307,7 @@ OPS = {
             for flip in (False, True)
         ],
     ),
+    "quantized dense": ("f:40,4", quantized_dense),
     "quantized layer": (IMAGES, quantized_layer),
     "sizes": (CUBE, lambda x: [tf.shape(x), tf.size(x), tf.rank(x), *tf.shape_n([x, x[0]])]),
     "fill": (M, lambda x: [tf.fill(tf.shape(x), x[0, 0]), tf.ones_like(x), tf.zeros_like(x > 0)]),

@@ -1,6 +1,5 @@
 """Models that assign variables, draw seeded random numbers, or fill tables when they load."""
 
-import numpy as np
 import tensorflow as tf
 
 from tests.importers.tensorflow.cases import nn, op, v1, w
