@@ -50,7 +50,7 @@ def _rounded(b: Builder, x: Var, steps: Var, grid: _Grid) -> Var:
         return b.DequantizeLinear(
             (steps + grid.zero).astype(integers.dtype), *parameters, axis=axis
         )
-    if _can_tie(b, x, scale):
+    if _needs_own_rounding(b, x, scale):
         x = steps * grid.scale
     elif (grid.least, grid.most) != (integers.min, integers.max):
         low, high = ((end - grid.zero) * grid.scale for end in (grid.least, grid.most))
@@ -58,18 +58,19 @@ def _rounded(b: Builder, x: Var, steps: Var, grid: _Grid) -> Var:
     return b.DequantizeLinear(b.QuantizeLinear(x, *parameters, axis=axis), *parameters, axis=axis)
 
 
-def _can_tie(b: Builder, x: Var, scale: Tensor) -> bool:
-    """Whether `x` may lie exactly between two steps, where QuantizeLinear rounds otherwise.
+def _needs_own_rounding(b: Builder, x: Var, scale: Tensor) -> bool:
+    """Whether QuantizeLinear alone could take `x` to another step than TensorFlow does.
 
-    A layer's sum of products does so only by an accident of its own rounding, unless the scales
-    are powers of two. There, QuantizeLinear follows directly, so that runtimes can fuse the layer.
+    It breaks ties otherwise. A layer's sum of products ties only by an accident of its own
+    rounding, unless the scales are powers of two, so there it follows directly and can be fused.
+    But onnxruntime would round a dense layer's bias in order to fuse it.
     """
-    if (np.frexp(scale)[0] == 0.5).all():
-        return True
-    node = _producer(b, x.name)
+    node, has_bias = _producer(b, x.name), False
     while node and node.op in _AFTER_A_PRODUCT:
-        node = _producer(b, node.inputs[0])
-    return not node or node.op not in _PRODUCTS
+        node, has_bias = _producer(b, node.inputs[0]), has_bias or node.op == "Add"
+    if not node or node.op not in _PRODUCTS or (has_bias and node.op == "MatMul"):
+        return True
+    return bool((np.frexp(scale)[0] == 0.5).all())
 
 
 def _producer(b: Builder, name: str) -> Node | None:
