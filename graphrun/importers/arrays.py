@@ -16,7 +16,7 @@ from graphrun.ops.portable import carried, pad_axes
 
 
 def reshape(b: Builder, x: Var, shape: Any) -> Var:
-    """`shape` is a Var or a list, in which 0 is a size like any other."""
+    """Reshape to a Var or a list of sizes, in which 0 is a size like any other."""
     shape = vector(b, shape) if isinstance(shape, Var) else b.Identity(shape)
     may_be_empty = shape.constant is None or not shape.constant.all()
     y = b.Reshape(x, shape, allowzero=1 if may_be_empty else None)
@@ -29,32 +29,34 @@ def reshape(b: Builder, x: Var, shape: Any) -> Var:
 
 
 def pack(b: Builder, values: Sequence[Var], axis: int) -> Var:
+    """Stack tensors along a new axis."""
     parts = [b.Unsqueeze(x, [axis]) for x in values]
     return b.Concat(*parts, axis=axis) if len(parts) > 1 else parts[0]
 
 
 def fill(b: Builder, shape: Var, value: Var) -> Var:
+    """Make a tensor of that `shape` in which each element is the scalar `value`."""
     if value.constant is None or value.dtype == STRING:
         return b.Expand(value, vector(b, shape))
     return b.ConstantOfShape(vector(b, shape), value=value.constant.reshape(1))
 
 
 def select(b: Builder, condition: Var, x: Var, y: Var) -> Var:
-    """Where, for the dtypes that onnxruntime's lacks too."""
+    """Choose elements as Where does, also for the dtypes that onnxruntime's Where lacks."""
     if x.dtype is None or x.dtype in (np.float16, STRING):
         return b.Where(condition, x, y)
     return b.Where(condition, carried(x), carried(y)).astype(x.dtype)
 
 
 def select_rows(b: Builder, condition: Var, x: Var, y: Var) -> Var:
-    """The older select, whose condition may be a vector that picks along the first axis."""
+    """Choose as the older Select does, whose condition may be a vector that picks whole rows."""
     if rank_of(condition) == 1 and rank_of(x) > 1:
         condition = b.Unsqueeze(condition, list(range(1, rank_of(x))))
     return select(b, condition, x, y)
 
 
 def one_hot(b: Builder, indices: Var, depth: Var, on: Var, off: Var, axis: int) -> Var:
-    """Unlike ONNX's, a negative index gives a row that is all `off`."""
+    """Encode indices as one-hot rows. Unlike in ONNX, a negative index gives a row of `off`."""
     classes = b.Range(0, int64(depth), 1)
     if axis != -1 and (behind := rank_of(indices) - axis):
         classes = b.Unsqueeze(classes, list(range(1, behind + 1)))
@@ -62,14 +64,14 @@ def one_hot(b: Builder, indices: Var, depth: Var, on: Var, off: Var, axis: int) 
 
 
 def pad(b: Builder, x: Var, paddings: Var, value: Var | None = None) -> Var:
-    """`paddings` has a row for each axis: before, and after."""
+    """Pad with a constant. `paddings` has a row for each axis: before, and after."""
     if paddings.constant is not None and not paddings.constant.any():
         return x
     return b.Pad(x, _flat_pads(b, paddings), value)
 
 
 def mirror_pad(b: Builder, x: Var, paddings: Var, *, repeats_edge: bool) -> Var:
-    """`repeats_edge` is the mode SYMMETRIC, which ONNX lacks, and its opposite is REFLECT."""
+    """Pad with a mirror image. `repeats_edge` is the mode SYMMETRIC, and its opposite REFLECT."""
     if not repeats_edge:
         return b.Pad(x, _flat_pads(b, paddings), mode="reflect")
     for axis in range(rank_of(x)):
@@ -86,7 +88,7 @@ def _flat_pads(b: Builder, paddings: Var) -> Var:
 
 
 def reduce(b: Builder, op: str, x: Var, axes: Var, keep: bool) -> Var:
-    """By an ONNX op such as `ReduceSum`. No axes is no reduction, and an axis may come twice."""
+    """Reduce by an op such as `ReduceSum`. No axes is no reduction, and an axis may repeat."""
     if x.dtype == np.bool_:
         return reduce(b, op, carried(x), axes, keep) > 0
     if x.dtype in INTEGERS and (wide := carried(x)) is not x:
@@ -116,16 +118,18 @@ def floor_mod(b: Builder, x: Var, y: Var) -> Var:
 
 
 def batch_matmul(b: Builder, x: Var, y: Var, flip_x: bool, flip_y: bool) -> Var:
+    """Multiply matrices, each of which may first be transposed."""
     return (flipped(b, x) if flip_x else x) @ (flipped(b, y) if flip_y else y)
 
 
 def flipped(b: Builder, x: Var) -> Var:
-    """With its last two axes swapped."""
+    """Swap the last two axes."""
     rank = rank_of(x)
     return b.Transpose(x, perm=[*range(rank - 2), rank - 1, rank - 2])
 
 
 def space_to_batch(b: Builder, x: Var, block_shape: Var, paddings: Var) -> Var:
+    """Pad the spatial axes, and move each position within a block to a batch of its own."""
     blocks = fixed(block_shape, "block shape").tolist()
     count = len(blocks)
     x = pad_axes(b, x, _flat_pads(b, paddings), None, list(range(1, count + 1)))
@@ -140,6 +144,7 @@ def space_to_batch(b: Builder, x: Var, block_shape: Var, paddings: Var) -> Var:
 
 
 def batch_to_space(b: Builder, x: Var, block_shape: Var, crops: Var) -> Var:
+    """Undo `space_to_batch`, and crop the spatial axes."""
     blocks = fixed(block_shape, "block shape").tolist()
     count, dims = len(blocks), sizes(b, x)
     batch, rest = _quotient(dims[0], math.prod(blocks)), dims[count + 1 :]
@@ -157,7 +162,7 @@ def _quotient(size: int | Var, divisor: int) -> int | Var:
 
 
 def resize(b: Builder, x: Var, size: Var, mode: str, align_corners: bool, half_pixel: bool) -> Var:
-    """Images whose channels are last. `mode` is `nearest` or `linear`."""
+    """Resize images whose channels are last. `mode` is `nearest` or `linear`."""
     grid = "half_pixel" if half_pixel else "align_corners" if align_corners else "asymmetric"
     rounding = "floor" if grid == "asymmetric" else "round_prefer_ceil"
     x = channels_first(b, x, 4)
@@ -176,7 +181,7 @@ def resize(b: Builder, x: Var, size: Var, mode: str, align_corners: bool, half_p
 
 
 def _exact_scales(x: Var, size: Var) -> Tensor | None:
-    """Unlike sizes, scales are constant where the batch is free."""
+    """The scales of a resize, if float32 holds them. Unlike sizes, they need no fixed batch."""
     old = (x.shape or ())[2:]
     if size.constant is None or not all(isinstance(n, int) and n > 0 for n in old or [None]):
         return None
@@ -187,7 +192,7 @@ def _exact_scales(x: Var, size: Var) -> Tensor | None:
 def local_response_norm(
     b: Builder, x: Var, radius: int, bias: float, alpha: float, beta: float
 ) -> Var:
-    """Over the last axis of four. ONNX divides its `alpha` by the window's size."""
+    """Normalize over the last axis of four. ONNX divides its `alpha` by the window's size."""
     size = 2 * radius + 1
     y = b.LRN(channels_first(b, x, 4), size=size, bias=bias, alpha=alpha * size, beta=beta)
     return channels_last(b, y, 4)

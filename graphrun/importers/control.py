@@ -18,6 +18,7 @@ def branch(
     then: Callable[[], Sequence[Var]],
     otherwise: Callable[[], Sequence[Var]],
 ) -> tuple[Var, ...]:
+    """Make an If of two functions. A constant condition calls only the one that it picks."""
     if condition.constant is not None:
         return tuple((then if condition.constant.item() else otherwise)())
     first, second = b.subgraph(then), b.subgraph(otherwise)
@@ -32,7 +33,7 @@ def while_loop(
     body: Callable[..., Sequence[Var]],
     initial: Sequence[Var],
 ) -> tuple[Var, ...]:
-    """The body is built again until the types of its values hold in every turn.
+    """Make a Loop. Its body is built again until the types of its values hold in every turn.
 
     A value that it hands on untouched is not carried, and so stays a constant if it is one.
     Any further results of the body are stacked over the turns, and follow the final values.

@@ -10,7 +10,10 @@ from graphrun.ir.dtypes import INTEGERS, STRING
 
 
 def find(b: Builder, keys: Var, values: Var, x: Var, default: Var) -> Var:
-    """LabelEncoder finds each key's place, so the values and the default can be of any dtype."""
+    """Look up each element of `x` among the keys.
+
+    LabelEncoder finds each key's place, so the values and the default can be of any dtype.
+    """
     listed = _places(keys)
     require(values.shape == keys.shape, "its table needs one value for each key.")
     if not listed:
@@ -29,6 +32,7 @@ def find(b: Builder, keys: Var, values: Var, x: Var, default: Var) -> Var:
 
 
 def size(b: Builder, keys: Var) -> Var:
+    """Count the distinct keys."""
     return b.constant(len(_places(keys)), np.int64)
 
 

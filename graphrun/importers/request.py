@@ -21,7 +21,7 @@ Sample = Callable[[Graph], Mapping[str, Value]]
 
 @dataclass(frozen=True)
 class ModelFile:
-    """`path` is None for a model given as bytes, and `data` is empty for a folder."""
+    """A model's file or folder. `path` is None for bytes, and `data` is empty for a folder."""
 
     data: memoryview
     path: Path | None = None
@@ -30,7 +30,7 @@ class ModelFile:
 
 @dataclass(frozen=True)
 class Request:
-    """`load`'s keywords. A caller that has inputs at hand also gives a `sample`."""
+    """The keywords of `load`. A caller that has inputs at hand also gives a `sample`."""
 
     shapes: Mapping[str, Sequence[Dim]] = field(default_factory=dict)
     outputs: tuple[str, ...] | None = None
@@ -66,12 +66,12 @@ class Request:
         return self.sample is not None
 
     def signature(self, outputs: Mapping[str, Collection[str]]) -> str | None:
-        """Of signatures with those `outputs`, the first that has one that was asked for."""
+        """Choose the first signature that has an output that was asked for, if any has."""
         wanted = set(self.outputs or ())
         return next((key for key, names in outputs.items() if wanted.intersection(names)), None)
 
     def input_types(self, declared: Mapping[str, Type | None]) -> dict[str, Type | None]:
-        """`declared` with the shapes asked for. One that has no rank takes the sample's shape."""
+        """The `declared` types with the shapes asked for. One with no rank takes the sample's."""
         types = self._with_shapes(declared)
         unranked = {n: t for n, t in types.items() if isinstance(t, TensorType) and t.shape is None}
         if unranked and self.sample:
@@ -158,7 +158,7 @@ def choice_of_signature(outputs: Mapping[str, Collection[str]]) -> str:
 
 
 def require_shapes(types: Mapping[str, Type | None], reason: str) -> None:
-    """For a format that cannot be read without its inputs' ranks. `reason` says why."""
+    """Refuse inputs of unknown rank, for a format that needs it. `reason` says why."""
     missing = [name for name, kind in types.items() if getattr(kind, "shape", ()) is None]
     if missing:
         raise GraphrunError(
@@ -193,7 +193,7 @@ def _checked_shape(name: str, shape: Any) -> tuple[Dim, ...]:
 
 
 def _with_output_shapes(program: Program) -> Program:
-    """The outputs take the sizes that follow from the inputs' new shapes."""
+    """Give the outputs the sizes that follow from the inputs' new shapes."""
     from graphrun.inference import inferred
 
     found, types = inferred(inlined(program)).types, dict(program.graph.types)

@@ -14,7 +14,7 @@ FAR = np.iinfo(np.int64).max
 
 
 def int64(x: Var) -> Var:
-    """Indices and sizes, in the dtype that ONNX wants."""
+    """Cast indices or sizes to the dtype that ONNX wants."""
     return x.astype(np.int64)
 
 
@@ -24,6 +24,7 @@ def vector(b: Builder, x: Var) -> Var:
 
 
 def axis_of(axis: Var) -> int:
+    """Read an axis, which must be a constant."""
     return int(fixed(axis, "axis").item())
 
 
@@ -31,11 +32,11 @@ def length_of(x: Var) -> int:
     """How many entries a list of sizes or indices has along its first axis."""
     if not x.shape or not isinstance(x.shape[0], int):
         raise GraphrunError("the length of a list of sizes is unknown. Give --shape.")
-    return modest(x.shape[0])
+    return checked_count(x.shape[0])
 
 
-def modest(count: int) -> int:
-    """A number from the file that says how many nodes or outputs to make."""
+def checked_count(count: int) -> int:
+    """Refuse an absurd number of nodes or outputs that a file asks for."""
     require(0 <= count <= 1 << 16, f"it cannot have {count:,} parts.")
     return count
 
@@ -53,7 +54,7 @@ def strided_slice(
     new_axis_mask: int = 0,
     shrink_axis_mask: int = 0,
 ) -> Var:
-    """NumPy's `x[...]`. Bit i of a mask tells the kind of the i-th index."""
+    """Index as NumPy's `x[...]` does. Bit i of a mask tells the kind of the i-th index."""
     steps = fixed(strides, "strides").tolist()
     require(all(steps), "a stride is 0.")
     split_at = ellipsis_mask.bit_length() - 1 if ellipsis_mask else len(steps)
@@ -62,7 +63,7 @@ def strided_slice(
     dropped = [at for at in read if shrink_axis_mask >> at & 1]
 
     def axis(at: int, among: list[int]) -> int:
-        """Those behind an ellipsis count from the end, so that the rank need not be known."""
+        """The axis of an index. Behind an ellipsis it is negative, so no rank is needed."""
         return among.index(at) - len(among) * (at > split_at)
 
     def bound(given: Var, at: int) -> Any:
@@ -87,7 +88,10 @@ def strided_slice(
 
 
 def _stop_going_back(b: Builder, x: Var, axis: int, start: Any, stop: Any) -> Any:
-    """A reversed slice that starts before the array is empty. ONNX would take the first element."""
+    """The stop of a reversed slice.
+
+    A reversed slice that starts before the array is empty. ONNX would take the first element.
+    """
     if isinstance(start, int) and start >= 0:
         return stop
     stop = b.Where(size_of(b, x, axis) + start < 0, 0, stop)
@@ -95,24 +99,25 @@ def _stop_going_back(b: Builder, x: Var, axis: int, start: Any, stop: Any) -> An
 
 
 def slice_(b: Builder, x: Var, begin: Var, size: Var) -> Var:
-    """A size of -1 takes the rest."""
+    """Take `size` elements from `begin` on each axis. A size of -1 takes the rest."""
     begin, size = int64(begin), int64(size)
     return b.Slice(x, begin, b.Where(size < 0, FAR, begin + size), list(range(length_of(begin))))
 
 
 def reverse(b: Builder, x: Var, axes: Var) -> Var:
+    """Reverse the order of the elements along `axes`."""
     count = length_of(axes := vector(b, axes))
     return b.Slice(x, [-1] * count, [-FAR] * count, axes, [-1] * count) if count else x
 
 
 def split(b: Builder, x: Var, axis: int, count: int) -> tuple[Var, ...]:
-    """Into equal parts."""
-    require(modest(count), "it cannot make 0 parts.")
+    """Split `x` into `count` equal parts."""
+    require(checked_count(count), "it cannot make 0 parts.")
     return b.Split(x, axis=axis, num_outputs=count, outputs=count) if count > 1 else (x,)
 
 
 def split_sizes(b: Builder, x: Var, lengths: Var, axis: int) -> tuple[Var, ...]:
-    """A length of -1 takes the rest."""
+    """Split `x` into parts of these lengths. A length of -1 takes the rest."""
     lengths = int64(lengths)
     if lengths.constant is None or (lengths.constant < 0).any():
         rest = sizes(b, x, [axis])[0] - (b.ReduceSum(lengths) + 1)
@@ -121,11 +126,13 @@ def split_sizes(b: Builder, x: Var, lengths: Var, axis: int) -> tuple[Var, ...]:
 
 
 def unpack(b: Builder, x: Var, axis: int, count: int) -> tuple[Var, ...]:
+    """Split `x` into its `count` slices along `axis`, and drop that axis."""
     # Gather, as inference follows a shape's sizes through it.
-    return tuple(b.Gather(x, at, axis=axis) for at in range(modest(count)))
+    return tuple(b.Gather(x, at, axis=axis) for at in range(checked_count(count)))
 
 
 def gather(b: Builder, x: Var, indices: Var, axis: int = 0, batch_dims: int = 0) -> Var:
+    """Take the slices at `indices`. The first `batch_dims` axes of both are paired."""
     if not batch_dims:
         return b.Gather(x, indices if indices.dtype == np.int32 else int64(indices), axis=axis)
     rank, index_rank = rank_of(x), rank_of(indices)
@@ -142,6 +149,6 @@ def gather(b: Builder, x: Var, indices: Var, axis: int = 0, batch_dims: int = 0)
 
 
 def scatter_nd(b: Builder, indices: Var, updates: Var, shape: Var) -> Var:
-    """Updates of the same place add up."""
+    """Add `updates` into zeros of that `shape`. Those for the same place add up."""
     empty = b.ConstantOfShape(int64(shape), value=np.zeros(1, updates.dtype))
     return b.ScatterND(empty, int64(indices), updates, reduction="add")

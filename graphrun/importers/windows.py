@@ -16,7 +16,10 @@ from graphrun.ir.dtypes import INTEGERS, integer_bounds
 
 @dataclass(frozen=True)
 class Window:
-    """One number for each spatial axis. `padding` may list the pads before and after each."""
+    """The window of a convolution or a pool.
+
+    One number for each spatial axis. `padding` may list the pads before and after each.
+    """
 
     kernel: Sequence[int]
     strides: Sequence[int]
@@ -35,17 +38,19 @@ class Window:
 
     @property
     def attributes(self) -> dict[str, Any]:
+        """The window as the attributes of an ONNX node, without its padding."""
         dilations = self.dilations if self.spans != list(self.kernel) else None
         return {"kernel_shape": self.kernel, "strides": self.strides, "dilations": dilations}
 
 
 def conv(b: Builder, x: Var, w: Var, bias: Var | None, window: Window, group: int = 1) -> Var:
+    """Convolve `x` with the filter `w`."""
     x, padding = _padded(b, x, window, 0)
     return b.Conv(x, w, bias, group=group, **window.attributes, **padding)
 
 
 def max_pool(b: Builder, x: Var, window: Window, rounds_up: bool = False) -> Var:
-    """With `rounds_up`, a last window that reaches past the padding counts too."""
+    """Take each window's maximum. With `rounds_up`, a last one past the padding counts too."""
     lowest = integer_bounds(x.dtype)[0] if x.dtype in INTEGERS else -np.inf
     x, padding = _padded(b, x, window, lowest)
     return b.MaxPool(x, ceil_mode=rounds_up or None, **window.attributes, **padding)
@@ -54,6 +59,7 @@ def max_pool(b: Builder, x: Var, window: Window, rounds_up: bool = False) -> Var
 def average_pool(
     b: Builder, x: Var, window: Window, counts_padding: bool = False, rounds_up: bool = False
 ) -> Var:
+    """Take each window's mean. The padding is left out of it, unless `counts_padding`."""
     count = len(window.kernel)
     if window.padding == "VALID" and _spatial(x, count) == list(window.kernel):
         # Runtimes sum a pool's window in a row, which loses digits over a whole image.

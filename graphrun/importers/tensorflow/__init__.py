@@ -20,10 +20,12 @@ _TFJS = re.compile(r'"modelTopology"\s*:\s*\{')
 
 
 def recognizes(file: ModelFile) -> bool:
+    """Whether `file` is one of TensorFlow's kinds of file, or a folder that holds one."""
     return _container(_graph_file(file)) is not None
 
 
 def read(file: ModelFile, request: Request) -> Program:
+    """Import `file` with the reader for its kind."""
     from graphrun.importers.tensorflow import frozen, saved_model, tfjs
 
     file = _graph_file(file)

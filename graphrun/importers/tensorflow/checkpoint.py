@@ -22,12 +22,13 @@ _DAMAGED = "it is cut short or damaged. Download or export the model again."
 
 
 class Checkpoint:
-    """Nothing is read until a tensor is asked for, as a model may have no variables."""
+    """Reads variables by key. Nothing is read until one is asked for, as a model may have none."""
 
     def __init__(self, files: ExternalFiles) -> None:
         self._files = files
 
     def tensor(self, key: str) -> Tensor:
+        """Read the variable that is stored under `key`, and verify its checksum."""
         require(key in self._entries, f"the checkpoint lacks {key!r}, so it is another model's.")
         header = parsed("BundleHeaderProto", self._entries.get("", b""))
         entry = parsed("BundleEntryProto", self._entries[key])
@@ -55,7 +56,10 @@ def checksum(data: bytes | memoryview) -> int:
 
 
 def _table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """The footer points to an index block, whose values point to the blocks of entries."""
+    """List the keys and values of a table in LevelDB's format.
+
+    The footer points to an index block, whose values point to the blocks of entries.
+    """
     require(len(data) >= _FOOTER_BYTES and data.endswith(INDEX_MAGIC), _DAMAGED)
     footer = io.BytesIO(data[-_FOOTER_BYTES:])
     _varint(footer), _varint(footer)  # Where the unused meta index lies.
@@ -64,6 +68,7 @@ def _table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _block(data: bytes, handle: io.BytesIO) -> Iterator[tuple[bytes, bytes]]:
+    """List the keys and values of the block that `handle` points to."""
     start, size = _varint(handle), _varint(handle)
     require(size >= 4 and start + size + 5 <= len(data), _DAMAGED)
     restarts, is_compressed, stored = struct.unpack_from("<IBI", data, start + size - 4)

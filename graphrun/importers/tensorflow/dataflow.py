@@ -32,6 +32,7 @@ class Dataflow:
         return self.nodes.get(name) if index.isdecimal() else None
 
     def op(self, value: str) -> str | None:
+        """The op of the node that makes `value`, if any does."""
         node = self.producer(value)
         return node.op if node else None
 
@@ -72,6 +73,7 @@ class Dataflow:
         return order
 
     def constant(self, value: str) -> Tensor | None:
+        """The contents of `value`, if it is a Const node's output or a copy of that."""
         node = self.producer(self.origin(value))
         load = node.attributes.get("value") if node and node.op == "Const" else None
         return load() if callable(load) else None

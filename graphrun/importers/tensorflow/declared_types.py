@@ -36,6 +36,7 @@ def declared_type(flow: Dataflow, value: str) -> TensorType | None:
 
 
 def _declared(flow: Dataflow, node: SourceNode, at: int) -> _Declared:
+    """The dtype and shape that a node's attributes give its output number `at`."""
     get = node.attributes.get
     if node.op in _IMAGE_DECODERS:
         image = (None, None, get("channels") or None)
@@ -57,7 +58,10 @@ def _declared(flow: Dataflow, node: SourceNode, at: int) -> _Declared:
 
 
 def _parsed_feature(node: SourceNode, at: int) -> _Declared:
-    """The outputs are the sparse features' indices, values and shapes, and then the dense ones."""
+    """The dtype and shape of an output of ParseExample.
+
+    The outputs are the sparse features' indices, values and shapes, and then the dense ones.
+    """
     sparse, batch = node.attributes.get("sparse_types", []), () if "Single" in node.op else (None,)
     if at < 3 * len(sparse):
         part, feature = divmod(at, len(sparse))
@@ -69,7 +73,7 @@ def _parsed_feature(node: SourceNode, at: int) -> _Declared:
 
 
 def _dtype_in_reader(flow: Dataflow, value: str) -> Any:
-    """Most ops call the dtype of their first input T."""
+    """The dtype that a node declares for `value` as its first input."""
     readers = (node.attributes for node in flow.nodes.values() if value in node.inputs[:1])
     numbers = (attributes.get(key) for attributes in readers for key in ("T", "SrcT", "Tparams"))
     return next((number for number in numbers if isinstance(number, int)), 0)

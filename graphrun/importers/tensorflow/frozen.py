@@ -9,11 +9,11 @@ from graphrun.errors import GraphrunError
 from graphrun.formats.storage.external import ExternalFiles
 from graphrun.formats.storage.files import decoded
 from graphrun.importers.request import ModelFile, Request
-from graphrun.importers.slicing import modest
+from graphrun.importers.slicing import checked_count
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tensorflow.dataflow import Dataflow, node_name, waited_for
-from graphrun.importers.tensorflow.edges import program
 from graphrun.importers.tensorflow.functions import OUTPUT_ARGUMENTS, flattened
+from graphrun.importers.tensorflow.interface import program
 from graphrun.importers.tensorflow.schema import MESSAGES, parsed
 from graphrun.importers.tensorflow.switches import guards
 from graphrun.ir import Program
@@ -87,6 +87,7 @@ def _unread_values(flow: Dataflow, cuts: Sequence[str]) -> list[str]:
 
 
 def _result_count(node: SourceNode) -> int:
+    """How many of a node's outputs become the model's, if nothing reads any."""
     if node.op.startswith(_ONLY_FIRST_IS_RESULT):
         return 1
     if node.op in OUTPUT_ARGUMENTS:
@@ -96,4 +97,4 @@ def _result_count(node: SourceNode) -> int:
     if isinstance(dtypes := node.attributes.get("Tout"), list):
         return len(dtypes)
     counts = (node.attributes.get(key) for key in ("num", "num_split", "num_partitions"))
-    return modest(next(filter(None, counts), 1))
+    return checked_count(next(filter(None, counts), 1))

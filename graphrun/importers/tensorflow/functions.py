@@ -72,11 +72,13 @@ def flattened(graph_def: Any, weights: Mapping[str, LazyTensor] | None = None) -
 
 
 def value_name(reference: str) -> str:
-    """A graph's `node` is short for `node:0`."""
+    """Spell out a graph's `node` as `node:0`."""
     return reference if ":" in reference else f"{reference}:0"
 
 
 class _Inliner:
+    """Turns NodeDefs into SourceNodes, and replaces each call with its function's nodes."""
+
     def __init__(self, graph_def: Any, weights: Mapping[str, LazyTensor]) -> None:
         # TF.js adds a dummy function for each op of its own.
         self._functions = {
@@ -125,7 +127,7 @@ class _Inliner:
         return with_dilations(nodes, names)
 
     def _call(self, call: SourceNode, called: str, names: Names, depth: int) -> list[SourceNode]:
-        """The function's nodes, and last one in the call's place that passes on its results."""
+        """Inline a function. The last node takes the call's place, and passes on the results."""
         check_depth(depth)
         require(called in self._functions, f"{call} calls {called!r}, which the file lacks.")
         function = self._functions[called]
@@ -166,7 +168,7 @@ class _Inliner:
         return listed.index(argument) if argument in listed else int(index)
 
     def _body(self, name: str, depth: int) -> SourceGraph:
-        """A function that is a branch or part of a loop."""
+        """Convert a function that is a branch, or a loop's body or condition."""
         if name not in self._bodies:
             require(name in self._functions, f"it calls {name!r}, which the file lacks.")
             inputs = [formal.name for formal in self._functions[name].signature.input_arg]
@@ -184,7 +186,10 @@ class _Inliner:
         return self._bodies[name]
 
     def _attributes(self, node: Any, depth: int) -> dict[str, Any]:
-        """A dtype stays a number, a tensor is a LazyTensor, and a body is a SourceGraph."""
+        """Decode a node's attributes.
+
+        A dtype stays a number, a tensor is a LazyTensor, and a body is a SourceGraph.
+        """
 
         def decoded(key: str, kind: str, value: Any) -> Any:
             match kind:

@@ -15,8 +15,8 @@ from graphrun.importers.request import ModelFile, Request, choice_of_signature
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tensorflow.checkpoint import Checkpoint
 from graphrun.importers.tensorflow.dataflow import Dataflow, node_name, port
-from graphrun.importers.tensorflow.edges import program
 from graphrun.importers.tensorflow.functions import LazyTensor, flattened, value_name
+from graphrun.importers.tensorflow.interface import program
 from graphrun.importers.tensorflow.schema import parsed, shape_of
 from graphrun.ir import Program
 from graphrun.ir.dtypes import STRING
@@ -81,6 +81,7 @@ def _signature(meta: Any, request: Request) -> Any:
 
 
 def _value(key: str, tensor: Any) -> str:
+    """The `node:index` of an input or an output of a signature."""
     require(tensor.name, f"{key!r} of its signature is sparse or ragged. Export dense tensors.")
     return value_name(tensor.name)
 

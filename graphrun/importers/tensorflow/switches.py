@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from graphrun.errors import located
 from graphrun.formats.onnx.reader import check_depth
-from graphrun.importers.slicing import modest
+from graphrun.importers.slicing import checked_count
 from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.importers.tensorflow.dataflow import AFTER, Dataflow, node_name, port
 from graphrun.limits import check_deadline
@@ -22,7 +22,7 @@ _SWITCHES = ("Switch", "_SwitchN")
 
 
 def structured(nodes: Sequence[SourceNode], outputs: Sequence[str]) -> list[SourceNode]:
-    """The nodes that `outputs` need, each listing those of its outputs that are read."""
+    """List the nodes that `outputs` need, with Case and While in place of Switch and Merge."""
     return _Structure(nodes, outputs).region(outputs, lambda value: False)[0]
 
 
@@ -57,6 +57,8 @@ def _frame(flow: Dataflow, merge: SourceNode) -> object:
 
 
 class _Structure:
+    """Finds the conditionals and loops among flat nodes, and gathers each into one node."""
+
     def __init__(self, nodes: Sequence[SourceNode], outputs: Sequence[str]) -> None:
         self._flow = flow = Dataflow(nodes)
         self._readers: defaultdict[str, list[SourceNode]] = defaultdict(list)
@@ -114,7 +116,7 @@ class _Structure:
         if node.name not in self._made:
             ports = self._ports[node.name]
             with located(str(node)):
-                count = modest(max(ports, default=0) + 1)
+                count = checked_count(max(ports, default=0) + 1)
             outputs = [f"{node.name}:{at}" if at in ports else "" for at in range(count)]
             self._made[node.name] = replace(node, outputs=outputs)
         return self._made[node.name]
@@ -123,7 +125,7 @@ class _Structure:
         return _value_guards(self._flow, self._guards, value)
 
     def _predicate(self, merge: SourceNode) -> str | None:
-        """The one that has an input of `merge` on each of its sides."""
+        """The predicate of the conditional that `merge` ends, with an input on each side."""
         if len(merge.inputs) < 2 or 1 in self._ports[merge.name]:
             return None
         each = [dict(self._guards_of(value)) for value in merge.inputs]
@@ -136,7 +138,7 @@ class _Structure:
         return SourceGraph(nodes, dict.fromkeys(inputs), outputs)
 
     def _add_conditional(self, merge: SourceNode, predicate: str) -> None:
-        """One node for all the Merge nodes that are of one `tf.cond`, so that they share work."""
+        """Make one Case node for all the Merge nodes of one `tf.cond`, so that they share work."""
         scope = merge.name.rpartition("/")[0]
         merges = [m for m in self._choices[predicate] if m.name.rpartition("/")[0] == scope]
         feeders = (node_name(value) for m in merges for value in m.inputs)
@@ -150,6 +152,7 @@ class _Structure:
         self._made |= {m.name: node for m in merges}
 
     def _add_loop(self, exit_node: SourceNode) -> None:
+        """Make one While node for the loop that `exit_node` leaves."""
         flow = self._flow
         switch = flow.producer(exit_node.inputs[0])
         merge = flow.producer(switch.inputs[0]) if switch and switch.op == "Switch" else None

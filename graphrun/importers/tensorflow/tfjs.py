@@ -98,7 +98,7 @@ def _graph_def(topology: dict[str, Any]) -> Any:
 
 
 def _check_constants(graph: Any, stored: Container[str]) -> None:
-    """A constant with no values, here or in a shard, would read as zeros."""
+    """Refuse a constant that has no values, here or in a shard. It would read as zeros."""
     in_functions = (node for function in graph.library.function for node in function.node_def)
     for node in (*graph.node, *in_functions):
         if node.op == "Const" and node.name not in stored:
@@ -110,7 +110,7 @@ def _check_constants(graph: Any, stored: Container[str]) -> None:
 
 
 def _weights(group: _Group, files: ExternalFiles) -> Iterator[tuple[str, Tensor]]:
-    """A group's tensors follow each other, across the ends of its shards."""
+    """Read a group's tensors, which follow each other across the ends of its shards."""
     shards = [files.whole(path) for path in group.paths]
     reserve([sum(map(len, shards))])
     data, end = memoryview(b"".join(shards)), 0

@@ -42,7 +42,7 @@ class Body(SourceGraph):
 def without_writes(
     nodes: Sequence[SourceNode], roots: Iterable[str], stops: Iterable[str] = ()
 ) -> tuple[list[SourceNode], dict[str, str]]:
-    """The rewritten nodes, and the last value of each variable that is assigned.
+    """Rewrite the nodes. Also gives the last value of each variable that is assigned.
 
     Only what runs for the nodes named in `roots` counts, as far back as the nodes in `stops`.
     """
@@ -72,7 +72,7 @@ def _writes_anything(node: SourceNode) -> bool:
 
 
 class _Rewriter:
-    """Takes the nodes in an order in which they can run."""
+    """Rewrites nodes one by one. They must come in an order in which they can run."""
 
     def __init__(self, flow: Dataflow) -> None:
         self._flow, self._names, self._guards = flow, Names(flow.nodes), guards(flow)
@@ -90,6 +90,7 @@ class _Rewriter:
         self._loop_tests: dict[tuple[object, ...], str] = {}
 
     def rewritten(self, node: SourceNode) -> SourceNode:
+        """Replace each variable among the node's inputs with the value that it has by then."""
         seen: dict[str, int] = {}
         for name in waited_for(node):
             for variable, count in self._seen.get(name, {}).items():
@@ -133,6 +134,7 @@ class _Rewriter:
         return node, {}
 
     def _with_writing_bodies(self, node: SourceNode) -> tuple[SourceNode, dict[int, int]]:
+        """Make a branch or a loop give, as outputs, the variables that its bodies assign."""
         bodies, is_loop = list(dict.fromkeys(_bodies(node))), node.op in LOOPS
         require(
             not (is_loop and getattr(node.attributes.get("cond"), "writes", None)),
@@ -195,6 +197,7 @@ class _Rewriter:
         return old
 
     def _surroundings(self, node: SourceNode) -> list[Guard]:
+        """The branches and loops of TensorFlow 1 that `node` lies in, each by its predicate."""
         frames, branches = self._frames[node.name], self._guards[node.name]
         loops = [frames[: at + 1] for at in range(len(frames))]
         require(

@@ -72,7 +72,7 @@ def conjugate_transpose(b: Builder, z: Complex, perm: Var) -> Complex:
 
 @complex_op("Cast")
 def cast(b: Builder, z: Complex, *, DstT: int) -> Var | Complex:
-    """A real dtype takes the real part."""
+    """Cast to another complex dtype, or take the real part for a real one."""
     dtype = dtype_of(DstT)
     if dtype.kind == "c":
         return Complex(z.real.astype(part_dtype(dtype)), z.imag.astype(part_dtype(dtype)))
@@ -172,7 +172,7 @@ _ITEM_SHAPES = {
 
 @complex_op(*_ITEM_SHAPES)
 def on_list(b: Builder, *inputs: Any, element_dtype: int, node: SourceNode) -> Any:
-    """A list holds its complex items as pairs."""
+    """Convert an op on a list of complex items, which the list holds as pairs."""
     values = [x.pairs(b) if isinstance(x, Complex) else x for x in inputs]
     if (at := _ITEM_SHAPES[node.op]) is not None and values[at].rank:
         values[at] = b.Concat(values[at], [2], axis=0)

@@ -49,7 +49,7 @@ class _Carrier:
 def if_(
     b: Converter, condition: Var, *values: Any, then_branch: SourceGraph, else_branch: SourceGraph
 ) -> tuple[Any, ...]:
-    """A condition that is no scalar is true unless it is empty."""
+    """Run one of two branches. A condition that is no scalar is true unless it is empty."""
     condition = b.Size(condition) > 0 if condition.rank else condition.astype(bool)
     carrier = _Carrier(b)
     then, otherwise = (
@@ -62,7 +62,10 @@ def if_(
 def case(
     b: Converter, index: Var, *values: Any, branches: Sequence[SourceGraph]
 ) -> tuple[Any, ...]:
-    """An index out of range takes the last branch. TensorFlow 1's may be a bool."""
+    """Run the branch of that index.
+
+    An index out of range takes the last branch. TensorFlow 1's may be a bool.
+    """
     require(len(branches) > (index.dtype == np.bool_), "it has too few branches.")
     if index.dtype == np.bool_:
         return if_(b, index, *values, then_branch=branches[1], else_branch=branches[0])
@@ -76,7 +79,7 @@ def case(
 
 @tf_op("Switch")
 def switch(b: Converter, x: Any, predicate: Var, *, node: SourceNode) -> tuple[Any, Any]:
-    """One that no Merge follows, as when an output is taken from within a branch."""
+    """Pass on a value that no Merge follows, as when an output is taken from within a branch."""
     taken = int(fixed(predicate, "predicate, since no Merge follows,").item())
     require(not any(node.outputs[1 - taken : 2 - taken]), "its branch is never taken.")
     return x, x
@@ -84,7 +87,10 @@ def switch(b: Converter, x: Any, predicate: Var, *, node: SourceNode) -> tuple[A
 
 @tf_op("While", "StatelessWhile")
 def while_(b: Converter, *values: Any, cond: SourceGraph, body: SourceGraph) -> tuple[Any, ...]:
-    """A list that the loop only reads stays outside it, and one that it only fills is scanned."""
+    """Convert a loop.
+
+    A list that the loop only reads stays outside it, and one that it only fills is scanned.
+    """
     is_valid = len(values) == len(body.inputs) == len(body.outputs) and cond.outputs
     require(is_valid, "its body does not take and give its values, or it has no condition.")
     flow = Dataflow(body.nodes)
@@ -114,7 +120,7 @@ def while_(b: Converter, *values: Any, cond: SourceGraph, body: SourceGraph) -> 
 
 
 class _Filling(NamedTuple):
-    """Each turn writes `item` to a list: at the turn's number, or over the one before at 0."""
+    """How a loop fills a list: each turn writes `item` at the turn's number, or always at 0."""
 
     item: str
     overwrites: bool
@@ -123,7 +129,7 @@ class _Filling(NamedTuple):
 def _fillings(
     flow: Dataflow, body: SourceGraph, results: dict[str, str], values: Sequence[Any]
 ) -> dict[int, _Filling]:
-    """By their place, the blank lists that the body writes once and never reads."""
+    """Find the blank lists that the body writes once and never reads, by their input's index."""
     nodes = (node for node in body.needed(body.outputs) if not node.op.startswith("Identity"))
     reads = Counter(flow.origin(value) for node in nodes for value in node.inputs)
     reads.update(results.values())

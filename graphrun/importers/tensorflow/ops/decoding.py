@@ -46,7 +46,7 @@ def suppress(
     iou_threshold: float = 0.5,
     pad_to_max_output_size: bool = False,
 ) -> tuple[Var, Var]:
-    """Gives the boxes that are kept, and their number."""
+    """Run non-maximum suppression. Gives the indices of the boxes kept, and their count."""
     overlap = b.constant(iou_threshold, np.float32) if overlap is None else overlap
     kept = _kept(b, boxes, scores, most, overlap, least).astype(np.int32)
     return _padded(b, kept, most) if pad_to_max_output_size else kept, b.Size(kept).astype(np.int32)
@@ -64,7 +64,7 @@ def suppress_with_scores(
     *,
     pad_to_max_output_size: bool = False,
 ) -> tuple[Var, ...]:
-    """With a `sigma` above 0 it is Soft-NMS, and TensorFlow ignores `overlap`."""
+    """Also give the scores. With a `sigma` above 0 it is Soft-NMS, which ignores `overlap`."""
 
     def hard() -> tuple[Var, Var]:
         kept = _kept(b, boxes, scores, most, overlap, least)

@@ -101,7 +101,10 @@ def atan2(b: Builder, y: Var, x: Var) -> Var:
 
 @tf_op("LeftShift", "RightShift")
 def shift(b: Builder, x: Var, y: Var, *, node: SourceNode) -> Var:
-    """ONNX shifts only unsigned numbers. TensorFlow clamps the count, and keeps the sign."""
+    """Shift the bits of signed or unsigned integers.
+
+    ONNX shifts only unsigned numbers. TensorFlow clamps the count, and keeps the sign.
+    """
     dtype = shared_dtype(x)
     count = b.Clip(y.astype(np.int64), 0, 8 * dtype.itemsize - 1).astype(np.uint64)
     bits = x.astype(np.uint64)

@@ -9,7 +9,7 @@ import numpy as np
 from graphrun.errors import require
 from graphrun.importers import arrays, slicing
 from graphrun.importers.converter import rank_of, sizes
-from graphrun.importers.slicing import axis_of, int64, modest, vector
+from graphrun.importers.slicing import axis_of, checked_count, int64, vector
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tensorflow.ops.table import DT_INT32, tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
@@ -163,13 +163,13 @@ def _count(b: Builder, flags: Var) -> Var:
 def dynamic_partition(b: Builder, x: Var, parts: Var, *, num_partitions: int) -> tuple[Var, ...]:
     rows, parts = _rows(b, x, parts), vector(b, parts)
     return tuple(
-        b.Compress(rows, b.Equal(parts, at), axis=0) for at in range(modest(num_partitions))
+        b.Compress(rows, b.Equal(parts, at), axis=0) for at in range(checked_count(num_partitions))
     )
 
 
 @tf_op("DynamicStitch", "ParallelDynamicStitch")
 def dynamic_stitch(b: Builder, *inputs: Var) -> Var:
-    """Where an index repeats, its last row wins."""
+    """Interleave rows by their indices. Where an index repeats, its last row wins."""
     indices, values = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
     rows = b.Concat(*map(_rows, [b] * len(values), values, indices), axis=0)
     places = b.Concat(*(vector(b, part) for part in indices), axis=0)
@@ -179,12 +179,15 @@ def dynamic_stitch(b: Builder, *inputs: Var) -> Var:
 
 
 def _rows(b: Builder, x: Var, indices: Var) -> Var:
-    """`x`, with one row for each of `indices`."""
+    """Reshape `x` to have one row for each of `indices`."""
     return arrays.reshape(b, x, [b.Size(indices), *sizes(b, x)[rank_of(indices) :]])
 
 
 def _segments(b: Builder, kind: str, x: Var, ids: Var, count: Any) -> Var:
-    """Rows with a negative id are left out: they go to one more segment, which is cut off."""
+    """Reduce the rows that share an id.
+
+    Rows with a negative id are left out: they go to one more segment, which is cut off.
+    """
     dtype, rows, ids = shared_dtype(x), _rows(b, x, ids), vector(b, ids)
     highest = None if dtype in INTEGERS else ml_dtypes.finfo(dtype).max
     least, most = integer_bounds(dtype) if highest is None else (-highest, highest)
@@ -218,7 +221,7 @@ def _histogram(b: Builder, ids: Var, count: Var) -> Var:
 
 @tf_op("Bincount")
 def bincount(b: Builder, ids: Var, size: Var, weights: Var) -> Var:
-    """No weights at all stand for ones."""
+    """Add up the weights of each id below `size`. Empty weights stand for ones."""
     ids, size, flat = vector(b, ids), int64(size), b.Reshape(weights, [-1])
     filled = b.Pad(flat, [0, b.Size(ids) - b.Size(flat)], 1)
     return _segments(b, "Sum", filled, b.Min(ids, size), size)
@@ -228,7 +231,7 @@ def bincount(b: Builder, ids: Var, size: Var, weights: Var) -> Var:
 def dense_bincount(
     b: Builder, ids: Var, size: Var, weights: Var, *, binary_output: bool = False
 ) -> Var:
-    """Each row of a matrix has its own bins."""
+    """Count as Bincount does, with separate bins for each row of a matrix."""
     ids, size, shape = int64(ids), int64(size), [int64(size)]
     if rank_of(ids) == 2:
         rows = size_of(b, ids, 0)

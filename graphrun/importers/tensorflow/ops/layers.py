@@ -10,7 +10,7 @@ from graphrun.errors import require
 from graphrun.importers import arrays, windows
 from graphrun.importers.converter import Converter, fixed, rank_of, sizes
 from graphrun.importers.layout import channels_first, channels_last
-from graphrun.importers.slicing import FAR, int64, length_of, modest
+from graphrun.importers.slicing import FAR, checked_count, int64, length_of
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tensorflow.ops.table import DT_INT64, tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
@@ -66,13 +66,13 @@ def _filter_shape(w: Var) -> list[Any]:
 
 
 def _onnx_filter(b: Builder, w: Var) -> Var:
-    """From `[*kernel, in, out]` to `[out, in, *kernel]`."""
+    """Transpose a filter from `[*kernel, in, out]` to `[out, in, *kernel]`."""
     rank = rank_of(w)
     return b.Transpose(w, perm=[rank - 1, rank - 2, *range(rank - 2)])
 
 
 def _depthwise_filter(b: Builder, w: Var) -> Var:
-    """From `[*kernel, in, multiplier]` to that of a convolution with a group for each channel."""
+    """Reshape `[*kernel, in, multiplier]` to the filter of a convolution with `in` groups."""
     return b.Reshape(w, [*_filter_shape(w)[:-2], 1, -1])
 
 
@@ -141,7 +141,7 @@ def fused(
     leakyrelu_alpha: float = 0.2,
     node: SourceNode,
 ) -> Var:
-    """An op, and then each of `fused_ops` with its share of the operands."""
+    """Convert the main op, and then each of `fused_ops` with its share of the operands."""
     settings = {**node.attributes, "alpha": leakyrelu_alpha, "is_training": False}
     y = b.apply(SourceNode(_FUSED[node.op], node.name, attributes=settings), x, w)
     for op in (op for op in fused_ops if op != "NoOp"):
@@ -167,7 +167,7 @@ def _taps(b: Builder, x: Var, window: Window, fill: float) -> list[Var]:
         axes = zip(sizes(b, x, [1, 2]), window.spans, window.strides, strict=True)
         before, after = zip(*(windows.same_pads(b, *axis) for axis in axes), strict=True)
         x = pad_axes(b, x, [*before, *after], fill, [1, 2])
-    modest(math.prod(window.kernel))
+    checked_count(math.prod(window.kernel))
     taps, steps = [], window.dilations or (1, 1)
     for place in itertools.product(*map(range, window.kernel)):
         starts = [at * step for at, step in zip(place, steps, strict=True)]
@@ -198,7 +198,7 @@ def pool_with_argmax(
     Targmax: int = DT_INT64,
     node: SourceNode,
 ) -> tuple[Var, Var]:
-    """The indices count through the images as they lie, channels last."""
+    """Give the maxima and their flat indices, which count with the channels last."""
     layout, y = _Layout(node, 4), pool(b, x, ksize=ksize, node=node)
     window = layout.window(layout.spatial(ksize))
     places = b.Reshape(b.Range(0, b.Size(x), 1), b.Shape(x))

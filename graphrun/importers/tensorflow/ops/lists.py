@@ -25,7 +25,10 @@ from graphrun.ops.portable import size_of
 
 @dataclass(frozen=True)
 class Blank:
-    """`length` items of zeros. `shape` is theirs, with -1 for a size that the first item tells."""
+    """A list of `length` items, none of which is set.
+
+    `shape` is the items', with -1 for a size that the first item that is set will tell.
+    """
 
     length: Var
     shape: Var
@@ -218,7 +221,7 @@ def split(b: Builder, x: Var, shape: Var | None, lengths: Var) -> Var:
 
 @tf_op("TensorListScatterIntoExistingList")
 def scatter(b: Builder, items: TensorList, x: Var, indices: Var) -> Rows:
-    """The list grows to hold the last index."""
+    """Write the rows of `x` at `indices`. The list grows to hold the last index."""
     places = int64(indices)
     needed = b.ReduceMax(b.Concat(places, [-1], axis=0), keepdims=0) + 1
     if isinstance(items, Blank):

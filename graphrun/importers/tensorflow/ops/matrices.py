@@ -32,7 +32,7 @@ def batch_matmul(
 
 @tf_op("Einsum")
 def einsum(b: Builder, *operands: Var, equation: str) -> Var:
-    """In small letters, which every runtime takes."""
+    """Convert an Einsum with its equation in small letters, which every runtime takes."""
     capitals = sorted(set(equation) & set(string.ascii_uppercase))
     unused = (letter for letter in string.ascii_lowercase if letter not in equation)
     renamed = {ord(old): new for old, new in zip(capitals, unused, strict=False)}
@@ -65,7 +65,10 @@ def band_part(b: Builder, x: Var, lower: Var, upper: Var) -> Var:
 
 @tf_op("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
 def diag(b: Builder, v: Var, k: Var | None = None, *settings: Var) -> Var:
-    """`settings` are the numbers of rows and columns, where -1 is the least, and the padding."""
+    """Make matrices with `v` on the diagonal `k`.
+
+    `settings` are the numbers of rows and columns, where -1 is the least, and the padding.
+    """
     offset = _offset(k)
     rows, columns, padding = [fixed(x, "size and padding").item() for x in settings] or (-1, -1, 0)
     if padding:

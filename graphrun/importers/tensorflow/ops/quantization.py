@@ -32,7 +32,7 @@ class _Grid:
 
 
 def _rounded(b: Builder, x: Var, steps: Var, grid: _Grid) -> Var:
-    """`x` on the grid. `steps` is `q - zero`, computed just as TensorFlow rounds and clamps it.
+    """Round `x` to the grid. `steps` is `q - zero`, rounded and clamped just as TensorFlow does.
 
     A grid that ONNX's integers can hold, and that is known before the run, gives a QDQ pair.
     """
@@ -98,7 +98,7 @@ def weights_for(b: Builder, x: Var, weights: Var) -> Var:
 def fake_quant(
     b: Builder, x: Var, low: Var, high: Var, *, num_bits: int = 8, narrow_range: bool = False
 ) -> Var:
-    """The range is first nudged, so that 0 is one of its steps. An empty range gives zeros."""
+    """Round to a range that is nudged so that 0 is one of its steps. An empty one gives zeros."""
     require(2 <= num_bits <= 16, "its num_bits must be from 2 to 16.")
     least, most = int(narrow_range), 2**num_bits - 1
     is_empty = b.Equal(low, high)
@@ -138,7 +138,7 @@ def quantize_and_dequantize(
     narrow_range: bool = False,
     axis: int = -1,
 ) -> Var:
-    """Symmetric about 0, with the finest steps that cover the range. An axis of -1 means none."""
+    """Round to the finest steps, symmetric about 0, that cover the range. An axis of -1 is none."""
     require(0 < num_bits < 63, "its num_bits must be from 1 to 62.")
     most = 2 ** (num_bits - signed_input) - 1
     least = -most - (not narrow_range) if signed_input else 0
@@ -200,7 +200,7 @@ def dequantize(
     axis: int = -1,
     dtype: int = DT_FLOAT,
 ) -> Var:
-    """As TensorFlow 1's `quantize_weights` leaves it."""
+    """Turn weights back into floats, as TensorFlow 1's `quantize_weights` stored them."""
     is_plain = x.dtype == np.uint8 and mode != "SCALED" and axis == -1
     require(is_plain, "only quint8 with one range is supported, and not the mode SCALED.")
     scale = (high - low) / 255

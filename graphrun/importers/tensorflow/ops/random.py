@@ -38,13 +38,13 @@ def _high(b: Builder, x: Var) -> Var:
 
 
 def _joined(b: Builder, words: Var) -> Var:
-    """Each two words as one number of 64 bits, with the low word first."""
+    """Join each two words into one number of 64 bits, with the low word first."""
     pairs = b.Reshape(words, [-1, 2])
     return b.Gather(pairs, 0, axis=1) + b.Gather(pairs, 1, axis=1) * (1 << 32)
 
 
 def _philox(b: Builder, key: Var, counter: Var, count: Var) -> Var:
-    """At least `count` words. `key` is one uint64, and `counter` two with the low one first."""
+    """Generate `count` words or more. `key` is one uint64, and `counter` two, the low one first."""
     start = b.Gather(counter, 0)
     low = start + b.Range(0, (count + _WORDS_PER_BLOCK - 1) / _WORDS_PER_BLOCK, 1).astype(np.uint64)
     high = b.Gather(counter, 1) + (low < start).astype(np.uint64)
@@ -111,7 +111,10 @@ def stateful(
     seed2: int = 0,
     node: SourceNode,
 ) -> Var | tuple[Var, Var]:
-    """One with a seed takes its counter as a last input, and gives the next as a second output."""
+    """Draw random numbers.
+
+    One with a seed takes its counter as a last input, and gives the next as a second output.
+    """
     kind = dtype_of(dtype or Tout)
     if seed or seed2:
         *bounds, offset = rest

@@ -33,7 +33,7 @@ def lstm_cell(
 def block_lstm(
     b: Builder, steps: Var, xs: Var, cell: Var, h: Var, *weights: Var, node: SourceNode
 ) -> tuple[Var, ...]:
-    """Past `steps`, the results are 0."""
+    """Run the cell over the first axis of `xs`. Past `steps`, the results are 0."""
 
     def step(cell: Var, h: Var, x: Var) -> list[Var]:
         results = lstm_cell(b, x, cell, h, *weights, node=node)

@@ -66,7 +66,10 @@ def nth_element(b: Builder, x: Var, n: Var, *, reverse: bool = False) -> Var:
 
 @tf_op("InTopKV2")
 def in_top_k(b: Builder, scores: Var, targets: Var, k: Var) -> Var:
-    """A row with a score that is not finite, or with no such class, is never right."""
+    """Whether each row's target is among its `k` best scores.
+
+    A row with a score that is not finite, or with no such class, is never right.
+    """
     targets, classes = int64(targets), b.Shape(scores, start=1)
     own = b.GatherElements(scores, b.Unsqueeze(targets % classes, [1]), axis=1)
     better = b.ReduceSum((scores > own).astype(np.int64), [1], keepdims=0)

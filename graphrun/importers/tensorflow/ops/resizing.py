@@ -16,7 +16,10 @@ _CUBIC_STEPS = 1024
 
 
 class _Axis(NamedTuple):
-    """`outputs` is a column of the numbers below `new`, and `pixels` a row of those below `old`."""
+    """One axis of a resize, from `old` pixels to `new`.
+
+    `outputs` is a column of the numbers below `new`, and `pixels` a row of those below `old`.
+    """
 
     number: int
     old: Var
@@ -43,7 +46,7 @@ def resize_bilinear(
 def resize_bicubic(
     b: Builder, x: Var, size: Var, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Var:
-    """Not ONNX's Resize, which does not round each position to a table's step."""
+    """Resize by matrix products, since TensorFlow rounds each position to a table's step."""
     a = -0.5 if half_pixel_centers else -0.75
 
     def weights(axis: _Axis) -> Var:
@@ -81,7 +84,7 @@ def scale_and_translate(
     kernel_type: str = "lanczos3",
     antialias: bool = True,
 ) -> Var:
-    """What `tf.image.resize` writes with antialiasing, or for the rarer kernels."""
+    """Resize as `tf.image.resize` does with antialiasing, or with one of the rarer kernels."""
 
     def weights(axis: _Axis) -> Var:
         step = b.Reciprocal(b.Gather(scales, axis.number))
@@ -131,7 +134,10 @@ def _step(b: Builder, axis: _Axis, align_corners: bool) -> Var:
 
 
 def _resampled(b: Builder, x: Var, size: Var, weights: Callable[[_Axis], Var]) -> Var:
-    """`weights` gives a matrix, with a row for each output pixel and a column for each input's."""
+    """Resize the rows and then the columns, each by a matrix product.
+
+    `weights` gives a matrix, with a row for each output pixel and a column for each input's.
+    """
     x = x.astype(np.float32)
     for number, equation in enumerate(("oh,nhwc->nowc", "ow,nhwc->nhoc")):
         old, new = (

@@ -109,7 +109,7 @@ def roll(b: Builder, x: Var, shifts: Var, axes: Var) -> Var:
 
 @tf_op("ReverseSequence")
 def reverse_sequence(b: Builder, x: Var, lengths: Var, *, seq_dim: int, batch_dim: int = 0) -> Var:
-    """ONNX's takes only the first two axes."""
+    """Reverse each sequence, with its two axes moved to the front, where ONNX needs them."""
     rank = rank_of(x)
     front = [batch_dim % rank, seq_dim % rank]
     perm = [*front, *(axis for axis in range(rank) if axis not in front)]

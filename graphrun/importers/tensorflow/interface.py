@@ -64,12 +64,13 @@ def _value(flow: Dataflow, known: Mapping[str, str], name: str) -> str:
 
 
 def _is_unchanged(result: Program, name: str) -> bool:
+    """Whether the next value of the state `name` is a plain copy of the present one."""
     copies = (node for node in result.graph.nodes if node.op == "Identity")
     return any((*node.inputs, *node.outputs) == (name, name + _NEXT) for node in copies)
 
 
 class _Importer:
-    """`last` has the final value of each variable that the nodes assign."""
+    """Converts the nodes. `last` has the final value of each variable that they assign."""
 
     def __init__(
         self,
@@ -84,7 +85,7 @@ class _Importer:
     def program(
         self, wanted: Mapping[str, str], state: Mapping[str, str], request: Request
     ) -> Program:
-        """Each variable in `state` is an optional input, and has an output for its next value."""
+        """Convert for the outputs `wanted`. Each of `state` adds an input and an output."""
         outputs = {**wanted, **{name + _NEXT: self._last[x] for name, x in state.items()}}
         types = _input_types(self._flow, self._inputs, request)
         graph = SourceGraph(self._wired(outputs, state), types, list(outputs))
