@@ -9,7 +9,7 @@ from graphrun.errors import require
 from graphrun.importers.converter import rank_of
 from graphrun.ir.builder import Builder, Var
 from graphrun.limits import reserve
-from graphrun.ops.portable import size_of
+from graphrun.ops.portable import pad_axes, size_of
 
 # The least energy of a mel band, which keeps its logarithm finite.
 _ENERGY_FLOOR = 1e-12
@@ -26,18 +26,33 @@ def fft(b: Builder, pairs: Var, count: int, inverse: bool = False) -> Var:
 def rfft(b: Builder, x: Var, lengths: Sequence[int | Var]) -> Var:
     """The transform of real `x` over its last axes, which are cut or padded to `lengths`."""
     last = rank_of(x) - 1
-    pairs = b.DFT(b.Unsqueeze(x, [-1]), lengths[-1], last, onesided=1)
+    pairs, length = b.Unsqueeze(x, [-1]), lengths[-1]
+    if isinstance(length, int):
+        pairs = b.DFT(pairs, length, last, onesided=1)
+    else:
+        pairs = b.Slice(_transformed(b, pairs, length, last), [0], [length / 2 + 1], [last])
     for axis, length in zip(range(last - 1, -1, -1), lengths[-2::-1], strict=False):
         if length != 1 or (x.shape or ())[axis] != 1:
-            pairs = b.DFT(pairs, length, axis)
+            pairs = _transformed(b, pairs, length, axis)
     return pairs
+
+
+def _transformed(
+    b: Builder, pairs: Var, length: int | Var, axis: int, inverse: bool = False
+) -> Var:
+    """Transform one axis, which is cut or padded to `length`."""
+    if isinstance(length, int):
+        return b.DFT(pairs, length, axis, inverse=inverse)
+    # onnxruntime infers wrong sizes from a computed length, and then fails in another node.
+    pairs = pad_axes(b, pairs, [0, length - size_of(b, pairs, axis)], None, [axis])
+    return b.DFT(pairs, None, axis, inverse=inverse)
 
 
 def irfft(b: Builder, pairs: Var, lengths: Sequence[int | Var]) -> Var:
     """The inverse of `rfft`. The spectrum is mirrored first, as few runtimes invert half of one."""
     last, length = rank_of(pairs) - 2, lengths[-1]
     for axis, size in zip(range(last - 1, -1, -1), lengths[-2::-1], strict=False):
-        pairs = b.DFT(pairs, size, axis, inverse=1)
+        pairs = _transformed(b, pairs, size, axis, inverse=True)
     bins = b.Range(0, length, 1)
     mirrored, count = b.Min(bins, length - bins), size_of(b, pairs, last)
     # A bin that the spectrum lacks is 0, and a mirrored one is conjugated.

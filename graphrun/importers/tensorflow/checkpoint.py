@@ -1,6 +1,7 @@
 """A SavedModel's variables: an index in LevelDB's table format, and shards of raw bytes."""
 
 import io
+import math
 import struct
 from collections.abc import Iterator
 
@@ -14,6 +15,7 @@ from graphrun.formats.storage.files import refuse_placeholder
 from graphrun.importers.tensorflow import INDEX_MAGIC
 from graphrun.importers.tensorflow.schema import dtype_of, fixed_shape, parsed, raw_tensor
 from graphrun.ir import Tensor
+from graphrun.ir.dtypes import STRING
 from graphrun.limits import check_deadline, reserve
 
 _STEM = "variables/variables"
@@ -37,7 +39,11 @@ class Checkpoint:
         require(min(entry.offset, entry.size) >= 0, f"the checkpoint's entry {key!r} is damaged.")
         shard = f"{_STEM}.data-{entry.shard_id:05}-of-{header.num_shards:05}"
         data = self._files.part(shard, entry.offset, entry.size)
-        tensor = raw_tensor(data, dtype_of(entry.dtype), fixed_shape(entry.shape))
+        dtype, shape = dtype_of(entry.dtype), fixed_shape(entry.shape)
+        if dtype == STRING:
+            tensor, data = _strings(bytes(data), shape)
+        else:
+            tensor = raw_tensor(data, dtype, shape)
         require(checksum(data) == entry.crc32c, f"{shard!r}: {_DAMAGED}")
         return tensor
 
@@ -47,6 +53,20 @@ class Checkpoint:
         with located(repr(f"{_STEM}.index")):
             refuse_placeholder(index)
             return {key.decode(errors="replace"): entry for key, entry in _table(bytes(index))}
+
+
+def _strings(data: bytes, shape: tuple[int, ...]) -> tuple[Tensor, memoryview]:
+    """Read the strings' lengths, a checksum of those, and then the strings.
+
+    Also gives the bytes that the entry's checksum covers, in which each length takes 4 bytes.
+    """
+    stream = io.BytesIO(data)
+    lengths = [_varint(stream) for _ in range(math.prod(shape))]
+    require(sum(lengths) + 4 == len(data) - stream.tell(), _DAMAGED)
+    covered = np.array(lengths, "<u4").tobytes() + data[stream.tell() :]
+    stream.read(4)
+    texts = [stream.read(length).decode(errors="replace") for length in lengths]
+    return np.array(texts, STRING).reshape(shape), memoryview(covered)
 
 
 def checksum(data: bytes | memoryview) -> int:

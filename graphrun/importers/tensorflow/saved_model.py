@@ -1,6 +1,5 @@
 """A SavedModel: one signature of its graph, with the checkpoint's values for its variables."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,9 +33,7 @@ def read(file: ModelFile, request: Request) -> Program:
     signature = _signature(meta, request)
     nodes = {node.name: node for node in flattened(meta.graph_def)}
     files = ExternalFiles(file.path)
-    checkpoint = Checkpoint(files)
-    for name, key in _checkpoint_keys([*nodes.values()], meta.saver_def.restore_op_name):
-        _make_constant(nodes, name, partial(checkpoint.tensor, key))
+    _restore(nodes, meta.saver_def.restore_op_name, Checkpoint(files))
     for asset in _assets(meta):
         path = np.array(f"assets/{asset.filename}", STRING)
         _make_constant(nodes, node_name(asset.tensor_info.name), partial(np.asarray, path))
@@ -86,16 +83,26 @@ def _value(key: str, tensor: Any) -> str:
     return value_name(tensor.name)
 
 
-def _checkpoint_keys(nodes: Sequence[SourceNode], restore: str) -> Iterator[tuple[str, str]]:
-    """Each variable's node and its key, as the graph's own op for restoring them pairs them."""
-    flow = Dataflow(nodes)
-    keys = {}
+def _restore(nodes: dict[str, SourceNode], restore: str, checkpoint: Checkpoint) -> None:
+    """Give variables and mutable tables their values, as the graph's op `restore` would."""
+    flow, names = Dataflow([*nodes.values()]), Names(nodes)
+
+    def stored(value: str) -> LazyTensor | None:
+        """The loader of `value`, if the graph reads it from the checkpoint."""
+        reader = flow.producer(value := flow.origin(value))
+        keys = flow.constant(reader.inputs[1]) if reader and reader.op == "RestoreV2" else None
+        if keys is not None and port(value) >= keys.size:
+            raise damaged("TensorFlow", f"{reader} reads more values than it has keys")
+        return None if keys is None else partial(checkpoint.tensor, str(keys.flat[port(value)]))
+
     for node in flow.upstream([node_name(restore)]):
-        if node.op == "RestoreV2":
-            keys[node.name] = flow.constant(node.inputs[1])
-        elif node.op in ("Assign", "AssignVariableOp"):
-            variable, value = map(flow.origin, node.inputs[:2])
-            if (listed := keys.get(node_name(value))) is not None:
-                if port(value) >= listed.size:
-                    raise damaged("TensorFlow", f"{node} reads a key that is not listed")
-                yield node_name(variable), str(listed.flat[port(value)])
+        if node.op in ("Assign", "AssignVariableOp") and (load := stored(node.inputs[1])):
+            _make_constant(nodes, node_name(flow.origin(node.inputs[0])), load)
+        elif node.op == "LookupTableImportV2" and all(loads := [*map(stored, node.inputs[1:])]):
+            parts = [
+                SourceNode("Const", names.fresh(node.name), (), (), {"value": x}) for x in loads
+            ]
+            nodes |= {part.name: part for part in parts}
+            nodes[node.name] = replace(
+                node, inputs=[*node.inputs[:1], *(f"{x.name}:0" for x in parts)]
+            )

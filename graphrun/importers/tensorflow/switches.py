@@ -19,6 +19,10 @@ from graphrun.limits import check_deadline
 Guard = tuple[str, int]
 
 _SWITCHES = ("Switch", "_SwitchN")
+LOOPS = ("While", "StatelessWhile")
+# These need all items of a list to have one shape, or look at none.
+_STACKING = {"TensorListStack", "TensorListGather", "TensorListLength"}
+_STACKING |= {"TensorArrayGatherV3", "TensorArraySizeV3"}
 
 
 def structured(nodes: Sequence[SourceNode], outputs: Sequence[str]) -> list[SourceNode]:
@@ -69,6 +73,7 @@ class _Structure:
         for value in (*self._readers, *outputs):
             if flow.producer(value) and value.rpartition(":")[2].isdecimal():
                 self._ports[node_name(value)].add(port(value))
+        self._outputs = set(outputs)
         merges = [node for node in nodes if node.op == "Merge"]
         self._guards = guards(flow) if merges else {}
         self._frames: defaultdict[object, list[SourceNode]] = defaultdict(list)
@@ -118,8 +123,29 @@ class _Structure:
             with located(str(node)):
                 count = checked_count(max(ports, default=0) + 1)
             outputs = [f"{node.name}:{at}" if at in ports else "" for at in range(count)]
-            self._made[node.name] = replace(node, outputs=outputs)
+            self._made[node.name] = self._with_ragged_outputs(replace(node, outputs=outputs))
         return self._made[node.name]
+
+    def _with_ragged_outputs(self, node: SourceNode) -> SourceNode:
+        """Tell a loop which of its outputs may be lists whose items differ in shape."""
+        if node.op not in LOOPS:
+            return node
+        ragged = {at for at, x in enumerate(node.outputs) if x and not self._is_only_stacked(x)}
+        return replace(node, attributes={**node.attributes, "may_be_ragged": ragged})
+
+    def _is_only_stacked(self, value: str) -> bool:
+        copies, seen = [value], set()
+        while copies:
+            seen.add(value := copies.pop())
+            if value in self._outputs:
+                return False
+            for node in self._readers[value]:
+                if node.op in ("Identity", "IdentityN"):
+                    ports = (at for at, x in enumerate(node.inputs) if x == value)
+                    copies += {f"{node.name}:{at}" for at in ports} - seen
+                elif node.op not in _STACKING:
+                    return False
+        return True
 
     def _guards_of(self, value: str) -> frozenset[Guard]:
         return _value_guards(self._flow, self._guards, value)
@@ -176,6 +202,7 @@ class _Structure:
         }
         outputs = [self._exit(variable) for variable in variables]
         loop = SourceNode("While", exit_node.name, entries, outputs, bodies)
+        loop = self._with_ragged_outputs(loop)
         self._made |= {node_name(value): loop for value in outputs if value}
 
     def _exit(self, variable: str) -> str:

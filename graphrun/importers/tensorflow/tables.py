@@ -16,7 +16,7 @@ from graphrun.importers.tensorflow.schema import dtype_of
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import STRING
 
-TABLES = ("HashTable", "HashTableV2")
+TABLES = ("HashTable", "HashTableV2", "MutableHashTableV2")
 _FROM_TENSORS = ("InitializeTable", "InitializeTableV2", "LookupTableImport", "LookupTableImportV2")
 _FROM_FILE = ("InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
 # In place of a column's number.
@@ -31,6 +31,9 @@ def with_filled_tables(nodes: Sequence[SourceNode], files: ExternalFiles) -> lis
         for node in nodes
         if node.op in (*_FROM_TENSORS, *_FROM_FILE) and len(node.inputs) > 1
     }
+    for node in nodes:  # It may run when the model loads, so that the stored contents are not all.
+        if node.op == "LookupTableInsertV2" and node.inputs:
+            fills.pop(node_name(flow.origin(node.inputs[0])), None)
 
     def filled(table: SourceNode) -> SourceNode:
         fill = fills[table.name]

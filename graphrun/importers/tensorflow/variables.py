@@ -13,15 +13,14 @@ import numpy as np
 from graphrun.errors import require
 from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.importers.tensorflow.dataflow import AFTER, Dataflow, node_name, waited_for
-from graphrun.importers.tensorflow.switches import Guard, guards
+from graphrun.importers.tensorflow.switches import LOOPS, Guard, guards
 from graphrun.ir.names import Names
 
 VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
-SEEDABLE = ("RandomUniform", "RandomUniformInt", "RandomStandardNormal")
-LOOPS = ("While", "StatelessWhile")
+_SEEDABLE = ("RandomUniform", "RandomUniformInt", "RandomStandardNormal")
 
 # These write to their first input.
-WRITES = re.compile(
+_WRITES = re.compile(
     r"Assign|Resource(Scatter|Apply|Sparse|Strided|CountUpTo)|LookupTable(Insert|Remove)"
     r"|Scatter(Nd)?(Update|Add|Sub|Mul|Div|Min|Max)$|CountUpTo|Apply|SparseApply|StridedSliceAssign"
 )
@@ -58,7 +57,7 @@ def without_writes(
 
 
 def _is_seeded(node: SourceNode) -> bool:
-    return node.op in SEEDABLE and any(map(node.attributes.get, ("seed", "seed2")))
+    return node.op in _SEEDABLE and any(map(node.attributes.get, ("seed", "seed2")))
 
 
 def _bodies(node: SourceNode) -> list[Body]:
@@ -68,7 +67,8 @@ def _bodies(node: SourceNode) -> list[Body]:
 
 def _writes_anything(node: SourceNode) -> bool:
     has_writing_body = any(body.writes for body in _bodies(node))
-    return has_writing_body or _is_seeded(node) or bool(WRITES.match(node.op))
+    is_generator = _is_seeded(node) or node.op == "RngReadAndSkip"
+    return has_writing_body or is_generator or bool(_WRITES.match(node.op))
 
 
 class _Rewriter:
@@ -126,9 +126,11 @@ class _Rewriter:
             zero = {"value": lambda: np.zeros((), np.int64)}
             offset = self._add("Const", f"{node.name}/offset", [], zero)
             return replace(node, inputs=[*node.inputs, f"{offset}:0"]), {len(node.inputs): 1}
-        if WRITES.match(node.op) and node.inputs:
+        if _WRITES.match(node.op) and node.inputs:
             self._references[f"{node.name}:0"] = self._variable(node.inputs[0])
             return node, {0: 0}
+        if node.op == "RngReadAndSkip" and node.inputs:
+            return node, {0: 1}
         if any(body.writes for body in _bodies(node)):
             return self._with_writing_bodies(node)
         return node, {}

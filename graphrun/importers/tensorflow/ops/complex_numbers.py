@@ -23,9 +23,9 @@ _AS_THEY_ARE = """Angle ComplexAbs Conj ConjugateTranspose Imag Real
     StopGradient While"""
 # They only move, choose or add up elements.
 _LINEAR = """Add AddN AddV2 BiasAdd BroadcastTo ConcatV2 Cumsum ExpandDims Fill GatherNd GatherV2
-    MatrixBandPart MatrixDiagPartV3 Mean MirrorPad Neg Pack Pad PadV2 Reshape ResourceGather
-    ReverseV2 Roll ScatterNd Select SelectV2 Slice Split SplitV Squeeze StridedSlice Sub Sum
-    TensorScatterAdd TensorScatterUpdate Tile Transpose Unpack ZerosLike"""
+    MatrixBandPart MatrixDiagPartV3 MatrixDiagV3 MatrixSetDiagV3 Mean MirrorPad Neg Pack Pad PadV2
+    Reshape ResourceGather ReverseV2 Roll ScatterNd Select SelectV2 Slice Split SplitV Squeeze
+    StridedSlice Sub Sum TensorScatterAdd TensorScatterUpdate Tile Transpose Unpack ZerosLike"""
 
 complex_op(*_AS_THEY_ARE.split())(as_it_is)
 
@@ -117,6 +117,11 @@ def _sign(b: Builder, z: Complex) -> Complex:
     return _zero_where(b, _is_zero(b, z), Complex(z.real / size, z.imag / size))
 
 
+def _squared_distance(b: Builder, z: Complex, w: Complex) -> Complex:
+    difference = Complex(z.real - w.real, z.imag - w.imag)
+    return difference * difference.conjugate()
+
+
 def _equal(b: Builder, z: Complex, w: Complex) -> Var:
     return b.Equal(z.real, w.real) & b.Equal(z.imag, w.imag)
 
@@ -129,14 +134,17 @@ _FORMULAS: dict[str, Any] = {
     "Exp": _exp,
     "Log": _log,
     "Mul": lambda b, z, w: z * w,
+    "MulNoNan": lambda b, z, w: _zero_where(b, _is_zero(b, w), z * w),
     "NotEqual": lambda b, z, w: ~_equal(b, z, w),
     "Pow": lambda b, z, w: _zero_where(b, _is_zero(b, z) & (w.real > 0), _exp(b, w * _log(b, z))),
     "RealDiv": lambda b, z, w: z / w,
     "Reciprocal": lambda b, z: ones_like(b, z) / z,
+    "Rsqrt": lambda b, z: ones_like(b, z) / _sqrt(b, z),
     "Sign": _sign,
     "Sin": lambda b, z: Complex(b.Sin(z.real) * b.Cosh(z.imag), b.Cos(z.real) * b.Sinh(z.imag)),
     "Sqrt": _sqrt,
     "Square": lambda b, z: z * z,
+    "SquaredDifference": _squared_distance,
 }
 for _name, _formula in _FORMULAS.items():
     complex_op(_name)(_formula)

@@ -1,7 +1,7 @@
 """Conditionals and loops."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -86,16 +86,24 @@ def switch(b: Converter, x: Any, predicate: Var, *, node: SourceNode) -> tuple[A
 
 
 @tf_op("While", "StatelessWhile")
-def while_(b: Converter, *values: Any, cond: SourceGraph, body: SourceGraph) -> tuple[Any, ...]:
+def while_(
+    b: Converter,
+    *values: Any,
+    cond: SourceGraph,
+    body: SourceGraph,
+    may_be_ragged: Collection[int] = (),
+) -> tuple[Any, ...]:
     """Convert a loop.
 
-    A list that the loop only reads stays outside it, and one that it only fills is scanned.
+    A list that the loop only reads stays outside it, and one that it only fills is scanned,
+    unless its items may differ in shape.
     """
     is_valid = len(values) == len(body.inputs) == len(body.outputs) and cond.outputs
     require(is_valid, "its body does not take and give its values, or it has no condition.")
     flow = Dataflow(body.nodes)
     results = dict(zip(body.inputs, map(flow.origin, body.outputs), strict=True))
-    fillings = _fillings(flow, body, results, values)
+    found = _fillings(flow, body, results, values)
+    fillings = {at: filling for at, filling in found.items() if at not in may_be_ragged}
     changed = (at for at, (name, result) in enumerate(results.items()) if result != name)
     carried = [at for at in changed if at not in fillings]
     outputs = [body.outputs[at] for at in carried] + [filling.item for filling in fillings.values()]

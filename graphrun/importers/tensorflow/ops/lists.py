@@ -2,7 +2,7 @@
 
 In general a list is an ONNX sequence, with one more item at its end: a template, which has the
 shape of the items even when there are none. An item that was never set is zeros or, if its shape
-was not known at the time, has no elements.
+was not known at the time, a marker with no elements.
 
 A list that is still blank, or that is the rows of a tensor, is kept as that for as long as it can
 be, so that a recurrent layer needs no sequence at all.
@@ -18,9 +18,13 @@ from graphrun.importers.control import COUNTER, FLAG, branch
 from graphrun.importers.slicing import int64, vector
 from graphrun.importers.tensorflow.ops.table import tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
+from graphrun.ir import Dim
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import STRING, DType
 from graphrun.ops.portable import size_of
+
+# The marker's shape. Its rank tells it from an item that was set to an empty tensor.
+_UNSET = [0] * 8
 
 
 @dataclass(frozen=True)
@@ -49,11 +53,19 @@ def _zeros(b: Builder, shape: Any, dtype: DType | None) -> Var:
 
 def as_var(b: Builder, value: Any) -> Any:
     """Turn a list into a sequence, which a loop can carry and a branch can give."""
-    if isinstance(value, Blank | Rows):
-        rows = _stacked(b, value)
-        template = _zeros(b, b.Shape(rows, start=1), rows.dtype)
-        return b.SplitToSequence(b.Concat(rows, b.Unsqueeze(template, [0]), axis=0), keepdims=0)
-    return value
+    if not isinstance(value, Blank | Rows):
+        return value
+    rows = _stacked(b, value)
+    template = _zeros(b, b.Shape(rows, start=1), rows.dtype)
+    if isinstance(value, Blank) and _needs_markers(value):
+        markers = _zeros(b, [value.length, *_UNSET], value.dtype)
+        return b.SequenceInsert(b.SplitToSequence(markers, keepdims=0), template)
+    return b.SplitToSequence(b.Concat(rows, b.Unsqueeze(template, [0]), axis=0), keepdims=0)
+
+
+def _needs_markers(blank: Blank) -> bool:
+    shape = blank.shape.constant
+    return shape is not None and bool((shape < 0).any()) and blank.length.constant != 0
 
 
 def _filled(b: Builder, rows: Var, length: Var) -> Rows:
@@ -89,20 +101,42 @@ def _stacked(b: Builder, items: TensorList, shape: Var | None = None) -> Var:
     if _is_uniform(items):
         return b.Slice(b.ConcatFromSequence(items, axis=0, new_axis=1), [0], [-1], [0])
     dims = _item_shape(b, b.Shape(b.SequenceAt(items, -1)), shape)
-    body = b.subgraph(lambda at, go: [go, _item(b, items, at, dims)], COUNTER, FLAG)
-    return b.Slice(b.Loop(b.SequenceLength(items), True, body=body), [0], [-1], [0])
+
+    def row(at: Var, going: Var) -> list[Var]:
+        # Rows have one shape, so an empty item among others is unset, marker or not.
+        item = b.SequenceAt(items, at)
+        return [going, _zeros_if(b, b.Equal(b.Size(item), 0), item, dims)]
+
+    rows = b.Loop(b.SequenceLength(items), True, body=b.subgraph(row, COUNTER, FLAG))
+    return b.Slice(rows, [0], [-1], [0])
+
+
+def _element_shape(sequence: Var) -> tuple[Dim, ...] | None:
+    return getattr(getattr(sequence.type, "element", None), "shape", None)
 
 
 def _is_uniform(sequence: Var) -> bool:
-    """Whether inference shows that all items have one shape, which is not an unset item's."""
-    shape = getattr(getattr(sequence.type, "element", None), "shape", None)
+    """Whether inference shows that all items have one shape, and that it is not empty."""
+    shape = _element_shape(sequence)
     return shape is not None and all(shape)
 
 
-def _item(b: Builder, sequence: Var, index: Var, dims: Var) -> Var:
-    """The item at `index`. If it was never set, zeros in the shape `dims`."""
+def _may_hold_markers(sequence: Var) -> bool:
+    shape = _element_shape(sequence)
+    return shape is None or len(shape) == len(_UNSET)
+
+
+def _zeros_if(b: Builder, condition: Var, item: Var, dims: Var) -> Var:
+    return branch(b, condition, lambda: [_zeros(b, dims, item.dtype)], lambda: [item])[0]
+
+
+def _item(b: Builder, sequence: Var, index: Var, shape: Var | None = None) -> Var:
+    """The item at `index`. One that was never set is zeros, in the shape of the others."""
     item = b.SequenceAt(sequence, index)
-    return branch(b, b.Size(item) > 0, lambda: [item], lambda: [_zeros(b, dims, item.dtype)])[0]
+    if not _may_hold_markers(sequence):
+        return item
+    is_unset = b.Equal(b.Size(b.Shape(item)), len(_UNSET)) & b.Equal(b.Size(item), 0)
+    return _zeros_if(b, is_unset, item, _item_shape(b, b.Shape(b.SequenceAt(sequence, -1)), shape))
 
 
 def _with_template(b: Builder, sequence: Var, item: Var) -> Var:
@@ -147,10 +181,7 @@ def length(b: Builder, items: TensorList) -> Var:
 def get_item(b: Builder, items: TensorList, index: Var, shape: Var | None = None) -> Var:
     if not isinstance(items, Var):
         return b.Gather(_stacked(b, items, shape), index)
-    if _is_uniform(items):
-        return _shaped(b, b.SequenceAt(items, index), shape)
-    dims = _item_shape(b, b.Shape(b.SequenceAt(items, -1)), shape)
-    return _shaped(b, _item(b, items, index, dims), shape)
+    return _shaped(b, _item(b, items, index, shape), shape)
 
 
 @tf_op("TensorListSetItem")
@@ -211,7 +242,16 @@ def gather(b: Builder, items: TensorList, indices: Var, shape: Var | None = None
 def concat(b: Builder, items: TensorList, *_: Var) -> Var:
     sequence = as_var(b, items)
     no_rows = b.Slice(b.SequenceAt(sequence, -1), [0], [0], [0])
-    return b.ConcatFromSequence(_with_template(b, sequence, no_rows), axis=0)
+    if not _may_hold_markers(sequence):
+        return b.ConcatFromSequence(_with_template(b, sequence, no_rows), axis=0)
+
+    def append(at: Var, going: Var, parts: Var) -> list[Var]:
+        return [going, b.SequenceInsert(parts, _item(b, sequence, at))]
+
+    body, count = b.subgraph(append, COUNTER, FLAG, sequence.type), b.SequenceLength(sequence) - 1
+    return b.ConcatFromSequence(
+        b.Loop(count, True, b.SequenceConstruct(no_rows), body=body), axis=0
+    )
 
 
 @tf_op("TensorListSplit")

@@ -18,8 +18,8 @@ def hash_table(
         return [b.Constant(value=column) for column in read()]
     require(
         len(contents) == 2,
-        "the graph does not hold this table's contents. Export a SavedModel, or keep the "
-        "table's initializer among the outputs when you freeze the graph.",
+        "the graph does not hold this table's contents, or it changes them. Export a SavedModel "
+        "with a static table, or keep the table's initializer when you freeze the graph.",
     )
     return list(contents)
 

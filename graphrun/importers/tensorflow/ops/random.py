@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from graphrun.errors import require
-from graphrun.importers import arrays
+from graphrun.importers import arrays, slicing
 from graphrun.importers.converter import fixed
 from graphrun.importers.slicing import int64, vector
 from graphrun.importers.source import SourceNode
@@ -139,6 +139,25 @@ def key_and_counter(b: Builder, seed: Var) -> tuple[Var, Var]:
     return b.Gather(both, [0]), both * [0, 1]
 
 
+@tf_op("StatelessRandomGetAlg")
+def algorithm_of_the_cpu(b: Builder) -> Var:
+    return b.constant(_PHILOX, np.int32)
+
+
+@tf_op("RngReadAndSkip")
+def read_and_skip(b: Builder, state: Var, algorithm: Var, count: Var) -> tuple[Var, Var]:
+    """Give a tf.random.Generator's state, and its next one. That is a counter, and then a key."""
+    _require_philox(algorithm)
+    low, high, key = slicing.unpack(b, state.astype(np.uint64), 0, 3)
+    moved = low + count.astype(np.uint64) * _BLOCKS_PER_NUMBER
+    return state, int64(arrays.pack(b, [moved, high + (moved < low).astype(np.uint64), key], 0))
+
+
+def _require_philox(algorithm: Var) -> None:
+    is_philox = fixed(algorithm, "algorithm").item() in (_PHILOX, _AUTO_SELECT)
+    require(is_philox, "only the algorithm Philox is supported.")
+
+
 @tf_op("StatelessRandomUniform", "StatelessRandomNormal", "StatelessRandomUniformInt")
 def stateless(
     b: Builder, dims: Var, seed: Var, *bounds: Var, dtype: int = DT_FLOAT, node: SourceNode
@@ -157,6 +176,5 @@ def stateless_v2(
     dtype: int = DT_FLOAT,
     node: SourceNode,
 ) -> Var:
-    is_philox = fixed(algorithm, "algorithm").item() in (_PHILOX, _AUTO_SELECT)
-    require(is_philox, "only the algorithm Philox is supported.")
+    _require_philox(algorithm)
     return _drawn(b, node.op, dims, key, counter, dtype_of(dtype), bounds)

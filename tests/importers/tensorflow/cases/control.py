@@ -77,6 +77,14 @@ def stays_empty(x, **declared):
     return tf.while_loop(lambda i, _: i < tf.shape(x)[0], step, (0, kept))[1]
 
 
+def ragged(x, size):
+    """Items of 0, 1 and 2 rows. An empty one is not the same as an unset one."""
+    items = tf.TensorArray(x.dtype, size, True, element_shape=[None, 3], infer_shape=False)
+    step = lambda i, items: (i + 1, items.write(i, x[:i]))  # noqa: E731
+    items = tf.while_loop(lambda i, _: i < 3, step, (0, items))[1]
+    return items.concat(), items.read(0), items.read(1)
+
+
 def lists(x):
     shape, floats = tf.shape(x)[1:], {"element_dtype": tf.float32}
 
@@ -158,6 +166,8 @@ ONLY_FUNCTIONAL = {
     "gaps of a known rank": (CUBE, lambda x: decoded(x, 6, element_shape=[None, None]).stack()),
     "gaps of a known shape": ("f:2,w", lambda x: decoded(x, 4, element_shape=[2]).gather([0, 3])),
     "nothing written": ("f:2,w", lambda x: decoded(x, tf.shape(x)[1] - 50).stack()),
+    "gaps joined": ("f:2,w", lambda x: decoded(x, 4).concat()),
+    "ragged items": ("f:h,3", lambda x: [ragged(x, 0), ragged(x, 3)]),
     "breaks early": (CUBE, breaks_early),
     "stays empty": (
         "f:h,3",

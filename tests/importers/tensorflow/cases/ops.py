@@ -704,6 +704,7 @@ OPS = {
         lambda seed: [
             tf.random.stateless_normal([7], seed, dtype=tf.float64),
             tf.random.stateless_uniform([3], seed, dtype=tf.float16),
+            op("StatelessRandomGetAlg"),
             tf.random.stateless_uniform([3], seed, -5, 1 << 40, tf.int64),
             op("StatelessRandomUniformV2", [9], np.uint64([3 << 40]), np.uint64([2**64 - 1, 5]), 1),
         ],

@@ -122,13 +122,13 @@ SIGNALS = {
         ],
     ),
     "complex arithmetic": on_complex(
-        TWO, lambda z: raws("Add AddV2 Div Mul Pow RealDiv Sub")(z, z[::-1, :1])
+        TWO, lambda z: raws("Add AddV2 Div Mul Pow RealDiv SquaredDifference Sub")(z, z[::-1, :1])
     ),
-    "complex functions": on_complex(TWO, raws("Cos Exp Log Neg Reciprocal Sin Sqrt Square")),
+    "complex functions": on_complex(TWO, raws("Cos Exp Log Neg Reciprocal Rsqrt Sin Sqrt Square")),
     "complex zeros": on_complex(
         "f:2,4,6",
         lambda z: [
-            raws("DivNoNan Equal NotEqual")(with_zeros(z), with_zeros(z[::-1])),
+            raws("DivNoNan Equal MulNoNan NotEqual")(with_zeros(z), with_zeros(z[::-1])),
             raws("OnesLike Sign ZerosLike")(with_zeros(z)),
             tf.pow(with_zeros(z), 2.5),
             tf.pow(with_zeros(z), 0),
@@ -191,6 +191,8 @@ SIGNALS = {
             tf.einsum("bij->jb", z),
             linalg.band_part(z, 1, 0),
             linalg.diag_part(z),
+            linalg.diag(z[0]),
+            linalg.set_diag(z, z[:, 0]),
         ],
     ),
     "complex copies": on_complex(
@@ -215,6 +217,10 @@ SIGNALS = {
                 signal.rfft2d(x, [3, 8]),
             ]
         ),
+    ),
+    "spectra of two free sizes": (
+        "f:n,t",
+        lambda x: parts([signal.rfft(x) * 2j, signal.fft2d(tf.cast(x, tf.complex64)) * 2j]),
     ),
     "irfft": on_complex(
         "f:2,n,4,t",

@@ -1,5 +1,6 @@
 """Models that assign variables, draw seeded random numbers, or fill tables when they load."""
 
+import numpy as np
 import tensorflow as tf
 
 from tests.importers.tensorflow.cases import nn, op, v1, w
@@ -56,7 +57,7 @@ def dropout_in_a_loop(x):
         dropped = tf.cond(i % 2 > 0, lambda: nn.dropout(y, 0.3, seed=5), lambda: y)
         return i + 1, dropped + tf.random.uniform(tf.shape(x), seed=6)
 
-    return tf.while_loop(lambda i, _: i < 4, step, (0, x))[1]
+    return tf.while_loop(lambda i, _: i < 4, step, (0, x), parallel_iterations=1)[1]
 
 
 # Frozen graphs with the control flow of TensorFlow 1.
@@ -155,6 +156,18 @@ def complex_weights(module, _):
     return call
 
 
+def generator(module, _):
+    module.generator = tf.random.Generator.from_state([-300, 7, -5], "philox")
+    return lambda x: [x + module.generator.normal(tf.shape(x)), module.generator.uniform([2])]
+
+
+def stored_strings(module, _):
+    module.names = tf.Variable([["", "grün"], ["x" * 200, "red"]])
+    module.table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, 0)
+    module.table.insert(["red", "grün"], np.int64([3, 1]))
+    return lambda words: tf.gather(tf.reshape(module.names, [4]), module.table.lookup(words))
+
+
 def vocabulary_file(folder):
     (path := folder / "words.txt").write_bytes(VOCABULARY.encode())
     return str(path)
@@ -190,6 +203,8 @@ MODULES = {
     "writes in branches and loops": ("f:3 b:", writes_in_bodies),
     "growing cache": ("f:n,3", growing_cache),
     "seeded dropout in functions": ("f:h,3 b:", dropout_in_bodies),
+    "generator": ("f:n,3", generator),
+    "strings and a mutable table": ("s:n,t", stored_strings),
     "complex weights": ("f:n,4", complex_weights),
     "tables from assets": ("s:n,t l:t", asset_tables),
     "table in a loop": ("i:n,t", table_in_a_loop),
