@@ -85,6 +85,12 @@ def ragged(x, size):
     return items.concat(), items.read(0), items.read(1)
 
 
+def split(x):
+    items = tf.TensorArray(x.dtype, 2, clear_after_read=False, infer_shape=False)
+    items = items.split(x[:5], [2, 3])
+    return items.concat(), items.read(1), items.size()
+
+
 def lists(x):
     shape, floats = tf.shape(x)[1:], {"element_dtype": tf.float32}
 
@@ -154,10 +160,7 @@ CONTROL_FLOW = {
     "recurrence": (M, recurrence),
     "stopped early": (M, lambda x: stopped_early(x, 4)),
     "no rounds": (M, lambda x: stopped_early(x, tf.shape(x)[0] - 50)),
-    "split": (
-        M,
-        lambda x: tf.TensorArray(x.dtype, 2, infer_shape=False).split(x[:5], [2, 3]).concat(),
-    ),
+    "split": (M, split),
 }
 # With lists that have unset items, which TensorFlow 1 refuses to stack.
 ONLY_FUNCTIONAL = {

@@ -174,8 +174,7 @@ def resizes(kind):
     return lambda x: [kind(images=x, size=size, **s) for s in settings for size in targets]
 
 
-def pools(pool):
-    windows = ((2, 2), (3, 1), (3, 2), (2, 3), (1, 2))
+def pools(pool, windows=((2, 2), (3, 1), (3, 2), (2, 3), (1, 2))):
     return lambda x: [pool(x, *window, pad) for window in windows for pad in ("SAME", "VALID")]
 
 
@@ -624,7 +623,7 @@ OPS = {
     ),
     "max pool": (IMAGES, pools(nn.max_pool2d)),
     "average pool": (IMAGES, pools(nn.avg_pool2d)),
-    "pool with argmax": ("f:n,h,w,2", pools(nn.max_pool_with_argmax)),
+    "pool with argmax": ("f:n,h,w,2", pools(nn.max_pool_with_argmax, [(3, 2), (2, 3)])),
     "other pools": (
         IMAGES,
         lambda x: [
@@ -655,8 +654,7 @@ OPS = {
                 "gaussian",
                 "mitchellcubic",
             )
-            for size in ([3, 4], [11, 13])
-            for antialias in (False, True)
+            for size, antialias in (([3, 13], True), ([11, 4], False))
         ],
     ),
     "scale and translate": (

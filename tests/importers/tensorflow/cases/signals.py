@@ -204,7 +204,13 @@ SIGNALS = {
             tf.ensure_shape(z, [3, 4]),
         ],
     ),
-    "complex lists": on_complex("f:2,h,3", lambda z: tf.map_fn(lambda row: row * row[0], z)),
+    "complex lists": on_complex(
+        "f:2,h,3",
+        lambda z: [
+            tf.map_fn(lambda row: row * row[0], z),
+            tf.TensorArray(z.dtype, 3).write(1, z).stack(),
+        ],
+    ),
     "complex control flow": on_complex("f:2,2,3", complex_control),
     "fft": on_complex("f:2,n,4,t", each(signal, "fft fft2d fft3d ifft ifft2d ifft3d")),
     "fft in float64": on_complex("d:2,n,t", each(signal, "fft ifft")),
