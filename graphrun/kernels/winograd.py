@@ -9,7 +9,6 @@ one dwarfs the others, as beside a fill value or a region of zeros, the patch is
 """
 
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -44,8 +43,8 @@ from graphrun.kernels.tiles import MAX_TILE_ROWS, Panel, Tile, matrix_rows, mult
 from graphrun.kernels.windows import Count, Sliding, TapTable, padded_row_size, unravel
 from graphrun.kernels.winograd_transforms import transforms
 
-# A patch is computed directly if its largest result is this many times its smallest pixel's.
-_WIDEST_RANGE = 1024.0
+# As bits of a float32: infinity, and the factor of 2**10 that a patch's results may span.
+_INFINITY, _WIDEST_RANGE = 0xFF << 23, 10 << 23
 
 
 def plane_size(patches: Count, width: Count) -> Count:
@@ -143,31 +142,50 @@ def _transform_products(
         top, left = down * side, across * side
         rows, columns = smaller(side, height - top), smaller(side, width - left)
         for span in spans(*task.columns):
-            # Compared as integers, so that a NaN is the largest.
-            largest, smallest = Variable(constant(0, INT32)), Variable(constant(math.inf))
+            extremes = _Extremes()
 
             def read(position: Value, span: Span = span) -> Value:
                 return products.row(position, patch)[Span(span.start - task.columns.start)]
 
-            def write(pixel: Value, value: Value, largest: Variable = largest) -> None:
+            def write(pixel: Value, value: Value, extremes: _Extremes = extremes) -> None:
                 pixels[Span(pixel * lanes)] = value
-                largest.set(larger(largest, abs(value).bits_as(INT32)))
+                extremes.include(value)
 
             _both_axes(transforms(side).results, read, write)
-            store, passes = epilogue.for_columns(span), Variable(1)
-            with loop(passes) as attempt:
+            with when(extremes.are_far_apart()):
+                # A pixel past the image's edge may be tiny, but is not stored.
+                extremes.smallest.set(_INFINITY)
                 with loop(rows) as y, loop(columns) as x:
-                    value = pixels[Span((y * side + x) * lanes)]
-                    smallest.set(smaller(smallest, abs(value)))
-                    store((image * height + top + y) * width + left + x, value)
-                peak = largest.fold(larger).bits_as(FLOAT)
-                is_even = peak * (1 / _WIDEST_RANGE) <= smallest.fold(larger)
-                with when(~(is_even & (peak < math.inf)) & attempt.equals(0)):
+                    extremes.include(pixels[Span((y * side + x) * lanes)])
+                with when(extremes.are_far_apart()):
                     compute_directly(pixels, patch, as_value(span.start))
-                    passes.set(2)
-                    # Recovered taps are rounded, which can turn a NaN into an infinity.
-                    with when(~(peak < math.inf)):
-                        task.trap()
+                # Recovered taps are rounded, which can turn a NaN into an infinity.
+                with when(extremes.largest.fold(larger) >= _INFINITY):
+                    task.trap()
+            store = epilogue.for_columns(span)
+            with loop(rows) as y, loop(columns) as x:
+                value = pixels[Span((y * side + x) * lanes)]
+                store((image * height + top + y) * width + left + x, value)
+
+
+class _Extremes:
+    """Each channel's largest and smallest magnitude in a patch, as the bits of a float32.
+
+    Those are ordered as the floats are, and a NaN comes above infinity.
+    """
+
+    def __init__(self) -> None:
+        self.largest, self.smallest = (Variable(constant(x, INT32)) for x in (0, _INFINITY))
+
+    def include(self, value: Value) -> None:
+        magnitude = abs(value).bits_as(INT32)
+        self.largest.set(larger(self.largest, magnitude))
+        self.smallest.set(smaller(self.smallest, magnitude))
+
+    def are_far_apart(self) -> Value:
+        """Whether each channel has a pixel that the peak dwarfs, or the peak is not finite."""
+        peak = self.largest.fold(larger)
+        return (peak - _WIDEST_RANGE > self.smallest.fold(larger)) | (peak >= _INFINITY)
 
 
 def _direct_patch(
