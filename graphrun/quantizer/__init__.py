@@ -1,13 +1,18 @@
-"""The smallest model that stays within an error bound. See docs/quantize.md."""
+"""Find the smallest model that keeps a model's answers. See docs/quantize.md."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
 
+from graphrun.arguments import as_flag, as_instance, as_integer
+from graphrun.errors import require
 from graphrun.formats import Source
+from graphrun.formats.storage.options import PerChannel, scaling_images
 from graphrun.model import Model
-from graphrun.quantizer.run import quantized
+from graphrun.quantizer.bounds import Bounds, Metric
+from graphrun.quantizer.clock import Clock
+from graphrun.quantizer.run import Generation, quantized
 from graphrun.validation.given import Inputs, model_for
 
 
@@ -17,19 +22,45 @@ def quantize(
     *,
     to: str,
     max_error: float | None = None,
+    min_agreement: float | None = None,
+    metric: Metric | None = None,
+    max_drop: float | None = None,
+    time_budget: float | None = None,
+    random: bool = False,
     seed: int = 0,
     dims: Mapping[str, int] | None = None,
+    normalize: str | None = None,
+    mean: PerChannel | None = None,
+    std: PerChannel | None = None,
     progress: Callable[[str, float], object] | None = None,
 ) -> Model:
     """A copy of `model` in "float16", "int8" or "int4", but for what must keep more precision.
 
-    `max_error` bounds each float output's root mean square error, over its root mean square, on
-    `inputs`: a dict of arrays, a list of them, a file or a folder. Inputs that are not given are
-    generated from `seed` and `dims`, with a warning. If no smaller model meets the bound, the
-    GraphrunError says which bound can be met. `progress` gets a few words and the fraction done.
+    `inputs` are real samples: a dict of arrays, a list of them, a file or a folder. `normalize`, or
+    `mean` and `std`, scale images. With `random`, missing inputs are made from `seed` and `dims`.
+
+    `min_agreement` is the share of predictions that must stay the same. `max_error` bounds each
+    output's relative error on each input. `metric` gets a model's `run` and returns a score, of
+    which at most `max_drop` may be lost. If the bounds cannot be met, a GraphrunError says what
+    can be.
+
+    After `time_budget` seconds, the best model so far is returned. `progress` gets a few words,
+    with the time left, and the fraction done.
     """
-    source = model_for(model, inputs)
-    result = quantized(source, inputs, to, max_error, seed, dims or {}, progress)
+    clock = Clock(time_budget, progress)
+    bounds = Bounds(to, max_error, min_agreement, metric, max_drop)
+    if max_error is not None:
+        require(
+            max_error < 1,
+            f"max_error={max_error:g} would allow an error of {max_error:.0%}. For {max_error:g}%, "
+            f"give {max_error / 100:g}.",
+        )
+    sizes = as_instance("dims", dims or {}, Mapping, "a dict of sizes")  # type: ignore[type-abstract]
+    sizes = {name: as_integer(f"dims[{name!r}]", size) for name, size in sizes.items()}
+    generation = Generation(as_flag("random", random), as_integer("seed", seed), sizes)
+    with scaling_images(normalize, mean, std):
+        source = model_for(model, inputs)
+        result = quantized(source, inputs, bounds, generation, clock)
     for warning in result.report.warnings:
         warnings.warn(warning, stacklevel=2)
     return result.model

@@ -1,58 +1,78 @@
-"""What a weight is multiplied by, which tells the rounding errors that matter from the rest."""
+"""Statistics of what a weight is multiplied by, which tell the rounding errors that matter."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from graphrun.ir import Tensor
+from graphrun.ir import Node, Tensor
 
-# A few inputs leave some channels quiet by chance, so each counts for this much of the average.
-_LEAST_VARIANCE = 0.25
-# Directions that are drawn from too few rows tell more about these inputs than about the model.
-_ROWS_FOR_A_DIRECTION, _MOST_DIRECTIONS = 16, 8
+# Correlations are kept within spans of so many columns, which bounds the memory and the time.
+_SPAN = 512
+_MOST_ROWS_PER_RUN = 512
+# Few rows show correlations by chance, so the diagonal is raised by this much of its average: a
+# constant, and a factor of the span's columns over the rows.
+_LEAST_DAMPING, _DAMPING = 0.01, 2.0
 
 
 @dataclass(frozen=True, slots=True)
 class Activations:
-    """Their second moments, in any one unit: `diag(variances) + directions @ directions.T`.
+    """The sums of `x.T @ x` over `count` rows, as one matrix for each span of columns."""
 
-    The first direction is their mean.
-    """
-
-    variances: Tensor
-    directions: Tensor
+    moments: tuple[Tensor, ...]
+    count: int
 
     @classmethod
-    def unknown(cls, channels: int) -> Activations:
-        return cls(np.ones(channels, np.float32), np.zeros((channels, 0), np.float32))
+    def of(cls, rows: Tensor) -> Activations:
+        spans = np.array_split(rows, math.ceil(rows.shape[1] / _SPAN), axis=1)
+        return cls(tuple(span.T @ span for span in spans), len(rows))
+
+    def __add__(self, other: Activations) -> Activations:
+        return Activations(
+            tuple(map(np.add, self.moments, other.moments)), self.count + other.count
+        )
 
     @property
-    def squares(self) -> Tensor:
-        return self.variances + np.square(self.directions).sum(axis=1)
+    def is_usable(self) -> bool:
+        """Whether the rows were finite, and not all zero."""
+        return bool(0 < sum(np.trace(x, dtype=np.float64) for x in self.moments) < np.inf)
 
-    def weighed(self, rows: Tensor) -> float:
-        """The summed mean squares of the products with these rows."""
-        own = np.square(rows, dtype=np.float64) @ self.variances
-        return float(own.sum() + np.square(rows @ self.directions, dtype=np.float64).sum())
+    def spans(self) -> Iterator[tuple[slice, Tensor]]:
+        """Each span's columns and its damped moments, scaled so that a typical column has 1."""
+        typical = np.concatenate([x.diagonal() for x in self.moments]).mean(dtype=np.float64)
+        start = 0
+        for moments in self.moments:
+            damping = _LEAST_DAMPING + _DAMPING * len(moments) / self.count
+            yield (
+                slice(start, start + len(moments)),
+                moments / typical + damping * np.eye(len(moments)),
+            )
+            start += len(moments)
 
-    def repeated(self, taps: int) -> Activations:
-        """For a kernel, whose taps all see about the same."""
-        return Activations(self.variances.repeat(taps), self.directions.repeat(taps, axis=0))
+
+def multiplied_rows(node: Node, x: Tensor, weight: Tensor) -> Tensor:
+    """Some of the vectors that a product or a convolution multiplies with each output channel."""
+    if node.op == "Conv":
+        x = _patches(node, x, weight.shape[2:])
+    places = x.shape[: -(weight.ndim - 1)]
+    count = math.prod(places)
+    picks = np.random.default_rng(0).choice(count, min(count, _MOST_ROWS_PER_RUN), replace=False)
+    return x[np.unravel_index(picks, places)].reshape(len(picks), -1) if places else x[None]
 
 
-def estimated(sums: Tensor, rows: Tensor) -> Activations:
-    """From what `Calibration` has gathered."""
-    count, typical = sums[0, 0], sums[2].mean()
-    if not 0 < typical < np.inf:
-        return Activations.unknown(sums.shape[1])
-    squares, unit = sums[2] / typical, np.sqrt(typical / count)
-    wanted = int(min(count // _ROWS_FOR_A_DIRECTION, _MOST_DIRECTIONS))
-    directions = (sums[1] / count / unit)[:, None][:, :wanted]
-    if wanted > 1 and len(rows):
-        centred = (rows / unit - directions.T) / np.sqrt(len(rows))
-        strongest = np.linalg.eigh(centred @ centred.T)[1][:, 1 - wanted :]
-        directions = np.hstack([directions, centred.T @ strongest])
-    variances = np.maximum(squares - np.square(directions).sum(axis=1), 0) + _LEAST_VARIANCE
-    return Activations(variances.astype(np.float32), directions.astype(np.float32))
+def _patches(conv: Node, x: Tensor, kernel: tuple[int, ...]) -> Tensor:
+    """A view of the shape [batch, *places, channels, *kernel]. Padding is only approximated."""
+    dilations = conv.attributes.get("dilations", (1,) * len(kernel))
+    reaches = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
+    is_padded = any(conv.attributes.get("pads", ())) or "SAME" in conv.attributes.get(
+        "auto_pad", ""
+    )
+    if is_padded and max(reaches) > 1:
+        x = np.pad(x, [(0, 0), (0, 0), *((reach // 2, reach // 2) for reach in reaches)])
+    windows = sliding_window_view(x, reaches, tuple(range(2, x.ndim)))
+    taps = windows[tuple(slice(None, None, step) for step in (*[1] * x.ndim, *dilations))]
+    return np.moveaxis(taps, 1, x.ndim - 1)

@@ -2,18 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Set
-from dataclasses import replace
 
 from graphrun.ir import Graph, Node
 from graphrun.quantizer.calibration import Calibration
-from graphrun.quantizer.rewriting import Rewriter
 from graphrun.quantizer.storage import Stored
+from graphrun.rewrite import changed, node_rule, rewrite
 
 
 class Arithmetic(ABC):
-    """`costs` holds the nodes that can be lowered, in order, with the cost of not lowering each.
+    """Lowers chosen nodes of a stored graph to `precision`.
 
-    `barred` gives the reason for those that one would expect among them.
+    `costs` holds the nodes that can be lowered, in order, with the cost of not lowering each.
+    `excluded` gives the reason for those that one would expect among them.
     """
 
     precision: str
@@ -23,7 +23,7 @@ class Arithmetic(ABC):
     def __init__(self, stored: Stored, calibration: Calibration) -> None:
         self.stored, self.calibration = stored, calibration
         self.costs: dict[Node, int] = {}
-        self.barred: dict[Node, str] = {}
+        self.excluded: dict[Node, str] = {}
 
     @abstractmethod
     def applied(self, nodes: Set[Node]) -> Graph:
@@ -42,17 +42,12 @@ class BlockArithmetic(Arithmetic):
                 self.costs[node] = node.attributes["K"] * node.attributes["N"]
 
     def applied(self, nodes: Set[Node]) -> Graph:
-        class Allower(Rewriter):
-            def rewrite(self, node: Node) -> None:
-                if node in nodes:
-                    node = replace(node, attributes={**node.attributes, "accuracy_level": 4})
-                self.keep(node)
-
-        return Allower(self.stored.graph, self.stored.opset).result()
+        allow = node_rule(nodes.__contains__, lambda _, node: changed(node, accuracy_level=4))
+        return rewrite(self.stored.graph, [allow])
 
 
 def nodes_in_order(graph: Graph) -> list[Node]:
-    """Those of a subgraph come just before the node that owns it."""
+    """All nodes in the order in which they run. Those of a subgraph come before its owner."""
     nodes = []
     for node in graph.nodes:
         for body in node.subgraphs.values():

@@ -13,10 +13,11 @@ from graphrun.ir import Graph, Node, Tensor
 from graphrun.ops import Trait, has_trait
 from graphrun.quantizer.arithmetic import Arithmetic, nodes_in_order
 from graphrun.quantizer.calibration import Calibration
-from graphrun.quantizer.codes import INT8
-from graphrun.quantizer.rewriting import Rewriter
+from graphrun.quantizer.formats import INT8
+from graphrun.quantizer.nodes import NodeWriter, replace_nodes
 from graphrun.quantizer.storage import Stored
-from graphrun.quantizer.weights import Use, Weight
+from graphrun.quantizer.weights import Weight
+from graphrun.rewrite import Match
 
 # What commonly lies between convolutions, and has integer kernels too.
 _BETWEEN = frozenset(("Add", "AveragePool", "Concat", "GlobalAveragePool", "MaxPool"))
@@ -24,15 +25,17 @@ _LARGEST_BIAS = 2**30  # The rest of int32 is for the sum.
 
 
 class Int8Arithmetic(Arithmetic):
+    """Runs products and convolutions in int8. `weights` holds the int8 weight of each."""
+
     precision = "int8"
 
     def __init__(self, stored: Stored, calibration: Calibration) -> None:
         super().__init__(stored, calibration)
-        self.uses = {
-            use.node: (weight, use)
+        self.weights = {
+            use.node: weight
             for weight, form in stored.formats.items()
             for use in weight.uses
-            if form == INT8 and use.axis == weight.axis
+            if form == INT8 and use.axis == weight.axis and use.kind != "lookup"
         }
         parts = list(stored.graph.walk())
         self.outputs = {name for part in parts for name in part.outputs}
@@ -47,26 +50,31 @@ class Int8Arithmetic(Arithmetic):
         }
         self.nodes = [node for node in nodes_in_order(stored.graph) if node in calibration.dtypes]
         for node in self.nodes:
-            kind = self.uses[node][1].kind if node in self.uses else None
-            if kind == "product" or (kind == "convolution" and self._can_be_integer(node)):
+            if node in self.weights and (node.op != "Conv" or self._can_be_integer(node)):
                 self.costs[node] = calibration.flops[node]
 
     def applied(self, nodes: Set[Node]) -> Graph:
         convolutions = {node for node in nodes if node.op == "Conv"}
-        return _Quantizer(self, nodes, convolutions | self._between(convolutions)).result()
+        static = convolutions | self._between(convolutions)
+        quantizer = _Quantizer(self, static)
+        replaced = {*nodes, *static, *quantizer.relus}
+        return replace_nodes(self.stored.graph, self.stored.opset, replaced, quantizer.write)
 
     def result_of(self, node: Node) -> str:
+        """The node's output or, if only a Relu reads that, the Relu's."""
         name = node.outputs[0]
         return self.relus[name].outputs[0] if name in self.relus else name
 
-    def grid(self, name: str) -> tuple[Tensor, Tensor]:
+    def scale_and_zero_point(self, name: str) -> tuple[Tensor, Tensor]:
         """The scale and the zero point that map a value's range to uint8."""
         low, high = self.calibration.ranges[name]
         scale = max(high - low, 1e-20) / 255 if high > low else 1
         return np.array(scale, np.float32), np.array(round(-low / scale), np.uint8)
 
-    def bias_scales(self, conv: Node, input_scale: Tensor) -> Tensor:
-        return input_scale * self.uses[conv][0].codes(INT8).scales.ravel()
+    def bias_scales(self, conv: Node, input_range: str) -> Tensor:
+        """The scales of a convolution's int32 bias, if its input has the range of that value."""
+        input_scale = self.scale_and_zero_point(input_range)[0]
+        return input_scale * self.weights[conv].quantized(INT8).scales.ravel()
 
     def _can_be_integer(self, conv: Node) -> bool:
         if self.result_of(conv) in self.outputs:
@@ -76,7 +84,7 @@ class Int8Arithmetic(Arithmetic):
         bias, graph = self.stored.graph.constants.get(name), self.stored.graph
         if not isinstance(bias, np.ndarray) or name in graph.inputs:
             return False
-        scales = self.bias_scales(conv, self.grid(conv.inputs[0])[0])
+        scales = self.bias_scales(conv, conv.inputs[0])
         return bool(np.all(np.abs(bias) < _LARGEST_BIAS * scales))
 
     def _between(self, convolutions: Set[Node]) -> set[Node]:
@@ -99,95 +107,114 @@ class Int8Arithmetic(Arithmetic):
         return between
 
 
-class _Quantizer(Rewriter):
-    """A `static` node reads from DequantizeLinear nodes, and writes to a QuantizeLinear."""
+class _Quantizer:
+    """Rewrites nodes in int8. A `static` node reads DequantizeLinear and writes QuantizeLinear."""
 
-    def __init__(self, arithmetic: Int8Arithmetic, lowered: Set[Node], static: Set[Node]) -> None:
-        super().__init__(arithmetic.stored.graph, arithmetic.stored.opset)
-        self._arithmetic, self._lowered, self._static = arithmetic, lowered, static
+    def __init__(self, arithmetic: Int8Arithmetic, static: Set[Node]) -> None:
+        self._arithmetic, self._static = arithmetic, static
         self._producers = {name: node for node in arithmetic.nodes for name in node.outputs}
-        self._absorbed = {arithmetic.relus.get(node.outputs[0]) for node in static}
-        # The scale and the zero point of each value that is the output of a DequantizeLinear.
-        self._grids: dict[str, tuple[str, str]] = {}
+        self.relus = {
+            arithmetic.relus[x.outputs[0]] for x in static if x.outputs[0] in arithmetic.relus
+        }
+        # For each output of a DequantizeLinear, the value whose range set its scale and zero point.
+        self._ranges_of: dict[str, str] = {}
 
-    def rewrite(self, node: Node) -> None:
-        if node in self._static:
-            self._rewrite_static(node)
-        elif node in self._lowered:
-            self.with_bias(node, lambda y: self._product(*self._arithmetic.uses[node], y))
-        elif node not in self._absorbed:
-            self.keep(node)
-
-    def _product(self, weight: Weight, use: Use, output: str) -> str:
-        x = use.node.inputs[0]
-        codes = self._arithmetic.stored.codes[weight]
-        if weight.axis == 0:
-            codes = self.once(("transposed", weight), lambda: self.add("Transpose", codes))
-        x_codes, x_scale, x_zero = self.once(("dynamic", x), lambda: self._dynamic(x))
-        scales = self.add("Mul", x_scale, self._scales(weight))
-        sums = self.add("MatMulInteger", x_codes, codes, x_zero, name=use.node.name)
-        return self.add("Mul", self.cast(sums, np.float32), scales, to_value=output)
-
-    def _dynamic(self, name: str) -> tuple[str, ...]:
-        parts = tuple(self.names.fresh(f"{name}/{x}") for x in ("uint8", "scale", "zero_point"))
-        self.nodes.append(Node("DynamicQuantizeLinear", (name,), parts, opset=self.opset))
-        return parts
-
-    def _scales(self, weight: Weight) -> str:
-        scales = weight.codes(INT8).scales.ravel()
-        return self.once(weight, lambda: self.constant(f"{weight.name}/scale", scales))
-
-    def _rewrite_static(self, node: Node) -> None:
-        if node.op == "Conv":
-            x = self._rounded(node.inputs[0])
-            inputs = (x, *self._parameters(node, np.asarray(self.constants[self._grids[x][0]])))
+    def write(self, writer: NodeWriter, m: Match) -> None:
+        node = m.root
+        if node in self.relus:
+            self._round(writer, m, node.inputs[0], node.outputs[0], node.outputs[0])
+        elif node in self._static:
+            self._write_static(writer, m)
         else:
-            inputs = tuple(map(self._rounded, node.inputs))
-        result = self._arithmetic.result_of(node)
-        raw = self.names.fresh(f"{result}/float32")
-        self.nodes.append(replace(node, inputs=inputs, outputs=(raw,)))
-        # With one grid on both sides, a MaxPool works on the codes themselves.
-        only_picks = node.op == "MaxPool" and result == node.outputs[0]
-        self._round(raw, self._grids[inputs[0]] if only_picks else self._grid(result), result)
+            writer.with_bias(node, lambda output: self._product(writer, m, output))
 
-    def _parameters(self, conv: Node, input_scale: Tensor) -> list[str]:
-        weight = self._arithmetic.uses[conv][0]
-        codes, scales = self._arithmetic.stored.codes[weight], self._scales(weight)
-        zeros = self.constant(f"{weight.name}/zero_point", np.zeros(len(weight.array), np.int8))
-        parameters = [self.add("DequantizeLinear", codes, scales, zeros, axis=0)]
+    def _product(self, writer: NodeWriter, m: Match, output: str) -> str:
+        x, weight = m.root.inputs[0], self._arithmetic.weights[m.root]
+        values = self._arithmetic.stored.constants[weight]
+        if weight.axis == 0:
+            values = m.once(("transposed", weight), lambda: writer.add("Transpose", values))
+        x_values, x_scale, x_zero = m.once(("dynamic", x), lambda: _quantize_dynamically(writer, x))
+        scales = writer.add("Mul", x_scale, _scales(writer, m, weight))
+        sums = writer.add("MatMulInteger", x_values, values, x_zero, name=m.root.name)
+        return writer.add("Mul", writer.cast(sums, np.float32), scales, to_value=output)
+
+    def _write_static(self, writer: NodeWriter, m: Match) -> None:
+        node, (result,) = m.root, m.root.outputs
+        if node.op == "Conv":
+            x = self._rounded(writer, m, node.inputs[0])
+            inputs = (x, *self._parameters(writer, m, self._ranges_of[x]))
+        else:
+            inputs = tuple(self._rounded(writer, m, name) for name in node.inputs)
+        if result in self._arithmetic.relus:  # The Relu's replacement does the rounding.
+            writer.builder.add(replace(node, inputs=inputs))
+            return
+        raw = writer.builder.fresh_name(f"{result}/float32")
+        writer.builder.add(replace(node, inputs=inputs, outputs=(raw,)))
+        # With one scale on both sides, a MaxPool works on the integers themselves.
+        range_of = self._ranges_of[inputs[0]] if node.op == "MaxPool" else result
+        self._round(writer, m, raw, range_of, result)
+
+    def _parameters(self, writer: NodeWriter, m: Match, input_range: str) -> list[str]:
+        """A convolution's dequantized weight and bias."""
+        arithmetic, conv = self._arithmetic, m.root
+        weight = arithmetic.weights[conv]
+        values, scales = arithmetic.stored.constants[weight], _scales(writer, m, weight)
+        zeros = writer.constant(f"{weight.name}/zero_point", np.zeros(len(weight.array), np.int8))
+        parameters = [writer.add("DequantizeLinear", values, scales, zeros, axis=0)]
         if name := "".join(conv.inputs[2:]):
-            units = self._arithmetic.bias_scales(conv, input_scale)
-            bias = self.constant(
-                f"{name}/int32", np.rint(self.constants[name] / units).astype(np.int32)
-            )
-            scales = self.constant(f"{name}/scale", units)
-            parameters.append(self.add("DequantizeLinear", bias, scales, axis=0))
+            units = arithmetic.bias_scales(conv, input_range)
+            steps = np.rint(arithmetic.stored.graph.constants[name] / units).astype(np.int32)
+            bias = writer.constant(f"{name}/int32", steps), writer.constant(f"{name}/scale", units)
+            parameters.append(writer.add("DequantizeLinear", *bias, axis=0))
         return parameters
 
-    def _rounded(self, name: str) -> str:
-        if name in self._grids:
+    def _rounded(self, writer: NodeWriter, m: Match, name: str) -> str:
+        """The value after a QuantizeLinear and a DequantizeLinear, unless it comes from those."""
+        if name in self._ranges_of:
             return name
-        return self.once(
-            ("static", name), lambda: self._round(self._fenced(name), self._grid(name))
+        return m.once(
+            ("static", name), lambda: self._round(writer, m, self._fenced(writer, name), name)
         )
 
-    def _fenced(self, name: str) -> str:
-        """onnxruntime quantizes any product that it finds between DequantizeLinear and
-        QuantizeLinear. A Min that changes nothing keeps it from undoing our choice."""
+    def _fenced(self, writer: NodeWriter, name: str) -> str:
+        """Put a Min that changes nothing after a product that is to stay in float32.
+
+        onnxruntime quantizes any product that it finds between DequantizeLinear and QuantizeLinear.
+        """
         node = self._producers.get(name)
         if node and node.op in ("Relu", "Clip"):
             node = self._producers.get(node.inputs[0])
-        if not (node and has_trait(node, Trait.SUMS) and node.inputs[0] in self._grids):
+        if not (node and has_trait(node, Trait.SUMS) and node.inputs[0] in self._ranges_of):
             return name
         high = np.array(self._arithmetic.calibration.ranges[name][1], np.float32)
-        return self.add("Min", name, self.constant(f"{name}/high", high))
+        return writer.add("Min", name, writer.constant(f"{name}/high", high))
 
-    def _grid(self, name: str) -> tuple[str, str]:
-        scale, zero = self._arithmetic.grid(name)
-        return self.constant(f"{name}/scale", scale), self.constant(f"{name}/zero_point", zero)
+    def _round(
+        self, writer: NodeWriter, m: Match, name: str, range_of: str, to_value: str = ""
+    ) -> str:
+        """Quantize a value to the range of the value `range_of`, and dequantize it again."""
 
-    def _round(self, name: str, grid: tuple[str, str], to_value: str = "") -> str:
-        codes = self.add("QuantizeLinear", name, *grid)
-        result = self.add("DequantizeLinear", codes, *grid, to_value=to_value)
-        self._grids[result] = grid
+        def constants() -> tuple[str, str]:
+            scale, zero = self._arithmetic.scale_and_zero_point(range_of)
+            return writer.constant(f"{range_of}/scale", scale), writer.constant(
+                f"{range_of}/zero_point", zero
+            )
+
+        parameters = m.once(("range", range_of), constants)
+        integers = writer.add("QuantizeLinear", name, *parameters)
+        result = writer.add("DequantizeLinear", integers, *parameters, to_value=to_value)
+        self._ranges_of[result] = range_of
         return result
+
+
+def _quantize_dynamically(writer: NodeWriter, name: str) -> tuple[str, ...]:
+    parts = tuple(
+        writer.builder.fresh_name(f"{name}/{x}") for x in ("uint8", "scale", "zero_point")
+    )
+    writer.builder.add(Node("DynamicQuantizeLinear", (name,), parts, opset=writer.opset))
+    return parts
+
+
+def _scales(writer: NodeWriter, m: Match, weight: Weight) -> str:
+    scales = weight.quantized(INT8).scales.ravel()
+    return m.once(weight, lambda: writer.constant(f"{weight.name}/scale", scales))

@@ -2,49 +2,105 @@
 
 from collections import Counter
 from collections.abc import Container, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from graphrun.export import exported
 from graphrun.interpreter import loaded_constant
 from graphrun.ir import Graph, Node, Program, Tensor
+from graphrun.ir.builder import Builder
+from graphrun.ir.dtypes import FLOATS
+from graphrun.ops import Trait, has_trait
+from graphrun.passes.inline import inlined
 from graphrun.passes.optimize import folds_into_a_file, optimized
 from graphrun.passes.scopes import with_hoisted_constants
+from graphrun.passes.widen import widened
+from graphrun.rewrite import changed, node_rule, rewrite
 
 # The first with scales by channel.
 _OPSET_FOR_INT8 = 13
 # An input with a larger default is a weight that the exporter listed.
 _LARGEST_DEFAULT = 1024
+# The seeds that `seeded` gives out. float32 holds them exactly, and no model is likely to use them.
+_SEEDS = range(13_579_000, 13_679_000)
 
 
-def prepared(program: Program, target: str, given: Container[str]) -> Program:
-    """Optimized, with the weights in memory and in the main graph, and no stale types."""
-    graph = program.graph
+@dataclass(frozen=True)
+class Prepared:
+    """`is_16_bit` tells that the source stores its weights in float16 or bfloat16."""
+
+    program: Program
+    is_16_bit: bool
+
+
+def prepared(program: Program, target: str, given: Container[str]) -> Prepared:
+    """The program optimized and seeded, with its weights in memory and in the main graph.
+
+    For an integer target, 16-bit floats are widened to float32, except at the inputs and outputs.
+    """
+    graph = seeded(inlined(program))
+    is_16_bit = False
     sizes = {name: np.prod(value.shape) for name, value in graph.constants.items()}
     inputs = (x for x in graph.inputs if x in given or sizes.get(x, 0) < _LARGEST_DEFAULT)
-    program = replace(program, graph=replace(graph, inputs=tuple(inputs)))
+    program = replace(program, graph=replace(graph, inputs=tuple(inputs)), functions=())
     program = _optimized(exported(program, portable=False))
+    if target != "float16" and (wide := widened(program.graph)) is not program.graph:
+        is_16_bit = any(map(_is_16_bit, with_hoisted_constants(wide).constants.values()))
+        program = _optimized(exported(replace(program, graph=wide), portable=False), widen=True)
     if target == "int8" and program.opsets[""] < _OPSET_FOR_INT8:
         program = _optimized(exported(program, _OPSET_FOR_INT8, portable=False))
-    graph = _with_types_of_edges(with_hoisted_constants(program.graph))
+    graph = with_hoisted_constants(program.graph).map_graphs(_without_inner_types)
     constants = {name: loaded_constant(value) for name, value in graph.constants.items()}
-    return replace(program, graph=replace(graph, constants=constants))
+    return Prepared(replace(program, graph=replace(graph, constants=constants)), is_16_bit)
 
 
-def _optimized(program: Program) -> Program:
-    """A table that the embedding and the last product share is not copied, as folding would."""
+def seeded(graph: Graph) -> Graph:
+    """The graph with a seed on each random node, so that its copies draw the same numbers."""
+    seeds = iter(_SEEDS)
+
+    def lacks_seed(node: Node) -> bool:
+        takes_one = node.is_standard and (node.op != "Dropout" or node.opset >= 12)
+        return takes_one and has_trait(node, Trait.RANDOM) and "seed" not in node.attributes
+
+    def add_seed(_: Builder, node: Node) -> Node:
+        return changed(node, seed=next(seeds) if node.op == "Dropout" else float(next(seeds)))
+
+    return rewrite(graph, [node_rule(lacks_seed, add_seed)], keep_values=True)
+
+
+def unseeded(graph: Graph) -> Graph:
+    """The graph without the seeds that `seeded` gave it."""
+
+    def has_our_seed(node: Node) -> bool:
+        return has_trait(node, Trait.RANDOM) and int(node.attributes.get("seed", 0)) in _SEEDS
+
+    remove_seed = node_rule(has_our_seed, lambda _, node: changed(node, seed=None))
+    return rewrite(graph, [remove_seed], keep_values=True)
+
+
+def _is_16_bit(constant: object) -> bool:
+    return isinstance(constant, np.ndarray) and constant.dtype in FLOATS and constant.itemsize == 2
+
+
+def _optimized(program: Program, widen: bool = False) -> Program:
+    """The optimized program. With `widen`, its 16-bit constants become float32 ones.
+
+    A table that the embedding and the last product share is not copied, as folding would do.
+    """
     graph = program.graph
     readers = Counter(name for node in graph.all_nodes() for name in node.inputs)
 
     def should_fold(node: Node, inputs: Sequence[Tensor]) -> bool:
         is_shared = node.op == "Transpose" and readers[node.inputs[0]] > 1
+        if widen and node.op == "Cast" and _is_16_bit(inputs[0]):
+            return True
         return not is_shared and folds_into_a_file(node, inputs)
 
     return replace(program, graph=optimized(graph, should_fold))
 
 
-def _with_types_of_edges(graph: Graph) -> Graph:
+def _without_inner_types(graph: Graph) -> Graph:
+    """Keep only the types of the inputs and outputs, as quantizing changes the others."""
     types = {x: graph.types[x] for x in (*graph.inputs, *graph.outputs) if x in graph.types}
-    nodes = tuple(node.map_subgraphs(_with_types_of_edges) for node in graph.nodes)
-    return replace(graph, nodes=nodes, types=types)
+    return replace(graph, types=types)

@@ -2,178 +2,283 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
-from numbers import Real
+from functools import partial
 
-import numpy as np
-
-from graphrun.errors import GraphrunError, counted, listing, require, suggestion
-from graphrun.ir import Graph, Value
+from graphrun.errors import GraphrunError, counted, listing, require
 from graphrun.model import Model, loaded
-from graphrun.quantizer.codes import FLOAT16, FLOAT32, Format
-from graphrun.quantizer.judge import NOT_INSTALLED, RUNTIMES, Errors, Judge, merged, worst
-from graphrun.quantizer.preparing import prepared
-from graphrun.quantizer.report import HeldOut, Report, kept_in, node_counts, percent, weight_counts
-from graphrun.quantizer.tuning import Progress, Tuned, Tuner
-from graphrun.quantizer.weights import Weight
-from graphrun.validation.case import Case
+from graphrun.quantizer.bounds import Bounds, percent
+from graphrun.quantizer.clock import Clock
+from graphrun.quantizer.formats import FLOAT16
+from graphrun.quantizer.outputs import describe_outputs
+from graphrun.quantizer.preparing import prepared, unseeded
+from graphrun.quantizer.report import HeldOut, Report, Seconds, held_out_figures, report_of
+from graphrun.quantizer.runtimes import NOT_INSTALLED, ONNXRUNTIME, RUNTIME_NAMES, Runtimes
+from graphrun.quantizer.samples import Batch, Samples, read_batches, split_into_rows
+from graphrun.quantizer.trials import Trial, Trials
+from graphrun.quantizer.tuning import Tuned, Tuner
+from graphrun.validation.benchmark import Run, session_run, take_turns
 from graphrun.validation.given import Inputs
-from graphrun.validation.samples import Sampler
 
-DEFAULT_BOUNDS = {"float16": 0.01, "int8": 0.05, "int4": 0.25}
-# Each trial runs all the inputs that it tunes on. The others run once.
-_MOST_TUNED_ON, _MOST_ADDED = 8, 4
-_GENERATED = 4
+# The search leaves some of each bound unused, since other samples and other CPUs give other errors.
+# Each time that the final check fails, it leaves more.
+_SHARES = (0.95, 0.85, 0.7, 0.5)
+# So many of the samples that failed the check join the search.
+_MOST_ADDED = 4
 # A result that saves less than this share of what could be saved is the source in all but name.
 _LEAST_SAVING = 0.1
-# More than this is not the rounding of float32.
-_ROUNDING_ERROR = 1e-3
+# The time of a run with fewer FLOPs is mostly overhead and noise, so it decides nothing.
+_FEWEST_TIMED_FLOPS = 1e8
+_SECONDS_TIMED = 0.4
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """`feeds` is one of the inputs, to time the models on."""
-
     model: Model
     report: Report
-    feeds: Mapping[str, Value]
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Whether to generate the inputs that are not given, and how."""
+
+    random: bool = False
+    seed: int = 0
+    dims: Mapping[str, int] | None = None
 
 
 def quantized(
     model: Model,
     inputs: Inputs,
-    target: str,
-    bound: float | None,
-    seed: int,
-    dims: Mapping[str, int],
-    progress: Progress | None,
+    bounds: Bounds,
+    generation: Generation,
+    clock: Clock,
+    *,
+    timed: bool = False,
 ) -> Quantized:
-    bound = _checked_bound(target, bound)
-    progress = progress or (lambda stage, done: None)
+    """The smallest copy of `model` that was found within the bounds. `timed` adds its speed."""
     source = loaded(model)
     with source.in_use():
-        progress("Running the model", 0)
-        sampler = Sampler(source.graph, inputs, None, seed, dims)
-        if sampler.generated and not sampler.given and len(sampler.samples) == 1:
-            sampler = replace(sampler, inputs=[{}] * _GENERATED)
-        cases = list(islice(sampler.cases(), len(sampler.samples)))
-        program = prepared(source.exportable, target, cases[0].feeds)
-        judge = Judge(model, program)
-        tuner = Tuner(program.graph, program.opsets[""], target, judge, progress)
+        clock.show("Reading the samples")
+        batches, generated = read_batches(
+            source.graph, inputs, generation.random, generation.seed, generation.dims or {}
+        )
+        result = _Quantization(model, batches, bounds, clock).result(timed)
+    if generated:
+        result.report.warnings.append(
+            f"{listing(generated)} had to be generated. The error on real inputs can be far "
+            "larger, so give some."
+        )
+    return result
+
+
+class _Quantization:
+    def __init__(self, model: Model, batches: list[Batch], bounds: Bounds, clock: Clock) -> None:
+        self._bounds, self._clock, self._warnings = bounds, clock, list[str]()
+        clock.show("Optimizing the model")
+        self._prepared = prepared(loaded(model).exportable, bounds.target, batches[0].feeds)
+        self._runtimes = Runtimes(model, self._prepared.program)
+        self._trials = self._run_source(batches)
+        self._tuner = Tuner(self._prepared, bounds.target, self._trials, clock)
+        self._held_out: HeldOut | None = None
+        self._seconds: dict[Tuned, dict[str, Seconds]] = {}
+
+    def result(self, timed: bool) -> Quantized:
+        tuner, target = self._tuner, self._bounds.target
         require(
             tuner.weights or target == "float16",
-            f"it has no float32 weights that are large enough to gain from {target}. If it is "
-            "quantized or in float16 already, start from the float32 model.",
+            f"it has no float weights that are large enough to gain from {target}. If it is "
+            "quantized already, start from the float model.",
         )
-        tuned, held_out, warnings = _tuned(tuner, judge, program.graph, cases, bound)
-        _check_worth(tuned, tuner, judge, cases, target, bound)
-    if sampler.generated:
-        warnings.append(
-            f"{listing(sampler.generated)} had to be generated. The error on real inputs can be "
-            "far larger, so give some."
+        tuner.start(self._trials.samples.tunable())
+        tuned, check = self._search()
+        if idle := tuner.idle_weights:
+            self._warnings.append(
+                f"these inputs never reach {counted(len(idle), 'weight')}, such as "
+                f"{idle[0].name!r}, so their rounding is not checked. Add inputs that take the "
+                "other branches."
+            )
+        if self._clock.has_cut_short:
+            self._warnings.append(
+                f"the time budget of {self._clock.budget:g} s cut the search short. The result "
+                "meets the bounds, but more time may give a smaller or faster one."
+            )
+        seconds = self._timed(tuned) if timed and self._can_time(tuned, checks=0) else {}
+        report = report_of(
+            self._bounds, self._trials, tuned, tuner.errors, check, self._held_out, seconds
         )
-    if idle := tuner.idle_weights:
-        warnings.append(
-            f"these inputs never reach {counted(len(idle), 'weight')}, such as {idle[0].name!r}, "
-            "so their rounding is not checked. Add inputs that take the other branches."
+        model = self._runtimes.model(unseeded(tuned.graph()))
+        return Quantized(model, replace(report, warnings=self._warnings))
+
+    def _run_source(self, batches: list[Batch]) -> Trials:
+        """Run the source on all samples, to learn what its outputs are and how long a run takes."""
+        runtimes, clock, graph = self._runtimes, self._clock, self._prepared.program.graph
+        clock.show("Running the model")
+        start = clock.elapsed
+        references = runtimes.references(runtimes.engine, batches)
+        clock.trial_seconds = clock.elapsed - start
+        values = {name: [each[name] for each in references] for name in references[0]}
+        outputs = describe_outputs(graph, values, self._bounds)
+
+        def run(batch: Batch) -> list[object]:
+            [results] = runtimes.references(runtimes.engine, [batch])
+            return [results[name] for name in graph.outputs]
+
+        samples = Samples(split_into_rows(batches, graph, run))
+        trials = Trials(runtimes, samples, outputs, self._bounds, clock)
+        if all(runtimes.references(ONNXRUNTIME, batches)):
+            trials.checked.append(ONNXRUNTIME)
+        else:
+            fault = str(failure := runtimes.failures.pop(ONNXRUNTIME))
+            if failure is not NOT_INSTALLED:
+                fault = f"even for the source {fault}. `graphrun validate` tells more"
+            self._warnings.append(f"the result is not checked in onnxruntime, which {fault}.")
+        clock.check_seconds = 1.2 * (clock.elapsed - start)
+        return trials
+
+    def _search(self) -> tuple[Tuned, Trial]:
+        """The first candidate that is worth having and meets the bounds on all samples."""
+        trials = self._trials
+        for tuned in self._candidates():
+            if not self._is_worth_having(tuned):
+                continue
+            self._clock.show("Checking on all samples")
+            check = trials.check(tuned.graph())
+            held_out = sorted(
+                {*range(len(trials.samples))} - {*trials.tuning, *self._tuner.calibrated}
+            )
+            if held_out and not self._held_out:
+                self._held_out = held_out_figures(check, trials.samples, held_out)
+            if check.load <= 1:
+                return tuned, check
+            self._learn_from(check)
+        raise self._refusal()
+
+    def _candidates(self) -> Iterator[Tuned]:
+        """Ever more careful searches. If time runs out, choices that need no search follow."""
+        tuner, clock = self._tuner, self._clock
+        for share in _SHARES:
+            tuned = self._no_slower(tuner.tuned(share))
+            yield tuned
+            if not self._is_worth_having(tuned) or not clock.allows(2):
+                break
+        if tuned.lowered:
+            yield Tuned(tuned.arithmetic, why_not="it missed the bounds on some samples")
+        if clock.has_cut_short or self._is_worth_having(tuned):
+            yield replace(tuner.uniform(FLOAT16.name), why_not="it missed the bounds")
+
+    def _learn_from(self, failed: Trial) -> None:
+        """Bring the runtimes and the samples that failed the check into the search."""
+        trials = self._trials
+        loads = {name: max(x.loads().values()) for name, x in failed.comparisons.items()}
+        worst = max(loads, key=loads.__getitem__)
+        if loads[worst] > 1 >= max(loads[name] for name in trials.searched):
+            trials.searched.append(worst)
+        if loads[worst] > 1:
+            self._tuner.add(failed.comparisons[worst].worst_samples()[:_MOST_ADDED])
+
+    def _no_slower(self, tuned: Tuned) -> Tuned:
+        """int8 arithmetic saves no space, so it stays only if it saves time."""
+        is_timed = self._bounds.target == "int8" and self._tuner.flops >= _FEWEST_TIMED_FLOPS
+        if (
+            tuned.lowered
+            and is_timed
+            and self._can_time(tuned, checks=1)
+            and self._slower_in(tuned)
+        ):
+            del self._seconds[tuned]  # A busy machine can spoil one timing.
+            if runtime := self._slower_in(tuned):
+                why_not = f"int8 made the model slower in {RUNTIME_NAMES[runtime]}"
+                return Tuned(tuned.arithmetic, why_not=why_not)
+        return tuned
+
+    def _can_time(self, tuned: Tuned, checks: int) -> bool:
+        """Whether a timing fits in the budget, before so many checks. It costs about one."""
+        needed = checks * self._clock.check_seconds + 6 * _SECONDS_TIMED
+        return tuned in self._seconds or self._clock.spare_seconds(0) > needed
+
+    def _slower_in(self, tuned: Tuned) -> str | None:
+        times = self._timed(tuned).items()
+        return next((name for name, x in times if name != "numpy" and x.after > x.before), None)
+
+    def _timed(self, tuned: Tuned) -> dict[str, Seconds]:
+        """The time of a run before and after, in each runtime. Busy spells are left out."""
+        if tuned not in self._seconds:
+            self._clock.show("Timing")
+            runtimes, feeds = self._runtimes, self._trials.samples.batches[0].feeds
+            models = runtimes.source, runtimes.model(tuned.graph())
+            runs: dict[str, list[Run]] = {runtimes.engine: [partial(x.run, feeds) for x in models]}
+            if ONNXRUNTIME in self._trials.checked and runtimes.loads_in_onnxruntime(
+                models[1], feeds
+            ):
+                runs[ONNXRUNTIME] = [session_run(model, feeds) for model in models]
+            self._seconds[tuned] = {
+                name: Seconds(*(times.percentile(10) for times in take_turns(pair, _SECONDS_TIMED)))
+                for name, pair in runs.items()
+            }
+        return self._seconds[tuned]
+
+    def _size(self, tuned: Tuned | None) -> int:
+        """The bytes of the weights or, given None, of the source's weights."""
+        if tuned is None:
+            return sum(w.byte_count(w.formats(FLOAT16.name)[-1]) for w in self._tuner.weights)
+        return sum(weight.byte_count(form) for weight, form in tuned.formats.items())
+
+    def _is_worth_having(self, tuned: Tuned) -> bool:
+        """Keeping everything as it is meets any bound, but is no result."""
+        target, whole = self._bounds.target, self._size(None)
+        possible = whole - sum(w.byte_count(w.formats(target)[0]) for w in self._tuner.weights)
+        saving = whole - self._size(tuned)
+        return saving >= _LEAST_SAVING * possible if possible else bool(tuned.lowered)
+
+    def _refusal(self) -> GraphrunError:
+        """The error for bounds that were not met, which says what can be had."""
+        target, trials, whole = self._bounds.target, self._trials, self._size(None)
+        offers = []
+        for precision in dict.fromkeys((target, FLOAT16.name)):
+            tuned = self._tuner.uniform(precision)
+            if self._size(tuned) < whole:
+                figures = _figures(trials.check(tuned.graph()), trials.source_score)
+                share = f"{self._size(tuned) / whole:.2f} of their size"
+                offers.append(f"With its weights in {precision}, at {share}, {figures}.")
+        if not (offers or tuned.arithmetic.costs):
+            return GraphrunError(
+                f"it has no float32 weights or arithmetic that {target} can hold. If it is "
+                "quantized or in float16 already, start from the float32 model."
+            )
+        failures = self._runtimes.failures.items()
+        notes = [f"On a smaller one, {RUNTIME_NAMES[name]} {x}." for name, x in failures]
+        wanted, remedies = _bounds_in_words(self._bounds, trials)
+        if self._clock.has_cut_short:
+            remedies.append("raise --time-budget")
+        remedy = ", or ".join(remedies)
+        verdict = f"no model in {target} was found within {wanted}."
+        return GraphrunError(
+            " ".join([verdict, *notes, *offers, f"{remedy[0].upper()}{remedy[1:]}."])
         )
-    counts = weight_counts(tuned), node_counts(tuned)
-    kept = kept_in(tuned, target)
-    report = Report(target, bound, tuned.errors, len(cases), held_out, *counts, kept, warnings)
-    return Quantized(judge.model(tuned.graph), report, cases[0].feeds)
 
 
-def _checked_bound(target: str, bound: float | None) -> float:
-    if not isinstance(target, str) or target not in DEFAULT_BOUNDS:
-        raise GraphrunError(
-            f"a model can be quantized to {listing(DEFAULT_BOUNDS)}, not to {target!r}."
-            + suggestion(str(target), DEFAULT_BOUNDS)
-        )
-    if bound is None:
-        return DEFAULT_BOUNDS[target]
-    is_share = isinstance(bound, Real) and 0 <= bound < np.inf
-    require(is_share, f"max_error must be a share such as 0.03 for 3%, not {bound!r}.")
-    return float(bound)
+def _figures(check: Trial, source_score: float | None) -> str:
+    comparisons = check.comparisons.values()
+    figures = [f"the error is {percent(max(x.worst_error() for x in comparisons))}"]
+    if outputs := [output for output in check.loads if output.max_changed is not None]:
+        changed = max(x.changed_share(output) for x in comparisons for output in outputs)
+        figures.append(f"the agreement on these samples {percent(1 - changed)}")
+    if source_score is not None and check.score is not None:
+        figures.append(f"the metric's drop {source_score - check.score:.3g}")
+    return " and ".join(figures)
 
 
-def _tuned(
-    tuner: Tuner, judge: Judge, graph: Graph, cases: Sequence[Case], bound: float
-) -> tuple[Tuned, HeldOut | None, list[str]]:
-    """Tune on some of the cases. Any of the rest that then miss the bound join them."""
-    count = max(1, min(len(cases) * 3 // 4, _MOST_TUNED_ON))
-    chosen = [cases[at * len(cases) // count] for at in range(count)]
-    rest = [case for case in cases if case not in chosen]
-    held_out = None
-    warnings: list[str] = []
-    tuned_on: list[Case] = []
-    while True:
-        tuned_on += chosen
-        unchanged = _unchanged_errors(judge, graph, tuned_on, bound, warnings)
-        tuner.add(chosen)
-        tuned = tuner.tuned(bound, unchanged)
-        others = dict(zip(rest, judge.errors(tuned.graph, rest), strict=True))
-        rest.sort(key=lambda case: worst(others[case]), reverse=True)
-        chosen = [case for case in rest[:_MOST_ADDED] if worst(others[case]) > bound]
-        if rest and not held_out:
-            held_out = HeldOut(len(rest), worst(others[rest[0]]), not chosen)
-        if not chosen:
-            errors = merged([tuned.errors, *others.values()])
-            return replace(tuned, errors=errors), held_out, warnings
-        rest = rest[len(chosen) :]
-
-
-def _unchanged_errors(
-    judge: Judge, graph: Graph, cases: Sequence[Case], bound: float, warnings: list[str]
-) -> Errors:
-    """A runtime that gets the source wrong can be no judge of its copies."""
-    judge.failures.clear()
-    errors, most = dict(merged(judge.errors(graph, cases))), max(bound, _ROUNDING_ERROR)
-    require(
-        errors["numpy"] <= most,
-        f"even in float32, its outputs differ by {percent(errors['numpy'])} between two runs. If "
-        "it draws random numbers, give inputs that switch them off.",
-    )
-    for runtime in [runtime for runtime, error in errors.items() if error > most]:
-        judge.runtimes.remove(runtime)
-        error = errors.pop(runtime)
-        fault = judge.failures.pop(runtime, None) or f"is off by {percent(error)}"
-        if fault is not NOT_INSTALLED:
-            fault = f"even for the source {fault}. `graphrun validate` tells more"
-        warnings.append(f"the result is not checked in {RUNTIMES[runtime]}, which {fault}.")
-    return errors
-
-
-def _check_worth(
-    tuned: Tuned, tuner: Tuner, judge: Judge, cases: Sequence[Case], target: str, bound: float
-) -> None:
-    """Keeping everything meets any bound. Refuse that, and say what can be had."""
-
-    def size(formats: Mapping[Weight, Format]) -> int:
-        return sum(weight.byte_count(form) for weight, form in formats.items())
-
-    def offer(formats: Mapping[Weight, Format], name: str) -> str:
-        error = worst(merged(judge.errors(tuner.stored(formats).graph, cases)))
-        return (
-            f"With its weights in {name}, at {size(formats) / whole:.2f} of their size, "
-            f"the error is {percent(error)}."
-        )
-
-    smallest = tuner.smallest_formats()
-    whole = size(dict.fromkeys(smallest, FLOAT32))
-    saving, possible = whole - size(tuned.formats), whole - size(smallest)
-    is_changed = saving >= _LEAST_SAVING * possible if possible else bool(tuned.lowered)
-    if is_changed and worst(tuned.errors) <= bound:
-        return
-    require(
-        possible or tuned.arithmetic.costs,
-        f"it has no float32 weights or arithmetic that {target} can hold. If it is quantized or in "
-        "float16 already, start from the float32 model.",
-    )
-    offers = [offer(smallest, target)] if possible else []
-    if possible and target != "float16":
-        offers.append(offer({w: w.formats(FLOAT16.name)[0] for w in smallest}, FLOAT16.name))
-    failures = [f"On a smaller one, {RUNTIMES[name]} {x}." for name, x in judge.failures.items()]
-    verdict = f"no model in {target} was found within an error of {percent(bound)}."
-    raise GraphrunError(" ".join([verdict, *failures, *offers, "Raise --max-error."]))
+def _bounds_in_words(bounds: Bounds, trials: Trials) -> tuple[str, list[str]]:
+    """The bounds that apply, and how to loosen each."""
+    errors = [x.max_error for x in trials.outputs if x.max_error is not None]
+    shares = [x.max_changed for x in trials.outputs if x.max_changed is not None]
+    words = {}
+    if bounds.max_error is not None or errors:
+        words["raise --max-error"] = f"an error of {percent(min(errors or shares))}"
+    if shares and (bounds.are_defaults or bounds.min_agreement is not None):
+        words["lower --min-agreement"] = f"an agreement of {percent(1 - min(shares))}"
+    if bounds.max_drop is not None:
+        words["raise max_drop"] = f"a drop of {bounds.max_drop:g} in the metric"
+    return " and ".join(words.values()), list(words)

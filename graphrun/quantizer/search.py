@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 MOST_TRIALS = 8
-# Nearer to the bound than this, another trial would gain next to nothing.
-_NEAR_ENOUGH = 0.97
+# Nearer to the bound than this, or for a smaller share of the cost, another trial is not worth it.
+_NEAR_ENOUGH, _LEAST_GAIN = 0.92, 0.005
 _BUDGET_STEPS = 8192
 
 Choice = tuple[int, ...]
@@ -49,24 +49,30 @@ def cheapest(sites: Sequence[Sequence[Level]], budget: float) -> Choice:
 
 def search(
     sites: Sequence[Sequence[Level]],
-    error_of: Callable[[Choice], float],
+    error_of: Callable[[Choice], float | None],
     bound: float,
     spent: float,
 ) -> Choice:
     """The cheapest choice that was seen to meet `bound`, or else each site's last level.
 
-    That one has the error `spent`.
+    That one has the error `spent`. `error_of` gives None when there is no time for a trial.
     """
     best = tuple(len(levels) - 1 for levels in sites)
     errors = {best: spent}
-    room = budget = bound**2 - spent**2
+    room = bound**2 - spent**2
+    budget = room * _NEAR_ENOUGH
     low, high = 0.0, math.inf  # Budgets that were seen to pass, and to fail.
     if room <= 0:
         return best
     for trial in range(MOST_TRIALS):
         choice = cheapest(sites, budget)
         if choice not in errors:
-            errors[choice] = error_of(choice)
+            gain = _total(sites, best).cost - _total(sites, choice).cost
+            if low and gain < _LEAST_GAIN * _total(sites, best).cost:
+                break
+            if (error := error_of(choice)) is None:
+                break
+            errors[choice] = error
         error = errors[choice]
         if error <= bound:
             best, low = min(best, choice, key=lambda each: _total(sites, each).cost), budget
@@ -84,5 +90,6 @@ def search(
 
 
 def _total(sites: Sequence[Sequence[Level]], choice: Choice) -> Level:
+    """The summed cost of a choice, and its expected error."""
     levels = [levels[at] for levels, at in zip(sites, choice, strict=True)]
     return Level(sum(x.cost for x in levels), math.hypot(*(x.effect for x in levels)))

@@ -5,96 +5,114 @@ model. It would run a DequantizeLinear again in each run, and could not pack the
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphrun.ir import Graph, Node
-from graphrun.quantizer.codes import FLOAT16, FLOAT32, INT8, Format
-from graphrun.quantizer.rewriting import Rewriter
+from graphrun.inference import Scope
+from graphrun.ir import Graph, Tensor, pruned
+from graphrun.ir.builder import Builder
+from graphrun.ir.names import Names
+from graphrun.quantizer.formats import FLOAT16, FLOAT32, INT8, Format
+from graphrun.quantizer.nodes import NodeWriter, replace_nodes
 from graphrun.quantizer.weights import Use, Weight
+from graphrun.rewrite import Match
 
 
 @dataclass(frozen=True)
 class Stored:
-    """`codes` names the constant that holds each weight that is no longer float32."""
+    """A graph with its weights in `formats`. `constants` names each one that is not float32."""
 
     graph: Graph
     opset: int
     formats: Mapping[Weight, Format]
-    codes: Mapping[Weight, str]
+    constants: Mapping[Weight, str]
 
 
 def stored(graph: Graph, opset: int, formats: Mapping[Weight, Format]) -> Stored:
-    rewriter = _Storer(graph, opset, formats)
-    result = rewriter.result()
-    return Stored(result, opset, formats, {w: parts[0] for w, parts in rewriter.parts.items()})
+    """Store each weight in its format. All weights are constants of the main graph."""
+    narrow = {weight: form for weight, form in formats.items() if form != FLOAT32}
+    writer = NodeWriter(Builder(Scope(), Names(graph.all_names())), opset)
+    waiting, parts = {weight.name: weight for weight in narrow}, {}
+    # A weight is decoded just before its first reader, so that a probe can start there.
+    for node in graph.nodes:
+        for weight in [waiting.pop(name) for name in node.reads if name in waiting]:
+            parts[weight] = _store(writer, weight, narrow[weight])
+        writer.builder.nodes.append(node)
+    replaced = {weight.name for weight in narrow}
+    constants = {name: x for name, x in graph.constants.items() if name not in replaced}
+    direct = {
+        use.node: (weight, use)
+        for weight, form in narrow.items()
+        for use in weight.uses
+        if form.packed or (use.kind == "lookup" and use.axis == weight.axis == 0)
+    }
+
+    def read_directly(writer: NodeWriter, m: Match) -> None:
+        weight, use = direct[m.root]
+        _read_directly(writer, weight, use, narrow[weight], parts[weight])
+
+    # Nothing reads a packed weight's parts yet. As outputs, they last until something does.
+    outputs = (*graph.outputs, *(name for names in parts.values() for name in names))
+    decoded = replace(
+        graph, nodes=tuple(writer.builder.nodes), outputs=outputs, constants=constants
+    )
+    result = pruned(replace_nodes(decoded, opset, direct, read_directly), graph.outputs)
+    return Stored(result, opset, formats, {weight: names[0] for weight, names in parts.items()})
 
 
-class _Storer(Rewriter):
-    def __init__(self, graph: Graph, opset: int, formats: Mapping[Weight, Format]) -> None:
-        super().__init__(graph, opset)
-        self._formats = {weight: form for weight, form in formats.items() if form != FLOAT32}
-        self._waiting = {weight.name: weight for weight in self._formats}
-        self._direct = {
-            use.node: (weight, use)
-            for weight, form in self._formats.items()
-            for use in weight.uses
-            if form.block or (use.kind == "lookup" and use.axis == weight.axis == 0)
-        }
-        # The codes, and then any scales and zero points.
-        self.parts: dict[Weight, tuple[str, ...]] = {}
+def _store(writer: NodeWriter, weight: Weight, form: Format) -> tuple[str, ...]:
+    """Add the weight's constants and, unless it is packed, the nodes that decode it.
 
-    def rewrite(self, node: Node) -> None:
-        for name in node.reads:
-            if weight := self._waiting.pop(name, None):
-                del self.constants[name]
-                self.parts[weight] = self._store(weight, self._formats[weight])
-        if node in self._direct:
-            self._read_directly(*self._direct[node])
-        else:
-            self.keep(node)
+    Gives the names of its quantized values, and of any scales and zero points.
+    """
+    name, stem = weight.name, f"{weight.name}/{form.name}"
+    if form == FLOAT16:
+        values = writer.constant(stem, weight.as_float16)
+        writer.cast(values, np.float32, name)
+        return (values,)
+    quantized, shape = weight.quantized(form), np.moveaxis(weight.array, weight.axis, 0).shape
+    if quantized.zero_points is None:
 
-    def _store(self, weight: Weight, form: Format) -> tuple[str, ...]:
-        name, stem = weight.name, f"{weight.name}/{form.name}"
-        if form == FLOAT16:
-            half = self.constant(stem, weight.half)
-            self.cast(half, np.float32, name)
-            return (half,)
-        coded = weight.codes(form)
-        if coded.zero_points is None:
-            shape = np.moveaxis(weight.array, weight.axis, 0).shape
-            arrays = coded.codes.reshape(shape), coded.scales.reshape(-1, *[1] * (len(shape) - 1))
-            codes, scales = (np.moveaxis(x, 0, weight.axis) for x in arrays)
-            parts = self.constant(stem, codes), self.constant(f"{name}/scales", scales)
-            self.add("Mul", self.cast(parts[0], np.float32), parts[1], to_value=name)
-            return parts
-        return (
-            self.constant(stem, coded.codes),
-            self.cast(self.constant(f"{name}/scales", coded.scales), np.float32),
-            self.constant(f"{name}/zero_points", coded.zero_points),
+        def laid_out(rows: Tensor, sizes: tuple[int, ...]) -> Tensor:
+            return np.moveaxis(rows.reshape(sizes), 0, weight.axis)
+
+        values = writer.constant(stem, laid_out(quantized.values, shape))
+        by_row = laid_out(quantized.scales, (-1, *[1] * (len(shape) - 1)))
+        scales = writer.constant(f"{name}/scales", by_row)
+        writer.add("Mul", writer.cast(values, np.float32), scales, to_value=name)
+        return values, scales
+    values = writer.constant(stem, quantized.values)
+    scales = writer.cast(writer.constant(f"{name}/scales", quantized.scales), np.float32)
+    zeros = writer.constant(f"{name}/zero_points", quantized.zero_points)
+    if not form.packed:
+        steps = writer.add("Sub", writer.cast(values, np.float32), writer.cast(zeros, np.float32))
+        blocks = writer.add("Mul", steps, scales)
+        sizes = writer.constant(f"{name}/shape", np.array(shape, np.int64))
+        rows = writer.add("Reshape", blocks, sizes, to_value="" if weight.axis else name)
+        if weight.axis:
+            perm = (*range(1, weight.axis + 1), 0, *range(weight.axis + 1, len(shape)))
+            writer.add("Transpose", rows, to_value=name, perm=perm)
+    return values, scales, zeros
+
+
+def _read_directly(
+    writer: NodeWriter, weight: Weight, use: Use, form: Format, parts: tuple[str, ...]
+) -> None:
+    """A lookup decodes only the rows that it picks, and a product decodes block by block."""
+    node, (values, *rest) = use.node, parts
+    (output,), settings = node.outputs, {"bits": form.bits, "block_size": form.block}
+    if use.kind == "product":
+        inputs, op = (node.inputs[0], values, *rest), "com.microsoft.MatMulNBits"
+        settings |= dict(zip("NK", weight.matrix.shape, strict=True))
+        writer.with_bias(
+            node, lambda y: writer.add(op, *inputs, to_value=y, name=node.name, **settings)
         )
-
-    def _read_directly(self, weight: Weight, use: Use) -> None:
-        """A lookup decodes only the rows that it picks, and a product decodes block by block."""
-        node, form = use.node, self._formats[weight]
-        codes, *rest = self.parts[weight]
-        (output,), settings = node.outputs, {"bits": form.bits, "block_size": form.block}
-        rows, columns = weight.matrix.shape
-        if use.kind == "product":
-            inputs, op = (node.inputs[0], codes, *rest), "com.microsoft.MatMulNBits"
-            settings |= {"K": columns, "N": rows}
-            self.with_bias(
-                node, lambda y: self.add(op, *inputs, to_value=y, name=node.name, **settings)
-            )
-        elif form.block:
-            table = self.add("Flatten", codes)
-            op = "com.microsoft.GatherBlockQuantized"
-            self.add(op, table, node.inputs[1], *rest, to_value=output, name=node.name, **settings)
-        elif form == INT8:
-            picked = self.cast(
-                self.add("Gather", codes, node.inputs[1], name=node.name), np.float32
-            )
-            self.add("Mul", picked, self.add("Gather", *rest, node.inputs[1]), to_value=output)
-        else:
-            self.cast(self.add("Gather", codes, node.inputs[1], name=node.name), np.float32, output)
+    elif form.packed:
+        table, op = writer.add("Flatten", values), "com.microsoft.GatherBlockQuantized"
+        writer.add(op, table, node.inputs[1], *rest, to_value=output, name=node.name, **settings)
+    else:
+        picked = writer.add("Gather", values, node.inputs[1], name=node.name)
+        floats = writer.cast(picked, np.float32, "" if form == INT8 else output)
+        if form == INT8:
+            writer.add("Mul", floats, writer.add("Gather", *rest, node.inputs[1]), to_value=output)

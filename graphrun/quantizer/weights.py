@@ -4,27 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
+from graphrun.concurrency import cached_property
 from graphrun.ir import Graph, Node, Tensor
-from graphrun.quantizer.activations import Activations, estimated
+from graphrun.quantizer.activations import Activations
 from graphrun.quantizer.calibration import Calibration
-from graphrun.quantizer.codes import (
-    BLOCK_FORMATS,
+from graphrun.quantizer.formats import (
     FLOAT16,
+    FLOAT16_MAX,
     FLOAT32,
     INT8,
-    LARGEST_HALF,
-    Codes,
+    INT8_BLOCKS,
+    LARGEST_FLOOR,
+    PACKED_FORMATS,
     Format,
-    as_half,
-    by_block,
-    by_row,
+    QuantizedMatrix,
     packed,
+    quantize_blocks,
+    quantize_rows,
     rounding_loss,
+    to_float16,
 )
 
 # A smaller weight saves less than the nodes that decode it take.
@@ -46,7 +48,8 @@ class Weight:
     array: Tensor
     uses: list[Use]
     calibration: Calibration
-    _codes: dict[Format, Codes] = field(default_factory=dict)
+    is_16_bit: bool = False
+    _quantized: dict[Format, QuantizedMatrix] = field(default_factory=dict)
 
     @cached_property
     def axis(self) -> int:
@@ -63,27 +66,33 @@ class Weight:
         rows = np.moveaxis(self.array, self.axis, 0)
         return rows.reshape(len(rows), -1)
 
-    @cached_property
-    def activations(self) -> Activations:
-        columns = self.array.size // self.array.shape[self.axis]
-        sums, rows = self.calibration.sums, self.calibration.rows
-        nodes = [use.node for use in self.uses if use.axis == self.axis and use.node in sums]
-        nodes = [node for node in nodes if node.attributes.get("group", 1) == 1]
-        if not nodes:
-            return Activations.unknown(columns)
-        found = estimated(np.sum([sums[n] for n in nodes], axis=0), rows[nodes[0]])
-        return found.repeated(columns // len(found.variances))
+    @property
+    def activations(self) -> Activations | None:
+        return self.calibration.activations.get(self.name)
 
     def formats(self, target: str) -> list[Format]:
-        """From the smallest to float32. Each is larger than the one before."""
-        if self.peak > LARGEST_HALF:  # Such as a mask.
+        """The formats that it can take, from the smallest to the first that loses nothing."""
+        if self.peak > FLOAT16_MAX:  # Such as a mask.
             return [FLOAT32]
-        blocks = [form for form in BLOCK_FORMATS if target == "int4" and self._takes(form.block)]
-        integers = [] if target == "float16" else blocks or [INT8]
-        formats = [*integers, FLOAT16, FLOAT32]
-        by_size = {self.byte_count(form): form for form in formats}
-        ordered = [by_size[size] for size in sorted(by_size)]
-        return ordered[: ordered.index(FLOAT32) + 1]
+        blocks = [form for form in PACKED_FORMATS if target == "int4" and self._takes(form.block)]
+        is_table = any(use.kind == "lookup" for use in self.uses)
+        has_blocks = (
+            not is_table
+            and self._columns % INT8_BLOCKS.block == 0
+            and self._columns > INT8_BLOCKS.block
+        )
+        integers = [] if target == "float16" else blocks or [INT8, *[INT8_BLOCKS] * has_blocks]
+        halves = [] if 0 < self.peak <= LARGEST_FLOOR else [FLOAT16]
+        last = FLOAT16 if self._was_float16 else FLOAT32
+        ladder = [last]
+        for form in reversed((*integers, *halves)):
+            if self.byte_count(form) < self.byte_count(ladder[0]):
+                ladder.insert(0, form)
+        return ladder
+
+    @cached_property
+    def _was_float16(self) -> bool:
+        return self.is_16_bit and np.array_equal(self.as_float16, self.array)
 
     @cached_property
     def peak(self) -> float:
@@ -93,31 +102,37 @@ class Weight:
         """Only a product can read blocks, and a lookup if its rows need no padding."""
         if self.array.ndim != 2:
             return False
-        kinds = ("product",) if self.matrix.shape[1] % block else ("product", "lookup")
+        kinds = ("product",) if self._columns % block else ("product", "lookup")
         return all(use.kind in kinds and use.axis == self.axis for use in self.uses)
 
     def byte_count(self, form: Format) -> int:
-        rows = self.array.shape[self.axis]
-        return form.byte_count(rows, self.array.size // rows)
+        return form.byte_count(self.array.shape[self.axis], self._columns)
+
+    @property
+    def _columns(self) -> int:
+        return int(self.array.size // self.array.shape[self.axis])
 
     def loss(self, form: Format) -> float:
         return rounding_loss(self.matrix, self.activations, form)
 
     @cached_property
-    def half(self) -> Tensor:
-        return as_half(self.array)
+    def as_float16(self) -> Tensor:
+        return to_float16(self.array)
 
-    def codes(self, form: Format) -> Codes:
-        if form not in self._codes:
+    def quantized(self, form: Format) -> QuantizedMatrix:
+        if form not in self._quantized:
             matrix = self.matrix
             if form.block:
-                self._codes[form] = packed(by_block(matrix, self.activations, form), form.bits)
+                blocks = quantize_blocks(matrix, self.activations, form)
+                self._quantized[form] = packed(blocks, form.bits) if form.packed else blocks
             else:
-                self._codes[form] = by_row(matrix, self.activations)
-        return self._codes[form]
+                self._quantized[form] = quantize_rows(matrix, self.activations)
+        return self._quantized[form]
 
 
-def find_weights(graph: Graph, calibration: Calibration, target: str) -> list[Weight]:
+def find_weights(
+    graph: Graph, calibration: Calibration, target: str, is_16_bit: bool = False
+) -> list[Weight]:
     """In the order in which they are first read. Integers are not worth it for biases."""
     readers: dict[str, list[Node]] = {}
     for node in graph.all_nodes():
@@ -142,7 +157,14 @@ def find_weights(graph: Graph, calibration: Calibration, target: str) -> list[We
             continue
         is_worth_it = array.size >= _FEWEST_ELEMENTS and (array.ndim > 1 or target == "float16")
         if is_worth_it and np.isfinite(array).all():
-            weights.append(Weight(name, array, list(uses(name, array.ndim)), calibration))
+            weights.append(
+                Weight(name, array, list(uses(name, array.ndim)), calibration, is_16_bit)
+            )
+    for weight in weights if target != "float16" else ():
+        for use in weight.uses:
+            is_dense = use.kind != "lookup" and use.node.attributes.get("group", 1) == 1
+            if is_dense and use.axis == weight.axis:
+                calibration.watched[use.node] = weight.name
     return weights
 
 

@@ -5,7 +5,8 @@ import onnx
 import onnxruntime
 from onnx import numpy_helper
 
-from graphrun.validation.compare.metrics import output_error
+import graphrun
+from graphrun.validation.compare.metrics import output_error, relative_error
 
 
 def model_of(text, opset=17, **weights):
@@ -23,10 +24,14 @@ def noise(*shape, seed=1):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def in_onnxruntime(model, feeds):
+def session(model):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def in_onnxruntime(model, feeds):
+    return session(model).run(None, feeds)
 
 
 def error_in_onnxruntime(source, changed, feeds):
@@ -88,3 +93,35 @@ def branching():
     (body,) = (x.g for x in model.graph.node[0].attribute if x.name == "else_branch")
     body.initializer.append(model.graph.initializer.pop())
     return model, {"x": noise(20, 32), "flag": np.array(False)}
+
+
+def wide():
+    """Rows that are long enough for blocks of int8, in a convolution and in a product."""
+    text = """g (float[1, 32, 5, 5] x) => (float[1, 8] y) {
+        a = Conv(x, kernel) f = Flatten(a) y = MatMul(f, w) }"""
+    return model_of(text, kernel=(8, 32, 2, 2), w=(128, 8)), {"x": noise(1, 32, 5, 5)}
+
+
+def stored_dtypes(model):
+    """The dtype in which each large weight is stored."""
+    large = (x for x in model.to_onnx().graph.initializer if np.prod(x.dims) > 1000)
+    return {
+        x.name.split("/")[0]: onnx.helper.tensor_dtype_to_np_dtype(x.data_type).name for x in large
+    }
+
+
+def error(source, changed, feeds):
+    return relative_error(graphrun.load(source).run(feeds)["y"], changed.run(feeds)["y"])
+
+
+def touchy():
+    """The second weight has an outlier in each column, which no activation ever meets."""
+    first, second = noise(64, 64) / 8, noise(64, 64, seed=2) / 8
+    first[:, 0], second[0] = 0, 20
+    text = """g (float[n, 64] x) => (float[n, 64] y) {
+        a = MatMul(x, first) [touchy] b = MatMul(a, second) y = MatMul(b, third) }"""
+    return model_of(text, first=first, second=second, third=(64, 64))
+
+
+def ops(model):
+    return {node.op_type for node in model.to_onnx().graph.node}

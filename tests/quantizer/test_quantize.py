@@ -1,54 +1,24 @@
-import json
 import re
 
 import numpy as np
 import onnx
 import pytest
-from click.testing import CliRunner
 
-import graphrun
 from graphrun import GraphrunError
-from graphrun.cli import main
-from graphrun.quantizer import judge, quantize, ranking
-from graphrun.validation.compare.metrics import relative_error
+from graphrun.quantizer import clock, quantize, ranking, run, runtimes, trials
+from graphrun.validation.benchmark import Times
 from graphrun.validation.references import Failure
 from tests.quantizer import models
-from tests.quantizer.models import error_in_onnxruntime, model_of, noise
+from tests.quantizer.models import (
+    error,
+    error_in_onnxruntime,
+    model_of,
+    noise,
+    stored_dtypes,
+    touchy,
+)
 
 X = {"x": noise(20, 64)}
-
-
-@pytest.fixture(autouse=True)
-def quickly(monkeypatch):
-    """Each trial would start a process for onnxruntime, and compile kernels."""
-
-    def in_this_process(model, runs):
-        return [models.in_onnxruntime(model.to_onnx(), feeds) for feeds in runs]
-
-    monkeypatch.setenv("GRAPHRUN_ENGINE", "numpy")
-    monkeypatch.setattr(judge, "run_in_onnxruntime", in_this_process)
-    monkeypatch.setattr("graphrun.cli.quantize._SECONDS_TIMED", 0.01)
-
-
-def touchy():
-    """The second weight has an outlier in each column, which no activation ever meets."""
-    first, second = noise(64, 64) / 8, noise(64, 64, seed=2) / 8
-    first[:, 0], second[0] = 0, 20
-    text = """g (float[n, 64] x) => (float[n, 64] y) {
-        a = MatMul(x, first) [touchy] b = MatMul(a, second) y = MatMul(b, third) }"""
-    return model_of(text, first=first, second=second, third=(64, 64))
-
-
-def stored_dtypes(model):
-    tensors = model.to_onnx().graph.initializer
-    large = (x for x in tensors if np.prod(x.dims) > 1000)
-    return {
-        x.name.split("/")[0]: onnx.helper.tensor_dtype_to_np_dtype(x.data_type).name for x in large
-    }
-
-
-def error(source, changed, feeds):
-    return relative_error(graphrun.load(source).run(feeds)["y"], changed.run(feeds)["y"])
 
 
 @pytest.mark.parametrize("probes", [256, 2])
@@ -64,10 +34,7 @@ def test_activations_are_quantized_where_the_bound_leaves_room():
     source, feeds = models.residual()
 
     def ops(bound):
-        return {
-            x.op_type
-            for x in quantize(source, feeds, to="int8", max_error=bound).to_onnx().graph.node
-        }
+        return models.ops(quantize(source, feeds, to="int8", max_error=bound))
 
     assert {"QuantizeLinear", "MatMulInteger"} <= ops(0.1)
     assert "MatMulInteger" not in ops(0.002)
@@ -125,10 +92,10 @@ def test_a_bound_that_cannot_be_met_gets_one_that_can():
 def test_it_warns_of_what_it_could_not_check(monkeypatch):
     source, feeds = models.branching()
     with pytest.warns(UserWarning, match="'x' had to be generated"):
-        quantize(touchy(), to="float16")
+        quantize(touchy(), to="float16", random=True)
     with pytest.warns(UserWarning, match="never reach 1 weight, such as 'own'"):
         quantize(source, feeds | {"flag": True}, to="int8")
-    monkeypatch.setattr(judge, "run_in_onnxruntime", lambda *_: [Failure("crashes")])
+    monkeypatch.setattr(runtimes, "run_in_onnxruntime", lambda *_: [Failure("crashes")])
     with pytest.warns(UserWarning, match="not checked in onnxruntime, .* crashes"):
         quantize(source, feeds, to="int8")
 
@@ -138,74 +105,86 @@ def test_it_warns_of_what_it_could_not_check(monkeypatch):
     [
         ("y = MatMul(x, w)", {"to": "int"}, "not to 'int'. Did you mean"),
         ("y = MatMul(x, w)", {"to": "int8", "max_error": float("nan")}, "such as 0.03"),
-        ("y = Neg(x)", {"to": "int4"}, "no float32 weights"),
-        ("r = RandomNormalLike(x) y = MatMul(r, w)", {"to": "int8"}, "draws random numbers"),
+        ("y = Neg(x)", {"to": "int4"}, "no float weights"),
+        ("y = MatMul(x, w)", {"to": "int8", "max_error": 3}, "For 3%, give 0.03"),
+        ("y = MatMul(x, w)", {"to": "int8", "min_agreement": 99}, "such as 0.99"),
+        ("y = MatMul(x, w)", {"to": "int8", "max_drop": 0.1}, "go together"),
+        (
+            "y = MatMul(x, w)",
+            {"to": "int8", "metric": lambda run: [1], "max_drop": 0},
+            "one number",
+        ),
+        ("y = MatMul(x, w)", {"to": "int8", "time_budget": -1}, "time_budget must be at least 0"),
+        ("y = MatMul(x, w)", {"to": "int8", "inputs": None}, "has none for 'x'.*--random"),
     ],
 )
 def test_it_refuses_with_the_cause(body, settings, message):
     source = model_of(f"g (float[n, 64] x) => (float[n, 64] y) {{ {body} }}", w=(64, 64))
     with pytest.raises(GraphrunError, match=message):
-        quantize(source, X, **settings)
+        quantize(source, **{"inputs": X, **settings})
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    onnx.save(touchy(), "m.onnx")
-    np.savez("x.npz", **X)
-    return lambda line: CliRunner().invoke(
-        main, ["quantize", *line.split()], catch_exceptions=False
+@pytest.mark.parametrize("target", ["int8", "int4"])
+def test_a_float16_source_keeps_its_edges_and_never_grows(target):
+    text = """g (float16[n, 64] x) => (float16[n, 64] y) {
+        a = MatMul(x, first) b = MatMul(a, second) y = MatMul(b, third) }"""
+    weights = {x.name: onnx.numpy_helper.to_array(x) for x in touchy().graph.initializer}
+    source = model_of(text, **{name: x.astype(np.float16) for name, x in weights.items()})
+    feeds = {"x": X["x"].astype(np.float16)}
+    small = quantize(source, feeds, to=target, max_error=0.02)
+    assert small.run(feeds)["y"].dtype == np.float16 and 0 < error(source, small, feeds) <= 0.02
+    dtypes = stored_dtypes(small)
+    assert dtypes["second"] == "float16" and dtypes["first"].endswith("int8")
+
+
+@pytest.mark.parametrize("target", ["float16", "int8"])
+def test_a_model_with_noise_is_checked_on_fixed_noise_and_stays_random(target):
+    text = """g (float[n, 64] x) => (float[n, 64] y) {
+        a = MatMul(x, w) r = RandomNormalLike<scale=0.3>(a) b = Add(a, r) y = MatMul(b, v) }"""
+    small = quantize(model_of(text, w=(64, 64), v=(64, 64)), X, to=target)
+    assert stored_dtypes(small) == {"w": target, "v": target}
+    assert (small.run(X)["y"] - small.run(X)["y"]).std() == pytest.approx(0.3 * 2**0.5, rel=0.2)
+
+
+def test_a_runtime_that_misses_the_bound_joins_the_search(monkeypatch):
+    def saturating(model, runs):
+        proto = model.to_onnx()
+        factor = 1 + any(node.op_type == "MatMulInteger" for node in proto.graph.node)
+        return [[y * factor for y in models.in_onnxruntime(proto, feeds)] for feeds in runs]
+
+    monkeypatch.setattr(runtimes, "run_in_onnxruntime", saturating)
+    small = quantize(
+        model_of("g (float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", w=(64, 64)),
+        X,
+        to="int8",
     )
+    assert stored_dtypes(small) == {"w": "int8"} and "MatMulInteger" not in models.ops(small)
 
 
-def test_the_command_tells_what_it_kept_and_why(command, monkeypatch):
-    monkeypatch.setenv("GRAPHRUN_ENGINE", "compiled")
-    monkeypatch.setattr("graphrun.cli.quantize._SECONDS_BETWEEN_LINES", -1)
-    result = command("m.onnx out.onnx --to int8 -i x.npz --max-error 2%")
-    assert "Ranking the weights" in result.stderr
-    text = result.stdout
-    assert re.search(
-        r"touchy +MatMul +weight +float16 +in int8, it alone gives [\d.]+% error", text
-    )
-    for row in (
-        "size",
-        "error in onnxruntime",
-        "error in the compiled engine",
-        "time in onnxruntime",
-    ):
-        assert re.search(rf"^{row} +\d", text, re.MULTILINE)
-    assert error(touchy(), graphrun.load("out.onnx"), X) <= 0.02
+@pytest.mark.parametrize(("seconds", "is_kept"), [(0.5, True), (2, False)])
+def test_int8_arithmetic_stays_only_if_it_is_faster(monkeypatch, seconds, is_kept):
+    monkeypatch.setattr(run, "_FEWEST_TIMED_FLOPS", 0)
+    monkeypatch.setattr(run, "session_run", lambda *_: None)
+    monkeypatch.setattr(run, "take_turns", lambda *_: [Times([[1]]), Times([[seconds]])])
+    small = quantize(*models.residual(), to="int8", max_error=0.1)
+    assert ("QuantizeLinear" in models.ops(small)) == is_kept
 
 
-def test_the_bound_holds_on_inputs_that_were_held_out(command, tmp_path):
-    """The last input is the only one that meets the part of the weight that rounds badly."""
-    weight = noise(64, 64)
-    weight[32:] /= 100
-    text = "g (float[n, 64] x) => (float[n, 64] y) { a = MatMul(x, w) y = MatMul(a, v) }"
-    onnx.save(source := model_of(text, w=weight, v=(64, 64)), "m.onnx")
-    samples = noise(4, 20, 64)
-    samples[3, :, :32] = 0
-    (tmp_path / "many").mkdir()
-    for at, sample in enumerate(samples):
-        np.savez(f"many/{at}.npz", x=sample)
-    facts = json.loads(command("m.onnx out.onnx --to int8 -i many --json").stdout)
-    assert facts["held_out"]["inputs"] == 1 and facts["held_out"]["error"] > 0.05
-    errors = [error(source, graphrun.load("out.onnx"), {"x": sample}) for sample in samples]
-    assert facts["errors"]["numpy"] == pytest.approx(max(errors)) and facts["error"] <= 0.05
-    assert facts["size"]["after"] == (tmp_path / "out.onnx").stat().st_size
+@pytest.mark.parametrize("budget", [0, 25, 40, 1000])
+def test_a_time_budget_gives_the_best_model_so_far(monkeypatch, recwarn, budget):
+    """Here each trial and each check takes 5 seconds, and nothing else takes any."""
+    now, stages, measure = [0.0], [], trials.Trials._measure
 
+    def slowly(*arguments):
+        now[0] += 5
+        return measure(*arguments)
 
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("m.onnx out.onnx --max-error 1e-7", "Raise --max-error"),
-        ("m.onnx out.onnx --max-error -1", "not a share"),
-        ("m.onnx m.onnx", "holds the model"),
-        ("m.onnx nowhere/out.onnx", "folder does not exist"),
-    ],
-)
-def test_a_command_that_fails_writes_nothing(command, tmp_path, line, message):
-    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    result = command(f"{line} --to int8 -i x.npz")
-    assert result.exit_code == 2 and message in result.stderr
-    assert files == {path: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr(trials.Trials, "_measure", slowly)
+    monkeypatch.setattr(clock.Clock, "elapsed", property(lambda _: now[0]))
+    settings = {"time_budget": budget, "progress": lambda stage, done: stages.append(stage)}
+    small = quantize(touchy(), X, to="int8", max_error=0.02, **settings)
+    assert error(touchy(), small, X) <= 0.02 and now[0] <= max(budget + 5, 10)
+    assert stored_dtypes(small)["first"] == ("int8" if budget else "float16")
+    if budget in (0, 1000):
+        assert any("cut the search short" in str(x.message) for x in recwarn) == (budget == 0)
+    assert not budget or any(re.search(r"about \d+ s left", stage) for stage in stages)
