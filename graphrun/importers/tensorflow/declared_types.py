@@ -27,12 +27,19 @@ def declared_type(flow: Dataflow, value: str) -> TensorType | None:
     if node is None:
         return None
     number, shape = _declared(flow, node, port(value))
-    if shape is None and (listed := _item(node.attributes.get(OUTPUT_SHAPES), port(value))):
-        shape = shape_of(listed)
+    shape = _stated_shape(node, port(value)) if shape is None else shape
     dtype = None
     with tolerating_failure():  # A queue's handle has no dtype of ours.
         dtype = dtype_of(number or _dtype_in_reader(flow, value))
     return TensorType(dtype, shape if isinstance(shape, tuple) else None)
+
+
+def _stated_shape(node: SourceNode, at: int) -> Any:
+    """A placeholder's shape, or the one that TensorFlow inferred and noted on any other node."""
+    if node.op == "Placeholder":
+        return node.attributes.get("shape")
+    noted = _item(node.attributes.get(OUTPUT_SHAPES), at)
+    return None if noted is None else shape_of(noted)
 
 
 def _declared(flow: Dataflow, node: SourceNode, at: int) -> _Declared:
@@ -46,23 +53,25 @@ def _declared(flow: Dataflow, node: SourceNode, at: int) -> _Declared:
         sizes = (get(f"desired_{part}", -1) for part in ("samples", "channels"))
         return (_INT32, ()) if at else (_FLOAT, tuple(n if n > 0 else None for n in sizes))
     if node.op.startswith(("ParseExample", "ParseSingleExample")):
-        return _parsed_feature(node, at)
+        return _parsed_feature(flow, node, at)
     number = next((get(key) for key in _DTYPE_KEYS.split() if get(key)), 0)
     number = _item(number, at) if isinstance(number, list) else number
     if node.op.startswith("QueueDequeue") and node.inputs:
         queue = flow.producer(flow.origin(node.inputs[0])) or node
         shape = _item(queue.attributes.get("shapes"), at)
         takes_many = not node.op.removesuffix("V2").endswith("Dequeue")
-        return number, (None, *shape) if takes_many and shape is not None else shape
-    return number, get("shape") if node.op == "Placeholder" else _item(get("output_shapes"), at)
+        return number, ("batch", *shape) if takes_many and shape is not None else shape
+    return number, _item(get("output_shapes"), at)
 
 
-def _parsed_feature(node: SourceNode, at: int) -> _Declared:
+def _parsed_feature(flow: Dataflow, node: SourceNode, at: int) -> _Declared:
     """The dtype and shape of an output of ParseExample.
 
     The outputs are the sparse features' indices, values and shapes, and then the dense ones.
     """
-    sparse, batch = node.attributes.get("sparse_types", []), () if "Single" in node.op else (None,)
+    records = flow.producer(flow.origin(node.inputs[0])) if node.inputs else None
+    is_single = "Single" in node.op or (records and _stated_shape(records, 0) == ())
+    sparse, batch = node.attributes.get("sparse_types", []), () if is_single else ("batch",)
     if at < 3 * len(sparse):
         part, feature = divmod(at, len(sparse))
         rank = len(batch) + 1

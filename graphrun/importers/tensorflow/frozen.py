@@ -12,8 +12,9 @@ from graphrun.importers.request import ModelFile, Request
 from graphrun.importers.slicing import checked_count
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tensorflow.dataflow import Dataflow, node_name, waited_for
-from graphrun.importers.tensorflow.functions import OUTPUT_ARGUMENTS, flattened
+from graphrun.importers.tensorflow.functions import flattened
 from graphrun.importers.tensorflow.interface import program
+from graphrun.importers.tensorflow.ports import OUTPUT_ARGUMENTS
 from graphrun.importers.tensorflow.schema import MESSAGES, parsed
 from graphrun.importers.tensorflow.switches import guards
 from graphrun.ir import Program

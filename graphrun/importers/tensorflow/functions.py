@@ -13,6 +13,7 @@ from graphrun.importers.tensorflow.dataflow import AFTER, Dataflow
 from graphrun.importers.tensorflow.declared_types import OUTPUT_SHAPES
 from graphrun.importers.tensorflow.dilations import with_dilations
 from graphrun.importers.tensorflow.ops import TABLE
+from graphrun.importers.tensorflow.ports import OUTPUT_ARGUMENTS, first_ports
 from graphrun.importers.tensorflow.schema import shape_of, tensor_of
 from graphrun.importers.tensorflow.switches import structured
 from graphrun.importers.tensorflow.variables import Body, without_writes
@@ -33,34 +34,6 @@ _LEAST_INPUTS = {
         2: "Add AddV2 Assign AssignVariableOp RestoreV2 Switch _SwitchN",
         3: "BatchToSpaceND SpaceToBatchND TensorListSetItem",
         4: "TensorArrayWriteV3",
-    }.items()
-    for op in ops.split()
-}
-# In a function, a value is `node:argument:index`. These ops have several output arguments.
-OUTPUT_ARGUMENTS = {
-    op: arguments.split()
-    for ops, arguments in {
-        "BlockLSTM BlockLSTMV2 LSTMBlockCell": "i cs f o ci co h",
-        "CTCGreedyDecoder": "decoded_indices decoded_values decoded_shape log_probability",
-        "CombinedNonMaxSuppression": "nmsed_boxes nmsed_scores nmsed_classes valid_detections",
-        "DecodeWav": "audio sample_rate",
-        "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3": "y batch_mean batch_variance "
-        "reserve_space_1 reserve_space_2 reserve_space_3",
-        "GRUBlockCell": "r u c h",
-        "ListDiff": "out idx",
-        "MaxPoolWithArgmax": "output argmax",
-        "Merge": "output value_index",
-        "NonMaxSuppressionV4": "selected_indices valid_outputs",
-        "NonMaxSuppressionV5": "selected_indices selected_scores valid_outputs",
-        "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits": "loss backprop",
-        "StatelessRandomGetKeyCounter": "key counter",
-        "Switch": "output_false output_true",
-        "TensorArrayConcatV3": "value lengths",
-        "TensorArrayV3": "handle flow",
-        "TensorListConcat TensorListConcatV2": "tensor lengths",
-        "TensorListPopBack": "output_handle tensor",
-        "TopKV2": "values indices",
-        "Unique UniqueWithCounts": "y idx count",
     }.items()
     for op in ops.split()
 }
@@ -136,17 +109,20 @@ class _Inliner:
             len(formals) == len(call.inputs),
             f"{call} gives {len(call.inputs)} values to a function that takes {len(formals)}.",
         )
-        ops = {node.name: node.op for node in function.node_def}
-        renamed = {name: names.fresh(name) for name in ops}
+        ports = first_ports(function, self._functions)
+        renamed = {name: names.fresh(name) for name in ports}
         arguments = dict(zip(formals, call.inputs, strict=True))
 
         def value(reference: str) -> str:
             name, *port = reference.split(":")
             if name in arguments and len(port) < 2:
                 return arguments[name]
-            is_valid = name in ops and len(port) < 3 and all(x.isdecimal() for x in port[1:])
+            # Either part may be left out.
+            argument = port[0] if port and not port[0].isdecimal() else ""
+            index = port[-1] if len(port) > bool(argument) else "0"
+            is_valid = name in ports and index.isdecimal() and len(port) < 3
             require(is_valid, f"{called!r} reads {reference!r}, which nothing defines.")
-            return f"{renamed[name]}:{self._port(ops[name], *port)}"
+            return f"{renamed[name]}:{ports[name].get(argument, 0) + int(index)}"
 
         nodes = self._nodes(function.node_def, value, renamed, names, depth)
         # The call's own control inputs hold for all that it does.
@@ -157,15 +133,6 @@ class _Inliner:
         effects = [renamed.get(name) for name in function.control_ret.values()]
         attributes = {AFTER: [*after, *effects], "T": results}
         return [*nodes, replace(call, op="IdentityN", inputs=results, attributes=attributes)]
-
-    def _port(self, op: str, argument: str = "", index: str = "0") -> int:
-        """The place among all of a node's outputs of what a function calls `argument:index`."""
-        listed = OUTPUT_ARGUMENTS.get(op, [])
-        if op in self._functions:
-            listed = [formal.name for formal in self._functions[op].signature.output_arg]
-        if argument.isdecimal():
-            return int(argument)
-        return listed.index(argument) if argument in listed else int(index)
 
     def _body(self, name: str, depth: int) -> SourceGraph:
         """Convert a function that is a branch, or a loop's body or condition."""
@@ -212,6 +179,8 @@ class _Inliner:
             if not key.startswith("_")
             for field, value in attribute.ListFields()
         }
-        if OUTPUT_SHAPES in node.attr:  # Most nodes have it and few need it, so it stays a message.
-            attributes[OUTPUT_SHAPES] = node.attr[OUTPUT_SHAPES].list.shape
+        # Most nodes have shapes and few need them, so they stay messages.
+        shapes = node.attr[OUTPUT_SHAPES].list.shape if OUTPUT_SHAPES in node.attr else ()
+        if len(shapes) == 1 or not depth or node.op in OUTPUT_ARGUMENTS:  # Else ports are guessed.
+            attributes[OUTPUT_SHAPES] = shapes
         return attributes

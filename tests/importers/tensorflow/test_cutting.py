@@ -66,7 +66,7 @@ EXAMPLE = {"sparse_types": [np.int64], "Tdense": [object, np.float32]}
 @pytest.mark.parametrize(
     ("op", "attributes", "at", "expected"),
     [
-        ("ParseExampleV2", {**EXAMPLE, "dense_shapes": shapes([], [5])}, 4, "float32[?, 5]"),
+        ("ParseExampleV2", {**EXAMPLE, "dense_shapes": shapes([], [5])}, 4, "float32[batch, 5]"),
         ("ParseExample", EXAMPLE, 0, "int64[?, 2]"),
         ("ParseSingleExample", {**EXAMPLE, "dense_shapes": shapes([], [5])}, 3, "string[]"),
         (
@@ -83,9 +83,43 @@ EXAMPLE = {"sparse_types": [np.int64], "Tdense": [object, np.float32]}
 )
 def test_the_type_is_what_the_graph_declares(op, attributes, at, expected):
     g = Graph()
-    value = f"{getattr(g, op)(g.input('file', [], object), **attributes)}:{at}"
+    value = f"{getattr(g, op)(g.input('files', [None], object), **attributes)}:{at}"
     g.Identity(value, T=np.float64)
     assert types(g.load(inputs=[value]).inputs) == {value: expected}
+
+
+def test_one_example_has_no_batch():
+    g = Graph()
+    g.Neg(
+        g.ParseExampleV2(
+            g.input("one", [], object), Tdense=[np.int64], dense_shapes=shapes([5]), name="x"
+        )
+    )
+    assert types(g.load(inputs=["x"]).inputs) == {"x": "int64[5]"}
+
+
+@pytest.mark.parametrize(
+    ("op", "first", "second", "ports"),
+    [
+        ("ParseExampleV2", "sparse_values:0", "dense_values:1", (1, 4)),
+        ("Unheard", "left:0", "right:0", (0, 1)),
+    ],
+)
+def test_a_nodes_outputs_stay_apart_inside_a_function(op, first, second, ports):
+    def difference(f, text):
+        getattr(f, op)(text, name="parsed", sparse_types=[np.float32], Tdense=[object, np.float32])
+        return [f.Sub(f"parsed:{first}", f"parsed:{second}")]
+
+    g, names = Graph(), [f"parsed:{at}" for at in ports]
+    g.PartitionedCall(g.input("text", [], object), f=g.function("f", "text", difference), name="y")
+    results = g.load(inputs=names).run(dict(zip(names, X, strict=True)))
+    assert_array_equal(results["y:0"], X[0] - X[1])
+
+
+def test_state_behind_the_cut_stays():
+    g = Graph()
+    g.Neg(g.AssignAdd(g.constant(X, name="total"), g.DecodeRaw(X, name="x")), name="y")
+    assert_array_equal(g.load(inputs=["x:0"]).run({"x:0": X})["total.next"], 2 * X)
 
 
 def test_state_in_front_of_the_cut_is_dropped():

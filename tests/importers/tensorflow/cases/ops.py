@@ -121,6 +121,25 @@ def bad_indices(x, at):
     ]
 
 
+def quantized_corners(x):
+    """Tiny ranges, an axis in the middle, values just below a tie, and ties behind a product."""
+    fake = tf.quantization.fake_quant_with_min_max_args
+    exact = tf.round(2 * x[0]) @ np.eye(4, dtype=np.float32)
+    lows, highs = [-0.11, -0.23, -0.3], [0.5, 0.21, 0.7]
+    return [
+        qdq(x / 500, -0.001, 0.004, range_given=True),
+        qdq(x / 500, -0.004, 0.001, range_given=True),
+        op("QuantizeAndDequantizeV3", x, lows, highs, 4, axis=1),
+        qdq(x[0, :, 0], lows, highs, axis=0),
+        qdq(exact + 0.47, -8.0, 7.0, range_given=True, num_bits=4, round_mode="HALF_UP"),
+        fake(x, -2.47, 4.53, num_bits=3),
+        fake(exact, -8, 6, num_bits=3),
+        tf.quantization.fake_quant_with_min_max_vars_per_channel(
+            x[0] @ w(4, 3), lows, highs, num_bits=3, narrow_range=True
+        ),
+    ]
+
+
 def quantized_dense(x):
     """A runtime that rounded the biases to fuse these layers would be a step off."""
     fake = tf.quantization.fake_quant_with_min_max_args
@@ -306,6 +325,7 @@ OPS = {
             for flip in (False, True)
         ],
     ),
+    "quantized corners": ("f:4,3,4", quantized_corners),
     "quantized dense": ("f:40,4", quantized_dense),
     "quantized layer": (IMAGES, quantized_layer),
     "sizes": (CUBE, lambda x: [tf.shape(x), tf.size(x), tf.rank(x), *tf.shape_n([x, x[0]])]),
@@ -474,6 +494,14 @@ OPS = {
                 mode=mode,
             )
             for mode in ("MIN_FIRST", "MIN_COMBINED")
+        ],
+    ),
+    "dequantize near a tie": (
+        "f:",
+        lambda x: [
+            x
+            + op("Dequantize", tf.constant(np.uint8([3, 200]), tf.quint8), *ends, mode="MIN_FIRST")
+            for ends in ((-2.47, 252.53), (1.5, 1.5))
         ],
     ),
     "morphology": (
