@@ -72,10 +72,12 @@ def _cut_type(graph: SourceGraph, table: OpTable, request: Request, name: str) -
     )
     front = graph.cut_at({x: graph.declared(x) for node in unknown for x in node.outputs if x})
     shapes = {key: shape for key, shape in request.shapes.items() if key in graph.inputs}
-    types, found = Request(shapes).input_types(front.inputs), None
+    read = {name, *(x for node in front.needed([name]) for x in node.inputs)}
+    types = {x: kind for x, kind in Request(shapes).input_types(front.inputs).items() if x in read}
+    found = None
     with tolerating_failure():
         b = Converter(table, types)
-        (value,) = b.inline(replace(front, outputs=[name]), *map(b.var, types))
+        (value,) = b.inline(replace(front, inputs=types, outputs=[name]), *map(b.var, types))
         found = value.type if isinstance(value, Var) else None
     declared = graph.declared(name) or TensorType(None)
     if isinstance(found, TensorType) and isinstance(declared, TensorType):
