@@ -16,7 +16,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [
     page
-    for pattern in ("*.md", "docs/*.md", "benchmarks/*.md", "models/**/*.md")
+    for pattern in ("*.md", "docs/**/*.md", "benchmarks/*.md", "models/**/*.md")
     for page in sorted(ROOT.glob(pattern))
 ]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)

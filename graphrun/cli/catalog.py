@@ -12,7 +12,7 @@ from onnx import defs
 from graphrun.errors import GraphrunError, listing, suggestion
 from graphrun.ir import Node
 from graphrun.ir.schemas import schema_of
-from graphrun.ops import Op, registered_ops
+from graphrun.ops import OpDefinition, registered_ops
 from graphrun.ops.lowering import has_lowering
 from graphrun.ops.plugins import load_installed
 from graphrun.ops.signature import MANY, Attribute, Parameter, signature
@@ -29,7 +29,7 @@ class Entry:
 
     name: str
     versions: tuple[int, ...]
-    definition: Op[..., Any]
+    definition: OpDefinition[..., Any]
     is_standard: bool
     has_kernel: bool
 

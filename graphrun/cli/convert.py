@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from graphrun.cli.explain import explain_option
 from graphrun.cli.guard import protecting_model
 from graphrun.cli.options import Loader, cut_option, examples, limit_options, output_option
 from graphrun.errors import GraphrunError, located, tolerating_failure
@@ -73,6 +74,7 @@ def _pairs(pattern: str, example: str) -> Callable[..., dict[str, str]]:
     callback=_pairs("[^=]+", "input.1=image"),
     help="Rename an input, an output or any other value. The other options use the old names.",
 )
+@explain_option
 @limit_options
 def command(
     source: str,

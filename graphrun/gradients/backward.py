@@ -17,7 +17,7 @@ from graphrun.limits import check_deadline
 from graphrun.ops import BoundOp, is_random
 from graphrun.ops.portable import filled
 from graphrun.passes.decompose import decompose, has_decomposition
-from graphrun.passes.settle import is_settled, settle
+from graphrun.passes.upgrade import is_upgraded, upgrade_node
 from graphrun.rewrite.driver import by_output
 
 # Values by name, each with a part of its gradient. A name may come more than once.
@@ -126,7 +126,7 @@ def _by_parts(
 
 
 def _in_parts(b: Builder, node: Node) -> Mapping[str, Var]:
-    if not is_settled(node) and (newer := settle(b, node)) is not None:
+    if not is_upgraded(node) and (newer := upgrade_node(b, node)) is not None:
         if isinstance(newer, Node):
             outputs = tuple(filter(None, newer.outputs))
             return dict(zip(outputs, b.include(Graph((newer,), (), outputs)), strict=True))

@@ -16,13 +16,13 @@ from graphrun.ops import BoundOp
 from graphrun.ops.gradient import GRADIENT
 from graphrun.ops.portable import filled
 from graphrun.passes.interface import check_names
-from graphrun.passes.settle import settled
+from graphrun.passes.upgrade import upgraded
 
 
 def without_gradient_ops(graph: Graph) -> Graph:
     """`graph`, whose functions have been inlined, with each Gradient node spelt out."""
     nodes = tuple(node.map_subgraphs(without_gradient_ops) for node in graph.nodes)
-    graph = with_dropout_masks(settled(replace(graph, nodes=nodes)))
+    graph = with_dropout_masks(upgraded(replace(graph, nodes=nodes)))
     while waiting := _gradient_nodes(graph):
         # One may be the gradient of another's output.
         ready = (node for node in waiting if not _gradient_nodes(_function(graph, node)))

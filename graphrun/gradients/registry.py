@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from graphrun.ir import Node
 from graphrun.ir.builder import Var
-from graphrun.passes.settle import is_settled
+from graphrun.passes.upgrade import is_upgraded
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,7 +33,7 @@ def rule(
 
     `y` is the node's output and `g` its gradient; with `all_outputs`, both are lists. With
     `broadcasts`, each gradient has the shape of `y`, and is then summed to that of its input.
-    A rule builds all that it can: what is not wanted is pruned. It sees only settled nodes,
+    A rule builds all that it can: what is not wanted is pruned. It sees only upgraded nodes,
     and none from the opset `until` on.
     """
 
@@ -46,7 +46,7 @@ def rule(
 
 def find_rule(node: Node) -> Rule | None:
     found = _RULES.get(node.full_op)
-    return found if found and is_settled(node) and node.opset < found.until else None
+    return found if found and is_upgraded(node) and node.opset < found.until else None
 
 
 def ops_with_rules() -> list[str]:

@@ -17,7 +17,7 @@ from graphrun.ops import is_random
 from graphrun.ops.portable import filled, shaped_like
 from graphrun.passes.interface import check_names
 from graphrun.passes.lower import lowered
-from graphrun.passes.settle import settled
+from graphrun.passes.upgrade import upgraded
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ def differentiated(
 ) -> Derivative:
     """`graph`, whose functions have been inlined, with the outputs `of` and `NAME_grad`."""
     check_names(graph, [of, *wrt])
-    graph = settled(pruned(_with_weights_as_inputs(graph, wrt), [of, *wrt]))
+    graph = upgraded(pruned(_with_weights_as_inputs(graph, wrt), [of, *wrt]))
     seed, outputs = _new_names(graph, of, wrt)
     graph = with_dropout_masks(_with_names_freed(graph, [seed, *outputs]))
     known = inferred(graph).types

@@ -3,7 +3,7 @@
 from graphrun.ops.binding import Body, BoundOp, check_ops, unknown_nodes
 from graphrun.ops.random import is_random
 from graphrun.ops.registry import (
-    Op,
+    OpDefinition,
     Trait,
     find_op,
     has_trait,
@@ -15,7 +15,7 @@ from graphrun.ops.registry import (
 __all__ = [
     "Body",
     "BoundOp",
-    "Op",
+    "OpDefinition",
     "Trait",
     "check_ops",
     "find_op",

@@ -17,7 +17,7 @@ from graphrun.arguments import as_flag, as_integer, as_path
 from graphrun.errors import GraphrunError, cause_of, require
 from graphrun.ops import registry
 from graphrun.ops.lookup import KnownOps
-from graphrun.ops.registry import Op, Trait
+from graphrun.ops.registry import OpDefinition, Trait
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,7 +30,7 @@ _module_numbers = itertools.count(1)
 
 def op(
     name: str, *, since: int = 1, widen: bool = False, random: bool = False
-) -> Callable[[Callable[P, R]], Op[P, R]]:
+) -> Callable[[Callable[P, R]], OpDefinition[P, R]]:
     """Register a NumPy function as the op `domain.Name`. See docs/adding-an-op.md.
 
     Inputs are positional and attributes are keyword-only. The function returns an array, or a
@@ -54,7 +54,7 @@ def op(
     )
 
 
-def is_built_in(definition: Op[..., Any]) -> bool:
+def is_built_in(definition: OpDefinition[..., Any]) -> bool:
     return getattr(definition.function, "__module__", "").startswith("graphrun.ops.")
 
 

@@ -51,7 +51,7 @@ class Trait(Enum):
 
 
 @dataclass(eq=False)
-class Op(Generic[P, R]):
+class OpDefinition(Generic[P, R]):
     """One definition of an op. It holds from opset `since` until the op's next definition."""
 
     name: str
@@ -71,12 +71,12 @@ class Op(Generic[P, R]):
         return lower
 
 
-_OPS: dict[str, dict[int, Op[..., Any]]] = {}
+_OPS: dict[str, dict[int, OpDefinition[..., Any]]] = {}
 
 
 def op(
     name: str, *traits: Trait, since: int = 1, widen: bool = False
-) -> Callable[[Callable[P, R]], Op[P, R]]:
+) -> Callable[[Callable[P, R]], OpDefinition[P, R]]:
     """Register a NumPy function as the op `name`: `domain.Name`, or a bare name for ONNX's own.
 
     Inputs are positional, with None for one that is left out; attributes are keywords. The
@@ -88,16 +88,16 @@ def op(
     `traits` are stated on one definition of an op, and hold for all.
     """
 
-    def register(function: Callable[P, R]) -> Op[P, R]:
-        plain = function.function if isinstance(function, Op) else function
-        definition = Op(name, since, plain, frozenset(traits), widen)
+    def register(function: Callable[P, R]) -> OpDefinition[P, R]:
+        plain = function.function if isinstance(function, OpDefinition) else function
+        definition = OpDefinition(name, since, plain, frozenset(traits), widen)
         _OPS.setdefault(name, {})[since] = definition
         return definition
 
     return register
 
 
-def shape_function(*definitions: Op[..., Any]) -> Callable[[Function], Function]:
+def shape_function(*definitions: OpDefinition[..., Any]) -> Callable[[Function], Function]:
     """Register the function that gives these ops' output shape, where ONNX's inference will not do.
 
     It takes the op's own arguments, whose sizes may be `Size`s. It reads an input's `shape`, or its
@@ -114,7 +114,7 @@ def shape_function(*definitions: Op[..., Any]) -> Callable[[Function], Function]
     return register
 
 
-def find_op(node: Node) -> Op[..., Any] | None:
+def find_op(node: Node) -> OpDefinition[..., Any] | None:
     """The definition that `node` has at its opset."""
     definitions = definitions_of(node.full_op)
     since = max((version for version in definitions if version <= node.opset), default=None)
@@ -131,13 +131,13 @@ def leaves_order_open(node: Node) -> bool:
     return has_trait(node, Trait.OPEN_ORDER) and not node.attributes.get("sorted", 1)
 
 
-def definitions_of(name: str) -> Mapping[int, Op[..., Any]]:
+def definitions_of(name: str) -> Mapping[int, OpDefinition[..., Any]]:
     """An op's definitions, by the opset that brought them."""
     _import_family_of(name)
     return _OPS.get(name, {})
 
 
-def registered_ops() -> Mapping[str, Mapping[int, Op[..., Any]]]:
+def registered_ops() -> Mapping[str, Mapping[int, OpDefinition[..., Any]]]:
     _import_family_of("")
     return _OPS
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from graphrun.errors import GraphrunError
 from graphrun.ir import Tensor
 from graphrun.ir.schemas import attribute_default, schema_of
-from graphrun.ops.registry import Op
+from graphrun.ops.registry import OpDefinition
 
 MANY = sys.maxsize
 OUTPUT_COUNT = "output_count"
@@ -104,7 +104,7 @@ def _newest_opsets() -> dict[str, int]:
 
 
 @cache
-def signature(definition: Op[..., Any], opset: int) -> Signature:
+def signature(definition: OpDefinition[..., Any], opset: int) -> Signature:
     schema = find_schema(definition.name, opset)
     return _from_function(definition.function) if schema is None else _from_schema(schema)
 

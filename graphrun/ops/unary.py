@@ -6,12 +6,12 @@ import numpy as np
 
 from graphrun.ir import Tensor
 from graphrun.ops.error_function import erf
-from graphrun.ops.registry import Op, Trait, op
+from graphrun.ops.registry import OpDefinition, Trait, op
 
 
 def _unary(
     name: str, function: Callable[[Tensor], Tensor], *traits: Trait, since: int = 1
-) -> Op[[Tensor], Tensor]:
+) -> OpDefinition[[Tensor], Tensor]:
     @op(name, Trait.ELEMENTWISE, *traits, since=since, widen=True)
     def apply(x: Tensor, /) -> Tensor:
         return function(x)

@@ -142,3 +142,9 @@ def test_the_weights_of_the_source_are_not_a_target(tmp_path):
     onnx.save(model, source, save_as_external_data=True, location=weights.name)
     result = CliRunner().invoke(main, ["convert", str(source), str(weights)])
     assert result.exit_code == 2 and weights.stat().st_size == 20_000
+
+
+def test_explain_says_why_a_rewrite_did_not_apply(convert):
+    nodes = [node("Cast", "x", "whole", to=6), node("Cast", "whole", "y", to=1)]
+    _, text = convert("--optimize", "--explain", graph=CHAIN | {"nodes": nodes})
+    assert "merge_casts does not apply at 'y': the first Cast can change values" in text

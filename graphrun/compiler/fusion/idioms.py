@@ -10,11 +10,11 @@ from graphrun.compiler.fusion.nodes import DOMAIN, Context, fused_node, leaves, 
 from graphrun.ir import Node
 from graphrun.ir.builder import Builder
 from graphrun.kernels.attention import Zeroed
-from graphrun.passes.settle import is_settled
+from graphrun.passes.upgrade import is_upgraded
 from graphrun.rewrite import Match, Op, Pattern, changed, only_if, rule
 
 # A pattern for nodes that mean what they do in the newest opset.
-_Op = partial(Op, where=is_settled)
+_Op = partial(Op, where=is_upgraded)
 # The input of GroupQueryAttention that has each sample's last position.
 _LAST_POSITIONS = 5
 
@@ -109,7 +109,7 @@ def _with_any_epilogue(op: str, *inputs: Pattern) -> Op:
 
     def fits(node: Node) -> bool:
         head = without_epilogue(node)[0]
-        return head.full_op == op and is_settled(head)
+        return head.full_op == op and is_upgraded(head)
 
     return Op(f"{op} {DOMAIN}.WithEpilogue", *inputs, where=fits)
 

@@ -11,7 +11,7 @@ from graphrun.compiler.program.recipes import normalizing_factor
 from graphrun.kernels import formulas, maths
 from graphrun.kernels.language import Value, where
 from graphrun.ops import BoundOp
-from graphrun.passes.settle import is_settled
+from graphrun.passes.upgrade import is_upgraded
 
 
 class Derived(NamedTuple):
@@ -104,7 +104,7 @@ _SPECIAL: dict[str, Special] = {}
 
 def pointwise(bound: BoundOp, constants: Constants) -> Pointwise | None:
     node = bound.node
-    if not is_settled(node) or len(node.outputs) != 1 or len(node.inputs) > _MOST_OPERANDS:
+    if not is_upgraded(node) or len(node.outputs) != 1 or len(node.inputs) > _MOST_OPERANDS:
         return None
     if special := _SPECIAL.get(node.full_op):
         return special(bound, constants)

@@ -21,8 +21,8 @@ from graphrun.kernels.compile_pool import CompilePool
 from graphrun.ops import Trait, find_op, has_trait
 from graphrun.ops.lowering import has_lowering
 from graphrun.ops.plugins import is_built_in
-from graphrun.passes.settle import settled
 from graphrun.passes.simplify import simplified
+from graphrun.passes.upgrade import upgraded
 from graphrun.passes.widen import widened
 from graphrun.rewrite import declined_rules
 
@@ -75,7 +75,7 @@ def _in_few_ops(graph: Graph) -> Graph:
         is_better_whole = node.full_op in native or has_trait(node, Trait.SPECIALIZED)
         return not is_better_whole and _is_built_in(node) and has_lowering(node)
 
-    graph = settled(graph)
+    graph = upgraded(graph)
     if any(map(is_decomposed, graph.all_nodes())):
         from graphrun.passes.decompose import decomposed  # Slow to import.
 

@@ -26,7 +26,7 @@ from graphrun.ops.pooling import average_pool, global_average_pool, max_pool
 from graphrun.ops.quantization import integer
 from graphrun.ops.quantization.integer import dequantized, quantized
 from graphrun.ops.quantization.linear import dequantize_linear, quantize_linear
-from graphrun.ops.registry import Op, Trait
+from graphrun.ops.registry import OpDefinition, Trait
 from graphrun.ops.shape import concat
 from graphrun.ops.softmax import softmax, softmax_flattened
 
@@ -43,7 +43,7 @@ def dequantize(x: Tensor, scale: Real, zero_point: Tensor | None = None, *, axis
     return dequantize_linear(x, scale, zero_point, axis=axis)
 
 
-def _register_binary(name: str, function: np.ufunc) -> Op[..., Tensor]:
+def _register_binary(name: str, function: np.ufunc) -> OpDefinition[..., Tensor]:
     @microsoft_op(name, Trait.QUANTIZES)
     def binary(
         a: Codes,

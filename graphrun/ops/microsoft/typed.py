@@ -5,7 +5,7 @@ from typing import Annotated, ParamSpec, TypeAlias, TypeVar
 
 from graphrun.errors import require
 from graphrun.ir import Tensor
-from graphrun.ops.registry import Op, Trait, op
+from graphrun.ops.registry import OpDefinition, Trait, op
 from graphrun.ops.signature import Constraint
 
 P = ParamSpec("P")
@@ -25,7 +25,7 @@ Strings: TypeAlias = Annotated[Tensor, Constraint("string")]
 Unsupported: TypeAlias = Annotated[Tensor, Constraint("")]
 
 
-def microsoft_op(name: str, *traits: Trait) -> Callable[[Callable[P, R]], Op[P, R]]:
+def microsoft_op(name: str, *traits: Trait) -> Callable[[Callable[P, R]], OpDefinition[P, R]]:
     return op(f"com.microsoft.{name}", *traits, widen=True)
 
 

@@ -242,9 +242,9 @@ class Judge:
             return any(_within(each, theirs, self.tolerance) for each in references)
         apart = [distance(ours, theirs) for ours in references if form(ours) == form(theirs)]
         while not self._explains(at, apart):
-            is_settled = self._is_smooth and self.trials >= _FEWEST_TRIALS
+            is_upgraded = self._is_smooth and self.trials >= _FEWEST_TRIALS
             if self.trials >= _MOST_TRIALS or (
-                is_settled and not self._explains(at, apart, MARGIN * _OUT_OF_REACH)
+                is_upgraded and not self._explains(at, apart, MARGIN * _OUT_OF_REACH)
             ):
                 return False
             self._trial()

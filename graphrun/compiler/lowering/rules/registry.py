@@ -17,7 +17,7 @@ from graphrun.ir import Node
 from graphrun.ir.sizes import maximum, surely_equal
 from graphrun.ops import BoundOp
 from graphrun.ops.signature import python_parameters
-from graphrun.passes.settle import is_settled
+from graphrun.passes.upgrade import is_upgraded
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -58,7 +58,7 @@ _RULES: dict[str, _Rule] = {}
 def rule(
     *names: str, outputs: int | None = 1, takes_objects: bool = False
 ) -> Callable[[Function], Function]:
-    """Register a rule for settled nodes with at most so many outputs.
+    """Register a rule for upgraded nodes with at most so many outputs.
 
     Like an op, a rule takes inputs by position and attributes by keyword. It is not used for a
     node that sets an attribute which it does not take. The keyword `bound` gets the node's BoundOp.
@@ -159,7 +159,7 @@ def _bound_rule(node: Node, bound: BoundOps) -> Callable[..., Any] | str:
     found = _RULES.get(node.full_op)
     if found is None:
         return "the op has no kernel"
-    if not is_settled(node):
+    if not is_upgraded(node):
         return f"it has no kernel at opset {node.opset}"
     if found.outputs and any(node.outputs[found.outputs :]):
         return f"its kernel gives only {found.outputs} of its outputs"

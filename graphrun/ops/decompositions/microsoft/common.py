@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import NARROW_FLOATS
 from graphrun.ops.portable import widened
-from graphrun.ops.registry import Op
+from graphrun.ops.registry import OpDefinition
 from graphrun.ops.signature import signature
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 
-def lowering(op: Op[..., Any]) -> Callable[[Lowering], Lowering]:
+def lowering(op: OpDefinition[..., Any]) -> Callable[[Lowering], Lowering]:
     """Like the op, the lowering computes 16-bit floats in float32, and rounds once."""
 
     def register(lower: Lowering) -> Lowering:

@@ -20,7 +20,7 @@ from graphrun.ops.portable import (
     sliced,
     zeros,
 )
-from graphrun.ops.registry import Op
+from graphrun.ops.registry import OpDefinition
 
 
 def _scalar(b: Builder, x: Var) -> Var:
@@ -59,7 +59,7 @@ def _dequantize(b: Builder, *inputs: Var | None, axis: int) -> Var:
     return b.DequantizeLinear(*inputs, axis=axis)
 
 
-def _in_floats(op: Op[..., Any], name: str, count: int = 1) -> None:
+def _in_floats(op: OpDefinition[..., Any], name: str, count: int = 1) -> None:
     """For the standard op `name` on `count` inputs, each with its scale and zero point."""
 
     @lowering(op)

@@ -1,4 +1,4 @@
-"""Rewrite nodes of old opsets, so that the compiler and the gradients know one meaning of each op.
+"""Upgrade nodes of old opsets, so that the compiler and the gradients know one meaning of each op.
 
 That is the op's meaning in the builder's opset. A node goes up only as far as the last version
 that changed it, so most nodes of most files stay as they are.
@@ -16,27 +16,30 @@ from graphrun.rewrite import node_rule, rewrite
 
 # These versions only forbid what the one before allowed, and the engines allow it still.
 _ONLY_STRICTER = {("GlobalLpPool", 2), ("LpPool", 2), ("Resize", 13), ("Split", 18)}
-_SETTLED_FROM = {op: at for op, at in sorted(UPGRADES.keys() - _ONLY_STRICTER) if at <= OPSET}
+_UPGRADED_FROM = {op: at for op, at in sorted(UPGRADES.keys() - _ONLY_STRICTER) if at <= OPSET}
 
 
-def is_settled(node: Node) -> bool:
-    return node.opset >= _SETTLED_FROM.get(node.full_op, 0)
+def is_upgraded(node: Node) -> bool:
+    """Whether the node means what its op does in the builder's opset."""
+    return node.opset >= _UPGRADED_FROM.get(node.full_op, 0)
 
 
-def settled(graph: Graph) -> Graph:
-    """`graph` with the same values under the same names. A node that cannot be settled stays."""
+def upgraded(graph: Graph) -> Graph:
+    """`graph` with the same values under the same names. A node that cannot be upgraded stays."""
 
     def upgrade(b: Builder, node: Node) -> Adapted | None:
-        return None if _may_hide_a_fault(b, node) else settle(b, node)
+        return None if _may_hide_a_fault(b, node) else upgrade_node(b, node)
 
-    return rewrite(graph, [node_rule(lambda node: not is_settled(node), upgrade)], keep_values=True)
+    return rewrite(
+        graph, [node_rule(lambda node: not is_upgraded(node), upgrade)], keep_values=True
+    )
 
 
-def settle(b: Builder, node: Node) -> Adapted | None:
+def upgrade_node(b: Builder, node: Node) -> Adapted | None:
     """A faulty node is left for whatever runs it to report."""
     with tolerating_failure(), suppress(LookupError, ValueError):
         BoundOp(node)
-        return adapted(b, node, upgrades(node, _SETTLED_FROM[node.full_op]))
+        return adapted(b, node, upgrades(node, _UPGRADED_FROM[node.full_op]))
     return None
 
 

@@ -1,4 +1,4 @@
-"""Settling changes no value, whatever the op, its opset and what the file declares."""
+"""Upgrading changes no value, whatever the op, its opset and what the file declares."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import graphrun
 from graphrun.interpreter import Interpreter
 from graphrun.model import loaded
 from graphrun.passes.opsets.upgrades import UPGRADES
-from graphrun.passes.settle import is_settled, settled
+from graphrun.passes.upgrade import is_upgraded, upgraded
 from tests.export.support import floats, graph_of
 from tests.ops.case import assert_same
 from tests.ops.table import case_strategy, versions
@@ -23,8 +23,8 @@ def test_a_settled_node_gives_the_same_values(op, change):
     @settings(max_examples=settings().max_examples // 5)
     @given(case_strategy(op, max(at for at in versions(op) if at < change)))
     def check(case):
-        graph = settled(loaded(graphrun.load(case.model(), engine="numpy")).graph)
-        assert op in MAY_STAY or all(map(is_settled, graph.all_nodes()))
+        graph = upgraded(loaded(graphrun.load(case.model(), engine="numpy")).graph)
+        assert op in MAY_STAY or all(map(is_upgraded, graph.all_nodes()))
         assert_same(Interpreter(graph).run(case.feeds), case.run(), 1e-6, 1e-6)
 
     check()
@@ -32,7 +32,7 @@ def test_a_settled_node_gives_the_same_values(op, change):
 
 def test_a_graph_with_nothing_to_settle_is_not_copied():
     graph = graph_of("g (float[2] x) => (y) { a = Relu(x) y = Softmax(a) }", 13)
-    assert settled(graph) is graph
+    assert upgraded(graph) is graph
 
 
 def test_labels_and_names_stay_in_subgraphs_too():
@@ -42,10 +42,10 @@ def test_labels_and_names_stay_in_subgraphs_too():
         else_branch = no () => (b) { b = ReduceMax(x) }> }""",
         opset=11,
     )
-    nodes = [node for node in settled(graph).all_nodes() if node.op != "Constant"]
-    assert all(map(is_settled, nodes))
+    nodes = [node for node in upgraded(graph).all_nodes() if node.op != "Constant"]
+    assert all(map(is_upgraded, nodes))
     assert {node.label for node in nodes} == {"y", "widen", "b"}
-    assert {node.source.label for node in settled(graph).all_nodes()} == {"y", "widen", "b"}
+    assert {node.source.label for node in upgraded(graph).all_nodes()} == {"y", "widen", "b"}
 
 
 def test_a_rank_that_is_declared_wrongly_is_not_believed():
@@ -53,7 +53,7 @@ def test_a_rank_that_is_declared_wrongly_is_not_believed():
         { a = Reshape(x, s) y = Softmax(a) }"""
     graph, x = graph_of(text, 11), floats(2, 3, 4)
     feeds = {"x": x, "s": np.array(x.shape)}
-    assert_same(Interpreter(settled(graph)).run(feeds), Interpreter(graph).run(feeds), 1e-6, 0)
+    assert_same(Interpreter(upgraded(graph)).run(feeds), Interpreter(graph).run(feeds), 1e-6, 0)
 
 
 @pytest.mark.parametrize(
@@ -77,4 +77,4 @@ def test_a_faulty_node_is_left_for_the_engine_to_report(opset, node):
     inputs = "float[2, 2] x, float[2] v, float[n, 2] free, int64[1] count"
     inputs += ", float[1] one, float[0] none, float[2, 1] column"
     graph = graph_of(f"g ({inputs}) => (y) {{ y = {node} }}", opset)
-    assert settled(graph).nodes == graph.nodes
+    assert upgraded(graph).nodes == graph.nodes
