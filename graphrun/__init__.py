@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         get_available_providers,
         get_device,
         set_default_logger_severity,
+        set_seed,
     )
     from graphrun.compat.session import InferenceSession
     from graphrun.compat.values import OrtValue
@@ -59,12 +60,13 @@ __all__ = [
     "patch_onnxruntime",
     "quantize",
     "set_default_logger_severity",
+    "set_seed",
     "testing",
     "validate",
 ]
 
 # Each name is imported on first use, so that `graphrun --help` need not wait for NumPy and onnx.
-_HOMES = {
+_MODULES = {
     "Builder": "ir.builder",
     "Var": "ir.builder",
     "Limits": "limits",
@@ -91,14 +93,15 @@ _HOMES = {
     "get_available_providers": "compat.runtime",
     "get_device": "compat.runtime",
     "set_default_logger_severity": "compat.runtime",
+    "set_seed": "compat.runtime",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'graphrun' has no attribute {name!r}")
-    home = import_module(f"graphrun.{_HOMES[name]}")
-    return home if _HOMES[name] == name else getattr(home, name)
+    module = import_module(f"graphrun.{_MODULES[name]}")
+    return module if _MODULES[name] == name else getattr(module, name)
 
 
 def __dir__() -> list[str]:

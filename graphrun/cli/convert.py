@@ -93,7 +93,7 @@ def command(
     from graphrun.cli.changes import Summary, show_changes
     from graphrun.formats import model_suffix
     from graphrun.formats.storage.protection import is_same_file, unprotect
-    from graphrun.model import Model, loaded
+    from graphrun.model import Model, loaded, save_model
 
     model_suffix(target)  # Loading may take long.
     is_in_place = is_same_file(source, target)
@@ -111,8 +111,7 @@ def command(
     loaded(model).portable = not keeps_ops
     for file in files if is_in_place else ():
         unprotect(file)
-    model.save(target, opset=opset, optimize=optimize)
-    show_changes(target, before, Summary.of_file(target, loader.limits))
+    show_changes(target, before, Summary.of(*save_model(model, target, opset, optimize)))
 
 
 def _refuse_loss(source: Path, program: Program, loader: Loader, dims: Mapping[str, str]) -> None:
