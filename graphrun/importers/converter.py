@@ -100,6 +100,8 @@ class Converter(Builder):
         # By the name that the builder gave a value: the source's name for it, and for its node.
         self._value_names: dict[str, str] = {}
         self._node_names: dict[str, str] = {}
+        # For each result of a SpaceToBatch: its input, block shape and paddings.
+        self.tilings: dict[str, tuple[str, Any, str]] = {}
 
     def inline(self, graph: SourceGraph, *arguments: Any) -> list[Any]:
         """Convert `graph` here, with `arguments` as its inputs, and give its outputs.

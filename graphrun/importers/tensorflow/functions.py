@@ -11,7 +11,6 @@ from graphrun.formats.onnx.reader import check_depth
 from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.importers.tensorflow.dataflow import AFTER, Dataflow
 from graphrun.importers.tensorflow.declared_types import OUTPUT_SHAPES
-from graphrun.importers.tensorflow.dilations import with_dilations
 from graphrun.importers.tensorflow.ops import TABLE
 from graphrun.importers.tensorflow.ports import OUTPUT_ARGUMENTS, first_ports
 from graphrun.importers.tensorflow.schema import shape_of, tensor_of
@@ -97,7 +96,7 @@ class _Inliner:
                 nodes += self._call(node, called, names, depth + 1)
             else:
                 nodes.append(node)
-        return with_dilations(nodes, names)
+        return nodes
 
     def _call(self, call: SourceNode, called: str, names: Names, depth: int) -> list[SourceNode]:
         """Inline a function. The last node takes the call's place, and passes on the results."""

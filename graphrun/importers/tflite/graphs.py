@@ -10,7 +10,6 @@ from graphrun.importers.request import Request
 from graphrun.importers.source import SourceGraph
 from graphrun.importers.table import OpTable
 from graphrun.importers.tflite.dataflow import Dataflow, variable_name
-from graphrun.importers.tflite.dilations import with_dilations
 from graphrun.importers.tflite.metadata import read_notes
 from graphrun.importers.tflite.ops import TABLE
 from graphrun.importers.tflite.ops.lookups import with_filled_tables
@@ -26,7 +25,7 @@ _OPSET_FOR_INT8 = 20
 
 
 def imported(data: memoryview, request: Request) -> Program:
-    subgraphs = with_filled_tables(list(map(with_dilations, read_subgraphs(data))))
+    subgraphs = with_filled_tables(read_subgraphs(data))
     index, request = chosen_signature(subgraphs, read_signatures(data), request)
     main = subgraphs[index]
     initial = _initial_values(subgraphs, main)

@@ -168,3 +168,18 @@ def test_a_table_without_contents_is_refused():
     g.LookupTableFindV2(g.HashTableV2(name="words"), g.input("x", [2], np.int32), -1)
     with pytest.raises(GraphrunError, match=r"'words'.* does not hold this table's contents"):
         g.load()
+
+
+@pytest.mark.parametrize(("stride", "is_dilated"), [(1, True), (2, False)])
+def test_a_plain_convolution_of_tiles_is_a_dilated_one(stride, is_dilated):
+    g, weights = Graph(), np.ones((2, 2, 1, 1), np.float32)
+    blocks, none = np.int32([2, 2]), np.zeros((2, 2), np.int32)
+    tiles = g.SpaceToBatchND(g.input("x", [None, 8, 8, 1]), blocks, none)
+    convolved = g.Conv2D(tiles, weights, strides=[1, stride, stride, 1], padding="VALID")
+    g.BatchToSpaceND(convolved, blocks, none, name="y")
+    model, x = g.load(), np.arange(64, dtype=np.float32).reshape(1, 8, 8, 1)
+    (conv,) = (node for node in model.to_onnx().graph.node if node.op_type == "Conv")
+    assert any(each.name == "dilations" for each in conv.attribute) == is_dilated
+    sums = x[:, :-2, :-2] + x[:, 2:, :-2] + x[:, :-2, 2:] + x[:, 2:, 2:]
+    kept = range(6) if is_dilated else [0, 1, 4, 5]
+    assert_array_equal(model.run({"x:0": x})["y:0"], sums[:, kept][:, :, kept])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from graphrun.errors import require
-from graphrun.importers import arrays, slicing
+from graphrun.importers import arrays, dilations, slicing
 from graphrun.importers.converter import fixed, rank_of, sizes
 from graphrun.importers.layout import channels_first, channels_last
 from graphrun.importers.slicing import axis_of, int64, vector
@@ -13,8 +13,8 @@ from graphrun.ir.builder import Builder, Var
 
 tf_op("Reshape")(arrays.reshape)
 tf_op("Pad", "PadV2")(arrays.pad)
-tf_op("SpaceToBatchND")(arrays.space_to_batch)
-tf_op("BatchToSpaceND")(arrays.batch_to_space)
+tf_op("SpaceToBatchND")(dilations.space_to_batch)
+tf_op("BatchToSpaceND")(dilations.batch_to_space)
 tf_op("Slice")(slicing.slice_)
 tf_op("StridedSlice")(slicing.strided_slice)
 tf_op("ReverseV2")(slicing.reverse)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from tflite import Padding
 
 from graphrun.errors import GraphrunError, require
-from graphrun.importers import arrays, windows
+from graphrun.importers import arrays, dilations, windows
 from graphrun.importers.converter import rank_of, sizes
 from graphrun.importers.layout import channels_first, channels_last
-from graphrun.importers.slicing import int64, length_of
+from graphrun.importers.slicing import int64
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tflite.ops.quantization import with_ties_broken
 from graphrun.importers.tflite.ops.table import Declared, activated, tflite_op
@@ -160,22 +160,8 @@ def move_blocks(b: Builder, x: Var, *, node: SourceNode, block_size: int) -> Var
     return channels_last(b, b.emit(op, channels_first(b, x, 4), blocksize=block_size), 4)
 
 
-@tflite_op("SPACE_TO_BATCH_ND")
-def space_to_batch(b: Builder, x: Var, blocks: Var, paddings: Var, *, dilated: bool = False) -> Var:
-    if dilated:
-        return arrays.pad(b, x, b.Pad(paddings, [1, 0, 1, 0]))
-    return arrays.space_to_batch(b, x, blocks, paddings)
-
-
-@tflite_op("BATCH_TO_SPACE_ND")
-def batch_to_space(b: Builder, x: Var, blocks: Var, crops: Var, *, dilated: bool = False) -> Var:
-    if not dilated:
-        return arrays.batch_to_space(b, x, blocks, crops)
-    if crops.constant is not None and not crops.constant.any():
-        return x
-    starts, cut = (b.Gather(int64(crops), side, axis=1) for side in (0, 1))
-    axes = list(range(1, length_of(blocks) + 1))
-    return b.Slice(x, starts, b.Sub(sizes(b, x, axes), cut), axes)
+tflite_op("SPACE_TO_BATCH_ND")(dilations.space_to_batch)
+tflite_op("BATCH_TO_SPACE_ND")(dilations.batch_to_space)
 
 
 @tflite_op("LOCAL_RESPONSE_NORMALIZATION")
