@@ -36,14 +36,14 @@ def wrong_type(name: str, value: object, wanted: str) -> GraphrunError:
 
 
 @contextmanager
-def checking_arguments(function: str) -> Iterator[None]:
-    """Turn what Python or NumPy raise for a bad argument of `function` into a GraphrunError."""
+def checking_arguments(purpose: str) -> Iterator[None]:
+    """Turn what Python or NumPy raise for a bad argument into a GraphrunError."""
     try:
         yield
     except GraphrunError as error:
         raise catchable(error, BAD_ARGUMENT + BAD_BINDING) from None
     except (TypeError, ValueError, BufferError, OverflowError, MemoryError) as error:
-        message = f"{function} cannot take these arguments: {str(error).rstrip('.')}."
+        message = f"bad argument for {purpose}: {str(error).rstrip('.')}."
         raise catchable(GraphrunError(message), BAD_ARGUMENT + BAD_BINDING) from None
 
 

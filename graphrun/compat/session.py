@@ -32,6 +32,7 @@ from graphrun.passes.interface import without_listed_constants
 from graphrun.seeds import SeedStream, SessionRun, session_run
 
 _Providers: TypeAlias = Sequence[str | tuple[str, Any]] | None
+_ROWS = list, tuple, np.ndarray
 _ONLY_ARRAYS = frozenset([np.ndarray])
 
 
@@ -234,9 +235,10 @@ _DERIVED = frozenset({
 
 def _as_text(value: Any) -> Any:
     """Turn each object in an array or a list into its `str`, as onnxruntime does. Bytes stay."""
-    if isinstance(value, list):
-        return [_as_text(x) if isinstance(x, list | np.ndarray) else _text_of(x) for x in value]
-    if not isinstance(value, np.ndarray) or value.dtype != object:
+    if isinstance(value, list | tuple):
+        return [_as_text(x) if isinstance(x, _ROWS) else _text_of(x) for x in value]
+    is_objects = isinstance(value, np.ndarray) and value.dtype == object
+    if not is_objects or {str}.issuperset(map(type, value.flat)):
         return value
     return np.array([_text_of(item) for item in value.flat], object).reshape(value.shape)
 

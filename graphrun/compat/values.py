@@ -56,12 +56,11 @@ class OrtValue:
     @classmethod
     def from_dlpack(cls, data: Any) -> "OrtValue":
         """Share the memory of a tensor that has `__dlpack__`, or of a DLPack capsule."""
-        if type(data).__name__ == "PyCapsule":  # NumPy takes only the object that gives one.
-            data = SimpleNamespace(__dlpack__=lambda capsule=data, **_: capsule)
-        elif not hasattr(data, "__dlpack__"):
+        is_capsule = type(data).__name__ == "PyCapsule"
+        if not (is_capsule or hasattr(data, "__dlpack__")):
             raise wrong_type("data", data, "a tensor with `__dlpack__`, or a DLPack capsule")
         with checking_arguments("from_dlpack"):
-            return cls(np.from_dlpack(data))
+            return cls(_from_capsule(data) if is_capsule else np.from_dlpack(data))
 
     def numpy(self) -> Tensor:
         if not isinstance(self._value, np.ndarray):
@@ -123,6 +122,17 @@ class OrtValue:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.numpy().__dlpack_device__()
+
+
+def _from_capsule(capsule: Any) -> Tensor:
+    """Import a DLPack capsule, which NumPy takes only from an object that gives one."""
+    is_versioned = "dltensor_versioned" in repr(capsule)
+    array = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
+    if is_versioned:
+        return array
+    # An older capsule has no flag for it. NumPy takes it as read-only, and onnxruntime as writable.
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
 def plain_value(value: Any) -> Any:

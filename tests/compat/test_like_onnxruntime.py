@@ -81,6 +81,8 @@ def test_from_dlpack_shares_memory(runtime, form):
     array = np.ones((2, 3), np.float32)
     value = runtime.OrtValue.from_dlpack(form(array))
     assert (value.shape(), value.data_ptr()) == ([2, 3], array.ctypes.data)
+    value.update_inplace(np.zeros_like(array))
+    assert not array.any()
 
 
 @pytest.mark.parametrize("way", ["update_inplace", "dlpack", "bind_ortvalue_output"])
