@@ -247,7 +247,7 @@ DIFFERENCES = [
     ),
     Difference(
         "ReduceMax ReduceMin",
-        "These follow NumPy, where a NaN wins. onnxruntime passes over it in some positions.",
+        "These follow NumPy, where a NaN wins. onnxruntime skips it in some positions.",
         lambda case: np.isnan(case.inputs[0]).any(),
         Case("ReduceMin", 13, (f32([1, np.nan]),)),
         [np.nan],
@@ -312,7 +312,7 @@ DIFFERENCES = [
     Difference(
         "ArgMax ArgMin",
         "The standard is silent on NaN. graphrun gives its index, as NumPy does. onnxruntime "
-        "passes over it unless it comes first.",
+        "skips it unless it comes first.",
         lambda case: np.isnan(case.inputs[0]).any(),
         Case("ArgMax", 13, (f32([1, np.nan, 2]),)),
         [1],

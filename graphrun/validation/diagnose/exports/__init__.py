@@ -1,1 +1,1 @@
-"""Find where an export parts from its PyTorch module, and why."""
+"""Find where an export diverges from its PyTorch module, and why."""
