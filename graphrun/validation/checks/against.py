@@ -192,6 +192,8 @@ class SecondModelCheck(Check):
                 found = diff.differences.get(node, [])
                 if node not in table.ran or table[node].status == "differ" or not found:
                     continue
+                if node not in diff.aligned:  # An optimizer rewires many nodes, to no effect.
+                    found = [each for each in found if each.is_data]
                 if outer in losses.nodes:
                     is_unseen = are_identical and node in diff.aligned
                 else:

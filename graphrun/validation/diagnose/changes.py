@@ -61,7 +61,8 @@ def changed_branches(diff: GraphDiff, ran: Container[Node] = ()) -> str:
         [x for x in _conditional_nodes(graph) if not (x in ran or x in diff.unchanged)]
         for graph in (diff.first, diff.second)
     )
-    differences = [each for node in ours for each in diff.differences.get(node, ())]
+    in_place_first = sorted(ours, key=lambda node: node not in diff.aligned)
+    differences = [each for node in in_place_first for each in diff.differences.get(node, ())]
     if differences:
         return f"The models differ in a branch: {summary(differences)}."
     if ours or theirs:

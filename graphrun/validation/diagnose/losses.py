@@ -231,7 +231,7 @@ class Losses:
             loss.size
         )
         finding.details.append(f"{opening}{own}{'' if is_alone else _gain([loss], error)}".strip())
-        finding.details += (f"In {each.node!r}, {each.description}." for each in others[:_RANKED])
+        finding.details += (f"At {each.node!r}, {each.description}." for each in others[:_RANKED])
         describe_difference(finding, loss.name, loss.right, loss.value)
         return finding, nodes
 
