@@ -1,11 +1,15 @@
 """A page or a reproducer that is passed on gives away none of the user's data."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 
 import graphrun
+from graphrun.validation.references import deploy
 from tests.validation.graphs import double_quantization, model, normal
 from tests.validation.test_reproducer import run_script
 
@@ -112,3 +116,24 @@ def test_a_reproducer_says_which_of_the_users_values_it_needs(tmp_path, plant):
     assert "values of 'x', as" in report.findings[0].details[-1]
     assert w.tobytes() not in written(tmp_path)
     assert run_script(tmp_path)[0] == 1
+
+
+def test_a_reproducer_of_a_crash_holds_no_weight_of_a_subgraph(tmp_path, sabotage):
+    sabotage("if b'else_branch' in model: os.kill(os.getpid(), signal.SIGKILL)")
+    text = f"""g (bool c, float[1] x) => (float[1] y) {{ y = If(c) <
+        then_branch = a () => (float[1] t) <float[1] w = {{{FLOAT}}}> {{ t = Mul(x, w) }},
+        else_branch = b () => (float[1] e) {{ v = Constant<value_float = {FLOAT}>() e = Add(x, v) }}
+    > }}"""
+    report = graphrun.validate(model(text), {"c": True, "x": [FLOAT]}, repro=tmp_path)
+    assert "crashes" in report.findings[0].message and "SIGKILL" in report.to_html()
+    assert np.float32(FLOAT).tobytes() not in written(tmp_path)
+
+
+def test_a_reproducer_for_the_compiled_engine_holds_generated_values(tmp_path, monkeypatch):
+    monkeypatch.setattr(deploy, "run_compiled", lambda _, case: [-y for y in case.run()])
+    proto = model("g (float[2] x) => (float[2] y) { y = Mul(x, w) }", w=(w := normal(2)))
+    [finding] = graphrun.validate(proto, {"x": [1, FLOAT]}, repro=tmp_path).findings
+    assert finding.kind == "engine"
+    assert all(each not in written(tmp_path) for each in (w.tobytes(), np.float32(FLOAT).tobytes()))
+    # The real engine has no such fault.
+    assert subprocess.run([sys.executable, tmp_path / "repro.py"]).returncode == 0
