@@ -35,7 +35,7 @@ def flipped(y, *_):
 )
 def test_only_what_is_allowed_agrees(monkeypatch, text, inputs, op, allowed, wrong):
     def answer(result):
-        def run(_, case, others, opset):
+        def run(_, case, *options):
             *rest, last = case.outputs
             if callable(result):
                 return [list(result(case.outputs))]

@@ -7,8 +7,9 @@ node's own error, and the second the error that has accumulated up to it.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 import ml_dtypes
 import numpy as np
@@ -68,6 +69,7 @@ class NodeChecker:
         self._checks_every_run = False
         # By name: our value and the runtime's, for the live values on which the two are apart.
         self._chain: dict[str, tuple[Value, Value]] = {}
+        self._pending: Callable[[], None] | None = None
         self._trace = Trace()
         self._sample = 0
 
@@ -77,6 +79,7 @@ class NodeChecker:
         self._sample = case.sample
         self._runs.clear()
         trace.ours = case.run(self._visit)
+        self._compare_pending()
         trace.chained = list(map(self._chained, case.graph.outputs, trace.ours))
         self._chain.clear()
         return trace
@@ -89,53 +92,79 @@ class NodeChecker:
         return list(self._faults.values())
 
     def _visit(self, visit: Visit) -> Sequence[Value]:
-        node, outputs = visit.node, visit.outputs()
-        self._trace.has_narrow_floats |= any(is_continuous(y) and y.itemsize == 2 for y in outputs)
-        self._trace.computed_bytes += sum(getattr(y, "nbytes", 0) for y in outputs)
+        node = visit.node
         count = self._runs[node] = self._runs[node] + 1
         if count == 1:
             self._progress.advance()
-        if self._checks_every_run or count <= _FIRST_RUNS or count.bit_count() == 1:
-            self._check(visit, [y for name, y in zip(node.outputs, outputs, strict=True) if name])
+        is_checked = self._checks_every_run or count <= _FIRST_RUNS or count.bit_count() == 1
+        outputs = self._check(visit, count) if is_checked else visit.outputs()
+        self._trace.has_narrow_floats |= any(is_continuous(y) and y.itemsize == 2 for y in outputs)
+        self._trace.computed_bytes += sum(getattr(y, "nbytes", 0) for y in outputs)
         for name in visit.finished:
             self._chain.pop(name, None)
         return outputs
 
-    def _check(self, visit: Visit, ours: list[Value]) -> None:
-        node, table = visit.node, self._table
+    def _check(self, visit: Visit, run: int) -> Sequence[Value]:
+        """Run the node on both sides, and give our outputs.
+
+        While the runtime works, we compute ours and compare the results of the node before.
+        """
+        node = visit.node
+
+        @cache
+        def compute() -> Sequence[Value]:
+            outputs = visit.outputs()
+            self._compare_pending()
+            return outputs
+
+        if node.subgraphs:
+            compute()  # The nodes inside it need the runtime too.
         if self._is_random(visit):
             self._trace.random_nodes.add(node)
-            self._trace.draws |= zip(filter(None, node.outputs), ours, strict=True)
-            table.mark(node, "unchecked", "it draws random numbers")
-            return
+            self._trace.draws |= zip(
+                filter(None, node.outputs), _named(node, compute()), strict=True
+            )
+            self._table.mark(node, "unchecked", "it draws random numbers")
+            return compute()
         case = self._runner.case(node, visit.scope)
         chained = {name: self._chained(name, value) for name, value in case.feeds.items()}
         inherits = any(chained[name] is not value for name, value in case.feeds.items())
-        attempt = self._runner.run(case, [chained] * inherits)
-        theirs = attempt.outcomes[0]
+        attempt = self._runner.run(case, [chained] * inherits, compute)
+        ours = _named(node, compute())
+        self._extend_chain(case, ours, attempt.outcomes[-1])
+        self._pending = partial(self._compare, visit, run, attempt, ours)
+        if node.subgraphs:
+            self._compare_pending()
+        return compute()
+
+    def _compare_pending(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending()
+
+    def _compare(self, visit: Visit, run: int, attempt: Attempt, ours: list[Value]) -> None:
+        """Judge the runtime's result for one run of a node, and enter it in the table."""
+        node, table = visit.node, self._table
+        theirs, *chained = attempt.outcomes
         if isinstance(theirs, Failure):
             if theirs.fatal and not self._excused_by_inner_node(node):
-                self._record(attempt, ours)
+                self._record(attempt, run, ours)
             else:
                 table.mark(node, "unchecked", f"{self._runtime} {theirs}")
             return
         if attempt.opset is not None:
             self.older_opsets[node] = attempt.opset
-        own = max((distance(*pair).largest for pair in zip(ours, theirs, strict=True)), default=0.0)
+        own = _largest_error(ours, theirs)
         if own and is_also_right(visit, *(_by_position(node, side) for side in (ours, theirs))):
-            self._extend_chain(case, ours, attempt.outcomes[-1], None)
             table.mark(node, "agree", "in another order, which the standard allows")
             return
-        accumulated = self._extend_chain(
-            case, ours, attempt.outcomes[-1], None if inherits else own
-        )
-        table.measure(node, own, accumulated)
+        table.measure(node, own, _largest_error(ours, chained[0]) if chained else own)
         if not own and form(ours) == form(theirs):
             table.mark(node, "agree")
         elif node.subgraphs:
-            self._compare_control_flow(attempt, ours, theirs)
+            self._compare_control_flow(attempt, run, ours, theirs)
         else:
-            self._compare(visit, attempt, ours, theirs)
+            self._compare_elements(visit, run, attempt, ours, theirs)
 
     def _is_random(self, visit: Visit) -> bool:
         node = visit.node
@@ -147,30 +176,24 @@ class NodeChecker:
         then, theirs = self._chain.get(name, (None, None))
         return theirs if then is ours else ours  # One from an earlier iteration does not count.
 
-    def _extend_chain(
-        self, case: Case, ours: list[Value], theirs: Outcome, known: float | None
-    ) -> float:
-        """Keep the runtime's results for later nodes, and give the accumulated error."""
+    def _extend_chain(self, case: Case, ours: list[Value], theirs: Outcome) -> None:
+        """Keep the runtime's results for later nodes, where they differ from ours but fit."""
         if isinstance(theirs, Failure):
-            return INCOMPARABLE.largest
-        worst = 0.0
+            return
         for name, mine, other in zip(case.graph.outputs, ours, theirs, strict=True):
-            error = distance(mine, other).largest if known is None else known
-            if error and form(mine) == form(other):
+            if form(mine) == form(other) and not np.array_equal(flat(mine), flat(other)):
                 self._chain[name] = mine, other
-            worst = max(worst, error)
-        return worst
 
-    def _compare(
-        self, visit: Visit, attempt: Attempt, ours: list[Value], theirs: list[Value]
+    def _compare_elements(
+        self, visit: Visit, run: int, attempt: Attempt, ours: list[Value], theirs: list[Value]
     ) -> None:
         for at, name in enumerate(attempt.case.graph.outputs):
             if form(ours[at]) != form(theirs[at]):
-                return self._record(attempt, ours, at)
+                return self._record(attempt, run, ours, at)
             position = visit.node.outputs.index(name)
             outside = self._outside(visit, position, flat(ours[at]), flat(theirs[at]))
             if outside.any():
-                return self._record(attempt, ours, at, outside)
+                return self._record(attempt, run, ours, at, outside)
         return self._table.mark(visit.node, "agree")
 
     def _outside(self, visit: Visit, at: int, ours: Tensor, theirs: Tensor) -> Tensor:
@@ -191,7 +214,7 @@ class NodeChecker:
         return np.asarray(outside)
 
     def _compare_control_flow(
-        self, attempt: Attempt, ours: list[Value], theirs: list[Value]
+        self, attempt: Attempt, run: int, ours: list[Value], theirs: list[Value]
     ) -> None:
         """Judge an If or a Loop as a whole model, since errors build up inside it."""
         case = attempt.case
@@ -203,9 +226,10 @@ class NodeChecker:
             # The fault may lie in an iteration that was skipped.
             self._checks_every_run = True
             case.run(lambda visit: visit.outputs() if visit.node is node else self._visit(visit))
+            self._compare_pending()
             self._checks_every_run = False
         if not self._excused_by_inner_node(node):
-            self._record(attempt, ours, wrong[0])
+            self._record(attempt, run, ours, wrong[0])
         return None
 
     def _differing_inner_node(self, node: Node) -> Node | None:
@@ -217,7 +241,12 @@ class NodeChecker:
         return inner is not None
 
     def _record(
-        self, attempt: Attempt, ours: list[Value], at: int = 0, outside: Tensor | None = None
+        self,
+        attempt: Attempt,
+        run: int,
+        ours: list[Value],
+        at: int = 0,
+        outside: Tensor | None = None,
     ) -> None:
         case, theirs = attempt.case, attempt.outcomes[0]
         node = case.graph.nodes[0]
@@ -236,8 +265,8 @@ class NodeChecker:
             finding.sides, finding.remedy = ("graphrun", who), runtime_remedy(who, "this node")
         fault = Fault(finding, [node], case, ours, theirs, [at], UNOPTIMIZED, opset=attempt.opset)
         fault.explain(outside)
-        if self._runs[node] > 1 and not self._checks_every_run:
-            finding.details.append(f"It shows on the node's run {self._runs[node]}.")
+        if run > 1 and not self._checks_every_run:
+            finding.details.append(f"It shows on the node's run {run}.")
         if outside is not None and may_saturate(case):
             finding.details.append(f"A likely cause: {SATURATION}")
         if is_custom(node) and not in_lowering:
@@ -253,8 +282,19 @@ class NodeChecker:
         return distance(lowered, theirs).largest < distance(lowered, ours).largest
 
 
+def _largest_error(ours: Sequence[Value], theirs: Outcome) -> float:
+    if isinstance(theirs, Failure):
+        return INCOMPARABLE.largest
+    return max((distance(*pair).largest for pair in zip(ours, theirs, strict=True)), default=0.0)
+
+
+def _named(node: Node, outputs: Sequence[Value]) -> list[Value]:
+    """The outputs that the node does not leave out."""
+    return [value for name, value in zip(node.outputs, outputs, strict=True) if name]
+
+
 def _by_position(node: Node, outputs: Sequence[Value]) -> list[Value]:
-    """With None for each output that the node leaves out."""
+    """The reverse of `_named`, with None for each output that the node leaves out."""
     given = iter(outputs)
     return [next(given) if name else None for name in node.outputs]
 

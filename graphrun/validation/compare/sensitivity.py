@@ -10,7 +10,7 @@ import numpy as np
 from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, LimitError, tolerating_failure
 from graphrun.interpreter import Visit
-from graphrun.ir import Node, Tensor, Value
+from graphrun.ir import Tensor, Value
 from graphrun.ir.dtypes import NARROW_FLOATS
 from graphrun.ops import BoundOp, Trait, has_trait
 from graphrun.validation.case import Case
@@ -111,14 +111,11 @@ class Noise:
         ]
 
 
-def _rounds_to_steps(node: Node) -> bool:
-    return has_trait(node, Trait.STEPWISE, Trait.QUANTIZES, Trait.CLASSIFIES)
-
-
 def _is_discontinuous(visit: Visit, outputs: Sequence[Value]) -> bool:
     """Whether the least change in the node's inputs could make its result jump."""
-    jumps = _rounds_to_steps(visit.node) or not all(map(is_continuous, outputs))
-    if not jumps or has_trait(visit.node, Trait.SHAPE_ONLY):
+    node, is_discrete = visit.node, not all(map(is_continuous, outputs))
+    jumps = is_discrete or has_trait(node, Trait.STEPWISE) or can_flip_at_ties(node)
+    if not jumps or has_trait(node, Trait.SHAPE_ONLY):
         return False
     return any(is_continuous(x) and not _looks_exact(x).all() for x in visit.inputs)
 
@@ -220,12 +217,12 @@ class Judge:
     def calibrate(self, correct: Sequence[Value]) -> None:
         """Learn the sensitivity from the outputs of another correct run, which saves trials.
 
-        A large distance is not trusted. In a graph that rounds to steps, a small one may be luck.
+        A large distance is not trusted. Where ties can flip, a small one may be luck.
         """
         apart = list(map(distance, self.ours, correct))
         if not any(is_surprising(x.largest, y) for x, y in zip(apart, self.ours, strict=True)):
             self.sensitivity = apart
-            self._trials_wanted = int(any(map(_rounds_to_steps, self.case.graph.all_nodes())))
+            self._trials_wanted = int(any(map(can_flip_at_ties, self.case.graph.all_nodes())))
 
     def wrong(self, theirs: Sequence[Value], *also_right: Sequence[Value]) -> list[int]:
         """The outputs that are far from ours, and from each of `also_right`."""

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple
 from importlib.util import find_spec
@@ -33,7 +33,7 @@ from graphrun.validation.references.runtimes import OPTIMIZED, UNOPTIMIZED, Runt
 # The child's whole program. It reads the rest as bytecode, so no source file need exist.
 _BOOTSTRAP = "import marshal, pickle, sys; exec(marshal.loads(pickle.load(sys.stdin.buffer)))"
 # By default, glibc returns each large tensor's pages to the system, and faults them in again.
-_MALLOC_SETTINGS = {"mmap_max": 0, "trim_threshold": 512 << 20}
+_MALLOC_SETTINGS = {"mmap_max": 0, "trim_threshold": 512 << 20, "hugetlb": 1}
 _CHILD_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{k}={v}" for k, v in _MALLOC_SETTINGS.items()),
@@ -44,6 +44,7 @@ _SECONDS_TO_START = 120
 PATIENCE = 120
 
 Outcome: TypeAlias = list[Value] | Failure
+Meanwhile: TypeAlias = Callable[[], object] | None
 
 
 class MissingRuntimeError(GraphrunError):
@@ -86,13 +87,17 @@ class RuntimeProcess:
         setting: Setting,
         threads: int = 0,
         keep: bool = False,
+        meanwhile: Meanwhile = None,
     ) -> list[Outcome]:
         """Several runs in one session. An array that they share is sent once.
 
         With `keep`, the session is kept for later samples, so a model's file must not change.
+        `meanwhile` is called while the runtime works, and must not use this process.
         """
         requests = [{name: packed(value) for name, value in feeds.items()} for feeds in runs]
-        reply = self._ask(model, (*astuple(setting), threads, False), requests, keep)
+        reply = self._ask(
+            model, (*astuple(setting), threads, False), requests, keep, meanwhile=meanwhile
+        )
         if isinstance(reply, str):
             reply = Failure("fails to load", _cause(reply))
         if isinstance(reply, Failure):
@@ -119,7 +124,7 @@ class RuntimeProcess:
         self._ask(model, (*astuple(OPTIMIZED), 1, True), [])
         return self._logged()
 
-    def _ask(self, *request: object) -> Any:
+    def _ask(self, *request: object, meanwhile: Meanwhile = None) -> Any:
         child = self._ready_child()
         assert child.stdin and child.stdout
         patience = min(self.patience, current_limits().timeout or math.inf)
@@ -127,6 +132,10 @@ class RuntimeProcess:
         try:
             pickle.dump(request, child.stdin, pickle.HIGHEST_PROTOCOL)
             child.stdin.flush()
+            if meanwhile:
+                self._deadline = math.inf  # The child cannot finish a long answer until it is read.
+                meanwhile()
+                self._deadline = time.monotonic() + patience
             return pickle.load(child.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             hung, status = self._expired, self._stop(grace=5)

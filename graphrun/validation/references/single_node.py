@@ -19,7 +19,7 @@ from graphrun.validation.case import Case
 from graphrun.validation.compare.distance import is_continuous
 from graphrun.validation.references import Failure
 from graphrun.validation.references.deploy import Deployer, not_exported, type_of
-from graphrun.validation.references.process import Outcome
+from graphrun.validation.references.process import Meanwhile, Outcome
 from graphrun.validation.references.runtimes import UNOPTIMIZED
 
 _MOST_KEPT = 1024
@@ -52,26 +52,31 @@ class NodeRunner:
         types = {name: kind for name in feeds if (kind := self._type(node, name, feeds[name]))}
         return Case(Graph((node,), node.reads, tuple(filter(None, node.outputs)), {}, types), feeds)
 
-    def run(self, case: Case, others: Sequence[Mapping[str, Value]]) -> Attempt:
+    def run(
+        self, case: Case, others: Sequence[Mapping[str, Value]], meanwhile: Meanwhile
+    ) -> Attempt:
         """Run the node on the case's inputs and on `others`, in the first form that works.
 
         Exports repeat the same arithmetic on shapes many times, so small results are remembered.
+        `meanwhile` is called each time that the runtime works, which may be never.
         """
         key = None if others else _call_key(case)
         if known := self._results.get(key):
             return replace(known, case=case)
-        attempt = self._first_attempt(case, others)
+        attempt = self._first_attempt(case, others, meanwhile)
         outcome = attempt.outcomes[0]
         is_small = not isinstance(outcome, Failure) and all(map(_is_small, outcome))
         if key and is_small and attempt.case is case and len(self._results) < _MOST_KEPT:
             self._results[key] = attempt
         return attempt
 
-    def _first_attempt(self, case: Case, others: Sequence[Mapping[str, Value]]) -> Attempt:
+    def _first_attempt(
+        self, case: Case, others: Sequence[Mapping[str, Value]], meanwhile: Meanwhile
+    ) -> Attempt:
         refusals = []
         for opset in self._opsets(case.graph.nodes[0]):
             for form in _forms(case, self.runtime.compiles_shapes):
-                attempt = Attempt(form, opset, self._run(form, others, opset))
+                attempt = Attempt(form, opset, self._run(form, others, opset, meanwhile))
                 outcome = attempt.outcomes[0]
                 if not isinstance(outcome, Failure) or outcome.fatal:
                     return attempt
@@ -79,7 +84,11 @@ class NodeRunner:
         return refusals[0]
 
     def _run(
-        self, case: Case, others: Sequence[Mapping[str, Value]], opset: int | None
+        self,
+        case: Case,
+        others: Sequence[Mapping[str, Value]],
+        opset: int | None,
+        meanwhile: Meanwhile,
     ) -> list[Outcome]:
         graph = case.graph
         node, names = graph.nodes[0], _generic_names(graph)
@@ -97,7 +106,7 @@ class NodeRunner:
                 cause = re.sub(r"node '.*?' \((.*?)\)", r"\1", str(error))
                 return [not_exported(cause.partition(" Its inputs: ")[0])]
             self._keep(key, model)
-        return self._deployer.process.run_each(model, runs, UNOPTIMIZED, 1)
+        return self._deployer.process.run_each(model, runs, UNOPTIMIZED, 1, meanwhile=meanwhile)
 
     def _opsets(self, node: Node) -> Iterator[int | None]:
         """None for the node's own, then one for each earlier version with the same meaning."""
