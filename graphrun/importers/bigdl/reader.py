@@ -25,7 +25,7 @@ _UNUSED = re.compile(r"global_storage|init(Grad|\w*Weight|Bias).*|save(Mean|Std)
 
 
 def layer_of(module: Any, weights: Weights, owner: str = "") -> SourceNode:
-    """`owner` names the Keras-style layer that this one is a part of, whose name it then takes."""
+    """Read a module and its children. One inside a Keras-style layer takes its `owner`'s name."""
     check_deadline()
     op, name = _PACKAGE.sub("", module.moduleType), owner or name_of(module)
     is_container = op.rpartition(".")[2] in _KERAS_CONTAINERS and "." in op
@@ -76,7 +76,7 @@ def name_of(module: Any) -> str:
 
 
 def _graph(module: Any, layers: list[SourceNode]) -> SourceGraph:
-    """Each node writes one value, named as it is in the file. An input is a value of its own."""
+    """Read a graph's edges. Each node writes one value, named as the node is in the file."""
     first, last = (list(module.attr[key].array.str) for key in ("inputNames", "outputNames"))
     nodes = []
     for inner, layer in zip(module.subModules, layers, strict=True):

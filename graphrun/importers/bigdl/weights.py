@@ -46,7 +46,7 @@ class Weights:
                 self._storages = _read_apart(file_data(self._source))
 
     def tensor(self, view: Any) -> Tensor | None:
-        """None for one that is null or empty, or of a kind that no supported layer has."""
+        """Read a tensor, or give None if it is empty or of a kind that no supported layer has."""
         is_empty = not view.HasField("storage") or not (view.isScalar or view.size)
         if is_empty or view.tensorType or view.datatype not in _FIELDS:
             return None

@@ -1,19 +1,21 @@
-"""Has BigDL itself save a small model for each line of cases.txt, with inputs and outputs.
+"""Has BigDL itself save and run a small model for each line of cases.txt, and stores the results.
 
-    python save_cases.py FOLDER [PATTERN]
-    BIGDL_CASES=FOLDER pytest tests/importers/bigdl/test_against_bigdl.py
+    python -m tests.importers.bigdl.save_cases
 
-The first command needs Java 8, Python 3.7, pyspark 2.4.6, and either bigdl-dllib 2.4.0 with
-bigdl-core 2.3.0, or bigdl 0.11.1. It lists the cases that BigDL refuses.
+It needs Java 8, Python 3.7, pyspark 2.4.6, and either bigdl-dllib 2.4.0 with bigdl-core 2.3.0, or
+bigdl 0.11.1. Each version has its own archive. Only new lines are run: delete it to run them all.
 """
 
-import hashlib
 import re
 import sys
+import tempfile
+import zlib
 from functools import reduce
 from pathlib import Path
 
 import numpy as np
+
+from tests.importers.stored import Case, read_cases, write_cases
 
 try:
     from bigdl.dllib.keras import autograd, models
@@ -21,14 +23,16 @@ try:
     from bigdl.dllib.nn import layer as nn
     from bigdl.dllib.utils import common
 
-    PACKAGE = "com.intel.analytics.bigdl.dllib."
+    PACKAGE, ARCHIVE, LINES = "com.intel.analytics.bigdl.dllib.", "cases.tar.xz", ""
 except ImportError:
     from bigdl.nn import layer as nn
     from bigdl.nn.keras import layer as keras
     from bigdl.nn.keras import topology as models
     from bigdl.util import common
 
-    PACKAGE, autograd = "com.intel.analytics.bigdl.", None
+    PACKAGE, ARCHIVE, autograd = "com.intel.analytics.bigdl.", "cases_0.11.tar.xz", None
+    # SoftMax meant something else, and the others stand for each way in which a layer is saved.
+    LINES = r"SoftM..\(|BatchNorm\w+\(\d|\| Linear|rnn\(GRU|graph\(2|K\.Dense\(3,a"
 
 RANDOM = np.random.RandomState(0)
 
@@ -110,6 +114,14 @@ def graph(count, body):
     return nn.Model(inputs, body(*inputs))
 
 
+def dynamic_graph(count, body):
+    """It has no Python class, so it takes its nodes from a static one."""
+    inputs = [nn.Input() for _ in range(count)]
+    java = common.callBigDlFunc("float", "createModel", inputs, [body(*inputs)])
+    arguments = java.inputs(), java.outputs(), static("scala.None"), False
+    return scala("DynamicGraph", *arguments)
+
+
 def keras_graph(shapes, body):
     inputs = [keras.Input(shape=shape) for shape in shapes]
     return models.Model(inputs, body(*inputs))
@@ -127,6 +139,7 @@ NAMES = dict(
     given=given,
     seq=seq,
     graph=graph,
+    dynamic_graph=dynamic_graph,
     keras_graph=keras_graph,
     keras_seq=lambda layer: models.Sequential().add(layer),
     rnn=lambda cell: filled(nn.Recurrent(), cell),
@@ -138,12 +151,21 @@ NAMES = dict(
 
 
 def drawn(form):
-    """`2x3` is normal, `+2x3` positive, `#2x3` ids from 1 to 4, `_2x3x4` has a step of zeros."""
-    shape = [int(size) for size in form.lstrip("+#_").split("x")]
-    x = RANDOM.randint(1, 5, shape) if form[0] == "#" else RANDOM.standard_normal(shape)
-    if form[0] == "_":
-        x[0, -1] = 0
-    return (abs(x) + 0.5 if form[0] == "+" else x).astype(np.float32)
+    """An input. `2x3` is normal, and a mark before that asks for other values."""
+    shape = [int(size) for size in form.lstrip("+#%?_").split("x")]
+    x = RANDOM.standard_normal(shape).astype(np.float16)
+    if form[0] == "+":
+        x = abs(x) + 0.5
+    elif form[0] == "#":  # Ids.
+        x = RANDOM.randint(1, 5, shape)
+    elif form[0] == "%":  # On a threshold or a tie, and just beside it.
+        x = np.resize([0, 0.5, -0.5, 1.5, 2.5, -1.5, 0.48, 0.52, 7, -7], shape)
+    elif form[0] == "?":
+        x = np.resize([1, np.nan, np.inf, -np.inf, 0], shape)
+    elif form[0] == "_":  # One step is all zeros, and another is only partly so.
+        x[0, -1], x[1, 0] = 0, -abs(x[1, 0])
+        x[1, 0, :1] = 0
+    return x.astype(np.float32)
 
 
 def forward(model, inputs):
@@ -151,38 +173,42 @@ def forward(model, inputs):
     return result if isinstance(result, list) else [result]
 
 
-def save(folder, forms, expression):
+def case_of(line, path):
+    RANDOM.seed(zlib.crc32(line.encode()))
+    forms, expression = (part.strip() for part in line.split("|"))
     model, inputs = eval(expression, NAMES), [drawn(form) for form in forms.split()]
     if model.is_with_weights():
-        weights = nn.Layer.get_weights(model)
-        nn.Layer.set_weights(model, [RANDOM.uniform(-0.7, 0.7, w.shape) for w in weights])
+        # Weights of few bits keep the archive small.
+        shapes = [w.shape for w in nn.Layer.get_weights(model)]
+        nn.Layer.set_weights(model, [(RANDOM.randint(-11, 11, s) + 0.5) / 16 for s in shapes])
     if "BatchNorm" in expression:
         forward(model, inputs)  # Moves the running mean and variance.
-    folder.mkdir(parents=True, exist_ok=True)
-    path = str(folder / "model.bigdl")
     common.callBigDlFunc("float", "saveBigDLModule", model.value, path, None, True)
     loaded = nn.Layer(common.callBigDlFunc("float", "loadBigDLModule", path, None), "float")
     loaded.value.evaluate()
-    outputs = forward(loaded, inputs)
-    np.savez(folder / "inputs.npz", **{f"input_{at}": x for at, x in enumerate(inputs)})
-    np.savez(folder / "expected.npz", **{f"output_{at}": y for at, y in enumerate(outputs)})
-    (folder / "case.txt").write_text(f"{forms} | {expression}")
+    feeds = {f"input_{at}": x for at, x in enumerate(inputs)}
+    expected = {f"output_{at}": y for at, y in enumerate(forward(loaded, inputs))}
+    shapes = {name: x.shape for name, x in feeds.items()}
+    return Case(line, Path(path).read_bytes(), [(feeds, expected)], {"shapes": shapes})
 
 
-def main(target, pattern=""):
+def main():
     conf = common.create_spark_conf().setMaster("local[1]").set("spark.ui.enabled", "false")
     conf.set("spark.driver.bindAddress", "127.0.0.1").set("spark.driver.host", "127.0.0.1")
     common.get_spark_context(conf).setLogLevel("OFF")
     common.init_engine()
-    lines = Path(__file__).with_name("cases.txt").read_text().splitlines()
-    for line in lines:
-        if "|" in line and re.search(pattern, line):
-            name = hashlib.sha1(line.encode()).hexdigest()[:12]
-            try:
-                save(Path(target, name), *(part.strip() for part in line.split("|")))
-            except Exception as error:
-                print("REFUSED", line, " ".join(str(error).split())[:300], file=sys.stderr)
+    archive, cases, refused = Path(__file__).with_name(ARCHIVE), [], []
+    stored = {case.name: case for case in read_cases(archive)} if archive.exists() else {}
+    with tempfile.TemporaryDirectory() as folder:
+        for line in Path(__file__).with_name("cases.txt").read_text().splitlines():
+            if "|" in line and re.search(LINES, line):
+                try:
+                    cases.append(stored.get(line) or case_of(line, f"{folder}/model.bigdl"))
+                except Exception as error:  # Java's errors, as py4j passes them on.
+                    refused.append(f"BigDL refuses {line}: {' '.join(str(error).split())[:300]}")
+    write_cases(archive, cases)
+    sys.exit("\n".join(refused) or 0)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -185,7 +185,7 @@ def test_a_cut_file_is_refused(length):
 
 
 def test_a_damaged_file_gets_a_clear_error():
-    check_mutants(sample(), shapes={"input_0": (2, 1, 6, 6)})
+    check_mutants(sample(), strict=True, shapes={"input_0": (2, 1, 6, 6)})
 
 
 def test_every_layer_has_a_case_against_bigdl():

@@ -4,7 +4,7 @@ import numpy as np
 
 from graphrun.errors import require
 from graphrun.importers import windows
-from graphrun.importers.bigdl.layers.images import layout_of, listed, on_images, window_of
+from graphrun.importers.bigdl.layers.images import layout_of, on_images, per_axis, window_of
 from graphrun.importers.bigdl.network import Network, layer, table_layer
 from graphrun.importers.converter import fixed, sizes
 from graphrun.importers.source import SourceNode
@@ -45,7 +45,7 @@ def separable(
     b: Network, x: Var, *, node: SourceNode, parameters: list[Tensor], hasBias: bool
 ) -> Var:
     depth, point, bias = parameters
-    kernel = listed(node, "k")  # The weight is shaped [kW, kH], but read as [kH, kW].
+    kernel = per_axis(node, "k")  # The weight is shaped [kW, kH], but read as [kH, kW].
     if layout_of(node) == "NHWC":
         depth = depth.reshape(*kernel, *depth.shape[2:]).transpose(2, 3, 0, 1)
         point = point.transpose(3, 2, 0, 1)
@@ -77,7 +77,7 @@ def transposed_2d(b: Network, x: Var, *, parameters: list[Tensor], intParams: li
 
 @layer("VolumetricFullConvolution")
 def transposed_3d(b: Network, x: Var, *, node: SourceNode, parameters: list[Tensor]) -> Var:
-    kernel, *settings = (listed(node, prefix) for prefix in ("k", "d", "pad", "adj"))
+    kernel, *settings = (per_axis(node, prefix) for prefix in ("k", "d", "pad", "adj"))
     require(
         all(each[-2] == each[-1] for each in (kernel, *settings, x.shape or ())),
         "BigDL mixes up its height and width, so they must be equal in the input and the window",
@@ -104,8 +104,8 @@ def temporal(b: Network, x: Var, *, parameters: list[Tensor], kernelW: int, stri
 def locally_connected(
     b: Network, x: Var, *, node: SourceNode, parameters: list[Tensor], withBias: bool = True
 ) -> Var:
-    """A convolution with one-hot kernels lays out the patches. Each then has its own matrix."""
-    kernel, (places, outputs, inputs) = listed(node, "kernel"), parameters[0].shape
+    """Multiply each patch by its own matrix. One-hot kernels lay out the patches."""
+    kernel, (places, outputs, inputs) = per_axis(node, "kernel"), parameters[0].shape
     layout = "NHWC" if len(kernel) == 1 else layout_of(node)
     weight, area = parameters[0], int(np.prod(kernel))
     if layout == "NHWC":
@@ -130,8 +130,8 @@ def locally_connected(
 def mapped(
     b: Network, x: Var, *, node: SourceNode, parameters: list[Tensor], connTable: Tensor
 ) -> Var:
-    """Each row of `connTable` joins an input plane to an output plane. It ignores its padding."""
-    (kernels, bias), strides = parameters, listed(node, "d")
+    """Convolve the planes that the rows of `connTable` join. BigDL ignores the padding."""
+    (kernels, bias), strides = parameters, per_axis(node, "d")
     require(strides[0] == strides[1], "BigDL mixes up its strides, so they must be equal")
     sources, targets = connTable.astype(np.int64).T - 1
     shape = (len(bias), int(sources.max()) + 1, *kernels.shape[1:])

@@ -30,7 +30,7 @@ _FORMULAS: dict[str, Callable[[Network, Var], Var]] = {
     "ops.Round": lambda b, x: b.Floor(x + 0.5),
     "ops.Expm1": lambda b, x: b.Exp(x) - 1,
     "ops.Erfc": lambda b, x: 1 - b.Erf(x),
-    "ops.IsFinite": lambda b, x: ~(b.IsNaN(x) | b.IsInf(x)),
+    "ops.IsFinite": lambda b, x: ~b.IsInf(x),  # To BigDL, NaN is finite.
     "tf.Log1p": lambda b, x: b.Log(x + 1),
 }
 
@@ -168,7 +168,7 @@ def scale(b: Network, x: Var, *, parameters: list[Tensor]) -> Var:
 
 
 def _aligned(weight: Tensor, x: Var, skips_batch: bool) -> Tensor:
-    """BigDL lines a weight up with the input's first axes, where ONNX takes the last."""
+    """Reshape a weight to line up with the input's first axes, as in BigDL, not its last."""
     rank, shape = rank_of(x), x.shape or ()
     if element_count(shape) == weight.size:
         return weight.reshape([size for size in shape if isinstance(size, int)])
@@ -196,7 +196,7 @@ def softmin(b: Network, x: Var) -> Var:
 
 
 def _channel_axis(x: Var, first: int) -> int:
-    """From dimension `first` on, an even number of axes starts with a batch."""
+    """Find the channel axis. An even number of axes from `first` on starts with a batch."""
     return first - 1 + (rank_of(x) - first) % 2
 
 

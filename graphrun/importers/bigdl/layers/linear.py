@@ -38,7 +38,9 @@ def bilinear(b: Network, x: Var, y: Var, *, parameters: list[Tensor], biasRes: b
 @layer("Cosine")
 def cosine(b: Network, x: Var, *, parameters: list[Tensor]) -> Var:
     directions = parameters[0] / (np.linalg.norm(parameters[0], axis=1, keepdims=True) + _TINY)
-    return x @ directions.T / (b.ReduceL2(x, [-1]) + _TINY)
+    length = b.ReduceL2(x, [-1])
+    # In a batch, BigDL gives NaN for a row of zeros.
+    return x @ directions.T / (length + _TINY if rank_of(x) == 1 else length)
 
 
 @layer("Euclidean")
@@ -62,7 +64,7 @@ def matrix_vector(b: Network, matrix: Var, vector: Var, *, trans: bool) -> Var:
 
 
 def _row_sums(b: Network, x: Var) -> Var:
-    """A vector counts as a batch of one."""
+    """Sum each row. A vector counts as a batch of one."""
     return b.ReduceSum(x, [-1], keepdims=rank_of(x) == 1)
 
 
@@ -116,7 +118,7 @@ def index(b: Network, x: Var, ids: Var, *, dimension: int) -> Var:
 
 
 def _from_zero(b: Network, ids: Var, count: Any) -> Var:
-    """An id below 1 is an error, as in BigDL. Gather would count it from the end."""
+    """Turn ids from 1 into indices from 0. An id below 1 is put out of range, so it fails."""
     whole = ids.astype(np.int64)
     return b.Where(whole > 0, whole - 1, count)
 

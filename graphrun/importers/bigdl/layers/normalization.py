@@ -69,7 +69,7 @@ def normalize_scale(b: Network, x: Var, *, parameters: list[Tensor], p: float, e
 
 @layer("SpatialSubtractiveNormalization")
 def subtractive(b: Network, x: Var, *, meanestimator: SourceNode) -> Var:
-    return x - _local(b, x, meanestimator, meanestimator)
+    return x - _local_statistic(b, x, meanestimator, meanestimator)
 
 
 @layer("SpatialDivisiveNormalization")
@@ -81,7 +81,7 @@ def divisive(
     stdestimator: SourceNode,
     thresholder: SourceNode,
 ) -> Var:
-    return x / b.forward(thresholder, _local(b, x, stdestimator, meanestimator))
+    return x / b.forward(thresholder, _local_statistic(b, x, stdestimator, meanestimator))
 
 
 @layer("SpatialContrastiveNormalization")
@@ -89,7 +89,7 @@ def contrastive(b: Network, x: Var, *, normalizer: SourceNode) -> Var:
     return b.forward(normalizer, x)
 
 
-def _local(b: Network, x: Var, estimator: SourceNode, mean: SourceNode) -> Var:
+def _local_statistic(b: Network, x: Var, estimator: SourceNode, mean: SourceNode) -> Var:
     """A statistic of each neighbourhood, over the share of it that lies inside the image."""
     image = sizes(b, x)[-3:]
     share = b.forward(mean, b.Expand(b.constant(1, x.dtype), image))

@@ -191,7 +191,7 @@ def strided_slice(
 
 @table_layer("ops.RangeOps")
 def range_of(b: Network, start: Var, limit: Var, step: Var) -> Var:
-    """A last step that is not whole is left out."""
+    """Count from `start` to `limit`. A last step that is not whole is left out."""
     count = ((limit - start) / step).astype(np.int64)
     return start + b.CastLike(b.Range(0, count, 1), start) * step
 

@@ -30,7 +30,7 @@ def recurrent(
 
 @layer("RecurrentDecoder")
 def decoder(b: Network, x: Var, *, topology: SourceNode, seqLength: int) -> Var:
-    """Each step's output is the next one's input."""
+    """Run the cell `seqLength` times, with each step's output as the next one's input."""
 
     def advance(last: Any, _: Var) -> tuple[Var, Activity]:
         result = b.forward(topology, last)
@@ -80,7 +80,7 @@ def _zero_state(b: Network, cell: SourceNode, batch: Any, space: list[Any], like
 
 
 def _scan(b: Network, state: Activity, steps: Var, advance: Callable[..., Any]) -> Var:
-    """`advance(state, step)` gives an output and the next state. Time is axis 1."""
+    """Run `advance(state, step)`, which gives an output and the next state, along axis 1."""
 
     def body(*values: Var) -> list[Var]:
         output, following = advance(_nested_as(state, iter(values)), values[-1])

@@ -14,7 +14,7 @@ _NO_BATCH, _BATCH = 1, 2
 
 @layer("Reshape")
 def reshape(b: Network, x: Var, *, size: list[int], batchMode: int) -> Var:
-    """Unless told, it takes the first axis for a batch if there are elements over, or it is 1."""
+    """Reshape. Unless told, the first axis is a batch if elements are left over, or it is 1."""
     is_sample = element_count(x.shape) == math.prod(size) and (x.shape or ())[:1] != (1,)
     has_batch = batchMode == _BATCH or (batchMode != _NO_BATCH and not is_sample)
     return b.Reshape(x, [0, *size] if has_batch else size)
@@ -22,7 +22,7 @@ def reshape(b: Network, x: Var, *, size: list[int], batchMode: int) -> Var:
 
 @layer("View")
 def view(b: Network, x: Var, *, node: SourceNode) -> Var:
-    """It makes a batch of the elements that are over. A free batch stays even where it is 1."""
+    """Reshape, making a batch of the elements left over. A free batch stays even if it is 1."""
     size = node.attributes["sizes"]
     if -1 in size or element_count(x.shape) == math.prod(size):
         return b.Reshape(x, size)
@@ -39,7 +39,7 @@ def infer_reshape(b: Network, x: Var, *, size: list[int], batchMode: bool) -> Va
 
 @layer("Squeeze")
 def squeeze(b: Network, x: Var, *, dims: list[int] | None, batchMode: bool) -> Var:
-    """Each of `dims` counts after those before it are gone. A size other than 1 stays."""
+    """Remove axes of size 1. Each of `dims` is counted once those before it are gone."""
     ones = [at for at, size in enumerate(x.shape or ()) if size == 1 and at >= batchMode]
     if not dims:
         return b.Squeeze(x, ones) if ones else x
@@ -110,7 +110,7 @@ def zero_padding(
 def padding(
     b: Network, x: Var, *, dim: int, pad: int, nInputDim: int, value: float, nIndex: int
 ) -> Var:
-    """`pad` values go in after the end or, if negative, before the start; `nIndex` places in."""
+    """Insert `pad` values, `nIndex` places from the end or, if `pad` is negative, the start."""
     axis = axis_of(x, dim + (rank_of(x) != nInputDim))
     widths = [0] * (2 * rank_of(x))
     widths[axis + rank_of(x) * (pad > 0)] = abs(pad)

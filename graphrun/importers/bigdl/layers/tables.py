@@ -43,11 +43,14 @@ _MERGES = {
 
 @table_layer(*_MERGES)
 def merge(b: Network, *items: Var, node: SourceNode) -> Var:
-    return reduce(lambda x, y: b.emit(_MERGES[node.op], x, matched(b, y, x)), items)
+    return reduce(lambda x, y: b.emit(_MERGES[node.op], x, reshaped_like(b, y, x)), items)
 
 
-def matched(b: Network, x: Var, like: Var) -> Var:
-    """BigDL pairs equally many elements in order. Broadcasting would cross [n] with [n, 1]."""
+def reshaped_like(b: Network, x: Var, like: Var) -> Var:
+    """Reshape `x` as `like` if they have equally many elements, which BigDL pairs in order.
+
+    Broadcasting would cross [n] with [n, 1].
+    """
 
     def count(value: Var) -> tuple[int, list[str]]:
         shape = value.shape or ()
@@ -60,7 +63,7 @@ def matched(b: Network, x: Var, like: Var) -> Var:
 
 @table_layer("CAveTable")
 def average(b: Network, *items: Var) -> Var:
-    return reduce(lambda x, y: x + matched(b, y, x), items) / len(items)
+    return reduce(lambda x, y: x + reshaped_like(b, y, x), items) / len(items)
 
 
 @table_layer("JoinTable")
