@@ -69,7 +69,7 @@ def _set_nodes(graph: GraphProto, nodes: Sequence[NodeProto]) -> None:
 
 
 def _link_message_passing(graph: GraphProto) -> None:
-    """These layers repeat constants, copy inputs that are absent, and only the first gets edges."""
+    """Remove repeated constants and copies of absent inputs, and give every layer the edges."""
     inputs = [x.name for x in graph.input]
     distinct = {node.SerializeToString(): node for node in graph.node}.values()
     nodes = [n for n in distinct if not n.name.endswith("_rename_edge") or n.input[0] in inputs]
@@ -125,7 +125,10 @@ def _array(tensor: onnx.TensorProto) -> Tensor:
 
 
 def _operator_matrix(op: str, *factors: Tensor) -> Tensor:
-    """Each neural operator is linear: a local matrix, plus a path through modes or the mean."""
+    """Compute the matrix of a neural operator, which is linear.
+
+    It is a local matrix, plus a path through the modes or through the mean.
+    """
     misfit = f"the weights of its {op} layer do not fit together. Export it again."
     local = factors[0 if op == "NeuralOperator" else -1]
     require(local.ndim == 2 and local.size, misfit)
@@ -201,7 +204,7 @@ def _inferred(model: ModelProto) -> GraphProto | None:
 
 
 def _images(model: ModelProto) -> set[str]:
-    """The values with several axes to a sample."""
+    """Name the values that have several axes for each sample."""
     if (graph := _inferred(model)) is None:
         raise GraphrunError(f"the sizes of its layers do not fit together. {_STATE_PADDING}")
     return {x.name for x in graph.value_info if len(x.type.tensor_type.shape.dim) > 2}
@@ -229,7 +232,7 @@ def _refuse_hidden_padding(model: ModelProto) -> None:
 
 
 def _over_whole_samples(node: NodeProto, images: set[str]) -> Iterator[NodeProto]:
-    """athena's softmax spans all of a sample's axes."""
+    """Make a Softmax span all of a sample's axes, as athena's does."""
     if node.op_type != "Softmax" or node.input[0] not in images:
         yield node
         return

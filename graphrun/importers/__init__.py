@@ -29,7 +29,7 @@ FORMATS = {
 def read_model(
     source: Source, request: Request, ops: OpLookup | None = None, *, weights: bool = True
 ) -> Program:
-    """A model in any format. `ops` and `weights` are as for `formats.read_program`."""
+    """Read a model in any format. `ops` and `weights` are as for `formats.read_program`."""
     file = _opened(source)
     package = file and format_of(file)
     require(
@@ -44,7 +44,7 @@ def read_model(
 
 
 def format_of(file: ModelFile) -> str | None:
-    """The importer for `file`, or None if it is left to ONNX and the JSON graph."""
+    """Name the importer for `file`, or give None for ONNX and the JSON graph."""
     if is_plain_onnx(file.data):
         return None
     return next((name for name in FORMATS if _importer(name).recognizes(file)), None)
@@ -55,7 +55,10 @@ def _importer(package: str) -> ModuleType:
 
 
 def is_plain_onnx(data: memoryview) -> bool:
-    """It starts with an `ir_version` from 3 on. A SavedModel has 1 there, and a FlatBuffer a 0."""
+    """Tell whether the data starts with an `ir_version` of 3 or more.
+
+    A SavedModel has 1 there, and a FlatBuffer has 0.
+    """
     return len(data) > 2 and data[0] == 8 and data[1] >= 3 and data[2] != 0
 
 

@@ -27,7 +27,7 @@ from graphrun.rewrite.basic import use_known_constants
 
 
 def converted(graph: SourceGraph, table: OpTable, request: Request) -> Program:
-    """The part of `graph` that the request's outputs need, or else its own."""
+    """Convert the part of `graph` that the requested outputs need, by default its own."""
     outputs = request.outputs or tuple(dict.fromkeys(graph.outputs))
     require(outputs, "it has no outputs. Name a value with --output.")
     if request.inputs:
@@ -159,19 +159,19 @@ class Converter(Builder):
     def program(
         self, outputs: Mapping[str, Any], defaults: Mapping[str, Tensor] | None = None
     ) -> Program:
-        """All that was built, cleaned up. An input that has a default may be left out."""
+        """Clean up all that was built, and make a program. An input with a default is optional."""
         for name, value in outputs.items():
             require(isinstance(value, Var), f"{name!r} is not a tensor, so it cannot be an output.")
         graph = self._with_source_names(outputs)
         graph = without_transposes(simplified(replace(graph, constants=defaults or {})))
         found = inferred(graph).types
         edges = {name: found[name] for name in (*graph.inputs, *graph.outputs) if name in found}
-        graph = replace(graph, types=edges).map_graphs(_finished)
+        graph = replace(graph, types=edges).map_graphs(_read_only_weights)
         opsets = {node.domain: node.opset for node in graph.all_nodes()} | {"": OPSET}
         return Program(graph, opsets, producer_name=self._table.system)
 
     def _name_node(self, nodes: Iterable[Node], name: str) -> None:
-        """A layer that became one node names it. Several nodes are each `name/Op`."""
+        """If a source node became one node, give it that name. Several are each `name/Op`."""
         made = [node.outputs[0] for node in nodes if node.op != "Transpose"]
         made = [output for output in made if self.var(output).constant is None]
         if len(made) == 1:
@@ -185,7 +185,7 @@ class Converter(Builder):
         types = {name: kind for name, kind in self._inputs.items() if kind}
         graph = Graph(tuple(self.nodes), tuple(self._inputs), (), types=types)
         folded = rewrite(graph, [use_known_constants], keep_values=True, scope=self._values)
-        graph = _labelled(folded, self._node_names, Names())
+        graph = _with_node_names(folded, self._node_names, Names())
         names = Names(renames.values())
         # The source's names go first, so that one of the builder's never displaces them.
         present = graph.all_names()
@@ -196,18 +196,18 @@ class Converter(Builder):
 
 
 class _NodeError(GraphrunError):
-    """Its message already names the innermost node."""
+    """An error whose message already names the innermost node."""
 
 
 def _should_fold(node: Node, _: Sequence[Tensor]) -> bool:
-    """Quantized weights stay so, for the runtimes that fuse them."""
+    """Fold every op but DequantizeLinear, so that runtimes can fuse quantized weights."""
     return node.op != "DequantizeLinear"
 
 
-def _labelled(graph: Graph, wanted: Mapping[str, str], names: Names) -> Graph:
+def _with_node_names(graph: Graph, wanted: Mapping[str, str], names: Names) -> Graph:
     nodes = (
         replace(
-            node.map_subgraphs(lambda body: _labelled(body, wanted, names)),
+            node.map_subgraphs(lambda body: _with_node_names(body, wanted, names)),
             name=names.fresh(wanted.get(node.outputs[0], node.outputs[0])),
         )
         for node in graph.nodes
@@ -215,7 +215,7 @@ def _labelled(graph: Graph, wanted: Mapping[str, str], names: Names) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def _finished(graph: Graph) -> Graph:
+def _read_only_weights(graph: Graph) -> Graph:
     """With each weight laid out as its shape says, and read-only. Its nodes are the model's own."""
     constants = dict(graph.constants)
     for name, value in constants.items():
@@ -227,7 +227,7 @@ def _finished(graph: Graph) -> Graph:
 
 
 def fixed(value: Var, what: str) -> Tensor:
-    """An operand that ONNX takes as an attribute, and that must therefore be a constant."""
+    """Give the value of an operand that must be constant, since ONNX takes it as an attribute."""
     if value.constant is None:
         raise GraphrunError(f"its {what} must be constant, but is computed at run time.")
     return value.constant
@@ -240,7 +240,7 @@ def rank_of(value: Var) -> int:
 
 
 def sizes(b: Builder, x: Var, axes: Sequence[int] | None = None) -> list[Any]:
-    """Sizes of `x`: an int where it is fixed, and else an int64 Var of one element."""
+    """Give the sizes of `x`: an int where one is fixed, and else an int64 Var of one element."""
     rank = rank_of(x)
     dims = x.shape or ()
     chosen = range(rank) if axes is None else [axis % rank for axis in axes]

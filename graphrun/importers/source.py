@@ -31,7 +31,7 @@ class SourceNode:
 
 @dataclass(frozen=True, eq=False)
 class SourceGraph:
-    """`nodes` may come in any order. A constant that is also an input is its default.
+    """A graph of SourceNodes, in any order. A constant that is also an input is its default.
 
     `declared` gives the type that the file states for a value, which may become an input.
     """

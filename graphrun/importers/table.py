@@ -1,11 +1,11 @@
 """A format's ops: one short function each, which makes builder calls."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
-from graphrun.errors import GraphrunError, counted, require
+from graphrun.errors import GraphrunError, counted, listing, require
 from graphrun.importers.source import SourceNode, with_nested
 from graphrun.ir.builder import Builder, Var
 
@@ -32,7 +32,7 @@ class OpTable:
 
         return add
 
-    def check(self, nodes: Iterable[SourceNode]) -> None:
+    def check(self, nodes: Sequence[SourceNode]) -> None:
         """Refuse all the ops that have no function, in bodies too, in one message."""
         unknown: dict[str, list[SourceNode]] = {}
         for node in with_nested(nodes):
@@ -43,10 +43,13 @@ class OpTable:
                 f"{op!r} ({counted(len(found), 'node')}, first {found[0].name!r})"
                 for op, found in unknown.items()
             )
+            read = {name for node in nodes if node.op not in unknown for name in node.inputs}
+            results = [x for node in nodes if node.op in unknown for x in node.outputs if x in read]
             raise GraphrunError(
                 f"it uses {counted(len(unknown), f'{self.system} op')} that graphrun cannot "
                 f"import: {kinds}. To take the part that comes before, name a value with --output. "
-                "For the part that comes after, use --input."
+                "For the part that comes after, use --input"
+                + (f" on {listing(results)} or on later values." if results else ".")
             )
 
     def call(self, b: Builder, node: SourceNode, inputs: Sequence[Any]) -> Any:

@@ -5,7 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs" / "formats.md"
-MARKER = "writes the rest of this page.\n"
+MARKER = "writes the rest of this page. -->\n"
 TABLES = ("tflite.ops", "tensorflow.ops", "bigdl.layers", "samediff.ops")
 
 

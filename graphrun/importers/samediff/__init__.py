@@ -31,7 +31,7 @@ def _is_sharded(data: memoryview) -> bool:
 
 
 def _is_flat_graph(data: memoryview) -> bool:
-    """It has no identifier. So look for a root table near the start, with the fields of one."""
+    """Look for a root table with a FlatGraph's fields, since the format has no identifier."""
     try:
         (root,) = struct.unpack_from("<I", data)
         vtable = root - struct.unpack_from("<i", data, root)[0]

@@ -50,7 +50,7 @@ def _predictions(graph: SourceGraph, losses: list[SourceNode], labels: list[str]
 
 
 def _with_free_time(graph: SourceGraph) -> SourceGraph:
-    """SameDiff feeds an LSTM sequences of any length, whatever length was declared."""
+    """Free the time axis of an LSTM's input, as SameDiff ignores the declared length."""
     inputs = dict(graph.inputs)
     for node in graph.nodes:
         kind = inputs.get(node.inputs[0]) if node.op == "lstmLayer" else None
@@ -62,7 +62,10 @@ def _with_free_time(graph: SourceGraph) -> SourceGraph:
 
 
 def _reads_after_writes(nodes: Iterable[SourceNode]) -> Iterable[SourceNode]:
-    """TensorFlow's reads of a tensor array name the last write. Java's own merely come after it."""
+    """Make each read of a tensor array depend on the writes before it.
+
+    TensorFlow's reads name the last write. Java's own merely come after it.
+    """
     writes: dict[str, list[str]] = {}
     for node in nodes:
         if node.op in WRITES:

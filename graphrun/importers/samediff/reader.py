@@ -141,7 +141,7 @@ def _input_type(variable: _Fields) -> TensorType:
 
 
 def _array(array: _Fields) -> Tensor:
-    """Its shape record is the rank, sizes, strides, flags, a step and the order."""
+    """Read an array. Its shape record is the rank, sizes, strides, flags, a step and the order."""
     record = array.numbers(0, number_types.Int64Flags).tolist()
     _check(len(record) >= 4 and 0 <= record[0] <= len(record) - 4, "an array has no shape")
     shape, (flags, _, order) = checked_shape(record[1 : record[0] + 1]), record[-3:]

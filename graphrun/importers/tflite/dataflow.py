@@ -34,7 +34,10 @@ def variable_name(handle: Operator) -> str:
 
 
 class Dataflow:
-    """The `variables` follow the subgraph's own inputs, and their last values its outputs."""
+    """Turns one subgraph's operators into SourceNodes.
+
+    The `variables` follow the subgraph's own inputs, and their last values follow its outputs.
+    """
 
     def __init__(
         self,
@@ -63,7 +66,7 @@ class Dataflow:
         self._nodes: list[SourceNode] = []
 
     def graph(self, handles: Sequence[str | None] = ()) -> SourceGraph:
-        """`handles` has, for each input, the variable that it is the handle of, if any."""
+        """Build the graph. `handles` names, for each input, the variable that it refers to."""
         own = self._own
         self._handles |= {x: name for x, name in zip(own.inputs, handles, strict=False) if name}
         inputs = [*self._named(own.inputs), *self._variables]
@@ -86,7 +89,7 @@ class Dataflow:
         return SourceGraph(self._nodes, dict.fromkeys(inputs), outputs, constants)
 
     def _named(self, tensors: Sequence[StoredTensor | None]) -> list[str]:
-        """A variable's handle is no value, and is left out."""
+        """Give the tensors' names, without variables' handles, which are not values."""
         return [self.names[x] if x else "" for x in tensors if x not in self._handles]
 
     def _add_node(
@@ -144,7 +147,10 @@ class Dataflow:
         return self._bodies[index, handles]
 
     def _add_plain(self, operator: Operator, name: str) -> None:
-        """An op that updates state tensors gives their new values after its own outputs."""
+        """Add an ordinary op, with a DEQUANTIZE or QUANTIZE for each scale that it applies.
+
+        An op that updates state tensors gives their new values after its own outputs.
+        """
         scales = applied_scales(operator)
         inputs = [self._input(x, scales.get(x)) for x in operator.inputs]
         outputs = [self._output(x, scales.get(x)) for x in operator.outputs]

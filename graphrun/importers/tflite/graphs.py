@@ -55,7 +55,7 @@ def _table_for(subgraphs: list[Subgraph]) -> OpTable:
 
 
 def _input_types(main: Subgraph) -> dict[str, Type | None]:
-    """Nothing says that two free sizes are equal, so each has a name of its own."""
+    """Give the inputs' types. Each free size has its own name, as none are known to be equal."""
     batched = [x for x in main.inputs if len(x.shape) > 1 and x.signature[0] is None]
 
     def size_name(x: StoredTensor, axis: int) -> str:
@@ -88,7 +88,7 @@ def _initial_values(subgraphs: list[Subgraph], main: Subgraph) -> dict[str, Tens
 def _variable_types(
     subgraphs: list[Subgraph], initial: dict[str, Tensor]
 ) -> dict[str, Type | None]:
-    """Those that have a first value, and those that are read beside their handle."""
+    """Give the types of the variables that are initialized, or read where their handle is made."""
     types: dict[str, Type | None] = {n: TensorType(x.dtype, x.shape) for n, x in initial.items()}
     for subgraph in subgraphs:
         handles: dict[StoredTensor | None, str] = {}
@@ -106,7 +106,7 @@ def _zeros(state: StoredTensor) -> Tensor:
 
 
 def _check_outputs(main: Subgraph, program: Program) -> None:
-    """A mix of types that no op's function expects must not give numbers of the wrong kind."""
+    """Refuse a model whose ops give another dtype than an output declares."""
     for x in main.outputs:
         found = getattr(program.graph.types.get(x.name), "dtype", None)
         require(

@@ -18,7 +18,7 @@ _ZIP_END, _ZIP_END_BYTES = b"PK\x05\x06", 22
 
 
 def read_notes(data: memoryview) -> Notes:
-    """Each entry is kept under its name. One that is not text is kept in Base64."""
+    """Read each metadata entry and associated file by name. Binary ones are kept in Base64."""
     model, metadata = tflite.Model.GetRootAs(data), {}
     for name, content in (*_entries(model, data), *_associated_files(data)):
         try:

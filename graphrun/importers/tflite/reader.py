@@ -26,7 +26,7 @@ _WITH_RESULT = {"DEQUANTIZE", "HASHTABLE", "QUANTIZE", "READ_VARIABLE", "VAR_HAN
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """`options` has the schema's names. A custom op has its bytes as `custom_options`."""
+    """One op, with `options` by the schema's names. A custom op has `custom_options`."""
 
     op: str
     inputs: list[StoredTensor | None]
@@ -34,7 +34,7 @@ class Operator:
     options: Mapping[str, Any]
 
     def option(self, name: str) -> Any:
-        """An option that the op cannot do without."""
+        """Give an option that the op must have."""
         if name not in self.options:
             raise damaged("TFLite", f"its {self.op} lacks {name}")
         return self.options[name]
@@ -42,7 +42,7 @@ class Operator:
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:
-    """Its operators are in the order in which they run."""
+    """A function of the model, with its operators in the order in which they run."""
 
     operators: list[Operator]
     inputs: list[StoredTensor]
@@ -131,7 +131,7 @@ def _options(operator: Any, data: memoryview) -> dict[str, Any]:
 
 
 def _newer_option(kind: Any, table: Any) -> str | None:
-    """An option that the schema has gained may change what the op means, as `quant_spec` does."""
+    """Name an option that is newer than our schema. It may change what the op means."""
     if kind is tflite.FullyConnectedOptions and (offset := table.Offset(_QUANT_SPEC)):
         return "quant_spec" if table.VectorLen(offset) else None
     vtable_bytes = table.Get(VOffsetTFlags, table.Pos - table.Get(SOffsetTFlags, table.Pos))

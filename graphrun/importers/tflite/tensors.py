@@ -28,7 +28,7 @@ _INDEX_VECTORS = {1: tflite.Int32Vector, 2: tflite.Uint16Vector, 3: tflite.Uint8
 
 @dataclass(frozen=True)
 class Quantization:
-    """An integer `q` stands for `(q - zero_point) * scale`. Several scales run along `axis`."""
+    """How an integer `q` maps to `(q - zero_point) * scale`. Several scales run along `axis`."""
 
     dtype: DType
     scales: tuple[float, ...]
@@ -38,7 +38,7 @@ class Quantization:
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
-    """`shape` is what the file shows, and `signature` has None where that size is free."""
+    """A tensor as the file declares it. `signature` is its `shape` with None for a free size."""
 
     name: str
     dtype: DType | None
@@ -89,7 +89,7 @@ def numbers(table: Any, field: str) -> list[Any]:
 
 
 def item(table: Any, field: str, index: int) -> Any:
-    """One of a vector of tables. FlatBuffers itself checks no index."""
+    """Give one table of a vector, checking the index, which FlatBuffers does not."""
     if not 0 <= index < getattr(table, f"{field}Length")():
         raise damaged("TFLite", f"its {field} have no item {index}")
     return getattr(table, field)(index)
@@ -130,7 +130,7 @@ def _value(raw: memoryview, dtype: DType, shape: tuple[int, ...], sparsity: Any)
 
 
 def _dense(values: Tensor, shape: tuple[int, ...], sparsity: Any) -> Tensor:
-    """Levels are stored in traversal order: the axes, then those within a block, if any.
+    """Expand a sparse tensor. Its levels come in traversal order: the axes, then a block's.
 
     Each level is dense, or lists the indices under each entry of the level before, as CSR does.
     """

@@ -282,7 +282,12 @@ case("expand_dims", X, [], X[:, None], ints=[1])
 case("squeeze", X[None, :, None], [], X)
 case("squeeze", X[None], [], X[None], ints=[1])
 case("concat", V, [V[:0, None], V[0]], np.append(V, V[0]), ints=[0])
-case("split", np.array(X), [], tuple(np.split(X, 2)), ints=[2])
+axis_first = [node("split", "axis x", "a b c", ints=[3])]
+add("split", axis_first, X, {"axis": 1}, dict(zip("abc", np.split(X, 3, 1), strict=True)))
+for arguments in ({"ints": [1, 7, 2]}, {"floats": [1, 7, 2]}):
+    nodes = [node("range", "", "steps", **arguments), node("add", "x steps")]
+    add("range", nodes, V, {}, {"y": np.float32([1, 3, 5]) + V})
+case("split", X, [], tuple(np.split(X, 2)), ints=[2])
 case("split", X, [], tuple(np.split(X, 3, 1)), ints=[3, 1])
 case("split_v", CUBE, [[1, 1]], (CUBE[:1], CUBE[1:]))
 case("strided_slice", X, [[0, 1], [1, 3]], X[:1, 1:], ints=[0] * 5)

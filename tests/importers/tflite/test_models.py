@@ -11,8 +11,6 @@ from onnx import numpy_helper
 
 import graphrun
 from graphrun import GraphrunError
-from graphrun.importers import read_model
-from graphrun.importers.request import Request
 from graphrun.importers.tensorflow.schema import MESSAGES
 from tests.importers.mutation import check_mutants
 from tests.importers.tflite import files
@@ -100,6 +98,29 @@ def test_the_values_within_a_dilated_convolution_are_still_the_files():
     model = graphrun.load(written(model_of(*ops)), outputs=["tiles", "y0"], engine="numpy")
     tiles = [image.value[0, row::2, column::2] for row in (0, 1) for column in (0, 1)]
     np.testing.assert_array_equal(model.run({"image": image.value})["tiles"], tiles)
+
+
+def test_a_stack_of_conv1d_layers_keeps_its_channels_first():
+    ops, y = [], x(2, 6, 3, free=[0])
+    window = {"kind": "Conv2D", "padding": SAME, "stride_h": 1, "stride_w": 1}
+    for _ in range(3):
+        ops.append(op("RESHAPE", y, [-1, 1, 6, 3]))
+        ops.append(op("CONV_2D", *ops[-1].outputs, numbers(3, 1, 2, 3), numbers(3), **window))
+        ops.append(op("RESHAPE", *ops[-1].outputs, [-1, 6, 3]))
+        ops.append(op("TANH", *ops[-1].outputs))
+        (y,) = ops[-1].outputs
+    assert ops_of(graphrun.load(written(model_of(*ops)))).count("Transpose") == 2
+
+
+def test_a_state_that_is_stored_for_one_sample_serves_any_batch():
+    weights, rows = (numbers(4, 5), numbers(4, 4), numbers(4)), numbers(3, 2, 5)
+    state = Tensor(shape=(1, 4), name="hidden", is_variable=True)
+    layer = op(
+        "UNIDIRECTIONAL_SEQUENCE_RNN", x(1, 2, 5, free=[0]), *weights, state, kind="SequenceRNN"
+    )
+    model = graphrun.load(written(model_of(layer)), engine="numpy")
+    alone = [model.run({"x0": row[None]})["y0"][0] for row in rows]
+    np.testing.assert_allclose(model.run({"x0": rows})["y0"], alone, 1e-5, 1e-5)
 
 
 def test_a_quantized_op_lies_right_between_its_quantizers():
@@ -261,7 +282,9 @@ def test_unsupported_ops_are_listed_together_and_can_be_cut_off():
 def test_a_value_behind_an_unknown_op_keeps_its_declared_type():
     front = op("Odd", x(2), to=Tensor("int32", (None, 3), name="ids"))
     data = written(model_of(front, op("NEG", *front.outputs, to="int32")))
-    kind = read_model(data, Request(inputs=("ids",))).graph.types["ids"]
+    with pytest.raises(GraphrunError, match="--input on 'ids'"):
+        graphrun.load(data)
+    kind = graphrun.load(data, inputs=["ids"]).inputs["ids"]
     assert (kind.dtype, kind.shape[1:]) == (np.int32, (3,))
 
 

@@ -10,11 +10,11 @@ from graphrun.ir.builder import Var
 TABLE = samediff_op = OpTable("SameDiff")
 
 
-def padded(given: Sequence[Any], *defaults: Any) -> list[Any]:
-    """One argument for each of `defaults`, which stand for those that are left off."""
+def with_defaults(given: Sequence[Any], *defaults: Any) -> list[Any]:
+    """Fill up the `given` arguments with the `defaults` of those that are left off."""
     return [*given[: len(defaults)], *defaults[len(given) :]]
 
 
-def listed(operand: Var | None, ints: Sequence[int]) -> list[int]:
-    """Integers that come as a constant input if there is one, and else as arguments."""
+def int_list(operand: Var | None, ints: Sequence[int]) -> list[int]:
+    """Read integers from a constant input if there is one, and else from the arguments."""
     return list(ints) if operand is None else [int(n) for n in fixed(operand, "setting").ravel()]

@@ -22,7 +22,10 @@ def attention(
 
 @samediff_op("multi_head_dot_product_attention")
 def multi_head_attention(b: Builder, *inputs: Var, ints: list[int]) -> tuple[Var, Var]:
-    """Queries, keys and values, a projection for each and one for the output, and maybe a mask."""
+    """Attend with several heads.
+
+    The inputs are queries, keys and values, a projection for each and for the output, and a mask.
+    """
     heads = (weight @ b.Unsqueeze(x, [1]) for x, weight in zip(inputs, inputs[3:6], strict=False))
     mixed, weights = attention(b, *heads, *inputs[7:], ints=ints)
     joined = b.Reshape(mixed, [0, *sizes(b, inputs[6], [0]), *sizes(b, mixed, [3])])

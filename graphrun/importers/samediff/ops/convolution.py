@@ -9,7 +9,7 @@ from graphrun.errors import require
 from graphrun.importers import arrays, windows
 from graphrun.importers.converter import sizes
 from graphrun.importers.layout import channels_first, channels_last
-from graphrun.importers.samediff.ops.arguments import listed, padded, samediff_op
+from graphrun.importers.samediff.ops.arguments import int_list, samediff_op, with_defaults
 from graphrun.importers.source import SourceNode
 from graphrun.importers.windows import Window
 from graphrun.ir.builder import Builder, Var
@@ -19,10 +19,10 @@ _CAUSAL = 2
 
 
 def _window(node: SourceNode) -> tuple[Window, list[int]]:
-    """The arguments are the kernel, strides, pads and dilations, a mode, and two that vary."""
+    """Read the kernel, strides, pads, dilations and mode, and give the two arguments after."""
     count, ints = _AXES.get(node.op, 2), node.attributes["ints"]
     kernel, strides, pads, dilations = (ints[at * count :][:count] for at in range(4))
-    mode, *rest = padded(ints[4 * count :], 0, 0, 0)
+    mode, *rest = with_defaults(ints[4 * count :], 0, 0, 0)
     # A kernel that is not given is as large as the weight.
     window = Window([max(size, 1) for size in kernel], strides, dilations, [(n, n) for n in pads])
     if mode == _CAUSAL and count == 1:
@@ -34,7 +34,10 @@ def _window(node: SourceNode) -> tuple[Window, list[int]]:
 
 
 def _weight(b: Builder, weight: Var, window: Window, layout: int) -> tuple[Var, Window]:
-    """As [out, in, *kernel], from [*kernel, in, out], from that itself, or [out, *kernel, in]."""
+    """Lay out a weight as [out, in, *kernel].
+
+    The layouts 0 to 2 are [*kernel, in, out], [out, in, *kernel] and [out, *kernel, in].
+    """
     rank = len(window.kernel) + 2
     if layout == 0:
         weight = b.Transpose(weight, perm=[rank - 1, rank - 2, *range(rank - 2)])
@@ -65,7 +68,7 @@ def convolution(
 
 @samediff_op("depthwise_conv2d", "sconv2d")
 def separable(b: Builder, x: Var, depth: Var, *others: Var, node: SourceNode) -> Var:
-    """After the depthwise weight may come a pointwise one, and a bias."""
+    """Convolve each channel alone. A pointwise weight and a bias may follow."""
     given, (is_last, layout) = _window(node)
     point = others[0] if others and others[0].rank == 4 else None
     bias = _vector(b, next((other for other in others if other is not point), None))
@@ -96,7 +99,7 @@ def pooling(b: Builder, x: Var, *, node: SourceNode) -> Var:
 
 @samediff_op("upsampling2d")
 def upsample(b: Builder, x: Var, *, ints: list[int]) -> Var:
-    *factors, is_first = padded(ints, 1, 1, 0)
+    *factors, is_first = with_defaults(ints, 1, 1, 0)
     scales = np.array([1, 1, *factors], np.float32)
     nearest = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     return _in_layout(b, x, not is_first, 4, lambda x: b.Resize(x, None, scales, **nearest))
@@ -114,8 +117,10 @@ def resize(
 ) -> Var:
     require(x.rank != 3, "it takes a batch of images")
     mode = "linear" if node.op == "resize_bilinear" else "nearest"
-    align_corners, half_pixel = padded(bools, False, False)
-    return arrays.resize(b, x, b.constant(listed(size, ints[:2])), mode, align_corners, half_pixel)
+    align_corners, half_pixel = with_defaults(bools, False, False)
+    return arrays.resize(
+        b, x, b.constant(int_list(size, ints[:2])), mode, align_corners, half_pixel
+    )
 
 
 @samediff_op("space_to_depth", "depth_to_space")

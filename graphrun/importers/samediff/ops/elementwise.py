@@ -9,7 +9,7 @@ import numpy as np
 
 from graphrun.importers import arrays
 from graphrun.importers.converter import rank_of, sizes
-from graphrun.importers.samediff.ops.arguments import padded, samediff_op
+from graphrun.importers.samediff.ops.arguments import samediff_op, with_defaults
 from graphrun.importers.samediff.reader import dtype_of
 from graphrun.importers.source import SourceNode
 from graphrun.ir import Tensor
@@ -114,7 +114,7 @@ def logical(b: Builder, x: Var, y: Var, *, node: SourceNode) -> Var:
 
 
 def _setting(scalar: Tensor | None, floats: list[float], default: float) -> float:
-    return float(padded(floats, default)[0] if scalar is None else scalar)
+    return float(with_defaults(floats, default)[0] if scalar is None else scalar)
 
 
 @samediff_op("relu")
@@ -158,7 +158,9 @@ def clip(b: Builder, x: Var, *bounds: Var, floats: list[float]) -> Var:
 
 @samediff_op("softmax", "log_softmax")
 def softmax(b: Builder, x: Var, *, node: SourceNode, ints: list[int]) -> Var:
-    return b.emit("Softmax" if node.op == "softmax" else "LogSoftmax", x, axis=padded(ints, -1)[0])
+    return b.emit(
+        "Softmax" if node.op == "softmax" else "LogSoftmax", x, axis=with_defaults(ints, -1)[0]
+    )
 
 
 @samediff_op("cast")

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from graphrun.errors import require
 from graphrun.importers import arrays, slicing
-from graphrun.importers.samediff.ops.arguments import listed, samediff_op
+from graphrun.importers.samediff.ops.arguments import int_list, samediff_op
 from graphrun.ir.builder import Builder, Var
 
 Items: TypeAlias = dict[int, Var]
@@ -39,7 +39,7 @@ def write(b: Builder, items: Items, index: Var, value: Var, *_: object) -> Items
 
 @samediff_op(*_SCATTER)
 def scatter(b: Builder, items: Items, indices: Var, rows: Var, *_: object) -> Items:
-    places = listed(indices, ())
+    places = int_list(indices, ())
     count = slicing.length_of(rows) if places == _EVERY_INDEX else len(places)
     parts = slicing.unpack(b, rows, 0, count)
     items.update(enumerate(parts) if places == _EVERY_INDEX else zip(places, parts, strict=True))
@@ -55,18 +55,18 @@ def split(b: Builder, items: Items, whole: Var, lengths: Var, *_: object) -> Ite
 @samediff_op(*_READ)
 def read(b: Builder, items: Items, index: Var, *_: object) -> Var:
     if index.constant is None:
-        return b.Gather(arrays.pack(b, _taken(items, _EVERY_INDEX), 0), index)
-    return _taken(items, listed(index, ()))[0]
+        return b.Gather(arrays.pack(b, _items_at(items, _EVERY_INDEX), 0), index)
+    return _items_at(items, int_list(index, ()))[0]
 
 
 @samediff_op(*_GATHER)
 def gather(b: Builder, items: Items, indices: Var, *_: object) -> Var:
-    return arrays.pack(b, _taken(items, listed(indices, ())), 0)
+    return arrays.pack(b, _items_at(items, int_list(indices, ())), 0)
 
 
 @samediff_op(*_CONCAT)
 def concat(b: Builder, items: Items, *_: object) -> Var:
-    return b.Concat(*_taken(items, _EVERY_INDEX), axis=0)
+    return b.Concat(*_items_at(items, _EVERY_INDEX), axis=0)
 
 
 @samediff_op(*_SIZE)
@@ -74,7 +74,7 @@ def size(b: Builder, items: Items, *_: object) -> Var:
     return b.constant(max(items, default=-1) + 1, "int32")
 
 
-def _taken(items: Items, places: list[int]) -> list[Var]:
+def _items_at(items: Items, places: list[int]) -> list[Var]:
     places = list(range(len(items))) if places == _EVERY_INDEX else places
     require(places and items.keys() >= set(places), "it reads an item that nothing has written")
     return [items[at] for at in places]

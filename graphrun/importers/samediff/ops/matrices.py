@@ -3,7 +3,7 @@
 from graphrun.errors import require
 from graphrun.importers import arrays
 from graphrun.importers.converter import rank_of
-from graphrun.importers.samediff.ops.arguments import listed, padded, samediff_op
+from graphrun.importers.samediff.ops.arguments import int_list, samediff_op, with_defaults
 from graphrun.importers.samediff.reader import dtype_of
 from graphrun.importers.source import SourceNode
 from graphrun.ir.builder import Builder, Var
@@ -19,9 +19,9 @@ _CUSTOM = {name: name for name in (*_SAME_NAME, "matrix_diag")} | {
 
 @samediff_op("matmul", "mmul")
 def matmul(b: Builder, x: Var, y: Var, *, ints: list[int], floats: list[float]) -> Var:
-    flip_x, flip_y, flip_result = padded(ints, 0, 0, 0)
+    flip_x, flip_y, flip_result = with_defaults(ints, 0, 0, 0)
     product = _flipped(b, x, flip_x) @ _flipped(b, y, flip_y)
-    (alpha,) = padded(floats, 1)
+    (alpha,) = with_defaults(floats, 1)
     return _flipped(b, product if alpha == 1 else product * alpha, flip_result)
 
 
@@ -42,7 +42,7 @@ def relu_layer(b: Builder, x: Var, weight: Var, bias: Var, *, floats: list[float
 
 @samediff_op("tensordot", "tensormmul")
 def tensordot(b: Builder, x: Var, y: Var, *, ints: list[int]) -> Var:
-    """Its arguments are a count and that many axes, for each operand."""
+    """Contract two tensors. `ints` has a count and that many axes, for each operand."""
     count, letters = ints[0], "abcdefghijklmnopqrstuvwxyz"
     left, right = list(letters[: rank_of(x)]), list(letters[13:][: rank_of(y)])
     for ours, theirs in zip(ints[1 : count + 1], ints[count + 2 :], strict=True):
@@ -53,7 +53,7 @@ def tensordot(b: Builder, x: Var, y: Var, *, ints: list[int]) -> Var:
 
 @samediff_op("triu")
 def upper_triangle(b: Builder, x: Var, *, ints: list[int]) -> Var:
-    return b.Trilu(x, padded(ints, 0)[0])
+    return b.Trilu(x, with_defaults(ints, 0)[0])
 
 
 @samediff_op(*_CUSTOM)
@@ -63,7 +63,7 @@ def custom(b: Builder, *inputs: Var, node: SourceNode) -> Var:
 
 @samediff_op("mergemaxindex", "MergeMaxIndex")
 def mergemaxindex(b: Builder, *inputs: Var, ints: list[int]) -> Var:
-    return b.emit("libnd4j.mergemaxindex", *inputs).astype(dtype_of(padded(ints, _INT32)[0]))
+    return b.emit("libnd4j.mergemaxindex", *inputs).astype(dtype_of(with_defaults(ints, _INT32)[0]))
 
 
 @samediff_op("mergemax_bp")
@@ -73,6 +73,6 @@ def mergemax_bp(b: Builder, *inputs: Var) -> tuple[Var, ...]:
 
 @samediff_op("matrix_band_part", "band_part")
 def matrix_band_part(b: Builder, x: Var, *bounds: Var, ints: list[int]) -> Var:
-    given = [listed(bound, ())[0] for bound in bounds] or ints[:2]
+    given = [int_list(bound, ())[0] for bound in bounds] or ints[:2]
     require(len(given) == 2, "it needs a lower and an upper bound")
     return b.emit("libnd4j.matrix_band_part", x, lower=given[0], upper=given[1])

@@ -28,7 +28,7 @@ class _Cell:
 
 
 def _activation(b: Builder, code: int, floats: Iterator[float]) -> _Activation:
-    """Each takes as many of `floats` as it has settings."""
+    """Make the activation of that code. It takes as many of `floats` as it has settings."""
     alpha = next(floats) if code in (3, 4, 5, 6, 8) else None
     beta = next(floats) if code in (3, 6) else None
     if code == 3:
@@ -68,11 +68,13 @@ def lstm(
     if direction in (_FORWARD, _BACKWARD):
         is_backward = direction == _BACKWARD
         live = _live_steps(b, x, lengths, at_end=is_backward)
-        steps, *last = _one_way(b, cell, x, operands, live, is_backward)
+        steps, *last = _run_direction(b, cell, x, operands, live, is_backward)
     else:
         live = _live_steps(b, x, lengths, at_end=False)
         halves = ([None if v is None else b.Gather(v, side) for v in operands] for side in (0, 1))
-        runs = [_one_way(b, cell, x, half, live, bool(side)) for side, half in enumerate(halves)]
+        runs = [
+            _run_direction(b, cell, x, half, live, bool(side)) for side, half in enumerate(halves)
+        ]
         both, *states = zip(*runs, strict=True)
         last = [arrays.pack(b, pair, 0) for pair in states]
         if direction == _STACKED:
@@ -85,7 +87,7 @@ def lstm(
 
 
 def _live_steps(b: Builder, x: Var, lengths: Var | None, at_end: bool) -> Var | None:
-    """[time, batch, 1]: whether a step is within its sequence's length."""
+    """Make a mask [time, batch, 1] of the steps that are within their sequence's length."""
     if lengths is None:
         return None
     count = b.Gather(b.Shape(x), 0)
@@ -93,7 +95,7 @@ def _live_steps(b: Builder, x: Var, lengths: Var | None, at_end: bool) -> Var | 
     return b.Unsqueeze(times, [1, 2]) < b.Unsqueeze(slicing.int64(lengths), [1])
 
 
-def _one_way(
+def _run_direction(
     b: Builder,
     cell: _Cell,
     x: Var,
@@ -101,21 +103,21 @@ def _one_way(
     live: Var | None,
     is_backward: bool,
 ) -> tuple[Var, ...]:
-    """The output of each step, the last output and the last state."""
+    """Run one direction, and give the output of each step, the last one and the last state."""
     weight, recurrence, bias, *given, peepholes = operands
     assert recurrence is not None
     blank = zeros(b, [*sizes(b, x, [1]), *sizes(b, recurrence, [0])], x.dtype)
     start = [blank if state is None else state for state in given]
     sums = x @ weight if bias is None else x @ weight + bias
-    looks = None if peepholes is None else slicing.split(b, peepholes, 0, 3)
+    peephole = None if peepholes is None else slicing.split(b, peepholes, 0, 3)
 
     def step(h: Var, c: Var, summed: Var, is_live: Var | None = None) -> list[Var]:
         i, f, g, o = slicing.split(b, summed + h @ recurrence, 1, 4)
-        if looks:
-            i, f = i + c * looks[0], f + c * looks[1]
+        if peephole:
+            i, f = i + c * peephole[0], f + c * peephole[1]
         new_c = cell.gate(f) * c + cell.gate(i) * cell.candidate(g)
         new_c = b.Clip(new_c, -cell.clip, cell.clip) if cell.clip else new_c
-        new_h = cell.gate(o + new_c * looks[2] if looks else o) * cell.output(new_c)
+        new_h = cell.gate(o + new_c * peephole[2] if peephole else o) * cell.output(new_c)
         if is_live is None:
             return [new_h, new_c, new_h]
         return [b.Where(is_live, *pair) for pair in ((new_h, h), (new_c, c), (new_h, 0))]

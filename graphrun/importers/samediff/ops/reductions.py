@@ -6,7 +6,7 @@ from collections.abc import Callable
 from graphrun.errors import require
 from graphrun.importers import arrays
 from graphrun.importers.converter import rank_of, sizes
-from graphrun.importers.samediff.ops.arguments import listed, padded, samediff_op
+from graphrun.importers.samediff.ops.arguments import int_list, samediff_op, with_defaults
 from graphrun.importers.samediff.reader import dtype_of
 from graphrun.importers.source import SourceNode
 from graphrun.ir.builder import Builder, Var
@@ -33,9 +33,9 @@ _REDUCTIONS: dict[str, tuple[Callable[[Builder, Var], Var] | None, str]] = {
 
 
 def _axes(node: SourceNode, operand: Var | None) -> list[int] | None:
-    """None stands for all. For an op written in Java, an empty input means none."""
+    """Read the axes to reduce, or None for all. For a Java op, an empty input means none."""
     given = node.attributes
-    axes = listed(operand, given["ints"] if given["is_custom"] else given["dimensions"])
+    axes = int_list(operand, given["ints"] if given["is_custom"] else given["dimensions"])
     if axes == [_ALL_AXES] or not (axes or (operand is not None and not given["is_custom"])):
         return None
     return axes
@@ -47,12 +47,12 @@ def _reduced(b: Builder, op: str, x: Var, axes: list[int] | None, keep: bool) ->
 
 
 def _flags(node: SourceNode) -> list[bool]:
-    """keepDims and biasCorrected: as bools, as floats or, for Java's variance, only by name."""
+    """Read keepDims and biasCorrected: from bools, from floats or, for Java's ops, by name."""
     if node.op in ("var", "std"):
         named = node.attributes["flags"]
         return [named.get("keepDims", False), named.get("biasCorrected", True)]
     flags = node.attributes["bools"] or node.attributes["floats"]
-    return [bool(flag) for flag in padded(flags, False, False)]
+    return [bool(flag) for flag in with_defaults(flags, False, False)]
 
 
 @samediff_op(*_REDUCTIONS)
@@ -100,7 +100,7 @@ def arg_extreme(
 
 @samediff_op("cumsum")
 def cumulative_sum(b: Builder, x: Var, axes: Var | None = None, *, ints: list[int]) -> Var:
-    over = listed(axes, ints[2:])
+    over = int_list(axes, ints[2:])
     require(len(over) <= 1, "it takes one axis, or none")
     flags = {"exclusive": ints[0] == 1, "reverse": ints[1] == 1}
     if over:
@@ -119,20 +119,20 @@ def top_k(
     types: list[int],
 ) -> tuple[Var, Var]:
     require(bools != [False], "only its sorted form is supported")
-    values, places = b.TopK(x, listed(k, ints)[:1] or [1])
+    values, places = b.TopK(x, int_list(k, ints)[:1] or [1])
     return values, places.astype(dtype_of(types[1]))
 
 
 @samediff_op("standardize")
 def standardize(b: Builder, x: Var, axes: Var | None = None, *, ints: list[int]) -> Var:
-    """It has no epsilon: where all are equal, it gives 0."""
-    over = listed(axes, ints) or None
+    """Scale to mean 0 and variance 1, with no epsilon. Where all are equal, it gives 0."""
+    over = int_list(axes, ints) or None
     y = (x - _reduced(b, "ReduceMean", x, over, True)) / b.Sqrt(_variance(b, x, over, True))
     return b.Where(b.IsNaN(y), 0, y)
 
 
 def _along(b: Builder, vector: Var, x: Var, axis: int) -> Var:
-    """`vector`, shaped to run along that axis of `x`."""
+    """Reshape `vector` to run along that axis of `x`."""
     behind = 0 if axis == -1 else rank_of(x) - 1 - axis % rank_of(x)
     return vector if vector.rank == 1 and not behind else b.Reshape(vector, [-1] + [1] * behind)
 
@@ -141,7 +141,7 @@ def _along(b: Builder, vector: Var, x: Var, axis: int) -> Var:
 def layer_norm(
     b: Builder, x: Var, gain: Var, bias: Var | None = None, *, ints: list[int], bools: list[bool]
 ) -> Var:
-    axis = 1 if padded(bools, True)[0] else -1
+    axis = 1 if with_defaults(bools, True)[0] else -1
     y = standardize(b, x, ints=ints) * _along(b, gain, x, axis)
     return y if bias is None else y + _along(b, bias, x, axis)
 
@@ -155,7 +155,7 @@ def bias_add(b: Builder, x: Var, bias: Var, *, bools: list[bool]) -> Var:
 def batch_norm(b: Builder, x: Var, *operands: Var, ints: list[int], floats: list[float]) -> Var:
     has_scale, has_shift, *axes = ints
     if len(axes) <= 1:
-        operands = tuple(_along(b, vector, x, padded(axes, -1)[0]) for vector in operands)
+        operands = tuple(_along(b, vector, x, with_defaults(axes, -1)[0]) for vector in operands)
     mean, spread, *affine = operands
     scale = (affine[0] if has_scale else 1) / b.Sqrt(spread + floats[0])
     y = (x - mean) * scale

@@ -3,7 +3,7 @@
 from graphrun.errors import require
 from graphrun.importers import arrays, slicing
 from graphrun.importers.converter import rank_of
-from graphrun.importers.samediff.ops.arguments import listed, padded, samediff_op
+from graphrun.importers.samediff.ops.arguments import int_list, samediff_op, with_defaults
 from graphrun.importers.samediff.reader import dtype_of
 from graphrun.importers.source import SourceNode
 from graphrun.ir.builder import Builder, Var
@@ -18,7 +18,7 @@ def _operand(b: Builder, given: Var | None, ints: list[int]) -> Var:
 
 @samediff_op("reshape")
 def reshape(b: Builder, x: Var, shape: Var | None = None, *, ints: list[int]) -> Var:
-    (order,) = padded(ints, 0)
+    (order,) = with_defaults(ints, 0)
     wanted = _operand(b, shape, ints[1:] if order in (_C_ORDER, _FORTRAN_ORDER) else ints)
     if order != _FORTRAN_ORDER:
         return arrays.reshape(b, x, wanted)
@@ -32,13 +32,13 @@ def flatten(b: Builder, x: Var, *, ints: list[int]) -> Var:
 
 @samediff_op("expand_dims")
 def expand_dims(b: Builder, x: Var, axis: Var | None = None, *, ints: list[int]) -> Var:
-    return b.Unsqueeze(x, ints[:1] or listed(axis, ()))
+    return b.Unsqueeze(x, ints[:1] or int_list(axis, ()))
 
 
 @samediff_op("squeeze")
 def squeeze(b: Builder, x: Var, axes: Var | None = None, *, ints: list[int]) -> Var:
-    """An axis whose size is not 1 stays. So does a free one, unless it is named."""
-    shape, named = x.shape or (None,) * rank_of(x), ints or listed(axes, ())
+    """Remove axes of size 1. Any other stays, as does a free one unless it is named."""
+    shape, named = x.shape or (None,) * rank_of(x), ints or int_list(axes, ())
     gone = [at for at in named if shape[at] == 1 or not isinstance(shape[at], int)]
     gone = gone if named else [at for at, size in enumerate(shape) if size == 1]
     return b.Squeeze(x, gone) if gone else x
@@ -46,7 +46,7 @@ def squeeze(b: Builder, x: Var, axes: Var | None = None, *, ints: list[int]) -> 
 
 @samediff_op("permute", "transpose")
 def transpose(b: Builder, x: Var, order: Var | None = None, *, ints: list[int]) -> Var:
-    axes = listed(order, ints)
+    axes = int_list(order, ints)
     return b.Transpose(x, perm=[axis % len(axes) for axis in axes] or None)
 
 
@@ -55,12 +55,12 @@ def concat(b: Builder, *inputs: Var, ints: list[int], bools: list[bool]) -> Var:
     parts, axis = (inputs[:-1], inputs[-1]) if any(bools[:1]) else (inputs, None)
     filled = [x for x in parts if 0 not in (x.shape or ())] or parts
     vectors = (b.Unsqueeze(x, [0]) if x.rank == 0 else x for x in filled)
-    return b.Concat(*vectors, axis=listed(axis, ints)[0])
+    return b.Concat(*vectors, axis=int_list(axis, ints)[0])
 
 
 @samediff_op("stack", "parallel_stack")
 def stack(b: Builder, *inputs: Var, ints: list[int]) -> Var:
-    return arrays.pack(b, inputs, padded(ints, 0)[0])
+    return arrays.pack(b, inputs, with_defaults(ints, 0)[0])
 
 
 @samediff_op("unstack")
@@ -72,14 +72,14 @@ def unstack(b: Builder, x: Var, *, node: SourceNode, ints: list[int]) -> tuple[V
 def split(b: Builder, x: Var, axis: Var | None = None, *, ints: list[int]) -> tuple[Var, ...]:
     if axis is not None and x.rank == 0:
         x, axis = axis, x
-    return slicing.split(b, x, (ints[1:] or listed(axis, [0]))[0], ints[0])
+    return slicing.split(b, x, (ints[1:] or int_list(axis, [0]))[0], ints[0])
 
 
 @samediff_op("split_v")
 def split_sizes(
     b: Builder, x: Var, lengths: Var, axis: Var | None = None, *, ints: list[int]
 ) -> tuple[Var, ...]:
-    return slicing.split_sizes(b, x, lengths, (ints or listed(axis, [0]))[0])
+    return slicing.split_sizes(b, x, lengths, (ints or int_list(axis, [0]))[0])
 
 
 @samediff_op("slice")
@@ -107,7 +107,7 @@ def gather(
 ) -> Var:
     if indices is None:
         indices = b.constant(ints[1] if len(ints) == 2 else ints[1:], "int64")
-    return slicing.gather(b, x, indices, listed(axis, ints or [0])[0])
+    return slicing.gather(b, x, indices, int_list(axis, ints or [0])[0])
 
 
 @samediff_op("embedding_lookup")
@@ -143,7 +143,7 @@ def broadcast_to(b: Builder, x: Var, shape: Var) -> Var:
 
 @samediff_op("assign")
 def assign(b: Builder, target: Var, value: Var) -> Var:
-    """It changes no variable, but gives `value` in the shape and dtype of `target`."""
+    """Give `value` in the shape and dtype of `target`. No variable changes."""
     return b.Expand(b.CastLike(value, target), b.Shape(target))
 
 
@@ -159,7 +159,7 @@ def pad(
 ) -> Var:
     if ints[0] != _CONSTANT:
         return arrays.mirror_pad(b, x, widths, repeats_edge=ints[0] == _SYMMETRIC)
-    fill = b.constant(padded(floats, 0.0)[0]) if value is None else b.Squeeze(value)
+    fill = b.constant(with_defaults(floats, 0.0)[0]) if value is None else b.Squeeze(value)
     return arrays.pad(b, x, widths, b.CastLike(fill, x))
 
 
@@ -216,7 +216,7 @@ def range_of(
     given = [b.Squeeze(x).astype(dtype) for x in inputs] or [
         b.constant(number, dtype) for number in ints or floats
     ]
-    return b.Range(*([0, *given, 1] if len(given) == 1 else padded(given, 0, 0, 1)))
+    return b.Range(*([0, *given, 1] if len(given) == 1 else with_defaults(given, 0, 0, 1)))
 
 
 @samediff_op("onehot")
@@ -224,7 +224,7 @@ def one_hot(
     b: Builder, ids: Var, *inputs: Var, ints: list[int], floats: list[float], types: list[int]
 ) -> Var:
     depth = b.constant(ints[1]) if ints[1:] else inputs[0]
-    values = padded(inputs[1:] or floats, 1.0, 0.0)
+    values = with_defaults(inputs[1:] or floats, 1.0, 0.0)
     on, off = (b.Identity(value).astype(dtype_of(types[0])) for value in values)
-    axis = padded(ints, -1)[0]
+    axis = with_defaults(ints, -1)[0]
     return arrays.one_hot(b, ids, depth, on, off, axis if axis == -1 else axis % (rank_of(ids) + 1))

@@ -37,6 +37,6 @@ def composite(b: Converter, *values: Var, bodies: Bodies) -> tuple[Var, ...]:
 
 
 @tflite_op("READ_VARIABLE", "DENSIFY")
-def as_it_is(b: Converter, x: Var) -> Var:
-    """A variable's value is known by name, and sparse weights are read as dense ones."""
+def pass_through(b: Converter, x: Var) -> Var:
+    """Pass a value on. The reader has already resolved variables and made weights dense."""
     return x

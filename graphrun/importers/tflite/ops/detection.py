@@ -25,7 +25,7 @@ def suppression(b: Builder, boxes: Var, scores: Var, most: Var, overlap: Var, le
 def scored_suppression(
     b: Builder, boxes: Var, scores: Var, most: Var, overlap: Var, least: Var, sigma: Var
 ) -> tuple[Var, ...]:
-    """A `sigma` above 0 asks for Soft-NMS."""
+    """Give the indices, scores and count of the kept boxes. A `sigma` above 0 is Soft-NMS."""
     if fixed(sigma, "sigma").any():
         chosen, kept = soft_suppression(b, boxes, scores, most, least, sigma, overlap)
     else:
@@ -42,23 +42,23 @@ def scored_suppression(
 def detections(
     b: Builder, encodings: Var, scores: Var, anchors: Var, *, custom_options: bytes
 ) -> tuple[Var, ...]:
-    """The end of an SSD, for one image: the boxes, classes and scores, and how many there are."""
+    """Decode an SSD's results for one image into boxes, classes, scores and their count."""
     option = CustomOptions(custom_options).number
     scales = [option(f"{part}_scale") for part in "yxhw"]
     boxes = _decoded(b, b.Slice(b.Squeeze(encodings, [0]), [0], [4], [1]) / scales, anchors)
     # A first column, if there is one more, is the background.
     by_class = b.Slice(b.Squeeze(scores, [0]), [-int(option("num_classes"))], [1 << 62], [1])
     most, is_regular = int(option("max_detections")), option("use_regular_nms", 0)
-    rivals = by_class if is_regular else b.ReduceMax(by_class, [1])
+    candidates = by_class if is_regular else b.ReduceMax(by_class, [1])
     selected = b.NonMaxSuppression(
         b.Unsqueeze(boxes, [0]),
-        b.Unsqueeze(b.Transpose(rivals), [0]),
+        b.Unsqueeze(b.Transpose(candidates), [0]),
         [int(option("detections_per_class", 100)) if is_regular else most],
         [option("nms_iou_threshold")],
         # ONNX wants a score above the threshold, where here it may be equal.
         np.nextafter(np.array([option("nms_score_threshold")], np.float32), -np.inf),
     )
-    found = b.GatherND(rivals, b.Gather(selected, [2, 1], axis=1))
+    found = b.GatherND(candidates, b.Gather(selected, [2, 1], axis=1))
     count = b.Min(b.Shape(found), most)
     best, order = b.TopK(found, count)
     classes, chosen = (b.Gather(b.Gather(selected, order), column, axis=1) for column in (1, 2))
@@ -77,7 +77,7 @@ def detections(
 
 
 def _decoded(b: Builder, encodings: Var, anchors: Var) -> Var:
-    """From a centre and a size, relative to the anchor's, to two corners."""
+    """Turn a centre and a size, relative to the anchor's, into two corners."""
     (shift, growth), (centre, size) = (
         b.Split(x, axis=1, num_outputs=2, outputs=2) for x in (encodings, anchors)
     )

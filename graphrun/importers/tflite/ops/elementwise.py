@@ -10,7 +10,7 @@ from graphrun.importers import arrays
 from graphrun.importers.complex_values import Complex, part_dtype
 from graphrun.importers.slicing import int64, vector
 from graphrun.importers.source import SourceNode
-from graphrun.importers.tflite.ops.table import Declared, activated, tflite_op
+from graphrun.importers.tflite.ops.table import DeclaredTensors, activated, tflite_op
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import FLOATS, INTEGERS, integer_bounds
 
@@ -78,8 +78,8 @@ def softmax(b: Builder, x: Var, *, beta: float = 0.0) -> Var:
 
 
 @tflite_op("SQRT")
-def sqrt(b: Builder, x: Var, *, results: Declared) -> Var:
-    """LiteRT rounds a quantized root down."""
+def sqrt(b: Builder, x: Var, *, results: DeclaredTensors) -> Var:
+    """Take the square root. LiteRT rounds a quantized one down."""
     if target := results[0].quantization:
         return b.Floor(b.Sqrt(x) / target.scales[0]) * target.scales[0]
     return b.Sqrt(x)
@@ -112,15 +112,15 @@ def add_n(b: Builder, *terms: Var) -> Var:
 
 @tflite_op("ATAN2")
 def atan2(b: Builder, y: Var, x: Var) -> Var:
-    """A reciprocal tells the sign of a zero."""
+    """Give the angle of (x, y). A reciprocal tells the sign of a zero."""
     is_left, is_below = (b.Or(value < 0, 1 / value < 0) for value in (x, y))
     angle = b.Atan(b.Where(b.Equal(y, 0), y, y / x))
     return b.Where(is_left, b.Where(is_below, angle - math.pi, angle + math.pi), angle)
 
 
 @tflite_op("CAST")
-def cast(b: Builder, x: Var | Complex, *, results: Declared) -> Var | Complex:
-    """From a float to an integer it saturates, and NaN gives the largest. ONNX's is undefined."""
+def cast(b: Builder, x: Var | Complex, *, results: DeclaredTensors) -> Var | Complex:
+    """Convert the dtype. From float to integer, LiteRT saturates and NaN gives the largest."""
     dtype = results[0].dtype
     if dtype is None:
         raise GraphrunError("its result must be a tensor.")

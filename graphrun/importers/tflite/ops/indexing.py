@@ -6,7 +6,7 @@ from graphrun.importers import arrays, slicing
 from graphrun.importers.converter import rank_of
 from graphrun.importers.slicing import axis_of, int64, vector
 from graphrun.importers.source import SourceNode
-from graphrun.importers.tflite.ops.table import Declared, tflite_op
+from graphrun.importers.tflite.ops.table import DeclaredTensors, tflite_op
 from graphrun.ir.builder import Builder, Var
 
 
@@ -26,7 +26,7 @@ def strided_slice(
 
 
 @tflite_op("SPLIT")
-def split(b: Builder, axis: Var, x: Var, *, results: Declared) -> tuple[Var, ...]:
+def split(b: Builder, axis: Var, x: Var, *, results: DeclaredTensors) -> tuple[Var, ...]:
     return slicing.split(b, x, axis_of(axis), len(results))
 
 
@@ -36,7 +36,7 @@ def split_sizes(b: Builder, x: Var, lengths: Var, axis: Var) -> tuple[Var, ...]:
 
 
 @tflite_op("UNPACK")
-def unpack(b: Builder, x: Var, *, results: Declared, axis: int = 0) -> tuple[Var, ...]:
+def unpack(b: Builder, x: Var, *, results: DeclaredTensors, axis: int = 0) -> tuple[Var, ...]:
     return slicing.unpack(b, x, axis, len(results))
 
 
@@ -57,7 +57,7 @@ def gather_nd(b: Builder, x: Var, indices: Var) -> Var:
 
 @tflite_op("REVERSE_SEQUENCE")
 def reverse_sequence(b: Builder, x: Var, lengths: Var, *, seq_dim: int, batch_dim: int) -> Var:
-    """ONNX has the two axes first."""
+    """Reverse each sequence. ONNX's op needs the batch and time axes first."""
     perm = [batch_dim, seq_dim, *(a for a in range(rank_of(x)) if a not in (batch_dim, seq_dim))]
     y = b.ReverseSequence(b.Transpose(x, perm=perm), int64(lengths), batch_axis=0, time_axis=1)
     return b.Transpose(y, perm=np.argsort(perm).tolist())
@@ -77,7 +77,7 @@ def sparse_to_dense(b: Builder, indices: Var, shape: Var, values: Var, default: 
 
 @tflite_op("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(b: Builder, x: Var, update: Var, starts: Var) -> Var:
-    """A start is moved so that the update fits."""
+    """Write `update` into `x`. A start is clamped so that the update fits."""
     spare = b.Shape(x) - b.Shape(update)
     before = b.Min(b.Max(int64(starts), 0), spare)
     pads = b.Concat(before, spare - before, axis=0)

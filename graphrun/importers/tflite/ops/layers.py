@@ -10,8 +10,8 @@ from graphrun.importers.converter import rank_of, sizes
 from graphrun.importers.layout import channels_first, channels_last
 from graphrun.importers.slicing import int64
 from graphrun.importers.source import SourceNode
-from graphrun.importers.tflite.ops.quantization import with_ties_broken
-from graphrun.importers.tflite.ops.table import Declared, activated, tflite_op
+from graphrun.importers.tflite.ops.quantization import nudge_ties
+from graphrun.importers.tflite.ops.table import DeclaredTensors, activated, tflite_op
 from graphrun.importers.windows import Window
 from graphrun.ir.builder import Builder, Var
 
@@ -32,7 +32,7 @@ def _window(node: SourceNode, kernel: Sequence[int]) -> Window:
     )
 
 
-def _finished(b: Builder, y: Var, node: SourceNode, rank: int = 4) -> Var:
+def _activated_channels_last(b: Builder, y: Var, node: SourceNode, rank: int = 4) -> Var:
     activation = node.attributes.get("fused_activation_function", 0)
     return channels_last(b, activated(b, y, activation), rank)
 
@@ -49,13 +49,21 @@ def _channels(x: Var, unless_known: int) -> int:
 
 @tflite_op("CONV_2D")
 def conv_2d(
-    b: Builder, x: Var, w: Var, bias: Var | None = None, *, node: SourceNode, sources: Declared
+    b: Builder,
+    x: Var,
+    w: Var,
+    bias: Var | None = None,
+    *,
+    node: SourceNode,
+    sources: DeclaredTensors,
 ) -> Var:
-    """Inference may lose the number of channels, which the file then tells."""
+    """Convolve. The groups follow from the channels: as inferred, or else as the file says."""
     _, *kernel, per_group = weight_shape(w, 4)
     group = _channels(x, max((per_group, *sources[0].shape[3:]))) // per_group
     x, w = channels_first(b, x, 4), channels_first(b, w)
-    return _finished(b, windows.conv(b, x, w, bias, _window(node, kernel), group), node)
+    return _activated_channels_last(
+        b, windows.conv(b, x, w, bias, _window(node, kernel), group), node
+    )
 
 
 @tflite_op("DEPTHWISE_CONV_2D")
@@ -65,14 +73,16 @@ def depthwise_conv_2d(
     _, *kernel, outputs = weight_shape(w, 4)
     group = _channels(x, outputs // max(depth_multiplier, 1))
     x, w = channels_first(b, x, 4), b.Transpose(w, perm=[3, 0, 1, 2])
-    return _finished(b, windows.conv(b, x, w, bias, _window(node, kernel), group), node)
+    return _activated_channels_last(
+        b, windows.conv(b, x, w, bias, _window(node, kernel), group), node
+    )
 
 
 @tflite_op("CONV_3D")
 def conv_3d(b: Builder, x: Var, w: Var, bias: Var | None = None, *, node: SourceNode) -> Var:
     window = _window(node, weight_shape(w, 5)[:3])
     x, w = channels_first(b, x, 5), b.Transpose(w, perm=[4, 3, 0, 1, 2])
-    return _finished(b, windows.conv(b, x, w, bias, window), node, 5)
+    return _activated_channels_last(b, windows.conv(b, x, w, bias, window), node, 5)
 
 
 @tflite_op("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
@@ -85,7 +95,7 @@ def transpose_conv(
     known = [size if size.constant is None else int(size.constant.item()) for size in wanted]
     window = _window(node, weight_shape(w, rank)[2:])
     y = windows.conv_transpose(b, channels_first(b, x, rank), w, bias, window, known)
-    return _finished(b, y, node, rank)
+    return _activated_channels_last(b, y, node, rank)
 
 
 @tflite_op("AVERAGE_POOL_2D", "L2_POOL_2D", "MAX_POOL_2D")
@@ -94,17 +104,17 @@ def pool(
     x: Var,
     *,
     node: SourceNode,
-    results: Declared,
+    results: DeclaredTensors,
     filter_height: int,
     filter_width: int,
 ) -> Var:
     x, window = channels_first(b, x, 4), _window(node, [filter_height, filter_width])
     if node.op == "MAX_POOL_2D":
-        return _finished(b, windows.max_pool(b, x, window), node)
+        return _activated_channels_last(b, windows.max_pool(b, x, window), node)
     if node.op == "L2_POOL_2D":
-        return _finished(b, b.Sqrt(windows.average_pool(b, x * x, window)), node)
+        return _activated_channels_last(b, b.Sqrt(windows.average_pool(b, x * x, window)), node)
     mean, terms = windows.average_pool(b, x, window), filter_height * filter_width
-    return _finished(b, with_ties_broken(b, mean, results[0].quantization, terms), node)
+    return _activated_channels_last(b, nudge_ties(b, mean, results[0].quantization, terms), node)
 
 
 @tflite_op("FULLY_CONNECTED")
@@ -141,7 +151,7 @@ def resize(
     size: Var,
     *,
     node: SourceNode,
-    results: Declared,
+    results: DeclaredTensors,
     align_corners: bool = False,
     half_pixel_centers: bool = False,
 ) -> Var:
@@ -151,7 +161,7 @@ def resize(
     y = arrays.resize(b, x, size, mode, align_corners, half_pixel_centers)
     if mode == "nearest":
         return y
-    return with_ties_broken(b, y, results[0].quantization, _BILINEAR_TERMS)
+    return nudge_ties(b, y, results[0].quantization, _BILINEAR_TERMS)
 
 
 @tflite_op("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")

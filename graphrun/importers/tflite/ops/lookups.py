@@ -12,7 +12,7 @@ from graphrun.ir.builder import Builder, Var
 
 
 def with_filled_tables(subgraphs: Sequence[Subgraph]) -> list[Subgraph]:
-    """Each table has its keys and values as an option. In the file, an op imports them once."""
+    """Give each table its keys and values as an option. In the file, an op imports them once."""
     operators = [operator for subgraph in subgraphs for operator in subgraph.operators]
     ids = {x.outputs[0]: x.option("table_id") for x in operators if x.op == "HASHTABLE"}
     contents: dict[int, list[Tensor | None]] = {}

@@ -31,7 +31,7 @@ def _window(kernel: list[int], strides: list[int], padding: int) -> Window:
 
 
 def _pool_window(options: bytes) -> tuple[Window, int]:
-    """The window, and the fused activation."""
+    """Read a pool's window and its fused activation."""
     padding, stride_w, stride_h, width, height, activation = _integers(options, 6)
     require(height * width <= _LARGEST_WINDOW, "its window is too large.")
     return _window([height, width], [stride_h, stride_w], padding), activation
@@ -48,7 +48,7 @@ def transpose_conv(b: Builder, x: Var, w: Var, bias: Var, *, custom_options: byt
 
 @tflite_op("MaxPoolingWithArgmax2D")
 def max_pool_with_argmax(b: Builder, x: Var, *, custom_options: bytes) -> tuple[Var, Var]:
-    """An index is a float that counts through its own window, row by row."""
+    """Give each window's maximum, and its index within the window, row by row, as a float."""
     window, activation = _pool_window(custom_options)
     x = channels_first(b, x, 4)
     best = windows.max_pool(b, x, window)
@@ -67,7 +67,7 @@ def max_pool_with_argmax(b: Builder, x: Var, *, custom_options: bytes) -> tuple[
 
 @tflite_op("MaxUnpooling2D")
 def max_unpool(b: Builder, x: Var, indices: Var, *, custom_options: bytes) -> Var:
-    """Each value goes to the place in its window that its index names, and the rest is 0."""
+    """Put each value at the place in its window that its index names, among zeros."""
     window, _ = _pool_window(custom_options)
     require(window.kernel == window.strides, "its strides must equal its window.")
     require(indices.dtype == np.float32, "its indices must be MediaPipe's, which are floats.")

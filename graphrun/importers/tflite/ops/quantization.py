@@ -36,7 +36,7 @@ def quantize(
 
 
 def _requantized_to_int32(b: Builder, x: Var, source: Quantization, target: Quantization) -> Var:
-    """QuantizeLinear gives no int32. This is LiteRT's fixed-point product, which rounds twice."""
+    """Rescale to int32, which QuantizeLinear cannot give, rounding twice as LiteRT does."""
     fraction, exponent = math.frexp(source.scales[0] / target.scales[0])
     multiplier = round(fraction * 2**31) * 2.0 ** (max(exponent, 0) - 31)
     product = b.Floor((x.astype(np.float64) - source.zero_points[0]) * multiplier + 0.5)
@@ -44,7 +44,7 @@ def _requantized_to_int32(b: Builder, x: Var, source: Quantization, target: Quan
     return (shifted + target.zero_points[0]).astype(np.int32)
 
 
-def with_ties_broken(b: Builder, mean: Var, target: Quantization | None, terms: int) -> Var:
+def nudge_ties(b: Builder, mean: Var, target: Quantization | None, terms: int) -> Var:
     """Nudge a mean so that QuantizeLinear rounds a tie away from the integer 0, as LiteRT does.
 
     One in four means of four integers is a tie. The nudge is too small to carry any other mean of
@@ -67,7 +67,7 @@ def _parameters(quantization: Quantization) -> tuple[Any, Any, dict[str, int]]:
 
 @tflite_op("FAKE_QUANT")
 def fake_quant(b: Builder, x: Var, *, min: float, max: float, num_bits: int) -> Var:
-    """The range is nudged so that 0 is one of its steps."""
+    """Round to `num_bits` bits and back. The range is nudged so that 0 is one of its steps."""
     require(min < max and 2 <= num_bits <= 16, "its range or its number of bits is not valid.")
     steps = 2**num_bits - 1
     scale = np.float32(max - min) / np.float32(steps)

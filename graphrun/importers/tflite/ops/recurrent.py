@@ -25,7 +25,7 @@ def lstm(
     time_major: bool,
     diagonal_recurrent_tensors: bool = False,
 ) -> tuple[Var, ...]:
-    """A Scan, since ONNX's LSTM cannot clip the cell, and the converter always asks for that.
+    """Build an LSTM as a Scan, since ONNX's LSTM cannot clip the cell as the converter asks.
 
     The gates are input, forget, cell and output. With no input gate, it is 1 - the forget gate.
     """
@@ -101,7 +101,10 @@ def svdf(
     rank: int,
     fused_activation_function: int,
 ) -> tuple[Var, Var]:
-    """Each filter weighs its last results, which are the state. A unit sums `rank` filters."""
+    """Run one step of an SVDF layer.
+
+    Each filter weighs its last results, which are the state. A unit sums `rank` filters.
+    """
     filters, memory = sizes(b, by_time)
     older = b.Slice(b.Reshape(state, [-1, filters, memory]), [1], [memory], [2])
     recent = b.Concat(older, b.Unsqueeze(b.Gemm(x, by_feature, transB=1), [2]), axis=2)
@@ -117,7 +120,7 @@ def _clipped(b: Builder, x: Var, bound: float) -> Var:
 def _scanned(
     b: Builder, step: Callable[..., list[Var]], state: Sequence[Var], rows: Var, time_major: bool
 ) -> tuple[Var, ...]:
-    """A state that is stored for a batch of 1 serves any batch."""
+    """Run `step` over time. A state that is stored for a batch of 1 serves any batch."""
     time, batch = (0, 1) if time_major else (1, 0)
     require(rows.rank == 3, "its input must have rank 3.")
     state = [b.Expand(x, [*sizes(b, rows, [batch]), 1]) for x in state]

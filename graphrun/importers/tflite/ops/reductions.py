@@ -9,7 +9,7 @@ from graphrun.importers import arrays
 from graphrun.importers.converter import rank_of
 from graphrun.importers.slicing import axis_of, int64, vector
 from graphrun.importers.source import SourceNode
-from graphrun.importers.tflite.ops.table import Declared, tflite_op
+from graphrun.importers.tflite.ops.table import DeclaredTensors, tflite_op
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import INTEGERS
 
@@ -37,7 +37,9 @@ def reduction(b: Builder, x: Var, axes: Var, *, node: SourceNode, keep_dims: boo
 
 
 @tflite_op("ARG_MAX", "ARG_MIN")
-def arg_extreme(b: Builder, x: Var, axis: Var, *, node: SourceNode, results: Declared) -> Var:
+def arg_extreme(
+    b: Builder, x: Var, axis: Var, *, node: SourceNode, results: DeclaredTensors
+) -> Var:
     op = "ArgMax" if node.op == "ARG_MAX" else "ArgMin"
     numbers = x.astype(np.int32) if x.dtype == np.bool_ else x
     return b.emit(op, numbers, axis=axis_of(axis), keepdims=0).astype(results[0].dtype)
@@ -49,13 +51,13 @@ def cumsum(b: Builder, x: Var, axis: Var, *, exclusive: bool = False, reverse: b
 
 
 @tflite_op("TOPK_V2")
-def top_k(b: Builder, x: Var, count: Var, *, results: Declared) -> tuple[Var, Var]:
+def top_k(b: Builder, x: Var, count: Var, *, results: DeclaredTensors) -> tuple[Var, Var]:
     values, indices = b.TopK(x, vector(b, count))
     return values, indices.astype(results[1].dtype)
 
 
 @tflite_op("UNIQUE")
-def unique(b: Builder, x: Var, *, results: Declared) -> tuple[Var, Var]:
+def unique(b: Builder, x: Var, *, results: DeclaredTensors) -> tuple[Var, Var]:
     wide = int64(x) if x.dtype in INTEGERS else x  # onnxruntime lacks int32.
     values, _, places = b.Unique(wide, sorted=0, outputs=3)
     return values.astype(x.dtype), places.astype(results[1].dtype)
@@ -72,7 +74,7 @@ def segment_sum(b: Builder, x: Var, ids: Var) -> Var:
 
 
 def _segments(b: Builder, x: Var, ids: Var, count: Var, op: str) -> Var:
-    """Rows with a negative id go to one more segment, which is dropped."""
+    """Combine the rows of each segment. Negative ids go to an extra segment, which is dropped."""
     how, start = _SEGMENTS[op]
     assert x.dtype is not None
     value = np.array([start((np.finfo if x.dtype.kind == "f" else np.iinfo)(x.dtype))], x.dtype)

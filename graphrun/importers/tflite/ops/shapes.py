@@ -10,7 +10,7 @@ from graphrun.errors import require
 from graphrun.importers import arrays
 from graphrun.importers.converter import fixed, rank_of, sizes
 from graphrun.importers.slicing import axis_of, int64, length_of, vector
-from graphrun.importers.tflite.ops.table import Declared, activated, tflite_op
+from graphrun.importers.tflite.ops.table import DeclaredTensors, activated, tflite_op
 from graphrun.ir import Dim
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.portable import pad_axes
@@ -23,7 +23,7 @@ def reshape(
     shape: Var | None = None,
     *,
     new_shape: Sequence[int] = (),
-    sources: Declared,
+    sources: DeclaredTensors,
 ) -> Var:
     if shape is None or shape.rank != 1:
         # Old files write a scalar's shape as [0].
@@ -73,7 +73,7 @@ def transpose(b: Builder, x: Var, perm: Var) -> Var:
 
 
 @tflite_op("SHAPE")
-def shape_(b: Builder, x: Var, *, results: Declared) -> Var:
+def shape_(b: Builder, x: Var, *, results: DeclaredTensors) -> Var:
     return b.Shape(x).astype(results[0].dtype)
 
 

@@ -32,7 +32,7 @@ def audio_spectrogram(b: Builder, audio: Var, *, custom_options: bytes) -> Var:
 
 @tflite_op("Mfcc")
 def mfcc(b: Builder, spectrogram: Var, rate: Var, *, custom_options: bytes) -> Var:
-    """LiteRT reads each option as an integer, the limits in hertz too."""
+    """Compute MFCCs. LiteRT reads each option as an integer, even the limits in hertz."""
     option = CustomOptions(custom_options).number
     lower, upper = (int(option(f"{side}_frequency_limit")) for side in ("lower", "upper"))
     bands, count = int(option("filterbank_channel_count")), int(option("dct_coefficient_count"))

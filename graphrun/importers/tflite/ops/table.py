@@ -19,7 +19,7 @@ from graphrun.importers.table import OpTable
 from graphrun.importers.tflite.tensors import StoredTensor
 from graphrun.ir.builder import Builder, Var
 
-Declared: TypeAlias = Sequence[StoredTensor]
+DeclaredTensors: TypeAlias = Sequence[StoredTensor]
 
 # On complex values, these work on each part alone.
 _LINEAR = {

@@ -23,7 +23,7 @@ def resample(b: Builder, image: Var, places: Var) -> Var:
 
 @tflite_op("TransformTensorBilinear")
 def crop(b: Builder, image: Var, transform: Var, *, custom_options: bytes) -> Var:
-    """A place outside the outermost pixels' centres gives 0."""
+    """Sample the image where `transform` takes each pixel. Beyond its outer pixels it is 0."""
     options = CustomOptions(custom_options)
     height, width = (int(options.number(f"output_{side}")) for side in ("height", "width"))
     require(min(height, width) > 0, "its output's sizes must be positive.")
@@ -37,7 +37,7 @@ def crop(b: Builder, image: Var, transform: Var, *, custom_options: bytes) -> Va
 
 @tflite_op("TransformLandmarks")
 def transform_landmarks(b: Builder, landmarks: Var, transform: Var) -> Var:
-    """A third coordinate stays as it is."""
+    """Apply `transform` to x and y. A third coordinate stays as it is."""
     require(landmarks.rank == 3, "only its second version, on a list of landmarks, is supported.")
     planar, depth = (b.Slice(landmarks, [start], [start + 2], [-1]) for start in (0, 2))
     return b.Concat(_transformed(b, planar, transform), depth, axis=-1)
@@ -45,7 +45,10 @@ def transform_landmarks(b: Builder, landmarks: Var, transform: Var) -> Var:
 
 @tflite_op("Landmarks2TransformMatrix")
 def transform_around_landmarks(b: Builder, landmarks: Var, *, custom_options: bytes) -> Var:
-    """The crop is the box around some landmarks, turned so that two others lie at a set angle."""
+    """Make the transform that crops the box around some landmarks.
+
+    The box is turned so that two other landmarks lie at a set angle.
+    """
     options = CustomOptions(custom_options)
     points = b.Slice(b.Reshape(landmarks, [-1, 3]), [0], [2], [1])
     left, right = (int(options.number(f"{side}_rotation_idx")) for side in ("left", "right"))

@@ -29,6 +29,7 @@ case("SEGMENT_SUM", x(4, 2), fed([0, 0, 1, 1]))
 for name in ("MAX", "MIN", "PROD", "SUM"):
     case(f"UNSORTED_SEGMENT_{name}", x(4, 2), fed([2, -3, 0, 2]), 3)
 case("UNSORTED_SEGMENT_MAX", integers(4, 2), fed([2, -1, 0, 2]), 3, to="int32")
+case("UNSORTED_SEGMENT_SUM", x(2, 3, 4), fed([[2, 0, 2], [1, 1, 0]]), 3)
 case("ARG_MAX", flags(4, 5), 1, to="int32", kind="ArgMax", output_type=2)
 case("UNIQUE", fed([0.5, 0.25, 0.5]), to=["float32", "int32"], kind="Unique")
 
@@ -142,6 +143,7 @@ case("NON_MAX_SUPPRESSION_V4", fed(boxes), x(12), 9, 0.3, -1.0, to=["int32"] * 2
 case(
     "NON_MAX_SUPPRESSION_V5", fed(boxes), x(12), 2, 0.3, -1.0, 0.0, to=["int32", "float32", "int32"]
 )
+case("NON_MAX_SUPPRESSION_V4", fed(boxes), positive(12), 9, 0.7, 0.2, to=["int32"] * 2)
 SCORED = ["int32", "float32", "int32"]
 case("NON_MAX_SUPPRESSION_V5", fed(boxes), positive(12), 9, 0.6, 0.2, 0.4, to=SCORED)
 # The first two overlap by exactly the threshold, and the last has exactly the least score.
