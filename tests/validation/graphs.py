@@ -59,11 +59,22 @@ def double_quantization(fine=0.03):
     )
 
 
-def chaotic(bias=0.0):
-    """Smooth, but each implementation's rounding grows to a result of its own."""
-    layers = " ".join(f"a{at} = MatMul(x{at}, w) x{at + 1} = Sin(a{at})" for at in range(8))
-    text = f"g (float[64, 64] x0) => (float[64, 64] y) {{ {layers} y = Add(x8, bias) }}"
-    return model(text, w=normal(64, 64, seed=1, scale=0.7), bias=np.float32(bias))
+def chaotic(bias=0.0, rounded=False, stem=""):
+    """Smooth, but each implementation's rounding grows to a result of its own.
+
+    `rounded` changes last bits at the start. `bias` counts only where the input is 0.
+    """
+    start = (
+        f"t = Mul(x0, three) {stem}h0 = Div(t, three)" if rounded else f"{stem}h0 = Identity(x0)"
+    )
+    layers = " ".join(
+        f"{stem}a{at} = MatMul({stem}h{at}, w) {stem}h{at + 1} = Sin({stem}a{at})"
+        for at in range(8)
+    )
+    end = f"zeros = Equal(x0, zero) b = Where(zeros, bias, zero) y = Add({stem}h8, b)"
+    numbers = {"bias": np.float32(bias), "zero": np.float32(0), "three": np.float32(3)}
+    text = f"g (float[64, 64] x0) => (float[64, 64] y) {{ {start} {layers} {end} }}"
+    return model(text, w=normal(64, 64, seed=1, scale=0.7), **numbers)
 
 
 def backward_slice():

@@ -76,17 +76,28 @@ def test_values_that_lie_apart_from_all_implementations_differ():
 
 
 def test_two_models_that_agree_node_by_node_agree_however_far_rounding_grows():
-    first, second = chaotic(), chaotic()
-    product = second.graph.node[0]
-    # Three times a third is 1, but for the last bit.
-    extra = model("g () => () { t = Mul(x0, three) u = Div(t, three) }", three=np.float32(3)).graph
-    product.input[0] = "u"
-    second.graph.initializer.extend(extra.initializer)
-    second.graph.node.extend(extra.node)
-    report = graphrun.validate(first, against=second)
+    report = graphrun.validate(chaotic(), against=chaotic(rounded=True))
     assert report.outputs[0].relative_error > 1e-3
     assert report.verdict == "agree"
     assert "amplifies" in notes(report)["sensitivity"].message
+
+
+def test_two_models_whose_values_do_not_pair_leave_such_an_error_unchecked():
+    report = graphrun.validate(chaotic(), against=chaotic(rounded=True, stem="other_"))
+    assert report.verdict == "incomplete"
+    assert "too few values" in report.outputs[0].reason
+
+
+def test_two_models_differ_by_a_change_that_is_smaller_than_their_rounding():
+    inputs = {"x0": X["x"] * (np.arange(64) > 0).astype(np.float32)}
+    [finding] = graphrun.validate(chaotic(), inputs, against=chaotic(0.01)).findings
+    assert "the weight 'bias' is 0.01 instead of 0" in finding.message
+
+
+def test_two_models_are_compared_on_other_samples_if_the_worst_is_only_rounding():
+    samples = [{"x0": X["x"]}, {"x0": 0 * X["x"]}]
+    report = graphrun.validate(chaotic(1), samples, against=chaotic(1.0005, rounded=True))
+    assert [finding.sample for finding in report.findings] == [1]
 
 
 PAIR = model("g (float[4] x) => (float[4] a, float[4] b) { a = Neg(x) b = Abs(x) }")

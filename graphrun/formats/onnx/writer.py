@@ -154,7 +154,8 @@ def _bytes(text: str) -> bytes:
 
 def _attribute_kind(name: str, items: tuple[Any, ...], declared: str) -> str:
     """The kind of an attribute's items: the declared one if they fit it, or else their own."""
-    fitting = [kind for types, kind in _KINDS.items() if all(isinstance(x, types) for x in items)]
+    found = set(map(type, items))  # A forest's lists are long.
+    fitting = [kind for types, kind in _KINDS.items() if all(issubclass(x, types) for x in found)]
     if not fitting:
         raise GraphrunError(f"ONNX cannot hold the attribute {name!r}: {repr(items)[:60]}.")
     return declared if declared in fitting else fitting[0]
