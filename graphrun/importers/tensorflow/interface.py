@@ -90,10 +90,9 @@ class _Importer:
         types = _input_types(self._flow, self._inputs, request)
         graph = SourceGraph(self._wired(outputs, state), types, list(outputs))
         initial = {name: _initial_value(self._flow, x) for name, x in state.items()}
-        if state:  # Such as a mutable table, whose handle has no type.
-            TABLE.check(
-                replace(graph, inputs=types | dict.fromkeys([*state, *self._cuts])).needed(outputs)
-            )
+        if state:  # First, as an op that cannot be imported may write to something with no type.
+            given = types | dict.fromkeys([*state, *self._cuts])
+            TABLE.check(replace(graph, inputs=given).needed(outputs))
         for name, value in state.items():
             types[name] = _state_type(self._flow.nodes[node_name(value)], initial[name])
         defaults = {name: value for name, value in initial.items() if value is not None}

@@ -144,6 +144,7 @@ class _Rewriter:
         )
         own = [(body, name, x) for body in bodies for name, x in body.own.items()]
         lifted = [f"{self._add(x.op, x.name, [], x.attributes)}:0" for _, _, x in own]
+        # All bodies take all of these, under a name that no value has where it is another's.
         formals = {
             body: [
                 *body.inputs,
@@ -187,9 +188,8 @@ class _Rewriter:
         values = self.history.setdefault(variable, [])
         old, ways_out = values[-1] if values else variable, []
         for guard in sorted(self._surroundings(node), key=self._depth):
-            enter = (
-                self._enter_loop if self._flow.op(guard[0]) == "LoopCond" else self._enter_branch
-            )
+            is_loop = self._flow.op(guard[0]) == "LoopCond"
+            enter = self._enter_loop if is_loop else self._enter_branch
             # A scope of its own keeps its Merge apart from those of the branch's results.
             old, leave = enter(self._names.fresh(f"{node.name}/state"), old, *guard)
             ways_out.append(leave)

@@ -169,6 +169,7 @@ ONLY_FUNCTIONAL = {
     "gaps of a known rank": (CUBE, lambda x: decoded(x, 6, element_shape=[None, None]).stack()),
     "gaps of a known shape": ("f:2,w", lambda x: decoded(x, 4, element_shape=[2]).gather([0, 3])),
     "nothing written": ("f:2,w", lambda x: decoded(x, tf.shape(x)[1] - 50).stack()),
+    "unset strings": ("s:n", lambda x: tf.TensorArray(x.dtype, 3).write(1, x).stack()),
     "gaps joined": ("f:2,w", lambda x: decoded(x, 4).concat()),
     "ragged items": ("f:h,3", lambda x: [ragged(x, 0), ragged(x, 3)]),
     "breaks early": (CUBE, breaks_early),

@@ -130,7 +130,7 @@ SIGNALS = {
         lambda z: [
             raws("DivNoNan Equal MulNoNan NotEqual")(with_zeros(z), with_zeros(z[::-1])),
             raws("OnesLike Sign ZerosLike")(with_zeros(z)),
-            tf.pow(with_zeros(z), 2.5),
+            tf.pow(with_zeros(z), 0.5),
             tf.pow(with_zeros(z), 0),
         ],
     ),
@@ -209,6 +209,10 @@ SIGNALS = {
         lambda z: [
             tf.map_fn(lambda row: row * row[0], z),
             tf.TensorArray(z.dtype, 3).write(1, z).stack(),
+            *(
+                tf.TensorArray(dtype, 2, element_shape=[3]).stack() + tf.cast(z[0], dtype)
+                for dtype in (tf.complex64, tf.complex128)
+            ),
         ],
     ),
     "complex control flow": on_complex("f:2,2,3", complex_control),

@@ -68,7 +68,10 @@ GRAPHS = {
         "f:2,3",
         lambda x: updated("ResourceScatter", ROW_UPDATES, [3, 1], x),
     ),
-    "one scalar for all rows": ("f:", lambda x: updated("Scatter", ["Mul", "Div"], [3, 1, 3], x)),
+    "one scalar for all rows": (
+        "f:",
+        lambda x: updated("Scatter", ["Mul", "Div"], [[3, 1], [0, 3]], x),
+    ),
     "scatters": ("f:2", lambda x: updated("ScatterNd", ND_UPDATES, [[3, 1], [0, 2]], x)),
     "resource scatters": (
         "f:2",
@@ -106,7 +109,7 @@ def counters(module, _):
     def call(x):
         before, middle = module.total * 1, add(x)
         module.total.assign_sub(0.5 * add(-x * x))
-        module.rows[1:3].assign(x * tf.ones([2, 1]))
+        module.rows[1:3].assign(x)
         rows = module.rows.sparse_read([2, 0]), module.rows.gather_nd([[1, 2]])
         shape = op("VariableShape", module.rows.handle)
         return before, middle, module.total * 1, rows[0] @ module.fixed, rows[1], shape
@@ -144,6 +147,11 @@ def growing_cache(module, _):
 
 def dropout_in_bodies(module, _):
     return lambda x, flag: tf.cond(flag, lambda: dropout_in_a_loop(x), lambda: x)
+
+
+def dropout_called_twice(module, _):
+    drop = tf.function(lambda x: nn.dropout(x, 0.5, seed=1))
+    return lambda x: [drop(x), drop(x + 1)]
 
 
 def complex_weights(module, _):
@@ -205,6 +213,7 @@ MODULES = {
     "seeded dropout in functions": ("f:h,3 b:", dropout_in_bodies),
     "generator": ("f:n,3", generator),
     "strings and a mutable table": ("s:n,t", stored_strings),
+    "one seeded function, called twice": ("f:h,3", dropout_called_twice),
     "complex weights": ("f:n,4", complex_weights),
     "tables from assets": ("s:n,t l:t", asset_tables),
     "table in a loop": ("i:n,t", table_in_a_loop),
