@@ -54,11 +54,9 @@ def irfft(b: Builder, pairs: Var, lengths: Sequence[int | Var]) -> Var:
     for axis, size in zip(range(last - 1, -1, -1), lengths[-2::-1], strict=False):
         pairs = _transformed(b, pairs, size, axis, inverse=True)
     bins = b.Range(0, length, 1)
-    mirrored, count = b.Min(bins, length - bins), size_of(b, pairs, last)
-    # A bin that the spectrum lacks is 0, and a mirrored one is conjugated.
-    signs = b.Where(b.Unsqueeze(mirrored < bins, [1]), np.array([1.0, -1.0]), 1)
-    factors = b.Where(b.Unsqueeze(mirrored < count, [1]), signs, 0).astype(pairs.dtype)
-    whole = b.Gather(pairs, b.Min(mirrored, count - 1), axis=last) * factors
+    mirrored = b.Min(bins, length - bins)
+    conjugating = b.Where(b.Unsqueeze(mirrored < bins, [1]), np.array([1.0, -1.0]), 1)
+    whole = b.Gather(pairs, mirrored, axis=last) * conjugating.astype(pairs.dtype)
     return b.Gather(b.DFT(whole, None, last, inverse=1), 0, axis=-1)
 
 

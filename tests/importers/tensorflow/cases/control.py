@@ -85,6 +85,15 @@ def ragged(x, size):
     return items.concat(), items.read(0), items.read(1)
 
 
+def computed_item_shape(x):
+    """Filled in order, by a loop of no turn in the first sample and of one in the second."""
+    shape, floats = tf.shape(x)[1:], {"element_dtype": tf.float32}
+    items = op("TensorListReserve", shape, 3, **floats)
+    step = lambda i, items: (i + 1, op("TensorListSetItem", items, i, x[i]))  # noqa: E731
+    items = tf.while_loop(lambda i, _: i < tf.shape(x)[0] - 2, step, (0, items))[1]
+    return op("TensorListStack", items, shape, **floats)
+
+
 def split(x):
     items = tf.TensorArray(x.dtype, 2, clear_after_read=False, infer_shape=False)
     items = items.split(x[:5], [2, 3])
@@ -98,7 +107,7 @@ def lists(x):
         return op("TensorListStack", items, shape, **floats)
 
     pushed = op("EmptyTensorList", -1, -1, **floats)
-    for row in (x[0], x[2], x[1]):
+    for row in (x[0], x[2], x[4], x[1]):
         pushed = op("TensorListPushBack", pushed, row)
     popped, last = op("TensorListPopBack", pushed, -1, **floats)
     rows, blank = op("TensorListFromTensor", x, shape), op("TensorListReserve", shape, 4, **floats)
@@ -109,7 +118,7 @@ def lists(x):
             stacked(op("TensorListScatterIntoExistingList", y, x[:2], [3, 0]))
             for y in (blank, rows)
         ),
-        *(stacked(op("TensorListResize", pushed, size)) for size in (2, 5)),
+        *(stacked(op("TensorListResize", pushed, size)) for size in (2, 6)),
         stacked(op("TensorListSetItem", popped, 4, x[3], resize_if_index_out_of_bounds=True)),
         *(op("TensorListLength", items) for items in (popped, rows, blank)),
         op("TensorListConcat", pushed, **floats)[0],
@@ -170,6 +179,11 @@ ONLY_FUNCTIONAL = {
     "gaps of a known shape": ("f:2,w", lambda x: decoded(x, 4, element_shape=[2]).gather([0, 3])),
     "nothing written": ("f:2,w", lambda x: decoded(x, tf.shape(x)[1] - 50).stack()),
     "unset strings": ("s:n", lambda x: tf.TensorArray(x.dtype, 3).write(1, x).stack()),
+    "computed item shape": (CUBE, computed_item_shape),
+    "first item only": (
+        M,
+        lambda x: [(y := decoded(x[:, ::-1], 2)).stack(), y.read(0), y.concat()],
+    ),
     "gaps joined": ("f:2,w", lambda x: decoded(x, 4).concat()),
     "ragged items": ("f:h,3", lambda x: [ragged(x, 0), ragged(x, 3)]),
     "breaks early": (CUBE, breaks_early),

@@ -56,7 +56,10 @@ def suppressions(x, scores):
 
 
 def soft_suppressions(x, scores):
-    flat = tf.concat([boxes(x), [[0.5, 0.1, 0.5, 0.9]]], 0), tf.concat([scores, [0.6]], 0)
+    flat = (
+        tf.concat([boxes(x), [[0.5, 0.1, 0.5, 0.9], [1.2, 1.3, 2, 2]]], 0),
+        tf.concat([scores, [0.6, 0.5]], 0),
+    )
     return [
         op("NonMaxSuppressionV5", *flat, 20, 0.2, 0.1, 0.4, pad_to_max_output_size=True),
         op("NonMaxSuppressionV5", *flat, 20, 1.0, -np.inf, 0.1),
@@ -225,6 +228,8 @@ SIGNALS = {
                 each(signal, "rfft rfft2d rfft3d")(x),
                 op("RFFT", x, [4]),
                 signal.rfft2d(x, [3, 8]),
+                op("RFFT2D", x, [1, 4]),
+                op("RFFT2D", x[:, :1], [1, 4]),
             ]
         ),
     ),
