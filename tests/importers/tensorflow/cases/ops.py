@@ -260,6 +260,53 @@ OPS = {
             99 * x - 150, 12 * y
         ),
     ),
+    "shifts of 0": ("i:w", lambda x: raws("LeftShift RightShift")(x - 1, 1)),
+    "axes that are easily mixed up": (
+        "f:n,h,w",
+        lambda x: [
+            op("NthElement", x, 1),
+            op("Squeeze", x[:1, :, :1], squeeze_dims=[2]),
+            op("Transpose", x, [-1, 0, -2]),
+            tf.tile(x[0, :2, :2], [2, 3]),
+            linalg.diag(x[0, 0], k=-1),
+            op("SoftmaxCrossEntropyWithLogits", x[0, :1], nn.softmax(x[1])),
+            op("InTopKV2", x[0], tf.zeros_like(x[0, :, 0], tf.int32), 5),
+        ],
+    ),
+    "empty strings": (
+        "s:t",
+        lambda x: [
+            op("ZerosLike", x),
+            op("GatherNd", x, [[1], [5], [6]], bad_indices_policy="IGNORE"),
+        ],
+    ),
+    "other dtypes": (
+        "d:w i:w",
+        lambda x, ids: [
+            tf.unique(x / 9),
+            op("Bucketize", ids, boundaries=[0.5, 2.0]),
+            op("Bucketize", x * 1e-12 + 1, boundaries=[1.0]),
+        ],
+    ),
+    "rarer convolutions": (
+        "f:2,n,5,6,4",
+        lambda x: [
+            op("Conv", x, w(2, 3, 4, 2), strides=ONES, padding="VALID", batch_dims=2),
+            op(
+                "Conv2DBackpropInput",
+                [9, 12],
+                w(2, 3, 3, 4),
+                x[0],
+                strides=[1, 2, 2, 1],
+                padding="SAME",
+            ),
+            nn.bias_add(x[0, 0], w(6), "NCHW"),
+            *(
+                op("_FusedMatMul", x[0, 0, 0], w(4, 3), [w(3)], fused_ops=["BiasAdd", last])
+                for last in ("Tanh", "Sigmoid")
+            ),
+        ],
+    ),
     "invert": ("i:w", lambda x: tf.bitwise.invert(9 * x - 5)),
     "bitcast": (M, lambda x: tf.bitcast(x, tf.int32)),
     "logic": ("b:h,w b:w", each(tf.math, "logical_and logical_or logical_xor")),
