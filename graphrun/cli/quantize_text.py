@@ -7,7 +7,7 @@ from graphrun.errors import counted, listing, printable
 from graphrun.limits import byte_size
 from graphrun.quantizer.bounds import percent
 from graphrun.quantizer.report import CONFIDENCE, Figures, HeldOut, Kept, OutputBounds, Report
-from graphrun.quantizer.runtimes import RUNTIME_NAMES
+from graphrun.quantizer.runtimes import ONNXRUNTIME, RUNTIME_NAMES
 
 _MOST_KEPT, _MOST_CHANGED = 10, 8
 
@@ -30,7 +30,7 @@ def show_report(report: Report, target: str, bytes_before: int, bytes_after: int
     say()
     for line in _conclusions(report):
         say(line)
-    places = " and ".join(RUNTIME_NAMES[name] for name in report.errors)
+    places = "graphrun and onnxruntime" if ONNXRUNTIME in report.errors else "graphrun"
     count = counted(report.all_samples.samples, "sample")
     say(f"Wrote {printable(target)}. On {count}, in {places}, it meets these bounds:")
     by_bounds: dict[str, list[str]] = {}

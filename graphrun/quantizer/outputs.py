@@ -17,6 +17,8 @@ _WORDS_FOR_SCORES = ("logit", "prob", "score")
 _LABEL_LOOKUPS = ("ArrayFeatureExtractor", "CategoryMapper", "LabelEncoder")
 # Channels that are this many times smaller than the others are in another unit.
 _UNIT_GAP = 12
+# Training leaves some channels dead, near zero. So none counts as smaller than this.
+_SMALLEST_UNIT = 1e-3
 # A channel with fewer elements than this can be small by chance.
 _FEWEST_ELEMENTS = 4
 
@@ -200,7 +202,8 @@ def _small_channels(arrays: Sequence[Tensor]) -> Iterator[Channels]:
         for start in (0, *(gaps + 1)):
             rest = order[start:]
             if start:
-                yield Channels(axis, rest, float(squares[rest].mean()))
+                least = _SMALLEST_UNIT**2 * min(squares.max(), 1)
+                yield Channels(axis, rest, float(max(squares[rest].mean(), least)))
             # Probabilities are all in one unit, however small some of them are.
             picked = (x.take(rest, axis) for x in arrays)
             if all(x.min(initial=0) >= 0 and x.max(initial=0) <= 1 for x in picked):

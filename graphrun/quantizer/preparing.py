@@ -5,8 +5,10 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from onnx import TensorProto
 
 from graphrun.export import exported
+from graphrun.inference import Scope
 from graphrun.interpreter import loaded_constant
 from graphrun.ir import Graph, Node, Program, Tensor
 from graphrun.ir.builder import Builder
@@ -16,8 +18,9 @@ from graphrun.passes.inline import inlined
 from graphrun.passes.optimize import folds_into_a_file, optimized
 from graphrun.passes.scopes import with_hoisted_constants
 from graphrun.passes.widen import widened
-from graphrun.rewrite import changed, node_rule, rewrite
+from graphrun.rewrite import Match, Op, changed, node_rule, rewrite, rule
 
+_16_BIT_FLOATS = frozenset(dtype for dtype in FLOATS if dtype.itemsize == 2)
 # The first with scales by channel.
 _OPSET_FOR_INT8 = 13
 # An input with a larger default is a weight that the exporter listed.
@@ -47,6 +50,7 @@ def prepared(program: Program, target: str, given: Container[str]) -> Prepared:
     program = _optimized(exported(program, portable=False))
     if target != "float16" and (wide := widened(program.graph)) is not program.graph:
         is_16_bit = any(map(_is_16_bit, with_hoisted_constants(wide).constants.values()))
+        wide = rewrite(wide, [_cast_before_moving], scope=Scope())
         program = _optimized(exported(replace(program, graph=wide), portable=False), widen=True)
     if target == "int8" and program.opsets[""] < _OPSET_FOR_INT8:
         program = _optimized(exported(program, _OPSET_FOR_INT8, portable=False))
@@ -79,8 +83,20 @@ def unseeded(graph: Graph) -> Graph:
     return rewrite(graph, [remove_seed], keep_values=True)
 
 
+@rule(Op("Cast", "x"))
+def _cast_before_moving(b: Builder, m: Match) -> Node | None:
+    """Widen a 16-bit table itself, in place of the rows that a Gather picks from it."""
+    node = m.producer(m.x, "Gather", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+    is_widening = m.root.attributes["to"] == TensorProto.FLOAT and m.x.dtype in _16_BIT_FLOATS
+    if node is None or not is_widening:
+        return None
+    source = b.var(node.inputs[0])
+    wide = m.once(source.name, lambda: b.Cast(source, to=np.float32, opset=node.opset).name)
+    return changed(node, wide, *node.inputs[1:])
+
+
 def _is_16_bit(constant: object) -> bool:
-    return isinstance(constant, np.ndarray) and constant.dtype in FLOATS and constant.itemsize == 2
+    return isinstance(constant, np.ndarray) and constant.dtype in _16_BIT_FLOATS
 
 
 def _optimized(program: Program, widen: bool = False) -> Program:

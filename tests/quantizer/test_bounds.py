@@ -1,6 +1,7 @@
 """Each kind of output gets a bound that means something, and that holds on new samples."""
 
 import numpy as np
+import onnx
 import pytest
 
 import graphrun
@@ -143,3 +144,12 @@ def test_the_claim_follows_the_count():
     assert least_agreement(1, 25) == pytest.approx(0.05 ** (1 / 25))
     assert least_agreement(1, 298) < 0.99 < least_agreement(1, 299)
     assert least_agreement(0.95, 100) == pytest.approx(0.8977, abs=1e-4)
+
+
+def test_a_dead_channel_is_not_taken_for_one_in_a_small_unit():
+    text = """g (float[n, 128] x) => (float[n, 128] y) {
+        a = MatMul(x, w) b = Tanh(a) y = Mul(b, gain) }"""
+    gain = np.ones(128, np.float32)
+    gain[5] = 1e-30
+    half = quantize(model_of(text, w=(128, 128), gain=gain), {"x": noise(8, 128)}, to="float16")
+    assert not any(x.data_type == onnx.TensorProto.FLOAT for x in half.to_onnx().graph.initializer)

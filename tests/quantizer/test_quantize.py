@@ -188,3 +188,11 @@ def test_a_time_budget_gives_the_best_model_so_far(monkeypatch, recwarn, budget)
     if budget in (0, 1000):
         assert any("cut the search short" in str(x.message) for x in recwarn) == (budget == 0)
     assert not budget or any(re.search(r"about \d+ s left", stage) for stage in stages)
+
+
+def test_a_float16_table_is_quantized_once_for_all_its_readers():
+    text = """g (int64[n] ids) => (float16[n, 96] y) {
+        e = Gather(table, ids) t = Transpose(table) y = MatMul(e, t) }"""
+    source = model_of(text, table=noise(96, 64).astype(np.float16))
+    proto = quantize(source, {"ids": np.arange(20)}, to="int8").to_onnx()
+    assert proto.ByteSize() < 0.7 * source.ByteSize()
