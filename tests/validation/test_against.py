@@ -53,6 +53,12 @@ def test_float16_differs_until_a_tolerance_accepts_it():
         assert (report.outputs[0].status, bool(named(report))) == (status, not rtol)
 
 
+def test_a_changed_weight_is_told_from_the_rounding_of_a_float16_copy():
+    halves = [w.astype(np.float16) for w in (*WEIGHTS[:3], WEIGHTS[3] / 2)]
+    finding = graphrun.validate(network(), against=network(halves, kind="float16")).findings[0]
+    assert "'w3' differs in 256 of 256 elements, by 50%" in finding.message
+
+
 def test_a_value_is_compared_after_its_quantization():
     plain = model("g (float[99] x) => (float[99] y) { a = Sin(x) b = Exp(a) y = Neg(b) }")
     text = """g (float[99] x) => (float[99] y) {

@@ -21,6 +21,7 @@ from graphrun.validation.compare.metrics import output_error
 from graphrun.validation.compare.verdict import Ruling, is_minor, is_plain_rounding, verdict_on
 from graphrun.validation.diagnose.changes import changed_branches, summary
 from graphrun.validation.diagnose.interface import report_interface
+from graphrun.validation.diagnose.loss_findings import LossFindings
 from graphrun.validation.diagnose.losses import Losses
 from graphrun.validation.diagnose.ranges import RangeMonitor
 from graphrun.validation.references import Failure
@@ -78,7 +79,7 @@ class SecondModelCheck(Check):
             for sample in self._to_inspect(self._worst):
                 diff, losses = self._compare_nodes(sample)
                 if wrong := self._judge(sample, losses):
-                    report.findings += losses.findings(wrong, sample.error)
+                    report.findings += LossFindings(losses).findings(wrong, sample.error)
                     self._mark_other_samples(sample)
                     break
             self._report_unseen_changes(diff, losses)

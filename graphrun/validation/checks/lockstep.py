@@ -65,7 +65,7 @@ def measure_losses(first: Case, second: Case, diff: GraphDiff, context: Context)
             if overflows(right, own):
                 overflowed[name] = source or maker
             if source:
-                losses.add_inherited(maker, source)
+                losses.inherited[maker] = source
             elif not is_random(node):
                 loss = _loss(right, own, node)
                 table.measure(maker, loss.rms, distance(right, pair.decoded(free[name])).rms)

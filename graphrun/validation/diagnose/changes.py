@@ -83,6 +83,8 @@ def _contrast(old: object, new: object) -> str:
     first, second = as_tensor(old), as_tensor(new)
     if first is None or second is None:
         return f"is {_shown(new)} instead of {_shown(old)}"
+    if is_continuous(first) and is_continuous(second) and first.dtype != second.dtype:
+        first, second = first.astype(np.float64), second.astype(np.float64)
     size = max(first.size, second.size)
     is_small = size == 1 or (first.dtype == np.int64 and size <= _MOST_AXES)
     is_tensor = isinstance(old, np.ndarray)
