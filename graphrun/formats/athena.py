@@ -30,7 +30,7 @@ _STATE_PADDING = (
 )
 
 
-def mended(model: ModelProto) -> ModelProto:
+def repaired(model: ModelProto) -> ModelProto:
     """Change `model` in place to standard ONNX, and return it."""
     graph = model.graph
     try:

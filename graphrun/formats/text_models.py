@@ -50,9 +50,9 @@ def read_document(document: Any, path: Path | None, ops: OpLookup | None, weight
     if "nodes" not in document and not _PROTOBUF_KEYS.isdisjoint(document):
         model = from_protobuf_json(document, onnx.ModelProto())
         if model.producer_name == "Athena":
-            from graphrun.formats.athena import mended
+            from graphrun.formats.athena import repaired
 
-            model = mended(model)
+            model = repaired(model)
         return from_proto(model, path, weights)
     from graphrun.formats.json.reader import read_json_graph
 

@@ -242,6 +242,7 @@ def rank_of(value: Var) -> int:
 def sizes(b: Builder, x: Var, axes: Sequence[int] | None = None) -> list[Any]:
     """Give the sizes of `x`: an int where one is fixed, and else an int64 Var of one element."""
     rank = rank_of(x)
+    require(rank or not axes, "its input is a scalar, but must have axes.")
     dims = x.shape or ()
     chosen = range(rank) if axes is None else [axis % rank for axis in axes]
     return [dims[a] if isinstance(dims[a], int) else b.Shape(x, start=a, end=a + 1) for a in chosen]

@@ -36,7 +36,7 @@ def exported(nodes, inputs, output_shape, **weights):
 
 
 def run(document, **feeds):
-    """Through a converted copy, which must not be mended a second time."""
+    """Through a converted copy, which must not be repaired a second time."""
     converted = MessageToDict(graphrun.load(document).to_onnx())
     return graphrun.load(converted, engine="numpy").run(feeds)["y"]
 

@@ -52,7 +52,9 @@ def applied_scales(operator: Operator) -> dict[StoredTensor | None, Quantization
             x: replace(kind, dtype=signed) if op in _HYBRID and kind.dtype == np.uint8 else kind
             for x, kind in declared.items()
         }
-    if op in _ON_INTEGERS or (op in _ON_INT16 and all(x.dtype == np.int16 for x in declared)):
+    if op in _ON_INTEGERS or (
+        op in _ON_INT16 and all(x.dtype == np.int16 for x in declared.values())
+    ):
         return {}
     if op == "CONCATENATION" and len(set(declared.values())) == 1:
         return {}

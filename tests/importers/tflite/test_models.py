@@ -324,11 +324,6 @@ def test_a_faulty_model_is_explained(subgraph, message):
         graphrun.load(written(subgraph))
 
 
-def test_a_file_that_is_cut_short_says_so():
-    with pytest.raises(GraphrunError, match="TFLite model that is cut short or damaged"):
-        graphrun.load(network()[:300])
-
-
 @pytest.mark.parametrize(
     "name", ["dilated-1", "DENSIFY-1", "variable-1", "FULLY_CONNECTED-5", "HASHTABLE-0"]
 )

@@ -3,11 +3,12 @@ from itertools import product
 import numpy as np
 from flatbuffers import flexbuffers
 
-from tests.importers.tflite.files import constant, fed
+from tests.importers.tflite.files import constant, fed, scaled
 from tests.importers.tflite.support import (
     RNG,
     case,
     chain,
+    codes,
     flags,
     integers,
     numbers,
@@ -172,3 +173,7 @@ for count in (1, 3):
 # Fewer are found than there is room for. One has exactly the least score, and one has two classes.
 scores = fed([[[0.25, 0, 0], [0, 0.2, 0], [0, 0.5, 0.7]]])
 detection(x(1, 3, 4), scores, apart[:3] * [9, 9, 1, 1], use_regular_nms=True)
+# As in a quantized SSD, where even the anchors are bytes.
+scores = fed(RNG.permutation(256)[:48].reshape(1, 12, 4), "uint8", quantization=scaled(1 / 256))
+anchors = constant(apart * 100, "uint8", quantization=scaled(0.01))
+detection(codes(1, 12, 4, dtype="uint8", quantization=scaled(0.02, 140)), scores, anchors)
