@@ -67,7 +67,7 @@ class HeldOut(Figures):
 
 @dataclass(frozen=True, slots=True)
 class OutputBounds:
-    """The bounds that one output was held to. `error_over` is "each input" or "all inputs"."""
+    """The bounds that one output was held to. `error_over` is "each file" or "all samples"."""
 
     max_error: float | None
     error_over: str
@@ -109,7 +109,9 @@ def report_of(
 ) -> Report:
     """The report on `tuned`, which has passed `check`."""
     kept = [*_kept_weights(tuned, probed, bounds.target), *_kept_nodes(tuned, probed)]
-    kept.sort(key=lambda each: (each.weight is None, -(each.effect or float("inf"))))
+    kept.sort(
+        key=lambda each: (each.weight is None, -(np.inf if each.effect is None else each.effect))
+    )
     return Report(
         bounds.target,
         {output.name: _bounds_of(output) for output in check.loads},
@@ -157,7 +159,7 @@ def _figures(check: Trial, samples: Samples, numbers: Sequence[int]) -> Figures:
 def _bounds_of(output: Output) -> OutputBounds:
     agreement = None if output.max_changed is None else round(1 - output.max_changed, 12)
     return OutputBounds(
-        output.max_error, "all inputs" if output.is_pooled else "each input", agreement
+        output.max_error, "all samples" if output.is_pooled else "each file", agreement
     )
 
 
@@ -204,6 +206,6 @@ def _effect(errors: Errors | None) -> float | None:
 
 
 def _because(precision: str, effect: float | None) -> str:
-    if effect is None:
+    if not effect:
         return f"the bounds leave no room for {precision}"
     return f"in {precision}, it alone gives {percent(effect)} error"

@@ -83,7 +83,7 @@ class Runtimes:
         expected = self.references(runtime, batches)
         return Comparison.of(outputs, expected, results, [batch.size for batch in batches])
 
-    def loads_in_onnxruntime(self, model: Model, feeds: Mapping[str, Value]) -> bool:
+    def runs_in_onnxruntime(self, model: Model, feeds: Mapping[str, Value]) -> bool:
         """Whether onnxruntime runs the model. A crash there would only end a child process."""
         return all(self._in_onnxruntime(model, [Batch(feeds, "")]))
 

@@ -57,6 +57,11 @@ class Tuned:
     def formats(self) -> Mapping[Weight, Format]:
         return self.arithmetic.stored.formats
 
+    @property
+    def size(self) -> int:
+        """The bytes of the weights."""
+        return sum(weight.byte_count(form) for weight, form in self.formats.items())
+
     def graph(self) -> Graph:
         return self.arithmetic.applied(self.lowered)
 
@@ -121,6 +126,11 @@ class Tuner:
     def idle_weights(self) -> list[Weight]:
         """The weights that no node has read during calibration."""
         return [weight for weight in self.weights if weight.name not in self._calibration.ranges]
+
+    @property
+    def source_size(self) -> int:
+        """The bytes of the weights in the source."""
+        return sum(w.byte_count(w.formats(self._target)[-1]) for w in self.weights)
 
     @property
     def flops(self) -> float:

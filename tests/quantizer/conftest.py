@@ -1,6 +1,6 @@
 import pytest
 
-from graphrun.quantizer import run, runtimes
+from graphrun.quantizer import runtimes, speed
 from tests.quantizer import models
 
 
@@ -14,4 +14,4 @@ def quickly(monkeypatch):
 
     monkeypatch.setenv("GRAPHRUN_ENGINE", "numpy")
     monkeypatch.setattr(runtimes, "run_in_onnxruntime", in_this_process)
-    monkeypatch.setattr(run, "_SECONDS_TIMED", 0.01)
+    monkeypatch.setattr(speed, "_SECONDS_TIMED", 0.01)

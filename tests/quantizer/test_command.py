@@ -9,7 +9,7 @@ from PIL import Image
 
 import graphrun
 from graphrun.cli import main
-from graphrun.quantizer import run, runtimes
+from graphrun.quantizer import runtimes, speed
 from graphrun.quantizer.samples import Batch, Samples
 from graphrun.validation.references.deploy import run_in_onnxruntime
 from tests.quantizer.models import error, model_of, noise, touchy
@@ -30,7 +30,7 @@ def command(tmp_path, monkeypatch):
 
 @pytest.fixture
 def report(command, monkeypatch):
-    monkeypatch.setattr(run._Quantization, "_timed", lambda *_: {})
+    monkeypatch.setattr(speed.Timer, "seconds", lambda *_: {})
     return lambda line: json.loads(command(f"m.onnx out.onnx {line} --json").stdout)
 
 

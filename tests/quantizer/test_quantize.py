@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from graphrun import GraphrunError
-from graphrun.quantizer import clock, quantize, ranking, run, runtimes, trials
+from graphrun.quantizer import clock, quantize, ranking, run, runtimes, speed, trials
 from graphrun.validation.benchmark import Times
 from graphrun.validation.references import Failure
 from tests.quantizer import models
@@ -163,9 +163,9 @@ def test_a_runtime_that_misses_the_bound_joins_the_search(monkeypatch):
 
 @pytest.mark.parametrize(("seconds", "is_kept"), [(0.5, True), (2, False)])
 def test_int8_arithmetic_stays_only_if_it_is_faster(monkeypatch, seconds, is_kept):
-    monkeypatch.setattr(run, "_FEWEST_TIMED_FLOPS", 0)
-    monkeypatch.setattr(run, "session_run", lambda *_: None)
-    monkeypatch.setattr(run, "take_turns", lambda *_: [Times([[1]]), Times([[seconds]])])
+    monkeypatch.setattr(run, "_TIMED_FLOPS", 0)
+    monkeypatch.setattr(speed, "session_run", lambda *_: None)
+    monkeypatch.setattr(speed, "take_turns", lambda *_: [Times([[1]]), Times([[seconds]])])
     small = quantize(*models.residual(), to="int8", max_error=0.1)
     assert ("QuantizeLinear" in models.ops(small)) == is_kept
 
