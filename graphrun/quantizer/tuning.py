@@ -234,6 +234,8 @@ class Tuner:
         the trial of the last options, unless those give the source itself.
         """
 
+        seen: dict[Choice, Trial] = {}
+
         def by_site(choice: Choice) -> dict[Site, int]:
             return dict(zip(stage.sites, choice, strict=True))
 
@@ -247,7 +249,7 @@ class Tuner:
             return seen[choice].load
 
         lowest = (0,) * len(stage.sites)
-        seen = {lowest: self._trials.trial(stage.graph_of(by_site(lowest)))}
+        seen[lowest] = self._trials.trial(stage.graph_of(by_site(lowest)))
         if seen[lowest].load <= share:
             return by_site(lowest), seen[lowest]
         if not self._clock.allows(1):
