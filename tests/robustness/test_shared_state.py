@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 from graphrun import Limits, Model
+from graphrun.compiler.lowering import Compiler
 from graphrun.compiler.memory import Slabs
+from graphrun.compiler.program import store
 from graphrun.ir import Graph, Program
 from graphrun.kernels.cpu import target_cpu
 from graphrun.kernels.opcodes import ISSUED
@@ -115,6 +117,7 @@ def test_two_first_runs_pack_each_weight_once_whenever_they_switch(monkeypatch):
 
 def child_runs(model, expected):
     if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(20)
         with suppress(BaseException):
             os._exit(not (np.array_equal(model.run(SMALL)["y"], expected) and gc.isenabled()))
@@ -122,21 +125,26 @@ def child_runs(model, expected):
     return os.waitpid(child, 0)[1] == 0
 
 
-def test_a_child_runs_a_model_whose_first_run_another_thread_was_in():
-    expected = network().run(SMALL)["y"]
-    for moment in range(1, 900, 60):
-        model, reached, forked = network(), threading.Event(), threading.Event()
+@pytest.mark.parametrize(
+    ("owner", "name"), [(store, "graph_digest"), (Compiler, "block"), (Slabs, "empty")]
+)
+def test_a_child_runs_a_model_whose_first_run_another_thread_was_in(owner, name, monkeypatch):
+    expected, model = network().run(SMALL)["y"], network()
+    work, reached, forked = getattr(owner, name), threading.Event(), threading.Event()
 
-        def pause(reached=reached, forked=forked):
+    def pausing(*given):
+        if not reached.is_set():
             reached.set()
-            forked.wait(0.03)  # A fork may wait for this thread to go on.
+            forked.wait(0.2)  # A fork may wait for this thread to go on.
+        return work(*given)
 
-        other = threading.Thread(target=at_moment, args=(moment, pause, model.run, SMALL))
-        other.start()
-        assert reached.wait(60)
-        assert child_runs(model, expected)
-        forked.set()
-        other.join()
+    monkeypatch.setattr(owner, name, pausing)
+    monkeypatch.setattr(store, "load", lambda _: [])
+    (other := threading.Thread(target=model.run, args=(SMALL,))).start()
+    assert reached.wait(60)
+    assert child_runs(model, expected)
+    forked.set()
+    other.join()
 
 
 def test_a_child_can_import_what_another_thread_s_first_run_was_importing():
