@@ -103,7 +103,11 @@ def power(d):
     a, b, attributes = operand_shapes(d)
     is_float = d.dtype() in FLOATS
     base = d.tensor(a, low=-4 if is_float and not d.smooth else 0.5, special=is_float)
-    return d.case(base, d.tensor(b, d.schema.inputs[1].type_str, -3, 3), **attributes)
+    exponent = d.tensor(b, d.schema.inputs[1].type_str, -3, 3)
+    if exponent.dtype in FLOATS and not d.smooth and d.flag():  # As models write it.
+        exponent = np.array(d.choice(2, 0.5, -1, -0.5, 3), exponent.dtype)
+        attributes = {"broadcast": 1} if d.has("broadcast") else {}
+    return d.case(base, exponent, **attributes)
 
 
 @cases("BitShift")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 
@@ -170,7 +172,10 @@ def gather_block_quantized(d):
     per_item = 2 if dtype == np.uint8 else 1
     data, zeros = (d.tensor((5, n // per_item), dtype, -8, 255) for n in (16 * blocks, blocks))
     indices = d.tensor(d.shape(1, 2, empty=False), d.choice(np.int32, np.int64), -6, 5)
-    return d.case(data, indices, scales(d, (5, blocks)), d.maybe(zeros), block_size=16)
+    case = d.case(data, indices, scales(d, (5, blocks)), d.maybe(zeros), block_size=16)
+    # In a model, the table is a weight and the indices are fed.
+    is_stored = not d.smooth and d.flag()
+    return replace(case, constants=frozenset(range(len(case.inputs))) - {1}) if is_stored else case
 
 
 @cases(MS + "QuantizeLinear")

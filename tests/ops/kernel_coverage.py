@@ -1,0 +1,57 @@
+"""Which of the drawn cases must run as machine code, and not in NumPy."""
+
+import numpy as np
+
+from graphrun.compiler import kernel_ops
+
+# The ops whose kernels take only some float32 nodes, and what they leave to NumPy.
+PARTLY_COVERED = {
+    "Attention": "the scores as an output",
+    "BatchNormalization": "training, and statistics that are not constant",
+    "Cast": "targets that kernels cannot hold, such as float64 and strings",
+    "Dropout": "training, and the mask as an output",
+    "DynamicQuantizeLinear": "a single element",
+    "Gemm": "a bias with a beta of 0",
+    "GRU": "clip, other activations, and lengths of 0",
+    "GroupNormalization": "a scale for each group",
+    "LayerNormalization": "the mean and the deviation as outputs",
+    "LSTM": "clip, other activations, peepholes, and lengths of 0",
+    "MaxPool": "the indices as an output",
+    "Pad": "pads that crop",
+    "Pow": "an exponent that is not a small constant",
+    "QuantizeLinear": "blocks, and targets of fewer than 8 bits",
+    "Range": "floats",
+    "ReduceL1": "no axes, with noop_with_empty_axes",
+    "ReduceL2": "no axes, with noop_with_empty_axes",
+    "ReduceSumSquare": "no axes, with noop_with_empty_axes",
+    "Resize": "tf_crop_and_resize",
+    "ScatterND": "reductions",
+    "ai.onnx.ml.TreeEnsemble": "other aggregates than sums, and tests for equality",
+    "ai.onnx.ml.TreeEnsembleClassifier": "tests for equality",
+    "ai.onnx.ml.TreeEnsembleRegressor": "other aggregates than sums, and tests for equality",
+    "com.microsoft.DynamicQuantizeMatMul": "weights that are not constant",
+    "com.microsoft.GroupQueryAttention": "a softmax with a sink",
+    "com.microsoft.MatMulNBits": "weights that are not constant",
+}
+# Versions whose meaning no later version can express.
+OLD_VERSIONS = {("Scan", 8), ("Tile", 1)}
+
+
+def has_kernel(op, version):
+    return op in kernel_ops() and (op, version) not in OLD_VERSIONS
+
+
+def needs_kernel(case):
+    """Whether its data is float32, with no input that is empty or of another kind of float."""
+    inputs = [x for x in case.inputs if x is not None]
+    is_plain = all(
+        isinstance(x, np.ndarray) and x.size and (x.dtype == np.float32 or x.dtype.kind in "biu")
+        for x in inputs
+    )
+    has_floats = is_plain and any(x.dtype == np.float32 for x in inputs[:1])
+    return has_floats and case.op not in PARTLY_COVERED
+
+
+def is_numpy_step(timing):
+    """A forest's kernel leaves only the last transform of its scores to NumPy."""
+    return timing.runner == "numpy" and "from its kernel" not in timing.reason
