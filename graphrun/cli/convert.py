@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -74,6 +75,13 @@ def _pairs(pattern: str, example: str) -> Callable[..., dict[str, str]]:
     callback=_pairs("[^=]+", "input.1=image"),
     help="Rename an input, an output or any other value. The other options use the old names.",
 )
+@click.option(
+    "--columns",
+    metavar="INPUT=A,B,C",
+    multiple=True,
+    callback=_pairs(".+", "input=age,income,city"),
+    help="Name an input's columns, so that tables are matched to it by name.",
+)
 @explain_option
 @limit_options
 def command(
@@ -137,7 +145,14 @@ def _refuse_loss(source: Path, program: Program, loader: Loader, dims: Mapping[s
     )
 
 
-def _edited(program: Program, dims: Mapping[str, str], renames: Mapping[str, str]) -> Program:
+def _edited(
+    program: Program,
+    dims: Mapping[str, str],
+    renames: Mapping[str, str],
+    columns: Mapping[str, str],
+) -> Program:
+    from graphrun.formats.inputs.features import with_column_names
+    from graphrun.formats.inputs.feeds import check_input_name
     from graphrun.importers.request import Request
     from graphrun.passes import editing
 
@@ -145,6 +160,10 @@ def _edited(program: Program, dims: Mapping[str, str], renames: Mapping[str, str
         sizes = {name: int(size) if size.isdecimal() else size for name, size in dims.items()}
         program = Request(editing.shapes_with(program.graph, sizes)).applied(program)
         program = replace(program, graph=editing.with_dims(program.graph, sizes))
+    for name, text in columns.items():
+        check_input_name(program.graph, name)
+        names = [each.strip() for each in next(csv.reader([text], skipinitialspace=True))]
+        program = replace(program, graph=with_column_names(program.graph, name, names))
     return (
         replace(program, graph=editing.with_names(program.graph, renames)) if renames else program
     )

@@ -32,7 +32,8 @@ def explained(error: Exception, system: str) -> GraphrunError:
 
 def damaged(system: str, sign: str = "") -> GraphrunError:
     """The error for a file that breaks its format. `sign` says how that shows."""
+    article = "an" if system.startswith("X") else "a"
     return GraphrunError(
-        f"it is a {system} model that is cut short or damaged{sign and ': '}{sign}. "
+        f"it is {article} {system} model that is cut short or damaged{sign and ': '}{sign}. "
         "Save or download it again."
     )

@@ -21,6 +21,7 @@ from graphrun.ir import Program
 FORMATS = {
     "tflite": "TFLite",
     "bigdl": "BigDL",
+    "trees": "XGBoost or LightGBM",
     "tensorflow": "TensorFlow",
     "samediff": "SameDiff",
 }

@@ -204,7 +204,7 @@ def test_an_integer_cannot_be_missing(tmp_path, text, message):
 )
 def test_any_floats_are_read_exactly(rows, delimiter, missing, newline):
     lines = (delimiter.join(repr(x) if x == x else missing for x in row) for row in rows)
-    wanted = TableInputs.one("x", TensorType(np.dtype(float), ("n", 3)))
+    wanted = TableInputs.of_type("x", TensorType(np.dtype(float), ("n", 3)))
     with ReadOptions(decimal=".").applied():
         np.testing.assert_array_equal(read_csv(newline.join(lines), wanted)["x"], rows)
 

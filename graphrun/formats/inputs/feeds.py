@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from graphrun.errors import GraphrunError, listing, located, require, suggestion
+from graphrun.formats.tables.named import columns_of
 from graphrun.formats.tensors.arrays import as_array
 from graphrun.ir import (
     Dim,
@@ -45,7 +46,7 @@ def checked_feeds(
     back in C order, but with `strided` one that needs no conversion stays the object that it is.
     """
     if type(given) is not dict and not isinstance(given, Mapping):
-        given = _by_column(graph, given)
+        return _converted_feeds(graph, given)
     if (expected := _EXPECTED.get(graph)) is None:
         expected = _EXPECTED[graph] = _expected_tensors(graph)
     feeds = dict(given)
@@ -59,23 +60,25 @@ def checked_feeds(
                 and (strided or flags.c_contiguous)
             ):
                 continue
-        check_input_name(graph, name)
-        with located(f"input {name!r}"):
-            feeds[name] = as_value(value, graph.types.get(name) or _type_of_default(graph, name))
+        if columns_of(graph):
+            return _converted_feeds(graph, given)
+        feeds[name] = _converted(graph, name, value)
     return feeds
 
 
-def _by_column(graph: Graph, frame: Any) -> dict[str, Tensor]:
-    if not hasattr(frame, "columns"):
-        raise GraphrunError(
-            f"the inputs must be a dict by name or a DataFrame, not {type(frame).__name__}. "
-            f"The names are {listing(graph.required_inputs)}."
-        )
-    from graphrun.formats.tables.columns import TableInputs
-    from graphrun.formats.tables.frames import frame_values
+def _converted_feeds(graph: Graph, given: Any) -> dict[str, Value]:
+    """Match tables and features to the inputs by name, and convert each value."""
+    if not isinstance(given, Mapping) or columns_of(graph):
+        from graphrun.formats.inputs.features import table_feeds, with_features_joined
 
-    with located("the table"):
-        return frame_values(frame, TableInputs.by(graph))
+        given = (with_features_joined if isinstance(given, Mapping) else table_feeds)(graph, given)
+    return {name: _converted(graph, name, value) for name, value in given.items()}
+
+
+def _converted(graph: Graph, name: str, value: Any) -> Value:
+    check_input_name(graph, name)
+    with located(f"input {name!r}"):
+        return as_value(value, graph.types.get(name) or _type_of_default(graph, name))
 
 
 def _expected_tensors(graph: Graph) -> dict[str, _Expected]:

@@ -10,14 +10,15 @@ from graphrun.formats.inputs.feeds import as_value, check_input_name
 from graphrun.formats.inputs.tensor_files import (
     SUFFIXES,
     images_in,
+    input_from_json,
     is_image,
-    read_value,
+    read_input,
     read_values,
     refuse_unused_scaling,
     values_from_json,
 )
 from graphrun.formats.storage.json_text import parse_json
-from graphrun.formats.tensors.json_values import value_from_json
+from graphrun.formats.tables.columns import TableInputs
 from graphrun.ir import Graph, Value
 
 _JSON_START = re.compile(r'\s*([\[{"]|(-?[\d.][\d.eE+-]*|true|false|null|NaN|-?Infinity)\s*$)')
@@ -83,7 +84,8 @@ def _read_named(name: str, text: str, graph: Graph) -> dict[str, Value]:
         if not (is_image(path) or images_in(path)):
             refuse_unused_scaling(graph)
         if _is_json(text):
-            return {name: as_value(value_from_json(parse_json(text), declared), declared)}
+            value = input_from_json(parse_json(text), declared, TableInputs.one(graph, name))
+            return {name: as_value(value, declared)}
         if not text or ("," in text and not os.path.lexists(text) and _is_json(f"[{text}]")):
             raise GraphrunError(f"give a file, or JSON in brackets, as in {name}=[1,2,3].")
-        return {name: read_value(path, declared, name)}
+        return {name: read_input(path, graph, name)}

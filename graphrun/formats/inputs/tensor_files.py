@@ -9,6 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from graphrun.errors import GraphrunError, listing, located, require
+from graphrun.formats.inputs.features import (
+    is_records,
+    matrix_by_name,
+    table_feeds,
+    with_features_joined,
+)
 from graphrun.formats.inputs.feeds import as_value, check_input_name
 from graphrun.formats.inputs.images import IMAGE_SUFFIXES, read_images, takes_images
 from graphrun.formats.onnx.values import read_value_proto, stored_name
@@ -20,6 +26,7 @@ from graphrun.formats.storage.options import read_options
 from graphrun.formats.tables.columns import NameMatcher, TableInputs
 from graphrun.formats.tables.csv_file import read_csv
 from graphrun.formats.tables.frames import read_parquet
+from graphrun.formats.tables.named import columns_of
 from graphrun.formats.tensors.json_values import is_tensor_object, value_from_json
 from graphrun.formats.tensors.numpy_files import read_npy, read_npz
 from graphrun.formats.tensors.raw import from_raw, raw_size
@@ -62,27 +69,43 @@ def read_values(path: AnyPath, graph: Graph, given: Iterable[str] = ()) -> dict[
             values = _read_archive(data, kind)
             if list(values) == ["arr_0"] and "arr_0" not in graph.inputs:  # Saved with no name.
                 values = {only_input(graph): values["arr_0"]}
+            values = dict(with_features_joined(graph, values, given))
         return {name: _checked(graph, name, value) for name, value in values.items()}
+
+
+def read_input(path: AnyPath, graph: Graph, name: str) -> Value:
+    """One input of a graph. If it has names for its columns, those of the file are matched."""
+    return _read_value(path, graph.types.get(name), name, TableInputs.one(graph, name))
 
 
 def read_value(path: AnyPath, declared: Type | None, name: str = "") -> Value:
     """One value of the declared type. `name` picks it from a file that holds several."""
+    return _read_value(path, declared, name, TableInputs.of_type(name, declared))
+
+
+def _read_value(path: AnyPath, declared: Type | None, name: str, wanted: TableInputs) -> Value:
     with reading(os.fspath(path)):
         if images := [Path(path)] if is_image(path) else images_in(Path(path)):
             return as_value(read_images(images, declared), declared)
         data, kind = _data_and_format(Path(path))
         if kind == ".json":
             document = parse_json(_text(data))
-            if _is_by_name(document, declared, name):
+            if _is_by_name(document, declared, name) and (name in document or not wanted.columns):
                 document = _pick(document, name)
-            value = value_from_json(document, declared)
+            value = input_from_json(document, declared, wanted)
         elif kind in _TABLES:
-            value = _read_table(data, kind, TableInputs.one(name, declared))[name]
+            value = _read_table(data, kind, wanted)[name]
         elif kind in _ONE_VALUE:
             value = _read_one(data, kind, declared, Path(path))
         else:
             value = _pick(_read_archive(data, kind), name)
         return as_value(value, declared)
+
+
+def input_from_json(document: object, declared: Type | None, wanted: TableInputs) -> Value:
+    """One input's value from parsed JSON, which may be its features or records."""
+    matched = document if is_tensor_object(document) else matrix_by_name(document, wanted)
+    return value_from_json(matched, declared)
 
 
 def is_image(path: AnyPath) -> bool:
@@ -153,8 +176,16 @@ def _from_json(name: str, value: object) -> Value:
 
 
 def values_from_json(document: object, graph: Graph) -> dict[str, Value]:
-    """From an object of inputs by name, or from the value of the graph's only input."""
+    """From an object of inputs or features by name, records, or the only input's value."""
     first = next(iter(graph.required_inputs), "")
+    takes_tensors = all(isinstance(graph.types.get(x), TensorType) for x in graph.required_inputs)
+    if is_records(document) and takes_tensors:
+        document = table_feeds(graph, document)
+    elif columns_of(graph) and isinstance(document, dict) and not is_tensor_object(document):
+        plain = {
+            k: value_from_json(x, None) if is_tensor_object(x) else x for k, x in document.items()
+        }
+        document = with_features_joined(graph, plain)
     by_name = document if isinstance(document, dict) else {}
     if not (by_name.keys() & graph.inputs or _is_by_name(document, graph.types.get(first), first)):
         by_name = {only_input(graph): document}

@@ -22,6 +22,12 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _EXPORT = "Export the model to ONNX first"
 _FROM_TORCH = f"{_EXPORT}: torch.onnx.export(model, (example_input,), 'model.onnx')"
 _FROM_KERAS = "Export it as a SavedModel folder: keras.saving.load_model(FILE).export('folder')"
+_NEVER_OPENED = "which is never opened, since that could run code. Load it yourself, and save it:"
+_FROM_XGBOOST = "model.save_model('model.json')"
+_FROM_LIGHTGBM = "model.booster_.save_model('model.txt'), or model.save_model for a Booster"
+_FROM_OTHERS = (
+    f"For XGBoost, {_FROM_XGBOOST}. For LightGBM, {_FROM_LIGHTGBM}. For scikit-learn, use skl2onnx"
+)
 _INPUTS = "which holds tensors but no graph. Pass it with -i, after the model"
 # What downloads hold in place of any file.
 _PLACEHOLDERS = {
@@ -34,8 +40,13 @@ _OTHER_FORMATS = {
     rb"PK\x03\x04.*(data|constants)\.pkl|\x80\x02\x8a\x0a": "a PyTorch checkpoint, which graphrun "
     f"never unpickles. {_FROM_TORCH}",
     rb"PK\x03\x04.*(metadata|config)\.json.*keras": f"a Keras model. {_FROM_KERAS}",
+    rb"\x80[\x02-\x05].*xgboost\.": f"a pickled XGBoost model, {_NEVER_OPENED} {_FROM_XGBOOST}",
+    rb"\x80[\x02-\x05].*lightgbm\.": f"a pickled LightGBM model, {_NEVER_OPENED} {_FROM_LIGHTGBM}",
     rb"\x80[\x02-\x05]": "a Python pickle or PyTorch checkpoint, which is never opened. "
-    + _FROM_TORCH,
+    f"{_FROM_TORCH}. {_FROM_OTHERS}",
+    rb"\x78[\x01\x5e\x9c\xda]": f"a compressed joblib file, {_NEVER_OPENED} {_FROM_OTHERS}",
+    rb"binf|.{136}.\0{7}(reg|binary|multi|rank|count|survival):": "in XGBoost's old binary format. "
+    f"Load it in XGBoost 2, and save it with {_FROM_XGBOOST}",
     rb"PK\x03\x04.*\.npy": f"a NumPy archive, {_INPUTS}",
     rb"PK\x03\x04": "a zip archive. Unpack it first",
     rb"\x93NUMPY": f"a NumPy array, {_INPUTS}",

@@ -4,11 +4,12 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TypeAlias
 
 from graphrun.errors import GraphrunError, listing, require, suggestion
+from graphrun.formats.tables.named import Columns, columns_of
 from graphrun.ir import Graph, OptionalType, Tensor, TensorType, Type
 
 # For each input, the numbers of its columns.
@@ -17,15 +18,25 @@ ColumnsByInput: TypeAlias = Mapping[str, list[int]]
 
 @dataclass(frozen=True)
 class TableInputs:
-    """The inputs that a table may give. Those in `needed` it must give."""
+    """The inputs that a table may give. Those in `needed` it must give.
+
+    An input in `columns` takes the columns of those names.
+    """
 
     types: Mapping[str, TensorType]
     needed: tuple[str, ...]
+    columns: Mapping[str, Columns] = field(default_factory=dict)
 
     @classmethod
-    def one(cls, name: str, declared: Type | None) -> "TableInputs":
-        """A single input, which the user has named."""
+    def of_type(cls, name: str, declared: Type | None) -> "TableInputs":
+        """A single value, which the user has named."""
         return cls({name: _tensor_type(declared)}, (name,))
+
+    @classmethod
+    def one(cls, graph: Graph, name: str) -> "TableInputs":
+        """A single input of a graph."""
+        named = {key: columns for key, columns in columns_of(graph).items() if key == name}
+        return cls({name: _tensor_type(graph.types.get(name))}, (name,), named)
 
     @classmethod
     def by(cls, graph: Graph, given: Iterable[str] = ()) -> "TableInputs":
@@ -33,11 +44,11 @@ class TableInputs:
         names = graph.required_inputs or graph.inputs
         require(names, "the model has no inputs.")
         if len(names) == 1:
-            return cls.one(names[0], graph.types.get(names[0]))
+            return cls.one(graph, names[0])
         used = {*graph.consumers, *graph.outputs} if graph.outputs else set(names)
         needed = (used & set(graph.required_inputs)) - set(given)
         types = {name: _tensor_type(kind) for name, kind in graph.input_types.items()}
-        return cls(types, tuple(name for name in names if name in needed))
+        return cls(types, tuple(name for name in names if name in needed), columns_of(graph))
 
     @property
     def only(self) -> tuple[str, TensorType] | None:
@@ -45,9 +56,24 @@ class TableInputs:
         return next(iter(self.types.items())) if len(self.types) == 1 else None
 
     def found_in(self, header: Sequence[str]) -> ColumnsByInput:
-        """The columns named after each input. A wide one takes NAME_0, NAME_1 and so on."""
+        """Each input's columns: those that it names, the one of its name, or NAME_0 and so on."""
         widths = tuple((name, row_size(kind)) for name, kind in self.types.items())
-        return _columns_by_name(tuple(header), widths)
+        choice = dict(_columns_by_name(tuple(header), widths))
+        for name in self.columns:
+            places = self.places_in(header, name)
+            if found := [at for at in places if at is not None]:
+                choice.pop(name, None)
+                choice |= {name: found} if len(found) == len(places) else {}
+        return choice
+
+    def places_in(self, header: Sequence[str], name: str) -> tuple[int | None, ...]:
+        """Where each of an input's named columns is, if it is there."""
+        return _places(tuple(header), tuple(self.columns[name].names))
+
+    def shaped(self, name: str, table: Tensor, is_by_name: bool) -> Tensor:
+        """An input's matrix in its declared shape, if it plainly has that."""
+        is_rows = is_by_name and name not in self.columns
+        return (shaped_rows if is_rows else shaped_table)(table, self.types[name])
 
     def check_found(self, choice: ColumnsByInput, header: Sequence[str]) -> None:
         """Raise an error if a needed input has no column."""
@@ -56,11 +82,28 @@ class TableInputs:
             taken = {at for columns in choice.values() for at in columns}
             spare = [name for at, name in enumerate(header) if at not in taken]
             missing = missing or list(self.types)
+            if missing[0] in self.columns:
+                raise self._missing_columns(missing[0], header)
             raise GraphrunError(
                 f"it has no column for {listing(missing)}.{suggestion(missing[0], spare)} "
                 f"Its columns are {listing(name[:40] for name in header)}. "
                 "Name a column after each input, or give that input apart, as in -i NAME=FILE."
             )
+
+    def _missing_columns(self, name: str, header: Sequence[str]) -> GraphrunError:
+        places = self.places_in(header, name)
+        pairs = zip(self.columns[name].names, places, strict=True)
+        missing = [column for column, at in pairs if at is None]
+        spare = [column for at, column in enumerate(header) if at not in places]
+        return GraphrunError(
+            f"it has no column {listing(missing)}, which the input {name!r} needs."
+            f"{suggestion(missing[0], spare)} Its columns are {listing(x[:40] for x in header)}."
+        )
+
+
+@lru_cache(maxsize=16)
+def _places(header: tuple[str, ...], names: tuple[str, ...]) -> tuple[int | None, ...]:
+    return tuple(map(NameMatcher(header, names).find, names))
 
 
 @lru_cache(maxsize=16)  # A server scores one row at a time, always with the same columns.

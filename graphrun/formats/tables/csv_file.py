@@ -1,6 +1,7 @@
 """Reading a CSV file into a tensor for each input."""
 
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property, reduce
 from itertools import compress
@@ -8,12 +9,12 @@ from operator import iadd, itemgetter
 
 import numpy as np
 
-from graphrun.errors import GraphrunError, counted, require
+from graphrun.errors import GraphrunError, counted, located, require
 from graphrun.formats.storage.files import is_decoded, require_decoded
 from graphrun.formats.storage.notes import note
 from graphrun.formats.storage.options import read_options
 from graphrun.formats.tables import numbers
-from graphrun.formats.tables.columns import TableInputs, shaped_rows, shaped_table
+from graphrun.formats.tables.columns import TableInputs
 from graphrun.formats.tables.layout import Layout, find_layout
 from graphrun.formats.tables.rows import NO_DELIMITER, Row, is_blank, read_rows
 from graphrun.ir import Tensor
@@ -31,11 +32,9 @@ def read_csv(text: str, wanted: TableInputs) -> dict[str, Tensor]:
     if stated := re.match(r'"?sep=([^"\n])"?(?=\n)', text):  # Excel's way to state it.
         text, delimiter = text[stated.end() :], delimiter or stated[1]
     layout = find_layout(text, wanted, delimiter)
-    dtypes = {name: wanted.types[name].dtype for name in layout.choice}
     with collector_paused():
-        tables = _Reader(_without_empty_end(text, layout.delimiter), layout, dtypes).read()
-    shaped = shaped_rows if layout.is_by_name else shaped_table
-    return {name: shaped(table, wanted.types[name]) for name, table in tables.items()}
+        tables = _Reader(_without_empty_end(text, layout.delimiter), layout, wanted).read()
+    return {name: wanted.shaped(name, table, layout.is_by_name) for name, table in tables.items()}
 
 
 def _without_empty_end(text: str, delimiter: str) -> str:
@@ -47,20 +46,51 @@ def _without_empty_end(text: str, delimiter: str) -> str:
 
 
 class _Reader:
-    def __init__(self, text: str, layout: Layout, dtypes: dict[str, DType | None]) -> None:
-        self._text, self._layout, self._dtypes = text, layout, dtypes
-        choice = layout.choice.items()
-        self._numeric = [at for name, columns in choice if dtypes[name] != STRING for at in columns]
+    def __init__(self, text: str, layout: Layout, wanted: TableInputs) -> None:
+        self._text, self._layout, self._named = text, layout, wanted.columns
+        self._dtypes = {name: wanted.types[name].dtype for name in layout.choice}
+        # For each input: the place in its matrix of each categorical column.
+        self._categorical = {
+            name: {at: x for at, x in enumerate(named.names) if x in named.categories}
+            for name, named in wanted.columns.items()
+            if len(layout.choice.get(name, ())) == len(named.names)
+        }
+        self._numeric = [
+            at
+            for name, dtype in self._dtypes.items()
+            if dtype != STRING
+            for at in self._plain(name)
+        ]
+
+    def _plain(self, name: str) -> list[int]:
+        """An input's columns that are not categorical."""
+        categorical = self._categorical.get(name, {})
+        return [x for at, x in enumerate(self._layout.choice[name]) if at not in categorical]
 
     def read(self) -> dict[str, Tensor]:
         """A matrix for each input."""
         parts: dict[str, list[Tensor]] = {name: [] for name in self._dtypes}
+        plain, choice = {name: self._plain(name) for name in parts}, self._layout.choice
+        texts: dict[int, list[str]] = {
+            choice[name][at]: [] for name, places in self._categorical.items() for at in places
+        }
         for lines, rows in self._chunks():
-            for name, columns in self._layout.choice.items():
-                values = self._values(lines, rows, columns, self._dtypes[name])
-                parts[name].append(values.reshape(len(rows), len(columns)))
+            for name, columns in plain.items():
+                values = self._values(lines, rows, columns, self._dtypes[name]) if columns else ()
+                parts[name].append(np.reshape(values, (len(rows), len(columns))))
+            for column, cells in texts.items():
+                cells += map(sys.intern, map(itemgetter(column), rows))
         require(all(parts.values()), "it holds no values.")
-        return {name: np.concatenate(arrays) for name, arrays in parts.items()}
+        tables = {name: np.concatenate(arrays) for name, arrays in parts.items()}
+        for name, places in self._categorical.items():
+            codes = []
+            for at, label in places.items():
+                with located(f"column {label!r}"):
+                    codes.append(self._named[name].codes(label, texts[choice[name][at]]))
+            if codes:
+                before = [at - count for count, at in enumerate(places)]
+                tables[name] = np.insert(tables[name], before, np.stack(codes, 1), axis=1)
+        return tables
 
     def _chunks(self) -> Iterator[tuple[Sequence[int], list[list[str]]]]:
         """The rows of data and their line numbers. Only an irregular chunk is checked by row."""

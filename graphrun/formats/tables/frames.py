@@ -8,15 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.errors import GraphrunError, located, require
-from graphrun.formats.tables.columns import (
-    ColumnsByInput,
-    TableInputs,
-    row_size,
-    shaped_rows,
-    shaped_table,
-)
+from graphrun.errors import GraphrunError, counted, located, require
+from graphrun.formats.tables.columns import ColumnsByInput, TableInputs, row_size
+from graphrun.formats.tables.named import Columns, is_missing
 from graphrun.formats.tables.numbers import is_whole_type
+from graphrun.formats.tensors.arrays import as_array
 from graphrun.ir import Tensor, TensorType
 from graphrun.ir.dtypes import FLOATS, STRING, DType, dtype_name
 from graphrun.limits import reserve
@@ -32,11 +28,15 @@ def frame_values(frame: Any, wanted: TableInputs) -> dict[str, Tensor]:
     )
     values = {}
     for name, used in choice.items():
-        declared = wanted.types[name]
-        table = _float_matrix(frame, declared) if used == list(range(len(labels))) else None
-        table = _table(frame, [labels[at] for at in used], declared) if table is None else table
+        declared, named = wanted.types[name], wanted.columns.get(name)
+        named = named if named and len(named.names) == len(used) else None
+        is_plain = len(used) == len(labels) and not (named and named.categories)
+        if is_plain and (table := _float_matrix(frame, declared)) is not None:
+            table = table if used == sorted(used) else table[:, used]
+        else:
+            table = _table(frame, [labels[at] for at in used], declared, named)
         is_whole = wanted.only and len(used) == len(labels) > 1
-        values[name] = (shaped_table if is_whole else shaped_rows)(table, declared)
+        values[name] = wanted.shaped(name, table, not is_whole)
     return values
 
 
@@ -48,7 +48,8 @@ def read_parquet(data: memoryview, wanted: TableInputs) -> dict[str, Tensor]:
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
         schema, count = file.schema_arrow, file.metadata.num_rows
         # An index that has a name may be an input's column, but is no part of the whole table.
-        index = (schema.pandas_metadata or {}).get("index_columns", ()) if wanted.only else ()
+        is_whole = wanted.only and not wanted.columns
+        index = (schema.pandas_metadata or {}).get("index_columns", ()) if is_whole else ()
         nested = {field.name: pyarrow.types.is_nested(field.type) for field in schema}
     names = [name for name in schema.names if name not in index or name in wanted.types]
     choice = _choose_columns(names, wanted, lambda at: nested[names[at]])
@@ -80,7 +81,8 @@ def _choose_columns(
     if wanted.only:
         name, declared = wanted.only
         own = choice.get(name)
-        if not (own and (row_size(declared) == len(own) or holds_lists(own[0]))):
+        is_by_name = own and (row_size(declared) == len(own) or holds_lists(own[0]))
+        if not (is_by_name or wanted.columns):
             choice = {name: list(range(len(names)))}
     wanted.check_found({name: columns for name, columns in choice.items() if columns}, names)
     return choice
@@ -94,9 +96,14 @@ def _float_matrix(frame: Any, declared: TensorType) -> Tensor | None:
     return matrix if matrix.dtype.kind in "fiub" else None
 
 
+def _is_dictionary(column: Any) -> bool:
+    """Whether it is a column of Arrow's categories."""
+    return hasattr(getattr(column, "type", None), "index_type")
+
+
 def _array(column: Any, dtype: DType | None) -> Tensor:
     """A column's values. With nulls, NumPy alone would round integers and mix up categories."""
-    if hasattr(getattr(column, "type", None), "index_type"):  # Arrow's categories.
+    if _is_dictionary(column):
         column = column.cast(column.type.value_type)
     values = np.asarray(column)
     is_exact = dtype == STRING or is_whole_type(dtype)
@@ -106,15 +113,39 @@ def _array(column: Any, dtype: DType | None) -> Tensor:
     return values
 
 
-def _table(frame: Any, labels: Sequence[Any], declared: TensorType) -> Tensor:
+def _table(
+    frame: Any, labels: Sequence[Any], declared: TensorType, named: Columns | None
+) -> Tensor:
     require(len(set(labels)) == len(labels), "two of its columns have the same name.")
     columns = []
-    for label in labels:
+    for at, label in enumerate(labels):
         with located(f"column {label!r}"):
-            columns.append(_column(_array(frame[label], declared.dtype), declared.dtype))
+            if named and named.names[at] in named.categories:
+                column = _codes(frame[label], named, named.names[at])[:, None]
+            else:
+                column = _column(_array(frame[label], declared.dtype), declared.dtype)
+            if named and column.dtype == object and declared.dtype is not None:
+                column = as_array(column, declared.dtype)  # So that an error names the column.
+            require(not named or column.shape[1] == 1, "it must hold one value for each row.")
+            rows = len(columns[0] if columns else column)
+            require(
+                len(column) == rows,
+                f"it has {counted(len(column), 'value')}, but {labels[0]!r} has {rows:,}.",
+            )
+        columns.append(column)
     # NumPy would blur big integers that stand beside floats.
     is_mixed = is_whole_type(declared.dtype) and len({column.dtype for column in columns}) > 1
     return np.concatenate(columns, axis=1, dtype=object if is_mixed else None)
+
+
+def _codes(column: Any, named: Columns, name: str) -> Tensor:
+    has_categories = str(getattr(column, "dtype", "")) == "category" or _is_dictionary(column)
+    require(
+        named.categories[name] or not has_categories,
+        "it holds categories, but the model's file has only their codes. "
+        "Give the codes that it was trained with, as in `column.cat.codes`.",
+    )
+    return named.codes(name, _array(column, None).ravel().tolist())
 
 
 def _column(values: Tensor, dtype: DType | None) -> Tensor:
@@ -125,18 +156,18 @@ def _column(values: Tensor, dtype: DType | None) -> Tensor:
     if values.dtype.kind == "f" and (dtype == STRING or is_whole_type(dtype)):
         _require_exact(values.dtype, float(np.abs(values[np.isfinite(values)]).max(initial=0)))
     if values.dtype != object and dtype != STRING:
-        is_missing = np.isnan(values) if values.dtype.kind == "f" else np.zeros(0, bool)
+        gaps = np.isnan(values) if values.dtype.kind == "f" else np.zeros(0, bool)
     else:
         items = values.tolist()
         if _holds_lists(values):
             lengths = {len(item) if isinstance(item, list | np.ndarray) else -1 for item in items}
             require(len(lengths) == 1, "its lists are not all of the same length.")
             return np.array(items).reshape(len(items), -1)
-        is_missing = np.array([_is_missing(item) for item in items], bool)
+        gaps = np.array([is_missing(item) for item in items], bool)
         values = np.fromiter((_python_value(item, dtype) for item in items), object, len(items))
-        values[is_missing] = "" if dtype == STRING else np.nan
-    if dtype is not None and is_whole_type(dtype) and is_missing.any():
-        row = int(is_missing.argmax()) + 1
+        values[gaps] = "" if dtype == STRING else np.nan
+    if dtype is not None and is_whole_type(dtype) and gaps.any():
+        row = int(gaps.argmax()) + 1
         raise GraphrunError(f"row {row} has no value, and the input is {dtype_name(dtype)}.")
     return values[:, None]
 
@@ -152,11 +183,6 @@ def _require_exact(floats: DType, largest: float) -> None:
 
 def _holds_lists(values: Tensor) -> bool:
     return any(isinstance(item, list | np.ndarray) for item in values[:1])
-
-
-def _is_missing(item: Any) -> bool:
-    is_nan = isinstance(item, float | np.floating) and item != item
-    return item is None or is_nan or type(item).__name__ == "NAType"
 
 
 def _python_value(item: Any, dtype: DType | None) -> Any:

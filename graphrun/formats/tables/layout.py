@@ -46,12 +46,18 @@ def find_layout(text: str, wanted: TableInputs, delimiter: str | None) -> Layout
     rows = sample_rows(text, delimiter)
     require(any(row.width for row in rows), "it holds no values.")
     # Old exporters name an input `0`, which is no sign of a header.
-    if read_options().header is False or (wanted.only and is_value(wanted.only[0])):
+    is_numbered = wanted.only and is_value(wanted.only[0]) and not wanted.columns
+    if read_options().header is False or is_numbered:
         require(wanted.only, "the model has several inputs, so a header must name its columns.")
     elif layout := _by_name(text, delimiter, [row for row in rows if row.width], wanted):
         return layout
     assert wanted.only
-    return _whole_table(delimiter, rows, *wanted.only)
+    layout = _whole_table(delimiter, rows, *wanted.only)
+    if wanted.columns and read_options().header is not False:
+        if layout.header:
+            wanted.check_found({}, layout.header)
+        note("it has no header, so its columns are taken in the model's order.")
+    return layout
 
 
 def _delimiter(text: str, wanted: TableInputs) -> str:
@@ -84,6 +90,11 @@ def _by_name(text: str, mark: str, rows: list[Row], wanted: TableInputs) -> Layo
     def columns_in(row: Row) -> ColumnsByInput:
         return wanted.found_in([cell if is_decoded(cell) else "" for cell in row.cells])
 
+    def names_in(row: Row) -> int:
+        """How many of the inputs' own column names it holds. Numbers may be data."""
+        places = (at for name in wanted.columns for at in wanted.places_in(row.cells, name))
+        return sum(at is not None and not is_value(row.cells[at]) for at in places)
+
     tops = rows[:_HEADER_WITHIN_ROWS]
     if wanted.only and wanted.only[1].dtype == STRING:  # Inside a table, a name is only a word.
         tops = [
@@ -92,11 +103,14 @@ def _by_name(text: str, mark: str, rows: list[Row], wanted: TableInputs) -> Layo
         ]
     elif wanted.only:
         tops = rows[: len(_rows_of_words(rows)) + 1]
-    header = max(tops, key=lambda row: (len(columns_in(row)), row.width))
+    header = max(tops, key=lambda row: (len(columns_in(row)), names_in(row), row.width))
     choice, at = columns_in(header), rows.index(header)
     if any(x not in choice and not (wanted.only and x.isascii()) for x in wanted.needed):
         require_decoded("".join(header.cells), f"line {header.line}")
-    if wanted.only:
+    if wanted.only and wanted.columns:
+        if not (choice or names_in(header)) and any(any(_values(row)) for row in rows):
+            return None
+    elif wanted.only:
         name, declared = wanted.only
         is_one_vector = (
             declared.shape == (header.width,) and header.width > len(rows[at + 1 :]) == 1
