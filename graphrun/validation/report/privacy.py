@@ -38,14 +38,14 @@ _LEFT_OUT = r"\1: see the text report, as an error's words may quote the model's
 def is_setting(node: Node, name: str) -> bool:
     """Whether an attribute says how the op works, as `strides` and `epsilon` do."""
     value = node.attributes[name]
-    items = value if isinstance(value, tuple) else (value,)
-    if any(isinstance(item, np.ndarray | SparseTensor) for item in items) or _DATA.fullmatch(name):
+    kinds = set(map(type, value)) if isinstance(value, tuple) else {type(value)}
+    if any(issubclass(kind, np.ndarray | SparseTensor) for kind in kinds) or _DATA.fullmatch(name):
         return False
-    if any(isinstance(item, str | bytes) for item in items):
+    if any(issubclass(kind, str | bytes) for kind in kinds):
         return bool(_CHOICES.fullmatch(name))
     if node.domain not in ("", "com.microsoft"):  # These keep weights and labels in attributes.
         return not isinstance(value, tuple | float)
-    is_float_list = isinstance(value, tuple) and any(isinstance(item, float) for item in items)
+    is_float_list = isinstance(value, tuple) and any(issubclass(kind, float) for kind in kinds)
     return not is_float_list or name in _FLOAT_LISTS
 
 
