@@ -174,8 +174,7 @@ def stored_cases():
 
 
 def large_cases():
-    models = keras_models.LAYERS | keras_models.APPLICATIONS
-    return (keras_case(name, *model) for name, model in models.items())
+    return (keras_case(name, *model) for name, model in keras_models.LAYERS.items())
 
 
 if __name__ == "__main__":

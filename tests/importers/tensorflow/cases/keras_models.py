@@ -3,8 +3,6 @@
 import keras
 from keras import layers as L
 
-NETWORKS = """MobileNetV3Small MobileNetV2 EfficientNetB0 EfficientNetV2B0 ResNet50V2 Xception
-    ConvNeXtTiny"""
 IMAGES, STEPS, TOKENS = "f:n,h,w,4", "f:n,t,6", "i:n,t"
 ACTIVATIONS = """celu elu exponential gelu glu hard_shrink hard_sigmoid hard_silu hard_tanh
     leaky_relu log_sigmoid log_softmax mish relu6 selu silu soft_shrink softmax softplus softsign
@@ -66,12 +64,13 @@ LAYERS = {
     "one hot": ("i:n,3", lambda: [L.CategoryEncoding(4, "count")]),
     "spectrogram": ("f:n,64", lambda: [lambda x: keras.ops.stft(x, 16, 8, 16)]),
 }
+LAYERS["mobilenet"] = (
+    "f:n,96,96,3",
+    lambda: [
+        keras.applications.MobileNetV3Small(
+            (96, 96, 3), weights=None, classes=10, classifier_activation=None
+        )
+    ],
+)
+# The others would make the stored cases too large.
 STORED = ("stateful lstm", "seeded dropout", "masked gru", "dilated", "multi-hot lookup")
-
-
-def application(name):
-    build = getattr(keras.applications, name)
-    return lambda: [build(weights=None, input_shape=(96, 96, 3), classifier_activation=None)]
-
-
-APPLICATIONS = {name: ("f:n,96,96,3", application(name)) for name in NETWORKS.split()}

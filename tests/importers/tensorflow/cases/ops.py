@@ -97,6 +97,14 @@ def batch_norms(x):
     ]
 
 
+def short_lstm(x):
+    """With a large cell, which must not be clipped. Past the end, only cs and h are defined."""
+    state = tf.fill([tf.shape(x)[1], 2], 9.0)
+    weights = w(5, 8) / 9, w(2), w(2), w(2), w(8) + 3
+    results = op("BlockLSTMV2", np.int64(3), x, state, state, *weights)
+    return results[1], results[6]
+
+
 def lstm_cell(x, **settings):
     state = x[:, :2], tf.tanh(x[:, 1:])
     return op("LSTMBlockCell", x, *state, 2 * w(5, 8), w(2), 2 * w(2), -w(2), w(8), **settings)
@@ -751,6 +759,14 @@ OPS = {
             for method in ("bilinear", "nearest")
         ],
     ),
+    "crop to the edges": (
+        SMALL,
+        lambda x: [
+            image.crop_and_resize(x, [[0, 0, 1, 1], [-3, 0.5, 9, 1]], [0, 0], [3, 5]),
+            image.adjust_contrast(x[0], 0.5),
+        ],
+    ),
+    "block lstm that stops early": ("f:t,n,3", short_lstm),
     "block lstm": (
         "f:t,n,3",
         lambda x: [block_lstm(kind, x) for kind in (raw.BlockLSTM, raw.BlockLSTMV2)],
