@@ -67,7 +67,8 @@ def _needs_own_rounding(b: Builder, x: Var, scale: Tensor) -> bool:
     """
     node, has_bias = _producer(b, x.name), False
     while node and node.op in _AFTER_A_PRODUCT:
-        node, has_bias = _producer(b, node.inputs[0]), has_bias or node.op == "Add"
+        has_bias |= node.op == "Add"
+        node = _producer(b, node.inputs[0])
     if not node or node.op not in _PRODUCTS or (has_bias and node.op == "MatMul"):
         return True
     return bool((np.frexp(scale)[0] == 0.5).all())
