@@ -15,8 +15,8 @@ from graphrun.ir import Tensor, Value
 from graphrun.quantizer.outputs import Output, are_probabilities, as_array
 from graphrun.validation.compare.distance import SENTINEL, form, gaps
 
-# The expected share of changes is raised by so many standard errors, for about 99% confidence.
-_STANDARD_ERRORS = 2.4
+# The expected share of changes is raised by so many standard errors, to be enough 9 times in 10.
+_STANDARD_ERRORS = 1.7
 
 
 @dataclass(frozen=True)

@@ -30,10 +30,10 @@ ARITHMETICS: Mapping[str, Callable[[Stored, Calibration], Arithmetic]] = {
 # The FLOPs that one trial may take, and those of the calibration. Each has a range of samples.
 _TRIAL_FLOPS, _TRIAL_SAMPLES = 7e11, (16, 4096)
 _CALIBRATION_FLOPS, _CALIBRATION_SAMPLES = 2e11, (8, 1024)
-_MOST_CALIBRATION_RUNS, _ENOUGH_TO_DIVIDE = 24, 48
+_MOST_CALIBRATION_RUNS = 24
 # The errors of int8 arithmetic come in rare spikes, which a search learns to dodge on its own
 # samples alone. It saves no space, so it gets only a part of a bound on agreement.
-_SHARE_OF_ARITHMETIC = 0.65
+_SHARE_OF_ARITHMETIC = 0.55
 # If the weights use more of the bounds than this, too few nodes could be lowered to save time.
 _MOST_SPENT = 0.85
 # Fewer predictions cannot tell what int8 arithmetic would do to the agreement.
@@ -103,19 +103,16 @@ class Tuner:
         self.weights = find_weights(self._graph, self._calibration, target, prepared.is_16_bit)
 
     def start(self, tunable: Sequence[int]) -> None:
-        """Calibrate on some of these samples, and take as many for trials as the model allows.
-
-        Rounding fits the samples that it was calibrated on, so trials use others if they can.
-        """
+        """Calibrate on some of these samples, and run the trials on as many as time allows."""
         self._calibrate(tunable[:1])
-        are_enough = len(tunable) >= _ENOUGH_TO_DIVIDE
         count = _clipped(_CALIBRATION_FLOPS / self._sample_flops, *_CALIBRATION_SAMPLES)
-        count = min(count, len(tunable) // 3) if are_enough else count
         if len(self._trials.samples.select(tunable[:count])) > _MOST_CALIBRATION_RUNS:
             count = _MOST_CALIBRATION_RUNS
         self._calibrate(tunable[1:count])
-        rest = tunable[count:] if are_enough else tunable
-        self._trials.tune_on(rest[: _clipped(_TRIAL_FLOPS / self._sample_flops, *_TRIAL_SAMPLES)])
+        # Rounding fits the samples that it was calibrated on a little better, so those come last.
+        ordered = [*tunable[count:], *tunable[:count]]
+        count = _clipped(_TRIAL_FLOPS / self._sample_flops, *_TRIAL_SAMPLES)
+        self._trials.tune_on(ordered[:count])
 
     def add(self, numbers: Sequence[int]) -> None:
         """Calibrate and tune on these samples as well."""

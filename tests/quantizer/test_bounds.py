@@ -137,7 +137,7 @@ def test_a_hundred_samples_foretell_a_rare_change(classes):
         zip(np.split(found.headroom, 400), np.split(found.changed, 400), strict=True),
     )
     estimates = np.array([expected_change(headroom, changed.sum()) for headroom, changed in parts])
-    assert np.mean(estimates >= share) > 0.93 and np.median(estimates) < 2.2 * share
+    assert np.mean(estimates >= share) > 0.9 and np.median(estimates) < 1.9 * share
 
 
 def test_the_claim_follows_the_count():
