@@ -3,12 +3,13 @@
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import compress
 from operator import iadd, itemgetter
 
 import numpy as np
 
+from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, counted, located, require
 from graphrun.formats.storage.files import is_decoded, require_decoded
 from graphrun.formats.storage.notes import note
