@@ -2,7 +2,7 @@
 
 import click
 
-from graphrun.cli.terminal import say
+from graphrun.cli.terminal import note
 
 
 def _explain(context: click.Context, _option: object, is_wanted: bool) -> None:
@@ -10,7 +10,7 @@ def _explain(context: click.Context, _option: object, is_wanted: bool) -> None:
         from graphrun.rewrite import declined_rules
 
         reasons = context.with_resource(declined_rules())
-        context.call_on_close(lambda: list(map(say, reasons or ["No rewrite was declined."])))
+        context.call_on_close(lambda: list(map(note, reasons or ["No rewrite was declined."])))
 
 
 explain_option = click.option(

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import click
 
+from graphrun.cli.explain import explain_option
 from graphrun.cli.guard import protecting_model
 from graphrun.cli.inputs import Inputs, input_options
 from graphrun.cli.options import (
@@ -89,6 +90,7 @@ def _agreement(text: str) -> float:
     help="When the time is up, write the best model so far that meets the bounds.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@explain_option
 @output_option
 @engine_options
 def command(
