@@ -117,7 +117,7 @@ def _table(
     frame: Any, labels: Sequence[Any], declared: TensorType, named: Columns | None
 ) -> Tensor:
     require(len(set(labels)) == len(labels), "two of its columns have the same name.")
-    columns = []
+    columns: list[Tensor] = []
     for at, label in enumerate(labels):
         with located(f"column {label!r}"):
             if named and named.names[at] in named.categories:

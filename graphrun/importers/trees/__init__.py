@@ -8,8 +8,8 @@ from graphrun.importers.request import ModelFile, Request
 from graphrun.ir import Program
 
 _UBJSON = re.compile(rb"\{(?:L\0{7}|[iU])(?:\x07learner|\x06Config|\x05Model|\x07version)")
-_XGBOOST = re.compile(r'\{\s*("version"\s*:\s*\[[^]]*\]\s*,\s*)?"(learner|Config)"\s*:\s*\{')
-_LIGHTGBM = re.compile(r"tree\s+version=v\d")
+_XGBOOST = r'\{\s*("version"\s*:\s*\[[^]]*\]\s*,\s*)?"(learner|Config)"\s*:\s*\{'
+_LIGHTGBM = r"tree\s+version=v\d"
 # What dump_model writes is meant for reading, and leaves out part of the model.
 _DUMPS = {
     r'\[\s*\{\s*"nodeid"|booster\[0\]:': ("XGBoost", "model.json"),
@@ -34,6 +34,6 @@ def read(file: ModelFile, request: Request) -> Program:
                 f"it is what {system}'s dump_model writes, which {system} cannot load either. "
                 f"Save the model with booster.save_model({name!r})."
             )
-    if _LIGHTGBM.match(start):
+    if re.match(_LIGHTGBM, start):
         return imported(lightgbm.read_booster(file.data), request)
     return imported(xgboost.read_booster(file.data, bool(_UBJSON.match(file.data))), request)

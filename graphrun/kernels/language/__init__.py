@@ -5,6 +5,7 @@ from graphrun.kernels.language.emitter import cpu
 from graphrun.kernels.language.memory import Pointer, Span, local_array, spans
 from graphrun.kernels.language.values import (
     BOOL,
+    DOUBLE,
     FLOAT,
     INT,
     INT32,
@@ -21,6 +22,7 @@ from graphrun.kernels.language.values import (
 
 __all__ = [
     "BOOL",
+    "DOUBLE",
     "FLOAT",
     "INT",
     "INT32",

@@ -13,14 +13,14 @@ from graphrun.kernels.language.emitter import cpu, emit, intrinsic, stack_slot
 
 DType: TypeAlias = np.dtype[Any]
 
-BOOL, FLOAT, INT, INT32 = map(np.dtype, ("bool", "float32", "int64", "int32"))
+BOOL, FLOAT, DOUBLE, INT, INT32 = map(np.dtype, ("bool", "float32", "float64", "int64", "int32"))
 _LANE = ir.IntType(32)
 
 
 @cache
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
-    element = ir.FloatType() if dtype == FLOAT else ir.IntType(8 * dtype.itemsize)
-    element = ir.IntType(1) if dtype == BOOL else element
+    special = {FLOAT: ir.FloatType(), DOUBLE: ir.DoubleType(), BOOL: ir.IntType(1)}
+    element = special.get(dtype) or ir.IntType(8 * dtype.itemsize)
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
 
@@ -85,13 +85,13 @@ class Value:
         raise TypeError("this value exists only when the kernel runs; use `when` or `where`")
 
     def __neg__(self) -> Value:
-        return Value(emit().fneg(self.ir), FLOAT) if self.dtype == FLOAT else 0 - self
+        return Value(emit().fneg(self.ir), self.dtype) if self.dtype.kind == "f" else 0 - self
 
     def __invert__(self) -> Value:
         return self ^ (True if self.dtype == BOOL else -1)
 
     def __abs__(self) -> Value:
-        return self.apply("fabs") if self.dtype == FLOAT else where(self < 0, -self, self)
+        return self.apply("fabs") if self.dtype.kind == "f" else where(self < 0, -self, self)
 
     def __getitem__(self, lane: int) -> Value:
         return Value(emit().extract_element(self.ir, _LANE(lane)), self.dtype)
@@ -112,9 +112,11 @@ class Value:
         if dtype == BOOL:
             return self.differs(0)
         kind = llvm_type(dtype, self.lanes)
-        if source == FLOAT:
+        if source.kind == "f" and dtype.kind != "f":
             return self._truncated(INT32 if np.can_cast(dtype, INT32) else INT, fits).to(dtype)
-        if dtype == FLOAT:
+        if source.kind == "f":
+            convert = builder.fpext if dtype == DOUBLE else builder.fptrunc
+        elif dtype.kind == "f":
             convert = builder.sitofp if source.kind == "i" else builder.uitofp
         elif dtype.itemsize < source.itemsize:
             convert = builder.trunc
@@ -180,7 +182,7 @@ class Variable(Value):
 
 def constant(number: float, dtype: DType = FLOAT, lanes: int | None = None) -> Value:
     """Return a constant vector of the CPU's width, unless `lanes` says otherwise."""
-    element = ir.Constant(llvm_type(dtype), float(number) if dtype == FLOAT else int(number))
+    element = ir.Constant(llvm_type(dtype), float(number) if dtype.kind == "f" else int(number))
     lanes = lanes or cpu().lanes
     return Value(
         ir.Constant(llvm_type(dtype, lanes), [element] * lanes) if lanes > 1 else element, dtype

@@ -20,6 +20,7 @@ from graphrun.compiler.lowering.rules import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    trees,
     views,
 )
 from graphrun.compiler.lowering.rules.registry import ops_with_rules, takes_epilogue
