@@ -27,7 +27,7 @@ from graphrun.validation.report.results import Finding, Kind, RunResult
 from graphrun.validation.report.table import greatest, merge_run
 
 _QUICK_BYTES = 32 << 20
-_SECONDS_FOR_WINDOWS = 60
+_SECONDS_FOR_WINDOWS, _SECONDS_FOR_SHORT_WINDOWS = 60, 10
 _OUT_OF_TIME = (
     "only the model's sensitivity excuses this, and there was no time to check all its parts. Try "
     "smaller inputs, or set `--rtol`"
@@ -146,8 +146,9 @@ class WholeChecker:
             return "agree", ""
         self._searched.add(setting)
         self._announce(f"Looking closer at {self._names[setting]}")
-        deadline = time.thread_time() + _SECONDS_FOR_WINDOWS
-        for case in windows(comparison.judge.case, deadline):
+        start = time.thread_time()
+        deadline = start + _SECONDS_FOR_WINDOWS
+        for case in windows(comparison.judge.case, deadline, start + _SECONDS_FOR_SHORT_WINDOWS):
             if any(self._table[node].status != "agree" for node in case.graph.all_nodes()):
                 continue
             near = Comparison(

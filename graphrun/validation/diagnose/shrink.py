@@ -54,9 +54,10 @@ def shrunk(case: Case, shows: Callable[[Case], bool], deadline: float) -> Case:
     return case
 
 
-def windows(case: Case, deadline: float) -> Iterator[Case]:
+def windows(case: Case, deadline: float, short_deadline: float) -> Iterator[Case]:
     """Short, overlapping parts of several lengths, until this thread's CPU time is `deadline`.
 
+    The longest cover the whole graph, and shorter ones come only until `short_deadline`.
     By the wall clock, a busy machine would search less, and might reach another verdict.
     """
     graph = case.graph
@@ -73,7 +74,8 @@ def windows(case: Case, deadline: float) -> Iterator[Case]:
         smaller = part(case, {*half, *pruned(graph, weights).nodes})
         if length <= _LONGEST_WINDOW:
             yield smaller
-        yield from windows(smaller, deadline)
+        if length > _LONGEST_WINDOW or time.thread_time() < short_deadline:
+            yield from windows(smaller, deadline, short_deadline)
 
 
 def _varying(case: Case) -> dict[str, Node]:
