@@ -85,7 +85,7 @@ class Limits:
 
 
 class _Ledger:
-    """The large results that are still alive."""
+    """Counts the bytes of the large results that are still alive."""
 
     __slots__ = ("_entries", "held")
 
@@ -203,7 +203,7 @@ def memory_left() -> int:
 
 
 def reserve(shape: Iterable[int], itemsize: int = 1) -> None:
-    """Call before making an array whose size a file or a value dictates."""
+    """Raise a LimitError if an array would not fit. Call it where input data sets the size."""
     # The compiler's symbolic sizes count as their examples, and its programs check the rest.
     dims = [int(getattr(dim, "example", dim)) for dim in shape]
     size, budget = math.prod(dims) * itemsize, _budget.get()
@@ -232,7 +232,8 @@ def _over_memory(needs: str) -> LimitError:
 
 
 def check_deadline() -> None:
-    """Call in any loop whose length a file or a value dictates."""
+    """Raise a LimitError if time is up or the work was stopped. Call it in any loop whose length a
+    file or a value dictates."""
     budget = _budget.get()
     if time.monotonic() > budget.deadline:
         raise LimitError(f"stopped after {budget.timeout:g} s. To allow longer, raise --timeout.")

@@ -46,7 +46,7 @@ def infer(
 
 
 def _fixed_point(run: BodyTyper, carried: Types, depth: int) -> tuple[Types, Types]:
-    """Types that hold for the carried values in every pass, and those of the scan outputs."""
+    """Types that hold for the carried values in every iteration, and those of the scan outputs."""
     for _ in range(2 if depth <= _DEEPEST_RETRY else 0):
         outputs = run(carried)
         widened = list(map(either, carried, outputs))
@@ -91,7 +91,7 @@ def _axis(node: Node, side: str, at: int) -> int:
 
 
 def _stacks(call: _Call, rows: Types, length: Any) -> Types:
-    """After no pass at all, a size that the body declares as free is 0."""
+    """The types of the scan outputs. After no iteration, a size that is declared free is 0."""
     body, stacks = call.node.subgraphs["body"], list[Type | None]()
     has_rows = call.is_nominal or (length is not None and bounds(length)[0] > 0)
     names = body.outputs[len(body.outputs) - len(rows) :]

@@ -1,4 +1,4 @@
-"""Between the sizes that inference computes with, and the dims that a type shows as text."""
+"""Converts between the sizes that inference computes with and the dims that types show as text."""
 
 import re
 from collections.abc import Callable
@@ -13,7 +13,8 @@ _MOST_OPERATIONS, _LONGEST_TEXT = 40, 200
 
 
 class NamedSymbols(Symbols):
-    """Equal formulas have equal texts. A name that a file declares is never taken apart."""
+    """Symbols that convert to and from dims. Equal formulas have equal texts. A name that a file
+    declares is never taken apart."""
 
     def __init__(self, is_nominal: bool) -> None:
         super().__init__()
@@ -39,7 +40,7 @@ class NamedSymbols(Symbols):
         return self._sizes[dim]
 
     def text(self, size: Any) -> Dim:
-        """None for a size that depends on something unknown."""
+        """A size as a dim: its number or formula, or None if it depends on something unknown."""
         if type(size) is not Size:
             return size
         if size not in self._texts:
@@ -49,7 +50,7 @@ class NamedSymbols(Symbols):
         return self._texts[size]
 
     def unless_new_unknown(self, size: Any, count: int) -> Any:
-        """None if the size is unknown, and made of an atom that is newer than the first `count`."""
+        """`size`, or None if it is unknown and has an atom newer than the first `count`."""
         is_new = type(size) is Size and any(at >= count for term in size.terms for at in term)
         return None if is_new and self.text(size) is None else size
 

@@ -15,8 +15,9 @@ from graphrun.ops.size_arithmetic import MOST_SIZES, SIZE_DTYPES, SizeTensor
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Fact:
-    """The shape in `type` holds ints and `Size`s. `value` is the tensor, if it is constant.
-    `sizes` has the elements of a small tensor of which only some are numbers."""
+    """What is known about a value. The shape in `type` holds ints and `Size`s. `value` is the
+    tensor, if constant. `sizes` has the elements of a small tensor of which only some are
+    numbers."""
 
     type: Type | None
     value: Tensor | None = None
@@ -49,7 +50,7 @@ class Fact:
 
     @property
     def key(self) -> Hashable:
-        """Equal for facts from which the same types follow."""
+        """A cache key, equal for facts from which the same types follow."""
         if self.sizes:
             return self.type, tuple(self.sizes.elements.flat)
         return self.type, None if (value := self.small_value) is None else value.tobytes()
@@ -75,7 +76,7 @@ def completed(known: Type | None, declared: Type | None) -> Type | None:
 
 
 def either(first: Type | None, second: Type | None) -> Type | None:
-    """What holds for a value that has one type or the other."""
+    """The most specific type that covers both, as for the two branches of an If."""
     match first, second:
         case TensorType(dtype, one), TensorType(other_dtype, other):
             known = {dtype, other_dtype} - {None}

@@ -1,4 +1,4 @@
-"""What follows for one node's outputs: shapes by its op's shape function, and computed sizes."""
+"""Infers one node's outputs: their shapes by its shape function, and the sizes that it computes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

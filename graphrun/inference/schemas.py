@@ -20,7 +20,7 @@ _TENSOR_TYPES = {f"tensor({schema_name(dtype)})": TensorType(dtype) for dtype in
 
 
 def output_types(node: Node, inputs: Sequence[Fact]) -> list[Type | None]:
-    """ONNX passes a named size on, but cannot compute with it."""
+    """Infer output types with ONNX, which passes a named size on but cannot compute with it."""
     schema = schema_of(node.domain, node.op, node.opset)
     if schema is None or not schema.outputs:
         return []
@@ -63,7 +63,7 @@ def _ask_onnx(schema: Any, node: Node, inputs: dict[str, Fact]) -> dict[str, Typ
 
 
 def _by_constraint(schema: Any, at: int, inputs: Sequence[Fact]) -> Type | None:
-    """The dtype alone: the only one allowed, or that of an input that must share it."""
+    """Infer only an output's dtype: the one allowed, or that of an input that must share it."""
     formal = formal_at(schema.outputs, at)
     if len(formal.types) == 1:
         return _TENSOR_TYPES.get(next(iter(formal.types)))

@@ -85,14 +85,14 @@ class Scope:
         self._control_flow: dict[Node, control_flow.NodeTypes] = {}
 
     def type(self, name: str) -> Type | None:
-        """With each free size as a name or a formula, or else None."""
+        """A value's type, with each free size as a name or a formula, or else None."""
         return map_dims(self._fact(name).type, self._shared.symbols.text)
 
     def dtype(self, name: str) -> DType | None:
         return getattr(self._fact(name).type, "dtype", None)
 
     def shape(self, name: str) -> tuple[Any, ...] | None:
-        """With each free size as a `Size`."""
+        """A value's shape, with each free size as a `Size`."""
         return self._fact(name).shape
 
     def constant(self, name: str) -> Tensor | None:
@@ -141,14 +141,14 @@ class Scope:
                 self._pending[name] = node
 
     def nested(self, inputs: Mapping[str, Type | None]) -> Scope:
-        """For a subgraph that is being built, with types that this scope gave."""
+        """A scope for a subgraph that is being built, whose input types this scope gave."""
         scope = Scope(self)
         for name, kind in inputs.items():
             scope._pending[name] = partial(map_dims, kind, self._shared.symbols.parsed)
         return scope
 
     def inside(self, node: Node, body: Graph) -> Scope:
-        """For a subgraph of one of this scope's nodes. It has yet to `enter` or `learn` that."""
+        """A scope for a subgraph of `node`. The caller must still `enter` or `learn` that."""
 
         def input_type(at: int) -> Type | None:
             types = self._node_types(node).body_inputs
@@ -222,7 +222,7 @@ class Scope:
                 self._facts[name] = fact
 
     def _input_type(self, name: str, passed: Type | None) -> Type | None:
-        """A run holds the main graph's inputs to their declared types."""
+        """An input's type. A run enforces the declared types of the main graph's inputs."""
         kind = self._or_declared(passed, name, is_binding=not self._outer)
         if kind is None and name in self._defaults:
             return constant_fact(self._defaults[name]).type
@@ -238,8 +238,8 @@ class Scope:
         return completed(known, map_dims(declared, self._shared.symbols.declared))
 
     def _complete(self, kind: Type | None) -> Type | None:
-        """With a symbol for each unknown size. The tensors in a sequence may differ, so unless
-        sizes are nominal, those keep only their fixed sizes."""
+        """`kind`, with a symbol for each unknown size. The tensors in a sequence may differ, so
+        unless sizes are nominal, those keep only their fixed sizes."""
         symbols = self._shared.symbols
         if isinstance(kind, TensorType):
             return map_dims(kind, symbols.axis_size)
@@ -280,7 +280,7 @@ class Scope:
         return [Fact(facts[0].type, value, sizes if value is None else None)]
 
     def _output_types(self, node: Node, inputs: list[Fact]) -> list[Type | None]:
-        """A long graph repeats a few kinds of node, so the answers are kept."""
+        """A node's output types, cached, since a long graph repeats a few kinds of node."""
         key = (
             (node.full_op, node.opset, len(node.inputs), *node.attributes.items()),
             tuple(map(bool, (*node.inputs, *node.outputs))),
@@ -295,7 +295,7 @@ class Scope:
         return answer
 
     def _new_answer(self, node: Node, inputs: list[Fact]) -> list[Type | None]:
-        """An op's shape function comes first. ONNX's inference gives the dtypes, and all else."""
+        """Infer output types: shapes by the op's shape function if any, the rest by ONNX."""
         from graphrun.inference.schemas import output_types  # Slow to import.
 
         if has_lowering(node):
@@ -323,7 +323,7 @@ class Scope:
 
 
 def _is_plain(node: Node, inputs: Sequence[Tensor]) -> bool:
-    """Inference runs no plugin's code, and decodes no weight."""
+    """Whether inference may fold the node. It runs no plugin's code, and decodes no weight."""
     definition = find_op(node)
     return definition is not None and is_built_in(definition) and keeps_size(node, inputs)
 

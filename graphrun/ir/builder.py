@@ -258,7 +258,7 @@ def _is_known_size(item: Any) -> bool:
 
 
 def _attribute(value: Any) -> Any:
-    """As a Node holds it. A dtype, as for Cast's `to`, becomes ONNX's number for it."""
+    """Convert a value to an attribute. A dtype, as for Cast's `to`, becomes its ONNX number."""
     if isinstance(value, list | tuple | range):
         return tuple(map(_attribute, value))
     if isinstance(value, np.dtype | type):

@@ -18,7 +18,7 @@ from graphrun.limits import reserve
 
 @dataclass(frozen=True, slots=True)
 class Notes:
-    """What travels with a graph and has no effect on its results.
+    """Doc strings and metadata, which have no effect on a graph's results.
 
     `extra` is a serialized ONNX message of the owner's kind, with the fields that we only carry.
     """
@@ -37,7 +37,7 @@ NO_NOTES = Notes()
 
 @dataclass(frozen=True, slots=True, eq=False)
 class SparseTensor:
-    """`indices` holds a flat index, or a row of coordinates, for each of `values`."""
+    """A sparse tensor. `indices` has a flat index, or a row of coordinates, for each value."""
 
     values: Tensor
     indices: Tensor
@@ -114,7 +114,7 @@ class Node:
     reads: tuple[str, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        """A graph can have a million nodes, so most share these two with something else."""
+        """Derive `subgraphs` and `reads`. Most nodes share both objects, to save memory."""
         bodies = {key: value for key, value in self.attributes.items() if type(value) is Graph}
         reads = self.inputs
         if bodies or "" in reads or len(set(reads)) < len(reads):
@@ -150,7 +150,7 @@ class Node:
         return replace(self, attributes={**self.attributes, **rewritten}) if rewritten else self
 
     def renamed(self, names: Mapping[str, str]) -> Node:
-        """With values renamed wherever they are read or written, in subgraphs too."""
+        """A copy with values renamed wherever they are read or written, in subgraphs too."""
         return replace(
             self.map_subgraphs(lambda graph: graph.renamed(names)),
             inputs=tuple(names.get(name, name) for name in self.inputs),

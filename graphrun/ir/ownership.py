@@ -1,4 +1,4 @@
-"""A run's results belong to its caller."""
+"""Makes sure that a run's results share no memory with weights, inputs or each other."""
 
 from collections.abc import Iterable
 from typing import Any

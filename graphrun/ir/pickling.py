@@ -75,7 +75,7 @@ class _Unpacker(pickle.Unpickler):
 
 
 def reduced_tensor(tensor: Tensor) -> Any:
-    """The function and the arguments that make it again, read-only."""
+    """A `__reduce__` result for a tensor, which unpickles as read-only."""
     data = tuple(tensor.flat) if tensor.dtype == STRING else tensor.tobytes()
     return tensor_from, (tensor.dtype, tensor.shape, data)
 
@@ -87,8 +87,8 @@ def tensor_from(dtype: DType, shape: tuple[int, ...], data: Any) -> Tensor:
 
 
 def dumped(thing: object, reduce: Callable[[Tensor], Any] = reduced_tensor) -> bytes:
-    """Anything that holds nodes, for the cache on disk. Unlike a `PackedProgram`, it is read only
-    by the code that wrote it."""
+    """Pickle anything that holds nodes, for the cache on disk. Unlike a `PackedProgram`, it is read
+    only by the code that wrote it."""
 
     class Dumper(pickle.Pickler):
         def reducer_override(self, item: Any) -> Any:

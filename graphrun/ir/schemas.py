@@ -17,7 +17,7 @@ def schema_of(domain: str, op: str, opset: int) -> Any:
 
 
 def is_standard_op(domain: str, op: str) -> bool:
-    """Whether any opset has it."""
+    """Whether any of ONNX's opsets defines the op."""
     return schema_of(domain, op, 1 << 30) is not None
 
 

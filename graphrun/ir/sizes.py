@@ -39,7 +39,7 @@ if_decidable = suppress(Undecided)
 
 
 class Size:
-    """It lies from `low` to `high`. `weight` counts its operations, as it would be written out.
+    """A symbolic integer from `low` to `high`. `weight` counts the operations in its formula.
 
     Equal expressions are one object. `example` is its value, if its symbols have examples.
     """
@@ -213,7 +213,7 @@ class Symbols:
         return self._known[key]
 
     def apply(self, operation: Callable[..., Any], a: Any, b: Any) -> Any:
-        """Layers repeat, and so do their sums."""
+        """`operation(a, b)`, cached, since a model's layers repeat the same arithmetic."""
         a, b = _exact(a), _exact(b)
         key = operation, a, b
         if (result := self._known.get(key)) is None:
@@ -240,7 +240,7 @@ class Symbols:
 
 
 def minimum(*sizes: Any) -> Any:
-    """Unlike `min`, it never has to know which is less."""
+    """The least of the sizes. Unlike `min`, it never has to decide which that is."""
     return reduce(lambda a, b: _extreme(_least, min, a, b), sizes)
 
 
@@ -254,7 +254,7 @@ def at_least(size: Any, least: Any) -> Any:
 
 
 def smaller(a: Any, b: Any) -> Any:
-    """The compiler takes a guard to tell which is less, as its formulas then stay short.
+    """The lesser of two sizes. The compiler decides by a guard, which keeps formulas short.
 
     Inference takes an `a` of INT32_MAX or more for the end of any axis.
     """
@@ -292,7 +292,7 @@ def bounds(size: Any) -> tuple[int, int]:
 
 
 def surely_equal(a: Any, b: Any) -> bool:
-    """For choices that are right either way, and so need not know more."""
+    """Whether two sizes are provably equal, with no guard. For choices that are safe either way."""
     if type(a) is Size or type(b) is Size:
         return a is b or bounds(a - b) == (0, 0)
     return a == b
@@ -328,7 +328,7 @@ def evaluated(formula: Expression, symbol: Callable[[str], Any]) -> Any:
 
 
 def written(formula: Expression, tightness: int = 0) -> str:
-    """In Python's notation. `tightness` is how tightly the operator around it binds."""
+    """Format a formula as Python. `tightness` is the precedence of the operator around it."""
     match formula:
         case ("min" | "max" as name, a, b):
             return f"{name}({written(a)}, {written(b)})"

@@ -1,4 +1,4 @@
-"""What a profile is made of."""
+"""The records that a profile consists of."""
 
 from typing import NamedTuple
 

@@ -23,7 +23,7 @@ Dim: TypeAlias = int | str | None
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
-    """`None` stands for an unknown dtype, or an unknown rank."""
+    """A tensor's dtype and shape. `None` stands for an unknown dtype, or an unknown rank."""
 
     dtype: DType | None
     shape: tuple[Dim, ...] | None = None

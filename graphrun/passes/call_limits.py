@@ -1,4 +1,4 @@
-"""What inlining would make, measured first: a few nested calls can stand for billions of nodes."""
+"""Measures what inlining would make, since a few nested calls can stand for billions of nodes."""
 
 from __future__ import annotations
 
@@ -46,7 +46,8 @@ def _check_depth(depth: int) -> None:
 
 
 class _Extent(NamedTuple):
-    """Upper bounds. `slots` are the attributes that the caller fills, maybe with a subgraph."""
+    """Bounds on an inlined graph's size. `slots` counts the attributes that the caller fills, maybe
+    with a subgraph."""
 
     nodes: int = 0
     names: int = 0
@@ -69,7 +70,7 @@ def _of_names(names: Iterable[str]) -> _Extent:
 
 
 class _Surveyor:
-    """`callers` and `depth` tell where the walk is. An extent holds wherever its graph stands."""
+    """Measures graphs as if inlined, wherever they stand. `callers` and `depth` trace the walk."""
 
     def __init__(self, program: Program) -> None:
         self._functions = functions_by_key(program)

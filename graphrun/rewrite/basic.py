@@ -50,7 +50,7 @@ def _key(value: Any) -> Hashable:
 
 @rule(Op("Constant", where=lambda node: stated_value(node) is not None))
 def merge_equal_constants(b: Builder, m: Match, weights_too: bool = False) -> Var | None:
-    """Exporters store a tied weight once for each use."""
+    """Merge constants with the same bytes. Exporters store a tied weight once for each use."""
     value, name = m.root.attributes["value"], m.root.outputs[0]
     if value.dtype == object or (value.size > _MOST_COMPARED and not weights_too):
         return None
@@ -71,7 +71,7 @@ def fold_constants(b: Builder, m: Match, policy: FoldPolicy) -> Sequence[Tensor]
 
 @rule(Op(where=lambda node: node.op != "Constant" and not node.subgraphs))
 def use_known_constants(b: Builder, m: Match) -> list[Any] | None:
-    """Inference knows more constants than folding does, such as the Shape of a fixed shape."""
+    """Replace a node whose outputs inference knows, such as the Shape of a fixed shape."""
     values = [m.scope.constant(name) for name in m.root.outputs]
     return values if values and all(value is not None for value in values) else None
 

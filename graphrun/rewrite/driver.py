@@ -35,7 +35,7 @@ def rewrite(
     scope: Scope | None = None,
     names: Names | None = None,
 ) -> Graph:
-    """`graph`, whose functions have been inlined, with the same inputs and outputs.
+    """Apply `rules` to a graph whose functions are inlined. Its inputs and outputs stay.
 
     Each node in turn is offered to the rules, in their order, and so is each that a rule makes.
     A new node's `origin` is the model's own node that it stands for. A node that is not touched
@@ -135,7 +135,7 @@ class _Driver:
     def _attempt(
         self, state: GraphState, rule: Rule, pattern: Op, node: Node
     ) -> tuple[list[Node], dict[str, str]] | None:
-        """If the rule applies: the new nodes, and the values that stand for other outputs."""
+        """Try a rule. If it applies, give the new nodes and the aliases for other outputs."""
         reason = None
         for found in match_node(pattern, node, state.producers.get, NO_BINDINGS):
             b = Builder(state.scope, self._names, f"{node.label}/")

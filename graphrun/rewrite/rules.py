@@ -47,7 +47,7 @@ def declined_rules() -> Iterator[ValuesView[str]]:
 
 @dataclass(frozen=True)
 class Rule:
-    """`function` gets a builder and a match, and gives a replacement for the match's root.
+    """A rewrite rule. `function` gets a builder and a match, and replaces the match's root.
 
     It declines with `only_if`, or gives None where there is nothing to do. It never changes an
     earlier node: it reads past it, and the driver drops what loses its last reader. A rule that
@@ -64,7 +64,7 @@ class Rule:
         return replace(self, function=partial(self.function, **settings))
 
     def report(self, node: Node, reason: str | None) -> None:
-        """Note why it does not apply at `node`. With no reason, it has now applied."""
+        """Record why the rule does not apply at `node`. With no reason, clear the record."""
         if (reasons := _reasons.get()) is not None:
             if reason is None:
                 reasons.pop((self.name, node.label), None)
@@ -87,7 +87,7 @@ def node_rule(
 
 
 def changed(node: Node, *inputs: Var | str | None, **attributes: Any) -> Node:
-    """With other inputs, if any are given, and these attributes set or, by None, removed."""
+    """Copy a node, with new inputs if any are given, and attributes set or, by None, removed."""
     merged = {**node.attributes, **attributes}
     return replace(
         node,
@@ -130,7 +130,7 @@ class Match:
         return self._state.scope
 
     def shape(self, value: Var | str) -> tuple[Any, ...]:
-        """With each free size as a `Size`. A comparison that cannot be decided declines too."""
+        """A value's shape, with `Size`s for free sizes. An undecidable comparison declines too."""
         shape = self.scope.shape(_name(value))
         if shape is None:
             raise Declined(f"the rank of {_name(value)!r} is unknown")

@@ -12,7 +12,7 @@ from graphrun.ir import Graph, Node, Tensor
 
 
 class GraphState:
-    """`nodes` are those that have been visited and kept, in order.
+    """Tracks a graph during a rewrite. `nodes` are those visited and kept so far, in order.
 
     Reads are counted as nodes come and go, so a rule can tell whether a value is needed elsewhere.
     A node that loses its last reader is dead, but comes back if a later replacement reads it.
@@ -60,7 +60,7 @@ class GraphState:
         self.scope.define(name, value)
 
     def alias(self, name: str, equal: str) -> None:
-        """Have all that reads `name` read `equal`."""
+        """Redirect every read of `name` to `equal`."""
         self.aliases[name] = equal
         if count := self._reads.pop(name, 0):
             self._reads[equal] += count - 1
@@ -77,7 +77,7 @@ class GraphState:
         return name
 
     def updated(self, node: Node) -> Node:
-        """`node`, reading no value that is gone."""
+        """`node`, with each input that is gone replaced by its alias."""
         gone = self.aliases.keys() & node.reads if self.aliases else ()
         return node.renamed({name: self.current(name) or name for name in gone}) if gone else node
 
@@ -93,5 +93,5 @@ class GraphState:
 
 
 def _reads(node: Node) -> Iterable[str]:
-    """With an input that is repeated counted each time."""
+    """The values that a node reads, with a repeated input counted each time."""
     return node.reads if node.subgraphs else filter(None, node.inputs)

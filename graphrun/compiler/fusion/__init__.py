@@ -14,7 +14,7 @@ from graphrun.rewrite import Rule, node_rule, rewrite
 
 
 def fused(nodes: Sequence[Node], outputs: Sequence[str], context: Context) -> Sequence[Node]:
-    """For the nodes of one graph. Their subgraphs stay unfused, as NumPy may have to run them."""
+    """Fuse the nodes of one graph. Subgraphs stay unfused, as NumPy may have to run them."""
 
     def applied(graph: Graph, *rules: Rule) -> Graph:
         return rewrite(graph, rules, subgraphs=False, names=context.names)

@@ -1,4 +1,4 @@
-"""Layers that exporters spell out as several nodes, recognised again."""
+"""Recognises and fuses the layers that exporters write as several nodes."""
 
 from dataclasses import replace
 from functools import partial
@@ -31,7 +31,7 @@ _RMS_NORM = _divided_by_root_mean_square("x")
 
 @rule(*_LAYER_NORM, *_RMS_NORM, absorbs=True)
 def fuse_normalization(b: Builder, m: Match, context: Context) -> Node:
-    """LayerNorm and RMSNorm, up to their scale and bias, which join as an epilogue."""
+    """Fuse LayerNorm or RMSNorm. The scale and the bias join later, as an epilogue."""
     wanted = {key: value for key, value in (("one", 1), ("two", 2), ("epsilon", None)) if key in m}
     numbers = {key: m.constant(getattr(m, key)) for key in wanted}
     for key, number in numbers.items():
@@ -60,7 +60,7 @@ def _kept_axes(m: Match, mean: Node, context: Context) -> list[int]:
 
 @rule(_Op("Conv", _Op("Pad", "x", name="pad")), absorbs=True)
 def fuse_padding(b: Builder, m: Match, context: Context) -> Node:
-    """The pads may follow from free sizes, so they are added to the Conv's when it is lowered."""
+    """Fuse Pad into Conv. The pads may depend on free sizes, so lowering adds them up."""
     only_if(context.bound[m["pad"]].attributes["mode"] == "constant", "it pads with no constant")
     only_if(context.takes_epilogue(m.root), "the Conv has no kernel")
     return fused_node("PaddedConv", m.nodes)
@@ -74,7 +74,7 @@ def fuse_padding(b: Builder, m: Match, context: Context) -> Node:
     )
 )
 def fuse_integer_product(b: Builder, m: Match, context: Context) -> Node:
-    """A product of two dequantized operands is an exact integer product, times their scales."""
+    """Fuse a product of dequantized operands into an exact integer product and a scaling."""
     x, w, product = m["x"], m["w"], m.root
     only_if(x is not w, "it multiplies a value by itself")
     only_if(m.is_constant(m.weights), "its weights are not constant")
@@ -87,7 +87,8 @@ def fuse_integer_product(b: Builder, m: Match, context: Context) -> Node:
 
 @rule(Op("com.microsoft.GroupQueryAttention"))
 def add_extreme_lengths(b: Builder, m: Match, context: Context) -> Node:
-    """If no sample is shorter than the cache, that can grow in place. All layers share the test."""
+    """Give GroupQueryAttention its shortest and longest length, computed once for all layers. If no
+    sample is shorter than the cache, that can grow in place."""
     source = context.bound[m.root].node.inputs[_LAST_POSITIONS]
 
     def reductions() -> list[str]:
@@ -105,7 +106,7 @@ LAYERS = (fuse_normalization, fuse_padding, fuse_integer_product, add_extreme_le
 
 
 def _with_any_epilogue(op: str, *inputs: Pattern) -> Op:
-    """A fused node's first input is that of its first part."""
+    """A pattern for `op`, with or without an epilogue. Either way the first input is the op's."""
 
     def fits(node: Node) -> bool:
         head = without_epilogue(node)[0]
@@ -119,7 +120,7 @@ _SCORES = _with_any_epilogue("MatMul")
 
 @rule(_with_any_epilogue("MatMul", _with_any_epilogue("Softmax", _SCORES)), absorbs=True)
 def fuse_attention(b: Builder, m: Match, context: Context) -> Node:
-    """It comes after the chains, which have made the scale and the mask an epilogue."""
+    """Fuse MatMul, Softmax and MatMul, once the scale and the mask have become an epilogue."""
     softmax, on_weights = without_epilogue(m.nodes[1])
     zeroed = _zeroed(softmax.outputs[0], leaves(on_weights) if on_weights else (), context)
     axis = context.bound[softmax].attributes["axis"]

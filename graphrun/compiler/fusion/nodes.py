@@ -16,7 +16,7 @@ _MOST_CACHED = 10_000
 
 
 class BoundedCache(dict[Key, Item]):
-    """It starts afresh when it is full, so that a huge graph's nodes are not all kept bound."""
+    """A dict that is cleared when full, so that a huge graph's nodes are not all kept bound."""
 
     def __setitem__(self, key: Key, item: Item) -> None:
         if len(self) >= _MOST_CACHED:
@@ -32,7 +32,7 @@ class BoundOps(BoundedCache[Node, BoundOp]):
 
 @dataclass
 class Context:
-    """`constants` are those of the graph and of all its subgraphs."""
+    """The state that fusion and lowering share. `constants` includes those of subgraphs."""
 
     constants: dict[str, Any]
     names: Names
@@ -59,5 +59,5 @@ def leaves(node: Node) -> tuple[Node, ...]:
 
 
 def without_epilogue(node: Node) -> tuple[Node, Node | None]:
-    """The node whose kernel it is, and the elementwise nodes that were added to that, if any."""
+    """Split a node into its main node and its epilogue, which may be None."""
     return parts(node) if node.full_op == f"{DOMAIN}.WithEpilogue" else (node, None)  # type: ignore[return-value]

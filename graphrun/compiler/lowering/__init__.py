@@ -1,4 +1,4 @@
-"""From a graph to the blocks of its program."""
+"""Lowers a graph to the blocks of a compiled program."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
@@ -28,7 +28,7 @@ from graphrun.rewrite import declined_rules
 
 
 class Compiler:
-    """All that the blocks of one program have in common."""
+    """Compiles one program's blocks on demand, and holds the state that they share."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Compiler:
         self.pins: dict[Expression, set[int]] = {}
 
     def block(self, position: int, registers: Registers) -> Block:
-        """One for the values that `registers` hold, and for all that are like them."""
+        """Compile the block at `position`, for the values in `registers` and all like them."""
         self.weights.check_unchanged()
         return Walk(self, position, registers).block()
 
@@ -68,7 +68,8 @@ def native_ops() -> frozenset[str]:
 
 
 def _in_few_ops(graph: Graph) -> Graph:
-    """A plugin's op runs as its function, since nothing has shown that its lowering agrees."""
+    """Upgrade the graph, and decompose the built-in ops that have no kernel. A plugin's op runs as
+    its function, since nothing has shown that its lowering agrees."""
     native = native_ops()
 
     def is_decomposed(node: Node) -> bool:
@@ -89,5 +90,5 @@ def _is_built_in(node: Node) -> bool:
 
 
 def _should_fold(node: Node, inputs: Sequence[Tensor]) -> bool:
-    """What is made from weights becomes a recipe instead, which a program can name."""
+    """Fold small inputs only. Work on weights becomes a recipe, which a program can name."""
     return all(tensor.size <= SMALL for tensor in inputs) and _is_built_in(node)

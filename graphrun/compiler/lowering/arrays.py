@@ -1,4 +1,4 @@
-"""Arrays as rules see them. They have shapes and strides, but their elements come later.
+"""Symbolic arrays for lowering rules: they have shapes and strides, but no elements yet.
 
 They follow NumPy: slicing, transposing and broadcasting are views, and a reshape copies only if
 it must. Layout is nothing but strides. A convolution gives an array whose channels are adjacent,
@@ -49,7 +49,7 @@ _ELEMENTS_IN_A_BLOCK = 8192
 
 
 class Opaque(NamedTuple):
-    """What kernels cannot hold, such as a sequence or strings."""
+    """A value that kernels cannot hold, such as a sequence or strings."""
 
     buffer: Buffer
 
@@ -93,7 +93,8 @@ class Array(Strided):
 
     @property
     def elements(self) -> Tensor:
-        """Integers that vary come as `Size`s. Those from data must be few, and start a block."""
+        """The elements, with a `Size` for each integer that varies. Those that come from data must
+        be few, and start a block."""
         if self.is_constant:
             return builder().weights.value(self.recipe)
         if (flat := self.buffer.elements) is None or not self.has_fixed_view:
@@ -101,29 +102,29 @@ class Array(Strided):
         return flat[self.places(len(flat))].reshape(self.shape)
 
     def places(self, count: int) -> Tensor:
-        """Where each element lies among the `count` of its buffer, as a vector."""
+        """The index of each element among the `count` of its buffer, as a vector."""
         whole = np.arange(count)
         return viewed(whole, whole.dtype, self.shape, self.strides, self.offset).ravel()
 
     @property
     def value(self) -> Tensor:
-        """The very elements. Where they vary, each value takes a block of its own."""
+        """The concrete elements. If they vary, a block is compiled for each value."""
         return self.elements.astype(self.dtype, copy=False)
 
     def fact(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`function` of a constant, worked out once."""
+        """`function` applied to this constant, computed once and cached."""
         return builder().weights.kept(Recipe(function, (self.recipe, *arguments)))
 
     def view(self, shape: Ints, strides: Ints, skip: int = 0) -> Array:
         return Array(self.buffer, self.dtype, shape, strides, self.offset + skip)
 
     def bits_as(self, dtype: DType) -> Array:
-        """For a dtype of the same size."""
+        """Reinterpret the bits as another dtype of the same size."""
         return Array(self.buffer, dtype, self.shape, self.strides, self.offset)
 
     @property
     def bits(self) -> Array:
-        """In a dtype that kernels can move."""
+        """The same bits, in a dtype that kernels can move."""
         return self if self.dtype in NATIVE else self.bits_as(np.dtype(f"i{self.dtype.itemsize}"))
 
     def transpose(self, *order: Any) -> Array:
@@ -164,7 +165,7 @@ class Array(Strided):
         return source.view(shape, dense_strides(shape) if strides is None else strides)
 
     def __getitem__(self, index: Any) -> Array:
-        """Takes integers in range, slices, None and one Ellipsis."""
+        """A view. The index may have integers in range, slices, None and one Ellipsis."""
         parts = list(index) if isinstance(index, tuple) else [index]
         at = parts.index(...) if ... in parts else len(parts)
         used = sum(part is not None and part is not ... for part in parts)
@@ -200,7 +201,7 @@ class Array(Strided):
         return out
 
     def with_dense_rows(self) -> Array:
-        """With the elements along the last axis adjacent."""
+        """This array, copied if its last axis is not contiguous."""
         is_dense = surely_equal(self.strides[-1], 1) or surely_equal(self.shape[-1], 1)
         return self if is_dense else self.contiguous()
 
@@ -211,13 +212,13 @@ def _dense(buffer: Buffer, dtype: DType, shape: Ints, order: Ints | None = None)
 
 
 def empty(shape: Ints, dtype: DType = FLOAT, order: Ints | None = None) -> Array:
-    """`order` lists the axes from the slowest to the fastest."""
+    """A new, uninitialized array. `order` lists the axes from the slowest to the fastest."""
     reserve(shape, dtype.itemsize)
     return _dense(Buffer(0), dtype, shape, order)
 
 
 def constant(value: Any, dtype: Any = None) -> Array:
-    """Of numbers, or of integers among which some are `Size`s."""
+    """An array of the given numbers. Integers among them may be `Size`s."""
     if dtype is not None and getattr(value, "dtype", STRING) == STRING:
         elements = np.array(value, object)
         if any(type(element) is Size for element in elements.flat):
@@ -227,7 +228,7 @@ def constant(value: Any, dtype: Any = None) -> Array:
 
 
 def made_by(recipe: Recipe, value: Tensor | None = None) -> Array | Opaque:
-    """The constant that a recipe gives. If that is at hand, it is `value`."""
+    """The constant that a recipe gives. Pass `value` if it is already computed."""
     if value is None:
         spec = builder().weights.kept(Recipe(recipes.dtype_and_shape, (recipe,)))
     else:
@@ -258,7 +259,7 @@ class TensorSpec(NamedTuple):
 def tables(
     function: Callable[..., Any], arguments: tuple[Any, ...], sizes: Ints, *specs: TensorSpec
 ) -> list[Array]:
-    """The dense arrays that `function(*arguments, *sizes)` gives, anew whenever sizes change."""
+    """The dense arrays that `function(*arguments, *sizes)` gives, recomputed as sizes change."""
     if is_fixed(*sizes):
         recipe = Recipe(function, (*arguments, *sizes))
         return [derived(recipes.output, recipe, at, like=each) for at, each in enumerate(specs)]
@@ -277,7 +278,7 @@ def joint(arrays: Sequence[Array]) -> Ints:
 
 
 def layout_of(shape: Ints, arrays: Sequence[Array]) -> Ints | None:
-    """The order of axes in the first of `arrays` that really has the whole shape."""
+    """The axis order of the first of `arrays` that has all of `shape` without broadcasting."""
     for array in arrays:
         spread = zip(array.shape, array.strides, strict=True)
         if all_surely_equal(array.shape, shape) and all(
@@ -290,8 +291,8 @@ def layout_of(shape: Ints, arrays: Sequence[Array]) -> Ints | None:
 def apply(
     formula: Formula, *inputs: Array, dtype: DType | None = None, out: Array | None = None
 ) -> Array:
-    """`formula` on each element of the inputs, which broadcast. By default the result has the
-    first input's dtype."""
+    """Launch `formula` on each element of the inputs, which broadcast. By default the result has
+    the first input's dtype."""
     if out is None:
         shape = joint(inputs)
         out = empty(shape, inputs[0].dtype if dtype is None else dtype, layout_of(shape, inputs))
@@ -337,7 +338,7 @@ def _arranged(axes: list[Axis], count: int) -> list[Axis]:
 
 
 def stacked(arrays: Sequence[Array], axes: Sequence[Axis]) -> list[Array]:
-    """The arrays as seen along `axes`."""
+    """Views of the arrays, with the sizes and strides that `axes` give."""
     shape, strides = zip(*axes, strict=True)
     each = zip(*strides, strict=True)
     return [array.view(shape, own) for array, own in zip(arrays, each, strict=True)]

@@ -1,4 +1,4 @@
-"""Launching softmax attention, for the ops that name it and for its spelled-out form."""
+"""Launches softmax attention, for the attention ops and for the fused MatMul-Softmax-MatMul."""
 
 import math
 import operator
@@ -101,7 +101,7 @@ def _launch(
 
 
 def _distinct(stack: Array) -> Array:
-    """Without the matrices that only repeat others."""
+    """A view of the stack in which each broadcast outer axis has size 1."""
     pairs = zip(stack.shape[:-2], stack.strides, strict=False)
     outer: Ints = tuple(1 if surely_equal(stride, 0) else size for size, stride in pairs)
     return stack.view(outer + stack.shape[-2:], stack.strides)

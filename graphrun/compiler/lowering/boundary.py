@@ -33,7 +33,7 @@ _SHORT = 8
 
 
 class BlockInputs:
-    """Reads values as they are in the run at hand, and guards what it has read."""
+    """Reads a block's inputs from the current run, and emits guards for what it assumes."""
 
     def __init__(
         self, registers: Registers, guards: Guards, emitter: Emitter, graph: Graph
@@ -60,7 +60,7 @@ class BlockInputs:
         return Opaque(Buffer(0, name=name))
 
     def load(self, array: Array) -> Tensor:
-        """Its integers as sizes. Other elements are fixed at their values."""
+        """Read an array's elements. Signed integers become sizes, and others are specialized on."""
         needs(array.size <= MOST_SIZES, "it depends on the values of a large tensor")
         if array.buffer.name is None or not is_fixed(array.offset):
             raise NeedsData
@@ -106,7 +106,8 @@ class BlockInputs:
         return self._symbols[name]
 
     def _axis(self, name: str, size: int) -> Any:
-        """Sizes 0 and 1 change what ops mean, so each has blocks of its own."""
+        """The symbol or fixed size for an axis. Sizes 0 and 1 change what ops mean, so each gets
+        its own blocks."""
         value, _, axis = name.rpartition(":")
         shape = getattr(self._inputs.get(value), "shape", None) or ()
         declared = axis if axis == "room" else next(iter(shape[int(axis) :]), None)
@@ -141,8 +142,8 @@ def _range_of(element: int, is_fixed: bool = False) -> tuple[int, int]:
 
 
 class Varying(NamedTuple):
-    """A value that leaves with symbols of its own for its elements or some `axes`, so that the
-    next block serves whatever they are."""
+    """A block's output whose elements, or sizes along `axes`, get new symbols. The next block then
+    serves any values of them."""
 
     value: Array
     axes: tuple[int, ...]
@@ -173,7 +174,7 @@ def leaving(values: Mapping[str, Array | Opaque | Varying], emitter: Emitter) ->
 def _placed(
     name: str, value: Array | Opaque | Varying, symbols: dict[str, Any]
 ) -> tuple[Placement, Array | Opaque | None]:
-    """The placement, and what must be in memory for it."""
+    """Decide where a block's output is stored, and what must be in memory for that."""
 
     def named(symbol: str, size: Any) -> str:
         symbols[symbol] = size

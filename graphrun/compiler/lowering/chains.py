@@ -32,7 +32,7 @@ class _Operand(NamedTuple):
 
 
 class _Pass(NamedTuple):
-    """One loop over the elements. With no formula, it only hands on its operand."""
+    """One loop over the elements. With no formula, it passes its operand through."""
 
     output: str
     formula: Chain | None
@@ -41,7 +41,7 @@ class _Pass(NamedTuple):
 
 
 class Elementwise:
-    """Nodes in order, of which only the last gives a value to the rest of the graph.
+    """A chain of elementwise nodes, of which only the last is read from outside.
 
     `anchor`, if any, is an input that another kernel gives, in whose epilogue these nodes can run.
     """
@@ -81,7 +81,8 @@ class Elementwise:
             )
 
     def _passes_for(self, values: dict[str, Array]) -> list[_Pass]:
-        """The passes depend on dtypes, and on which axes have size 1, but not on other sizes."""
+        """The cached passes for these values. They depend only on dtypes, and on which axes have
+        size 1."""
         specs = [
             (a.dtype, tuple([2 if size > 1 else int(size) for size in a.shape]))
             for a in values.values()
@@ -112,7 +113,7 @@ def _operands(each: _Pass, values: dict[str, Array]) -> list[Array]:
 
 
 def _shortened(terms: tuple[Term, ...], inputs: int) -> Chain:
-    """A value that is quantized and then dequantized alike need never be an integer."""
+    """Fuse each quantize with a matching dequantize, so the value never becomes an integer."""
 
     def shorter(term: Term) -> Term:
         if term.function is not dequantize or (place := term.arguments[0] or 0) < inputs:
@@ -190,7 +191,7 @@ class _Splitter:
         return is_repeated and self._is_costly(name)
 
     def _is_costly(self, name: str) -> bool:
-        """Whether the node, or any before it, is."""
+        """Whether the node, or any before it in the chain, is expensive to compute."""
         pending, seen = [name], set()
         while pending:
             member = self._members.get(source := pending.pop())

@@ -1,4 +1,4 @@
-"""Nodes whose inputs are known while compiling: constants, and the arithmetic of shapes."""
+"""Evaluates nodes at compile time: constant folding, and arithmetic on shapes."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -45,7 +45,7 @@ def _is_small(value: Value) -> bool:
 
 
 def of_sizes(bound: BoundOp, inputs: Sequence[Array]) -> Array | None:
-    """The output of a node whose inputs follow from symbols, if it does too."""
+    """Evaluate a node on symbolic sizes. None if its output is not made of sizes."""
     if any(x.dtype not in SIZE_DTYPES or x.size > MOST_SIZES for x in inputs):
         return None
     result = on_sizes(bound, [SizeTensor.of(x.elements, x.dtype) for x in inputs])

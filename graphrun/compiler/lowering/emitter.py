@@ -1,4 +1,4 @@
-"""From a block's actions to its instructions: sizes get registers, and buffers get lifetimes."""
+"""Turns a block's actions into instructions: sizes get registers, and buffers get lifetimes."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _OPCODES = {
 
 
 class Action(NamedTuple):
-    """Anything but a launch. `write` adds its instructions, once `buffers` have their places."""
+    """Any action but a kernel launch. `write` emits it, once `buffers` are allocated."""
 
     buffers: Sequence[Buffer]
     write: Callable[[], None]
@@ -53,7 +53,8 @@ class Emitter:
         return f"%{self._count}"
 
     def size(self, size: Any) -> Operand:
-        """Sizes are worked out among the guards, so that an overflow stops a block unstarted."""
+        """The operand that holds a size. It is computed among the guards, so that an overflow stops
+        the block before it starts."""
         if type(size) is not Size:
             return int(size)
         if isinstance(parts := size.parts, str):
@@ -68,7 +69,7 @@ class Emitter:
         self.guards.append((opcode, size if isinstance(size, str) else self.size(size), *numbers))
 
     def copied(self, operand: Operand) -> Operand:
-        """Its value at the start of the block."""
+        """An operand that keeps the value which `operand` had at the start of the block."""
         if not isinstance(operand, str) or operand.startswith("%"):
             return operand
         self.guards.append((Opcode.ADD, copy := self.register(), operand, 0))
@@ -100,13 +101,13 @@ class Emitter:
         return View(array.dtype, shape, strides, address, self.owner(array.buffer))
 
     def argument(self, value: Array | Opaque) -> Argument:
-        """The value for Python. For a constant, it needs no place."""
+        """Describe a value for a request to Python. A constant needs no address."""
         if isinstance(value, Opaque):
             return value.buffer.recipe or ObjectRef(self.owner(value.buffer))
         return value.recipe if value.is_constant else self.view(value)
 
     def write(self, builder: BlockBuilder, taken: Iterable[Buffer]) -> None:
-        """`taken` are the values of earlier blocks that are not needed after this one."""
+        """Emit the block's instructions. `taken` are the values of earlier blocks to release."""
         actions, last_uses = _needed(builder.actions)
         variants = dict.fromkeys(each.variant for each, _ in actions if type(each) is Launch)
         keys = {each: compiled(each, builder.target.cpu) for each in reversed(variants)}
@@ -181,7 +182,7 @@ class Emitter:
                 self.body.append((Opcode.STORE, place, self.size(element), width))
 
     def _allocate_bytes(self, address: str, size: Operand) -> Operand:
-        """Gives their owner."""
+        """Emit an allocation, and return the operand that owns it."""
         self.body.append((Opcode.ALLOCATE, address, size))
         return address
 

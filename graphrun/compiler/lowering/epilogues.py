@@ -19,18 +19,18 @@ class Epilogue(NamedTuple):
     inputs: tuple[Array, ...] = ()
 
     def after(self, formula: Formula, *inputs: Array) -> Epilogue:
-        """This epilogue, applied to `formula(result, *inputs)`."""
+        """A new epilogue that applies `formula(result, *inputs)` first, and then this one."""
         if self.formula is not identity:
             formula = Nested(formula, 1 + len(inputs), self.formula)
         return Epilogue(self.dtype, formula, (*inputs, *self.inputs))
 
     def viewed(self, shape: Ints, view: Callable[[Array], Array]) -> Epilogue:
-        """For a kernel that sees a result of `shape` through `view`."""
+        """Adapt the inputs to a kernel that sees a result of `shape` through `view`."""
         inputs = tuple([view(array.broadcast_to(shape)) for array in self.inputs])
         return Epilogue(self.dtype, self.formula, inputs)
 
     def __call__(self, result: Array, out: Array | None = None) -> Array:
-        """As a pass of its own."""
+        """Run the epilogue as a separate elementwise pass."""
         if self.formula is identity and out is None:
             return result
         return apply(self.formula, result, *self.inputs, dtype=self.dtype, out=out)

@@ -18,12 +18,13 @@ _MOST_VALUES = 8
 
 
 class Unsupported(Exception):
-    """Why no kernel fits these inputs. The next best way is taken, in the end NumPy."""
+    """No kernel fits these inputs. The compiler tries the next best way, and at last NumPy."""
 
 
 class Guards(Symbols):
-    """`emit` takes a guard's opcode, size and numbers. `pins` holds the values that sizes have been
-    fixed at, in any block of the program."""
+    """Decides questions about sizes by their examples, and emits a guard for each. `emit` takes a
+    guard's opcode, size and numbers. `pins` holds the values that sizes have been fixed at, in any
+    block of the program."""
 
     def __init__(self, emit: Callable[..., None], pins: dict[Expression, set[int]]) -> None:
         super().__init__()
@@ -87,7 +88,8 @@ class Guards(Symbols):
         values.add(value)
 
     def typical(self, size: Any) -> int:
-        """It ignores the examples, so that a program does not depend on which shapes came first."""
+        """A size's value for speed heuristics. It ignores the examples, so that a program does not
+        depend on which shapes came first."""
         if type(size) is not Size:
             return int(size)
         if size not in self._typical:
@@ -120,7 +122,7 @@ class Guards(Symbols):
                 return
 
     def _normal_form(self, size: Size) -> tuple[Any, int, int]:
-        """`size` as `factor * base + offset`. What is known is kept for each base."""
+        """Split `size` into `factor * base + offset`. Known ranges are stored by base."""
         if size not in self._normal_forms:
             simpler = self.simplest(size)
             if type(simpler) is Size:
@@ -151,7 +153,7 @@ def typical(size: Any) -> int:
 
 
 def example(size: Any) -> int:
-    """Whatever is concluded from it must hold for all values, or be guarded."""
+    """A size's value in the current run. Conclusions must hold for all values, or be guarded."""
     return size.example if type(size) is Size else size
 
 

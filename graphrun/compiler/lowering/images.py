@@ -37,7 +37,7 @@ def channels_last(x: Array) -> Array:
 
 
 def on_pixels(shape: Ints, epilogue: Epilogue, compute: Callable[[Array, Epilogue], None]) -> Array:
-    """A result of `shape` with channels first, which `compute` fills in as an image."""
+    """A channels-first result of `shape`, which `compute` fills through a channels-last view."""
     out = empty(shape, epilogue.dtype, (0, *range(2, len(shape)), 1))
     compute(channels_last(out), epilogue.viewed(shape, channels_last))
     return out
@@ -87,7 +87,7 @@ def tap_shifts(kernel: Ints, dilations: Ints) -> Tensor:
 
 
 def filler_row(count: int, value: float = 0.0) -> Array:
-    """What a tap in the padding reads."""
+    """The row of values that a tap reads where it falls in the padding."""
     return constant(value, FLOAT).broadcast_to((count,)).contiguous()
 
 
@@ -99,7 +99,7 @@ def convolve(
     epilogue: Epilogue,
     filler: Array | None = None,
 ) -> None:
-    """`panels` has a matrix for each group, with a row for each tap and channel."""
+    """Launch a convolution. `panels` has a matrix per group, with a row per tap and channel."""
     groups = panels.array.shape[0]
     depth = image.shape[-1] // groups
     window = _with_runs_joined(window, image) if groups == 1 else window
@@ -138,7 +138,7 @@ def convolve(
 
 
 def _with_runs_joined(window: Window, image: Array) -> Window:
-    """Where the taps along the last axis are adjacent and never padding, they are one long tap."""
+    """Merge the taps along the last axis into one, if they are adjacent and never padding."""
     is_dense = surely_equal(image.strides[-2], image.shape[-1]) and window.dilations[-1] == 1
     if not (is_dense and stays_within_rows(window)):
         return window
@@ -199,7 +199,8 @@ def slide_channelwise(
 
 
 def _without_unit_width(image: Array, window: Window) -> tuple[Array, Window]:
-    """A sequence is often stored as an image of width 1, which would fill one pixel of each run."""
+    """Drop a last axis of width 1, in which sequences are often stored. It would fill only one
+    pixel of each run."""
     last = window.input[-1], window.kernel[-1], window.output[-1], window.before[-1]
     if window.rank == 1 or not all_surely_equal(last, (1, 1, 1, 0)):
         return image, window

@@ -1,4 +1,4 @@
-"""What rules write a block with: buffers, and kernel launches. See `kernels/task.py`."""
+"""The buffers and kernel launches from which rules build a block. See `kernels/task.py`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ FEW_ROWS = 8
 
 
 class NeedsData(Exception):
-    """The rule depends on elements that this block computes. It can start the next one."""
+    """The rule needs elements that this block computes, so its node must start the next block."""
 
 
 def needs(condition: object, reason: str = "no kernel takes inputs of these shapes") -> None:
@@ -83,8 +83,8 @@ class Strided:
 
 
 class Launch(NamedTuple):
-    """Each of `words` is a size, or an array that stands for its address. A launch that only
-    writes its `output` is left out if nothing reads that."""
+    """One kernel launch. Each of `words` is a size, or an array that stands for its address. A
+    launch that only writes its `output` is left out if nothing reads that."""
 
     variant: Variant
     tasks: int
@@ -97,7 +97,7 @@ class Launch(NamedTuple):
 
 
 class Table(NamedTuple):
-    """`function(*arguments, *sizes)` gives the contents of `buffers`. Python works it out."""
+    """Buffers that Python fills at run time, with `function(*arguments, *sizes)`."""
 
     function: Callable[..., tuple[Tensor, ...]]
     arguments: tuple[Any, ...]
@@ -107,7 +107,7 @@ class Table(NamedTuple):
 
 @dataclass
 class BlockBuilder:
-    """A block in the making, as the rules see it.
+    """The block that is being built, as the rules see it.
 
     `nodes` are those being lowered, and `is_sensitive` tells whether a tiny error in their result
     could grow large, and `is_returned` whether that result goes to the caller.
@@ -192,7 +192,7 @@ def _add_argument(argument: Any, words: list[Any]) -> Kind:
 
 
 def _access(matrix: Strided) -> Access:
-    """Each holds whatever the symbols' values are, so this takes no guard."""
+    """Classify a matrix's access pattern. It holds for any sizes, so this takes no guard."""
     (rows, columns), (row_stride, column_stride) = matrix.shape[-2:], matrix.strides[-2:]
     rows_differ = not (surely_equal(rows, 1) or surely_equal(row_stride, 0))
     if surely_equal(columns, 1) or surely_equal(column_stride, 0):

@@ -1,4 +1,4 @@
-"""Float32 constants that are made from narrower ones, or fit them. Those are kept instead.
+"""Keeps float32 weights in a narrower type, if they were made from one or fit one exactly.
 
 A constant's recipe tells how it was made, whatever views have been taken of it since.
 """
@@ -51,7 +51,7 @@ class _Origin(NamedTuple):
 
 
 def _origin(array: Array, op: str) -> _Origin | None:
-    """That of the whole buffer, if folding an `op` has made it."""
+    """The node and inputs behind the array's whole buffer, if folding an `op` made it."""
     recipe = array.buffer.recipe
     if not (recipe and array.is_constant and recipe.function is recipes.output):
         return None
@@ -70,7 +70,7 @@ def _before_cast(b: Array) -> Array:
 
 
 def _before_dequantizing(b: Array) -> QuantizedMatrix | None:
-    """For a matrix that is all of a DequantizeLinear's result, or the transpose of that."""
+    """The quantized form of a matrix that is a whole DequantizeLinear result, or its transpose."""
     origin = _origin(b, "DequantizeLinear")
     if origin is None or b.ndim != 2 or (b.dtype != FLOAT and target().exact):
         return None
@@ -99,7 +99,7 @@ def _before_dequantizing(b: Array) -> QuantizedMatrix | None:
 
 
 def _block(node: Node, shape: Ints, scales: int, matrix: Ints, is_transposed: bool) -> int | None:
-    """How many of a column's codes share a scale, if the scales form a matrix of such blocks."""
+    """How many values of a column share a scale, if the scales form a matrix of such blocks."""
     depth, columns = matrix
     if scales == 1:
         return depth

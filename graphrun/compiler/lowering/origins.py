@@ -1,4 +1,4 @@
-"""Seeing through a copy or a scaling, to the array that it was made from.
+"""Traces an array back through copies and scalings, to the array that it was made from.
 
 Exporters repeat and scale a whole cache of keys for each token. A rule that reads the original
 leaves those launches unused, and so they are dropped.
@@ -16,8 +16,8 @@ _PRODUCTS = [Chain((Term(operator.mul, order),)) for order in ((0, 1), (1, 0))]
 
 
 def origin(matrices: Array, *, may_scale: bool) -> tuple[Array, list[Array]]:
-    """A stack with the same matrices in the same order, but for some scalar factors. Its outer
-    axes may be split further."""
+    """The stack that `matrices` was copied or scaled from, and the scalar factors. Its outer axes
+    may be split further."""
     factors: list[Array] = []
     while matrices.buffer.source is not None:
         made, formula, inputs = matrices.buffer.source

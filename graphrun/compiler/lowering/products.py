@@ -44,18 +44,18 @@ class Panels(NamedTuple):
         return self.array.shape[-2]
 
     def stack(self, outer: Ints) -> Array:
-        """As a launch's matrix."""
+        """The panels as a matrix argument of a launch, broadcast to `outer`."""
         return only_start(self.array, 3, outer)
 
 
 def only_start(array: Array, own_axes: int, outer: Ints) -> Array:
-    """A launch's matrix, for an array whose last axes the kernel finds its own way through."""
+    """A matrix argument that gives only start addresses. The kernel indexes the last axes."""
     starts = array.view(array.shape[:-own_axes], array.strides[:-own_axes]).broadcast_to(outer)
     return array.view((*outer, 2, 2), (*starts.strides, 2, 1))
 
 
 def panels_of(matrices: Array, tile: Tile | None = None, *, may_narrow: bool = False) -> Panels:
-    """A stack of matrices of floats, or of words that each hold a few integers, as panels.
+    """Pack a stack of matrices into panels. They hold floats, or words of a few integers.
 
     A weight is packed once, and anything else in each run. With `may_narrow`, a float32 weight is
     packed in 16 bits if that loses nothing, as when the model was trained in those.
@@ -121,7 +121,7 @@ def product(
 def all_but_last_part(
     depth: int, taps: int, epilogue: Epilogue, compute: Callable[[slice, Epilogue], Array]
 ) -> tuple[slice, Epilogue]:
-    """A deep product's panels would overflow the cache, so it is a sum over parts of its depth.
+    """Split a product along its depth if its panels would overflow the cache.
 
     Gives the last part, and the epilogue that adds the others to it. The parts do not depend on
     the rows, since all of a program's blocks share the packed weights.
@@ -172,7 +172,7 @@ def multiply(
 
 
 def tasks_wanted(cycles: int) -> int:
-    """Enough that threads finish together, but no task so small that it is all overhead."""
+    """How many tasks to launch: enough to balance the threads, but none that is all overhead."""
     threads = target().threads
     return 1 if threads == 1 else maximum(1, minimum(12 * threads, 2 * cycles // WORTH_SHARING))
 
@@ -180,7 +180,7 @@ def tasks_wanted(cycles: int) -> int:
 def _block(
     rows: int, width: int, depth: int, tile: Tile, stacks: int, tasks: int
 ) -> tuple[int, int]:
-    """A block's rows stay in the cache while the panels stream past them."""
+    """A task's rows and columns. The rows stay in the cache while the panels stream past."""
     if typical(4 * depth * width) <= _CACHE_BYTES:
         # The panels stay too, so the output can go in order.
         most = minimum(48, maximum(12, rows * stacks // tasks))

@@ -1,4 +1,4 @@
-"""Constant matrices that stay in codes of a few bits. See `kernels/block_quantized.py`."""
+"""Constant matrices that stay quantized to a few bits. See `kernels/block_quantized.py`."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ _STREAMS = 3
 
 
 class QuantizedMatrix(NamedTuple):
-    """`words` has the codes of each column. `scales` and `zeros` have a row for each `block` of
-    codes, which is whole words. With no `zeros`, the middle code stands for 0."""
+    """A matrix whose columns are packed in `words`. `scales` and `zeros` have a row for each
+    `block` of values, which is whole words. With no `zeros`, the zero point is mid-range."""
 
     words: Array
     bits: int
@@ -42,7 +42,7 @@ class QuantizedMatrix(NamedTuple):
     def of_integers(
         cls, codes: Array, block: int, scales: Array, zeros: Array | None
     ) -> QuantizedMatrix:
-        """From a matrix with one code in each element. With no `zeros`, 0 stands for 0."""
+        """Pack a matrix with one value in each element. With no `zeros`, the zero point is 0."""
         bits, (depth, columns) = BITS[dtype_name(codes.dtype)], codes.shape
         spec = TensorSpec(INT32, (ceil_div(depth * bits, 32), columns))
         if zeros is not None:
@@ -56,7 +56,7 @@ class QuantizedMatrix(NamedTuple):
     def of_bytes(
         cls, rows: Array, bits: int, block: int, scales: Array, zeros: Array | None
     ) -> QuantizedMatrix:
-        """From matrices with a row for each column, whose bytes may each hold several codes."""
+        """Wrap matrices that have a row for each column, and one or more values in each byte."""
         (count, length), rows = rows.shape, rows.contiguous()
         needs(length % 4 == 0 == rows.offset % 4)
         words = Array(rows.buffer, INT32, (length // 4, count), (1, length // 4), rows.offset // 4)
@@ -110,8 +110,8 @@ class QuantizedMatrix(NamedTuple):
         return out
 
     def _packed(self) -> tuple[Panels, list[int | Array], dict[str, Any]]:
-        """Alike for every use, so that a table of embeddings that is also multiplied by is kept
-        once. Gives the words, and the kernels' last arguments and their options."""
+        """The packed words, and the kernels' last arguments and options. They are the same for
+        every use, so that a table of embeddings that is also a weight is stored once."""
         parts = [part for part in (self.words, self.scales, self.zeros) if part]
         needs(all(part.is_constant for part in parts), "its weights are not constant")
         tile = best_tile(target().cpu)
@@ -121,7 +121,7 @@ class QuantizedMatrix(NamedTuple):
 
 
 def _filled_up(a: Array, depth: int) -> Array:
-    """With zeros at the end of each row."""
+    """Pad each row with zeros to the length `depth`."""
     if a.shape[-1] == depth:
         return a
     filled = empty((*a.shape[:-1], depth))

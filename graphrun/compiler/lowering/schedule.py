@@ -21,10 +21,11 @@ _BRANCHES = ("then_branch", "else_branch")
 
 @dataclass(slots=True)
 class Step:
-    """`following` comes next, unless its rule says to go inside or to `otherwise`.
+    """One node in the schedule.
 
-    `within` names the nodes around it, and `counters` the passes of those that are loops.
-    `finished` are the values that nothing needs after it.
+    `following` comes next, unless its rule jumps inside or to `otherwise`. `within` names the nodes
+    around it, and `counters` the iterations of those that are loops. `finished` are the values that
+    nothing needs after it.
     """
 
     node: Node
@@ -38,7 +39,7 @@ class Step:
 
 
 class Schedule:
-    """`births` has the first step that gives each value, and -1 for the graph's inputs."""
+    """A graph's steps. `births` has the first step that gives each value, or -1 for an input."""
 
     def __init__(self, graph: Graph, context: Context) -> None:
         self.steps: list[Step] = []
@@ -98,14 +99,14 @@ class Schedule:
     def _own(
         self, op: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: Any
     ) -> Step:
-        """A step of the schedule's own. Their rules are in `rules/control_flow.py`."""
+        """Add a step for an internal op. Those have their rules in `rules/control_flow.py`."""
         return self._add(Node(op, tuple(inputs), tuple(outputs), attributes, domain=DOMAIN))
 
     def _names(self, stem: str, count: int) -> list[str]:
         return [self._context.names.fresh(stem) for _ in range(count)]
 
     def _opened(self, body: Graph) -> Graph:
-        """With names that no other graph has, and its constants among the whole graph's."""
+        """Prepare a body for inlining: make its names unique, and register its constants."""
         body = pruned(body)
         if clashes := sorted(body.defined & self._repeated):
             body = _labelled(body).renamed(
@@ -115,7 +116,7 @@ class Schedule:
         return body
 
     def _body(self, node: Node, count: int) -> Graph | None:
-        """If it takes so many inputs. Old files list its constants among them."""
+        """The node's body, if it takes `count` inputs. Old files list its constants among them."""
         body = node.subgraphs["body"]
         if len(body.inputs) != count:
             body = replace(body, inputs=body.required_inputs)
@@ -171,8 +172,8 @@ class Schedule:
         scanned: Sequence[str] = (),
         layouts: Sequence[tuple[int, int]] | None = None,
     ) -> None:
-        """`carried` has each value's name before the loop, in a pass and after a pass. `control`
-        names the trip count, and the condition before the loop and after a pass."""
+        """Add a loop's steps. `carried` has each value's name before the loop, in an iteration and
+        after one. `control` names the trip count, and the condition before and after."""
         trips, first_condition, condition = control
         counter, following, going = self._names("pass", 3)
         stacks, grown = self._names("stack", len(rows)), self._names("stack", len(rows))
@@ -244,6 +245,6 @@ def _layouts(attributes: Any, side: str, count: int) -> list[tuple[int, int]] | 
 
 
 def _labelled(graph: Graph) -> Graph:
-    """So that messages still call a node what its user does once its output is renamed."""
+    """Name each node by its label, so that messages keep that once its output is renamed."""
     nodes = (replace(node.map_subgraphs(_labelled), name=node.label) for node in graph.nodes)
     return replace(graph, nodes=tuple(nodes))

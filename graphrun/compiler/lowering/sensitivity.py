@@ -1,4 +1,4 @@
-"""Where a rounding error that should have been 0 can change a result by much."""
+"""Finds the nodes where a tiny rounding error in place of 0 can change a result by much."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ _PASSING = Trait.ELEMENTWISE, Trait.MOVES, Trait.EXACT, Trait.REDUCES
 
 
 def sensitive_nodes(steps: Sequence[Step]) -> set[Node]:
-    """Those whose result reaches a comparison, a rounding or a divisor, with no product between."""
+    """The nodes that feed a comparison, a rounding or a divisor, with no product between."""
     values, nodes = set[str](), list[Node]()
     skip_to = 0
     for at, step in enumerate(steps):

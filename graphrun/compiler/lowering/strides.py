@@ -26,7 +26,7 @@ def dense_strides(shape: Ints, order: Ints | None = None) -> Ints:
 
 
 def axis_order(strides: Ints) -> Ints:
-    """From the slowest axis to the fastest."""
+    """The axes, sorted from the largest stride to the smallest."""
     return tuple(sorted(range(len(strides)), key=lambda axis: -abs(typical(strides[axis]))))
 
 

@@ -1,4 +1,4 @@
-"""The making of one block: steps are lowered in turn, until the next sizes depend on data."""
+"""Builds one block: steps are lowered in turn, until the next sizes depend on data."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Walk:
         return Block(self._start, tuple(self._emitter.guards), tuple(body))
 
     def _walk(self) -> int | None:
-        """Gives the position of the next block, or None after the graph's end."""
+        """Lower the block's steps. Gives the next block's position, or None at the end."""
         position, ends = self._start, False
         while position < len(self._steps) and not ends:
             check_deadline()
@@ -130,7 +130,7 @@ class Walk:
                     self._taken[name] = None
 
     def _attempt(self, step: Step, values: Values, is_first: bool) -> Any:
-        """What the step's rule gives, or else why it gives nothing."""
+        """Try to lower a step. Gives its rule's result, or an `Unsupported` with the reason."""
         builder, node = self._builder, step.node
         builder.nodes, count = leaves(node), len(builder.actions)
         builder.is_sensitive = not self._compiler.sensitive.isdisjoint(builder.nodes)
@@ -245,12 +245,12 @@ class Walk:
         self._builder.actions.append(Action(buffers, write))
 
     def _name_last_copies(self) -> None:
-        """They are put down to the node before them."""
+        """Attribute the block's final copies to the nodes of the last launch."""
         launches = (each for each in reversed(self._builder.actions) if type(each) is Launch)
         self._builder.nodes = next((launch.nodes for launch in launches), ())
 
     def _handed_over(self, value: Any) -> Any:
-        """An output that this block computes is written where the caller gets it."""
+        """Arrange that an output of this block is written into the array that the caller gets."""
         if type(value) is not Array or value.is_constant:
             return value
         buffer, new = value.buffer, self._emitter.handed_over

@@ -1,4 +1,4 @@
-"""When a convolution is faster by Winograd's method, and launching it so."""
+"""Decides when a convolution is faster by Winograd's method, and launches it."""
 
 import math
 
@@ -43,7 +43,7 @@ def best_side(batch: int, window: Window, weights: Array) -> int | None:
 
 
 def _representative(*sizes: int) -> tuple[int, ...]:
-    """Sizes that vary fall into a few classes by their product."""
+    """Sizes for the cost model. Those that vary fall into a few classes by their product."""
     if is_fixed(*sizes):
         return sizes
     pixels = math.prod(sizes)
@@ -89,7 +89,7 @@ def convolve_by_patches(
 def _block(
     patches: int, inputs: int, outputs: int, positions: int, tile_rows: int, tile_columns: int
 ) -> tuple[int, int]:
-    """Each block of patches reads all the weights, so where they are large, blocks are too."""
+    """A task's patches and columns. Each task reads all weights, so large ones get large tasks."""
     threads = target().threads
     weights_fit = 4 * positions * inputs * outputs <= 1 << 20
     rows = even_parts(patches, 2 * tile_rows if weights_fit else 54, tile_rows)

@@ -1,4 +1,4 @@
-"""The attention ops. All but their masks and caches is `attending.attend`."""
+"""The attention ops: their masks and caches. `attending.attend` does the rest."""
 
 import math
 import operator
@@ -26,7 +26,7 @@ FAR = 1 << 30
 
 
 def heads_of(x: Array, count: int | None) -> Array:
-    """As [batch, heads, sequence, features]."""
+    """View `x` as [batch, heads, sequence, features]."""
     needs(x.ndim in (3, 4) and x.size)
     if x.ndim == 3:
         needs(count and count > 0)
@@ -42,7 +42,7 @@ def joined_heads(x: Array) -> Array:
 def attend_by_heads(
     queries: Array, keys: Array, values: Array, scale: float | None, on_scaled: Epilogue
 ) -> Array:
-    """Each head of the keys and values serves a run of the queries' heads."""
+    """Grouped-query attention: each key and value head serves consecutive query heads."""
     (batch, heads, count, depth), (_, groups, length, _) = queries.shape, keys.shape
     needs(keys.shape[0] == batch and values.shape[:3] == keys.shape[:3] and not heads % groups)
     needs(length < FAR)
@@ -61,8 +61,8 @@ def attend_by_heads(
 def window(
     shape: tuple[int, int], starts: Array, lengths: Array, behind: int, ahead: int, *, adds: bool
 ) -> Epilogue:
-    """Hides the keys that lie past a sample's length, or too far from a query. Of the `shape` of
-    queries and keys, the first query is at `starts`."""
+    """An epilogue that masks the keys past a sample's length, or too far from a query. `shape`
+    counts the queries and keys, and the first query is at position `starts`."""
     places = counting(shape[0])[:, None], starts
 
     def bound(reach: int, limit: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The ops of decoders: rotary embeddings, and attention over a cache that they keep."""
+"""The ops of decoders: rotary embeddings, and attention over a KV cache."""
 
 import operator
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ _INT64 = np.dtype(np.int64)
 
 
 def _rotated(heads: Array, cos: Array, sin: Array, interleaved: int) -> Array:
-    """The angles are [batch, sequence, pairs]. Features beyond the pairs stay as they are."""
+    """Rotate pairs of features by angles [batch, sequence, pairs]. Further features are kept."""
     needs_floats(heads, cos, sin)
     (batch, _, count, features), pairs = heads.shape, cos.shape[-1]
     needs(cos.ndim == 3 and sin.shape == cos.shape and 0 < 2 * pairs <= features)
@@ -256,7 +256,7 @@ def _normalized(x: Array, weight: Array, epsilon: float) -> Array:
 
 
 def _appended(past: Array | None, new: Array, starts: Array, earliest: int, total: int) -> Array:
-    """Each sample's past up to its start, its new rows, and then zeros."""
+    """The new KV cache: each sample's past up to its start, its new rows, and then zeros."""
     past = past or new[:, :, :0]
     needs(past.ndim == 4 and with_size(past.shape, 2, 0) == with_size(new.shape, 2, 0))
     before, count = past.shape[2], new.shape[2]

@@ -1,4 +1,4 @@
-"""`If`, `Loop` and `Scan`, and the steps that `schedule.py` spells them out in.
+"""Rules for `If`, `Loop` and `Scan`, and for the steps that `schedule.py` expands them to.
 
 A condition is a guard like any other: each way that it can go has a block of its own.
 """
@@ -59,7 +59,7 @@ def move(*values: Any) -> tuple[Any, ...]:
 
 @own_rule("Scanned")
 def scanned(*inputs: Array, layouts: Sequence[tuple[int, int]]) -> tuple[Array, ...]:
-    """The number of passes, and each input with a row for each."""
+    """The number of iterations, and each input with a row for each."""
     sources = [x.moveaxis(axis, 0)[::step] for x, (axis, step) in zip(inputs, layouts, strict=True)]
     return constant(sources[0].shape[0], np.int64), *sources
 
@@ -71,7 +71,7 @@ def rows(counter: Array, *sources: Array) -> tuple[Array, ...]:
 
 @own_rule("Enter")
 def enter(condition: Array | None, *initial: Any, stacks: int) -> tuple[Any, ...]:
-    """The state of the first pass, and the shapes that the carried values start with."""
+    """The state of the first iteration, and the shapes that the carried values start with."""
     state = constant(0, np.int64), condition or constant(True), *initial
     shapes = [constant(getattr(x, "shape", ()), np.int64) for x in initial]
     return *(_carried(x, ()) for x in state), *[constant(_NO_ROWS)] * stacks, *shapes
@@ -79,7 +79,7 @@ def enter(condition: Array | None, *initial: Any, stacks: int) -> tuple[Any, ...
 
 @own_rule("While")
 def test(counter: Array, trips: Array | None, going: Any, *, shapes: Sequence[Ints]) -> Goto:
-    """Gives the next pass's number, and this one's number and condition for the body."""
+    """Leave the loop, or give the next iteration's number, this one's, and the condition."""
     number = counter.elements.item()
     if trips is not None and number >= trips.elements.item():
         return Goto(otherwise=True)
@@ -101,7 +101,7 @@ def test(counter: Array, trips: Array | None, going: Any, *, shapes: Sequence[In
 
 @own_rule("Continue")
 def continue_with(counter: Array, condition: Any, *values: Any, stacks: int) -> tuple[Any, ...]:
-    """The state of the next pass. An axis that has left its first size gets a symbol."""
+    """The state of the next iteration. An axis whose size has changed gets a symbol."""
     count = (len(values) - stacks) // 2
     state = [_carried(counter, ()), _carried(condition or constant(True), ())]
     for x, start in zip(values[:count], values[count + stacks :], strict=True):
@@ -128,7 +128,7 @@ def _carried(value: Array | Opaque, axes: tuple[int, ...]) -> Varying | Opaque:
 
 @own_rule("Append")
 def append(stack: Array, row: Any, counter: Array, trips: Array | None, *, name: str) -> Array:
-    """Only this step holds the stack, so it can write in place."""
+    """Add a row to a scan output. Only this step holds the stack, so it writes in place."""
     require(isinstance(row, Array), f"its scan output {name!r} must be a tensor")
     count, grown = counter.elements.item(), stack
     if not stack.is_constant and (

@@ -92,7 +92,7 @@ def _convolve(
 
 
 def _with_padded_rows(image: Array, window: Window) -> tuple[Array, Window]:
-    """Pad the last axis for real, so that its taps can be joined."""
+    """Copy the image with its last axis padded, so that the taps along it can be merged."""
     before, after = window.before[-1], window.reach_after[-1]
     if before < 0 or stays_within_rows(window):
         return image.contiguous(), window
@@ -122,7 +122,8 @@ def conv_transpose(
 
 
 def _suits_blocks(window: Window, weights: Array) -> bool:
-    """Blocks that overlap take a pass to add up, which pays if a phase cannot fill a vector."""
+    """Whether `_by_blocks` is faster. Blocks that overlap take a pass to add up, which pays if a
+    phase cannot fill a vector."""
     if window.taps == 1 or window.kernel != window.extents:
         return False
     (inputs, outputs), layers = weights.shape[:2], window.taps // math.prod(window.strides)
@@ -132,7 +133,7 @@ def _suits_blocks(window: Window, weights: Array) -> bool:
 def _by_blocks(
     image: Array, window: Window, weights: Array, _: int, out: Array, epilogue: Epilogue
 ) -> None:
-    """Each pixel becomes a block of pixels, all of which one matrix product gives."""
+    """Compute ConvTranspose as one matrix product, which turns each pixel into a block."""
     (batch, *space, inputs), rank, channels = image.shape, window.rank, out.shape[-1]
     pixels, matrix = image.reshape(-1, inputs), weights.moveaxis(1, -1).reshape(inputs, -1)
     # Blocks that overlap are added up in vectors of pixels.
@@ -207,7 +208,7 @@ def _by_phases(
 
 
 def _with_channels_swapped(weights: Array, groups: int) -> Array:
-    """From a transposed convolution's [inputs, outputs per group, *kernel] to a convolution's."""
+    """Reorder ConvTranspose's weights [inputs, outputs per group, *kernel] into Conv's."""
     inputs, outputs, *kernel = weights.shape
     grouped = weights.reshape(groups, inputs // groups, outputs, -1).transpose(0, 2, 1, 3)
     return grouped.reshape(groups * outputs, inputs // groups, *kernel)

@@ -140,7 +140,7 @@ def _padded_from_itself(x: Array, axis: int, before: int, after: int, mode: str)
 def padded(
     x: Array, margins: dict[int, tuple[int, int]], filler: Array, order: Ints | None = None
 ) -> Array:
-    """`margins` are the elements to add before and after some axes."""
+    """A copy of `x` padded with `filler`. `margins` has the counts before and after some axes."""
     shape = tuple(size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape))
     inside = out = empty(shape, x.dtype, order or layout_of(x.shape, [x]))
     for axis, (before, _) in margins.items():

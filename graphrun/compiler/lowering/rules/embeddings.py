@@ -16,7 +16,7 @@ _INT32 = np.dtype(np.int32)
 
 
 def rows_of(table: Array, ids: Array) -> Array:
-    """Unlike Gather, it counts no id from the end."""
+    """Look up rows of a table. Unlike Gather, it refuses negative ids."""
     needs(table.ndim == 2)
     return gather(table, apply(formulas.refuse_negative, ids, dtype=np.dtype(np.int64)), axis=0)
 

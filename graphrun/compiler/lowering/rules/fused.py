@@ -1,4 +1,4 @@
-"""The nodes that `fusion` makes. If one of these declines, its parts are lowered one by one."""
+"""Rules for the nodes that `fusion` makes. If one declines, its parts are lowered one by one."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -116,7 +116,7 @@ def group_normalization(
     epsilon: float,
     finish: Finish = no_finish,
 ) -> Array:
-    """By reductions, which keep whatever layout `x` has."""
+    """Normalize with reduction kernels, which keep whatever layout `x` has."""
     needs(x.ndim > 2 and x.size and scale.shape == bias.shape == x.shape[1:2])
     needs(num_groups > 0 and x.shape[1] % num_groups == 0)
     batch, channels, *space = x.shape

@@ -48,7 +48,7 @@ def _plane(window: Window) -> Ints:
 
 
 def convolved_planes(x: Array, window: Window, weights: Array, groups: int) -> Array:
-    """Windows that straddle two lines of a plane are computed too, and then left out of view."""
+    """Convolve flattened planes. Windows that straddle two lines are computed, then skipped."""
     (batch, channels), (maps, inputs), plane = x.shape[:2], weights.shape[:2], _plane(window)
     axes = zip(window.before, window.input, plane, window.strides, strict=True)
     margins = [(before, count * stride - before - size) for before, size, count, stride in axes]
@@ -84,7 +84,7 @@ def convolved_planes(x: Array, window: Window, weights: Array, groups: int) -> A
 
 
 def pooled_by_axes(x: Array, window: Window, how: Reduction) -> Array:
-    """A pool is one along each axis in turn, which costs the kernel's sides and not its area."""
+    """Pool along each axis in turn, which costs the sum of the kernel's sides and not its area."""
     for at, axis in enumerate(range(2, x.ndim)):
         before, count = window.before[at], window.output[at]
         x = _with_margins(x, axis, [(maximum(before, 0), window.reach_after[at])], how.initial)
@@ -131,7 +131,7 @@ def overlapped(blocks: Array, window: Window) -> Array:
 def _with_margins(
     x: Array, axis: int, pairs: Sequence[tuple[int, int]], filler: float, order: Ints | None = None
 ) -> Array:
-    """`pairs` are the elements to add before and after each axis, from `axis` on."""
+    """Pad `x`. `pairs` are the counts before and after each axis, from `axis` on."""
     margins = {
         at: pair for at, pair in enumerate(pairs, axis) if not all_surely_equal(pair, (0, 0))
     }

@@ -51,14 +51,14 @@ def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
 
 
 class _Weights(NamedTuple):
-    """`sums` has each column's total, if the panels hold bytes."""
+    """Packed integer weights. `sums` has each column's total, if the panels hold bytes."""
 
     panels: Panels
     sums: Array | None
 
 
 def _weights(codes: Array, zero: Array | None) -> _Weights:
-    """`codes` are [..., taps, channels, columns], and `zero` broadcasts to them."""
+    """Pack weights [..., taps, channels, columns], less `zero`, which broadcasts to them."""
     if zero is not None and zero.value.any():
         codes = derived(
             recipes.subtract_zero_points, codes, zero, like=TensorSpec(INT16, codes.shape)
@@ -85,7 +85,7 @@ def _best_products(low: int, high: int) -> AddProducts:
 
 
 def _as_words(codes: Array, zero: Array, in_bytes: bool) -> Array:
-    """The left operand, with rows of whole words. What fills them up meets weights of 0."""
+    """The left operand, with rows padded to whole words. The padding meets weights of 0."""
     is_ready = in_bytes and codes.dtype == UINT8 and codes.shape[-1] % 4 == 0
     if is_ready and codes.is_contiguous:
         return codes

@@ -25,7 +25,7 @@ _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, Tr
 
 
 class _Layer:
-    """What both cells have in common. Here a state is [direction, batch, size]."""
+    """The checks and the launch that LSTM and GRU share. A state is [direction, batch, size]."""
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ from graphrun.ops.common import distinct_axes, ints, normal_axis, with_size
 
 
 class Reduction(NamedTuple):
-    """`dtype` is what `each` gives, if that is not its input's."""
+    """How to reduce: `combine` the results of `each`, whose `dtype` defaults to its input's."""
 
     combine: Combine
     initial: float

@@ -25,7 +25,7 @@ _MOST_ELEMENTS = 1 << 56
 
 
 class InNumpy(NamedTuple):
-    """What a rule gives if NumPy has to finish its work: `function(*inputs)`."""
+    """A rule's result if NumPy has to finish its work, with `function(*inputs)`."""
 
     function: Callable[..., Any]
     inputs: Sequence[Array]
@@ -33,14 +33,14 @@ class InNumpy(NamedTuple):
 
 
 class Goto(NamedTuple):
-    """What a rule gives to have the steps inside its own run, or its step's `otherwise`."""
+    """A rule's result that jumps to the steps inside its own, or to its step's `otherwise`."""
 
     otherwise: bool = False
     outputs: Sequence[Array] = ()
 
 
 class Values(dict[str, Any]):
-    """What a node reads, by name. A value that a fused node makes on the way is not there."""
+    """A node's inputs, by name. The intermediate values of a fused node are absent."""
 
     def __missing__(self, name: str) -> None:
         needs(not name, f"it needs {name!r} as a whole")
@@ -73,7 +73,7 @@ def rule(
 
 
 def own_rule(op: str) -> Callable[[Function], Function]:
-    """For the compiler's own nodes. That of a fused node takes its `Values` and its `parts`."""
+    """Register a rule for an internal op. A fused node's takes its `Values` and its `parts`."""
     return rule(f"{DOMAIN}.{op}", outputs=None, takes_objects=True)
 
 
@@ -82,7 +82,7 @@ def ops_with_rules() -> frozenset[str]:
 
 
 def without_unused_outputs(bound: BoundOp, used: Container[str]) -> Node:
-    """So that a rule serves a node which names further outputs that nothing reads."""
+    """Drop the trailing outputs that nothing reads, so that a rule which lacks them applies."""
     node, found = bound.node, _RULES.get(bound.node.full_op)
     count, least = len(node.outputs), max(1, bound.signature.output_counts.start)
     while found and found.outputs and count > least and node.outputs[count - 1] not in used:
@@ -100,7 +100,7 @@ def takes_epilogue(bound: BoundOps, node: Node) -> bool:
 
 
 def lowered(node: Node, values: Mapping[str, Any], **keywords: Any) -> Any:
-    """The node's outputs as a tuple, by its rule; or a `Goto`, or an `InNumpy`."""
+    """Run the node's rule. It gives a tuple of outputs, a `Goto` or an `InNumpy`."""
     current = builder()
     if node not in current.prepared:
         current.prepared[node] = _prepared(node, current.context)
@@ -117,7 +117,7 @@ def lowered(node: Node, values: Mapping[str, Any], **keywords: Any) -> Any:
 
 
 def chain(*nodes: Node, anchor: str | None = None) -> Elementwise:
-    """That of some elementwise nodes, fused or not."""
+    """The cached `Elementwise` for some elementwise nodes, fused or not."""
     prepared, context = builder().prepared, builder().context
     if (nodes, anchor) not in prepared:
         bounds = [context.bound[leaf] for node in nodes for leaf in leaves(node)]
@@ -131,7 +131,7 @@ def chain(*nodes: Node, anchor: str | None = None) -> Elementwise:
 
 
 def _prepared(node: Node, context: Context) -> Callable[..., Any] | str:
-    """A function of the node's values, or why there is none."""
+    """A function that lowers the node from its values, or the reason why there is none."""
     if parts(node):
         return partial(_with_arrays, partial(_RULES[node.full_op].function, **node.attributes))
     if node.domain == DOMAIN:

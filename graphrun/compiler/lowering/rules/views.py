@@ -1,4 +1,4 @@
-"""Ops that only look at the same elements in another way."""
+"""Ops whose results are views of their input."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def identity(x: Any) -> Any:
 
 @rule(*_VIEW_OPS, "DepthToSpace", "SpaceToDepth", outputs=None)
 def view(x: Array, *parameters: Array | None, bound: BoundOp, **_: Any) -> tuple[Any, ...]:
-    """These NumPy ops only reshape, transpose and slice, so they can take our arrays too."""
+    """Call the NumPy op on our array, which works as it only reshapes, transposes and slices."""
     return bound.compute([x, *[each and each.elements for each in parameters]])
 
 
