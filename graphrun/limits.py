@@ -84,7 +84,7 @@ class Limits:
         return _within(_new_budget(self))
 
 
-class _Ledger:
+class _LiveBytes:
     """Counts the bytes of the large results that are still alive."""
 
     __slots__ = ("_entries", "held")
@@ -108,11 +108,11 @@ class _Budget(NamedTuple):
     deadline: float
     timeout: float
     most_bytes: int
-    ledger: _Ledger
+    ledger: _LiveBytes
     is_stopped: Callable[[], object] | None = None
 
 
-_DEFAULT_BUDGET = _Budget(Limits(), math.inf, 0, machine_memory(), _Ledger())
+_DEFAULT_BUDGET = _Budget(Limits(), math.inf, 0, machine_memory(), _LiveBytes())
 _budget: ContextVar[_Budget] = ContextVar("budget", default=_DEFAULT_BUDGET)
 
 
@@ -123,7 +123,7 @@ def _new_budget(limits: Limits) -> _Budget:
     ending = min((deadline, limits.timeout or 0), (outer.deadline, outer.timeout))
     # The machine counts bytes in integers, and users write 2e9.
     most_bytes = int(min(limits.max_memory, 1 << 62))
-    return _Budget(limits, *ending, most_bytes, _Ledger(), outer.is_stopped)
+    return _Budget(limits, *ending, most_bytes, _LiveBytes(), outer.is_stopped)
 
 
 @contextmanager

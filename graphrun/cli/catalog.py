@@ -21,7 +21,7 @@ COLUMNS = ("Op", "Versions", "Lowering", "Kernel")
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogEntry:
     """One op in the catalog.
 
     `definition` is the op's newest definition. A standard op needs no lowering.
@@ -45,7 +45,7 @@ class Entry:
         return self.name, versions, lowering, "yes" if self.has_kernel else "no"
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CatalogEntry]:
     """Every op, those of installed plugins too, with ONNX's own first."""
     from graphrun.compiler import kernel_ops
 
@@ -58,7 +58,7 @@ def entries() -> list[Entry]:
         ]
         newest = definitions[max(definitions)]
         versions = sorted(versions or definitions)
-        found.append(Entry(name, tuple(versions), newest, name in standard, name in kernels))
+        found.append(CatalogEntry(name, tuple(versions), newest, name in standard, name in kernels))
     return sorted(found, key=lambda entry: (entry.name.rpartition(".")[0], entry.name.lower()))
 
 
@@ -70,7 +70,7 @@ def _standard_versions() -> dict[str, list[int]]:
     return dict(versions)
 
 
-def entry_named(name: str) -> Entry:
+def entry_named(name: str) -> CatalogEntry:
     """The op of that name. Its domain and its case may be left out, if only one op then fits."""
     known = {entry.name: entry for entry in entries()}
     name = name if name in known else name.removeprefix("ai.onnx.")
@@ -84,7 +84,7 @@ def entry_named(name: str) -> Entry:
     raise GraphrunError(f"there is no op {name!r}.{hint or ' `graphrun ops` lists them all.'}")
 
 
-def explanation(entry: Entry) -> Iterator[str]:
+def explanation(entry: CatalogEntry) -> Iterator[str]:
     """Lines about the newest version of an op."""
     domain, _, short = entry.name.rpartition(".")
     schema = schema_of(domain, short, entry.versions[-1])

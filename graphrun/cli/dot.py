@@ -17,7 +17,7 @@ _LONGEST_LINE, _WEIGHTS_SHOWN = 200, 8
 
 
 def dot_text(graph: Graph) -> str:
-    drawing = _Drawing()
+    drawing = _DotWriter()
     shapes = list(drawing.shapes(graph, ChainMap(), None))
     # An edge inside a cluster would pull both of its ends into that cluster.
     lines = "\n".join(f"  {line}" for line in (*_STYLE, *shapes, *drawing.edges))
@@ -31,7 +31,7 @@ def _label(*lines: str) -> str:
     return 'label="' + "\\n".join(text.translate(escapes) for text in texts) + '"'
 
 
-class _Drawing:
+class _DotWriter:
     def __init__(self) -> None:
         self.edges: list[str] = []
         self._ids = (f"n{number}" for number in itertools.count())

@@ -6,13 +6,22 @@ from graphrun.cli.terminal import say, table
 from graphrun.errors import counted, listing, printable
 from graphrun.limits import byte_size
 from graphrun.quantizer.bounds import percent
-from graphrun.quantizer.report import CONFIDENCE, Figures, HeldOut, Kept, OutputBounds, Report
+from graphrun.quantizer.report import (
+    CONFIDENCE,
+    Figures,
+    HeldOut,
+    Kept,
+    OutputBounds,
+    QuantizationReport,
+)
 from graphrun.quantizer.runtimes import ONNXRUNTIME, RUNTIME_NAMES
 
 _MOST_KEPT, _MOST_CHANGED = 10, 8
 
 
-def show_report(report: Report, target: str, bytes_before: int, bytes_after: int) -> None:
+def show_report(
+    report: QuantizationReport, target: str, bytes_before: int, bytes_after: int
+) -> None:
     """Print what kept more precision, the size and speed, and what was measured."""
     _show_kept(report.kept)
     for title, counts in (("Weights", report.weights), ("Arithmetic", report.nodes)):
@@ -53,7 +62,7 @@ def _show_kept(kept: Sequence[Kept]) -> None:
     say()
 
 
-def _show_figures(report: Report) -> None:
+def _show_figures(report: QuantizationReport) -> None:
     columns: dict[str, Figures] = {"all": report.all_samples}
     if report.held_out:
         title = "held out" if report.held_out.met_the_bounds else "held out, first try"
@@ -66,7 +75,7 @@ def _show_figures(report: Report) -> None:
     table(("", *columns), rows, right=(1, 2))
 
 
-def _conclusions(report: Report) -> Iterator[str]:
+def _conclusions(report: QuantizationReport) -> Iterator[str]:
     """The samples that changed, and what the held-out samples say about new ones."""
     whole, held_out = report.all_samples, report.held_out
     if whole.changed:

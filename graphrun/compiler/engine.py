@@ -36,7 +36,7 @@ class CompiledEngine:
 
     def __init__(self, graph: Graph, target: Target, weights: WeightStore, key: str) -> None:
         self._graph, self._target, self._weights, self._key = graph, target, weights, key
-        self._program = _Program(store.load(key))
+        self._program = _CompiledProgram(store.load(key))
         if (
             not self.blocks
             and is_cache_new(target.cpu)
@@ -93,7 +93,9 @@ class CompiledEngine:
 
             return [*self.compiler.listing(), "", *program_lines(self.blocks)]
 
-    def _block(self, program: _Program, position: int, count: int, registers: Registers) -> Block:
+    def _block(
+        self, program: _CompiledProgram, position: int, count: int, registers: Registers
+    ) -> Block:
         """Return block number `count` of a position. If it is new, compile it for `registers`."""
         # Compiling is Python, so threads lose nothing by taking turns.
         with fork_guard(), compile_lock:
@@ -107,17 +109,17 @@ class CompiledEngine:
                 versions.append(block)
             return versions[count]
 
-    def _save(self, program: _Program) -> None:
+    def _save(self, program: _CompiledProgram) -> None:
         """After a run that compiled, stop the compile pool and write the program to the cache."""
         with fork_guard(), compile_lock:
             self.compile_pool.stop()
             if max(map(len, program.versions.values())) > _MOST_VERSIONS:
-                self._program = _Program([])
+                self._program = _CompiledProgram([])
             program.is_unsaved = False
             store.save(self._key, self.blocks)
 
 
-class _Program:
+class _CompiledProgram:
     """The blocks compiled so far, by position, and the idle workspaces that have linked them."""
 
     def __init__(self, blocks: list[Block]) -> None:

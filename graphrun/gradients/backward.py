@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from graphrun.errors import GraphrunError, located, require
 from graphrun.gradients import rules  # noqa: F401 (fills the table)
 from graphrun.gradients.activity import active_values, carriers, is_discrete
-from graphrun.gradients.registry import Rule, find_rule
+from graphrun.gradients.registry import GradientRule, find_rule
 from graphrun.gradients.tensors import unbroadcast
 from graphrun.ir import Graph, Node, pruned
 from graphrun.ir.builder import Builder, Var
@@ -68,7 +68,7 @@ def _through(b: Builder, node: Node, upstream: dict[str, Var], wanted: list[str]
 
 
 def _by_rule(
-    b: Builder, node: Node, rule: Rule, upstream: dict[str, Var], wanted: list[str]
+    b: Builder, node: Node, rule: GradientRule, upstream: dict[str, Var], wanted: list[str]
 ) -> Shares:
     if rule.all_outputs:
         g = [upstream.get(name) for name in node.outputs]

@@ -23,7 +23,7 @@ _PRECISION_ATTRIBUTES = ("to", "stash_type", "softmax_precision")
 
 
 @dataclass(frozen=True, slots=True)
-class Comparison:
+class SlopeComparison:
     """The slope of a random sum of `of` as `wrt` moves in a random direction, found in two ways."""
 
     of: str
@@ -40,7 +40,7 @@ def comparisons(
     wrt: Sequence[str],
     order: int,
     random: np.random.Generator,
-) -> Iterator[Comparison]:
+) -> Iterator[SlopeComparison]:
     """Those of the first derivatives, then of their derivatives, and so on up to `order`."""
     derivative = differentiated(graph, of, wrt, upstream=True)
     point = {name: _widened(value) for name, value in feeds.items()}
@@ -60,7 +60,7 @@ def comparisons(
             error = _error(terms, by_differences, noise)
             if error > _SUSPECT:  # Among millions of Relus, a step is likely to cross a kink.
                 error = min(error, _error(terms, slope(_STEP / 100), noise=0))
-            yield Comparison(of, name, float(terms.sum()), by_differences, error)
+            yield SlopeComparison(of, name, float(terms.sum()), by_differences, error)
     if order > 1:
         yield from _of_gradients(derivative, point, wrt, order - 1, random)
 
@@ -71,7 +71,7 @@ def _of_gradients(
     wrt: Sequence[str],
     order: int,
     random: np.random.Generator,
-) -> Iterator[Comparison]:
+) -> Iterator[SlopeComparison]:
     variables = [*wrt, derivative.upstream]
     for gradient in derivative.graph.outputs[1:]:
         yield from comparisons(derivative.graph, point, gradient, variables, order, random)

@@ -16,14 +16,14 @@ Gradients: TypeAlias = Sequence[Var | None]
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
+class GradientRule:
     function: Callable[..., Var | Gradients]
     broadcasts: bool
     all_outputs: bool
     until: int
 
 
-_RULES: dict[str, Rule] = {}
+_RULES: dict[str, GradientRule] = {}
 
 
 def rule(
@@ -38,13 +38,13 @@ def rule(
     """
 
     def register(function: F) -> F:
-        _RULES.update(dict.fromkeys(ops, Rule(function, broadcasts, all_outputs, until)))
+        _RULES.update(dict.fromkeys(ops, GradientRule(function, broadcasts, all_outputs, until)))
         return function
 
     return register
 
 
-def find_rule(node: Node) -> Rule | None:
+def find_rule(node: Node) -> GradientRule | None:
     found = _RULES.get(node.full_op)
     return found if found and is_upgraded(node) and node.opset < found.until else None
 

@@ -15,7 +15,7 @@ from graphrun.ops.windows import Sizes
 
 
 @dataclass(frozen=True)
-class Sliding:
+class ConvGeometry:
     """`margins` pads `wide` to just what the windows cover. A negative one cuts it."""
 
     b: Builder
@@ -82,7 +82,7 @@ def sliding(
     group: int = 1,
     output_padding: Sizes | None = None,
     output_shape: Sizes | None = None,
-) -> Sliding:
+) -> ConvGeometry:
     """The geometry of a node with these attributes, and `kernel` as its kernel's sizes."""
     strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
     covered = (b.Shape(narrow, start=2) - 1) * strides + (kernel - 1) * dilations + 1
@@ -90,9 +90,9 @@ def sliding(
     if output_shape or auto_pad.startswith("SAME"):
         both = b.Max(total + (output_padding or 0), 0)
         before = both / 2 if auto_pad == "SAME_UPPER" else both - both / 2
-        return Sliding(b, b.Concat(before, total - before, axis=0), strides, dilations, group)
+        return ConvGeometry(b, b.Concat(before, total - before, axis=0), strides, dilations, group)
     pads = pads if pads and auto_pad != "VALID" else (0,) * (2 * rank)
     if set(strides) == {1} and not any(output_padding or ()):  # Then the sizes do not matter.
-        return Sliding(b, b.constant(pads, np.int64), strides, dilations, group)
+        return ConvGeometry(b, b.constant(pads, np.int64), strides, dilations, group)
     margins = b.Concat(pads[:rank], total - pads[:rank], axis=0)
-    return Sliding(b, margins, strides, dilations, group)
+    return ConvGeometry(b, margins, strides, dilations, group)

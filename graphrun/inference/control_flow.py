@@ -25,7 +25,7 @@ class NodeTypes(NamedTuple):
     outputs: Types
 
 
-class _Call(NamedTuple):
+class _BodyCall(NamedTuple):
     node: Node
     inputs: Types
     typed: BodyTyper
@@ -42,7 +42,7 @@ def infer(
     rule = _BY_OP.get(node.full_op)
     if rule is None or "body" not in subgraphs or (node.op == "Scan" and node.opset < 9):
         return NodeTypes((), [])
-    return rule(_Call(node, inputs, partial(typed, subgraphs["body"]), depth, is_nominal))
+    return rule(_BodyCall(node, inputs, partial(typed, subgraphs["body"]), depth, is_nominal))
 
 
 def _fixed_point(run: BodyTyper, carried: Types, depth: int) -> tuple[Types, Types]:
@@ -58,7 +58,7 @@ def _fixed_point(run: BodyTyper, carried: Types, depth: int) -> tuple[Types, Typ
     return carried, run(carried)[len(carried) :]
 
 
-def _loop(call: _Call) -> NodeTypes:
+def _loop(call: _BodyCall) -> NodeTypes:
     shapes = counter_shapes(call.node.subgraphs["body"])
     control: Types = list(map(TensorType, (np.dtype(np.int64), np.dtype(bool)), shapes))
     carried, rows = _fixed_point(
@@ -67,7 +67,7 @@ def _loop(call: _Call) -> NodeTypes:
     return NodeTypes(control + carried, carried + _stacks(call, rows, None))
 
 
-def _scan(call: _Call) -> NodeTypes:
+def _scan(call: _BodyCall) -> NodeTypes:
     node, inputs = call.node, call.inputs
     scanned = node.attributes.get("num_scan_inputs")
     states = len(inputs) - scanned if isinstance(scanned, int) else 0
@@ -77,7 +77,7 @@ def _scan(call: _Call) -> NodeTypes:
     return NodeTypes(carried + slices, carried + _stacks(call, rows, length))
 
 
-def _sequence_map(call: _Call) -> NodeTypes:
+def _sequence_map(call: _BodyCall) -> NodeTypes:
     items = [kind.element if isinstance(kind, SequenceType) else kind for kind in call.inputs]
     return NodeTypes(items, [SequenceType(kind) for kind in call.typed(items)])
 
@@ -90,7 +90,7 @@ def _axis(node: Node, side: str, at: int) -> int:
     return int(axes[at]) if isinstance(axes, tuple) and at < len(axes) else 0
 
 
-def _stacks(call: _Call, rows: Types, length: Any) -> Types:
+def _stacks(call: _BodyCall, rows: Types, length: Any) -> Types:
     """The types of the scan outputs. After no iteration, a size that is declared free is 0."""
     body, stacks = call.node.subgraphs["body"], list[Type | None]()
     has_rows = call.is_nominal or (length is not None and bounds(length)[0] > 0)

@@ -21,7 +21,7 @@ _FAULTS = (GraphrunError, LookupError, TypeError, ValueError, ArithmeticError, A
 
 
 @dataclass(frozen=True, slots=True)
-class _Operand:
+class _InferredInput:
     """An input as a shape function sees it. Whatever is not known raises `Undecided`."""
 
     fact: Fact
@@ -57,7 +57,9 @@ def output_shapes(node: Node, inputs: Sequence[Fact], symbols: NamedSymbols) -> 
 
     try:
         pairs = zip(node.inputs, inputs, strict=True)
-        shapes = _own_shapes(node, [_Operand(x, invent) if name else None for name, x in pairs])
+        shapes = _own_shapes(
+            node, [_InferredInput(x, invent) if name else None for name, x in pairs]
+        )
     except (Undecided, *_FAULTS):
         return None
     if not (shapes and invented):

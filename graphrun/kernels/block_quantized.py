@@ -183,7 +183,9 @@ def _row_of_panels(
     """Multiply one row by `count` panels. Past the last column, it reads the last panel again."""
     last = (columns - 1) // width * width
     firsts = [smaller(at * width, last) for at in range(count)]
-    _Panels(_QuantizedPanels(bits, half, *weights), width, run, firsts).multiply([left], totals)
+    _PanelMultiplier(_QuantizedPanels(bits, half, *weights), width, run, firsts).multiply(
+        [left], totals
+    )
 
 
 def _strip(
@@ -198,14 +200,14 @@ def _strip(
     word: DType,
 ) -> None:
     """Multiply `height` rows, whose addresses are in `table`, by one panel."""
-    panel = _Panels(_QuantizedPanels(bits, half, *weights), tile.columns, run)
+    panel = _PanelMultiplier(_QuantizedPanels(bits, half, *weights), tile.columns, run)
     for first, rows in row_tiles(tile, height):
         lefts = [Pointer.at(table[first + row], word) for row in range(rows)]
         panel.multiply(lefts, totals + first * tile.columns)
 
 
 @dataclass(frozen=True)
-class _Panels:
+class _PanelMultiplier:
     """Multiplies rows by the panels that start at the columns `firsts`.
 
     Its methods give a vector for each row, and for each part of each panel's `width`.

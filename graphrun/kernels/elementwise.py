@@ -52,7 +52,7 @@ def _staged(task: Task, matrix: Matrix) -> Matrix:
     return staged
 
 
-class Epilogue:
+class EpilogueStore:
     """Stores `formula(result, *inputs)`, while a kernel's result is still in registers."""
 
     def __init__(self, matrices: Sequence[Matrix], formula: Formula) -> None:

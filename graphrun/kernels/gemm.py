@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from graphrun.kernels.elementwise import Epilogue
+from graphrun.kernels.elementwise import EpilogueStore
 from graphrun.kernels.formulas import Formula
 from graphrun.kernels.language import (
     FLOAT,
@@ -135,7 +135,7 @@ def store_tiles(
     formula: Formula,
 ) -> None:
     """Compute the task's block in strips of `tiles`, as `dtype`, and store it by the formula."""
-    epilogue = Epilogue(task.matrices[:-2], formula)
+    epilogue = EpilogueStore(task.matrices[:-2], formula)
     sums = local_array(dtype, tile.strip_room * tile.columns)
     with loop(*task.columns, tile.columns) as column:
         multiply = for_panel(column)

@@ -21,7 +21,14 @@ from graphrun.kernels.language import (
     when,
     where,
 )
-from graphrun.kernels.opcodes import LENGTH_SHIFT, RUNNING, WORTH_SHARING, Opcode, Register, Request
+from graphrun.kernels.opcodes import (
+    LENGTH_SHIFT,
+    RUNNING,
+    WORTH_SHARING,
+    MachineRequest,
+    Opcode,
+    Register,
+)
 from graphrun.kernels.scheduler import run_tasks
 
 _LARGEST_PRODUCT = float(1 << 58)
@@ -79,7 +86,7 @@ class _Machine:
         """Count work, and pause for Python's deadline and Ctrl-C when enough is done."""
         self._registers[Register.FUEL] = fuel = self._registers[Register.FUEL] - cycles
         with when(fuel < 0):
-            self._yield_to_python(Request.PAUSE, self._at)
+            self._yield_to_python(MachineRequest.PAUSE, self._at)
 
     def _add(self) -> None:
         self._combine(Value.__add__)
@@ -131,7 +138,7 @@ class _Machine:
         self._set_result(address)
         with when(address.equals(0)):
             self._next.set(self._at)
-            self._yield_to_python(Request.GROW, size)
+            self._yield_to_python(MachineRequest.GROW, size)
 
     def _retain(self) -> None:
         with when(self._operand(0) > 0):
@@ -140,7 +147,7 @@ class _Machine:
     def _release(self) -> None:
         owner = self._operand(0)
         with when(owner > 0), when(arena.release(self._registers, owner)):
-            self._yield_to_python(Request.DROP, owner)
+            self._yield_to_python(MachineRequest.DROP, owner)
 
     def _launch(self) -> None:
         kernel, tasks, cycles = map(self._operand, range(3))
@@ -148,7 +155,7 @@ class _Machine:
         with choice(threads.equals(0)) as (asleep, ready):
             with asleep:
                 self._next.set(self._at)
-                self._yield_to_python(Request.WAKE, 0)
+                self._yield_to_python(MachineRequest.WAKE, 0)
             with ready:
                 words = Pointer.at(self._registers[Register.ARGUMENTS], INT)
                 with loop(self._length - 4) as place:

@@ -4,7 +4,7 @@ import math
 import operator
 
 from graphrun.kernels import maths
-from graphrun.kernels.elementwise import Epilogue
+from graphrun.kernels.elementwise import EpilogueStore
 from graphrun.kernels.formulas import Formula, square
 from graphrun.kernels.language import (
     FLOAT,
@@ -45,7 +45,7 @@ def softmax(task: Task, *, formula: Formula) -> None:
     Matrices: the output, the formula's other inputs, the input.
     """
     *stored, x = task.matrices
-    epilogue, row_of_exps = Epilogue(stored, formula), task.scratch.to(FLOAT)
+    epilogue, row_of_exps = EpilogueStore(stored, formula), task.scratch.to(FLOAT)
     with loop(*task.rows) as row:
         _, total = exponentials(x.row(row), row_of_exps, task.columns)
         scale = 1 / total
@@ -56,7 +56,7 @@ def softmax(task: Task, *, formula: Formula) -> None:
 def log_softmax(task: Task, *, formula: Formula) -> None:
     """Compute each row's log-softmax. The matrices are those of `softmax`."""
     *stored, x = task.matrices
-    epilogue = Epilogue(stored, formula)
+    epilogue = EpilogueStore(stored, formula)
     with loop(*task.rows) as row:
         source = x.row(row)
         top = fold_row(task.columns, lambda span: source[span], larger, constant(-math.inf))
@@ -78,7 +78,7 @@ def layer_norm(task: Task, epsilon: Value, *, centered: bool, formula: Formula) 
     Matrices: the output, the formula's other inputs, the input. The formula applies the scale.
     """
     *stored, x = task.matrices
-    epilogue, size = Epilogue(stored, formula), task.columns.size.to(FLOAT)
+    epilogue, size = EpilogueStore(stored, formula), task.columns.size.to(FLOAT)
     with loop(*task.rows) as row:
         source, mean = x.row(row), constant(0, lanes=1)
         if centered:

@@ -47,7 +47,7 @@ class Register(IntEnum):
     OTHERWISE = 11
 
 
-class Request(IntEnum):
+class MachineRequest(IntEnum):
     """What the machine itself asks for. A program's own requests are numbered on from these."""
 
     PAUSE = 0  # The fuel has run out, at the instruction that is the detail.

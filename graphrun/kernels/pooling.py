@@ -8,7 +8,7 @@ given has one tap for each of `Run.offsets`, on each line of the real window.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from graphrun.kernels.elementwise import Epilogue
+from graphrun.kernels.elementwise import EpilogueStore
 from graphrun.kernels.formulas import Formula
 from graphrun.kernels.language import (
     FLOAT,
@@ -57,7 +57,7 @@ def depthwise_conv(task: Task, width: Value, *sliding: Any, run: Run, formula: F
 
     window = Sliding(*sliding)
     table = TapTable(task, image.pointer, window, FLOAT)
-    _slide(task, table, window, width, run, 0.0, for_tap, Epilogue(stored, formula))
+    _slide(task, table, window, width, run, 0.0, for_tap, EpilogueStore(stored, formula))
 
 
 def pool(
@@ -73,7 +73,9 @@ def pool(
     *stored, image = task.matrices
     window = Sliding(*sliding)
     table = TapTable(task, image.pointer, window, FLOAT)
-    _slide(task, table, window, width, run, initial, lambda *_: combine, Epilogue(stored, formula))
+    _slide(
+        task, table, window, width, run, initial, lambda *_: combine, EpilogueStore(stored, formula)
+    )
 
 
 def _slide(
@@ -84,7 +86,7 @@ def _slide(
     run: Run,
     initial: float,
     for_tap: Callable[[Value, Span], Combine],
-    epilogue: Epilogue,
+    epilogue: EpilogueStore,
 ) -> None:
     """Fold each window of the task's runs, with the function that `for_tap` gives for each tap."""
     lanes, offsets, runs_across = cpu().lanes, run.offsets, window.outputs[-1]

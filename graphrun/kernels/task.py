@@ -121,7 +121,7 @@ def write_kernel(
     variant: Variant, words: Pointer, fault: Pointer, number: Value, scratch: Pointer
 ) -> None:
     """Emit the code that decodes a launch's arguments, and then the kernel's body."""
-    reader = _Reader(words)
+    reader = _ArgumentReader(words)
     arguments = [reader.argument(kind) for kind in variant.arguments]
     rows, columns, block_rows, block_columns, outer_axes = reader.ints(5)
     column_range, number = _block(columns, block_columns, number)
@@ -145,7 +145,7 @@ def _block(size: Value, step: Value, number: Value) -> tuple[Range, Value]:
     return Range(start, smaller(start + step, size)), number // count
 
 
-class _Reader:
+class _ArgumentReader:
     """Reads a launch's argument words in order."""
 
     def __init__(self, words: Pointer) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphrun.kernels.elementwise import Epilogue
+from graphrun.kernels.elementwise import EpilogueStore
 from graphrun.kernels.formulas import Formula
 from graphrun.kernels.language import (
     FLOAT,
@@ -91,7 +91,7 @@ def winograd_conv(
         given = pixels, *table.rows_from(patch), vectors, channels, tile.columns
         call_shared(_direct_patch, *given, side=side)
 
-    epilogue = Epilogue(stored, formula)
+    epilogue = EpilogueStore(stored, formula)
     _transform_products(task, products, window, output_shape, side, epilogue, compute_directly)
 
 
@@ -131,7 +131,7 @@ def _transform_products(
     window: Sliding,
     output_shape: tuple[Value, Value],
     side: int,
-    epilogue: Epilogue,
+    epilogue: EpilogueStore,
     compute_directly: Callable[[Pointer, Value, Value], None],
 ) -> None:
     """Apply the output transform and store the pixels, computing uneven patches again."""

@@ -18,7 +18,7 @@ from graphrun.ir.pickling import PackedProgram
 from graphrun.ir.timing import Timing
 from graphrun.limits import Limits, call_within, collector_paused
 from graphrun.model import cache
-from graphrun.model.contents import Loaded
+from graphrun.model.contents import ModelContents
 from graphrun.model.engines import Engines
 from graphrun.passes.interface import specialized
 
@@ -93,7 +93,7 @@ class Model:
         self.threads = None if threads is None else as_integer("threads", threads, 1, _MOST_THREADS)
         self.exact = as_flag("exact", exact)
         with fork_guard():
-            self._loaded = Loaded(program, origin, _checked_limits(limits))
+            self._loaded = ModelContents(program, origin, _checked_limits(limits))
         self._graph = self._loaded.graph
         self._engine = Engines(self._loaded, self.engine == "compiled", self.threads, self.exact)
 
@@ -206,7 +206,7 @@ def as_model(model: Model | Source, inputs: Mapping[str, Any] | None = None) -> 
     return load_requested(model, Request(sample=lambda _: {} if inputs is None else inputs))
 
 
-def loaded(model: Model) -> Loaded:
+def loaded(model: Model) -> ModelContents:
     """Return a model's contents. It is no attribute of `Model`, since that would be public."""
     return model._loaded
 

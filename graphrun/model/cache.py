@@ -30,14 +30,14 @@ _MOST_BYTES = 32 << 20
 
 
 @dataclass
-class Entry:
+class CacheEntry:
     """A program's place in the cache. `key` covers its file, and the code that reads it."""
 
     key: str
     is_on_disk: bool
 
 
-_entries: WeakKeyDictionary[Program, Entry] = WeakKeyDictionary()
+_entries: WeakKeyDictionary[Program, CacheEntry] = WeakKeyDictionary()
 entry_of = _entries.get
 
 
@@ -53,14 +53,14 @@ def read(source: Source, request: Request) -> Program:
     key = _key(path, data)
     if (stored := disk.read(key)) is not None:
         program = _Unpickler(stored, data).load()
-        _entries[program] = Entry(key, is_on_disk=True)
+        _entries[program] = CacheEntry(key, is_on_disk=True)
         return program
     with files_read() as others:
         program = read_data(data, path, None, True)
     for other in others:
         record_read(other)
     if not others:  # The key knows nothing of external data.
-        _entries[program] = Entry(key, is_on_disk=False)
+        _entries[program] = CacheEntry(key, is_on_disk=False)
     return program
 
 

@@ -15,7 +15,7 @@ from graphrun.model import cache
 from graphrun.passes.inline import inlined
 
 
-class Loaded:
+class ModelContents:
     """A program whose ops are all known.
 
     `program` is as it was read from `origin`, which is a path or empty. `graph` is what runs: its

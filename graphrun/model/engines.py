@@ -12,7 +12,7 @@ from graphrun.concurrency import cached_property, fork_guard
 from graphrun.ir import Graph, Tensor, Value
 from graphrun.ir.ownership import owned, owners
 from graphrun.ir.timing import Timing
-from graphrun.model.contents import Loaded
+from graphrun.model.contents import ModelContents
 from graphrun.passes.interface import specialized
 
 if TYPE_CHECKING:
@@ -35,7 +35,9 @@ class Engine(Protocol):
 class Engines:
     """Makes and caches a model's engines. Call it with the outputs and the inputs of a run."""
 
-    def __init__(self, loaded: Loaded, compiles: bool, threads: int | None, exact: bool) -> None:
+    def __init__(
+        self, loaded: ModelContents, compiles: bool, threads: int | None, exact: bool
+    ) -> None:
         self._loaded, self._compiles, self._settings = loaded, compiles, (threads, exact)
         self._engines: dict[tuple[tuple[str, ...], frozenset[str]], Engine] = {}
         self._constants: dict[str, Tensor] = {}

@@ -13,7 +13,13 @@ from graphrun.ops.common import Shape, Shaped, choose, ints, sizes
 from graphrun.ops.operands import check_rank, check_shape, per_channel
 from graphrun.ops.patches import overlap_add, padded, patches
 from graphrun.ops.registry import Trait, op, shape_function
-from graphrun.ops.windows import Sizes, Window, conv_transpose_window, conv_window, sliding_window
+from graphrun.ops.windows import (
+    Sizes,
+    SlidingWindow,
+    conv_transpose_window,
+    conv_window,
+    sliding_window,
+)
 
 # Patches are copied out a block at a time, so that the product finds them in the cache.
 _BLOCK_BYTES = 1 << 19
@@ -34,7 +40,7 @@ def conv_shape(x: Shaped, w: Shaped, *others: Shaped | None, **attributes: Any) 
     return (x.shape[0], w.shape[0], *conv_window(x.shape, w.shape, **attributes).output)
 
 
-def convolve(x: Tensor, w: Tensor, window: Window, group: int) -> Tensor:
+def convolve(x: Tensor, w: Tensor, window: SlidingWindow, group: int) -> Tensor:
     """Conv without its bias, for any dtype that `x` and `w` share."""
     batch, maps, channels = len(x), len(w) // group, w.shape[1]
     shape = (batch, len(w), *window.output)

@@ -44,7 +44,7 @@ class _Grams:
 
 
 @dataclass(frozen=True)
-class _Pool:
+class _NgramPool:
     """`columns` and `weights` go by the n-grams' numbers."""
 
     tokens: KeyIndex
@@ -60,7 +60,7 @@ def _pool(
     ngram_counts: Sequence[int],
     ngram_indexes: Sequence[int],
     weights: Sequence[float] | None,
-) -> _Pool:
+) -> _NgramPool:
     require(bool(pool_int64s) != bool(pool_strings), "it needs either pool_int64s or pool_strings")
     items = np.array(pool_strings, STRING) if pool_strings else np.array(pool_int64s, np.int64)
     index = KeyIndex(items)
@@ -75,10 +75,10 @@ def _pool(
     require(fits, f"it needs {count} ngram_indexes, one for each n-gram, and none negative")
     require(not weights or len(weights) == count, f"it needs {count} weights, one for each n-gram")
     factors = np.array(weights, np.float32) if weights else np.ones(count, np.float32)
-    return _Pool(index, grams, np.array(ngram_indexes, np.int64), factors)
+    return _NgramPool(index, grams, np.array(ngram_indexes, np.int64), factors)
 
 
-def _occurrences(pool: _Pool, tokens: Tensor, lengths: range, most_skips: int) -> Tensor:
+def _occurrences(pool: _NgramPool, tokens: Tensor, lengths: range, most_skips: int) -> Tensor:
     """row * n-grams + the n-gram's number, for each n-gram that occurs, as often as it does."""
     found, total = [np.zeros(0, np.int64)], 0
     for grams in (grams for grams in pool.grams if grams.length in lengths):

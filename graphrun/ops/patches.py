@@ -5,7 +5,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from graphrun.ir import Tensor
 from graphrun.limits import check_deadline, reserve
-from graphrun.ops.windows import Sizes, Window
+from graphrun.ops.windows import Sizes, SlidingWindow
 
 
 def padded(x: Tensor, before: Sizes, after: Sizes, fill: float = 0) -> Tensor:
@@ -26,12 +26,12 @@ def _inside(x: Tensor, before: Sizes, sizes: Sizes) -> Tensor:
     return x[(slice(None),) * (x.ndim - len(spans)) + tuple(spans)]
 
 
-def patches(x: Tensor, window: Window, fill: float = 0) -> Tensor:
+def patches(x: Tensor, window: SlidingWindow, fill: float = 0) -> Tensor:
     """A read-only view of shape [batch, channels, *kernel, *output]."""
     return _patch_view(padded(x, window.before, window.reach_after, fill), window, writeable=False)
 
 
-def overlap_add(columns: Tensor, window: Window) -> Tensor:
+def overlap_add(columns: Tensor, window: SlidingWindow) -> Tensor:
     """The transpose of `patches`: each element is added to the place that it was read from."""
     leading = columns.shape[:2]
     shape = leading + tuple(
@@ -51,7 +51,7 @@ def overlap_add(columns: Tensor, window: Window) -> Tensor:
     return _inside(total, window.before, window.input)
 
 
-def _patch_view(x: Tensor, window: Window, writeable: bool) -> Tensor:
+def _patch_view(x: Tensor, window: SlidingWindow, writeable: bool) -> Tensor:
     counts, steps = window.kernel + window.output, window.dilations + window.strides
     # A step that is never taken may be too large to count in bytes.
     strides = tuple(

@@ -14,14 +14,14 @@ from graphrun.ops.common import Shape, Shaped, sizes
 from graphrun.ops.operands import accurate_sum, check_indices, check_shape
 from graphrun.ops.patches import padded, patches
 from graphrun.ops.registry import Trait, op, shape_function
-from graphrun.ops.windows import Sizes, Window, sliding_window, transposed_window
+from graphrun.ops.windows import Sizes, SlidingWindow, sliding_window, transposed_window
 
 
-def _window(x: Shaped, kernel_shape: Sizes, geometry: Mapping[str, Any]) -> Window:
+def _window(x: Shaped, kernel_shape: Sizes, geometry: Mapping[str, Any]) -> SlidingWindow:
     return sliding_window(x.shape[2:], kernel_shape, at_least_one=True, **geometry)
 
 
-def pooled(x: Tensor, window: Window, combine: np.ufunc, identity: float) -> Tensor:
+def pooled(x: Tensor, window: SlidingWindow, combine: np.ufunc, identity: float) -> Tensor:
     """Each window's elements, combined. Padding holds `identity`."""
     if 0 in window.output:
         return np.empty(x.shape[:2] + window.output, x.dtype)
@@ -63,7 +63,7 @@ def max_pool(
     return y if output_count == 1 else (y, _argmax_indices(x, y, window, storage_order))
 
 
-def _argmax_indices(x: Tensor, y: Tensor, window: Window, column_major: int) -> Tensor:
+def _argmax_indices(x: Tensor, y: Tensor, window: SlidingWindow, column_major: int) -> Tensor:
     """Where in the flattened `x` each window first holds its maximum; -1 if it is all padding."""
     window = window.trimmed() if y.size else window
     area = math.prod(window.input)
@@ -101,7 +101,7 @@ def average_pool_before_19(x: Tensor, *, kernel_shape: Sizes, **attributes: Any)
     return pooled(x, _window(x, kernel_shape, attributes), np.add, 0) / math.prod(kernel_shape)
 
 
-def window_counts(window: Window, include_pads: bool) -> Tensor:
+def window_counts(window: SlidingWindow, include_pads: bool) -> Tensor:
     """What AveragePool divides each window by.
 
     The standard's text leaves open whether the overhang of `ceil_mode` is padding. Models from

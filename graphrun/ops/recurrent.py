@@ -39,7 +39,7 @@ _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False,
 
 
 @dataclass(frozen=True, slots=True)
-class _Pass:
+class _Direction:
     """What a cell needs for one direction."""
 
     direction: int
@@ -49,7 +49,7 @@ class _Pass:
 
 
 # From a step's input, already multiplied by W and biased, and the states, to the next states.
-Cell: TypeAlias = Callable[[_Pass, Tensor, States], States]
+Cell: TypeAlias = Callable[[_Direction, Tensor, States], States]
 
 
 @op("RNN", widen=True)
@@ -64,7 +64,7 @@ def rnn(
     activations: tuple[str, ...],
     **attributes: Any,
 ) -> States:
-    def cell(given: _Pass, projected: Tensor, states: States) -> States:
+    def cell(given: _Direction, projected: Tensor, states: States) -> States:
         return (given.activations[0](projected + states[0] @ given.recurrence + given.bias),)
 
     # The default lists two, whatever the direction.
@@ -86,7 +86,7 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> States:
-    def cell(given: _Pass, projected: Tensor, states: States) -> States:
+    def cell(given: _Direction, projected: Tensor, states: States) -> States:
         (h,), (f, g) = states, given.activations
         size = h.shape[1]
 
@@ -120,7 +120,7 @@ def lstm(
     size = r.shape[2]
     check_shape("P", peepholes, (len(r), 3 * size))
 
-    def cell(given: _Pass, projected: Tensor, states: States) -> States:
+    def cell(given: _Direction, projected: Tensor, states: States) -> States:
         (h, c), (f, g, squash) = states, given.activations
         gates = (projected + h @ given.recurrence + given.bias).reshape(len(h), 4, size)
         if peepholes is None:
@@ -184,7 +184,7 @@ def _recur(
     biases = np.zeros((count, 2 * gates * size), x.dtype) if bias is None else bias
     finals = []
     for at, backwards in enumerate(passes):
-        given = _Pass(at, r[at].T, biases[at, gates * size :], functions[at * each :][:each])
+        given = _Direction(at, r[at].T, biases[at, gates * size :], functions[at * each :][:each])
         projected = matmul(x, w[at].T) + biases[at, : gates * size]
         states = tuple(zeros if s is None else s.swapaxes(0, layout)[at] for s in initial)
         finals.append(_sweep(cell, given, projected, states, lengths, backwards, y[:, at]))
@@ -194,7 +194,7 @@ def _recur(
 
 def _sweep(
     cell: Cell,
-    given: _Pass,
+    given: _Direction,
     projected: Tensor,
     states: States,
     lengths: Tensor | None,

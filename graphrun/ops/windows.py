@@ -18,7 +18,7 @@ _IS_SAME = {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": T
 
 
 @dataclass(frozen=True, slots=True)
-class Window:
+class SlidingWindow:
     """Each field has one entry per spatial axis.
 
     Tap `k` of output position `o` reads input position `o * stride + k * dilation - before`.
@@ -58,7 +58,7 @@ class Window:
             for size, extent, stride, before, count in axes
         )
 
-    def trimmed(self) -> "Window":
+    def trimmed(self) -> "SlidingWindow":
         """Without the taps that only ever read padding, so that a pool costs what it reads."""
         axes = []
         for at, (size, dilation) in enumerate(zip(self.input, self.dilations, strict=True)):
@@ -69,7 +69,7 @@ class Window:
         kernel, before = zip(*axes, strict=True)
         return replace(self, kernel=kernel, before=before)
 
-    def transposed(self) -> "Window":
+    def transposed(self) -> "SlidingWindow":
         """The window of a convolution as that of its transpose, or the other way round."""
         return replace(self, input=self.output, output=self.input)
 
@@ -85,7 +85,7 @@ def sliding_window(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     at_least_one: bool = False,
-) -> Window:
+) -> SlidingWindow:
     """The window of a convolution or a pool over an input whose spatial shape is `size`.
 
     With `at_least_one`, a kernel that overhangs by less than its stride still makes one window.
@@ -118,7 +118,7 @@ def sliding_window(
         axes.append((before, after, at_least(count, least)))
     befores, afters, output = zip(*axes, strict=True)
     _check_pads_agree(pads, befores + afters, auto_pad)
-    return Window(size, kernel, strides, dilations, befores, afters, output)
+    return SlidingWindow(size, kernel, strides, dilations, befores, afters, output)
 
 
 @lru_cache(maxsize=1024)
@@ -132,7 +132,7 @@ def transposed_window(
     auto_pad: str = "NOTSET",
     output_padding: Sizes | None = None,
     output_shape: Sizes | None = None,
-) -> Window:
+) -> SlidingWindow:
     """The window of a transposed convolution. `output_padding` is taken off `after`."""
     rank = len(size)
     kernel, strides, dilations, pads = _checked(rank, kernel, strides, dilations, pads)
@@ -163,7 +163,7 @@ def transposed_window(
     if not output_shape:
         cut = tuple(after + more for after, more in zip(afters, extra, strict=True))
         _check_pads_agree(pads, befores + cut, auto_pad)
-    return Window(size, kernel, strides, dilations, befores, afters, output)
+    return SlidingWindow(size, kernel, strides, dilations, befores, afters, output)
 
 
 def conv_window(
@@ -173,7 +173,7 @@ def conv_window(
     group: int = 1,
     kernel_shape: Sizes | None = None,
     **geometry: Any,
-) -> Window:
+) -> SlidingWindow:
     """Conv's window, from its inputs' whole shapes and its attributes, all checked."""
     _check_weights(x_shape, w_shape, group, kernel_shape)
     _check_channels(x_shape[1], w_shape[1] * group)
@@ -187,7 +187,7 @@ def conv_transpose_window(
     group: int = 1,
     kernel_shape: Sizes | None = None,
     **geometry: Any,
-) -> Window:
+) -> SlidingWindow:
     """Likewise for ConvTranspose, whose weights list the input's channels first."""
     _check_weights(x_shape, w_shape, group, kernel_shape)
     _check_channels(x_shape[1], w_shape[0])

@@ -20,7 +20,7 @@ _STANDARD_ERRORS = 1.7
 
 
 @dataclass(frozen=True)
-class Difference:
+class OutputDifference:
     """One output's difference on one batch. The last axis of the first four is the batch's samples.
 
     `errors` and `sizes` are sums of squares: a row for the whole output, then one for each group
@@ -35,7 +35,9 @@ class Difference:
     headroom: Tensor
 
 
-def difference(output: Output, expected: Value, actual: Value | None, samples: int) -> Difference:
+def difference(
+    output: Output, expected: Value, actual: Value | None, samples: int
+) -> OutputDifference:
     """`actual` is None if the run failed. That, or another shape, changes every prediction."""
     is_comparable = form(expected, dtypes=False) == form(actual, dtypes=False)
     wanted = as_array(expected)
@@ -55,7 +57,7 @@ def difference(output: Output, expected: Value, actual: Value | None, samples: i
     if not is_comparable:
         errors = np.full_like(errors, np.inf)
         predictions = changed = np.maximum(predictions, output.has_predictions)
-    return Difference(errors, sizes, predictions, changed, headroom)
+    return OutputDifference(errors, sizes, predictions, changed, headroom)
 
 
 def _repeats_one_row(output: Output, values: Tensor) -> bool:
@@ -119,10 +121,10 @@ def expected_change(headroom: Tensor, changed: float) -> float:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class OutputComparison:
     """Each output's differences on a list of batches, in one runtime."""
 
-    differences: Mapping[Output, Sequence[Difference]]
+    differences: Mapping[Output, Sequence[OutputDifference]]
 
     @classmethod
     def of(
@@ -131,7 +133,7 @@ class Comparison:
         expected: Sequence[Mapping[str, Value]],
         actual: Sequence[Mapping[str, Value]],
         sizes: Sequence[int],
-    ) -> Comparison:
+    ) -> OutputComparison:
         """Compare the outputs of each batch, which has so many samples. A failed run has none."""
         runs = list(zip(expected, actual, sizes, strict=True))
         return cls(

@@ -59,7 +59,7 @@ class Float16Arithmetic(Arithmetic):
 
     def applied(self, nodes: Set[Node]) -> Graph:
         graph, converted = self.stored.graph, {node: self._convertible[node] for node in nodes}
-        converter = _Converter(graph, converted, self._in_float16)
+        converter = _Float16Rewriter(graph, converted, self._in_float16)
         return replace_nodes(graph, self.stored.opset, converter.nodes, converter.write)
 
     def _data(self, nodes: list[Node]) -> set[str]:
@@ -108,7 +108,7 @@ class Float16Arithmetic(Arithmetic):
         return changed if is_sound else set()
 
 
-class _Converter:
+class _Float16Rewriter:
     """Rewrites nodes in float16. A value keeps its name, unless it is needed in float32 as well.
 
     `converted` holds the nodes, each with the values that change their dtype.

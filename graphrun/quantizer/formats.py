@@ -55,7 +55,7 @@ PACKED_FORMATS = (
 
 
 @dataclass(frozen=True, slots=True)
-class QuantizedMatrix:
+class QuantizedWeight:
     """They stand for `(values - zero_points) * scales`."""
 
     values: Tensor
@@ -70,19 +70,19 @@ def to_float16(values: Tensor) -> Tensor:
     return np.where((sizes == 0) | np.isinf(sizes), values, bounded).astype(np.float16)
 
 
-def quantize_rows(matrix: Tensor, activations: Activations | None) -> QuantizedMatrix:
+def quantize_rows(matrix: Tensor, activations: Activations | None) -> QuantizedWeight:
     """Symmetric int8, which is what integer kernels take."""
     peaks = np.abs(matrix).max(axis=1, keepdims=True)
     least = max(float(peaks.max()) * _SMALLEST_SCALE_RATIO, 1e-30)
     scales = np.maximum(peaks, least) / np.float32(127)
     ends = np.full_like(scales, 127)
     steps = _rounded(matrix, activations, scales, -ends, ends, matrix.shape[1])
-    return QuantizedMatrix(steps.astype(np.int8), scales)
+    return QuantizedWeight(steps.astype(np.int8), scales)
 
 
 def quantize_blocks(
     matrix: Tensor, activations: Activations | None, form: Format
-) -> QuantizedMatrix:
+) -> QuantizedWeight:
     """Unsigned values of the shape [rows, blocks, block]. The last block is padded."""
     padding, top = ((0, 0), (0, -matrix.shape[1] % form.block)), 2**form.bits - 1
     importance = np.pad(_importance(activations, matrix.shape[1]), padding[1]).reshape(
@@ -98,7 +98,7 @@ def quantize_blocks(
     scales, zeros = map(np.concatenate, zip(*parts, strict=True))
     steps = _rounded(matrix, activations, scales, -zeros, top - zeros, form.block)
     values = np.pad(steps, padding).reshape(*scales.shape, form.block) + zeros[..., None]
-    return QuantizedMatrix(
+    return QuantizedWeight(
         values.astype(np.uint8),
         scales.astype(np.float16)[..., None],
         zeros.astype(np.uint8)[..., None],
@@ -182,7 +182,7 @@ def _product_size(rows: Tensor, activations: Activations | None) -> float:
     return sum(float((rows[:, span] @ x * rows[:, span]).sum()) for span, x in activations.spans())
 
 
-def packed(quantized: QuantizedMatrix, bits: int) -> QuantizedMatrix:
+def packed(quantized: QuantizedWeight, bits: int) -> QuantizedWeight:
     """As MatMulNBits takes them. Of two 4-bit values, the first has the low half of their byte."""
 
     def as_bytes(values: Tensor) -> Tensor:
@@ -192,7 +192,7 @@ def packed(quantized: QuantizedMatrix, bits: int) -> QuantizedMatrix:
         return even[..., ::2] | even[..., 1::2] << 4
 
     assert quantized.zero_points is not None
-    return QuantizedMatrix(
+    return QuantizedWeight(
         as_bytes(quantized.values),
         quantized.scales[..., 0],
         as_bytes(quantized.zero_points[..., 0]),

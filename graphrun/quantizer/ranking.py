@@ -8,9 +8,9 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from graphrun.ir import Graph
-from graphrun.quantizer.comparison import Comparison
+from graphrun.quantizer.comparison import OutputComparison
 from graphrun.quantizer.outputs import Output
-from graphrun.quantizer.samples import Batch
+from graphrun.quantizer.samples import SampleBatch
 from graphrun.validation.case import Case
 from graphrun.validation.compare.effects import variant_outputs
 
@@ -38,7 +38,7 @@ def probe_plan(sites: int, flops: float, nodes: int, most_runs: float) -> tuple[
 
 def probe(
     graph: Graph,
-    batches: Sequence[Batch],
+    batches: Sequence[SampleBatch],
     outputs: Sequence[Output],
     groups: Sequence[Mapping[Site, float]],
     variant: Callable[[Sequence[Site]], Graph],
@@ -51,13 +51,13 @@ def probe(
     """
     names = tuple(output.name for output in outputs)
     variants = [_with_outputs(variant(list(group)), names) for group in groups]
-    finished: list[list[Comparison]] = []
+    finished: list[list[OutputComparison]] = []
     for batch in batches:
-        case, row = Case(_with_outputs(graph, names), batch.feeds), list[Comparison]()
+        case, row = Case(_with_outputs(graph, names), batch.feeds), list[OutputComparison]()
         expected = dict(zip(names, case.outputs, strict=True))
         for values in variant_outputs(case, variants):
             actual = dict(zip(names, values or (), strict=False))
-            row.append(Comparison.of(outputs, [expected], [actual], [batch.size]))
+            row.append(OutputComparison.of(outputs, [expected], [actual], [batch.size]))
             if not may_go_on((len(finished) + len(row) / len(groups)) / len(batches)):
                 break
         if len(row) < len(groups):
@@ -65,7 +65,7 @@ def probe(
         finished.append(row)
     found: dict[Site, Errors] = {}
     for group, column in zip(groups, zip(*finished, strict=True), strict=False):
-        whole = Comparison({x: [each.differences[x][0] for each in column] for x in outputs})
+        whole = OutputComparison({x: [each.differences[x][0] for each in column] for x in outputs})
         errors = {x: whole.error(x, is_pooled=True) for x in outputs}
         for site, loss in group.items():
             share = loss / math.hypot(*group.values()) if loss else 0

@@ -83,7 +83,7 @@ class Seconds:
 
 
 @dataclass(frozen=True)
-class Report:
+class QuantizationReport:
     """`errors` and `seconds` are by runtime. `weights` and `nodes` count those by precision."""
 
     to: str
@@ -106,13 +106,13 @@ def report_of(
     check: Trial,
     held_out: HeldOut | None,
     seconds: dict[str, Seconds],
-) -> Report:
+) -> QuantizationReport:
     """The report on `tuned`, which has passed `check`."""
     kept = [*_kept_weights(tuned, probed, bounds.target), *_kept_nodes(tuned, probed)]
     kept.sort(
         key=lambda each: (each.weight is None, -(np.inf if each.effect is None else each.effect))
     )
-    return Report(
+    return QuantizationReport(
         bounds.target,
         {output.name: _bounds_of(output) for output in check.loads},
         {name: comparison.worst_error() for name, comparison in check.comparisons.items()},

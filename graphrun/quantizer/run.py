@@ -13,9 +13,9 @@ from graphrun.quantizer.formats import FLOAT16
 from graphrun.quantizer.outputs import describe_outputs
 from graphrun.quantizer.preparing import prepared, unseeded
 from graphrun.quantizer.refusal import refusal
-from graphrun.quantizer.report import HeldOut, Report, held_out_figures, report_of
+from graphrun.quantizer.report import HeldOut, QuantizationReport, held_out_figures, report_of
 from graphrun.quantizer.runtimes import NOT_INSTALLED, ONNXRUNTIME, Runtimes
-from graphrun.quantizer.samples import Batch, Samples, read_batches, split_into_rows
+from graphrun.quantizer.samples import SampleBatch, Samples, read_batches, split_into_rows
 from graphrun.quantizer.speed import Timer
 from graphrun.quantizer.trials import Trial, Trials
 from graphrun.quantizer.tuning import Tuned, Tuner
@@ -37,7 +37,7 @@ class Quantized:
     """A quantized model, and the report on it."""
 
     model: Model
-    report: Report
+    report: QuantizationReport
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def quantized(
         batches, generated = read_batches(
             source.graph, inputs, generation.random, generation.seed, generation.dims or {}
         )
-        result = _Quantization(model, batches, bounds, clock).result(timed)
+        result = _QuantizationRun(model, batches, bounds, clock).result(timed)
     if generated:
         result.report.warnings.append(
             f"{listing(generated)} had to be generated. The error on real inputs can be far "
@@ -74,10 +74,12 @@ def quantized(
     return result
 
 
-class _Quantization:
+class _QuantizationRun:
     """Runs the source, searches, checks, and searches again while the check fails."""
 
-    def __init__(self, model: Model, batches: list[Batch], bounds: Bounds, clock: Clock) -> None:
+    def __init__(
+        self, model: Model, batches: list[SampleBatch], bounds: Bounds, clock: Clock
+    ) -> None:
         self._bounds, self._clock, self._warnings = bounds, clock, list[str]()
         clock.show("Optimizing the model")
         self._prepared = prepared(loaded(model).exportable, bounds.target, batches[0].feeds)
@@ -114,7 +116,7 @@ class _Quantization:
         model = self._runtimes.model(unseeded(tuned.graph()))
         return Quantized(model, replace(report, warnings=self._warnings))
 
-    def _run_source(self, batches: list[Batch]) -> Trials:
+    def _run_source(self, batches: list[SampleBatch]) -> Trials:
         """Run the source on all samples, to learn what its outputs are and how long a run takes."""
         runtimes, clock, graph = self._runtimes, self._clock, self._prepared.program.graph
         clock.show("Running the model")
@@ -124,7 +126,7 @@ class _Quantization:
         values = {name: [each[name] for each in references] for name in references[0]}
         outputs = describe_outputs(graph, values, self._bounds)
 
-        def run(batch: Batch) -> list[object]:
+        def run(batch: SampleBatch) -> list[object]:
             [results] = runtimes.references(runtimes.engine, [batch])
             return [results[name] for name in graph.outputs]
 

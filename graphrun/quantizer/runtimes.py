@@ -17,10 +17,10 @@ from graphrun.errors import GraphrunError, LimitError, located, require
 from graphrun.ir import Graph, Program, Value
 from graphrun.model import Model, loaded
 from graphrun.quantizer.bounds import Metric
-from graphrun.quantizer.comparison import Comparison
+from graphrun.quantizer.comparison import OutputComparison
 from graphrun.quantizer.outputs import Output, scores_behind_labels
 from graphrun.quantizer.preparing import seeded
-from graphrun.quantizer.samples import Batch
+from graphrun.quantizer.samples import SampleBatch
 from graphrun.validation.references import Failure
 from graphrun.validation.references.deploy import run_in_onnxruntime
 from graphrun.validation.references.process import MissingRuntimeError
@@ -59,7 +59,7 @@ class Runtimes:
             replace(self._program, graph=graph, opsets=opsets), runtime == EXACT
         )
 
-    def references(self, runtime: str, batches: Sequence[Batch]) -> list[Values]:
+    def references(self, runtime: str, batches: Sequence[SampleBatch]) -> list[Values]:
         """What the source gives. Where onnxruntime fails on it, that is nothing."""
         is_ours = runtime != ONNXRUNTIME
         new = [batch for batch in batches if (is_ours, id(batch.feeds)) not in self._references]
@@ -71,8 +71,8 @@ class Runtimes:
         return [self._references[is_ours, id(batch.feeds)][1] for batch in batches]
 
     def compare(
-        self, model: Model, runtime: str, batches: Sequence[Batch], outputs: Sequence[Output]
-    ) -> Comparison:
+        self, model: Model, runtime: str, batches: Sequence[SampleBatch], outputs: Sequence[Output]
+    ) -> OutputComparison:
         """Run `model` on the batches, and compare those outputs that the runtime can give."""
         if runtime == ONNXRUNTIME:
             outputs = [output for output in outputs if not output.is_internal]
@@ -81,11 +81,11 @@ class Runtimes:
             names = [output.name for output in outputs]
             results = [self._in_graphrun(model, runtime, batch, names) for batch in batches]
         expected = self.references(runtime, batches)
-        return Comparison.of(outputs, expected, results, [batch.size for batch in batches])
+        return OutputComparison.of(outputs, expected, results, [batch.size for batch in batches])
 
     def runs_in_onnxruntime(self, model: Model, feeds: Mapping[str, Value]) -> bool:
         """Whether onnxruntime runs the model. A crash there would only end a child process."""
-        return all(self._in_onnxruntime(model, [Batch(feeds, "")]))
+        return all(self._in_onnxruntime(model, [SampleBatch(feeds, "")]))
 
     def _like_source(self, program: Program, exact: bool = False) -> Model:
         source = self._settings
@@ -103,12 +103,14 @@ class Runtimes:
     def _prepared(self) -> Model:
         return self.model(self._program.graph)
 
-    def _reference(self, batch: Batch) -> Values:
+    def _reference(self, batch: SampleBatch) -> Values:
         with located(batch.name):
             internal = self._prepared.run(batch.feeds, self.internal) if self.internal else {}
             return self.source.run(batch.feeds) | internal
 
-    def _in_graphrun(self, model: Model, runtime: str, batch: Batch, names: list[str]) -> Values:
+    def _in_graphrun(
+        self, model: Model, runtime: str, batch: SampleBatch, names: list[str]
+    ) -> Values:
         try:
             return model.run(batch.feeds, names)
         except LimitError:
@@ -117,7 +119,7 @@ class Runtimes:
             self.failures[runtime] = Failure("fails", str(error).rstrip("."))
             return {}
 
-    def _in_onnxruntime(self, model: Model, batches: Sequence[Batch]) -> list[Values]:
+    def _in_onnxruntime(self, model: Model, batches: Sequence[SampleBatch]) -> list[Values]:
         runs: list[Mapping[str, Value]] = [batch.feeds for batch in batches]
         try:
             outcomes = run_in_onnxruntime(model, runs) if runs else []

@@ -23,7 +23,7 @@ _ROUNDING_ERROR = 2e-3
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class SampleBatch:
     """The inputs for one run. If `size` is above 1, each row is a sample of its own.
 
     Then `batched` names the inputs that have a row for each sample.
@@ -34,7 +34,7 @@ class Batch:
     size: int = 1
     batched: frozenset[str] = frozenset()
 
-    def take(self, rows: Sequence[int]) -> Batch:
+    def take(self, rows: Sequence[int]) -> SampleBatch:
         """A batch of only these samples."""
         if len(rows) == self.size:
             return self
@@ -45,7 +45,7 @@ class Batch:
 class Samples:
     """All the samples, numbered in the order of their batches."""
 
-    def __init__(self, batches: Sequence[Batch]) -> None:
+    def __init__(self, batches: Sequence[SampleBatch]) -> None:
         self.batches = batches
         self._places = [(batch, row) for batch in batches for row in range(batch.size)]
 
@@ -56,9 +56,9 @@ class Samples:
         batch, row = self._places[number]
         return f"{batch.name}[{row}]" if batch.size > 1 else batch.name
 
-    def select(self, numbers: Iterable[int]) -> list[Batch]:
+    def select(self, numbers: Iterable[int]) -> list[SampleBatch]:
         """Batches that hold just these samples, in ascending order."""
-        rows: dict[Batch, list[int]] = {}
+        rows: dict[SampleBatch, list[int]] = {}
         for batch, row in map(self._places.__getitem__, sorted(numbers)):
             rows.setdefault(batch, []).append(row)
         return [batch.take(each) for batch, each in rows.items()]
@@ -77,7 +77,7 @@ class Samples:
 
 def read_batches(
     graph: Graph, inputs: Inputs, random: bool, seed: int, dims: Mapping[str, int]
-) -> tuple[list[Batch], list[str]]:
+) -> tuple[list[SampleBatch], list[str]]:
     """One batch for each set of inputs, and the names of the inputs that were generated."""
     sampler = Sampler(graph, inputs, None, seed, dims)
     require(
@@ -92,12 +92,14 @@ def read_batches(
     names = [case.name or f"inputs[{case.sample}]" for case in cases]
     if len(cases) == 1:
         names = [cases[0].name or "inputs"]
-    return [Batch(x.feeds, name) for x, name in zip(cases, names, strict=True)], sampler.generated
+    return [
+        SampleBatch(x.feeds, name) for x, name in zip(cases, names, strict=True)
+    ], sampler.generated
 
 
 def split_into_rows(
-    batches: Sequence[Batch], graph: Graph, run: Callable[[Batch], Sequence[Value]]
-) -> Sequence[Batch]:
+    batches: Sequence[SampleBatch], graph: Graph, run: Callable[[SampleBatch], Sequence[Value]]
+) -> Sequence[SampleBatch]:
     """Count each row as a sample, if a row gives the same outputs without the rest of its batch."""
     split = [_with_rows(batch, graph) for batch in batches]
     several = [(old, new) for old, new in zip(batches, split, strict=True) if new.size > 1]
@@ -116,7 +118,7 @@ def split_into_rows(
     return batches
 
 
-def _with_rows(batch: Batch, graph: Graph) -> Batch:
+def _with_rows(batch: SampleBatch, graph: Graph) -> SampleBatch:
     """The batch with a sample for each row of the inputs whose first dimension is free."""
 
     def is_free(name: str) -> bool:

@@ -10,10 +10,10 @@ from graphrun.errors import require
 from graphrun.ir import Graph
 from graphrun.quantizer.bounds import Bounds
 from graphrun.quantizer.clock import Clock
-from graphrun.quantizer.comparison import Comparison, load_of
+from graphrun.quantizer.comparison import OutputComparison, load_of
 from graphrun.quantizer.outputs import Output
 from graphrun.quantizer.runtimes import EXACT, Runtimes, score
-from graphrun.quantizer.samples import Batch, Samples
+from graphrun.quantizer.samples import SampleBatch, Samples
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Trial:
     The metric's load counts for every output. `score` is the metric's, if there is one.
     """
 
-    comparisons: Mapping[str, Comparison]
+    comparisons: Mapping[str, OutputComparison]
     loads: Mapping[Output, float]
     score: float | None
 
@@ -53,7 +53,7 @@ class Trials:
         self.searched = [EXACT if needs_exact else runtimes.engine]
         self.checked = list(dict.fromkeys((runtimes.engine, *self.searched)))
         self.tuning: list[int] = []
-        self._batches: list[Batch] = []
+        self._batches: list[SampleBatch] = []
         self.source_score = score(bounds.metric, runtimes.source) if bounds.metric else None
         require(
             self.source_score is None or math.isfinite(self.source_score),
@@ -77,7 +77,11 @@ class Trials:
         return self._measure(graph, self.checked, self.samples.batches, None)
 
     def _measure(
-        self, graph: Graph, names: Sequence[str], batches: Sequence[Batch], part_of: int | None
+        self,
+        graph: Graph,
+        names: Sequence[str],
+        batches: Sequence[SampleBatch],
+        part_of: int | None,
     ) -> Trial:
         outputs = [output for output in self.outputs if part_of or not output.is_internal]
         models = {name: self.runtimes.model(graph, name) for name in names}

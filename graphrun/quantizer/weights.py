@@ -21,7 +21,7 @@ from graphrun.quantizer.formats import (
     LARGEST_FLOOR,
     PACKED_FORMATS,
     Format,
-    QuantizedMatrix,
+    QuantizedWeight,
     packed,
     quantize_blocks,
     quantize_rows,
@@ -49,7 +49,7 @@ class Weight:
     uses: list[Use]
     calibration: Calibration
     is_16_bit: bool = False
-    _quantized: dict[Format, QuantizedMatrix] = field(default_factory=dict)
+    _quantized: dict[Format, QuantizedWeight] = field(default_factory=dict)
 
     @cached_property
     def axis(self) -> int:
@@ -119,7 +119,7 @@ class Weight:
     def as_float16(self) -> Tensor:
         return to_float16(self.array)
 
-    def quantized(self, form: Format) -> QuantizedMatrix:
+    def quantized(self, form: Format) -> QuantizedWeight:
         if form not in self._quantized:
             matrix = self.matrix
             if form.block:

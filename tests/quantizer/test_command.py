@@ -10,7 +10,7 @@ from PIL import Image
 import graphrun
 from graphrun.cli import main
 from graphrun.quantizer import runtimes, speed
-from graphrun.quantizer.samples import Batch, Samples
+from graphrun.quantizer.samples import SampleBatch, Samples
 from graphrun.validation.references.deploy import run_in_onnxruntime
 from tests.quantizer.models import error, model_of, noise, touchy
 
@@ -83,7 +83,7 @@ def test_the_bound_holds_on_inputs_that_were_held_out(report, command, tmp_path)
     text = "g (float[n, 64] x) => (float[n, 64] y) { a = MatMul(x, w) y = MatMul(a, v) }"
     onnx.save(source := model_of(text, w=weight, v=(64, 64)), "m.onnx")
     samples = noise(4, 20, 64)
-    [held_out] = {0, 1, 2, 3} - {*Samples([Batch({}, "")] * 4).tunable()}
+    [held_out] = {0, 1, 2, 3} - {*Samples([SampleBatch({}, "")] * 4).tunable()}
     samples[held_out, :, :32] = 0
     for at, sample in enumerate(samples):
         np.savez(f"many/{at}.npz", x=sample)

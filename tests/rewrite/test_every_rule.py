@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphrun.compiler.fusion import fused
-from graphrun.compiler.fusion.nodes import BoundOps, Context, leaves
+from graphrun.compiler.fusion.nodes import BoundOps, FusionContext, leaves
 from graphrun.compiler.lowering.rules import takes_epilogue
 from graphrun.export.repairs import repaired
 from graphrun.inference import Scope
@@ -36,7 +36,7 @@ CHANGING = "graphrun.passes.resizing"
 def fused_and_opened(graph):
     """What the compiler runs if every fused node declines. `test_fusion.py` runs the kernels."""
     graph, bound = simplified(graph), BoundOps()
-    context = Context(
+    context = FusionContext(
         dict(graph.constants), Names(graph.all_names()), partial(takes_epilogue, bound), bound
     )
     nodes = fused(graph.nodes, graph.outputs, context)

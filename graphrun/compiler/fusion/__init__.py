@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from graphrun.compiler.fusion import idioms
 from graphrun.compiler.fusion.chains import planned_chains
-from graphrun.compiler.fusion.nodes import Context
+from graphrun.compiler.fusion.nodes import FusionContext
 from graphrun.ir import Graph, Node
 from graphrun.rewrite import Rule, node_rule, rewrite
 
 
-def fused(nodes: Sequence[Node], outputs: Sequence[str], context: Context) -> Sequence[Node]:
+def fused(nodes: Sequence[Node], outputs: Sequence[str], context: FusionContext) -> Sequence[Node]:
     """Fuse the nodes of one graph. Subgraphs stay unfused, as NumPy may have to run them."""
 
     def applied(graph: Graph, *rules: Rule) -> Graph:

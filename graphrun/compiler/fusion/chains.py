@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Sequence
 
-from graphrun.compiler.fusion.nodes import Context, fused_node, parts
+from graphrun.compiler.fusion.nodes import FusionContext, fused_node, parts
 from graphrun.compiler.fusion.pointwise import pointwise
 from graphrun.ir import Graph, Node
 from graphrun.ops import is_random
@@ -12,7 +12,7 @@ _LONGEST_CHAIN = 32
 _SPREADING = ("ConstantOfShape", "Expand", "Range", "Tile")
 
 
-def planned_chains(graph: Graph, context: Context) -> dict[Node, Node]:
+def planned_chains(graph: Graph, context: FusionContext) -> dict[Node, Node]:
     """The fused node that takes the place of each chain's last one.
 
     From the end, an elementwise node joins the chain that all its readers are in. A kernel that

@@ -6,7 +6,13 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto
 
-from graphrun.compiler.fusion.nodes import DOMAIN, Context, fused_node, leaves, without_epilogue
+from graphrun.compiler.fusion.nodes import (
+    DOMAIN,
+    FusionContext,
+    fused_node,
+    leaves,
+    without_epilogue,
+)
 from graphrun.ir import Node
 from graphrun.ir.builder import Builder
 from graphrun.kernels.attention import Zeroed
@@ -30,7 +36,7 @@ _RMS_NORM = _divided_by_root_mean_square("x")
 
 
 @rule(*_LAYER_NORM, *_RMS_NORM, absorbs=True)
-def fuse_normalization(b: Builder, m: Match, context: Context) -> Node:
+def fuse_normalization(b: Builder, m: Match, context: FusionContext) -> Node:
     """Fuse LayerNorm or RMSNorm. The scale and the bias join later, as an epilogue."""
     wanted = {key: value for key, value in (("one", 1), ("two", 2), ("epsilon", None)) if key in m}
     numbers = {key: m.constant(getattr(m, key)) for key in wanted}
@@ -51,7 +57,7 @@ def fuse_normalization(b: Builder, m: Match, context: Context) -> Node:
     )
 
 
-def _kept_axes(m: Match, mean: Node, context: Context) -> list[int]:
+def _kept_axes(m: Match, mean: Node, context: FusionContext) -> list[int]:
     axes = m.operand(mean, 1)
     only_if(axes and m.constant(mean.inputs[1]).dtype == np.int64, "its mean lists no axes")
     only_if(context.bound[mean].attributes["keepdims"], "its mean drops an axis")
@@ -59,7 +65,7 @@ def _kept_axes(m: Match, mean: Node, context: Context) -> list[int]:
 
 
 @rule(_Op("Conv", _Op("Pad", "x", name="pad")), absorbs=True)
-def fuse_padding(b: Builder, m: Match, context: Context) -> Node:
+def fuse_padding(b: Builder, m: Match, context: FusionContext) -> Node:
     """Fuse Pad into Conv. The pads may depend on free sizes, so lowering adds them up."""
     only_if(context.bound[m["pad"]].attributes["mode"] == "constant", "it pads with no constant")
     only_if(context.takes_epilogue(m.root), "the Conv has no kernel")
@@ -73,7 +79,7 @@ def fuse_padding(b: Builder, m: Match, context: Context) -> Node:
         _Op("DequantizeLinear", "weights", name="w"),
     )
 )
-def fuse_integer_product(b: Builder, m: Match, context: Context) -> Node:
+def fuse_integer_product(b: Builder, m: Match, context: FusionContext) -> Node:
     """Fuse a product of dequantized operands into an exact integer product and a scaling."""
     x, w, product = m["x"], m["w"], m.root
     only_if(x is not w, "it multiplies a value by itself")
@@ -86,7 +92,7 @@ def fuse_integer_product(b: Builder, m: Match, context: Context) -> Node:
 
 
 @rule(Op("com.microsoft.GroupQueryAttention"))
-def add_extreme_lengths(b: Builder, m: Match, context: Context) -> Node:
+def add_extreme_lengths(b: Builder, m: Match, context: FusionContext) -> Node:
     """Give GroupQueryAttention its shortest and longest length, computed once for all layers. If no
     sample is shorter than the cache, that can grow in place."""
     source = context.bound[m.root].node.inputs[_LAST_POSITIONS]
@@ -119,7 +125,7 @@ _SCORES = _with_any_epilogue("MatMul")
 
 
 @rule(_with_any_epilogue("MatMul", _with_any_epilogue("Softmax", _SCORES)), absorbs=True)
-def fuse_attention(b: Builder, m: Match, context: Context) -> Node:
+def fuse_attention(b: Builder, m: Match, context: FusionContext) -> Node:
     """Fuse MatMul, Softmax and MatMul, once the scale and the mask have become an epilogue."""
     softmax, on_weights = without_epilogue(m.nodes[1])
     zeroed = _zeroed(softmax.outputs[0], leaves(on_weights) if on_weights else (), context)
@@ -127,7 +133,7 @@ def fuse_attention(b: Builder, m: Match, context: Context) -> Node:
     return fused_node("Attention", m.nodes, axis=axis, zeroed=zeroed)
 
 
-def _zeroed(weights: str, chain: tuple[Node, ...], context: Context) -> Zeroed:
+def _zeroed(weights: str, chain: tuple[Node, ...], context: FusionContext) -> Zeroed:
     """What the chain does to float32 weights, if it is nothing or only to turn NaN into 0, as
     PyTorch does for a row that is all masked."""
     same, flags, zeroed = {weights}, set[str](), set[str]()

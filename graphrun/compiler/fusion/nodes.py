@@ -31,7 +31,7 @@ class BoundOps(BoundedCache[Node, BoundOp]):
 
 
 @dataclass
-class Context:
+class FusionContext:
     """The state that fusion and lowering share. `constants` includes those of subgraphs."""
 
     constants: dict[str, Any]

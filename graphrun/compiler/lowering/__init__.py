@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from graphrun.compiler.fusion.nodes import BoundedCache, BoundOps, Context
+from graphrun.compiler.fusion.nodes import BoundedCache, BoundOps, FusionContext
 from graphrun.compiler.fusion.pointwise import elementwise_ops
 from graphrun.compiler.lowering.rules import ops_with_rules, takes_epilogue
 from graphrun.compiler.lowering.schedule import Schedule
@@ -43,7 +43,7 @@ class Compiler:
         self.graph = simplified(widened(_in_few_ops(graph), target.exact), _should_fold)
         self.outputs = dict.fromkeys(graph.outputs)
         bound, names = BoundOps(), Names(self.graph.all_names())
-        self.context = Context(
+        self.context = FusionContext(
             dict(self.graph.constants), names, partial(takes_epilogue, bound), bound
         )
         with declined_rules() as self._near_misses:

@@ -24,19 +24,19 @@ class Member(NamedTuple):
     pointwise: Pointwise
 
 
-class _Operand(NamedTuple):
+class _ChainOperand(NamedTuple):
     """A value's name or a constant, and how many axes of size 1 to add after its own."""
 
     source: str | Derived
     extra_axes: int = 0
 
 
-class _Pass(NamedTuple):
+class _ElementwisePass(NamedTuple):
     """One loop over the elements. With no formula, it passes its operand through."""
 
     output: str
     formula: Chain | None
-    operands: tuple[_Operand, ...]
+    operands: tuple[_ChainOperand, ...]
     dtype: DType
 
 
@@ -53,7 +53,7 @@ class Elementwise:
         inside = {anchor, *(member.bound.node.outputs[0] for member in members)}
         reads = dict.fromkeys(name for member in members for name in member.bound.node.reads)
         self.inputs = tuple(name for name in reads if name not in inside)
-        self._passes: dict[Hashable, list[_Pass] | str] = {}
+        self._passes: dict[Hashable, list[_ElementwisePass] | str] = {}
 
     def __call__(self, inputs: Mapping[str, Array]) -> Array:
         values = {name: inputs[name] for name in self.inputs}
@@ -73,14 +73,14 @@ class Elementwise:
         _, *others = _operands(last, values)
         return Epilogue(last.dtype, last.formula, tuple([a.broadcast_to(shape) for a in others]))
 
-    def _run(self, passes: Sequence[_Pass], values: dict[str, Array]) -> None:
+    def _run(self, passes: Sequence[_ElementwisePass], values: dict[str, Array]) -> None:
         for each in passes:
             given = _operands(each, values)
             values[each.output] = (
                 given[0] if each.formula is None else apply(each.formula, *given, dtype=each.dtype)
             )
 
-    def _passes_for(self, values: dict[str, Array]) -> list[_Pass]:
+    def _passes_for(self, values: dict[str, Array]) -> list[_ElementwisePass]:
         """The cached passes for these values. They depend only on dtypes, and on which axes have
         size 1."""
         specs = [
@@ -101,7 +101,7 @@ class Elementwise:
         return passes
 
 
-def _operands(each: _Pass, values: dict[str, Array]) -> list[Array]:
+def _operands(each: _ElementwisePass, values: dict[str, Array]) -> list[Array]:
     arrays = []
     for source, extra_axes in each.operands:
         if isinstance(source, str):
@@ -134,7 +134,7 @@ class _Splitter:
     ) -> None:
         self._members = {member.bound.node.outputs[0]: member for member in members}
         self._samples, self._anchor = samples, anchor
-        self._passes: dict[str, _Pass] = {}
+        self._passes: dict[str, _ElementwisePass] = {}
         for name, (bound, pointwise) in self._members.items():
             given = [samples.get(source) for source in bound.node.inputs]
             (samples[name],) = bound(given)
@@ -147,15 +147,15 @@ class _Splitter:
             if not is_taken or result not in NATIVE | takes or result == np.uint64:
                 raise GraphrunError(f"it has no kernel for {dtype_name(first)}")
 
-    def passes(self, output: str) -> list[_Pass]:
+    def passes(self, output: str) -> list[_ElementwisePass]:
         self._add_pass(output)
         return list(self._passes.values())
 
     def _add_pass(self, output: str) -> None:
-        inputs: list[_Operand] = []
-        inside: dict[str, list[_Operand | None]] = {}
+        inputs: list[_ChainOperand] = []
+        inside: dict[str, list[_ChainOperand | None]] = {}
 
-        def visit(operand: _Operand) -> None:
+        def visit(operand: _ChainOperand) -> None:
             name = operand.source
             if isinstance(name, str) and name in self._members:
                 if not operand.extra_axes and not self._is_better_apart(name, output):
@@ -170,9 +170,9 @@ class _Splitter:
             if operand not in inputs:
                 inputs.append(operand)
 
-        visit(_Operand(output))
+        visit(_ChainOperand(output))
         inputs.sort(key=lambda operand: operand != (self._anchor, 0))
-        places = {operand: at for at, operand in enumerate([*inputs, *map(_Operand, inside)])}
+        places = {operand: at for at, operand in enumerate([*inputs, *map(_ChainOperand, inside)])}
         terms = tuple(
             self._term(name, tuple(argument and places[argument] for argument in arguments))
             for name, arguments in inside.items()
@@ -182,7 +182,7 @@ class _Splitter:
         changes = not only_casts or any(
             self._samples[source].dtype != dtype for source, _ in places if isinstance(source, str)
         )
-        self._passes[output] = _Pass(
+        self._passes[output] = _ElementwisePass(
             output, _shortened(terms, len(inputs)) if changes else None, tuple(inputs), dtype
         )
 
@@ -202,20 +202,20 @@ class _Splitter:
                 pending += member.bound.node.reads
         return False
 
-    def _arguments(self, member: Member) -> list[_Operand | None]:
+    def _arguments(self, member: Member) -> list[_ChainOperand | None]:
         node, pointwise = member.bound.node, member.pointwise
         rank = self._samples[node.inputs[0]].ndim
-        arguments: list[_Operand | None] = []
+        arguments: list[_ChainOperand | None] = []
         for at, source in enumerate(pointwise.operands or node.inputs):
             sample = self._samples.get(source if isinstance(source, str) else source.constants[0])
             if sample is None:
                 arguments.append(None)
             elif at and pointwise.axis is not None and sample.size != 1:
-                arguments.append(_Operand(source, rank - 1 - pointwise.axis % rank))
+                arguments.append(_ChainOperand(source, rank - 1 - pointwise.axis % rank))
             elif sample.ndim > self._samples[node.outputs[0]].ndim:
                 raise GraphrunError("an operand does not simply broadcast")
             else:
-                arguments.append(_Operand(source))
+                arguments.append(_ChainOperand(source))
         return arguments
 
     def _term(self, name: str, arguments: tuple[int | None, ...]) -> Term:

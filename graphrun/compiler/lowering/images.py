@@ -24,7 +24,7 @@ from graphrun.kernels import gemm
 from graphrun.kernels.pooling import RUN, WIDEST_LINE, Run
 from graphrun.kernels.windows import table_bytes
 from graphrun.limits import reserve
-from graphrun.ops.windows import Window
+from graphrun.ops.windows import SlidingWindow
 
 # Fewer channels than this are too short a loop, and leave most of a vector empty.
 FEW_CHANNELS = 8
@@ -54,13 +54,13 @@ def as_rows(out: Array, epilogue: Epilogue, compute: Callable[[list[Array]], Non
         out[...] = rows.reshape(out.shape)
 
 
-def needs_small_sizes(image: Array, window: Window) -> None:
+def needs_small_sizes(image: Array, window: SlidingWindow) -> None:
     sizes = image.shape + window.extents + window.strides + window.before + window.after
     needs(all(-_FARTHEST < size < _FARTHEST for size in sizes))
 
 
 def sliding(
-    image: Array, window: Window, filler: Array, shifts: Array | None = None
+    image: Array, window: SlidingWindow, filler: Array, shifts: Array | None = None
 ) -> tuple[Any, ...]:
     """The arguments that `kernels.windows.Sliding` describes."""
     needs_small_sizes(image, window)
@@ -93,7 +93,7 @@ def filler_row(count: int, value: float = 0.0) -> Array:
 
 def convolve(
     image: Array,
-    window: Window,
+    window: SlidingWindow,
     panels: Panels,
     out: Array,
     epilogue: Epilogue,
@@ -137,7 +137,7 @@ def convolve(
     as_rows(out, epilogue, compute)
 
 
-def _with_runs_joined(window: Window, image: Array) -> Window:
+def _with_runs_joined(window: SlidingWindow, image: Array) -> SlidingWindow:
     """Merge the taps along the last axis into one, if they are adjacent and never padding."""
     is_dense = surely_equal(image.strides[-2], image.shape[-1]) and window.dilations[-1] == 1
     if not (is_dense and stays_within_rows(window)):
@@ -145,7 +145,7 @@ def _with_runs_joined(window: Window, image: Array) -> Window:
     return replace(window, kernel=(*window.kernel[:-1], 1))
 
 
-def stays_within_rows(window: Window) -> bool:
+def stays_within_rows(window: SlidingWindow) -> bool:
     """Whether a convolution surely reads no padding along the last axis."""
     # With a free size and a stride, only the pads tell.
     ends = window.after[-1], window.reach_after[-1]
@@ -155,7 +155,7 @@ def stays_within_rows(window: Window) -> bool:
 def slide_channelwise(
     kernel: Callable[..., None],
     image: Array,
-    window: Window,
+    window: SlidingWindow,
     out: Array,
     epilogue: Epilogue,
     *weights: Array,
@@ -198,13 +198,13 @@ def slide_channelwise(
     as_rows(out, epilogue, compute)
 
 
-def _without_unit_width(image: Array, window: Window) -> tuple[Array, Window]:
+def _without_unit_width(image: Array, window: SlidingWindow) -> tuple[Array, SlidingWindow]:
     """Drop a last axis of width 1, in which sequences are often stored. It would fill only one
     pixel of each run."""
     last = window.input[-1], window.kernel[-1], window.output[-1], window.before[-1]
     if window.rank == 1 or not all_surely_equal(last, (1, 1, 1, 0)):
         return image, window
-    shorter = Window(*(getattr(window, field.name)[:-1] for field in fields(window)))
+    shorter = SlidingWindow(*(getattr(window, field.name)[:-1] for field in fields(window)))
     return _without_unit_width(image[..., 0, :], shorter)
 
 

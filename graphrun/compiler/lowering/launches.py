@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrun.compiler.fusion.nodes import Context
+from graphrun.compiler.fusion.nodes import FusionContext
 from graphrun.compiler.lowering.guards import Unsupported, typical
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.compiler.program.weights import Recipe, WeightStore
@@ -96,7 +96,7 @@ class Launch(NamedTuple):
     may_trap: bool
 
 
-class Table(NamedTuple):
+class ComputedTable(NamedTuple):
     """Buffers that Python fills at run time, with `function(*arguments, *sizes)`."""
 
     function: Callable[..., tuple[Tensor, ...]]
@@ -117,11 +117,11 @@ class BlockBuilder:
 
     target: Target
     weights: WeightStore
-    context: Context
+    context: FusionContext
     prepared: dict[Hashable, Any]
     load: Callable[[Any], Tensor]
     actions: list[Any] = field(default_factory=list)
-    tables: list[Table] = field(default_factory=list)
+    tables: list[ComputedTable] = field(default_factory=list)
     nodes: tuple[Node, ...] = ()
     is_sensitive: bool = False
     is_returned: bool = False

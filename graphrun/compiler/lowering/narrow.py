@@ -7,7 +7,7 @@ import math
 import pickle
 from typing import NamedTuple
 
-from graphrun.compiler.lowering.arrays import Array, TensorSpec, derived, made_by
+from graphrun.compiler.lowering.arrays import Array, ArraySpec, derived, made_by
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.launches import FLOAT, target
 from graphrun.compiler.lowering.products import all_but_last_part, narrowest, panels_of, product
@@ -41,7 +41,7 @@ def narrow_table(table: Array) -> Array:
     is_large = table.is_constant and table.ndim == 2 and table.size >= _LARGE_TABLE
     if not is_large or (dtype := narrowest(table)) == table.dtype:
         return table
-    one_panel = TensorSpec(dtype, (1, *table.shape))
+    one_panel = ArraySpec(dtype, (1, *table.shape))
     return derived(recipes.packed, table, table.shape[1], dtype, like=one_panel)[0]
 
 
@@ -91,7 +91,7 @@ def _before_dequantizing(b: Array) -> QuantizedMatrix | None:
         return x.reshape(columns, -1).transpose() if is_transposed else x.reshape(-1, columns)
 
     if scales.dtype != FLOAT:
-        scales = derived(recipes.as_floats, scales, like=TensorSpec(FLOAT, scales.shape))
+        scales = derived(recipes.as_floats, scales, like=ArraySpec(FLOAT, scales.shape))
     matrix = codes.view(b.shape, b.strides)
     return QuantizedMatrix.of_integers(
         matrix, min(block, depth), by_block(scales), zeros and by_block(zeros)

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from graphrun.compiler.lowering.arrays import Array, TensorSpec, derived, empty
+from graphrun.compiler.lowering.arrays import Array, ArraySpec, derived, empty
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.guards import is_fixed, typical
 from graphrun.compiler.lowering.launches import FLOAT, launch, target
@@ -65,7 +65,7 @@ def panels_of(matrices: Array, tile: Tile | None = None, *, may_narrow: bool = F
     width = tile.columns
     shape = (*outer, ceil_div(columns, width), depth, width)
     if matrices.is_constant:
-        like = TensorSpec(narrowest(matrices) if may_narrow else matrices.dtype, shape)
+        like = ArraySpec(narrowest(matrices) if may_narrow else matrices.dtype, shape)
         packed = derived(recipes.packed, matrices, width, like.dtype, like=like)
         return Panels(packed.bits, tile._replace(half=like.dtype) if like.dtype in HALVES else tile)
     panels = Panels(empty(shape), tile)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrun.compiler.lowering.arrays import Array, TensorSpec, constant, derived, empty
+from graphrun.compiler.lowering.arrays import Array, ArraySpec, constant, derived, empty
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.launches import launch, needs, target
 from graphrun.compiler.lowering.products import Panels, panels_of, product
@@ -44,9 +44,9 @@ class QuantizedMatrix(NamedTuple):
     ) -> QuantizedMatrix:
         """Pack a matrix with one value in each element. With no `zeros`, the zero point is 0."""
         bits, (depth, columns) = BITS[dtype_name(codes.dtype)], codes.shape
-        spec = TensorSpec(INT32, (ceil_div(depth * bits, 32), columns))
+        spec = ArraySpec(INT32, (ceil_div(depth * bits, 32), columns))
         if zeros is not None:
-            zeros = derived(recipes.as_unsigned, zeros, bits, like=TensorSpec(UINT8, zeros.shape))
+            zeros = derived(recipes.as_unsigned, zeros, bits, like=ArraySpec(UINT8, zeros.shape))
         elif dtype_name(codes.dtype).startswith("u"):
             zeros = constant(0, UINT8).broadcast_to(scales.shape)
         words = derived(recipes.pack_bits, codes, bits, like=spec)
@@ -61,7 +61,7 @@ class QuantizedMatrix(NamedTuple):
         needs(length % 4 == 0 == rows.offset % 4)
         words = Array(rows.buffer, INT32, (length // 4, count), (1, length // 4), rows.offset // 4)
         if zeros is not None and zeros.dtype == UINT8:
-            spec = TensorSpec(UINT8, (count, zeros.shape[1] * 8 // bits))
+            spec = ArraySpec(UINT8, (count, zeros.shape[1] * 8 // bits))
             zeros = derived(recipes.unpack_bits, zeros, bits, like=spec)[:, : scales.shape[1]]
         return cls(words, bits, block, scales.transpose(), zeros and zeros.transpose())
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphrun.compiler.fusion import fused
-from graphrun.compiler.fusion.nodes import DOMAIN, Context, parts
+from graphrun.compiler.fusion.nodes import DOMAIN, FusionContext, parts
 from graphrun.compiler.lowering.rules.registry import without_unused_outputs
 from graphrun.ir import Graph, Node, pruned
 from graphrun.ops.control_flow import counter_shapes
@@ -41,7 +41,7 @@ class Step:
 class Schedule:
     """A graph's steps. `births` has the first step that gives each value, or -1 for an input."""
 
-    def __init__(self, graph: Graph, context: Context) -> None:
+    def __init__(self, graph: Graph, context: FusionContext) -> None:
         self.steps: list[Step] = []
         self._context, self._within, self._depth = context, tuple[str, ...](), 0
         self._counters: tuple[str, ...] = ()

@@ -2,7 +2,7 @@
 
 import math
 
-from graphrun.compiler.lowering.arrays import Array, TensorSpec, derived
+from graphrun.compiler.lowering.arrays import Array, ArraySpec, derived
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.guards import is_fixed
 from graphrun.compiler.lowering.images import as_rows, filler_row, sliding
@@ -13,13 +13,13 @@ from graphrun.ir.sizes import ceil_div, maximum, minimum
 from graphrun.kernels.tiles import MAX_TILE_ROWS
 from graphrun.kernels.windows import table_bytes
 from graphrun.kernels.winograd import plane_size, winograd_conv
-from graphrun.ops.windows import Window
+from graphrun.ops.windows import SlidingWindow
 
 # Rough costs in cycles: transforming one vector of a patch, and fetching one weight from memory.
 _TRANSFORM, _FETCH = 3.0, 0.8
 
 
-def best_side(batch: int, window: Window, weights: Array) -> int | None:
+def best_side(batch: int, window: SlidingWindow, weights: Array) -> int | None:
     """The side of a patch's output, or None if the direct way is best."""
     outputs, inputs = weights.shape[:2]
     is_plain = window.kernel == (3, 3) and window.strides == window.dilations == (1, 1)
@@ -52,15 +52,15 @@ def _representative(*sizes: int) -> tuple[int, ...]:
 
 
 def convolve_by_patches(
-    image: Array, window: Window, weights: Array, side: int, out: Array, epilogue: Epilogue
+    image: Array, window: SlidingWindow, weights: Array, side: int, out: Array, epilogue: Epilogue
 ) -> None:
     (outputs, inputs), positions = weights.shape[:2], (side + 2) ** 2
-    spec = TensorSpec(weights.dtype, (positions * inputs, outputs))
+    spec = ArraySpec(weights.dtype, (positions * inputs, outputs))
     panels = panels_of(derived(recipes.winograd_weights, weights, side, like=spec))
     tile = panels.tile
     counts = tuple(ceil_div(size, side) for size in window.output)
     patches = image.shape[0] * math.prod(counts)
-    grid = Window(
+    grid = SlidingWindow(
         window.input, (side + 2,) * 2, (side,) * 2, (1, 1), window.before, window.after, counts
     )
     rows, columns = _block(patches, inputs, outputs, positions, tile.rows, tile.columns)

@@ -25,7 +25,7 @@ from graphrun.compiler.runtime.requests import Handler, RequestHandlers
 from graphrun.ir import Node, Value
 from graphrun.ir.timing import Timing
 from graphrun.kernels import loader
-from graphrun.kernels.opcodes import HEADER_BYTES, LENGTH_SHIFT, Opcode, Register, Request
+from graphrun.kernels.opcodes import HEADER_BYTES, LENGTH_SHIFT, MachineRequest, Opcode, Register
 from graphrun.kernels.workers import Workers
 from graphrun.limits import check_deadline, may_be_stopped, memory_left, reserve
 
@@ -73,7 +73,7 @@ class Workspace:
         self._counts: dict[int, int] = {}
         self._kernels: dict[int, Kernel] = {}
         # Both by a request's number. A program's request gets its handler when it is first made.
-        self._requests: list[Any] = list(Request)
+        self._requests: list[Any] = list(MachineRequest)
         self._handlers: dict[int, Handler] = {}
         self._fuel, self._start = 0, self._entry(0)
 
@@ -117,7 +117,7 @@ class Workspace:
         words, began = self._registers.words, time.perf_counter()
         run(words.buffer_info()[0], self._code.buffer_info()[0])
         request, paused = self._requests[words[_REQUEST]], time.perf_counter()
-        if request is Request.PAUSE and (kernel := self._kernels.get(words[_DETAIL])):
+        if request is MachineRequest.PAUSE and (kernel := self._kernels.get(words[_DETAIL])):
             nodes = tuple(_named_node(label, op) for label, op in kernel.nodes)
             timings.append(Timing(nodes, kernel.name, began, paused - began))
         handler = self._handlers.get(words[_REQUEST])
@@ -134,14 +134,14 @@ class Workspace:
         """Serve a request that has no handler: the workspace's own, or one that is new."""
         words = self._registers.words
         match request := self._requests[number := words[_REQUEST]]:
-            case Request.WAKE:
+            case MachineRequest.WAKE:
                 self._python.has_workers = True
-            case Request.PAUSE:
+            case MachineRequest.PAUSE:
                 check_deadline()
                 words[_FUEL] = self._fuel
-            case Request.DROP:
+            case MachineRequest.DROP:
                 del self._registers.objects[words[_DETAIL]]
-            case Request.GROW:
+            case MachineRequest.GROW:
                 self._grow_arena()
             case _LinkBlock(position):
                 count = self._counts.get(position, 0)

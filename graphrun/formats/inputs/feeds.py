@@ -25,7 +25,7 @@ from graphrun.ir import (
 from graphrun.ir.dtypes import STRING, DType
 
 
-class _Expected(NamedTuple):
+class _DeclaredTensor(NamedTuple):
     """A declared tensor, in the form that is quickest to check. `fixed` picks from a shape."""
 
     dtype: DType
@@ -34,7 +34,7 @@ class _Expected(NamedTuple):
     sizes: object
 
 
-_EXPECTED: WeakKeyDictionary[Graph, dict[str, _Expected]] = WeakKeyDictionary()
+_EXPECTED: WeakKeyDictionary[Graph, dict[str, _DeclaredTensor]] = WeakKeyDictionary()
 
 
 def checked_feeds(
@@ -81,7 +81,7 @@ def _converted(graph: Graph, name: str, value: Any) -> Value:
         return as_value(value, graph.types.get(name) or _type_of_default(graph, name))
 
 
-def _expected_tensors(graph: Graph) -> dict[str, _Expected]:
+def _expected_tensors(graph: Graph) -> dict[str, _DeclaredTensor]:
     expected = {}
     for name, kind in graph.input_types.items():
         if isinstance(kind, TensorType) and kind.dtype is not None and kind.dtype != STRING:
@@ -89,7 +89,7 @@ def _expected_tensors(graph: Graph) -> dict[str, _Expected]:
             axes = [axis for axis, dim in enumerate(shape) if isinstance(dim, int)]
             fixed = itemgetter(*axes) if axes else len
             rank = None if kind.shape is None else len(shape)
-            expected[name] = _Expected(kind.dtype, rank, fixed, fixed(shape))
+            expected[name] = _DeclaredTensor(kind.dtype, rank, fixed, fixed(shape))
     return expected
 
 

@@ -28,7 +28,7 @@ _MODES = {3: "RGB", 1: "L", 4: "RGBA"}
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _ImageLayout:
     """`axes` names an input's axes, as in "NCHW". A size that is None is free."""
 
     axes: str
@@ -82,7 +82,7 @@ def _tensor_type(declared: Type | None) -> TensorType:
     return declared if isinstance(declared, TensorType) else TensorType(None)
 
 
-def _layout(shape: tuple[Dim, ...] | None) -> _Layout | None:
+def _layout(shape: tuple[Dim, ...] | None) -> _ImageLayout | None:
     """Find the channel axis. Gives None if there is none, or if two axes fit equally well."""
     if shape is None or len(shape) not in (2, 3, 4) or 0 in shape:
         return None
@@ -99,10 +99,10 @@ def _layout(shape: tuple[Dim, ...] | None) -> _Layout | None:
     if len(fitting) != 1:
         return None
     size = dict(zip(fitting[0], fixed, strict=True))
-    return _Layout(fitting[0], size.get("N", 1), channels, size["H"], size["W"])
+    return _ImageLayout(fitting[0], size.get("N", 1), channels, size["H"], size["W"])
 
 
-def _pixels(data: memoryview, layout: _Layout) -> Tensor:
+def _pixels(data: memoryview, layout: _ImageLayout) -> Tensor:
     """Decode an image to [height, width, channels], with values from 0 to 255."""
     from PIL import Image
 
@@ -145,7 +145,7 @@ def _decoded(data: memoryview) -> "Image":
         raise GraphrunError(f"the image cannot be decoded: {error}") from None
 
 
-def _target_size(width: int, height: int, layout: _Layout) -> tuple[int, int]:
+def _target_size(width: int, height: int, layout: _ImageLayout) -> tuple[int, int]:
     """A side that the input leaves free follows the other, so that proportions are kept."""
     scale = layout.width / width if layout.width else (layout.height or height) / height
     return (

@@ -50,12 +50,12 @@ def read_json_graph(document: dict[str, Any], path: Path | None, ops: OpLookup |
             f"newer than the version {VERSION} that this graphrun reads. Upgrade graphrun."
         )
     spec = parsed(document, ModelSpec, "")
-    program = _Reader(spec, path, ops).program()
+    program = _JsonReader(spec, path, ops).program()
     try:
         return _sorted(program)
     except GraphrunError:
         # Nodes need no names in this format, so the message had better give their places.
-        _sorted(_Reader(spec, path, ops, named_by_place=True).program())
+        _sorted(_JsonReader(spec, path, ops, named_by_place=True).program())
         raise
 
 
@@ -75,13 +75,13 @@ def _opsets(spec: ModelSpec | FunctionSpec) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _OpsetScope:
     opsets: dict[str, int]
     depth: int = 0
     function: FunctionSpec | None = None
 
 
-class _Reader:
+class _JsonReader:
     def __init__(
         self, spec: ModelSpec, path: Path | None, ops: OpLookup | None, named_by_place: bool = False
     ) -> None:
@@ -96,7 +96,7 @@ class _Reader:
         spec = self._spec
         require(len(self._functions) == len(spec.functions), "functions: one is defined twice.")
         opsets = _opsets(spec)
-        graph = self._graph(spec, _Scope(opsets), "")
+        graph = self._graph(spec, _OpsetScope(opsets), "")
         functions = tuple(
             self._function(function, opsets, f"functions[{at}]")
             for at, function in enumerate(spec.functions)
@@ -120,7 +120,7 @@ class _Reader:
 
     def _function(self, spec: FunctionSpec, opsets: dict[str, int], place: str) -> Function:
         require(not spec.constants, f"{place}.constants: in a function, use Constant nodes.")
-        scope = _Scope(opsets | _opsets(spec), function=spec)
+        scope = _OpsetScope(opsets | _opsets(spec), function=spec)
         body = self._graph(spec, scope, place)
         defaults = {
             key: None if value is None else self._attribute(value, None, scope, f"{place}.{key}")
@@ -132,7 +132,7 @@ class _Reader:
         body = replace(body, notes=read_notes(spec, onnx.FunctionProto, place))
         return Function(*_domain_and_name(spec), body, defaults, own, spec.overload)
 
-    def _graph(self, spec: GraphSpec, scope: _Scope, place: str) -> Graph:
+    def _graph(self, spec: GraphSpec, scope: _OpsetScope, place: str) -> Graph:
         with located(place[:200]):
             check_depth(scope.depth)
         types, notes = {}, {}
@@ -161,7 +161,7 @@ class _Reader:
             notes,
         )
 
-    def _node(self, spec: NodeSpec, scope: _Scope, place: str) -> Node:
+    def _node(self, spec: NodeSpec, scope: _OpsetScope, place: str) -> Node:
         check_deadline()
         domain, op = _domain_and_name(spec)
         if domain not in scope.opsets:
@@ -228,7 +228,7 @@ class _Reader:
             self._checked.add(form)
 
     def _attribute(
-        self, value: Any, kind: str | None, scope: _Scope, place: str, exact: bool = False
+        self, value: Any, kind: str | None, scope: _OpsetScope, place: str, exact: bool = False
     ) -> Any:
         """Read an attribute. `kind` is the type that the op gives the attribute, if it does."""
         if isinstance(value, dict) and not value.keys().isdisjoint(("type", "ref")):
@@ -257,14 +257,14 @@ class _Reader:
             items = as_float32(items, place)
         return (tuple(items) or EmptyList.of(ATTRIBUTE_KINDS[kind])) if is_list else items[0]
 
-    def _items(self, items: list[Any], kind: str, scope: _Scope, place: str) -> list[Any]:
+    def _items(self, items: list[Any], kind: str, scope: _OpsetScope, place: str) -> list[Any]:
         single = kind.removesuffix("s")
         if single in ("int", "float", "string"):
             return plain_items(items, single, place)
         places = [place] if single == kind else [child(place, at) for at in range(len(items))]
         return [self._item(item, single, scope, at) for item, at in zip(items, places, strict=True)]
 
-    def _item(self, item: Any, kind: str, scope: _Scope, place: str) -> Any:
+    def _item(self, item: Any, kind: str, scope: _OpsetScope, place: str) -> Any:
         if kind == "graph":
             inner = replace(scope, depth=scope.depth + 1)
             return self._graph(parsed(item, GraphSpec, place), inner, place)
@@ -277,7 +277,7 @@ class _Reader:
         return tensor
 
 
-def _reference(name: str, kind: str | None, scope: _Scope, place: str) -> AttributeRef:
+def _reference(name: str, kind: str | None, scope: _OpsetScope, place: str) -> AttributeRef:
     if scope.function is None:
         raise GraphrunError(f"{place}.ref: only a node in a function can refer to an attribute.")
     if name not in scope.function.attributes:

@@ -41,7 +41,7 @@ _KIND_NAMES = {code: name for name, code in ATTRIBUTE_KINDS.items()}
 _one_line = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
-class _Block(dict[str, Any]):
+class _MultilineObject(dict[str, Any]):
     """An object that is written with a line for each key."""
 
 
@@ -55,12 +55,12 @@ class _Text(str):
 
 def write_json(program: Program, path: Path) -> list[Path]:
     largest = max(_sizes(program), default=0)
-    writer = _Writer(_INLINE_UP_TO if largest > _ONE_FILE_UP_TO else _ONE_FILE_UP_TO)
+    writer = _JsonWriter(_INLINE_UP_TO if largest > _ONE_FILE_UP_TO else _ONE_FILE_UP_TO)
     document = writer.program(program)
 
     def text(weights: str | None = None) -> bytes:
-        head = _Block(graphrun=VERSION, **_non_empty(weights=weights))
-        return f"{_layout(_Block(head | document))}\n".encode(errors="backslashreplace")
+        head = _MultilineObject(graphrun=VERSION, **_non_empty(weights=weights))
+        return f"{_layout(_MultilineObject(head | document))}\n".encode(errors="backslashreplace")
 
     if writer.weights:
         return write_with_weights(
@@ -82,14 +82,14 @@ def _sizes(program: Program) -> Iterator[int]:
 def _layout(value: Any, indent: str = "") -> str:
     if isinstance(value, _Text):
         return value
-    if not (isinstance(value, _Block | _Lines) and value):
+    if not (isinstance(value, _MultilineObject | _Lines) and value):
         return _one_line(value)
     inner = indent + "  "
-    if isinstance(value, _Block):
+    if isinstance(value, _MultilineObject):
         lines = (f"{inner}{_one_line(key)}: {_layout(item, inner)}" for key, item in value.items())
     else:
         lines = (inner + _layout(item, inner) for item in value)
-    opening, closing = "{}" if isinstance(value, _Block) else "[]"
+    opening, closing = "{}" if isinstance(value, _MultilineObject) else "[]"
     return f"{opening}\n" + ",\n".join(lines) + f"\n{indent}{closing}"
 
 
@@ -136,8 +136,8 @@ def type_to_json(kind: Type | None) -> dict[str, Any]:
     return {}
 
 
-def _declarations(graph: Graph, names: Any) -> _Block:
-    return _Block(
+def _declarations(graph: Graph, names: Any) -> _MultilineObject:
+    return _MultilineObject(
         {
             name: type_to_json(graph.types.get(name))
             | _notes(graph.value_notes.get(name, NO_NOTES), onnx.ValueInfoProto)
@@ -146,7 +146,7 @@ def _declarations(graph: Graph, names: Any) -> _Block:
     )
 
 
-class _Writer:
+class _JsonWriter:
     def __init__(self, inline_up_to: int) -> None:
         self.weights: dict[str, Tensor] = {}
         self._keys = Names([METADATA, ""])
@@ -172,13 +172,13 @@ class _Writer:
             **_non_empty(functions=functions),
         }
 
-    def _function(self, function: Function, model_opsets: Mapping[str, int]) -> _Block:
+    def _function(self, function: Function, model_opsets: Mapping[str, int]) -> _MultilineObject:
         self._opsets = {**model_opsets, **function.opsets}
         defaults = {
             key: None if value is None else self._attribute(value, f"{function.name}.{key}")
             for key, value in function.attributes.items()
         }
-        return _Block(
+        return _MultilineObject(
             **_op(function.domain, function.name),
             **_non_empty(
                 overload=function.overload, **_opsets(function.opsets), attributes=defaults
@@ -190,10 +190,12 @@ class _Writer:
     def _graph(self, graph: Graph, is_main: bool = False) -> dict[str, Any]:
         inputs = _declarations(graph, graph.inputs)
         others = dict.fromkeys(n for n in (*graph.types, *graph.value_notes) if n not in inputs)
-        constants = _Block({n: self._tensor(value, n) for n, value in graph.constants.items()})
+        constants = _MultilineObject(
+            {n: self._tensor(value, n) for n, value in graph.constants.items()}
+        )
         nodes: Iterator[Any] = map(self._node, graph.nodes)
         if is_main:  # A node's text takes a fraction of the memory of its dict.
-            nodes = (x if type(x) is _Block else _Text(_one_line(x)) for x in nodes)
+            nodes = (x if type(x) is _MultilineObject else _Text(_one_line(x)) for x in nodes)
         return {
             **_non_empty(
                 name=graph.name,
@@ -206,7 +208,7 @@ class _Writer:
         }
 
     def _node(self, node: Node) -> dict[str, Any]:
-        kind = _Block if node.subgraphs else dict
+        kind = _MultilineObject if node.subgraphs else dict
         attributes = kind(
             (key, self._attribute(value, f"{node.label}.{key}", shorten=node.is_standard))
             for key, value in node.attributes.items()
@@ -251,7 +253,7 @@ class _Writer:
         if isinstance(item, str):
             return string_to_json(item)
         if isinstance(item, Graph):
-            return _Block(**_notes(item.notes, onnx.GraphProto), **self._graph(item))
+            return _MultilineObject(**_notes(item.notes, onnx.GraphProto), **self._graph(item))
         return type_to_json(item) if isinstance(item, Type) else self._tensor(item, key)
 
     def _tensor(self, tensor: Tensor | SparseTensor, key: str) -> dict[str, Any]:

@@ -80,7 +80,7 @@ def from_proto(
     opsets = _opsets(model.opset_import)
     if not opsets and model.ir_version in (1, 2):  # From before there were opsets.
         opsets = {"": 1}
-    reader = _Reader(TensorReader(path, weights))
+    reader = _OnnxReader(TensorReader(path, weights))
     return Program(
         graph=sorted_graph(reader.graph(model.graph, opsets, raw_data)),
         opsets=opsets,
@@ -175,7 +175,7 @@ def _declared(infos: Sequence[onnx.ValueInfoProto]) -> tuple[dict[str, Type], di
     return types, all_notes
 
 
-class _Reader:
+class _OnnxReader:
     def __init__(self, tensors: TensorReader) -> None:
         self._tensors = tensors
         self._depth = 0

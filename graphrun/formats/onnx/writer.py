@@ -61,7 +61,7 @@ def to_proto(program: Program, store: Store | None = None) -> onnx.ModelProto:
         if value := getattr(program, field):
             setattr(model, field, value)
     _write_notes(model, program.notes)
-    writer = _Writer(store)
+    writer = _OnnxWriter(store)
     writer.graph(model.graph, program.graph)
     for function in program.functions:
         writer.function(model.functions.add(), function)
@@ -78,13 +78,13 @@ def least_ir_version(program: Program) -> int:
 
 def node_proto(node: Node) -> onnx.NodeProto:
     proto = onnx.NodeProto()
-    _Writer(None).node(proto, node)
+    _OnnxWriter(None).node(proto, node)
     return proto
 
 
 def tensor_proto(array: Tensor, name: str = "") -> onnx.TensorProto:
     proto = onnx.TensorProto()
-    _Writer(None).tensor(proto, array, name)
+    _OnnxWriter(None).tensor(proto, array, name)
     return proto
 
 
@@ -161,7 +161,7 @@ def _attribute_kind(name: str, items: tuple[Any, ...], declared: str) -> str:
     return declared if declared in fitting else fitting[0]
 
 
-class _Writer:
+class _OnnxWriter:
     """Fills messages in place, as building and then copying them would hold weights twice."""
 
     def __init__(self, store: Store | None) -> None:

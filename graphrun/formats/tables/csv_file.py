@@ -16,7 +16,7 @@ from graphrun.formats.storage.notes import note
 from graphrun.formats.storage.options import read_options
 from graphrun.formats.tables import numbers
 from graphrun.formats.tables.columns import TableInputs
-from graphrun.formats.tables.layout import Layout, find_layout
+from graphrun.formats.tables.layout import TableLayout, find_layout
 from graphrun.formats.tables.rows import NO_DELIMITER, Row, is_blank, read_rows
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import STRING, DType
@@ -34,7 +34,7 @@ def read_csv(text: str, wanted: TableInputs) -> dict[str, Tensor]:
         text, delimiter = text[stated.end() :], delimiter or stated[1]
     layout = find_layout(text, wanted, delimiter)
     with collector_paused():
-        tables = _Reader(_without_empty_end(text, layout.delimiter), layout, wanted).read()
+        tables = _CsvReader(_without_empty_end(text, layout.delimiter), layout, wanted).read()
     return {name: wanted.shaped(name, table, layout.is_by_name) for name, table in tables.items()}
 
 
@@ -46,8 +46,8 @@ def _without_empty_end(text: str, delimiter: str) -> str:
     return text[:end]
 
 
-class _Reader:
-    def __init__(self, text: str, layout: Layout, wanted: TableInputs) -> None:
+class _CsvReader:
+    def __init__(self, text: str, layout: TableLayout, wanted: TableInputs) -> None:
         self._text, self._layout, self._named = text, layout, wanted.columns
         self._dtypes = {name: wanted.types[name].dtype for name in layout.choice}
         # For each input: the place in its matrix of each categorical column.

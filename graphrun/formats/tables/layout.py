@@ -23,7 +23,7 @@ _COLUMN_NAME = re.compile(r"|\S*[^\s.,!;]( \S*[^\s.,!;]){0,3}|.*[?:]")
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     """The data starts on `first_line`, and all cells outside the `used` columns are empty.
 
     With `skips_spaces`, the spaces around cells only align the columns.
@@ -38,7 +38,7 @@ class Layout:
     skips_spaces: bool
 
 
-def find_layout(text: str, wanted: TableInputs, delimiter: str | None) -> Layout:
+def find_layout(text: str, wanted: TableInputs, delimiter: str | None) -> TableLayout:
     """Match the columns to inputs by name, or else give the whole table to the only input."""
     delimiter = delimiter or _delimiter(text, wanted)
     if all(len(row.cells) == 1 for row in sample_rows(text, delimiter)):
@@ -84,7 +84,7 @@ def _delimiter(text: str, wanted: TableInputs) -> str:
     return best[0] if best else NO_DELIMITER
 
 
-def _by_name(text: str, mark: str, rows: list[Row], wanted: TableInputs) -> Layout | None:
+def _by_name(text: str, mark: str, rows: list[Row], wanted: TableInputs) -> TableLayout | None:
     """The layout by the first row that names the most inputs, if the inputs take their columns."""
 
     def columns_in(row: Row) -> ColumnsByInput:
@@ -123,12 +123,12 @@ def _by_name(text: str, mark: str, rows: list[Row], wanted: TableInputs) -> Layo
     # A model that was trained on cells with spaces has them in its inputs' names too.
     was_trained_so = any(name.startswith((" ", "_")) for name in wanted.types)
     is_padded = mark == " " or ((f"{mark} " in line or f" {mark}" in line) and not was_trained_so)
-    return Layout(
+    return TableLayout(
         mark, header.cells, header.next_line, range(header.width), choice, True, is_padded
     )
 
 
-def _whole_table(mark: str, rows: list[Row], name: str, declared: TensorType) -> Layout:
+def _whole_table(mark: str, rows: list[Row], name: str, declared: TensorType) -> TableLayout:
     """The layout in which one input takes all columns but pandas' index and empty margins."""
     is_text = declared.dtype == STRING
     rows = [row for row in rows if is_text or not row.is_comment(mark)]
@@ -152,7 +152,7 @@ def _whole_table(mark: str, rows: list[Row], name: str, declared: TensorType) ->
     # An empty row under a title, or above a table with a margin, is no row of missing values.
     first = titles[-1].next_line if header else (body if titles or used.start else rows)[0].line
     is_padded = not is_text and mark != NO_DELIMITER
-    return Layout(mark, names, first, used, {name: list(used[has_index:])}, False, is_padded)
+    return TableLayout(mark, names, first, used, {name: list(used[has_index:])}, False, is_padded)
 
 
 def _values(row: Row) -> list[bool]:

@@ -41,7 +41,7 @@ _NAMES = {code: name for name, code in _CODES.items()} | {
 }
 
 
-class _Entry(msgspec.Struct):
+class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: list[int]
     data_offsets: tuple[int, int]
@@ -59,7 +59,7 @@ def read_safetensors(data: memoryview) -> dict[str, Tensor]:
     metadata = _converted(header.pop(METADATA, None), dict[str, Any] | None) or {}
     as_bytes = parse_json(_converted(metadata.get(_AS_BYTES, "{}"), str))
     as_bytes = _converted(as_bytes, dict[str, tuple[str, list[int]]])
-    entries = _converted(header, dict[str, _Entry])
+    entries = _converted(header, dict[str, _HeaderEntry])
     total = sum(max(0, end - start) for start, end in (x.data_offsets for x in entries.values()))
     require(total <= len(body), "it is cut short, or its tensors overlap.")
     for name, entry in entries.items():
@@ -76,7 +76,9 @@ def _converted(part: Any, kind: Any) -> Any:
         raise GraphrunError(f"its header is damaged: {error}.") from None
 
 
-def _tensor(body: memoryview, entry: _Entry, as_bytes: tuple[str, list[int]] | None) -> Tensor:
+def _tensor(
+    body: memoryview, entry: _HeaderEntry, as_bytes: tuple[str, list[int]] | None
+) -> Tensor:
     name, shape = as_bytes or (_NAMES.get(entry.dtype, entry.dtype), entry.shape)
     start, end = entry.data_offsets
     require(0 <= start <= end <= len(body), "its data lies past the end. The file is cut short.")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from graphrun.gradients.registry import Gradients, rule
-from graphrun.gradients.sliding import Sliding, sliding
+from graphrun.gradients.sliding import ConvGeometry, sliding
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.portable import rank_of
 
@@ -24,10 +24,10 @@ def conv_transpose(
 
 def _sliding(
     b: Builder, wide: Var, narrow: Var, w: Var, kernel_shape: object = None, **geometry: Any
-) -> Sliding:
+) -> ConvGeometry:
     rank = len(geometry["strides"] or ()) or rank_of(wide if w.rank is None else w) - 2
     return sliding(b, wide, narrow, b.Shape(w, start=2), rank, **geometry)
 
 
-def _to_bias(b: Builder, g: Var, slide: Sliding) -> Var:
+def _to_bias(b: Builder, g: Var, slide: ConvGeometry) -> Var:
     return b.ReduceSum(g, [0, *slide.space], keepdims=0)

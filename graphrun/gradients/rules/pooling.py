@@ -8,7 +8,7 @@ import numpy as np
 
 from graphrun.gradients.registry import rule
 from graphrun.gradients.rules.indexing import last_written
-from graphrun.gradients.sliding import Sliding, sliding
+from graphrun.gradients.sliding import ConvGeometry, sliding
 from graphrun.gradients.tensors import nonzero, sent_back, size_vector
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.portable import filled, flat, pad_axes, reshaped, shaped_like
@@ -55,13 +55,13 @@ def lp_pool(b: Builder, g: Var, y: Var, x: Var, *, p: float, **geometry: Any) ->
 
 def _windows(
     b: Builder, g: Var, y: Var, x: Var, *, kernel_shape: Sizes, ceil_mode: int = 0, **geometry: Any
-) -> tuple[Sliding, Var]:
+) -> tuple[ConvGeometry, Var]:
     """The pool's windows, and the kernel that sums each."""
     slide = sliding(b, x, y, b.constant(kernel_shape, np.int64), len(kernel_shape), **geometry)
     return slide, filled(b, g, 1, [1, 1, *kernel_shape])
 
 
-def _spread(b: Builder, g: Var, x: Var, slide: Sliding, taps: Var) -> Var:
+def _spread(b: Builder, g: Var, x: Var, slide: ConvGeometry, taps: Var) -> Var:
     """Each window's element of `g`, added to all that the window covers."""
     planes = reshaped(b, g, [size_vector(b, x, 0) * size_vector(b, x, 1), 1, b.Shape(g, start=2)])
     return shaped_like(b, slide.to_wide(planes, taps), x)

@@ -15,7 +15,7 @@ from graphrun.importers.tensorflow.ops import TABLE
 from graphrun.importers.tensorflow.ports import OUTPUT_ARGUMENTS, first_ports
 from graphrun.importers.tensorflow.schema import shape_of, tensor_of
 from graphrun.importers.tensorflow.switches import structured
-from graphrun.importers.tensorflow.variables import Body, without_writes
+from graphrun.importers.tensorflow.variables import StatefulBody, without_writes
 from graphrun.ir import Tensor
 from graphrun.ir.names import Names
 from graphrun.limits import check_deadline, current_limits
@@ -40,7 +40,7 @@ _LEAST_INPUTS = {
 
 def flattened(graph_def: Any, weights: Mapping[str, LazyTensor] | None = None) -> list[SourceNode]:
     """List a graph's nodes, with its calls inlined. `weights` are constants stored elsewhere."""
-    return _Inliner(graph_def, weights or {}).flat(graph_def.node)
+    return _NodeDefInliner(graph_def, weights or {}).flat(graph_def.node)
 
 
 def value_name(reference: str) -> str:
@@ -48,7 +48,7 @@ def value_name(reference: str) -> str:
     return reference if ":" in reference else f"{reference}:0"
 
 
-class _Inliner:
+class _NodeDefInliner:
     """Turns NodeDefs into SourceNodes, and replaces each call with its function's nodes."""
 
     def __init__(self, graph_def: Any, weights: Mapping[str, LazyTensor]) -> None:
@@ -146,7 +146,7 @@ class _Inliner:
             makers = map(Dataflow(nodes).producer, writes)
             own = {value: node for value, node in zip(writes, makers, strict=True) if node}
             needed = structured(nodes, [*results, *writes.values()])
-            self._bodies[name] = Body(
+            self._bodies[name] = StatefulBody(
                 needed, dict.fromkeys(inputs), results, writes=writes, own=own
             )
         return self._bodies[name]

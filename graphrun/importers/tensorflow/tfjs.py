@@ -23,7 +23,7 @@ from graphrun.ir.dtypes import STRING, dtype_named
 from graphrun.limits import check_deadline, reserve
 
 
-class _Quantization(msgspec.Struct):
+class _WeightEncoding(msgspec.Struct):
     """How a tensor is stored: as `dtype` and, for integers, as steps of `scale` from `min`."""
 
     dtype: str
@@ -31,36 +31,36 @@ class _Quantization(msgspec.Struct):
     min: float = 0
 
 
-class _Weight(msgspec.Struct):
+class _WeightEntry(msgspec.Struct):
     name: str
     shape: tuple[int, ...]
     dtype: str
-    quantization: _Quantization | None = None
+    quantization: _WeightEncoding | None = None
 
 
-class _Group(msgspec.Struct):
+class _WeightGroup(msgspec.Struct):
     paths: list[str]
-    weights: list[_Weight]
+    weights: list[_WeightEntry]
 
 
 class _TensorInfo(msgspec.Struct):
     name: str = ""
 
 
-class _Signature(msgspec.Struct):
+class _ModelSignature(msgspec.Struct):
     outputs: dict[str, _TensorInfo] = {}
 
 
 class _Metadata(msgspec.Struct):
-    signature: _Signature | None = None
+    signature: _ModelSignature | None = None
 
 
-class _Document(msgspec.Struct, rename="camel"):
+class _ModelJson(msgspec.Struct, rename="camel"):
     """model.json. Older converters put the signature among the user's metadata."""
 
     model_topology: dict[str, Any]
-    weights_manifest: list[_Group] = []
-    signature: _Signature | None = None
+    weights_manifest: list[_WeightGroup] = []
+    signature: _ModelSignature | None = None
     user_defined_metadata: _Metadata | None = None
 
 
@@ -68,7 +68,7 @@ def read(file: ModelFile, request: Request) -> Program:
     """Import a model.json, with the shards that it names."""
     content = parse_json(decoded(file.data))
     try:
-        document = msgspec.convert(content, _Document)
+        document = msgspec.convert(content, _ModelJson)
     except msgspec.ValidationError as error:
         raise damaged("TF.js", printable(str(error))) from None
     graph, files = _graph_def(document.model_topology), ExternalFiles(file.path)
@@ -109,7 +109,7 @@ def _check_constants(graph: Any, stored: Container[str]) -> None:
             )
 
 
-def _weights(group: _Group, files: ExternalFiles) -> Iterator[tuple[str, Tensor]]:
+def _weights(group: _WeightGroup, files: ExternalFiles) -> Iterator[tuple[str, Tensor]]:
     """Read a group's tensors, which follow each other across the ends of its shards."""
     shards = [files.whole(path) for path in group.paths]
     reserve([sum(map(len, shards))])

@@ -29,7 +29,7 @@ _Passage = tuple[str, Callable[[str], str]]
 
 
 @dataclass(frozen=True, eq=False)
-class Body(SourceGraph):
+class StatefulBody(SourceGraph):
     """A branch or a part of a loop. `nodes` compute its `writes` as well as its outputs."""
 
     # The last value of each variable that it assigns, by the input or node that is the variable.
@@ -60,9 +60,9 @@ def _is_seeded(node: SourceNode) -> bool:
     return node.op in _SEEDABLE and any(map(node.attributes.get, ("seed", "seed2")))
 
 
-def _bodies(node: SourceNode) -> list[Body]:
+def _bodies(node: SourceNode) -> list[StatefulBody]:
     values = [*node.attributes.values(), *node.attributes.get("branches", ())]
-    return [value for value in values if isinstance(value, Body)]
+    return [value for value in values if isinstance(value, StatefulBody)]
 
 
 def _writes_anything(node: SourceNode) -> bool:
@@ -157,7 +157,7 @@ class _Rewriter:
         )
 
         def pure(value: object) -> object:
-            if not isinstance(value, Body):
+            if not isinstance(value, StatefulBody):
                 return [pure(item) for item in value] if isinstance(value, list) else value
             names, outputs = formals[value], list(value.outputs)
             if not is_loop:

@@ -14,7 +14,7 @@ from graphrun.formats.onnx.reader import check_depth
 from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.importers.tflite.reader import Operator, Subgraph
 from graphrun.importers.tflite.scales import applied_scales
-from graphrun.importers.tflite.tensors import Quantization, StoredTensor
+from graphrun.importers.tflite.tensors import Quantization, TfliteTensor
 from graphrun.ir.names import Names
 from graphrun.limits import check_deadline
 
@@ -33,7 +33,7 @@ def variable_name(handle: Operator) -> str:
     return "/".join(filter(None, parts)) or "variable"
 
 
-class Dataflow:
+class OperatorReader:
     """Turns one subgraph's operators into SourceNodes.
 
     The `variables` follow the subgraph's own inputs, and their last values follow its outputs.
@@ -61,7 +61,7 @@ class Dataflow:
         }
         # The name of each variable's value at this point.
         self.state = {name: name for name in variables}
-        self._handles: dict[StoredTensor | None, str] = {}
+        self._handles: dict[TfliteTensor | None, str] = {}
         self._dequantized: dict[tuple[str, Quantization], str] = {}
         self._nodes: list[SourceNode] = []
 
@@ -88,7 +88,7 @@ class Dataflow:
                 constants[self.names[x]] = np.zeros(x.shape, x.dtype)
         return SourceGraph(self._nodes, dict.fromkeys(inputs), outputs, constants)
 
-    def _named(self, tensors: Sequence[StoredTensor | None]) -> list[str]:
+    def _named(self, tensors: Sequence[TfliteTensor | None]) -> list[str]:
         """Give the tensors' names, without variables' handles, which are not values."""
         return [self.names[x] if x else "" for x in tensors if x not in self._handles]
 
@@ -119,7 +119,7 @@ class Dataflow:
         elif operator.op != "CALL_ONCE":
             self._add_plain(operator, name)
 
-    def _variable(self, handle: StoredTensor | None) -> str:
+    def _variable(self, handle: TfliteTensor | None) -> str:
         if handle not in self._handles:
             raise GraphrunError("it uses a variable that is chosen only at run time.")
         return self._handles[handle]
@@ -142,7 +142,9 @@ class Dataflow:
 
     def _body(self, index: int, handles: tuple[str | None, ...]) -> SourceGraph:
         if (index, handles) not in self._bodies:
-            flow = Dataflow(self._subgraphs, index, self._variables, self._bodies, self._depth + 1)
+            flow = OperatorReader(
+                self._subgraphs, index, self._variables, self._bodies, self._depth + 1
+            )
             self._bodies[index, handles] = flow.graph(handles)
         return self._bodies[index, handles]
 
@@ -160,7 +162,7 @@ class Dataflow:
         declared = {"sources": operator.inputs, "results": operator.outputs}
         self._add_node(operator.op, name, inputs, outputs, **operator.options, **declared)
 
-    def _input(self, x: StoredTensor | None, source: Quantization | None) -> str:
+    def _input(self, x: TfliteTensor | None, source: Quantization | None) -> str:
         if x is None:
             return ""
         name = self.state[self.names[x]] if x.is_state else self.names[x]
@@ -171,7 +173,7 @@ class Dataflow:
             self._add_node("DEQUANTIZE", real, [name], [real], source=source)
         return self._dequantized[name, source]
 
-    def _output(self, x: StoredTensor, target: Quantization | None) -> str:
+    def _output(self, x: TfliteTensor, target: Quantization | None) -> str:
         name = self.names[x]
         if target is None:
             return name

@@ -9,13 +9,13 @@ from graphrun.importers.converter import Converter, converted, fixed
 from graphrun.importers.request import Request
 from graphrun.importers.source import SourceGraph
 from graphrun.importers.table import OpTable
-from graphrun.importers.tflite.dataflow import Dataflow, variable_name
+from graphrun.importers.tflite.dataflow import OperatorReader, variable_name
 from graphrun.importers.tflite.metadata import read_notes
 from graphrun.importers.tflite.ops import TABLE
 from graphrun.importers.tflite.ops.lookups import with_filled_tables
 from graphrun.importers.tflite.reader import Subgraph, read_signatures, read_subgraphs
 from graphrun.importers.tflite.signatures import chosen_signature
-from graphrun.importers.tflite.tensors import StoredTensor
+from graphrun.importers.tflite.tensors import TfliteTensor
 from graphrun.ir import Program, Tensor, TensorType, Type
 from graphrun.limits import reserve
 
@@ -30,7 +30,7 @@ def imported(data: memoryview, request: Request) -> Program:
     main = subgraphs[index]
     initial = _initial_values(subgraphs, main)
     variables = _variable_types(subgraphs, initial)
-    flow = Dataflow(subgraphs, index, list(variables))
+    flow = OperatorReader(subgraphs, index, list(variables))
     graph = flow.graph()
     states = {flow.names[x]: x for x in main.tensors if x.is_state}
     inputs = _input_types(main) | variables | {name: x.type for name, x in states.items()}
@@ -58,7 +58,7 @@ def _input_types(main: Subgraph) -> dict[str, Type | None]:
     """Give the inputs' types. Each free size has its own name, as none are known to be equal."""
     batched = [x for x in main.inputs if len(x.shape) > 1 and x.signature[0] is None]
 
-    def size_name(x: StoredTensor, axis: int) -> str:
+    def size_name(x: TfliteTensor, axis: int) -> str:
         if axis or x not in batched:
             return f"{x.name}:{axis}"
         return "batch" if len(batched) == 1 else f"batch_{batched.index(x)}"
@@ -76,7 +76,7 @@ def _initial_values(subgraphs: list[Subgraph], main: Subgraph) -> dict[str, Tens
     values = {}
     for operator in main.operators:
         if operator.op == "CALL_ONCE":
-            flow = Dataflow(subgraphs, operator.option("init_subgraph_index"), [])
+            flow = OperatorReader(subgraphs, operator.option("init_subgraph_index"), [])
             graph = flow.graph()
             graph = SourceGraph(graph.nodes, {}, list(flow.state.values()), graph.constants)
             TABLE.check(graph.needed(graph.outputs))
@@ -91,7 +91,7 @@ def _variable_types(
     """Give the types of the variables that are initialized, or read where their handle is made."""
     types: dict[str, Type | None] = {n: TensorType(x.dtype, x.shape) for n, x in initial.items()}
     for subgraph in subgraphs:
-        handles: dict[StoredTensor | None, str] = {}
+        handles: dict[TfliteTensor | None, str] = {}
         for operator in subgraph.operators:
             if operator.op == "VAR_HANDLE":
                 handles[operator.outputs[0]] = variable_name(operator)
@@ -100,7 +100,7 @@ def _variable_types(
     return types
 
 
-def _zeros(state: StoredTensor) -> Tensor:
+def _zeros(state: TfliteTensor) -> Tensor:
     reserve(state.shape, 8)
     return np.zeros(state.shape, state.dtype)
 

@@ -12,7 +12,7 @@ from flatbuffers.number_types import Int32Flags, SOffsetTFlags, VOffsetTFlags
 
 from graphrun.errors import require
 from graphrun.formats.failures import damaged
-from graphrun.importers.tflite.tensors import StoredTensor, item, numbers, read_tensor, text, union
+from graphrun.importers.tflite.tensors import TfliteTensor, item, numbers, read_tensor, text, union
 from graphrun.ir.names import Names
 from graphrun.limits import check_deadline
 
@@ -29,8 +29,8 @@ class Operator:
     """One op, with `options` by the schema's names. A custom op has `custom_options`."""
 
     op: str
-    inputs: list[StoredTensor | None]
-    outputs: list[StoredTensor]
+    inputs: list[TfliteTensor | None]
+    outputs: list[TfliteTensor]
     options: Mapping[str, Any]
 
     def option(self, name: str) -> Any:
@@ -45,9 +45,9 @@ class Subgraph:
     """A function of the model, with its operators in the order in which they run."""
 
     operators: list[Operator]
-    inputs: list[StoredTensor]
-    outputs: list[StoredTensor]
-    tensors: list[StoredTensor]
+    inputs: list[TfliteTensor]
+    outputs: list[TfliteTensor]
+    tensors: list[TfliteTensor]
 
 
 def read_subgraphs(data: memoryview) -> list[Subgraph]:
@@ -82,9 +82,9 @@ def _op_name(code: Any) -> str:
 
 def _subgraph(table: Any, ops: list[str], model: Any, data: memoryview) -> Subgraph:
     edges = numbers(table, "Inputs"), numbers(table, "Outputs")
-    names, tensors = Names(), dict[int, StoredTensor]()
+    names, tensors = Names(), dict[int, TfliteTensor]()
 
-    def tensor(index: int) -> StoredTensor:
+    def tensor(index: int) -> TfliteTensor:
         if index not in tensors:
             check_deadline()
             stored = item(table, "Tensors", index)

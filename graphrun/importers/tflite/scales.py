@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from graphrun.importers.tflite.reader import Operator
-from graphrun.importers.tflite.tensors import Quantization, StoredTensor
+from graphrun.importers.tflite.tensors import Quantization, TfliteTensor
 
 # These never look at a scale.
 _UNSCALED = {"CAST", "DENSIFY", "RANK", "SHAPE", "WHERE"}
@@ -35,10 +35,10 @@ _WITH_BIAS = re.compile("CONV|FULLY_CONNECTED|LSTM|RNN|SVDF|MATMUL")
 _HYBRID = {"CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED"}
 
 
-def applied_scales(operator: Operator) -> dict[StoredTensor | None, Quantization]:
+def applied_scales(operator: Operator) -> dict[TfliteTensor | None, Quantization]:
     """The quantization of each tensor that the op's function should see as real numbers."""
     op, widest = operator.op, 8 if _WITH_BIAS.search(operator.op) else 2
-    declared: dict[StoredTensor | None, Quantization] = {
+    declared: dict[TfliteTensor | None, Quantization] = {
         x: x.quantization
         for x in (*operator.inputs, *operator.outputs)
         if x and x.quantization and x.quantization.dtype.itemsize <= widest

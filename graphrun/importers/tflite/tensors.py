@@ -37,7 +37,7 @@ class Quantization:
 
 
 @dataclass(frozen=True, eq=False)
-class StoredTensor:
+class TfliteTensor:
     """A tensor as the file declares it. `signature` is its `shape` with None for a free size."""
 
     name: str
@@ -54,7 +54,7 @@ class StoredTensor:
         return TensorType(self.dtype, self.signature)
 
 
-def read_tensor(table: Any, name: str, model: Any, data: memoryview) -> StoredTensor:
+def read_tensor(table: Any, name: str, model: Any, data: memoryview) -> TfliteTensor:
     with located(f"tensor {name!r}"):
         require(0 <= table.Type() < len(_TYPES), f"its type, number {table.Type()}, is unknown.")
         kind = _TYPES[table.Type()]
@@ -79,7 +79,7 @@ def read_tensor(table: Any, name: str, model: Any, data: memoryview) -> StoredTe
         if table.IsVariable() and quantization:  # A recurrent layer is computed in float32.
             dtype, quantization = np.dtype(np.float32), None
         flags = kind == "resource", table.IsVariable()
-        return StoredTensor(name, dtype, shape, signature, quantization, value, *flags)
+        return TfliteTensor(name, dtype, shape, signature, quantization, value, *flags)
 
 
 def numbers(table: Any, field: str) -> list[Any]:

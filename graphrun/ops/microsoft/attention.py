@@ -13,9 +13,9 @@ from graphrun.ops.linalg import matmul
 from graphrun.ops.microsoft.fused import biased
 from graphrun.ops.microsoft.quantized_products import matmul_integer_to_float
 from graphrun.ops.microsoft.typed import (
-    Codes,
     Integers,
     OtherCodes,
+    QuantizedTensor,
     Real,
     Unsupported,
     microsoft_op,
@@ -113,13 +113,13 @@ def attention(
 
 @microsoft_op("QAttention", Trait.SPECIALIZED)
 def quantized_attention(
-    x: Codes,
+    x: QuantizedTensor,
     weights: OtherCodes,
     bias: Real,
     x_scale: Real,
     weight_scale: Real,
     mask_index: Integers | None = None,
-    x_zero_point: Codes | None = None,
+    x_zero_point: QuantizedTensor | None = None,
     weight_zero_point: OtherCodes | None = None,
     past: Real | None = None,
     *,

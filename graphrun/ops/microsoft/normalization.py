@@ -11,7 +11,7 @@ from graphrun.ir import Tensor
 from graphrun.limits import reserve
 from graphrun.ops.common import normal_axis
 from graphrun.ops.microsoft.fused import biased
-from graphrun.ops.microsoft.typed import Codes, Integers, OtherReal, Real, microsoft_op
+from graphrun.ops.microsoft.typed import Integers, OtherReal, QuantizedTensor, Real, microsoft_op
 from graphrun.ops.normalization import layer_normalization
 from graphrun.ops.operands import (
     at_least,
@@ -137,22 +137,22 @@ def embed_layer_normalization(
 def quantized_embed_layer_normalization(
     input_ids: Integers,
     segment_ids: Integers | None,
-    words: Codes,
-    positions: Codes,
-    segments: Codes | None,
-    gamma: Codes,
-    beta: Codes,
+    words: QuantizedTensor,
+    positions: QuantizedTensor,
+    segments: QuantizedTensor | None,
+    gamma: QuantizedTensor,
+    beta: QuantizedTensor,
     mask: Integers | None,
     word_scale: Real,
     position_scale: Real,
     segment_scale: Real | None,
     gamma_scale: Real,
     beta_scale: Real,
-    word_zero_point: Codes,
-    position_zero_point: Codes,
-    segment_zero_point: Codes | None,
-    gamma_zero_point: Codes,
-    beta_zero_point: Codes,
+    word_zero_point: QuantizedTensor,
+    position_zero_point: QuantizedTensor,
+    segment_zero_point: QuantizedTensor | None,
+    gamma_zero_point: QuantizedTensor,
+    beta_zero_point: QuantizedTensor,
     *,
     epsilon: float = 1e-12,
     mask_index_type: int = 1,

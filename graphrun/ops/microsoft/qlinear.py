@@ -14,11 +14,11 @@ from graphrun.ir.dtypes import INTEGERS
 from graphrun.ops.activation import leaky_relu, sigmoid
 from graphrun.ops.common import broadcast_shape
 from graphrun.ops.microsoft.typed import (
-    Codes,
     Flags,
     Integers,
     OtherCodes,
     OutputCodes,
+    QuantizedTensor,
     Real,
     microsoft_op,
 )
@@ -46,15 +46,15 @@ def dequantize(x: Tensor, scale: Real, zero_point: Tensor | None = None, *, axis
 def _register_binary(name: str, function: np.ufunc) -> OpDefinition[..., Tensor]:
     @microsoft_op(name, Trait.QUANTIZES)
     def binary(
-        a: Codes,
+        a: QuantizedTensor,
         a_scale: Real,
-        a_zero_point: Codes | None,
-        b: Codes,
+        a_zero_point: QuantizedTensor | None,
+        b: QuantizedTensor,
         b_scale: Real,
-        b_zero_point: Codes | None,
+        b_zero_point: QuantizedTensor | None,
         c_scale: Real,
-        c_zero_point: Codes | None = None,
-    ) -> Codes:
+        c_zero_point: QuantizedTensor | None = None,
+    ) -> QuantizedTensor:
         broadcast_shape(a, b)
         c = function(dequantized(a, a_scale, a_zero_point), dequantized(b, b_scale, b_zero_point))
         return quantized(c, c_scale, c_zero_point, a.dtype)
@@ -68,40 +68,40 @@ qlinear_mul = _register_binary("QLinearMul", np.multiply)
 
 @microsoft_op("QLinearSigmoid", Trait.QUANTIZES)
 def qlinear_sigmoid(
-    x: Codes,
+    x: QuantizedTensor,
     x_scale: Real,
-    x_zero_point: Codes | None,
+    x_zero_point: QuantizedTensor | None,
     y_scale: Real,
-    y_zero_point: Codes | None = None,
-) -> Codes:
+    y_zero_point: QuantizedTensor | None = None,
+) -> QuantizedTensor:
     return quantized(sigmoid(dequantized(x, x_scale, x_zero_point)), y_scale, y_zero_point, x.dtype)
 
 
 @microsoft_op("QLinearLeakyRelu", Trait.QUANTIZES)
 def qlinear_leaky_relu(
-    x: Codes,
+    x: QuantizedTensor,
     x_scale: Real,
-    x_zero_point: Codes | None,
+    x_zero_point: QuantizedTensor | None,
     y_scale: Real,
-    y_zero_point: Codes | None = None,
+    y_zero_point: QuantizedTensor | None = None,
     *,
     alpha: float = 0.01,
-) -> Codes:
+) -> QuantizedTensor:
     y = leaky_relu(dequantized(x, x_scale, x_zero_point), alpha=alpha)
     return quantized(y, y_scale, y_zero_point, x.dtype)
 
 
 @microsoft_op("QLinearSoftmax", Trait.QUANTIZES)
 def qlinear_softmax(
-    x: Codes,
+    x: QuantizedTensor,
     x_scale: Real,
-    x_zero_point: Codes | None,
+    x_zero_point: QuantizedTensor | None,
     y_scale: Real,
-    y_zero_point: Codes,
+    y_zero_point: QuantizedTensor,
     *,
     opset: int,
     axis: int = -1,
-) -> Codes:
+) -> QuantizedTensor:
     function = softmax if opset >= 13 else softmax_flattened
     y = function(dequantized(x, x_scale, x_zero_point), axis=axis)
     return quantized(y, y_scale, y_zero_point, x.dtype)
@@ -114,25 +114,25 @@ def _channels_first(layer: Callable[[Tensor], Any], x: Tensor, channels_last: in
 
 @microsoft_op("QLinearGlobalAveragePool", Trait.QUANTIZES)
 def qlinear_global_average_pool(
-    x: Codes,
+    x: QuantizedTensor,
     x_scale: Real,
-    x_zero_point: Codes,
+    x_zero_point: QuantizedTensor,
     y_scale: Real,
-    y_zero_point: Codes,
+    y_zero_point: QuantizedTensor,
     *,
     channels_last: int = 0,
-) -> Codes:
+) -> QuantizedTensor:
     y = _channels_first(global_average_pool, dequantized(x, x_scale, x_zero_point), channels_last)
     return quantized(y, y_scale, y_zero_point, x.dtype)
 
 
 @microsoft_op("QLinearAveragePool", Trait.QUANTIZES)
 def qlinear_average_pool(
-    x: Codes,
+    x: QuantizedTensor,
     x_scale: Real,
-    x_zero_point: Codes | None,
+    x_zero_point: QuantizedTensor | None,
     y_scale: Real,
-    y_zero_point: Codes | None = None,
+    y_zero_point: QuantizedTensor | None = None,
     *,
     kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
@@ -141,7 +141,7 @@ def qlinear_average_pool(
     count_include_pad: int = 0,
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> Codes:
+) -> QuantizedTensor:
     pool = partial(
         average_pool,
         kernel_shape=tuple(kernel_shape),
@@ -157,9 +157,9 @@ def qlinear_average_pool(
 
 @microsoft_op("QLinearConv", Trait.QUANTIZES)
 def qlinear_conv(
-    x: Codes,
+    x: QuantizedTensor,
     x_scale: Real,
-    x_zero_point: Codes,
+    x_zero_point: QuantizedTensor,
     w: OtherCodes,
     w_scale: Real,
     w_zero_point: OtherCodes,
@@ -192,7 +192,7 @@ def qlinear_conv(
 
 @microsoft_op("NhwcMaxPool", Trait.EXACT)
 def nhwc_max_pool(
-    x: Codes,
+    x: QuantizedTensor,
     *,
     kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
@@ -200,7 +200,7 @@ def nhwc_max_pool(
     dilations: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> Codes:
+) -> QuantizedTensor:
     window: dict[str, Any] = {"dilations": dilations, "pads": pads, "strides": strides}
     pool = partial(
         max_pool, kernel_shape=tuple(kernel_shape), auto_pad=auto_pad, ceil_mode=ceil_mode, **window
@@ -209,7 +209,9 @@ def nhwc_max_pool(
 
 
 @microsoft_op("QLinearConcat", Trait.QUANTIZES)
-def qlinear_concat(y_scale: Real, y_zero_point: Codes, *inputs: Tensor, axis: int) -> Codes:
+def qlinear_concat(
+    y_scale: Real, y_zero_point: QuantizedTensor, *inputs: Tensor, axis: int
+) -> QuantizedTensor:
     require(inputs and len(inputs) % 3 == 0, "each of its tensors needs a scale and a zero point")
     codes, scales, zero_points = inputs[::3], inputs[1::3], inputs[2::3]
     alike = all(x.dtype == y_zero_point.dtype for x in (*codes, *zero_points))
@@ -221,15 +223,15 @@ def qlinear_concat(y_scale: Real, y_zero_point: Codes, *inputs: Tensor, axis: in
 @microsoft_op("QLinearWhere", Trait.QUANTIZES)
 def qlinear_where(
     condition: Flags,
-    x: Codes,
+    x: QuantizedTensor,
     x_scale: Real,
-    x_zero_point: Codes,
-    y: Codes,
+    x_zero_point: QuantizedTensor,
+    y: QuantizedTensor,
     y_scale: Real,
-    y_zero_point: Codes,
+    y_zero_point: QuantizedTensor,
     z_scale: Real,
-    z_zero_point: Codes,
-) -> Codes:
+    z_zero_point: QuantizedTensor,
+) -> QuantizedTensor:
     broadcast_shape(condition, x, y)
     choices = dequantized(x, x_scale, x_zero_point), dequantized(y, y_scale, y_zero_point)
     return quantized(np.where(condition, *choices), z_scale, z_zero_point, x.dtype)

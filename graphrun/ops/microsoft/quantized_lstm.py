@@ -10,7 +10,14 @@ from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.limits import check_deadline, reserve
 from graphrun.ops.common import choose
-from graphrun.ops.microsoft.typed import Codes, Integers, Real, Unsupported, microsoft_op, refuse
+from graphrun.ops.microsoft.typed import (
+    Integers,
+    QuantizedTensor,
+    Real,
+    Unsupported,
+    microsoft_op,
+    refuse,
+)
 from graphrun.ops.operands import check_indices, check_rank, check_shape
 from graphrun.ops.quantization.integer import dequantized
 from graphrun.ops.quantization.linear import centred, dynamic_quantize_linear
@@ -44,17 +51,17 @@ def _as_if_quantized(x: Tensor) -> Tensor:
 @microsoft_op("DynamicQuantizeLSTM", Trait.SPECIALIZED, Trait.QUANTIZES)
 def dynamic_quantize_lstm(
     x: Real,
-    w: Codes,
-    r: Codes,
+    w: QuantizedTensor,
+    r: QuantizedTensor,
     bias: Real | None,
     sequence_lens: Integers | None,
     initial_h: Real | None,
     initial_c: Real | None,
     peepholes: Unsupported | None,
     w_scale: Real,
-    w_zero_point: Codes,
+    w_zero_point: QuantizedTensor,
     r_scale: Real,
-    r_zero_point: Codes,
+    r_zero_point: QuantizedTensor,
     *,
     hidden_size: int,
     activation_alpha: Sequence[float] = (),

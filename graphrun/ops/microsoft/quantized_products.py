@@ -6,10 +6,10 @@ from graphrun.errors import GraphrunError
 from graphrun.ir import Tensor
 from graphrun.ops.microsoft.fused import biased
 from graphrun.ops.microsoft.typed import (
-    Codes,
     Integers,
     OtherCodes,
     OutputCodes,
+    QuantizedTensor,
     Real,
     microsoft_op,
 )
@@ -21,11 +21,11 @@ from graphrun.ops.registry import Trait
 
 @microsoft_op("MatMulIntegerToFloat")
 def matmul_integer_to_float(
-    a: Codes,
+    a: QuantizedTensor,
     b: OtherCodes,
     a_scale: Real,
     b_scale: Real,
-    a_zero_point: Codes | None = None,
+    a_zero_point: QuantizedTensor | None = None,
     b_zero_point: OtherCodes | None = None,
     bias: Real | None = None,
 ) -> Real:
@@ -39,9 +39,9 @@ def matmul_integer_to_float(
 @microsoft_op("DynamicQuantizeMatMul", Trait.QUANTIZES)
 def dynamic_quantize_matmul(
     a: Real,
-    b: Codes,
+    b: QuantizedTensor,
     b_scale: Real,
-    b_zero_point: Codes | None = None,
+    b_zero_point: QuantizedTensor | None = None,
     bias: Real | None = None,
 ) -> Real:
     codes, scale, zero_point = dynamic_quantize_linear(a)
@@ -50,9 +50,9 @@ def dynamic_quantize_matmul(
 
 @microsoft_op("QGemm", Trait.QUANTIZES)
 def quantized_gemm(
-    a: Codes,
+    a: QuantizedTensor,
     a_scale: Real,
-    a_zero_point: Codes,
+    a_zero_point: QuantizedTensor,
     b: OtherCodes,
     b_scale: Real,
     b_zero_point: OtherCodes,

@@ -14,7 +14,7 @@ R = TypeVar("R")
 # Real inputs of 16 bits come in as float32, and Real outputs are rounded back once.
 Real: TypeAlias = Annotated[Tensor, Constraint("float float16 bfloat16 double", "T")]
 OtherReal: TypeAlias = Annotated[Tensor, Constraint("float float16 bfloat16 double", "U")]
-Codes: TypeAlias = Annotated[Tensor, Constraint("uint8 int8", "T1")]
+QuantizedTensor: TypeAlias = Annotated[Tensor, Constraint("uint8 int8", "T1")]
 OtherCodes: TypeAlias = Annotated[Tensor, Constraint("uint8 int8", "T2")]
 OutputCodes: TypeAlias = Annotated[Tensor, Constraint("uint8 int8", "T3")]
 Floats: TypeAlias = Annotated[Tensor, Constraint("float")]

@@ -25,7 +25,7 @@ _LIST_DTYPES: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class _Table:
+class _ValueTable:
     """`values` ends with the default, which is where ABSENT points."""
 
     index: KeyIndex
@@ -37,9 +37,9 @@ class _Table:
         return self.values[self.index.find(x).reshape(-1)].reshape(x.shape)
 
 
-def _table(keys: Tensor, values: Tensor, default: Any) -> _Table:
+def _table(keys: Tensor, values: Tensor, default: Any) -> _ValueTable:
     require(len(keys) == len(values), f"it has {len(keys)} keys, but {len(values)} values")
-    return _Table(KeyIndex(keys), np.append(values, np.array(default, values.dtype)))
+    return _ValueTable(KeyIndex(keys), np.append(values, np.array(default, values.dtype)))
 
 
 def _one_list(attributes: Mapping[str, Any], prefix: str) -> Tensor:
@@ -53,7 +53,7 @@ def _one_list(attributes: Mapping[str, Any], prefix: str) -> Tensor:
     return lists[0]
 
 
-def _label_table(**attributes: Any) -> _Table:
+def _label_table(**attributes: Any) -> _ValueTable:
     keys, values = _one_list(attributes, "keys"), _one_list(attributes, "values")
     default = attributes.get("default_tensor")
     if default is None:
@@ -84,7 +84,7 @@ def _category_tables(
     cats_strings: Sequence[str] | None,
     default_int64: int,
     default_string: str,
-) -> tuple[_Table, _Table]:
+) -> tuple[_ValueTable, _ValueTable]:
     numbers, names = np.array(cats_int64s or (), np.int64), np.array(cats_strings or (), STRING)
     return _table(names, numbers, default_int64), _table(numbers, names, default_string)
 

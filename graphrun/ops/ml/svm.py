@@ -20,7 +20,7 @@ _LEAST_PROBABILITY = 1e-7
 
 
 @dataclass(frozen=True)
-class _Machine:
+class _SvmParameters:
     """The attributes that are lists of floats, as float64 vectors."""
 
     coefficients: Tensor
@@ -49,9 +49,9 @@ class _Machine:
         return choose("kernel_type", kernel_type, kernels)()
 
 
-def _machine(**attributes: Any) -> _Machine:
-    lists = (attributes.get(name) or () for name in _Machine.__annotations__)
-    return _Machine(*(np.array(values, np.float32).astype(np.float64) for values in lists))
+def _machine(**attributes: Any) -> _SvmParameters:
+    lists = (attributes.get(name) or () for name in _SvmParameters.__annotations__)
+    return _SvmParameters(*(np.array(values, np.float32).astype(np.float64) for values in lists))
 
 
 def _squared_distances(rows: Tensor, vectors: Tensor) -> Tensor:
@@ -112,7 +112,7 @@ def svm_classifier(
     return labels[votes.argmax(1)], transformed(scores, post_transform)
 
 
-def _pair_scores(machine: _Machine, kernel: Tensor, counts: tuple[int, ...]) -> Tensor:
+def _pair_scores(machine: _SvmParameters, kernel: Tensor, counts: tuple[int, ...]) -> Tensor:
     """A score for each pair of classes i < j, which is positive for i."""
     classes, vectors = len(counts), sum(counts)
     pairs = classes * (classes - 1) // 2
@@ -136,7 +136,7 @@ def _by_pair(upper: Tensor, lower: Tensor, classes: int) -> Tensor:
     return matrices
 
 
-def _probabilities(machine: _Machine, scores: Tensor, classes: int) -> Tensor:
+def _probabilities(machine: _SvmParameters, scores: Tensor, classes: int) -> Tensor:
     """Platt scaling of each pair's score, then Wu, Lin and Weng's coupling of the pairs."""
     pairs = scores.shape[1]
     require(len(machine.prob_a) == len(machine.prob_b) == pairs, f"it needs {pairs} prob_a, prob_b")

@@ -12,7 +12,7 @@ from graphrun.inference import Scope
 from graphrun.ir import Graph, Program, TensorType, Type, pruned
 from graphrun.ops import unknown_nodes
 from graphrun.passes.inline import inlined
-from graphrun.passes.resizing.changes import Change, with_sizes
+from graphrun.passes.resizing.changes import AxisChange, with_sizes
 from graphrun.passes.resizing.checking import check_new_sizes
 from graphrun.passes.resizing.rules import RULES, SizeTracker
 from graphrun.rewrite import rewrite
@@ -39,14 +39,14 @@ def with_input_types(program: Program, types: Mapping[str, Type]) -> Program:
     return replace(program, graph=resized, functions=())
 
 
-def _changes(graph: Graph, types: Mapping[str, Type]) -> Iterator[Change]:
+def _changes(graph: Graph, types: Mapping[str, Type]) -> Iterator[AxisChange]:
     for name, kind in types.items():
         old_shape = getattr(graph.types.get(name), "shape", None) or ()
         new_shape = getattr(kind, "shape", None) or ()
         for axis, (old, new) in enumerate(zip(old_shape, new_shape, strict=False)):
             if isinstance(old, int) and old != new:
                 is_samples = "batch" in str(new).lower() or (old == 1 and is_batch(kind, axis))
-                yield Change(name, axis, old, new, is_samples and old > 0)
+                yield AxisChange(name, axis, old, new, is_samples and old > 0)
 
 
 def _without_sizes(graph: Graph) -> Graph:

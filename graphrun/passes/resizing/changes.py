@@ -8,7 +8,7 @@ from graphrun.ir import Dim, Graph, TensorType
 from graphrun.ops.common import with_size
 
 
-class Change(NamedTuple):
+class AxisChange(NamedTuple):
     """Along a batch's axis lie samples that must not affect each other."""
 
     input: str
@@ -23,7 +23,7 @@ class Change(NamedTuple):
         return f"{self.new}_was_{self.old}"
 
 
-def with_sizes(graph: Graph, sizes: Mapping[Change, Dim]) -> Graph:
+def with_sizes(graph: Graph, sizes: Mapping[AxisChange, Dim]) -> Graph:
     """`graph`, with these sizes declared for the axes that change."""
     types = dict(graph.types)
     for change, size in sizes.items():

@@ -12,7 +12,7 @@ from graphrun.ir import Graph, Node, TensorType, Value, describe
 from graphrun.ir.dtypes import FLOATS, NARROW_FLOATS
 from graphrun.ops import Trait, has_trait, is_random
 from graphrun.ops.common import with_size
-from graphrun.passes.resizing.changes import Change, with_sizes
+from graphrun.passes.resizing.changes import AxisChange, with_sizes
 
 Feeds = dict[str, Value]
 
@@ -22,7 +22,7 @@ _SAMPLES = 3
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 0.1
 
 
-def check_new_sizes(original: Graph, resized: Graph, changes: Sequence[Change]) -> None:
+def check_new_sizes(original: Graph, resized: Graph, changes: Sequence[AxisChange]) -> None:
     """It must run at the new sizes, and a batch must give what its samples give one by one."""
     before, after = (Interpreter(graph, hold_weights=False) for graph in (original, resized))
     batched = [each for each in changes if each.is_batch]
@@ -78,7 +78,7 @@ def _with_shapes_of(graph: Graph, feeds: Feeds) -> Graph:
     return replace(graph, types={**graph.types, **tensors})
 
 
-def _run(interpreter: Interpreter, feeds: Feeds, changes: Sequence[Change]) -> list[Value]:
+def _run(interpreter: Interpreter, feeds: Feeds, changes: Sequence[AxisChange]) -> list[Value]:
     try:
         return interpreter.run(feeds)
     except LimitError:
@@ -87,7 +87,7 @@ def _run(interpreter: Interpreter, feeds: Feeds, changes: Sequence[Change]) -> l
         raise _refusal(changes, f"the old size is built into its nodes: {error}") from None
 
 
-def _refusal(changes: Sequence[Change], cause: str) -> GraphrunError:
+def _refusal(changes: Sequence[AxisChange], cause: str) -> GraphrunError:
     listed = ", ".join(f"{x.input}:{x.axis} from {x.old} to {x.new or '?'}" for x in changes)
     return GraphrunError(
         f"cannot change {listed}, since {cause} To get the new size, export the model with it."

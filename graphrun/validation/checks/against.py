@@ -37,7 +37,7 @@ _ONLY_SENSITIVITY = (
 
 
 @dataclass
-class _Sample:
+class _PairedSample:
     """One sample in both models.
 
     `suspects` holds the second model's outputs that are further off than the tolerance or, if there
@@ -62,8 +62,8 @@ class SecondModelCheck(Check):
         self._ranges = RangeMonitor("In the second model, the first")
         self._ran: set[Node] = set()
         self._largest: dict[str, float] = {}  # By output, the largest error of any element.
-        self._major: dict[int, list[str]] = {}  # By sample, as in `_Sample`.
-        self._worst: _Sample | None = None
+        self._major: dict[int, list[str]] = {}  # By sample, as in `_PairedSample`.
+        self._worst: _PairedSample | None = None
 
     def add(self, case: Case) -> None:
         self.context.progress.announce("Comparing the outputs")
@@ -90,7 +90,7 @@ class SecondModelCheck(Check):
             status, error = self.figures.status(name), self._largest.get(name)
             report.runs.append(RunResult(own_name, status, error=error))
 
-    def _compare_outputs(self, case: Case, is_repeat: bool = False) -> _Sample | None:
+    def _compare_outputs(self, case: Case, is_repeat: bool = False) -> _PairedSample | None:
         if isinstance(second := self._second.case(case), Failure):
             for name in self._second.outputs.partners.values():
                 self.figures.add_unchecked(name, f"the second model {second}")
@@ -115,7 +115,7 @@ class SecondModelCheck(Check):
                 largest = distance(ours[name], theirs).largest
                 self._largest[name] = max(largest, self._largest.get(name, 0.0))
         error = output_error([ours[name] for name in suspects], [*suspects.values()])
-        return _Sample(case, second, suspects, major, error)
+        return _PairedSample(case, second, suspects, major, error)
 
     def _visit(self, visit: Visit) -> Sequence[Value]:
         outputs = visit.outputs()
@@ -123,21 +123,21 @@ class SecondModelCheck(Check):
         self._ranges.watch(visit.node, visit.inputs, outputs)
         return outputs
 
-    def _to_inspect(self, worst: _Sample) -> Iterator[_Sample]:
+    def _to_inspect(self, worst: _PairedSample) -> Iterator[_PairedSample]:
         """The worst sample, then each other whose error is more than minor."""
         yield worst
         if others := self._major.keys() - {worst.first.sample}:
             cases = (case for case in self._cases() if case.sample in others)
             yield from filter(None, (self._compare_outputs(case, True) for case in cases))
 
-    def _compare_nodes(self, sample: _Sample) -> tuple[GraphDiff, Losses]:
+    def _compare_nodes(self, sample: _PairedSample) -> tuple[GraphDiff, Losses]:
         first, second = sample.first, sample.second
         inputs, outputs = self._second.input_names(first), self._second.outputs.partners
         diff = GraphDiff(first.graph, second.graph, inputs, outputs)
         with located(self._second.name):
             return diff, measure_losses(first, second, diff, self.context)
 
-    def _judge(self, sample: _Sample, losses: Losses) -> dict[str, Value]:
+    def _judge(self, sample: _PairedSample, losses: Losses) -> dict[str, Value]:
         """Settle the status of the sample's suspect outputs. Gives those that differ."""
         if self.context.tolerance or not sample.suspects:
             return sample.suspects
@@ -162,13 +162,13 @@ class SecondModelCheck(Check):
     def _whole_ruling(self, case: Case, name: str, value: Value) -> Ruling:
         return verdict_on(self.context.judge(case), case.graph.outputs.index(name), value)
 
-    def _mark_other_samples(self, shown: _Sample) -> None:
+    def _mark_other_samples(self, shown: _PairedSample) -> None:
         """Count a major error in any other sample as a difference, now that one is proven."""
         for sample in self._major.keys() - {shown.first.sample}:
             for name in self._major[sample]:
                 self.figures.mark(name, ("differ", ""))
 
-    def _note_sensitivity(self, sample: _Sample) -> None:
+    def _note_sensitivity(self, sample: _PairedSample) -> None:
         notes = self.context.report.notes
         message = (
             f"The outputs are up to {amount(sample.error)} apart, yet from equal inputs each node "

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from graphrun.errors import GraphrunError, require
 from graphrun.ir import Value
-from graphrun.model.contents import Loaded
+from graphrun.model.contents import ModelContents
 from graphrun.validation.case import Case
 from graphrun.validation.references import Failure
 from graphrun.validation.references.expected import Expected
@@ -49,7 +49,7 @@ class LiteRT(Expected):
 
 
 @contextmanager
-def litert(source: Loaded, patience: float | None) -> Iterator[LiteRT]:
+def litert(source: ModelContents, patience: float | None) -> Iterator[LiteRT]:
     """Start LiteRT on the .tflite file that the model came from."""
     require(
         source.program.producer_name == "TFLite" and source.origin,

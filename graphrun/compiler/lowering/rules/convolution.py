@@ -30,7 +30,7 @@ from graphrun.ir.sizes import all_surely_equal
 from graphrun.kernels.elementwise import check_finite
 from graphrun.kernels.pooling import depthwise_conv
 from graphrun.ops.common import with_size
-from graphrun.ops.windows import Window, conv_transpose_window, conv_window
+from graphrun.ops.windows import SlidingWindow, conv_transpose_window, conv_window
 
 
 def with_bias(epilogue: Epilogue, bias: Array | None, shape: Ints) -> Epilogue:
@@ -68,7 +68,7 @@ def conv(
 
 
 def _convolve(
-    image: Array, window: Window, weights: Array, groups: int, out: Array, epilogue: Epilogue
+    image: Array, window: SlidingWindow, weights: Array, groups: int, out: Array, epilogue: Epilogue
 ) -> None:
     channels = groups * weights.shape[1]
     if groups == 1 and channels < FEW_CHANNELS and window.kernel[-1] > 1 == window.dilations[-1]:
@@ -91,7 +91,7 @@ def _convolve(
         convolve(image, window, panels_of(_group_matrices(weights, groups)), out, epilogue)
 
 
-def _with_padded_rows(image: Array, window: Window) -> tuple[Array, Window]:
+def _with_padded_rows(image: Array, window: SlidingWindow) -> tuple[Array, SlidingWindow]:
     """Copy the image with its last axis padded, so that the taps along it can be merged."""
     before, after = window.before[-1], window.reach_after[-1]
     if before < 0 or stays_within_rows(window):
@@ -121,7 +121,7 @@ def conv_transpose(
     return on_pixels(shape, epilogue, partial(compute, image, window, weights, group))
 
 
-def _suits_blocks(window: Window, weights: Array) -> bool:
+def _suits_blocks(window: SlidingWindow, weights: Array) -> bool:
     """Whether `_by_blocks` is faster. Blocks that overlap take a pass to add up, which pays if a
     phase cannot fill a vector."""
     if window.taps == 1 or window.kernel != window.extents:
@@ -131,7 +131,7 @@ def _suits_blocks(window: Window, weights: Array) -> bool:
 
 
 def _by_blocks(
-    image: Array, window: Window, weights: Array, _: int, out: Array, epilogue: Epilogue
+    image: Array, window: SlidingWindow, weights: Array, _: int, out: Array, epilogue: Epilogue
 ) -> None:
     """Compute ConvTranspose as one matrix product, which turns each pixel into a block."""
     (batch, *space, inputs), rank, channels = image.shape, window.rank, out.shape[-1]
@@ -161,7 +161,7 @@ class _Phase(NamedTuple):
     before: int
 
 
-def _phases(window: Window, axis: int) -> Iterator[_Phase]:
+def _phases(window: SlidingWindow, axis: int) -> Iterator[_Phase]:
     stride, dilation, before = (
         window.strides[axis],
         window.dilations[axis],
@@ -177,7 +177,7 @@ def _phases(window: Window, axis: int) -> Iterator[_Phase]:
 
 
 def _by_phases(
-    image: Array, window: Window, weights: Array, groups: int, out: Array, epilogue: Epilogue
+    image: Array, window: SlidingWindow, weights: Array, groups: int, out: Array, epilogue: Epilogue
 ) -> None:
     needs(math.prod(window.strides) <= 1024)
     # The phases pad with zeros that the op never multiplies by.
@@ -199,7 +199,7 @@ def _by_phases(
         part, kernel = view(out), swapped[(..., *taps)]
         finish = epilogue.viewed(out.shape, view)
         if kernel.size:
-            own = Window(
+            own = SlidingWindow(
                 window.input, kernel.shape[2:], ones, dilations, before, before, part.shape[1:-1]
             )
             _convolve(image, replace(own, after=own.reach_after), kernel, groups, part, finish)

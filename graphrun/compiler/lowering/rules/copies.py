@@ -7,7 +7,7 @@ import numpy as np
 
 from graphrun.compiler.lowering.arrays import (
     Array,
-    TensorSpec,
+    ArraySpec,
     constant,
     empty,
     layout_of,
@@ -116,7 +116,7 @@ def pad(
 def _padded_from_itself(x: Array, axis: int, before: int, after: int, mode: str) -> Array:
     size = x.shape[axis]
     if mode != "edge" and not (before < size and after < size):
-        spec = TensorSpec(np.dtype(np.int64), (before + size + after,))
+        spec = ArraySpec(np.dtype(np.int64), (before + size + after,))
         (places,) = tables(recipes.pad_indices, (mode,), (before, size, after), spec)
         return take(x, places, axis)
     out = empty(with_size(x.shape, axis, before + size + after), x.dtype, layout_of(x.shape, [x]))

@@ -20,7 +20,7 @@ from graphrun.ir.sizes import all_surely_equal, ceil_div, maximum, minimum
 from graphrun.kernels.planes import MOST_OUTPUTS, conv_planes
 from graphrun.kernels.pooling import WIDEST_LINE
 from graphrun.ops.common import with_size
-from graphrun.ops.windows import Window
+from graphrun.ops.windows import SlidingWindow
 
 # Every kernel's width divides it, and its rows of input stay in the cache.
 _PIXELS_IN_A_BLOCK = 1920
@@ -28,7 +28,7 @@ _PIXELS_IN_A_BLOCK = 1920
 _DEEPEST = 4096
 
 
-def suits_planes(window: Window, weights: Ints, groups: int) -> bool:
+def suits_planes(window: SlidingWindow, weights: Ints, groups: int) -> bool:
     """Whether a convolution with weights of that shape is faster by `convolved_planes`."""
     outputs, inputs, lanes = weights[0] // groups, weights[1], target().cpu.lanes
     if inputs == outputs == 1 and groups > lanes // 2:
@@ -41,13 +41,13 @@ def suits_planes(window: Window, weights: Ints, groups: int) -> bool:
     return 4 * lanes <= pixels and plane <= 5 * pixels
 
 
-def _plane(window: Window) -> Ints:
+def _plane(window: SlidingWindow) -> Ints:
     """The size of the padded input, in strides."""
     axes = zip(window.before, window.input, window.reach_after, window.strides, strict=True)
     return tuple(ceil_div(before + size + after, stride) for before, size, after, stride in axes)
 
 
-def convolved_planes(x: Array, window: Window, weights: Array, groups: int) -> Array:
+def convolved_planes(x: Array, window: SlidingWindow, weights: Array, groups: int) -> Array:
     """Convolve flattened planes. Windows that straddle two lines are computed, then skipped."""
     (batch, channels), (maps, inputs), plane = x.shape[:2], weights.shape[:2], _plane(window)
     axes = zip(window.before, window.input, plane, window.strides, strict=True)
@@ -83,7 +83,7 @@ def convolved_planes(x: Array, window: Window, weights: Array, groups: int) -> A
     return out.view((batch, maps, *window.output), (maps * length, length, *pitches))
 
 
-def pooled_by_axes(x: Array, window: Window, how: Reduction) -> Array:
+def pooled_by_axes(x: Array, window: SlidingWindow, how: Reduction) -> Array:
     """Pool along each axis in turn, which costs the sum of the kernel's sides and not its area."""
     for at, axis in enumerate(range(2, x.ndim)):
         before, count = window.before[at], window.output[at]
@@ -98,7 +98,7 @@ def pooled_by_axes(x: Array, window: Window, how: Reduction) -> Array:
     return x
 
 
-def overlapped(blocks: Array, window: Window) -> Array:
+def overlapped(blocks: Array, window: SlidingWindow) -> Array:
     """The sum of `blocks` [batch, *space, *kernel, channels], laid one stride apart.
 
     It is [batch, count, stride, count, stride, ..., channels], and includes what the pads cut off.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.compiler.lowering.arrays import Array, TensorSpec, apply, constant, tables
+from graphrun.compiler.lowering.arrays import Array, ArraySpec, apply, constant, tables
 from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
 from graphrun.compiler.lowering.guards import typical
 from graphrun.compiler.lowering.images import (
@@ -25,7 +25,7 @@ from graphrun.compiler.program import recipes
 from graphrun.ir.sizes import all_surely_equal
 from graphrun.kernels.formulas import cast, with_options
 from graphrun.kernels.pooling import pool
-from graphrun.ops.windows import Window, sliding_window
+from graphrun.ops.windows import SlidingWindow, sliding_window
 
 # A larger window is faster one axis at a time.
 _MOST_TAPS = 64
@@ -71,14 +71,14 @@ def average_pool(
         divisor = constant(window.taps, FLOAT)
     else:
         settings = kernel_shape, tuple(geometry.items()), bool(count_include_pad)
-        spec = TensorSpec(FLOAT, (x.shape[0], *window.output))
+        spec = ArraySpec(FLOAT, (x.shape[0], *window.output))
         (counts,) = tables(recipes.pool_counts, settings, (x.shape[0], *x.shape[2:]), spec)
         divisor = counts[:, None]
     epilogue = finish(x.shape[:2] + window.output, FLOAT)
     return _pooled(x, window, epilogue.after(operator.truediv, divisor), SUM)
 
 
-def _pooled(x: Array, window: Window, epilogue: Epilogue, how: Reduction) -> Array:
+def _pooled(x: Array, window: SlidingWindow, epilogue: Epilogue, how: Reduction) -> Array:
     needs_small_sizes(x, window)
     if typical(x.shape[1]) < FEW_CHANNELS or window.taps > _MOST_TAPS:
         overhangs = map(operator.lt, map(typical, window.input), window.extents)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrun.compiler.lowering.arrays import Array, TensorSpec, apply, constant, derived, empty
+from graphrun.compiler.lowering.arrays import Array, ArraySpec, apply, constant, derived, empty
 from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
 from graphrun.compiler.lowering.images import channels_last, convolve, on_pixels, slide_channelwise
 from graphrun.compiler.lowering.launches import FLOAT, needs, target
@@ -29,7 +29,7 @@ from graphrun.kernels.language import special
 from graphrun.kernels.pooling import depthwise_conv
 from graphrun.kernels.tiles import AddProducts, best_tile
 from graphrun.ops.linalg import matmul_shape
-from graphrun.ops.windows import Window, conv_window
+from graphrun.ops.windows import SlidingWindow, conv_window
 
 UINT8, INT16, INT32 = map(np.dtype, ("uint8", "int16", "int32"))
 # Up to this many products of differences add up exactly in float32.
@@ -50,31 +50,29 @@ def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
     return codes, scale, zero
 
 
-class _Weights(NamedTuple):
+class _PackedWeights(NamedTuple):
     """Packed integer weights. `sums` has each column's total, if the panels hold bytes."""
 
     panels: Panels
     sums: Array | None
 
 
-def _weights(codes: Array, zero: Array | None) -> _Weights:
+def _weights(codes: Array, zero: Array | None) -> _PackedWeights:
     """Pack weights [..., taps, channels, columns], less `zero`, which broadcasts to them."""
     if zero is not None and zero.value.any():
         codes = derived(
-            recipes.subtract_zero_points, codes, zero, like=TensorSpec(INT16, codes.shape)
+            recipes.subtract_zero_points, codes, zero, like=ArraySpec(INT16, codes.shape)
         )
     add_products = _best_products(*codes.fact(recipes.min_and_max))
     in_bytes = add_products is not special.add_pair_products
     (*outer, taps, channels, columns), group = codes.shape, 4 if in_bytes else 2
-    spec = TensorSpec(INT32, (*outer, taps * ceil_div(channels, group), columns))
+    spec = ArraySpec(INT32, (*outer, taps * ceil_div(channels, group), columns))
     words = derived(recipes.as_words, codes, group, like=spec)
-    sums = derived(
-        recipes.column_sums, codes, like=TensorSpec(INT32, (math.prod(outer) * columns,))
-    )
+    sums = derived(recipes.column_sums, codes, like=ArraySpec(INT32, (math.prod(outer) * columns,)))
     tile = best_tile(target().cpu, columns)._replace(add_products=add_products)
     if add_products is special.add_small_byte_products and tile.rows == 6:
         tile = tile._replace(rows=5)  # It needs two more registers than the others.
-    return _Weights(panels_of(words, tile), sums if in_bytes else None)
+    return _PackedWeights(panels_of(words, tile), sums if in_bytes else None)
 
 
 def _best_products(low: int, high: int) -> AddProducts:
@@ -107,8 +105,8 @@ def _write_words(words: Array, codes: Array, zero: Array) -> None:
 
 
 def _with_margins(
-    image: Array, zero: Array, in_bytes: bool, window: Window
-) -> tuple[Array, Window]:
+    image: Array, zero: Array, in_bytes: bool, window: SlidingWindow
+) -> tuple[Array, SlidingWindow]:
     """The image as words, with each line's padding in place, so that a line's taps are one."""
     *outer, length, channels = image.shape
     before, after = window.before[-1], window.reach_after[-1]
@@ -202,7 +200,7 @@ def conv_integer(
 def _convolve(
     image: Array,
     zero: Array,
-    window: Window,
+    window: SlidingWindow,
     w: Array,
     w_zero: Array | None,
     out: Array,
@@ -229,7 +227,7 @@ def _convolve(
 def _depthwise(
     image: Array,
     zero: Array,
-    window: Window,
+    window: SlidingWindow,
     w: Array,
     w_zero: Array | None,
     out: Array,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from graphrun.compiler.fusion.nodes import DOMAIN, BoundOps, Context, leaves, parts
+from graphrun.compiler.fusion.nodes import DOMAIN, BoundOps, FusionContext, leaves, parts
 from graphrun.compiler.fusion.pointwise import pointwise
 from graphrun.compiler.lowering.arrays import Array, Opaque
 from graphrun.compiler.lowering.chains import Elementwise, Member
@@ -46,13 +46,13 @@ class Values(dict[str, Any]):
         needs(not name, f"it needs {name!r} as a whole")
 
 
-class _Rule(NamedTuple):
+class _LoweringRule(NamedTuple):
     function: Callable[..., Any]
     outputs: int | None = None
     takes_objects: bool = True
 
 
-_RULES: dict[str, _Rule] = {}
+_RULES: dict[str, _LoweringRule] = {}
 
 
 def rule(
@@ -66,7 +66,7 @@ def rule(
     """
 
     def register(function: Function) -> Function:
-        _RULES.update(dict.fromkeys(names, _Rule(function, outputs, takes_objects)))
+        _RULES.update(dict.fromkeys(names, _LoweringRule(function, outputs, takes_objects)))
         return function
 
     return register
@@ -130,7 +130,7 @@ def chain(*nodes: Node, anchor: str | None = None) -> Elementwise:
     return prepared[nodes, anchor]
 
 
-def _prepared(node: Node, context: Context) -> Callable[..., Any] | str:
+def _prepared(node: Node, context: FusionContext) -> Callable[..., Any] | str:
     """A function that lowers the node from its values, or the reason why there is none."""
     if parts(node):
         return partial(_with_arrays, partial(_RULES[node.full_op].function, **node.attributes))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.compiler.lowering.arrays import Array, TensorSpec, empty, tables
+from graphrun.compiler.lowering.arrays import Array, ArraySpec, empty, tables
 from graphrun.compiler.lowering.guards import example, is_fixed, typical
 from graphrun.compiler.lowering.launches import FLOAT, needs
 from graphrun.compiler.lowering.rules.indexing import along_axis, take
@@ -58,7 +58,7 @@ def resize(
     ):
         return _repeated(x, {taps.axis: taps.size // example(x.shape[taps.axis]) for taps in plan})
     specs = [
-        TensorSpec(dtype, (lengths[taps.axis], taps.indices.shape[1]))
+        ArraySpec(dtype, (lengths[taps.axis], taps.indices.shape[1]))
         for taps in plan
         for dtype in (np.dtype(np.int64), FLOAT)
     ]

@@ -14,7 +14,7 @@ DT_FLOAT, DT_INT32, DT_INT64 = 1, 3, 9
 COMPLEX_TYPES = (8, 18)
 
 
-class _Table(OpTable):
+class _TensorFlowOpTable(OpTable):
     """Hands a node that works on complex values to the function in `complex_op`."""
 
     def call(self, b: Builder, node: SourceNode, inputs: Sequence[Any]) -> Any:
@@ -25,7 +25,7 @@ class _Table(OpTable):
         return complex_op.call(b, node, inputs)
 
 
-tf_op, complex_op = _Table("TensorFlow"), OpTable("TensorFlow")
+tf_op, complex_op = _TensorFlowOpTable("TensorFlow"), OpTable("TensorFlow")
 
 
 def as_it_is(b: Builder, *inputs: Any, node: SourceNode) -> Any:

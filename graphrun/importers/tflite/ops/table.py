@@ -16,10 +16,10 @@ from graphrun.errors import GraphrunError, require
 from graphrun.importers.complex_values import Complex, on_parts
 from graphrun.importers.source import SourceNode
 from graphrun.importers.table import OpTable
-from graphrun.importers.tflite.tensors import StoredTensor
+from graphrun.importers.tflite.tensors import TfliteTensor
 from graphrun.ir.builder import Builder, Var
 
-DeclaredTensors: TypeAlias = Sequence[StoredTensor]
+DeclaredTensors: TypeAlias = Sequence[TfliteTensor]
 
 # On complex values, these work on each part alone.
 _LINEAR = {
@@ -41,7 +41,7 @@ _LINEAR = {
 _TAKES_COMPLEX = re.compile("CAST$|COMPLEX_ABS|IMAG|REAL|Flex")
 
 
-class _Table(OpTable):
+class _TfliteOpTable(OpTable):
     """Extends the functions, which are written for real tensors, to complex ones."""
 
     def call(self, b: Builder, node: SourceNode, inputs: Sequence[Any]) -> Any:
@@ -62,7 +62,7 @@ def _is_complex_constant(x: Any) -> bool:
     return isinstance(x, Var) and x.constant is not None and x.constant.dtype.kind == "c"
 
 
-tflite_op = _Table("TFLite")
+tflite_op = _TfliteOpTable("TFLite")
 
 
 class CustomOptions:

@@ -32,7 +32,7 @@ class Binding:
         return f"`forward({', '.join((*args, *named))})`"
 
 
-class Signature:
+class ForwardSignature:
     """The parameters of a module's `forward`."""
 
     def __init__(self, module: Any) -> None:

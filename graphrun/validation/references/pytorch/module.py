@@ -15,7 +15,7 @@ from graphrun.ir import Tensor, Value
 from graphrun.validation.case import Case
 from graphrun.validation.compare.distance import distance, is_surprising
 from graphrun.validation.compare.metrics import relative_error
-from graphrun.validation.references.pytorch.arguments import Binding, Signature
+from graphrun.validation.references.pytorch.arguments import Binding, ForwardSignature
 from graphrun.validation.references.pytorch.recorder import Recorder
 from graphrun.validation.references.pytorch.recording import Recording, RecordingError
 from graphrun.validation.references.pytorch.state import SavedState
@@ -92,7 +92,7 @@ class TorchModule:
 
     def _bound(self, case: Case) -> Binding:
         if self.binding is None or self.binding.inputs != case.graph.inputs:
-            bindings = Signature(self._module).bindings(case.graph.inputs)
+            bindings = ForwardSignature(self._module).bindings(case.graph.inputs)
             self.binding = self._closest(case, bindings) if bindings[1:] else bindings[0]
             self.is_guessed = self.binding != bindings[0]
         return self.binding
