@@ -14,10 +14,11 @@ from graphrun.errors import listing, require
 from graphrun.formats.tables.named import with_columns
 from graphrun.importers.converter import Converter
 from graphrun.importers.request import Request
-from graphrun.importers.trees.booster import Booster, LinearLeaves, Tree
+from graphrun.importers.trees.booster import Booster, Tree
+from graphrun.importers.trees.linear_leaves import centres, with_coefficients
 from graphrun.ir import Node, Program, Tensor, TensorType
 from graphrun.ir.builder import Builder, Var
-from graphrun.limits import check_deadline, reserve
+from graphrun.limits import check_deadline
 
 _FLOAT = np.dtype(np.float32)
 _INPUT = "input"
@@ -53,13 +54,15 @@ def _margin(b: Builder, booster: Booster, x: Var) -> Var:
     if booster.weights is not None:
         return b.Where(b.IsNaN(x), 0, x) @ booster.weights + booster.base.astype(_FLOAT)
     if any(tree.linear for tree in booster.trees):
-        return _margin_of_linear_trees(b, booster, x)
-    return _ensemble(b, booster, x)
+        margins = (_linear_margin(b, booster, x, target) for target in range(len(booster.base)))
+        return b.Concat(*margins, axis=1)
+    return _ensemble(
+        b, booster, x, booster.trees or [_single_leaf(len(booster.base))], booster.base
+    )
 
 
-def _ensemble(b: Builder, booster: Booster, x: Var) -> Var:
+def _ensemble(b: Builder, booster: Booster, x: Var, trees: Sequence[Tree], base: Tensor) -> Var:
     """Add the tree op. Its input is the views that the trees read, side by side."""
-    trees = booster.trees or [_single_leaf(len(booster.base))]
     used = np.unique(np.concatenate([tree.view for tree in trees])).tolist() or [0]
     views = [booster.views[view - 1](b, x) if view else x for view in used]
     parts: dict[str, list[Tensor]] = {}
@@ -69,10 +72,10 @@ def _ensemble(b: Builder, booster: Booster, x: Var) -> Var:
         for name, values in _tree_attributes(replace(tree, feature=columns), number).items():
             parts.setdefault(name, []).append(values)
     attributes: dict[str, Any] = {k: tuple(np.concatenate(v).tolist()) for k, v in parts.items()}
-    attributes["n_targets"] = len(booster.base)
-    attributes["base_values"] = tuple(booster.base.astype(_FLOAT).tolist())
+    attributes["n_targets"] = len(base)
     features = b.Concat(*views, axis=1) if views[1:] else views[0]
     outputs = (b.fresh_name("trees"),)
+    attributes["base_values"] = tuple(base.astype(_FLOAT).tolist())
     return b.add(
         Node("TreeEnsembleRegressor", (features.name,), outputs, attributes, 3, "ai.onnx.ml")
     )
@@ -93,7 +96,11 @@ def _tree_attributes(tree: Tree, number: int) -> dict[str, Tensor]:
     lengths[list(sets)] = [len(members) for members in sets.values()]
     starts, tests = np.cumsum(lengths) - lengths, int(lengths.sum())
     owner = np.repeat(np.arange(len(lengths)), lengths)
-    leaves, targets = tree.values.shape
+    leaves = len(tree.values)
+    # Zeros are kept, as onnxruntime can drop the base of a target that gets no vote. But most
+    # coefficients are zero, and have no base.
+    is_vote = (tree.values != 0) | (np.arange(tree.values.shape[1]) == 0) | (tree.linear is None)
+    voters, targets = np.nonzero(is_vote)
     # With the leaves last and reversed, a negative child indexes this too.
     ids = np.concatenate([starts, tests + np.arange(leaves)[::-1]])
     modes, thresholds = np.full(tests, _AT_MOST), tree.threshold[owner].astype(_FLOAT)
@@ -115,53 +122,22 @@ def _tree_attributes(tree: Tree, number: int) -> dict[str, Tensor]:
         "nodes_truenodeids": with_leaves(ids[tree.left][owner]),
         "nodes_falsenodeids": with_leaves(if_false),
         "nodes_missing_value_tracks_true": with_leaves(tree.missing_goes_left[owner].astype(int)),
-        "target_treeids": np.full(tree.values.size, number),
-        "target_nodeids": np.repeat(tests + np.arange(leaves), targets),
-        "target_ids": np.tile(tree.target + np.arange(targets), leaves),
-        "target_weights": tree.values.astype(_FLOAT).ravel(),
+        "target_treeids": np.full(len(voters), number),
+        "target_nodeids": tests + voters,
+        "target_ids": tree.target + targets,
+        "target_weights": tree.values[voters, targets].astype(_FLOAT),
     }
 
 
-def _margin_of_linear_trees(b: Builder, booster: Booster, x: Var) -> Var:
-    """The tree op finds each tree's leaf, and other ops apply that leaf's model, in float64.
-
-    A leaf that would read a NaN gives its plain value.
-    """
-    trees, count = booster.trees, len(booster.trees)
-    numbered = [
-        replace(tree, values=np.arange(len(tree.values))[:, None], target=at)
-        for at, tree in enumerate(trees)
-    ]
-    firsts = np.cumsum([0, *(len(tree.values) for tree in trees[:-1])])
-    found = _ensemble(b, replace(booster, trees=numbered, base=np.zeros(count)), x)
-    leaves = found.astype(np.int64) + firsts
-    constants, features, coefficients = _leaf_models(trees, booster.features)
-    padded = b.Pad(x, [0, 0, 0, 1])
-    values = b.Gather(constants, leaves)
-    is_missing = None
-    for feature, coefficient in zip(features, coefficients, strict=True):
-        term = b.GatherElements(padded, b.Gather(feature, leaves), axis=1)
-        values += term.astype(np.float64) * b.Gather(coefficient, leaves)
-        is_missing = b.IsNaN(term) if is_missing is None else is_missing | b.IsNaN(term)
-    if is_missing is not None:
-        plain = np.concatenate([tree.values[:, 0] for tree in trees])
-        values = b.Where(is_missing, b.Gather(plain, leaves), values)
-    # The trees take the targets in turn.
-    rounds = b.Reshape(values, [-1, count // len(booster.base), len(booster.base)])
-    return b.ReduceSum(rounds, [1], keepdims=0).astype(_FLOAT)
-
-
-def _leaf_models(trees: Sequence[Tree], padding: int) -> tuple[Tensor, Tensor, Tensor]:
-    """All leaves' constants, and their features and coefficients as [terms, leaves]."""
-    none = np.zeros(0, np.int64)
-    models = [
-        tree.linear or LinearLeaves(tree.values[:, 0], np.zeros(len(tree.values), int), none, none)
-        for tree in trees
-    ]
-    sizes = np.concatenate([model.sizes for model in models])
-    reserve((len(sizes), int(sizes.max())), 16)
-    is_term = np.arange(sizes.max()) < sizes[:, None]
-    features, coefficients = np.full(is_term.shape, padding), np.zeros(is_term.shape)
-    features[is_term] = np.concatenate([model.features for model in models])
-    coefficients[is_term] = np.concatenate([model.coefficients for model in models])
-    return np.concatenate([model.constants for model in models]), features.T, coefficients.T
+def _linear_margin(b: Builder, booster: Booster, x: Var, target: int) -> Var:
+    """One target's margin, from trees with linear leaves."""
+    trees = [tree for tree in booster.trees if tree.target == target]
+    features, centre = centres(trees)
+    trees = [with_coefficients(tree, features, centre) for tree in trees]
+    base = np.append(booster.base[target], np.zeros(len(features)))
+    constant, slopes = b.Split(
+        _ensemble(b, booster, x, trees, base), [1, len(features)], axis=1, outputs=2
+    )
+    # A feature that none of the row's leaves reads may be NaN or infinite.
+    terms = b.Where(b.Equal(slopes, 0), 0, slopes * (b.Gather(x, features, axis=1) - centre))
+    return constant + b.ReduceSum(terms, [1])

@@ -160,9 +160,9 @@ def from_lightgbm(name, y, x=GAPPY, group=None, categories="auto", **options):
         for key in ("split_feature", "threshold")
     )
     splits = list(zip(map(int, features), map(float, thresholds), strict=True))
-    x, booster = rows(splits, "linear_tree" not in options), lgb.Booster(model_str=text)
-    if "linear_tree" in options:  # Their sum would overflow float32's precision.
-        x = x[~(abs(x) > 1e9).any(1)]
+    is_linear = "linear_tree" in options
+    x = x[:100] if "date" in name else rows(splits, infinities=not is_linear)
+    booster = lgb.Booster(model_str=text)
     prediction, margin = booster.predict(x), booster.predict(x, raw_score=True)
     if options.get("boosting") == "rf":  # LightGBM's raw score is the sum, and not the mean.
         margin /= 3
@@ -199,6 +199,8 @@ def lightgbm_cases():
     yield from from_lightgbm("forest", CLASS, **forest, **three)
     yield from from_lightgbm("one leaf", Y, min_gain_to_split=1e9)
     yield from from_lightgbm("linear", Y, linear_tree=True, **sets)
+    dates = GAPPY * np.float32([1e5, 1, 1, 1, 1]) + np.float32([1.7e9, 0, 0, 0, 0])
+    yield from from_lightgbm("linear in a date", Y, dates, linear_tree=True)
     yield from from_lightgbm("linear classes", CLASS, linear_tree=True, **three)
 
 
