@@ -40,7 +40,8 @@ THRESHOLD, KEY, STAY, JUMP, MASK = range(5)
 # The words of a set's member: its value, the rising key to compare with, and where its bit goes.
 VALUE, SOURCE, SET_KEY, BIT, MEMBER_WORDS = range(5)
 TREES_AT_ONCE = 8
-VECTORS_AT_ONCE = 4
+# Each node waits for the one before it, so a scan needs this many vectors to keep the CPU busy.
+VECTORS_AT_ONCE = 8
 
 
 def node_words(has_sets: bool) -> int:

@@ -61,7 +61,7 @@ def _totals(tables: ForestTables, x: Array) -> Array:
     is_worth_it = scan_cycles < walk_cycles and tables.can_scan
     if is_worth_it and rows * walk_cycles > height * scan_cycles:
         kernel, cycles, (nodes, starts), first = kernels.forest_scan, scan_cycles, tables.scan, 0
-        unit, most, scratch = height, 4 * height, height * row_bytes
+        unit, most, scratch = height, 2 * height, height * row_bytes
     else:
         kernel, cycles, (nodes, first, starts) = kernels.forest_walk, walk_cycles, tables.walk
         unit, most = 1, max(1, min(256, _KEY_BYTES // row_bytes))
