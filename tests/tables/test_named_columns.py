@@ -12,6 +12,7 @@ from click.testing import CliRunner
 import graphrun
 from graphrun import GraphrunError
 from graphrun.cli import main
+from graphrun.formats.inputs.random_feeds import random_feeds
 from graphrun.formats.inputs.sources import read_sources
 from graphrun.formats.tables.named import METADATA_KEY, Columns, with_columns
 from graphrun.model import Model, loaded
@@ -197,6 +198,12 @@ def test_convert_refuses_names_that_do_not_fit(columns, message, tmp_path):
     result = CliRunner().invoke(main, ["convert", str(path), str(path), "--columns", columns])
     assert result.exit_code
     assert message in result.output
+
+
+def test_made_up_inputs_hold_codes_in_categorical_columns():
+    x = random_feeds(loaded(copier()).graph, dims={"n": 50})["x"]
+    assert set(x[:, 1:3].flat) == {0, 1}
+    assert len(set(x[:, 0])) == 50
 
 
 def test_damaged_metadata_is_named():

@@ -15,6 +15,7 @@ from graphrun.formats.inputs.dimensions import (
 )
 from graphrun.formats.inputs.feeds import as_value, checked_feeds
 from graphrun.formats.inputs.roles import Role, Roles
+from graphrun.formats.tables.named import columns_of
 from graphrun.formats.tensors.raw import checked_shape
 from graphrun.ir import (
     Graph,
@@ -32,6 +33,8 @@ from graphrun.limits import reserve
 
 # Tried in turn for the dimensions that nothing decides.
 _SIZES = (USUAL_SIZE, 64, 224, 256, 512, 1024, 3, 1)
+# For a categorical column whose categories are not known.
+_CODES = 8
 _LARGEST_TRIAL = 1 << 22
 _WORDS = np.array(["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"], STRING)
 
@@ -97,8 +100,20 @@ class _FeedGenerator:
         for name in self.missing:
             declared = self._graph.types.get(name)
             with located(f"input {name!r}"):
-                feeds[name] = as_value(self._value(name, declared), declared)
+                feeds[name] = as_value(
+                    self._with_codes(name, self._value(name, declared)), declared
+                )
         return feeds
+
+    def _with_codes(self, name: str, value: Value) -> Value:
+        """Fill an input's categorical columns with the codes of their categories."""
+        named = columns_of(self._graph).get(name)
+        if named and isinstance(value, np.ndarray) and value.shape[1:] == (len(named.names),):
+            for at, column in enumerate(named.names):
+                if column in named.categories:
+                    count = len(named.categories[column]) or _CODES
+                    value[:, at] = self._random.integers(count, size=len(value))
+        return value
 
     def _shape(self, name: str) -> tuple[int, ...]:
         declared = self._graph.types.get(name)
