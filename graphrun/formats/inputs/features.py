@@ -18,6 +18,7 @@ class _Features:
 
     def __init__(self, features: Mapping[Any, Any]) -> None:
         self.columns, self._features = list(features), features
+        self.records = [features]  # That is all it is, if each feature is one value.
 
     def __getitem__(self, label: Any) -> Any:
         value = self._features[label]
@@ -32,12 +33,12 @@ class _Records:
 
     def __init__(self, records: Sequence[Mapping[Any, Any]]) -> None:
         self.columns = list(dict.fromkeys(label for record in records for label in record))
-        self._records = records
+        self.records = records
 
     def __getitem__(self, label: Any) -> Any:
-        for number, record in enumerate(self._records, 1):
+        for number, record in enumerate(self.records, 1):
             require(label in record, f"record {number} lacks it. For a missing value, give null.")
-        return np.fromiter((record[label] for record in self._records), object)
+        return np.fromiter((record[label] for record in self.records), object)
 
 
 def is_records(value: Any) -> bool:

@@ -118,7 +118,8 @@ def as_value(value: Any, declared: Type | None) -> Value:
             require(value is not None, f"it is None, but must be {declared}.")
             return _shaped(as_array(value, declared.dtype), declared)
     is_sequence = isinstance(value, list) and all(type(item) is np.ndarray for item in value)
-    if value is None or isinstance(value, dict):
+    is_maps = isinstance(value, list) and value and all(type(item) is dict for item in value)
+    if value is None or is_maps or isinstance(value, dict):
         return value
     return [as_array(item, None) for item in value] if is_sequence else as_array(value, None)
 

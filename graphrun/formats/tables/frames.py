@@ -17,6 +17,9 @@ from graphrun.ir import Tensor, TensorType
 from graphrun.ir.dtypes import FLOATS, STRING, DType, dtype_name
 from graphrun.limits import reserve
 
+_FEW_ROWS = 100
+_PLAIN_TYPES = frozenset([int, float, bool, type(None), np.float32, np.float64, np.int64])
+
 
 def frame_values(frame: Any, wanted: TableInputs) -> dict[str, Tensor]:
     """Each input's values, in the declared shape if they plainly have that, but in any dtype."""
@@ -33,7 +36,7 @@ def frame_values(frame: Any, wanted: TableInputs) -> dict[str, Tensor]:
         is_plain = len(used) == len(labels) and not (named and named.categories)
         if is_plain and (table := _float_matrix(frame, declared)) is not None:
             table = table if used == sorted(used) else table[:, used]
-        else:
+        elif (table := _from_rows(frame, labels, used, declared, named)) is None:
             table = _table(frame, [labels[at] for at in used], declared, named)
         is_whole = wanted.only and len(used) == len(labels) > 1
         values[name] = wanted.shaped(name, table, not is_whole)
@@ -94,6 +97,27 @@ def _float_matrix(frame: Any, declared: TensorType) -> Tensor | None:
         return None
     matrix = frame.to_numpy()
     return matrix if matrix.dtype.kind in "fiub" else None
+
+
+def _from_rows(
+    frame: Any, labels: Sequence[Any], used: list[int], declared: TensorType, named: Columns | None
+) -> Tensor | None:
+    """Records, or a few rows of pandas, in one call. Gives None if a cell needs a closer look."""
+    if not named or declared.dtype not in FLOATS:
+        return None
+    if hasattr(frame, "records"):
+        records, keys = frame.records, [labels[at] for at in used]
+    elif hasattr(frame, "iloc") and len(frame) <= _FEW_ROWS and all(named.categories.values()):
+        records, keys = frame.to_numpy(object).tolist(), used
+    else:
+        return None
+    pairs = list(zip(keys, named.known_codes, strict=True))
+    try:
+        cells = [codes[row[key]] if codes else row[key] for row in records for key, codes in pairs]
+        is_plain = _PLAIN_TYPES.issuperset(map(type, cells))
+        return np.array(cells, float).reshape(-1, len(pairs)) if is_plain else None
+    except (KeyError, TypeError, OverflowError):
+        return None
 
 
 def _is_dictionary(column: Any) -> bool:

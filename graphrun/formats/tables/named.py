@@ -69,6 +69,11 @@ class Columns:
         note(f"column {name!r} has no category {listing(texts, 5)}, which counts as missing.")
 
     @cached_property
+    def known_codes(self) -> list[dict[Any, int]]:
+        """For each column in order, the code of each category that it is known to have."""
+        return [self._tables.get(name, {}) for name in self.names]
+
+    @cached_property
     def _tables(self) -> dict[str, dict[Any, int]]:
         """Each category's code. A category such as "3" is found by the number 3 too."""
         tables = {}
