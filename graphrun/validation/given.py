@@ -18,7 +18,7 @@ from graphrun.formats.inputs.tensor_files import (
     by_number,
     images_in,
     note_unread,
-    read_value,
+    read_input,
     read_values,
 )
 from graphrun.formats.storage.notes import suppress_notes
@@ -55,10 +55,10 @@ class Sample:
             stored = {}
         elif name := self.input_name:
             with located(f"input {name!r}"):
-                stored = {name: read_value(self.path, graph.types.get(name), name)}
+                stored = {name: read_input(self.path, graph, name)}
         elif files := _file_for_each_input(self.path, graph):
             note_unread(self.path, files, _UNREADABLE)
-            stored = {x.stem: read_value(x, graph.types.get(x.stem), x.stem) for x in files}
+            stored = {x.stem: read_input(x, graph, x.stem) for x in files}
         else:
             stored = read_values(self.path, graph)
         return stored | checked_feeds(graph, self.values)

@@ -15,7 +15,7 @@ from graphrun.arguments import as_flag, as_number, as_path, bad_argument
 from graphrun.errors import GraphrunError, LimitError, listing, located, require
 from graphrun.formats import Source
 from graphrun.formats.storage.options import PerChannel, scaling_images
-from graphrun.ir import Graph, describe
+from graphrun.ir import Graph, Program, describe
 from graphrun.model import Model, loaded
 from graphrun.validation.case import Case, with_weights_in_memory
 from graphrun.validation.checks import Check, Context
@@ -35,6 +35,7 @@ from graphrun.validation.diagnose.reproducer import check_folder
 from graphrun.validation.given import Inputs, model_for
 from graphrun.validation.progress import Progress, ProgressCallback
 from graphrun.validation.references.deploy import Deployment, deployed
+from graphrun.validation.references.estimator import estimator_reference
 from graphrun.validation.references.expected import Expectation, Expected, expected_from
 from graphrun.validation.references.litert import litert
 from graphrun.validation.references.runtimes import LITERT, ONNXRUNTIME, Provider, find_runtime
@@ -113,7 +114,7 @@ def validate(
 
         meter = Progress(progress, sampler.total(), len(table.rows))
         context = Context(source.program, report, table, tolerance, meter, deployment, uses_runtime)
-        references = list(_expectations(expect, sampler, report))
+        references = list(_expectations(expect, source.program, sampler, report))
         if chosen is LITERT:
             references.append(stack.enter_context(litert(source, patience)))
         if outputs_only:
@@ -150,13 +151,15 @@ def _check_of(reference: Expected | TorchModule, context: Context) -> Check:
 
 
 def _expectations(
-    expect: Expectation | None, sampler: Sampler, report: Report
+    expect: Expectation | None, program: Program, sampler: Sampler, report: Report
 ) -> Iterator[Expected | TorchModule]:
     """What the model should compute: `expect`, or else the outputs stored beside the inputs."""
     if hasattr(expect, "named_parameters"):
         from graphrun.validation.references.pytorch.module import TorchModule  # Imports torch.
 
         yield TorchModule(expect)
+    elif hasattr(expect, "predict") and not callable(expect):
+        yield estimator_reference(expect, sampler.samples, program.producer_name)
     elif expect is not None:
         require(
             callable(expect) or not sampler.generated,
