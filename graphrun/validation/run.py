@@ -77,8 +77,9 @@ def validate(
     scale the pixels of image files.
 
     `expect` is a dict of arrays, a file or folder of them, a function of the inputs that gives such
-    a dict, or a torch.nn.Module. `runtime` is "onnxruntime", whose execution `providers` can be
-    chosen, "openvino" or "litert". `against` is a second model, such as a quantized copy.
+    a dict, a fitted estimator, or a torch.nn.Module. `runtime` is "onnxruntime", whose execution
+    `providers` can be chosen, "openvino" or "litert". `against` is a second model, such as a
+    quantized copy.
     With `outputs_only`, no node is checked, and the models run on their own, faster engine.
 
     `rtol` and `atol` replace the measured tolerances. `repro` is a folder for reproducers. The

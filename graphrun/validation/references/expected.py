@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 from urllib.parse import unquote
 
 import numpy as np
@@ -21,8 +21,15 @@ from graphrun.ir import Graph, TensorType, Type, Value
 from graphrun.validation.case import Case
 from graphrun.validation.references.layouts import in_our_layout
 
+
+class Estimator(Protocol):
+    """A fitted model of scikit-learn, XGBoost or the like."""
+
+    def predict(self, rows: Any, /) -> Any: ...
+
+
 _Stored: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
-Expectation: TypeAlias = _Stored | Sequence[_Stored] | Callable[..., Any]
+Expectation: TypeAlias = _Stored | Sequence[_Stored] | Callable[..., Any] | Estimator
 
 _ARCHIVES, _RAW = (".npz", ".safetensors"), (".raw", ".bin")
 _TENSORS = (".npy", ".pb", *_RAW)

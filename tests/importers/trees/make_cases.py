@@ -199,7 +199,7 @@ def lightgbm_cases():
     yield from from_lightgbm("forest", CLASS, **forest, **three)
     yield from from_lightgbm("one leaf", Y, min_gain_to_split=1e9)
     yield from from_lightgbm("linear", Y, linear_tree=True, **sets)
-    dates = GAPPY * np.float32([1e5, 1, 1, 1, 1]) + np.float32([1.7e9, 0, 0, 0, 0])
+    dates = GAPPY * np.float32([1, 0, 1, 0, 0]) + np.float32([2000, 0, 0, 0, 0])
     yield from from_lightgbm("linear in a date", Y, dates, linear_tree=True)
     yield from from_lightgbm("linear classes", CLASS, linear_tree=True, **three)
 

@@ -1,5 +1,6 @@
 """Tree ensembles: one kernel adds up the leaves' votes, and another finishes the scores."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -57,6 +58,7 @@ def _totals(tables: ForestTables, x: Array) -> Array:
     scanned, walked = tables.steps
     scan_cycles = int(_SCAN_CYCLES * scanned * tables.word.itemsize / 4 / lanes) + len(order)
     walk_cycles = _WALK_CYCLES * (walked + len(order))
+    kernel: Callable[..., None]
     # A scan takes as long for one row as for `height` of them.
     is_worth_it = scan_cycles < walk_cycles and tables.can_scan
     if is_worth_it and rows * walk_cycles > height * scan_cycles:
