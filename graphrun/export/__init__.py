@@ -74,7 +74,7 @@ def at_opset(program: Program, opset: int | None) -> Program:
 
 
 def _optimized(graph: Graph, program: Program, opset: int | None) -> tuple[Graph, dict[str, int]]:
-    """Before the conversion, as an older opset may need an input to be constant, and after it."""
+    """Optimize after converting the opset, and before, as an older one may need constants."""
     from graphrun.passes.optimize import optimized
     from graphrun.passes.transposes import without_transposes
 
@@ -89,7 +89,7 @@ def _optimized(graph: Graph, program: Program, opset: int | None) -> tuple[Graph
 def _at_best_opset(
     graph: Graph, program: Program, opset: int | None
 ) -> tuple[Graph, dict[str, int]]:
-    """Unless told, the program's own opset or, failing that, the nearest that will serve."""
+    """Convert to `opset`: by default the program's own, or else the nearest that works."""
     newest = {"": program.opsets.get("", 0)}
     for node in graph.all_nodes():
         newest[node.domain] = max(node.opset, newest.get(node.domain, 0))

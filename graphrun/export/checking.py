@@ -35,7 +35,7 @@ def is_onnxruntimes(node: Node) -> bool:
 
 
 def checked(program: Program) -> Program:
-    """`program` as it passes ONNX's full check: with its declared types, or else inferred ones."""
+    """Run ONNX's full check. Gives `program` with its declared types, or else inferred ones."""
     for attempt in _typings(program):
         graph = with_nominal_ranks(attempt.graph, program.opsets.get("", OPSET))
         attempt = replace(attempt, graph=graph)
@@ -60,7 +60,7 @@ def _typings(program: Program) -> Iterator[Program]:
 
 
 def _with_open_outputs(graph: Graph) -> Graph:
-    """The checker refuses a true size where it infers a false one, as for some pools."""
+    """Drop the outputs' fixed sizes, which the checker infers wrongly for some pools."""
     types = dict(graph.types)
     for name in set(graph.outputs) - set(graph.inputs):
         if isinstance(kind := types[name], TensorType) and kind.shape is not None:
@@ -70,7 +70,7 @@ def _with_open_outputs(graph: Graph) -> Graph:
 
 
 def _check_convolutions(graph: Graph) -> None:
-    """The checker passes a Conv that does not fit its weights, and then blames a later node."""
+    """Name a Conv that does not fit its weights. The checker would blame a later node."""
     for node in (node for node in graph.nodes if node.full_op == "Conv"):
         x, weights = (getattr(graph.types.get(name), "shape", None) for name in node.inputs[:2])
         if not x or not weights or len(x) < 2 or not all(type(n) is int for n in (x[1], *weights)):
@@ -85,7 +85,7 @@ def _check_convolutions(graph: Graph) -> None:
 
 
 def _forgetting(graph: Graph, keep: Iterable[str], dtypes: Iterable[str]) -> Graph:
-    """With only the types of `keep`, and the dtypes of `dtypes`, as many are out of date."""
+    """Keep only the types of `keep` and the dtypes of `dtypes`, as many are out of date."""
     types = {name: graph.types[name] for name in keep if name in graph.types}
     for name in dtypes:
         if kind := graph.types.get(name):
@@ -122,7 +122,7 @@ def _complaint(program: Program) -> str | None:
 
 
 def _for_checker(graph: Graph) -> Graph:
-    """With every node named, for the messages, and no sparse constant, which it cannot type."""
+    """Name every node, for the messages, and replace sparse constants, which it cannot type."""
     nodes = [replace(n.map_subgraphs(_for_checker), name=n.label) for n in graph.nodes]
     nodes = [replace(n, domain=_MICROSOFT, opset=1) if is_onnxruntimes(n) else n for n in nodes]
     constants = {

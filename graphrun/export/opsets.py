@@ -34,7 +34,7 @@ def newest_opset() -> int:
 
 
 def in_first_opsets(graph: Graph) -> Graph:
-    """Files hold some ops at opsets from before ONNX adopted them."""
+    """Move each op that a file uses before ONNX adopted it to its first standard opset."""
 
     def is_early(node: Node) -> bool:
         return is_standard_op(node.domain, node.op) and _schema(node, node.opset) is None

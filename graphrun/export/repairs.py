@@ -16,13 +16,13 @@ from graphrun.rewrite import Match, Op, Replacement, changed, rewrite, rule
 
 
 def repaired(graph: Graph) -> Graph:
-    """`graph` itself, if it needs no repair."""
+    """Apply the repairs. Gives `graph` itself if it needs none."""
     return rewrite(graph, RULES, keep_values=True, scope=Scope())
 
 
 @rule(Op("Squeeze"), Op(where=lambda node: has_trait(node, Trait.REDUCES)))
 def list_each_axis_once(b: Builder, m: Match) -> Node | None:
-    """Squeeze also takes an empty list as none."""
+    """Remove repeated axes, and drop Squeeze's empty list, which it takes as none."""
     node = m.root
     x, given = first_input(b, node), input_at(b, node, 1)
     listed = node.attributes.get("axes") if given is None else given.constant
@@ -47,8 +47,9 @@ def state_split_count(b: Builder, m: Match) -> Node | None:
 
 @rule(Op("Loop"))
 def state_loop_condition(b: Builder, m: Match) -> Node | None:
-    """By the standard's text, a body can stop only a Loop that has a condition input. And
-    onnxruntime needs the shapes of the counter and the condition declared."""
+    """Give a Loop a condition input, and declare its body's first two inputs. By the standard's
+    text, a body can stop only a Loop that has a condition input. And onnxruntime needs the shapes
+    of the counter and the condition declared."""
     node, body = m.root, m.root.attributes["body"]
     shapes = counter_shapes(body)
     undeclared = {
@@ -69,8 +70,8 @@ def state_loop_condition(b: Builder, m: Match) -> Node | None:
 
 @rule(Op("MeanVarianceNormalization", "x"))
 def state_normalization(b: Builder, m: Match) -> Replacement | None:
-    """The checker types this op by its function body, whose constants are float32, and fails on
-    its default axes."""
+    """State MeanVarianceNormalization's axes, or decompose it. The checker types this op by its
+    function body, whose constants are float32, and fails on its default axes."""
     if m.x.dtype is not None and m.x.dtype != np.float32:
         return decompose(b, m.root)
     return None if "axes" in m.root.attributes else changed(m.root, axes=(0, 2, 3))

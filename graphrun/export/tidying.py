@@ -11,7 +11,8 @@ from graphrun.ir.names import Names
 
 
 def tidied(graph: Graph, flat: Graph, *, dense: bool = False) -> Graph:
-    """`flat` is `graph` with its functions inlined. With `dense`, no constant stays sparse."""
+    """Give a graph the types, unique node names and subgraph outputs that ONNX needs. `flat` is
+    `graph` with its functions inlined. With `dense`, no constant stays sparse."""
     for name in graph.inputs:
         if name not in graph.constants and not _has_dtype(graph.types.get(name)):
             raise GraphrunError(f"ONNX needs a dtype for the input {name!r}. Declare one.")
@@ -29,7 +30,7 @@ def _has_rank(kind: Type | None) -> bool:
 
 
 def _with_typed_edge(graph: Graph, flat: Graph) -> Graph:
-    """Declared types stay as they are. What they leave open is inferred."""
+    """Infer what the declared types of the inputs and outputs leave open."""
     vague = [n for n in (*graph.inputs, *graph.outputs) if not _has_rank(graph.types.get(n))]
     if not vague:
         return graph
@@ -47,7 +48,7 @@ def _with_typed_edge(graph: Graph, flat: Graph) -> Graph:
 
 
 def with_nominal_ranks(graph: Graph, opset: int) -> Graph:
-    """ONNX demands a shape even of an output whose rank varies. Runtimes do not hold it to that.
+    """Give each output of unknown rank a shape, as ONNX demands. Runtimes do not enforce it.
 
     Such an output gets one unknown axis, and a node of its own so that no other node is misled.
     """
@@ -80,7 +81,7 @@ def _tidied(graph: Graph, names: Names, dense: bool) -> Graph:
 
 
 def _making_outputs(body: Graph, names: Names, opset: int) -> Graph:
-    """A subgraph may not hand on a value from outside as its output, nor one value twice."""
+    """Add an Identity for each output of a subgraph that is repeated or comes from outside."""
     outputs: dict[str, None] = {}
     copies = []
     for name in body.outputs:

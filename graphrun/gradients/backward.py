@@ -152,7 +152,7 @@ def run_again(b: Builder, graph: Graph, given: Mapping[str, Var] | None = None) 
 
 
 def _by_branch(b: Builder, node: Node, upstream: dict[str, Var], wanted: list[str]) -> Shares:
-    """Another If, whose branches each run their forward nodes again and then go backward."""
+    """Differentiate an If with another, whose branches rerun their nodes and then go backward."""
 
     def gradients(branch: Graph) -> list[Var]:
         def build() -> dict[str, Var]:

@@ -41,7 +41,7 @@ def comparisons(
     order: int,
     random: np.random.Generator,
 ) -> Iterator[SlopeComparison]:
-    """Those of the first derivatives, then of their derivatives, and so on up to `order`."""
+    """Compare the first derivatives, then their derivatives, and so on up to `order`."""
     derivative = differentiated(graph, of, wrt, upstream=True)
     point = {name: _widened(value) for name, value in feeds.items()}
     y, *values = _evaluated(pruned(graph, [of, *wrt]), point)
@@ -86,7 +86,7 @@ def _slope(
     weights: Tensor,
     step: float,
 ) -> float:
-    """That of the weighted output as `name` moves from `x`. Outputs may stay infinite."""
+    """The central difference of the weighted output around `x`. Outputs may stay infinite."""
     ahead, behind = (
         _evaluated(graph, point, {name: x + by * direction})[0] for by in (step, -step)
     )
@@ -95,7 +95,7 @@ def _slope(
 
 
 def _error(terms: Tensor, slope: float, noise: float) -> float:
-    """It is relative to the size of the terms too, as their sum may by chance be near 0."""
+    """The slope's relative error. The terms' size counts too, as their sum may be near 0."""
     total = float(terms.sum())
     excess = abs(total - slope) - noise
     if not math.isfinite(excess):

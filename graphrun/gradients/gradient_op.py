@@ -79,6 +79,6 @@ def _nodes(graph: Graph, node: Node) -> list[Node]:
 
 
 def _reordered(graph: Graph) -> Graph:
-    """Sorted, although as a subgraph it may read values that it does not define."""
+    """Sort the nodes of a graph that, as a subgraph, may read values that it does not define."""
     closed = replace(graph, inputs=(*graph.inputs, *graph.captures))
     return replace(graph, nodes=sorted_graph(closed).nodes)

@@ -16,7 +16,7 @@ from graphrun.ops.windows import Sizes
 
 @dataclass(frozen=True)
 class ConvGeometry:
-    """`margins` pads `wide` to just what the windows cover. A negative one cuts it."""
+    """A convolution's geometry. `margins` pads `wide` to what the windows cover, or cuts it."""
 
     b: Builder
     margins: Var
@@ -40,7 +40,7 @@ class ConvGeometry:
         return b.ConvTranspose(narrow, kernel, pads=pads, output_padding=uncovered, **steps)
 
     def to_kernel(self, wide: Var, narrow: Var) -> Var:
-        """A convolution too, in which the samples are the channels and `narrow` is the kernel."""
+        """The kernel's gradient: a convolution with samples as channels and `narrow` as kernel."""
         b, space = self.b, self.space
         samples, sizes = size_vector(b, wide, 0), b.Shape(wide, start=2)
         channels = size_vector(b, wide, 1) / self.group

@@ -15,7 +15,7 @@ def fixed_size(x: Var, axis: int) -> int | None:
 
 
 def size_vector(b: Builder, x: Var, axis: int) -> Var:
-    """As a vector of one element."""
+    """The size of one axis of `x`, as a vector of one element."""
     return b.Shape(x, start=axis, end=axis + 1 or None)
 
 
@@ -58,7 +58,7 @@ def unbroadcast(b: Builder, g: Var, x: Var, others: Sequence[Shape]) -> Var:
 
 
 def _may_stretch(shape: tuple[Dim, ...], others: Iterable[tuple[Dim, ...]], axis: int) -> bool:
-    """Any symbolic size may turn out to be 1, even beside a larger one of the same name."""
+    """Whether the axis may broadcast. A symbolic size may be 1, even beside its namesake."""
     may_be_one = shape[axis] == 1 or not isinstance(shape[axis], int)
     return may_be_one and any(len(other) >= -axis and other[axis] != 1 for other in others)
 

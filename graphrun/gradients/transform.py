@@ -22,7 +22,8 @@ from graphrun.passes.upgrade import upgraded
 
 @dataclass(frozen=True, slots=True)
 class Derivative:
-    """`upstream` names the input for the gradient of `of`, if any. The `unreached` get zeros."""
+    """A gradient graph. `upstream` names the input for the gradient of `of`, if any. The
+    `unreached` values get zeros."""
 
     graph: Graph
     upstream: str
@@ -59,7 +60,7 @@ def differentiated(
 
 
 def cautious_builder(graph: Graph, prefix: str) -> Builder:
-    """One that never takes two sizes for equal by their name, as files reuse names freely."""
+    """A builder that never takes two sizes of one name to be equal, as files reuse names."""
     numbers = map(str, count())
 
     def distinct(kind: Type) -> Type:
@@ -85,7 +86,7 @@ def check_differentiable(b: Builder, of: str, wrt: Sequence[str]) -> None:
 
 
 def with_dropout_masks(graph: Graph) -> Graph:
-    """The backward pass must drop the same elements, so it needs the forward pass's masks."""
+    """Name each Dropout's mask, since the backward pass must drop the same elements."""
     names = Names(graph.all_names())
 
     def with_mask(node: Node) -> Node:
@@ -111,14 +112,14 @@ def finished(b: Builder, results: Mapping[str, Var]) -> list[Node]:
 
 
 def _with_weights_as_inputs(graph: Graph, wrt: Sequence[str]) -> Graph:
-    """Each weight in `wrt` stays as the default of a new input, so that training can feed it."""
+    """Turn each weight in `wrt` into an input's default, so that training can feed it."""
     weights = [name for name in wrt if name in graph.constants and name not in graph.inputs]
     types = {name: kind for name in weights if (kind := constant_fact(graph.constants[name]).type)}
     return replace(graph, inputs=(*graph.inputs, *weights), types={**graph.types, **types})
 
 
 def _new_names(graph: Graph, of: str, wrt: Sequence[str]) -> tuple[str, list[str]]:
-    """Those of the upstream gradient and of the outputs. No name that the user sees is reused."""
+    """Names for the upstream gradient and the outputs. No name that the user sees is reused."""
     taken = {of, *wrt, *graph.inputs}
 
     def suffixed(name: str, suffix: str) -> str:

@@ -104,7 +104,7 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
 
 
 def _tanh_cdf(x: Tensor) -> Tensor:
-    """(1 + tanh(u)) / 2 is sigmoid(2u), which keeps its digits for negative u."""
+    """GELU's (1 + tanh(u)) / 2, as sigmoid(2u), which keeps its digits for negative u."""
     return sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
 
 

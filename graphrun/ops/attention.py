@@ -125,7 +125,7 @@ def attention_shapes(
     kv_num_heads: int = 1,
     **_: Any,
 ) -> list[Shape] | None:
-    """ONNX's own inference computes with 0 for a size that it does not know."""
+    """The outputs' shapes. ONNX's own inference uses 0 for a size that it does not know."""
 
     def by_head(x: Shaped, heads: int) -> Shape:
         return x.shape if x.ndim == 4 else (x.shape[0], heads, x.shape[1], x.shape[2] // heads)
@@ -207,7 +207,7 @@ def flex_attention(
 
 
 def _modified(name: str, body: Body | None, x: Tensor, precision: DType) -> Tensor:
-    """A modifier works in `precision`. All around it is done in float32 at least."""
+    """Run a modifier subgraph in `precision`. The work around it is in float32 at least."""
     if body is not None:
         results = body(x.astype(precision, copy=False))
         if len(results) != 1 or not isinstance(results[0], np.ndarray):

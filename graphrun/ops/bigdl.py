@@ -99,7 +99,7 @@ def _run_time_axes(b: Builder, x: Var, dims: Var, first: int) -> Var:
 
 
 def _check_split(x: Tensor | Var, dimension: int, index: int, parts: int) -> int:
-    """The axis as ONNX counts it."""
+    """Check the attributes, and give the axis as ONNX counts it."""
     require(parts > 0, f"its numSplit is {parts}, but must be at least 1")
     require(1 <= index <= parts, f"its index is {index}, but must be from 1 to {parts}")
     require(dimension, "its dimension is 0, but axes count from 1, or back from -1")

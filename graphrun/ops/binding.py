@@ -49,7 +49,7 @@ class Body:
 
 
 class BoundOp:
-    """`attributes` holds the node's own, and the defaults of the rest."""
+    """A node's op, checked and ready to call. `attributes` includes the defaults."""
 
     __slots__ = ("_accepted", "_function", "attributes", "node", "op", "signature")
 
@@ -109,7 +109,7 @@ class BoundOp:
         return bound
 
     def __call__(self, inputs: Sequence[Value], bodies: Mapping[str, Body] | None = None) -> Any:
-        """The node's outputs, as a tuple."""
+        """Run the op, and give the node's outputs as a tuple."""
         try:
             self.check_dtypes(tuple([getattr(value, "dtype", None) for value in inputs]))
             outputs = self.compute(inputs, bodies)
@@ -138,7 +138,7 @@ class BoundOp:
         return tuple(map(_as_value, results[:count])) + (None,) * (count - len(results))
 
     def _rounded(self, outputs: tuple[Value, ...], inputs: Sequence[Value]) -> tuple[Value, ...]:
-        """Each output goes back to the narrow dtype of the input whose type it shares."""
+        """Round each output back to the narrow dtype of the input whose type it shares."""
         narrow = {
             self.signature.input(at).group: value.dtype
             for at, value in reversed(list(enumerate(inputs)))
@@ -195,7 +195,8 @@ class BoundOp:
 
 
 def _count_if_new(result: Tensor, inputs: Sequence[Value]) -> None:
-    """A view of an input costs nothing, and what is read-only is a weight or a broadcast."""
+    """Count a result against the memory limit, unless it is a view of an input, or read-only like a
+    weight or a broadcast."""
     owner = result if result.base is None else result.base
     is_given = any(owner is x or owner is getattr(x, "base", None) for x in inputs)
     if type(owner) is np.ndarray and result.flags.writeable and not is_given:
@@ -293,7 +294,7 @@ def _is_narrow(value: Value) -> bool:
 
 
 def _as_value(result: Any) -> Value:
-    """NumPy gives scalars where we want arrays of rank 0."""
+    """Turn the scalars that NumPy gives into arrays of rank 0."""
     if isinstance(result, str):
         return np.array(result, STRING)
     return np.asarray(result) if isinstance(result, np.generic | bool) else result

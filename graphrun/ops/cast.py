@@ -49,7 +49,7 @@ def cast_like_before_24(x: Tensor, like: Tensor, *, saturate: int = 1) -> Tensor
 
 
 def _cast_before_24(x: Tensor, dtype: DType, saturate: int) -> Tensor:
-    """Infinity did not saturate in the FNUZ types: it became NaN."""
+    """Cast as before opset 24, when infinity became NaN in the FNUZ types."""
     if dtype in _WITHOUT_SIGNED_ZERO:
         x = cast_to(x, np.dtype(np.float64))
         x = np.where(np.isinf(x), np.nan, x)
@@ -113,7 +113,7 @@ def _native(x: Tensor) -> Tensor:
 
 
 def _float32_for_rounding(x: Tensor) -> Tensor:
-    """ml_dtypes rounds by way of float32. Rounding to odd first makes that as good as once."""
+    """Round to odd in float32, so that ml_dtypes' second rounding is as good as a single one."""
     if np.can_cast(x.dtype, np.float32):
         return x.astype(np.float32, copy=False)
     near = x.astype(np.float32)
@@ -137,7 +137,7 @@ def _power_of_two(x: Tensor, saturate: int, rounds_up_from: float) -> Tensor:
 
 
 def _formatted(x: Tensor) -> Tensor:
-    """Floats are written plainly, with the fewest digits that read back as the same value."""
+    """Format numbers as strings: no exponent, and the fewest digits that read back the same."""
     reserve(x.shape, _BYTES_PER_STRING)
     return np.array([_text(number) for number in _native(x).flat], STRING).reshape(x.shape)
 

@@ -34,7 +34,7 @@ def with_size(shape: Shape, axis: int, size: Any) -> Shape:
 
 
 def normal_axis(axis: int, rank: int) -> int:
-    """`axis` counted from the front."""
+    """`axis` as a non-negative number, checked against the rank."""
     if not -rank <= axis < rank:
         raise GraphrunError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank
@@ -48,7 +48,7 @@ def normal_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
 
 
 def distinct_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
-    """For ops to which an axis that is named twice can only mean once."""
+    """Normalize axes and drop repeats, for ops where naming one twice can only mean once."""
     return tuple(dict.fromkeys(normal_axis(int(axis), rank) for axis in axes))
 
 

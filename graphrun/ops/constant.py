@@ -68,7 +68,7 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
 
 @shape_function(arange)
 def range_shape(start: Ints, limit: Ints, delta: Ints, **_: Any) -> Shape:
-    """For integers. The length of a range of floats depends on their rounding."""
+    """The shape of an integer Range. The length of one of floats depends on their rounding."""
     (first,), (end,), (step,) = map(ints, (start, limit, delta))
     require(float not in map(type, (first, end, step)), "its bounds are floats")
     return (larger(ceil_div((end - first) * (1 if step > 0 else -1), abs(int(step))), 0),)

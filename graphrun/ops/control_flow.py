@@ -18,12 +18,12 @@ _passes: ContextVar[tuple[int, ...]] = ContextVar("passes", default=())
 
 
 def current_passes() -> tuple[int, ...]:
-    """The number of the pass that each enclosing loop is in, from the outermost."""
+    """The iteration number of each enclosing loop, from the outermost."""
     return _passes.get()
 
 
 def in_passes(passes: Sequence[int], function: Callable[..., Any], *inputs: Value) -> Any:
-    """Call `function` as if within further loops, which are in these passes."""
+    """Call `function` as if within further loops, which are in these iterations."""
     token = _passes.set((*_passes.get(), *passes))
     try:
         return function(*inputs)
@@ -63,7 +63,7 @@ class _Stack:
         self._count += 1
 
     def tensor(self, trial_inputs: Callable[[], Sequence[Value]]) -> Tensor:
-        """With no rows, the type is the declared one or, failing that, that of a trial pass."""
+        """The stacked rows. With none, the type is as declared, or else from a trial iteration."""
         if self._rows is not None:
             return self._rows[: self._count]
         declared = self._body.graph.types.get(self._name)
@@ -85,7 +85,7 @@ class _Stack:
 
 
 def _stacks(body: Body, carried: int, output_count: int, leading: int = 0) -> list[_Stack]:
-    """One for each scan output of a body that gives `leading` values, then the carried ones."""
+    """A stack for each scan output of a body that first gives `leading` and carried values."""
     count = len(body.graph.outputs)
     require(count >= leading + carried, f"its body must give at least {leading + carried} outputs")
     _check_outputs(count - leading, output_count)
@@ -98,7 +98,7 @@ def _check_outputs(given: int, output_count: int) -> None:
 
 
 def _push(stacks: Sequence[_Stack], values: Sequence[Value]) -> Sequence[Value]:
-    """Put the last of a pass's outputs on the stacks. The others are carried to the next pass."""
+    """Put an iteration's last outputs on the stacks, and give the others, which are carried."""
     carried = len(values) - len(stacks)
     for stack, row in zip(stacks, values[carried:], strict=True):
         stack.append(row)
@@ -146,7 +146,7 @@ def loop(
 
 
 def counter_shapes(body: Graph) -> list[tuple[int, ...]]:
-    """Those of a Loop's counter and condition: scalars, unless its body declares vectors."""
+    """The shapes of a Loop's counter and condition: scalars, unless its body declares vectors."""
     declared = (getattr(body.types.get(name), "shape", None) for name in (*body.inputs, "", "")[:2])
     return [(1,) if len(shape or ()) == 1 else () for shape in declared]
 
@@ -263,7 +263,7 @@ def _padded_batch(samples: Sequence[Tensor], length: int) -> Tensor:
 
 @op("SequenceMap", since=17)
 def sequence_map(sequence: list[Tensor], *others: Value, body: Body) -> tuple[list[Tensor], ...]:
-    """A tensor among the other inputs goes whole to every pass."""
+    """A tensor among the other inputs goes whole to every iteration."""
     lengths = {len(x) for x in (sequence, *others) if isinstance(x, list)}
     require(len(lengths) == 1, "its sequences must have the same length")
     results: tuple[list[Tensor], ...] = tuple([] for _ in body.graph.outputs)

@@ -78,7 +78,7 @@ def _blocks(
 
 
 def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
-    """Adds in place."""
+    """Add a bias to each channel of `y`, in place."""
     if bias is not None:
         y += per_channel("bias", bias, y)
     return y

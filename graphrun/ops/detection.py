@@ -79,7 +79,7 @@ def _weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
 
 
 def _weighted_max(values: Tensor, weights: Tensor) -> Tensor:
-    """ONNX's own test takes the largest weighted neighbour, not the largest interpolated sample."""
+    """The largest weighted neighbour, as in ONNX's test, not the largest interpolated sample."""
     return (values * weights[..., None]).max(axis=-2)
 
 

@@ -27,7 +27,7 @@ _BLOCK = 1 << 15  # So many elements stay in the cache through all the passes.
 
 
 def erf(x: Tensor) -> Tensor:
-    """In float32, to four units in the last place."""
+    """The error function. In float32 it is accurate to four units in the last place."""
     if x.dtype == np.float32:
         return _in_blocks(_erf, x)
     with fork_guard():

@@ -24,7 +24,8 @@ def to_float16(x: Tensor) -> Tensor:
 
 
 def _bits(x: Tensor, size: Tensor) -> Tensor:
-    """Adding a power of two 2**13 times larger rounds `size`, and leaves it in the low bits."""
+    """The float16 bits of `x`. Adding a power of two 2**13 times larger rounds `size`, and leaves
+    it in the low bits."""
     exponent = np.maximum(size.view(np.int32) & 0x7F800000, _SMALLEST_NORMAL_BITS)
     adder = exponent + (_DROPPED_BITS << 23)
     size += adder.view(np.float32)

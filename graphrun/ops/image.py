@@ -41,7 +41,7 @@ def image_decoder(encoded: Tensor, *, pixel_format: str) -> Tensor:
 
 
 def _eight_bit(image: Any) -> Any:
-    """Pillow would clip 16-bit grey, and so turn nearly all of it white."""
+    """Scale 16-bit grey to 8 bits. Pillow would clip it, and so turn nearly all of it white."""
     with fork_guard():
         from PIL import Image
 

@@ -16,7 +16,7 @@ Places = tuple[Tensor, ...]
 
 
 def check_signed_indices(indices: Tensor, size: int) -> None:
-    """Negative indices count from the end."""
+    """Refuse indices that are out of range. Negative ones count from the end."""
     extremes = indices.ravel().tolist() if indices.size < 16 else (indices.min(), indices.max())
     for index in extremes:
         if not -size <= index < size:
@@ -45,7 +45,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 
 def _element_places(x: Tensor, indices: Tensor, axis: int) -> Places:
-    """Each index keeps its own coordinates, but for the one on `axis`."""
+    """The coordinates of the indexed elements: each index's own, except on `axis`."""
     axis = normal_axis(axis, x.ndim)
     require(indices.ndim == x.ndim, "its data and indices must have the same rank")
     for at, (used, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
@@ -56,7 +56,7 @@ def _element_places(x: Tensor, indices: Tensor, axis: int) -> Places:
 
 
 def _slice_places(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Places:
-    """The last axis of `indices` holds coordinates, which follow those of the batch."""
+    """The coordinates of the indexed slices: the batch's, then the last axis of `indices`."""
     require(0 <= batch_dims < min(x.ndim, indices.ndim), "its inputs' ranks must exceed batch_dims")
     same_batch = x.shape[:batch_dims] == indices.shape[:batch_dims]
     require(same_batch, "its data and indices must agree in their batch dimensions")
@@ -178,7 +178,7 @@ def one_hot_of_naturals(indices: Tensor, depth: Tensor, values: Tensor, *, axis:
 
 
 def _as_classes(indices: Tensor) -> Tensor:
-    """As int64. What that cannot hold, NaN included, stays out of range."""
+    """The indices as int64. What that cannot hold, NaN included, stays out of range."""
     if indices.dtype.kind == "i":
         return indices.astype(np.int64, copy=False)
     fits = np.abs(indices.astype(np.float64)) < 2.0**62

@@ -219,7 +219,7 @@ def _first_maximum(inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _lower_first_maximum(b: Builder, inputs: Sequence[Var]) -> tuple[Var, Var]:
-    """A chain of Where, and not Max, so that on a tie the first input gets all the gradient."""
+    """The maximum and its index, by Where and not Max, so a tie's gradient goes to the first."""
     best, winner = carried(inputs[0]), zeros(b, b.Shape(inputs[0]), np.int32)
     for at, given in enumerate(inputs[1:], 1):
         x = carried(given)

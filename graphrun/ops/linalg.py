@@ -88,7 +88,7 @@ def gemm_broadcasting_on_request(
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
-    """Integers stay exact under a whole factor."""
+    """`x * factor`. Integers stay exact under a whole factor."""
     if factor == 1:
         return x
     if x.dtype.kind in "iu" and float(factor).is_integer():

@@ -45,7 +45,7 @@ class _Grams:
 
 @dataclass(frozen=True)
 class _NgramPool:
-    """`columns` and `weights` go by the n-grams' numbers."""
+    """The n-grams to count. `columns` and `weights` are indexed by the n-grams' numbers."""
 
     tokens: KeyIndex
     grams: list[_Grams]

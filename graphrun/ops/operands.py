@@ -31,13 +31,13 @@ def check_rank(name: str, tensor: Tensor, rank: int) -> None:
 
 
 def check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
-    """An input that is left out passes."""
+    """Refuse a tensor of another shape. An input that is left out passes."""
     if tensor is not None and tensor.shape != shape:
         raise GraphrunError(f"its {name} must have shape {list(shape)}, not {list(tensor.shape)}")
 
 
 def check_broadcasts(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
-    """`tensor` must stretch to `shape`, and never the other way round."""
+    """Refuse a tensor that does not broadcast to exactly `shape`."""
     if tensor is None or tensor.shape == shape[-1:]:
         return
     pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
@@ -48,7 +48,7 @@ def check_broadcasts(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -
 
 
 def check_indices(name: str, indices: Tensor, count: int) -> None:
-    """For indices that cannot count from the end."""
+    """Refuse indices outside [0, count). They cannot count from the end."""
     outside = indices[~((indices >= 0) & (indices < count))]
     if outside.size:
         raise GraphrunError(f"its {name} holds {outside[0]}, outside the range [0, {count})")
@@ -69,5 +69,5 @@ def float_type(attribute: str, code: int) -> DType:
 
 
 def at_least(x: Tensor, precision: DType) -> Tensor:
-    """A precision that a node asks for is a floor: none makes us compute less precisely."""
+    """`x` in at least the precision that a node asks for. It is never made less precise."""
     return x.astype(np.float64, copy=False) if precision == np.float64 else x

@@ -122,7 +122,7 @@ def filled(b: Builder, like: Var, value: float, shape: object = None) -> Var:
 
 
 def reshaped(b: Builder, x: Var, shape: object) -> Var:
-    """Here a size of 0 means 0."""
+    """Reshape with `allowzero`, so that a size of 0 means 0."""
     return b.Reshape(x, shape, allowzero=1)
 
 
@@ -148,7 +148,7 @@ def plus(x: Var, bias: Var | None) -> Var:
 
 
 def swapped(b: Builder, x: Var) -> Var:
-    """With its last two axes exchanged."""
+    """`x` with its last two axes exchanged."""
     *batch, rows, columns = range(rank_of(x))
     return b.Transpose(x, perm=[*batch, columns, rows])
 

@@ -201,7 +201,8 @@ def _sweep(
     backwards: bool,
     y: Tensor,
 ) -> States:
-    """Fills `y`, for the last states. Past its length, a sample's states rest and its Y is 0."""
+    """Run one direction into `y`, and give the last states. Past a sample's length, its states stay
+    and its Y is 0."""
     steps = range(len(y) if y.size else 0)
     shortest = len(y) if lengths is None else lengths.min(initial=len(y))
     for step in reversed(steps) if backwards else steps:
@@ -221,7 +222,7 @@ def _sweep(
 def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], clip: float | None
 ) -> list[Activation]:
-    """Each function takes the next alpha and the next beta, if it has a use for them."""
+    """Build the activations. Each takes the next alpha and beta, if it has a use for them."""
     require(clip is None or clip > 0, f"its clip must be positive, not {clip}")
     supplies = iter(alphas), iter(betas)
     return [_activation(name, supplies, clip) for name in names]

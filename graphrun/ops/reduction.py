@@ -28,7 +28,7 @@ def reduced_axes(rank: int, axes: Ints | None, noop_with_empty_axes: int) -> Axe
 def reduced_shape(
     x: Shaped, axes: Ints = (), *, keepdims: int, noop_with_empty_axes: int = 0
 ) -> Shape:
-    """Axes that come at run time still tell the rank, by their number."""
+    """The output's shape. Axes that come at run time still tell the rank, by their number."""
     with if_decidable:
         chosen = reduced_axes(x.ndim, axes, noop_with_empty_axes)
         kept = [(at, size) for at, size in enumerate(x.shape) if keepdims or at not in chosen]
@@ -140,7 +140,7 @@ _arg_reduction("ArgMin", np.argmin)
 
 
 def _accumulate(ufunc: np.ufunc, source: Tensor, target: Tensor) -> None:
-    """Along axis 0. NumPy walks one lane at a time, which is slow if many lie side by side."""
+    """Accumulate along axis 0. NumPy walks one lane at a time, which is slow for many lanes."""
     lanes = target.strides[0] // target.itemsize
     if abs(lanes) < _MANY_LANES or target.size == 0:
         ufunc.accumulate(source, 0, source.dtype, out=target)

@@ -73,12 +73,12 @@ def _interpolated(x: Tensor, axes: Sequence[Neighbours]) -> Tensor:
 
 
 def _framed_index(index: Tensor, size: int) -> Tensor:
-    """Unlike `clip`, `fmax` and `fmin` also bring NaN into range."""
+    """Clamp an index to the padded image. Unlike `clip`, `fmax` and `fmin` also clamp NaN."""
     return np.fmin(np.fmax(index, -1), size).astype(np.intp) + 1
 
 
 def _reflected(index: Tensor, size: int, align_corners: int) -> Tensor:
-    """Mirrored about the centres of the edge pixels, or about their outer edges."""
+    """Mirror an index about the centres of the edge pixels, or about their outer edges."""
     period = max(2 * size - 2, 1) if align_corners else 2 * size
     index = index - np.floor(index / period) * period
     return np.where(index < size, index, period - index - (not align_corners))

@@ -88,7 +88,7 @@ def reshaped(x: Shaped, shape: Ints = (), *, allowzero: int = 0) -> Shape:
 
 
 def _or_copied(x: Shaped, axis: int, dim: Any) -> Any:
-    """In Reshape's target, 0 stands for the input's size on that axis."""
+    """Resolve one size of Reshape's target, where 0 stands for the input's size on that axis."""
     with if_decidable:
         if dim != 0:
             return dim
@@ -120,7 +120,7 @@ def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
 
 @shape_function(squeeze)
 def squeezed(x: Shaped, axes: Ints | None = None) -> Any:
-    """Axes that come at run time still tell the rank, by their number."""
+    """The output's shape. Axes that come at run time still tell the rank, by their number."""
     listed = [] if axes is None else ints(axes)
     try:
         chosen = distinct_axes(listed, x.ndim)
@@ -192,7 +192,7 @@ def tile_one_axis(x: Tensor, tiles: Tensor, axis: Tensor) -> Tensor:
 
 
 def joined_parts(parts: Sequence[Part], axis: int) -> tuple[Part, ...]:
-    """An input that adds nothing along `axis` is skipped, whatever its other sizes."""
+    """The inputs that add something along `axis`. The others are skipped, whatever their sizes."""
 
     def counts(part: Part) -> bool:
         with if_decidable:
@@ -227,7 +227,7 @@ def concatenated(*given: Shaped, axis: int = 1) -> Shape:
 
 
 def _common_shape(symbols: Symbols, parts: Sequence[Shaped], axis: int) -> Shape:
-    """Only a part that cannot be empty vouches for the sizes of the others."""
+    """The shape that Concat's inputs share. Only one that cannot be empty decides it."""
     sure = [part for part in parts if symbols.is_nominal or bounds(part.shape[axis])[0] > 0]
     lengths = tuple(part.shape[axis] for part in parts)
 

@@ -32,8 +32,9 @@ def _as_numbers(x: Tensor) -> Tensor:
 
 
 def _by_matrix(signal: Tensor, axis: int, onesided: int) -> Tensor:
-    """On a nearly constant frame, an FFT's differences cancel to exactly 0 in both parts of a bin.
-    Models divide one part by the other for the phase, and count on rounding to keep them off 0."""
+    """Compute a short DFT as a matrix product. On a nearly constant frame, an FFT's differences
+    cancel to exactly 0 in both parts of a bin. Models divide one part by the other for the phase,
+    and count on rounding to keep them off 0."""
     frames = np.moveaxis(signal, axis, -1)
     matrix = _fourier_matrix(frames.shape[-1], bool(onesided))
     reserve((*frames.shape[:-1], matrix.shape[1]), matrix.itemsize)
@@ -43,7 +44,7 @@ def _by_matrix(signal: Tensor, axis: int, onesided: int) -> Tensor:
 
 @lru_cache(maxsize=8)
 def _fourier_matrix(length: int, onesided: bool) -> Tensor:
-    """In float64, with the real and imaginary parts of each bin side by side."""
+    """The DFT matrix in float64, with the real and imaginary parts of each bin side by side."""
     turns = np.outer(np.arange(length), np.arange(length // 2 + 1 if onesided else length))
     # A tilt far below float32's rounding puts a negative real bin at the phase +pi, as in NumPy.
     # With an imaginary part of exactly 0, the atan2 that PyTorch exports would give -pi.

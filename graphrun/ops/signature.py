@@ -37,7 +37,8 @@ _USUAL_NAMES = dict(np=np, NDArray=NDArray, Tensor=Tensor, Sequence=Sequence, Op
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
-    """As in `Annotated[Tensor, Constraint("uint8 int8", "T")]`, with a schema's dtype names."""
+    """The dtypes that an input allows, by a schema's names: `Constraint("uint8 int8", "T")`, inside
+    `Annotated[Tensor, ...]`."""
 
     dtypes: str
     group: str | None = None
@@ -55,7 +56,8 @@ class Parameter:
 
 @dataclass(frozen=True, slots=True)
 class Attribute:
-    """`kind` is the name of an ONNX attribute type, such as `INTS`, or None for any."""
+    """An op's attribute. `kind` names an ONNX attribute type, such as `INTS`, or is None for
+    any."""
 
     kind: str | None
     required: bool = False
@@ -64,7 +66,7 @@ class Attribute:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Signature:
-    """The last of `inputs` or `outputs` stands for all further ones."""
+    """What an op accepts. The last of `inputs` or `outputs` stands for all further ones."""
 
     inputs: tuple[Parameter, ...]
     outputs: tuple[Parameter, ...]
@@ -156,7 +158,7 @@ def _from_function(function: Callable[..., Any]) -> Signature:
 
 
 def _evaluated(annotation: Any, function: Callable[..., Any]) -> Any:
-    """An annotation that cannot be evaluated allows anything."""
+    """Evaluate an annotation that is a string. One that cannot be evaluated allows anything."""
     if not isinstance(annotation, str):
         return annotation
     names = ChainMap(getattr(inspect.unwrap(function), "__globals__", {}), _USUAL_NAMES)

@@ -26,7 +26,7 @@ SIZE_DTYPES = tuple(map(np.dtype, ("?", "i4", "i8")))
 
 
 class SizeTensor(NamedTuple):
-    """`elements` is an array of objects, and `dtype` that of the tensor which it stands for."""
+    """A small tensor of sizes. `elements` is an array of objects that stands for `dtype`."""
 
     elements: Tensor
     dtype: DType
@@ -44,13 +44,13 @@ class SizeTensor(NamedTuple):
 
 
 def _quotient(a: Any, b: Any) -> Any:
-    """ONNX rounds toward 0."""
+    """`a / b`, rounded toward 0 as in ONNX."""
     a, b = (-a, -b) if b < 0 else (a, b)
     return a // b if a >= 0 else -(-a // b)
 
 
 def _is_less(a: Any, b: Any) -> Any:
-    """As a formula, so that the compiler needs no separate block for a loop's last pass."""
+    """`a < b` as a formula, so that a loop's last iteration needs no block of its own."""
     return minimum(maximum(b - a, 0), 1)
 
 
@@ -133,7 +133,7 @@ def on_sizes(bound: BoundOp, inputs: Sequence[SizeTensor | None]) -> SizeTensor 
 
 
 def _moved(bound: BoundOp, inputs: Sequence[Any]) -> SizeTensor | None:
-    """The op runs on the places of the elements, which then pick the elements themselves."""
+    """Evaluate a data-movement op by running it on indices, which then pick the elements."""
     count = len(inputs) if bound.node.op == "Concat" else 1
     parameters = [x and x.constant for x in inputs[count:]]
     if any(x and value is None for x, value in zip(inputs[count:], parameters, strict=True)):
@@ -154,7 +154,7 @@ def _each(function: Callable[..., Any], operands: Sequence[Tensor]) -> Tensor:
 
 
 def _applied(function: Callable[..., Any], *operands: Any) -> Any:
-    """None where inference cannot tell the result."""
+    """`function(*operands)`, or None where inference cannot tell the result."""
     if function is not _where and any(operand is None for operand in operands):
         return None
     if function in (operator.add, operator.sub, operator.mul, _quotient, operator.mod):

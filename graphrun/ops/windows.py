@@ -19,7 +19,7 @@ _IS_SAME = {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": T
 
 @dataclass(frozen=True, slots=True)
 class SlidingWindow:
-    """Each field has one entry per spatial axis.
+    """The geometry of a convolution or a pool. Each field has one entry per spatial axis.
 
     Tap `k` of output position `o` reads input position `o * stride + k * dilation - before`.
     With `ceil_mode`, the last window may reach past `after`: see `reach_after`.
@@ -59,7 +59,8 @@ class SlidingWindow:
         )
 
     def trimmed(self) -> "SlidingWindow":
-        """Without the taps that only ever read padding, so that a pool costs what it reads."""
+        """A copy without the taps that only ever read padding, so that a pool costs what it
+        reads."""
         axes = []
         for at, (size, dilation) in enumerate(zip(self.input, self.dilations, strict=True)):
             last_start = (self.output[at] - 1) * self.strides[at] - self.before[at]
@@ -188,7 +189,7 @@ def conv_transpose_window(
     kernel_shape: Sizes | None = None,
     **geometry: Any,
 ) -> SlidingWindow:
-    """Likewise for ConvTranspose, whose weights list the input's channels first."""
+    """ConvTranspose's window, checked. Its weights list the input's channels first."""
     _check_weights(x_shape, w_shape, group, kernel_shape)
     _check_channels(x_shape[1], w_shape[0])
     return transposed_window(x_shape[2:], w_shape[2:], **geometry)

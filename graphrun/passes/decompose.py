@@ -20,7 +20,7 @@ _OWN_DOMAIN = "definition"
 
 
 def decomposed(graph: Graph, wanted: Callable[[Node], bool], *, strict: bool = False) -> Graph:
-    """`graph`, whose functions have been inlined, with the `wanted` nodes replaced.
+    """Replace the `wanted` nodes with simpler ones, in a graph whose functions are inlined.
 
     Every value keeps its name. New ones are named after the node that they come from. Unless
     `strict`, a node that cannot be replaced stays.

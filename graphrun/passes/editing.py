@@ -15,7 +15,7 @@ Shapes = Mapping[str, tuple[Dim, ...]]
 
 
 def cut_at(program: Program, inputs: Sequence[str]) -> Program:
-    """These values become inputs, with their inferred types. Other inputs stay if still needed."""
+    """Turn these values into inputs, with inferred types. Other inputs stay if still needed."""
     graph = program.graph
     check_names(graph, inputs)
     found, names = inferred(inlined(program)).types, Names(graph.all_names())
@@ -64,7 +64,7 @@ def shapes_with(graph: Graph, dims: Mapping[str, Dim]) -> Shapes:
 
 
 def with_dims(graph: Graph, dims: Mapping[str, Dim]) -> Graph:
-    """With these names of sizes replaced in every declared type."""
+    """A copy of the graph, with these symbolic dims replaced in every declared type."""
 
     def resized(kind: Type) -> Type:
         if not isinstance(kind, TensorType) or kind.shape is None:
@@ -79,7 +79,7 @@ def with_dims(graph: Graph, dims: Mapping[str, Dim]) -> Graph:
 
 
 def with_names(graph: Graph, renames: Mapping[str, str]) -> Graph:
-    """All at once, so that two values can swap their names."""
+    """Rename values all at once, so that two can swap their names."""
     check_names(graph, renames)
     taken = graph.all_names() - renames.keys()
     for old, new in renames.items():

@@ -82,7 +82,7 @@ def _check_call(call: Node, function: Function) -> None:
 
 
 def _with_arguments(node: Node, arguments: Mapping[str, Any]) -> Node:
-    """A reference to an attribute that the caller left out leaves the attribute out."""
+    """Resolve attribute references. One that the caller left out leaves the attribute out."""
 
     def in_graph(graph: Graph) -> Graph:
         return replace(graph, nodes=tuple(_with_arguments(n, arguments) for n in graph.nodes))

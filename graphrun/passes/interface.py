@@ -27,7 +27,7 @@ def specialized(graph: Graph, outputs: tuple[str, ...], given: Collection[str]) 
 
 
 def without_listed_constants(graph: Graph, program: Program) -> Graph:
-    """Before IR version 4, every constant had to be listed as an input, yet was constant."""
+    """Drop constants from the inputs before IR version 4, which had to list them all there."""
     if (program.ir_version or 4) >= 4:
         return graph
     nodes = (

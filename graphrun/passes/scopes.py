@@ -8,7 +8,7 @@ from graphrun.ir.names import Names
 
 
 def with_unique_names(graph: Graph) -> Graph:
-    """No subgraph defines a name that another graph does, so nodes can move between them."""
+    """Rename values so that no two graphs define one name, and nodes can move between them."""
     names, seen = Names(graph.all_names()), set(graph.defined)
 
     def unique(body: Graph) -> Graph:
@@ -24,7 +24,7 @@ def with_unique_names(graph: Graph) -> Graph:
 
 
 def with_hoisted_constants(graph: Graph) -> Graph:
-    """The main graph holds the constants of its subgraphs, but for their inputs and outputs."""
+    """Move subgraphs' constants to the main graph, unless they are inputs or outputs."""
     hoisted: dict[str, Tensor | SparseTensor] = {}
 
     def emptied(body: Graph) -> Graph:
@@ -39,7 +39,7 @@ def with_hoisted_constants(graph: Graph) -> Graph:
 
 
 def without_final_copies(graph: Graph) -> Graph:
-    """Where an Identity makes an output, the node before it does."""
+    """Drop each Identity that makes an output, and let the node before it write that."""
     renames: dict[str, str] = {}
     hidden = {name for body in islice(graph.walk(), 1, None) for name in body.defined}
     for name in graph.outputs:

@@ -12,12 +12,12 @@ from graphrun.rewrite.basic import fold_rules
 
 
 def simplified(graph: Graph, should_fold: FoldPolicy = keeps_size) -> Graph:
-    """`graph`, whose functions have been inlined, with the same inputs and outputs."""
+    """Simplify a graph whose functions are inlined. Its inputs and outputs stay."""
     return rewrite_within_memory(graph, fold_rules(should_fold))
 
 
 def rewrite_within_memory(graph: Graph, rules: Sequence[Rule]) -> Graph:
-    """Each fold is bounded by itself, but folds can build on each other."""
+    """Rewrite under one memory bound, since folds that are each bounded can add up."""
     tensors = [value for part in graph.walk() for value in part.constants.values()]
     tensors += [value for node in graph.all_nodes() for value in node.attributes.values()]
     weight_bytes = sum(value.nbytes for value in tensors if isinstance(value, np.ndarray))

@@ -25,7 +25,7 @@ def is_upgraded(node: Node) -> bool:
 
 
 def upgraded(graph: Graph) -> Graph:
-    """`graph` with the same values under the same names. A node that cannot be upgraded stays."""
+    """Upgrade the nodes of old opsets, where possible. Every value keeps its name."""
 
     def upgrade(b: Builder, node: Node) -> Adapted | None:
         return None if _may_hide_a_fault(b, node) else upgrade_node(b, node)
@@ -36,7 +36,7 @@ def upgraded(graph: Graph) -> Graph:
 
 
 def upgrade_node(b: Builder, node: Node) -> Adapted | None:
-    """A faulty node is left for whatever runs it to report."""
+    """Upgrade one node. None for a faulty one, which whatever runs it will report."""
     with tolerating_failure(), suppress(LookupError, ValueError):
         BoundOp(node)
         return adapted(b, node, upgrades(node, _UPGRADED_FROM[node.full_op]))

@@ -30,7 +30,7 @@ _BY_DTYPE = ("BitCast", "CastLike", "QuantizeLinear")
 
 
 def widened(graph: Graph, exact: bool = False) -> Graph:
-    """With `exact`, the result of every node is rounded to its own dtype all the same."""
+    """Make 16-bit nodes compute in float32. With `exact`, each result is still rounded back."""
     # Inference would guess an undeclared dtype from a branch that may never run.
     is_declared = all(
         getattr(kind, "dtype", kind) is not None for kind in graph.input_types.values()
@@ -57,8 +57,9 @@ def _has_halves(graph: Graph) -> bool:
 def compute_in_float32(
     b: Builder, m: Match, exact: bool, twins: set[str], weights: set[str]
 ) -> list[Var] | None:
-    """`twins` collects the float32 values that may be read in place of their roundings, and
-    `weights` what only moves the elements of constants about."""
+    """Run one node on float32 inputs, and cast its outputs back. `twins` collects the float32
+    values that may be read in place of their roundings, and `weights` what only moves the elements
+    of constants about."""
     node, dtype_of = m.root, m.scope.dtype
     halves = [name for name in node.inputs if dtype_of(name) in _HALVES]
     if has_trait(node, Trait.MOVES) and all(x in weights or m.is_constant(x) for x in halves):

@@ -66,18 +66,18 @@ def resize(
 
 
 def _with_steady_rows(b: Builder, probe: Probe, lines: Var) -> Var:
-    """For a resize that moves every axis by half a step. Amid copies of itself, a row stays."""
+    """Probe a resize that shifts every axis by half a step. Amid its copies, a row stays put."""
     rows = b.Range(0, 4 * size_of(b, lines, 1), 1) / 4
     return sliced(b, probe(b.Gather(lines, rows, axis=1)), 1, 1, step=4)
 
 
 def _given(x: Var | None) -> Var | None:
-    """Opset 11 cannot leave out `roi` or `scales`, so an empty tensor means the same."""
+    """`x`, or None if it is empty: opset 11 has no other way to leave out `roi` or `scales`."""
     return None if x is None or x.shape == (0,) else x
 
 
 def _probe_scales(b: Builder, x: Var, y: Var, scales: Var | None, at: int) -> Var:
-    """Scales that leave the whole shape as it is change nothing.
+    """The probe's scales. Resize ignores scales that leave the whole shape as it is.
 
     So the probe's third axis doubles just when the node changes the shape.
     """
@@ -112,7 +112,7 @@ def _with_one_scale(
     axes: tuple[int, ...],
     manner: dict[str, Any],
 ) -> Var:
-    """To keep the aspect ratio, the probe must have all the axes that decide the scale."""
+    """The gradient under a fixed aspect ratio. The probe has all axes that decide the scale."""
     lengths = b.Gather(b.Shape(x), list(axes))
     inner = range(2, 2 + len(axes))
     for at, axis in enumerate(axes):
@@ -133,7 +133,7 @@ def _identity(b: Builder, length: Var, like: Var) -> Var:
 
 
 def _weighted(b: Builder, g: Var, weights: Var, axis: int, rank: int) -> Var:
-    """`weights[i, o]` is the share of input `i` in output `o`."""
+    """Apply `weights` along an axis, where `weights[i, o]` is input `i`'s share in output `o`."""
     if axis == rank - 1:
         return g @ b.Transpose(weights)
     if axis == rank - 2:

@@ -29,7 +29,7 @@ _MASK_FILTER_VALUE = -10000.0
 
 
 def _unmasked(mask: Tensor, batch: int, keys: int) -> Tensor:
-    """From flags for each key or pair, or from each sample's end and perhaps its start."""
+    """Which keys are visible, from flags per key or pair, or from each sample's end and start."""
     if mask.ndim in (2, 3):
         return (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0
     if mask.shape not in ((batch,), (2 * batch,)):

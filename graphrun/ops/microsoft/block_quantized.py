@@ -26,13 +26,13 @@ def _codes_by_byte(bits: int) -> Tensor:
 
 
 def unpacked(packed: Tensor, bits: int) -> Tensor:
-    """The codes in the bytes along the last axis, low bits first, as float32."""
+    """The values packed in the bytes along the last axis, low bits first, as float32."""
     codes = _codes_by_byte(bits).take(packed, axis=0, mode="clip")
     return codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 
 def _as_rows(name: str, values: Tensor, rows: int, length: int) -> Tensor:
-    """Files hold these as matrices, or flat."""
+    """Reshape to a matrix, since files hold these as matrices or flat."""
     require(values.size == rows * length, f"its {name} must hold {rows} rows of {length}")
     return values.reshape(rows, length)
 

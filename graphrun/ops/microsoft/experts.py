@@ -148,7 +148,7 @@ def _shares(weights: Tensor, chosen: Tensor, normalize: int) -> Tensor:
 def _weights(
     codes: Tensor, scales: Tensor, zero_points: Tensor | None, bits: int, block: int, expert: int
 ) -> Tensor:
-    """A row has one scale, or one for each block. Zero points are packed along their last axis."""
+    """Dequantize an expert, by row or by block. Zero points are packed along their last axis."""
     weights = unpacked(codes[expert], bits)
     rows, depth = weights.shape
     blocks = depth // block if scales.ndim == 3 and block > 0 else 1

@@ -207,7 +207,7 @@ def _places(seqlens_k: Tensor, total: int, batch: int, new: int) -> tuple[Tensor
 
 
 def _positions(given: Tensor | None, places: Tensor, total: int) -> Tensor:
-    """On the first prompt, onnxruntime counts on from the first id and reads no other."""
+    """The rotary positions. On the first prompt, onnxruntime counts on from the first id."""
     if given is None:
         return places
     check_rank("position_ids", given, 2)
@@ -226,7 +226,7 @@ def _visible(lengths: Tensor, places: Tensor, total: int, causal: int, window: i
 
 
 def _softmax_with_sink(scores: Tensor, sink: Tensor | None) -> Tensor:
-    """A sink is the score of one more key, which has no value."""
+    """Softmax with an attention sink: the score of one more key, which has no value."""
     if sink is None:
         return masked_softmax(scores)
     check_shape("head_sink", sink, scores.shape[1:2])

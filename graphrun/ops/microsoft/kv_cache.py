@@ -40,7 +40,7 @@ def window_of(x: Tensor, starts: Tensor, length: int, axis: int) -> Tensor:
 
 
 class Codec:
-    """Stores keys or values as they are, as int8, or as 4-bit codes around 8, two to a byte."""
+    """Stores keys or values as they are, as int8, or in 4 bits with a zero point of 8."""
 
     def __init__(self, kind: str, scale: Tensor | None, bits: int, like: Tensor) -> None:
         heads, features = like.shape[1], like.shape[3]

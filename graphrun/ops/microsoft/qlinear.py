@@ -1,4 +1,4 @@
-"""Standard ops on 8-bit codes. Each dequantizes its inputs, and quantizes its result."""
+"""Standard ops on 8-bit tensors. Each dequantizes its inputs, and quantizes its result."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ _USUAL_ACTIVATIONS = ("Sigmoid", "Tanh", "Tanh")
 
 
 def _weights(name: str, codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    """As the standard LSTM takes them. A direction has one scale, or one for each column."""
+    """Dequantize weights for the standard LSTM. Scales are per direction or per column."""
     check_rank(name, codes, 3)
     fits = scale.shape in (codes.shape[:1], codes.shape[::2]) and zero_point.shape == scale.shape
     require(fits, f"the scale and zero point of its {name} do not fit it")

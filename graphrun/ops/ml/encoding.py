@@ -26,7 +26,7 @@ _LIST_DTYPES: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class _ValueTable:
-    """`values` ends with the default, which is where ABSENT points."""
+    """Maps keys to `values`, which end with the default, where ABSENT points."""
 
     index: KeyIndex
     values: Tensor
@@ -156,7 +156,7 @@ def dict_vectorizer(
     string_vocabulary: Sequence[str] | None,
     cache: Cache | None = None,
 ) -> Tensor:
-    """Gives one row, and passes over unknown keys, as the models that are converted to it do."""
+    """Gives one row, and skips unknown keys, as the models that are converted to it do."""
     index = once(cache, _label_index, integers=int64_vocabulary, strings=string_vocabulary)
     values, is_text = _map_values(x), index.keys.dtype == STRING
     wrong = [str(key) for key in x if isinstance(key, str) != is_text]

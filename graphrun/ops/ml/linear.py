@@ -17,7 +17,7 @@ def _vector(values: Sequence[float] | None) -> Tensor:
 
 
 def linear_scores(rows: Tensor, coefficients: Tensor, targets: int, intercepts: Tensor) -> Tensor:
-    """`coefficients` holds all of the first target's, then all of the second's, and so on."""
+    """The rows' scores for each target. `coefficients` lists one target's after another's."""
     require(
         targets > 0 and coefficients.size == targets * rows.shape[1],
         f"it has {coefficients.size} coefficients, not {targets} for each of "

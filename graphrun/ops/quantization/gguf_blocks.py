@@ -129,7 +129,7 @@ def q3_k(blocks: Tensor) -> Tensor:
 
 
 def _with_six_bit_ranges(blocks: Tensor, codes: Tensor) -> Tensor:
-    """Twelve bytes hold a scale and a minimum, of six bits each, for eight stretches."""
+    """Dequantize eight sub-blocks, whose 6-bit scales and minima are in twelve bytes."""
     first_scales, first_minima, rest = np.hsplit(blocks[:, 4:16], 3)
     scales = np.hstack([first_scales & 63, first_scales >> 6 << 4 | rest & 15])
     minima = np.hstack([first_minima & 63, first_minima >> 6 << 4 | rest >> 4])
@@ -155,7 +155,7 @@ def q6_k(blocks: Tensor) -> Tensor:
 
 
 def _trits(columns: Tensor, count: int) -> Tensor:
-    """Each byte is a fraction of 256, and its leading digits in base 3 are the codes."""
+    """Unpack ternary values: each byte is a fraction of 256, and they are its base-3 digits."""
     fractions = np.hstack([columns * np.uint8(3**place) for place in range(count)])
     return fractions.astype(np.int16) * 3 >> 8
 
@@ -208,7 +208,7 @@ def _signed_entries(codebook: str, indices: Tensor, sign_bytes: Tensor) -> Tenso
 
 
 def _with_parity(seven_signs: Tensor) -> Tensor:
-    """The eighth sign is not stored: it makes the number of minuses even."""
+    """Add the eighth sign, which is not stored: it makes the number of minuses even."""
     signs = seven_signs.astype(np.uint8)
     return signs | np.bitwise_count(signs) << 7
 

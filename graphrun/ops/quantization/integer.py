@@ -36,14 +36,14 @@ def per_tensor(values: Tensor) -> Tensor:
 
 
 def dequantized(codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
-    """As float32, by a single scale and zero point."""
+    """Dequantize to float32, with a single scale and zero point."""
     real = centred(codes, None if zero_point is None else per_tensor(zero_point))
     real *= per_tensor(scale)
     return real
 
 
 def quantized(real: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
-    """By a single scale and zero point."""
+    """Quantize with a single scale and zero point."""
     steps = real / per_tensor(scale).astype(np.float32)
     return encoded(steps, None if zero_point is None else per_tensor(zero_point), dtype)
 
@@ -61,7 +61,7 @@ def _per_line(values: Tensor, matrix: Tensor, summed_axis: int, line: str) -> Te
 
 
 def _reach(codes: Tensor, zero_point: Tensor | None) -> int:
-    """How far a code of this dtype can lie from the zero point."""
+    """How far a value of this dtype can lie from the zero point."""
     bounds = np.iinfo(codes.dtype)
     zero = np.zeros(1, int) if zero_point is None else zero_point.astype(int)
     return int(np.maximum(bounds.max - zero, zero - bounds.min).max(initial=1))

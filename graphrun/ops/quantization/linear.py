@@ -1,4 +1,4 @@
-"""Linear quantization: real = (code - zero point) * scale."""
+"""Linear quantization: real = (quantized - zero point) * scale."""
 
 import ml_dtypes
 import numpy as np
@@ -15,7 +15,7 @@ _REAL_DTYPES = (_FLOAT32, np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 
 
 def centred(codes: Tensor, zero_point: Tensor | None) -> Tensor:
-    """`codes - zero_point` as a new float32 array. It is exact for codes of up to 16 bits."""
+    """`values - zero_point` as a new float32 array. It is exact for values of up to 16 bits."""
     if zero_point is None or not zero_point.any():
         return codes.astype(np.float32)
     exact = _FLOAT64 if codes.itemsize > 2 else _FLOAT32
@@ -25,7 +25,7 @@ def centred(codes: Tensor, zero_point: Tensor | None) -> Tensor:
 
 
 def encoded(steps: Tensor, zero_point: Tensor | None, dtype: DType, saturate: int = 1) -> Tensor:
-    """The codes that lie `steps` from the zero point. Among integers, NaN takes the lowest."""
+    """The quantized values `steps` from the zero point. Among integers, NaN takes the lowest."""
     if dtype in FLOATS:
         shifted = steps if zero_point is None else steps + zero_point.astype(steps.dtype)
         return cast_to(np.asarray(shifted), dtype, saturate=bool(saturate))

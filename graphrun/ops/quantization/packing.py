@@ -1,4 +1,4 @@
-"""Small codes packed into a stream of bits, least significant first."""
+"""Small integers packed into a stream of bits, least significant first."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from graphrun.ops.registry import op
 
 @dataclass(frozen=True)
 class _Grouping:
-    """`size` codes are the digits of one number in base `radix`."""
+    """How values are packed: `size` of them are the digits of one number in base `radix`."""
 
     radix: int
     size: int

@@ -23,7 +23,7 @@ GRID_SAMPLE_MODES = {"bilinear": "linear", "bicubic": "cubic", "nearest": "neare
 
 
 class Adapters(dict[tuple[str, int], Adapter]):
-    """Keyed by the op, and the version that brought the change."""
+    """A table of adapters, keyed by the op and the version that brought the change."""
 
     def at(self, **ops_by_version: str) -> Callable[[Adapter], Adapter]:
         """Decorate an adapter, as in `at(v13="Squeeze Unsqueeze")`."""
@@ -56,7 +56,7 @@ def constant_of(x: Var, what: str) -> Tensor:
 
 
 def adapted(b: Builder, node: Node, steps: Iterable[tuple[int, Adapter | None]]) -> Adapted:
-    """`node` taken to each of these opsets in turn, until other nodes stand in for it."""
+    """Convert `node` to each of these opsets in turn, until other nodes replace it."""
     for opset, adapter in steps:
         result = adapter(b, node) if adapter else node
         if not isinstance(result, Node):

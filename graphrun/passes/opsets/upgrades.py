@@ -196,7 +196,7 @@ def _upsample_as_resize(b: Builder, node: Node) -> Var:
 
 @at(v11="Resize")
 def _resize_with_stated_rounding(b: Builder, node: Node) -> Var:
-    """Opset 10 rounds down on an axis that grows, and up on one that shrinks."""
+    """Make opset 10's rounding explicit: down on an axis that grows, up on one that shrinks."""
     x, scales = map(b.var, node.inputs)
     only_grows = scales.constant is not None and (scales.constant >= 1).all()
     if only_grows or attribute(node, "mode") != "nearest":

@@ -19,13 +19,13 @@ _MOST_ROUNDS = 12
 
 
 def folds_into_a_file(node: Node, inputs: Sequence[Tensor]) -> bool:
-    """Also a Cast of masks or indices, which are no compressed weights."""
+    """Fold what `keeps_size` does, and Casts of masks or indices, which decode no weight."""
     is_plain_cast = node.op == "Cast" and (inputs[0].dtype == bool or inputs[0].itemsize >= 4)
     return is_plain_cast or keeps_size(node, inputs)
 
 
 def optimized(graph: Graph, should_fold: FoldPolicy = folds_into_a_file) -> Graph:
-    """`graph`, whose functions have been inlined, with the same inputs and outputs.
+    """Optimize a graph whose functions are inlined. Its inputs and outputs stay.
 
     A new node has the opset of the one that it replaces.
     """

@@ -22,7 +22,7 @@ def int64s(b: Builder, name: str, values: Any) -> Var:
 
 
 def constant_target(source: Shape, result: Shape) -> list[int]:
-    """For a Reshape. 0 copies a size from the source, and -1 stands for the one that is left."""
+    """A constant Reshape target for `result`: 0 copies a size, and -1 takes what is left."""
     target, may_be_empty = [], False
     for at, size in enumerate(result):
         only_if(not surely_equal(size, 0), "a Reshape cannot be asked for a size of 0")

@@ -32,7 +32,7 @@ def normalization_into_weights(b: Builder, m: Match) -> Node:
 
 @rule(Modern("Add Div Mul Sub", Modern(f"{_WITH_BIAS} MatMul", "x", "w", name="product"), "other"))
 def arithmetic_into_weights(b: Builder, m: Match) -> Node | None:
-    """With one number, or one for each channel."""
+    """Fold arithmetic with a scalar or a per-channel constant into a product's weights."""
     if not (m.is_constant(m.other) and m.is_constant(m.w)):
         return None
     product, value, weight = m["product"], m.constant(m.other), m.constant(m.w)
@@ -90,7 +90,7 @@ def matmul_into_gemm(b: Builder, m: Match) -> Node:
 
 @rule(Modern("Reshape", _BIASED), absorbs=True)
 def reshaped_matmul_into_gemm(b: Builder, m: Match) -> Node:
-    """A product of higher rank needs a Reshape before it, which queries, keys and values share."""
+    """Turn a reshaped dense layer into Gemm. Q, K and V share the Reshape that goes before it."""
     weight, bias, opset = m.constant(m.w), m.constant(m.bias), m.root.opset
     only_if(weight.dtype == np.float32, "it is not in float32")
     fits = weight.ndim == 2 and weight.size and bias.shape == weight.shape[1:]

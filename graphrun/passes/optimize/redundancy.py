@@ -26,7 +26,7 @@ def _if_same_shape(m: Match, source: Var) -> Var | None:
 
 @rule(Op("If", "condition"))
 def inline_known_branch(b: Builder, m: Match) -> list[Var] | None:
-    """For a graph whose names are unique across its subgraphs."""
+    """Replace an If on a constant with its branch. Names must be unique across subgraphs."""
     condition = m.condition.constant
     if condition is None or condition.size != 1:
         return None
@@ -87,7 +87,7 @@ def drop_decided_where(b: Builder, m: Match) -> Var | None:
 
 @rule(Modern("Concat", "x"))
 def merge_concats(b: Builder, m: Match) -> Node | Var | None:
-    """Empty parts go, and a part that is a Concat on the same axis gives its own parts."""
+    """Drop empty inputs, and inline an input that is a Concat on the same axis."""
     node = m.root
     if len(node.inputs) == 1:
         return m.x

@@ -1,4 +1,4 @@
-"""Exporters compute every size anew from a Shape. Most are constant, or were computed before."""
+"""Simplifies shape arithmetic: most sizes that exporters compute are constant or repeated."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from graphrun.rewrite.basic import use_known_constants
 
 @rule(Modern(" ".join(("Shape", "Size", *SIZE_OPS))))
 def reuse_known_sizes(b: Builder, m: Match) -> Var | None:
-    """A tensor of sizes is the first value that has the same formulas."""
+    """Replace a tensor of sizes with the first value that has the same formulas."""
     name = m.output.name
     if (sizes := m.scope.sizes(name)) is None:
         return None
@@ -32,7 +32,7 @@ def reuse_known_sizes(b: Builder, m: Match) -> Var | None:
     )
 )
 def gather_sizes_at_once(b: Builder, m: Match) -> Node | None:
-    """Sizes that are picked from a Shape and put together again are one Gather from it."""
+    """Replace sizes that are picked from a Shape and joined again with one Gather from it."""
     sizes, whole = m.scope.sizes(m.output.name), m.scope.sizes(m.source.name)
     if not sizes or not whole or sizes.elements.ndim > 1 or whole.elements.ndim != 1:
         return None
@@ -48,7 +48,7 @@ def gather_sizes_at_once(b: Builder, m: Match) -> Node | None:
 
 @rule(Modern(VIEWS, [Modern(VIEWS, "x", name="first"), "x"]))
 def reshape_by_constant(b: Builder, m: Match) -> Node | None:
-    """One Reshape with a constant target, for one with a computed target or for two views."""
+    """Replace a Reshape to a computed target, or two views, with one constant Reshape."""
     node = m.root
     if "first" not in m and (node.op != "Reshape" or m.is_constant(node.inputs[-1])):
         return None
@@ -66,7 +66,7 @@ def reshape_past_view(b: Builder, m: Match) -> Node:
 
 @rule(Modern("Expand", "x", "target"))
 def expand_by_constant(b: Builder, m: Match) -> Node | None:
-    """A size that the input has already can be asked for as 1."""
+    """Make an Expand's target constant, by writing 1 for each size that the input has."""
     if m.is_constant(m.target):
         return None
     source, result = m.shape(m.x), m.shape(m.output)

@@ -9,7 +9,7 @@ from graphrun.ops.common import with_size
 
 
 class AxisChange(NamedTuple):
-    """Along a batch's axis lie samples that must not affect each other."""
+    """An input axis that gets a new size. If `is_batch`, its samples must stay independent."""
 
     input: str
     axis: int

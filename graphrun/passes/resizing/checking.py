@@ -23,7 +23,7 @@ _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 0.1
 
 
 def check_new_sizes(original: Graph, resized: Graph, changes: Sequence[AxisChange]) -> None:
-    """It must run at the new sizes, and a batch must give what its samples give one by one."""
+    """Check that the model runs at the new sizes, and that a batch matches single runs."""
     before, after = (Interpreter(graph, hold_weights=False) for graph in (original, resized))
     batched = [each for each in changes if each.is_batch]
     try:
@@ -62,7 +62,7 @@ def check_new_sizes(original: Graph, resized: Graph, changes: Sequence[AxisChang
 
 
 def _unlike(feeds: Feeds, first: Feeds, name: str, count: int) -> Value:
-    """A generated mask or length is always the same, which would hide a mix-up of samples."""
+    """Vary a generated mask or length, as equal ones would hide a mix-up of samples."""
     value = feeds[name]
     if value.dtype.kind not in "biuf" or not np.array_equal(value, first[name]):
         return value
@@ -135,7 +135,7 @@ def _is_close(got: Value, wanted: Value, tolerance: float) -> bool:
 def _first_mixing_node(
     before: Interpreter, after: Interpreter, samples: Sequence[Feeds], batch: Feeds
 ) -> Node | None:
-    """The first whose output depends on the sample, and is not as large as the single runs'."""
+    """The first node whose output depends on the sample, and differs in norm from single runs."""
     singles, whole = [_magnitudes(before, each) for each in samples], _magnitudes(after, batch)
     for name, (node, magnitude) in whole.items():
         parts = [single[name][1] for single in singles if name in single]

@@ -23,7 +23,7 @@ _RECURRENT_BATCH_AXES = {4: 0, 5: 1, 6: 1}
 
 @dataclass
 class SizeTracker:
-    """`old_sizes` has the value that each symbol had when the model was exported.
+    """Tracks resized axes. `old_sizes` has each symbol's value when the model was exported.
 
     A Reshape can merge a batch with other axes. `outer` then tells, for the merged size, how many
     runs of the batch it holds: `length` for [length, batch], and 1 for [batch, heads].
@@ -44,7 +44,7 @@ class SizeTracker:
 
 
 def _size_of(b: Builder, x: Var | str, axis: int) -> Var:
-    """As a vector of one element."""
+    """The size of one axis of `x`, as a vector of one element."""
     return b.Gather(b.Shape(b.var(x) if isinstance(x, str) else x), [axis])
 
 
@@ -60,7 +60,7 @@ def _elements(b: Builder, m: Match, vector: Var) -> list[Any]:
 
 @rule(Op("Reshape", "x", "target"))
 def reshape_with_new_sizes(b: Builder, m: Match, tracker: SizeTracker) -> Node | None:
-    """Each size that has changed goes to the axis of the result that holds its old elements."""
+    """Put each changed size on the axis of a Reshape's target that holds its old elements."""
     shape, target = m.shape(m.x), _elements(b, m, m.target)
     if m.root.origin or not any(map(tracker.has_changed, shape)):
         return None
@@ -124,7 +124,7 @@ def _vector(b: Builder, sizes: list[Any]) -> Var:
 
 @rule(Op("Resize", "x", where=lambda node: any(node.inputs[3:])))
 def resize_keeps_new_sizes(b: Builder, m: Match, tracker: SizeTracker) -> Node | None:
-    """An axis that was resized to its own size is not meant to be resized."""
+    """Make a Resize follow its input on each axis that it used to leave at the same size."""
     shape, sizes = m.shape(m.x), _elements(b, m, b.var(m.root.inputs[3]))
     axes = normal_axes(m.root.attributes.get("axes") or range(len(shape)), len(shape))
     kept = [
@@ -155,7 +155,7 @@ def expand_keeps_new_sizes(b: Builder, m: Match, tracker: SizeTracker) -> Node |
 
 @rule(Op("Slice", "x", "starts", "ends"))
 def slice_keeps_new_sizes(b: Builder, m: Match, tracker: SizeTracker) -> Node | None:
-    """A slice that took all of an axis still does."""
+    """Make a Slice that took all of an axis take all of it at the new size too."""
     shape = m.shape(m.x)
     if not any(map(tracker.has_changed, shape)):
         return None
@@ -174,7 +174,7 @@ def slice_keeps_new_sizes(b: Builder, m: Match, tracker: SizeTracker) -> Node | 
 
 
 def _repeated(b: Builder, m: Match, name: str, axis: int, size: Var) -> Var:
-    """A value that is the same for each sample, such as a class token, for any number of them."""
+    """Expand a value that is the same for each sample, such as a class token, to `size`."""
     x, shape = b.var(name), m.shape(name)
     if not surely_equal(shape[axis], 1):
         x = _first_of_equal_rows(b, m, name, axis)
@@ -215,7 +215,7 @@ def initial_states_for_new_batch(b: Builder, m: Match, tracker: SizeTracker) -> 
 
 @rule(Op(where=lambda node: has_trait(node, Trait.ELEMENTWISE) and len(node.reads) > 1))
 def broadcast_repeated_constants(b: Builder, m: Match, tracker: SizeTracker) -> Node | None:
-    """An exporter folds an Expand to a fixed batch into a constant with one row for each sample."""
+    """Keep one row of a constant that an exporter has expanded to a fixed batch."""
     shapes, inputs = {name: m.shape(name) for name in m.root.reads}, list[Any](m.root.inputs)
     for at, name in enumerate(m.root.inputs):
         for axis in range(-len(shapes[name]), 0) if m.is_constant(name) else ():

@@ -21,7 +21,7 @@ _MOST_ROUNDS = 16
 
 
 def without_transposes(graph: Graph) -> Graph:
-    """`graph`, which has been `simplified`, with the same inputs and outputs.
+    """Cancel the transposes of a `simplified` graph. Its inputs and outputs stay.
 
     An inner value whose axes now have another order is called `NAME/transposed`. A flattened
     one whose features are in another order is called `NAME/reordered`.

@@ -16,7 +16,7 @@ _COST_OF_A_COPY, _COST_OF_AN_AXIS = 10_000, 100
 
 @dataclass(frozen=True)
 class Layouts:
-    """`scope` has learnt the graph."""
+    """The shapes and transposition costs of a graph's values. `scope` has learnt the graph."""
 
     graph: Graph
     scope: Scope
@@ -34,7 +34,7 @@ class Layouts:
         return {n: x for n, x in pairs if isinstance(x, np.ndarray) and n not in inputs}
 
     def perm(self, node: Node | None) -> Axes | None:
-        """If the node is a valid Transpose, of a value whose rank is known."""
+        """The node's perm, if it is a valid Transpose of a value whose rank is known."""
         if node is None or node.full_op != "Transpose" or len(node.inputs) != 1:
             return None
         if len(node.outputs) != 1 or not {*node.inputs, *node.outputs} <= self.shapes.keys():
@@ -49,7 +49,7 @@ class Layouts:
         return name in self.constants or bool(is_decoded)
 
     def cost(self, name: str, have: Axes, want: Axes) -> int:
-        """Of getting one transposition of `name` from another."""
+        """The cost of getting the transposition `want` of `name` from `have`."""
         if have == want or self.is_weight(name):
             return 0
         copying = _COST_OF_A_COPY + _COST_OF_AN_AXIS * len(have)

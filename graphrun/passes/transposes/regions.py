@@ -15,7 +15,7 @@ Plan: TypeAlias = dict[str, tuple[AxisUse, Axes]]
 
 
 def planned(layouts: Layouts, regions: Iterable[Region]) -> Plan:
-    """Regions that share a border are not both moved, as each counts on the other staying."""
+    """Pick each region's axis order. Of two neighbours one moves, as each counts on the other."""
     plan: Plan = {}
     taken: set[str] = set()
     for region in regions:
@@ -34,7 +34,7 @@ def planned(layouts: Layouts, regions: Iterable[Region]) -> Plan:
 
 
 def lone_quantizers(layouts: Layouts) -> Iterator[Region]:
-    """Each as a region of its own, so that a transpose beside it can move onto the integers."""
+    """Each quantizing node as its own region, so that a transpose can move onto the integers."""
     for node in layouts.graph.nodes:
         if node.full_op in QUANTIZING and (
             use := axis_use(node, layouts.shapes, layouts.constants)
@@ -76,14 +76,14 @@ def _neighbours(layouts: Layouts, name: str) -> Iterator[tuple[str, Axes]]:
 def _score(
     layouts: Layouts, region: Region, values: Mapping[str, Axes], perm: Axes
 ) -> tuple[int, int]:
-    """At equal cost, a transpose goes after the region. An activation then stays by its Conv."""
+    """Rank an axis order by cost. On a tie transposes go last, so activations stay by Convs."""
     costs = {n: _cost(layouts, region, n, restricted(perm, axes)) for n, axes in values.items()}
     entries = (name for name in values if layouts.graph.producers.get(name) not in region)
     return sum(costs.values()), sum(costs[name] for name in entries)
 
 
 def _cost(layouts: Layouts, region: Region, name: str, inside: Axes) -> int:
-    """Of giving each reader of `name` its own order, if the region has the order `inside`."""
+    """The cost of giving each reader of `name` its order, if the region has the order `inside`."""
     graph, as_is = layouts.graph, identity(len(inside))
     producer = graph.producers.get(name)
     have = inside if producer in region else inverse(layouts.perm(producer) or as_is)

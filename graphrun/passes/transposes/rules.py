@@ -21,7 +21,7 @@ from graphrun.rewrite.basic import drop_identity, merge_equal_nodes
 
 @rule(Op(where=lambda node: node.outputs))
 def transpose_region(b: Builder, m: Match, plan: Plan) -> list[Var] | None:
-    """A node of the plan works on transposed inputs, and its outputs are transposed back."""
+    """Run a node of the plan on transposed inputs, and transpose its outputs back."""
     node = m.root
     if node.outputs[0] not in plan:
         return None
@@ -94,7 +94,7 @@ def _transposed_weight(b: Builder, m: Match, name: str, perm: Axes) -> Var:
 
 @rule(Op("Transpose", "x"))
 def transpose_weight(b: Builder, m: Match) -> Var | None:
-    """A compressed weight is transposed as it is stored."""
+    """Fold a Transpose into a weight. A compressed one is transposed as it is stored."""
     if not m.is_constant(_stored_weight(m, m.x.name)[0]):
         return None
     perm = perm_of(m, m.root)
@@ -111,7 +111,7 @@ def measure_before_transpose(b: Builder, m: Match) -> Var:
 
 @rule(Op("Transpose", "x"))
 def transpose_as_reshape(b: Builder, m: Match) -> Node | None:
-    """One that only moves axes of size 1 moves no data."""
+    """Replace a Transpose that only moves axes of size 1, and so no data, with a Reshape."""
     perm, shape = perm_of(m, m.root), m.shape(m.x)
     only_if(len(perm) == len(shape), "its perm is not valid")
     long = [axis for axis in perm if not surely_equal(shape[axis], 1)]
@@ -130,7 +130,7 @@ def _flattened(quantizers: int) -> Op:
 
 @rule(Op("Gemm MatMul", [_flattened(count) for count in range(7)], "w"), absorbs=True)
 def reorder_dense_weights(b: Builder, m: Match) -> Node:
-    """Where features are flattened only for a dense layer, its weights can take the new order."""
+    """Drop a Transpose before Flatten and a dense layer, by reordering that layer's weights."""
     transpose, flatten, *quantizers, dense = m.nodes
     perm, sizes = perm_of(m, transpose), m.shape(m.x)[1:]
     only_if(perm[0] == 0 and all(type(n) is int and n for n in sizes), "its features are not fixed")

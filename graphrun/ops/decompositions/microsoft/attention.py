@@ -31,7 +31,7 @@ def scores_of(b: Builder, q: Var, k: Var, scale: float) -> Var:
 
 
 def rotated(b: Builder, x: Var, cos: Var, sin: Var, interleaved: int) -> Var:
-    """`cos` and `sin` are [batch, sequence, pairs]. Features beyond those pairs stay."""
+    """Rotate pairs of features by angles [batch, sequence, pairs]. Further features are kept."""
     half = size_of(b, cos, 2)
     cos, sin = b.Unsqueeze(cos, [1]), b.Unsqueeze(sin, [1])
     if interleaved:

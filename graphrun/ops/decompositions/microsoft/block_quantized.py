@@ -11,7 +11,7 @@ from graphrun.ops.portable import cast_like, filled, flat, plus, rank_of, reshap
 
 
 def unpacked(b: Builder, packed: Var, bits: int, like: Var) -> Var:
-    """The codes in each byte, low bits first, along a new last axis, in the dtype of `like`."""
+    """The values in each byte, low bits first, along a new last axis, in the dtype of `like`."""
     require(bits in (2, 4, 8), f"its bits is {bits}, but must be 2, 4 or 8")
     codes = b.Unsqueeze(packed, [-1])
     if bits < 8:

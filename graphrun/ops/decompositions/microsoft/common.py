@@ -14,7 +14,7 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 
 def lowering(op: OpDefinition[..., Any]) -> Callable[[Lowering], Lowering]:
-    """Like the op, the lowering computes 16-bit floats in float32, and rounds once."""
+    """Register a lowering that, like the op, computes 16-bit floats in float32 and rounds once."""
 
     def register(lower: Lowering) -> Lowering:
         @wraps(lower)

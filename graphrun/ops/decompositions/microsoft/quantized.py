@@ -1,4 +1,4 @@
-"""Ops on 8-bit codes."""
+"""Ops on tensors that are quantized to 8 bits."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -60,7 +60,7 @@ def _dequantize(b: Builder, *inputs: Var | None, axis: int) -> Var:
 
 
 def _in_floats(op: OpDefinition[..., Any], name: str, count: int = 1) -> None:
-    """For the standard op `name` on `count` inputs, each with its scale and zero point."""
+    """Lower `op` to dequantizing `count` inputs, the standard op `name`, and quantizing."""
 
     @lowering(op)
     def lower(b: Builder, *inputs: Any, channels_last: int = 0, **attributes: Any) -> Var:
@@ -104,7 +104,7 @@ def _max_pool(b: Builder, x: Var, **window: Any) -> Var:
 
 
 def _scaled_sums(b: Builder, sums: Var, left_scale: Var, right_scale: Var) -> Var:
-    """A vector scales the left operand's rows, unless the right's scale is single: see the op."""
+    """Scale integer sums. As in the op, a left vector is per row unless the right is a scalar."""
     left, right = _scalar_if_single(b, left_scale), _scalar_if_single(b, right_scale)
     left = b.Unsqueeze(left, [1]) if left.rank == 1 and right.rank != 0 else left
     return sums.astype(np.float32) * (left * right)

@@ -28,7 +28,7 @@ def _moments(b: Builder, x: Var, axes: list[int]) -> tuple[Var, Var, Var]:
 
 
 def _standardized(b: Builder, x: Var, axes: list[int], epsilon: float) -> tuple[Var, Var, Var]:
-    """With mean 0 and variance 1; the old mean; the inverse standard deviation."""
+    """`x` with mean 0 and variance 1, its old mean, and its inverse standard deviation."""
     deviations, mean, variance = _moments(b, x, axes)
     inverse = 1 / b.Sqrt(variance + epsilon)
     return deviations * inverse, mean, inverse
@@ -39,7 +39,7 @@ def axes_from(axis: int, x: Var) -> list[int]:
 
 
 def _by_channel(b: Builder, parameter: Var, x: Var) -> Var:
-    """Ready to broadcast with `x` from its second axis on."""
+    """Shape a parameter to broadcast with `x` from its second axis on."""
     trailing = rank_of(x) - 1 - rank_of(parameter)
     parameter = cast_like(b, parameter, x)
     return b.Unsqueeze(parameter, list(range(-trailing, 0))) if trailing > 0 else parameter
