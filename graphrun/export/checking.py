@@ -39,7 +39,7 @@ def checked(program: Program) -> Program:
     for attempt in _typings(program):
         graph = with_nominal_ranks(attempt.graph, program.opsets.get("", OPSET))
         attempt = replace(attempt, graph=graph)
-        if (complaint := _complaint(attempt)) is None:
+        if (complaint := _checker_error(attempt)) is None:
             return attempt
     _check_convolutions(inferred(inlined(program)))
     raise GraphrunError(f"the result would not be valid ONNX: {complaint}")
@@ -52,7 +52,7 @@ def _typings(program: Program) -> Iterator[Program]:
     program = replace(program, ir_version=max(program.ir_version or 0, least_ir_version(program)))
     edge = (*graph.inputs, *graph.outputs)
     for keep, dtypes in ((edge, edge), (graph.inputs, edge), (graph.inputs, ())):
-        bare = _forgetting(graph, keep, dtypes)
+        bare = _keeping_types(graph, keep, dtypes)
         with tolerating_failure():  # The type of an output may not follow from the nodes.
             typed = tidied(bare, inlined(replace(program, graph=bare)))
             yield replace(program, graph=typed)
@@ -84,7 +84,7 @@ def _check_convolutions(graph: Graph) -> None:
             )
 
 
-def _forgetting(graph: Graph, keep: Iterable[str], dtypes: Iterable[str]) -> Graph:
+def _keeping_types(graph: Graph, keep: Iterable[str], dtypes: Iterable[str]) -> Graph:
     """Keep only the types of `keep` and the dtypes of `dtypes`, as many are out of date."""
     types = {name: graph.types[name] for name in keep if name in graph.types}
     for name in dtypes:
@@ -94,13 +94,13 @@ def _forgetting(graph: Graph, keep: Iterable[str], dtypes: Iterable[str]) -> Gra
     def bare(node: Node, body: Graph) -> Graph:
         # onnxruntime makes a Loop's counter and condition in the shapes that its body declares.
         counters = body.inputs[:2] if node.op == "Loop" else ()
-        return _forgetting(body, counters, (*body.inputs, *body.outputs))
+        return _keeping_types(body, counters, (*body.inputs, *body.outputs))
 
     nodes = (node.map_subgraphs(partial(bare, node)) for node in graph.nodes)
     return replace(graph, nodes=tuple(nodes), types=types)
 
 
-def _complaint(program: Program) -> str | None:
+def _checker_error(program: Program) -> str | None:
     shown = replace(
         program, graph=_for_checker(program.graph), opsets={_MICROSOFT: 1, **program.opsets}
     )

@@ -110,15 +110,15 @@ def _check_types(b: Builder, node: Node) -> None:
     for names, formals in ((node.inputs, schema.inputs), (node.outputs, schema.outputs)):
         for at, name in enumerate(names):
             kind, formal = b.var(name).type, formal_at(formals, at)
-            if (spelt := _spelt(kind)) and spelt not in formal.types:
+            if (spelt := _schema_type_name(kind)) and spelt not in formal.types:
                 raise GraphrunError(f"there, its {formal.name} cannot be {kind}")
 
 
-def _spelt(kind: Type | None) -> str | None:
+def _schema_type_name(kind: Type | None) -> str | None:
     """A type as schemas list it. None if it is not fully known, or is a map."""
     match kind:
         case TensorType(dtype) if dtype is not None:
             return f"tensor({schema_name(dtype)})"
-        case SequenceType(element) | OptionalType(element) if inner := _spelt(element):
+        case SequenceType(element) | OptionalType(element) if inner := _schema_type_name(element):
             return f"{'seq' if isinstance(kind, SequenceType) else 'optional'}({inner})"
     return None

@@ -16,7 +16,7 @@ def tidied(graph: Graph, flat: Graph, *, dense: bool = False) -> Graph:
     for name in graph.inputs:
         if name not in graph.constants and not _has_dtype(graph.types.get(name)):
             raise GraphrunError(f"ONNX needs a dtype for the input {name!r}. Declare one.")
-    graph = _with_typed_edge(graph, flat)
+    graph = _with_typed_interface(graph, flat)
     names = Names(graph.all_names())
     return graph.map_graphs(lambda part: _tidied(part, names, dense))
 
@@ -29,7 +29,7 @@ def _has_rank(kind: Type | None) -> bool:
     return _has_dtype(kind) and getattr(kind, "shape", ()) is not None
 
 
-def _with_typed_edge(graph: Graph, flat: Graph) -> Graph:
+def _with_typed_interface(graph: Graph, flat: Graph) -> Graph:
     """Infer what the declared types of the inputs and outputs leave open."""
     vague = [n for n in (*graph.inputs, *graph.outputs) if not _has_rank(graph.types.get(n))]
     if not vague:
@@ -70,7 +70,7 @@ def _tidied(graph: Graph, names: Names, dense: bool) -> Graph:
     for node in graph.nodes:
         name = node.name and labels.fresh(node.name)
         named = node if name == node.name else replace(node, name=name)
-        nodes.append(named.map_subgraphs(partial(_making_outputs, names=names, opset=node.opset)))
+        nodes.append(named.map_subgraphs(partial(_with_own_outputs, names=names, opset=node.opset)))
     constants = {
         name: value.dense() if dense and isinstance(value, SparseTensor) else value
         for name, value in graph.constants.items()
@@ -80,7 +80,7 @@ def _tidied(graph: Graph, names: Names, dense: bool) -> Graph:
     return replace(graph, nodes=tuple(nodes), constants=constants, types=types)
 
 
-def _making_outputs(body: Graph, names: Names, opset: int) -> Graph:
+def _with_own_outputs(body: Graph, names: Names, opset: int) -> Graph:
     """Add an Identity for each output of a subgraph that is repeated or comes from outside."""
     outputs: dict[str, None] = {}
     copies = []

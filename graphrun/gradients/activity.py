@@ -8,7 +8,7 @@ from graphrun.ir.dtypes import FLOATS
 from graphrun.ops import Trait, has_trait
 
 
-def carriers(node: Node) -> Sequence[str]:
+def differentiable_inputs(node: Node) -> Sequence[str]:
     """The values through which a small change can reach the node's outputs."""
     if has_trait(node, Trait.STEPWISE, Trait.SHAPE_ONLY):
         return ()
@@ -23,7 +23,7 @@ def active_values(b: Builder, nodes: Sequence[Node], sources: Iterable[str]) -> 
     """`sources` and what follows from them, but for indices, masks and the like."""
     active = set(sources)
     for node in nodes:
-        if inputs := [b.var(name) for name in carriers(node) if name in active]:
+        if inputs := [b.var(name) for name in differentiable_inputs(node) if name in active]:
             # Such integers stand for real numbers, so a gradient must not end at them unnoticed.
             encodes = has_trait(node, Trait.QUANTIZES) or node.op == "BitCast"
             encodes = encodes or any(map(is_discrete, inputs))

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from graphrun.errors import GraphrunError, located, require
 from graphrun.gradients import rules  # noqa: F401 (fills the table)
-from graphrun.gradients.activity import active_values, carriers, is_discrete
+from graphrun.gradients.activity import active_values, differentiable_inputs, is_discrete
 from graphrun.gradients.registry import GradientRule, find_rule
 from graphrun.gradients.tensors import unbroadcast
 from graphrun.ir import Graph, Node, pruned
@@ -21,17 +21,17 @@ from graphrun.passes.upgrade import is_upgraded, upgrade_node
 from graphrun.rewrite.driver import by_output
 
 # Values by name, each with a part of its gradient. A name may come more than once.
-Shares: TypeAlias = Iterable[tuple[str, Var]]
+PartialGradients: TypeAlias = Iterable[tuple[str, Var]]
 
 
 def backward(
-    b: Builder, nodes: Sequence[Node], seeds: Shares, sources: Collection[str]
+    b: Builder, nodes: Sequence[Node], seeds: PartialGradients, sources: Collection[str]
 ) -> dict[str, Var]:
     """Carry `seeds` back through `nodes`. Gives the gradient of each value that they reach."""
     active = active_values(b, nodes, sources)
     gradients: dict[str, Var] = {}
 
-    def add(shares: Shares) -> None:
+    def add(shares: PartialGradients) -> None:
         for name, share in shares:
             if name in active:
                 gradients[name] = gradients[name] + share if name in gradients else share
@@ -41,7 +41,7 @@ def backward(
     for node in reversed(nodes):
         check_deadline()
         upstream = {name: gradients[name] for name in node.outputs if name in gradients}
-        wanted = [name for name in carriers(node) if name in active]
+        wanted = [name for name in differentiable_inputs(node) if name in active]
         if upstream and wanted:
             b.prefix = prefix or f"{node.label}/grad/"
             with located(f"cannot differentiate {node}"):
@@ -54,7 +54,9 @@ def or_zeros(b: Builder, gradients: Mapping[str, Var], names: Iterable[str]) -> 
     return [gradients[name] if name in gradients else filled(b, b.var(name), 0) for name in names]
 
 
-def _through(b: Builder, node: Node, upstream: dict[str, Var], wanted: list[str]) -> Shares:
+def _through(
+    b: Builder, node: Node, upstream: dict[str, Var], wanted: list[str]
+) -> PartialGradients:
     for name in wanted:
         require(
             not is_discrete(b.var(name)),
@@ -69,7 +71,7 @@ def _through(b: Builder, node: Node, upstream: dict[str, Var], wanted: list[str]
 
 def _by_rule(
     b: Builder, node: Node, rule: GradientRule, upstream: dict[str, Var], wanted: list[str]
-) -> Shares:
+) -> PartialGradients:
     if rule.all_outputs:
         g = [upstream.get(name) for name in node.outputs]
         result = _call(rule.function, b, node, g, [b.var(name) for name in node.outputs])
@@ -151,7 +153,9 @@ def run_again(b: Builder, graph: Graph, given: Mapping[str, Var] | None = None) 
     return b.include(graph, given)
 
 
-def _by_branch(b: Builder, node: Node, upstream: dict[str, Var], wanted: list[str]) -> Shares:
+def _by_branch(
+    b: Builder, node: Node, upstream: dict[str, Var], wanted: list[str]
+) -> PartialGradients:
     """Differentiate an If with another, whose branches rerun their nodes and then go backward."""
 
     def gradients(branch: Graph) -> list[Var]:

@@ -36,7 +36,7 @@ def scatter_sum(b: Builder, g: Var, indices: Var, shape: object, axis: int = 0) 
     return sums if wide is g else cast_like(b, sums, g)
 
 
-def sent_back(b: Builder, g: Var, sources: Var, x: Var) -> Var:
+def scattered_back(b: Builder, g: Var, sources: Var, x: Var) -> Var:
     """The gradient of an op that copies elements of `x`, from the `positions` in `sources`."""
     return shaped_like(b, scatter_sum(b, flat(b, g), flat(b, sources), [b.Size(x)]), x)
 

@@ -271,7 +271,7 @@ class Scope:
         if len(facts) != 1 or not facts[0].is_small:
             return facts
         are_small = all(x.is_small or x.value is None for x in inputs)
-        if are_small and (known := _folded(node, inputs, _is_plain)):
+        if are_small and (known := _folded(node, inputs, _may_fold)):
             return known
         sizes = output_sizes(node, inputs)
         if sizes is None or sizes.elements.shape != facts[0].shape:
@@ -322,7 +322,7 @@ class Scope:
         return [map_dims(x, partial(symbols.unless_new_unknown, count=count)) for x in types]
 
 
-def _is_plain(node: Node, inputs: Sequence[Tensor]) -> bool:
+def _may_fold(node: Node, inputs: Sequence[Tensor]) -> bool:
     """Whether inference may fold the node. It runs no plugin's code, and decodes no weight."""
     definition = find_op(node)
     return definition is not None and is_built_in(definition) and keeps_size(node, inputs)

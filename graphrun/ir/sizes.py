@@ -1,7 +1,7 @@
 """Sizes as integer expressions over symbols, such as `past + 1` or `(height + 1) // 2`.
 
 A `Size` stands in for an `int`. Arithmetic gives a polynomial in a normal form, which is a plain
-`int` where the symbols cancel. A comparison that the symbols' ranges do not settle is left to their
+`int` where the symbols cancel. A comparison that the symbols' ranges do not decide is left to their
 `Symbols`: inference raises `Undecided`, and the compiler follows an example and records a guard.
 """
 

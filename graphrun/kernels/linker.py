@@ -72,11 +72,11 @@ def linked(elf: bytes) -> bytes:
         for offset, kind, symbol, addend in struct.iter_unpack(
             "<QIIq", contents(section) if section.kind == _RELOCATIONS else b""
         ):
-            home, value = symbols[symbol]
-            if home not in starts or kind not in _PATCHES:
+            defined_in, value = symbols[symbol]
+            if defined_in not in starts or kind not in _PATCHES:
                 raise RuntimeError("a kernel needs a library function on this CPU")
             place = starts[section.target] + offset
             (old,) = struct.unpack_from("<I", image, place)
-            new = _PATCHES[kind](starts[home] + value + addend, place, old)
+            new = _PATCHES[kind](starts[defined_in] + value + addend, place, old)
             struct.pack_into("<I", image, place, new & 0xFFFFFFFF)
     return bytes(image)

@@ -14,26 +14,26 @@ from graphrun.ops.common import filled, normal_axis, scalar, zero_of
 from graphrun.ops.registry import op
 from graphrun.ops.slicing import check_sequence_lengths
 
-_passes: ContextVar[tuple[int, ...]] = ContextVar("passes", default=())
+_iterations: ContextVar[tuple[int, ...]] = ContextVar("iterations", default=())
 
 
-def current_passes() -> tuple[int, ...]:
+def current_iterations() -> tuple[int, ...]:
     """The iteration number of each enclosing loop, from the outermost."""
-    return _passes.get()
+    return _iterations.get()
 
 
-def in_passes(passes: Sequence[int], function: Callable[..., Any], *inputs: Value) -> Any:
+def in_iterations(iterations: Sequence[int], function: Callable[..., Any], *inputs: Value) -> Any:
     """Call `function` as if within further loops, which are in these iterations."""
-    token = _passes.set((*_passes.get(), *passes))
+    token = _iterations.set((*_iterations.get(), *iterations))
     try:
         return function(*inputs)
     finally:
-        _passes.reset(token)
+        _iterations.reset(token)
 
 
-def _run_pass(body: Body, number: int, *inputs: Value) -> list[Value]:
+def _run_iteration(body: Body, number: int, *inputs: Value) -> list[Value]:
     check_deadline()
-    return in_passes([number], body, *inputs)
+    return in_iterations([number], body, *inputs)
 
 
 class _Stack:
@@ -71,7 +71,7 @@ class _Stack:
         is_vague = known.dtype is None or known.shape is None
         if is_vague and (row := self._trial(trial_inputs())) is not None:
             return np.empty((0, *row.shape), row.dtype)
-        require(known.dtype is not None, f"it makes no pass, so {self._name!r} needs a type")
+        require(known.dtype is not None, f"it runs no iteration, so {self._name!r} needs a type")
         dims = [dim if isinstance(dim, int) else 0 for dim in known.shape or ()]
         return np.empty((0, *dims), known.dtype)
 
@@ -139,7 +139,7 @@ def loop(
 
     number = 0
     while number < most and _is_true(going):
-        going, *values = _run_pass(body, number, *inputs(number))
+        going, *values = _run_iteration(body, number, *inputs(number))
         state = _push(stacks, values)
         number += 1
     return (*state, *(stack.tensor(lambda: inputs(0)) for stack in stacks))
@@ -184,7 +184,9 @@ def scan(
     require(len(set(map(len, sources))) == 1, "its scan inputs must have the same length")
     stacks = _stacks(body, len(state), output_count)
     for number in range(len(sources[0])):
-        state = _push(stacks, _run_pass(body, number, *state, *(x[number, ...] for x in sources)))
+        state = _push(
+            stacks, _run_iteration(body, number, *state, *(x[number, ...] for x in sources))
+        )
 
     def trial_inputs() -> list[Tensor]:
         return [*state, *(filled(x.shape[1:], zero_of(x.dtype)) for x in sources)]
@@ -270,7 +272,7 @@ def sequence_map(sequence: list[Tensor], *others: Value, body: Body) -> tuple[li
     held = 0
     for number, item in enumerate(sequence):
         rest = (x[number] if isinstance(x, list) else x for x in others)
-        for result, value in zip(results, _run_pass(body, number, item, *rest), strict=True):
+        for result, value in zip(results, _run_iteration(body, number, item, *rest), strict=True):
             require(isinstance(value, np.ndarray), "its body must give tensors")
             result.append(value)
             held += value.nbytes if value.nbytes < COUNTED_BYTES else 0  # Or it counts already.

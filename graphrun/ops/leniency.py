@@ -40,7 +40,7 @@ def _concat(op: BoundOp, inputs: Sequence[Any]) -> Iterator[str]:
     axis = op.attributes["axis"]
     axis = (1 if axis is None else axis) % max(inputs[0].ndim, 1)
     if len({x.shape[:axis] + x.shape[axis + 1 :] for x in inputs}) > 1:
-        yield f"An input of size 0 on axis {axis} differs on another axis too. It is passed over."
+        yield f"An input of size 0 on axis {axis} differs on another axis too. It is skipped."
 
 
 def _split(op: BoundOp, inputs: Sequence[Any]) -> Iterator[str]:

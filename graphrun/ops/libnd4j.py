@@ -26,7 +26,7 @@ from graphrun.ops.registry import op
 
 @op("libnd4j.mergemax")
 def mergemax(*inputs: Tensor) -> Tensor:
-    """The elementwise maximum of inputs of one shape. NaN is passed over unless all have it."""
+    """The elementwise maximum of inputs of one shape. NaN is skipped unless all have it."""
     _check_merge(inputs)
     return _first_maximum(inputs)[0]
 

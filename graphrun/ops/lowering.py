@@ -12,7 +12,7 @@ from graphrun.ir.schemas import is_standard_op
 from graphrun.ops.binding import BoundOp
 from graphrun.ops.registry import find_op
 
-_under_way: ContextVar[tuple[str, ...]] = ContextVar("lowerings", default=())
+_active_lowerings: ContextVar[tuple[str, ...]] = ContextVar("lowerings", default=())
 _MOST_NESTED = 16
 
 
@@ -35,8 +35,8 @@ def apply_lowering(b: Builder, node: Node) -> dict[str, Var]:
     """Build `node` by its decomposition. Gives the value that stands for each of its outputs."""
     bound, decomposition = BoundOp(node), find_decomposition(node)
     assert decomposition is not None
-    callers = _under_way.get()
-    token = _under_way.set((*callers, node.full_op))
+    callers = _active_lowerings.get()
+    token = _active_lowerings.set((*callers, node.full_op))
     try:
         require(len(callers) < _MOST_NESTED, "its lowering uses the op itself")
         inputs = [b.var(name) if name else None for name in node.inputs]
@@ -51,7 +51,7 @@ def apply_lowering(b: Builder, node: Node) -> dict[str, Var]:
             f"{node} cannot be lowered to {simpler} ops: {_sentence(error)} Its inputs: {given}."
         ) from error
     finally:
-        _under_way.reset(token)
+        _active_lowerings.reset(token)
 
 
 def _sentence(error: Exception) -> str:

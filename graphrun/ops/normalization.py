@@ -201,7 +201,7 @@ def mean_variance_normalization(x: Tensor, *, axes: Sizes, epsilon: float = 1e-9
 
 
 @op("MeanVarianceNormalization", widen=True)
-def mean_variance_normalization_on_trial(
+def mean_variance_normalization_before_9(
     x: Tensor, *, across_channels: int = 0, normalize_variance: int = 1
 ) -> Tensor:
     """Before opset 9, it was no part of the standard, and took only images."""

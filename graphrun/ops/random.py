@@ -1,6 +1,6 @@
 """Ops that draw random numbers.
 
-With a `seed`, a node draws the same numbers in every run, though others in each pass of a loop.
+With a `seed`, a node draws the same numbers in every run, though others in each loop iteration.
 In a session, it draws others in each run too: see `graphrun/seeds.py`.
 """
 
@@ -15,7 +15,7 @@ from graphrun.ir.dtypes import FLOATS, DType, dtype_name, dtype_of_code
 from graphrun.limits import reserve
 from graphrun.ops.cast import cast_to
 from graphrun.ops.common import Ints, scalar, sizes
-from graphrun.ops.control_flow import current_passes
+from graphrun.ops.control_flow import current_iterations
 from graphrun.ops.registry import Trait, has_trait, op
 from graphrun.seeds import session_run
 
@@ -52,7 +52,7 @@ def _generator(shape: Ints, seed: float | None, is_dropout: bool = False) -> "np
     run = session_run.get()
     if seed is not None:
         entropy = int(np.float64(seed).view(np.uint64)) + (run.number << 64)
-        return default_rng(SeedSequence(entropy, spawn_key=current_passes()))
+        return default_rng(SeedSequence(entropy, spawn_key=current_iterations()))
     if stream := run.dropout if is_dropout else run.others:
         return default_rng(SeedSequence(stream.seed, spawn_key=(is_dropout, next(stream.draws))))
     return default_rng()

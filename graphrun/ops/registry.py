@@ -41,7 +41,7 @@ class Trait(Enum):
     SUMS = auto()  # Each element is a sum of products of its inputs.
     REDUCES = auto()  # It reads every element once, and gives one for many.
     CONVERTS = auto()  # It changes only the dtype.
-    QUANTIZES = auto()  # It rounds real numbers to codes, so a near tie can tip.
+    QUANTIZES = auto()  # It rounds real numbers to a grid, so a near tie can tip.
     CLASSIFIES = auto()  # It chooses by scores that it computes, so a near tie can tip.
     SHAPE_ONLY = auto()  # It reads none of its inputs' elements.
     STEPWISE = auto()  # Its slope is 0 wherever it has one.
@@ -147,6 +147,6 @@ def _import_family_of(name: str) -> None:
     for family in FAMILIES:
         module = import_module(f"graphrun.ops.{family}")
         # Its name alone would not do: another thread may be half way through a later family.
-        homes = [each.function.__module__ for each in list(_OPS.get(name, {}).values())]
-        if module.__name__ in homes:
+        modules = [each.function.__module__ for each in list(_OPS.get(name, {}).values())]
+        if module.__name__ in modules:
             return

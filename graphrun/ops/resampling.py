@@ -183,9 +183,9 @@ def _stretches(
     elif scales is not None:
         given = _entries("scales", scales, rank)
         require(min(given) > 0, f"its scales {given} must be positive")
-        factors = [as_meant(scale) for scale in given]
+        factors = [simple_fraction(scale) for scale in given]
         counts = [
-            scaled_length(length, factor * abs(as_meant(end) - as_meant(start)))
+            scaled_length(length, factor * abs(simple_fraction(end) - simple_fraction(start)))
             for length, factor, start, end in zip(lengths, factors, starts, ends, strict=True)
         ]
         if counts == lengths:  # Scales too near 1 to change the shape change nothing.
@@ -219,7 +219,7 @@ def _entries(name: str, values: Tensor, count: int) -> list[float]:
 
 
 @lru_cache(maxsize=256)
-def as_meant(number: float) -> Fraction:
+def simple_fraction(number: float) -> Fraction:
     """The simple fraction that a float32 stands for: 10 elements scaled by 0.7 are 7, not 6."""
     simple = Fraction(number).limit_denominator(1000)
     return simple if float(np.float32(simple)) == number else Fraction(number)

@@ -11,7 +11,13 @@ from graphrun.limits import check_deadline, reserve
 from graphrun.ops.common import Ints, Shape, Shaped, ints, normal_axes
 from graphrun.ops.operands import check_rank
 from graphrun.ops.registry import Trait, op, shape_function
-from graphrun.ops.resampling import AxisTaps, as_meant, resize_taps, scaled_length, upsample_taps
+from graphrun.ops.resampling import (
+    AxisTaps,
+    resize_taps,
+    scaled_length,
+    simple_fraction,
+    upsample_taps,
+)
 
 
 @op("Resize", Trait.KEEPS_RANK, since=11)
@@ -46,7 +52,7 @@ def resized_shape(
     elif coordinate_transformation_mode == "tf_crop_and_resize":
         lengths = [None] * len(chosen)
     else:
-        factors = zip(chosen, map(as_meant, ints(scales)), strict=True)
+        factors = zip(chosen, map(simple_fraction, ints(scales)), strict=True)
         lengths = [scaled_length(x.shape[axis], factor) for axis, factor in factors]
     return tuple((dict(enumerate(x.shape)) | dict(zip(chosen, lengths, strict=True))).values())
 

@@ -23,7 +23,7 @@ def functions_by_key(program: Program) -> dict[Key, Function]:
 
 def check_expansion(program: Program) -> None:
     """Refuse functions that call themselves, or expand beyond the limits."""
-    extent, limits = _Surveyor(program).graph(program.graph, (), 0), current_limits()
+    extent, limits = _InliningEstimator(program).graph(program.graph, (), 0), current_limits()
     _check_depth(extent.depth)
     if extent.nodes > limits.max_nodes:
         raise LimitError(
@@ -45,7 +45,7 @@ def _check_depth(depth: int) -> None:
         )
 
 
-class _Extent(NamedTuple):
+class _InlinedSize(NamedTuple):
     """Bounds on an inlined graph's size. `slots` counts the attributes that the caller fills, maybe
     with a subgraph."""
 
@@ -55,45 +55,47 @@ class _Extent(NamedTuple):
     slots: int = 0
     depth: int = 0
 
-    def times(self, count: int) -> _Extent:
-        return _Extent._make([*(count * amount for amount in self[:-1]), self.depth])
+    def times(self, count: int) -> _InlinedSize:
+        return _InlinedSize._make([*(count * amount for amount in self[:-1]), self.depth])
 
 
-def _side_by_side(extents: Iterable[_Extent]) -> _Extent:
-    *amounts, depths = zip(_Extent(), *extents, strict=True)
-    return _Extent._make([*map(sum, amounts), max(depths)])
+def _summed(extents: Iterable[_InlinedSize]) -> _InlinedSize:
+    *amounts, depths = zip(_InlinedSize(), *extents, strict=True)
+    return _InlinedSize._make([*map(sum, amounts), max(depths)])
 
 
-def _of_names(names: Iterable[str]) -> _Extent:
+def _of_names(names: Iterable[str]) -> _InlinedSize:
     lengths = list(map(len, names))
-    return _Extent(names=len(lengths), letters=sum(lengths))
+    return _InlinedSize(names=len(lengths), letters=sum(lengths))
 
 
-class _Surveyor:
+class _InliningEstimator:
     """Measures graphs as if inlined, wherever they stand. `callers` and `depth` trace the walk."""
 
     def __init__(self, program: Program) -> None:
         self._functions = functions_by_key(program)
-        self._measured: dict[Key, tuple[_Extent, _Extent]] = {}
+        self._measured: dict[Key, tuple[_InlinedSize, _InlinedSize]] = {}
 
-    def graph(self, graph: Graph, callers: tuple[Key, ...], depth: int) -> _Extent:
+    def graph(self, graph: Graph, callers: tuple[Key, ...], depth: int) -> _InlinedSize:
         _check_depth(depth)
         nodes = [self._node(node, callers, depth) for node in graph.nodes]
-        return _side_by_side([_of_names((*graph.inputs, *graph.constants)), *nodes])
+        return _summed([_of_names((*graph.inputs, *graph.constants)), *nodes])
 
-    def _node(self, node: Node, callers: tuple[Key, ...], depth: int) -> _Extent:
+    def _node(self, node: Node, callers: tuple[Key, ...], depth: int) -> _InlinedSize:
         own = _of_names((node.label, *node.inputs, *node.outputs))
         given = self._subgraphs(node.attributes.values(), callers, depth)
         if call_key(node) not in self._functions:
-            return _side_by_side([own._replace(nodes=1), given])
+            return _summed([own._replace(nodes=1), given])
         body, defaults = self._function(call_key(node), callers, depth)
-        copies = _side_by_side([given, defaults]).times(body.slots)
-        total = _side_by_side([own, body._replace(nodes=max(1, body.nodes), slots=0), copies])
+        copies = _summed([given, defaults]).times(body.slots)
+        total = _summed([own, body._replace(nodes=max(1, body.nodes), slots=0), copies])
         # Each name inside a call begins with the call's own.
         letters = total.letters + total.names * len(node.label)
         return total._replace(letters=letters, depth=1 + body.depth + copies.depth)
 
-    def _function(self, key: Key, callers: tuple[Key, ...], depth: int) -> tuple[_Extent, _Extent]:
+    def _function(
+        self, key: Key, callers: tuple[Key, ...], depth: int
+    ) -> tuple[_InlinedSize, _InlinedSize]:
         """The extents of its body, and of the subgraphs among its default attributes."""
         if key not in self._measured:
             require(key not in callers, f"the function {key[1]!r} calls itself.")
@@ -104,12 +106,14 @@ class _Surveyor:
             )
         return self._measured[key]
 
-    def _subgraphs(self, values: Iterable[Any], callers: tuple[Key, ...], depth: int) -> _Extent:
+    def _subgraphs(
+        self, values: Iterable[Any], callers: tuple[Key, ...], depth: int
+    ) -> _InlinedSize:
         extents = []
         for value in values:
             if isinstance(value, Graph):
                 inner = self.graph(value, callers, depth + 1)
                 extents.append(inner._replace(depth=inner.depth + 1))
             elif isinstance(value, AttributeRef):
-                extents.append(_Extent(slots=1))
-        return _side_by_side(extents)
+                extents.append(_InlinedSize(slots=1))
+        return _summed(extents)

@@ -1,4 +1,4 @@
-"""Which nodes compute in low precision, once the weights' formats are settled."""
+"""Which nodes compute in low precision, once the weights' formats are chosen."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Set

@@ -54,8 +54,8 @@ BY_DECOMPOSITION = [
     and node.op not in WITHOUT_DIFFERENCES.split()
 ]
 BY_LOWERING = [op for op in BY_DECOMPOSITION if has_lowering(NEWEST[op])]
-BY_SETTLING = ["Scatter", "Upsample"]
-OPS = sorted({*ops_with_rules(), *BY_FUNCTION_BODY, *BY_DECOMPOSITION, *BY_SETTLING})
+BY_UPGRADING = ["Scatter", "Upsample"]
+OPS = sorted({*ops_with_rules(), *BY_FUNCTION_BODY, *BY_DECOMPOSITION, *BY_UPGRADING})
 # Of these ops' float inputs, only the first has a gradient. The rest are settings.
 WITH_SETTINGS = {"Dropout", "Reshape", "Resize", "Split", "Tile", "Upsample"}
 # ONNX's shape inference or function body for these needs the sizes from that axis on.

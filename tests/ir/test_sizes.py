@@ -58,7 +58,7 @@ def test_equal_sizes_are_one_object_and_read_well():
     ]
 
 
-def test_only_what_the_ranges_settle_is_decided():
+def test_only_what_the_ranges_prove_is_decided():
     n = Symbols().symbol("n")
     assert n + 1 > 0
     assert n != -1

@@ -44,17 +44,17 @@ def test_every_op_has_cases():
 
 def test_all_definitions_of_an_op_are_in_one_family():
     for name, definitions in registered_ops().items():
-        homes = {each.function.__module__ for each in definitions.values() if is_built_in(each)}
-        assert len(homes) <= 1, name
+        modules = {each.function.__module__ for each in definitions.values() if is_built_in(each)}
+        assert len(modules) <= 1, name
 
 
 def test_every_module_that_defines_an_op_is_listed_as_a_family():
     for module in pkgutil.walk_packages(graphrun.ops.__path__, "graphrun.ops."):
         import_module(module.name)
-    homes = {
+    modules = {
         each.function.__module__.removeprefix("graphrun.ops.")
         for name in registered_ops()
         for each in registered_ops()[name].values()
         if is_built_in(each)
     }
-    assert homes == set(FAMILIES)
+    assert modules == set(FAMILIES)

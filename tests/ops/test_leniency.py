@@ -21,7 +21,7 @@ COUNT = """<body = b (int64[1] i, bool[1] c) => (bool[1] c2, int64[1] j)
 SHORT = "kernel_shape=[3, 2], strides=[3, 2]"
 # The opset, the nodes, and a word of the note.
 CASES = [
-    (17, "y = Concat<axis=1>(empty, x)", "passed over"),
+    (17, "y = Concat<axis=1>(empty, x)", "skipped"),
     (17, "y = ReduceSum(x, twice)", "twice"),
     (13, "y = ReduceL2<axes=[3, -1], keepdims=0>(x)", "twice"),
     (13, "y = Squeeze(x, twice)", "twice"),

@@ -19,7 +19,7 @@ MAY_STAY = {"BatchNormalization", "Scan", "Upsample"}
 
 
 @pytest.mark.parametrize(("op", "change"), CHANGES)
-def test_a_settled_node_gives_the_same_values(op, change):
+def test_an_upgraded_node_gives_the_same_values(op, change):
     @settings(max_examples=settings().max_examples // 5)
     @given(case_strategy(op, max(at for at in versions(op) if at < change)))
     def check(case):
@@ -30,7 +30,7 @@ def test_a_settled_node_gives_the_same_values(op, change):
     check()
 
 
-def test_a_graph_with_nothing_to_settle_is_not_copied():
+def test_a_graph_with_nothing_to_upgrade_is_not_copied():
     graph = graph_of("g (float[2] x) => (y) { a = Relu(x) y = Softmax(a) }", 13)
     assert upgraded(graph) is graph
 

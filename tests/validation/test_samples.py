@@ -24,7 +24,7 @@ def test_a_chosen_size_holds_in_every_sample():
     assert {length for _, length in shapes(FREE, length=5)} == {5}
 
 
-def test_sizes_that_the_model_refuses_are_passed_over():
+def test_sizes_that_the_model_refuses_are_skipped():
     text = (
         "g (float[1, 1, h, w] x) => (float[1, 64, a, b] y) { y = SpaceToDepth<blocksize = 8>(x) }"
     )

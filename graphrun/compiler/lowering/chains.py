@@ -112,7 +112,7 @@ def _operands(each: _ElementwisePass, values: dict[str, Array]) -> list[Array]:
     return [x.bits if each.formula and x.dtype in HALVES else x for x in arrays]
 
 
-def _shortened(terms: tuple[Term, ...], inputs: int) -> Chain:
+def _with_fused_round_trips(terms: tuple[Term, ...], inputs: int) -> Chain:
     """Fuse each quantize with a matching dequantize, so the value never becomes an integer."""
 
     def shorter(term: Term) -> Term:
@@ -183,7 +183,10 @@ class _Splitter:
             self._samples[source].dtype != dtype for source, _ in places if isinstance(source, str)
         )
         self._passes[output] = _ElementwisePass(
-            output, _shortened(terms, len(inputs)) if changes else None, tuple(inputs), dtype
+            output,
+            _with_fused_round_trips(terms, len(inputs)) if changes else None,
+            tuple(inputs),
+            dtype,
         )
 
     def _is_better_apart(self, name: str, output: str) -> bool:

@@ -74,14 +74,14 @@ def _before_dequantizing(b: Array) -> QuantizedMatrix | None:
     origin = _origin(b, "DequantizeLinear")
     if origin is None or b.ndim != 2 or (b.dtype != FLOAT and target().exact):
         return None
-    codes, scales, zeros = [*origin.inputs, None][:3]
-    if not (codes and scales and codes.size == b.size):
+    integers, scales, zeros = [*origin.inputs, None][:3]
+    if not (integers and scales and integers.size == b.size):
         return None
-    bits, is_transposed = BITS.get(dtype_name(codes.dtype)), not b.is_contiguous
+    bits, is_transposed = BITS.get(dtype_name(integers.dtype)), not b.is_contiguous
     if not bits or (is_transposed and not b.transpose().is_contiguous):
         return None
     depth, columns = b.shape
-    block = _block(origin.node, codes.shape, scales.size, b.shape, is_transposed)
+    block = _block(origin.node, integers.shape, scales.size, b.shape, is_transposed)
     if block is None or (block < depth and block * bits % 32):
         return None
 
@@ -92,7 +92,7 @@ def _before_dequantizing(b: Array) -> QuantizedMatrix | None:
 
     if scales.dtype != FLOAT:
         scales = derived(recipes.as_floats, scales, like=ArraySpec(FLOAT, scales.shape))
-    matrix = codes.view(b.shape, b.strides)
+    matrix = integers.view(b.shape, b.strides)
     return QuantizedMatrix.of_integers(
         matrix, min(block, depth), by_block(scales), zeros and by_block(zeros)
     )

@@ -40,16 +40,16 @@ class QuantizedMatrix(NamedTuple):
 
     @classmethod
     def of_integers(
-        cls, codes: Array, block: int, scales: Array, zeros: Array | None
+        cls, integers: Array, block: int, scales: Array, zeros: Array | None
     ) -> QuantizedMatrix:
         """Pack a matrix with one value in each element. With no `zeros`, the zero point is 0."""
-        bits, (depth, columns) = BITS[dtype_name(codes.dtype)], codes.shape
+        bits, (depth, columns) = BITS[dtype_name(integers.dtype)], integers.shape
         spec = ArraySpec(INT32, (ceil_div(depth * bits, 32), columns))
         if zeros is not None:
             zeros = derived(recipes.as_unsigned, zeros, bits, like=ArraySpec(UINT8, zeros.shape))
-        elif dtype_name(codes.dtype).startswith("u"):
+        elif dtype_name(integers.dtype).startswith("u"):
             zeros = constant(0, UINT8).broadcast_to(scales.shape)
-        words = derived(recipes.pack_bits, codes, bits, like=spec)
+        words = derived(recipes.pack_bits, integers, bits, like=spec)
         return cls(words, bits, block, scales, zeros)
 
     @classmethod
@@ -69,7 +69,7 @@ class QuantizedMatrix(NamedTuple):
         """`a` times the matrix. With `in_bytes`, `a` may be rounded to int8 in short runs."""
         cpu, per_word = target().cpu, 32 // self.bits
         depth, columns = self.words.shape
-        a, run, steps = _filled_up(a, depth * per_word), _LONGEST_RUN, per_word
+        a, run, steps = _zero_padded(a, depth * per_word), _LONGEST_RUN, per_word
         if in_bytes and (cpu.byte_products or self.bits < 8):
             run = math.gcd(self.block, a.shape[-1], run if cpu.byte_products else SHORT_SUM)
             a, steps = _in_runs(a, run, self.bits), per_word // 4
@@ -120,7 +120,7 @@ class QuantizedMatrix(NamedTuple):
         return words, arguments, {"bits": self.bits, "half": others[0].tile.half}
 
 
-def _filled_up(a: Array, depth: int) -> Array:
+def _zero_padded(a: Array, depth: int) -> Array:
     """Pad each row with zeros to the length `depth`."""
     if a.shape[-1] == depth:
         return a

@@ -10,7 +10,7 @@ from graphrun.errors import GraphrunError
 from graphrun.interpreter import Interpreter
 from graphrun.ir import Graph, Node, Value
 from graphrun.ops import BoundOp
-from graphrun.ops.control_flow import in_passes
+from graphrun.ops.control_flow import in_iterations
 from graphrun.ops.plugins import is_built_in
 
 
@@ -48,9 +48,9 @@ class NumpyStep:
                 raise
             raise type(error)(" failed: ".join([*self._within, str(error)])) from error
 
-    def in_passes(self, passes: Sequence[int], inputs: Sequence[Value]) -> Sequence[Value]:
+    def in_iterations(self, passes: Sequence[int], inputs: Sequence[Value]) -> Sequence[Value]:
         """Run as in those iterations of the enclosing loops, on which random draws depend."""
-        return in_passes(passes, self, inputs)
+        return in_iterations(passes, self, inputs)
 
 
 def _may_keep_inputs(op: BoundOp) -> bool:

@@ -155,7 +155,9 @@ class RequestHandlers:
             return finish
         step, passes = _numpy_step((request.node,), request), self._registers.reader(request.passes)
         return (
-            (lambda inputs: step.in_passes(passes(self._words), inputs)) if request.passes else step
+            (lambda inputs: step.in_iterations(passes(self._words), inputs))
+            if request.passes
+            else step
         )
 
     def _trap(self, request: Trap) -> None:

@@ -176,7 +176,7 @@ def _rows_of_words(rows: list[Row]) -> list[Row]:
 
 def _is_header(rows: list[Row], declared: TensorType) -> bool:
     """Whether a first row that could be data names the columns. If that is open, the user says."""
-    height = (declared.shape or ())[:1]  # An input that takes just so many rows settles it.
+    height = (declared.shape or ())[:1]  # An input that takes just so many rows decides it.
     if (stated := read_options().header) is not None or len(rows) in (1, *height):
         return bool(stated)
     names = [cell.strip() for cell in rows[0].cells[: rows[0].width]]

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphrun.errors import require
 from graphrun.gradients.registry import Gradients, rule
-from graphrun.gradients.tensors import positions, scatter_sum, sent_back, size_vector
+from graphrun.gradients.tensors import positions, scatter_sum, scattered_back, size_vector
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.common import normal_axis
 from graphrun.ops.portable import cast_like, filled, flat, rank_of, reshaped
@@ -37,12 +37,14 @@ def gather_elements(b: Builder, g: Var, y: Var, x: Var, indices: Var, *, axis: i
 
 @rule("GatherND")
 def gather_nd(b: Builder, g: Var, y: Var, x: Var, indices: Var, **attributes: int) -> Var:
-    return sent_back(b, g, b.GatherND(positions(b, x), indices.astype(np.int64), **attributes), x)
+    return scattered_back(
+        b, g, b.GatherND(positions(b, x), indices.astype(np.int64), **attributes), x
+    )
 
 
 @rule("Compress")
 def compress(b: Builder, g: Var, y: Var, x: Var, condition: Var, **attributes: int) -> Var:
-    return sent_back(b, g, b.Compress(positions(b, x), condition, **attributes), x)
+    return scattered_back(b, g, b.Compress(positions(b, x), condition, **attributes), x)
 
 
 @rule("TopK", all_outputs=True)
@@ -88,7 +90,7 @@ def _scattered(
     else:
         old = cast_like(b, b.Equal(x, y), g)
         new = cast_like(b, b.Equal(updates, gather(y, indices)), g)
-    share = g / (old + sent_back(b, new, gather(positions(b, x), indices), x))
+    share = g / (old + scattered_back(b, new, gather(positions(b, x), indices), x))
     return share * old, None, gather(share, indices) * new
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from graphrun.gradients.registry import rule
 from graphrun.gradients.rules.indexing import last_written
 from graphrun.gradients.sliding import ConvGeometry, sliding
-from graphrun.gradients.tensors import nonzero, sent_back, size_vector
+from graphrun.gradients.tensors import nonzero, scattered_back, size_vector
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.portable import filled, flat, pad_axes, reshaped, shaped_like
 from graphrun.ops.windows import Sizes
@@ -19,7 +19,7 @@ from graphrun.ops.windows import Sizes
 def max_pool(b: Builder, g: Var, y: Var, x: Var, *, storage_order: int = 0, **geometry: Any) -> Var:
     """The first maximum of each window gets the gradient. A window of padding alone has none."""
     _, sources = b.MaxPool(x, outputs=2, **geometry)
-    return sent_back(b, b.Where(sources < 0, 0, g), sources, x)
+    return scattered_back(b, b.Where(sources < 0, 0, g), sources, x)
 
 
 @rule("MaxUnpool")

@@ -59,13 +59,15 @@ def resize(
     copies = manner["mode"] == "nearest" and roi is None
     for at, axis in enumerate(axes):
         if shifts:
-            g = _along(b, g, x, axis, partial(_with_steady_rows, b, partial(probe, at)), copies)
+            g = _along(
+                b, g, x, axis, partial(_probe_with_repeated_rows, b, partial(probe, at)), copies
+            )
         elif roi is not None or not _keeps(x, y, axis, scales if sizes is None else None, at):
             g = _along(b, g, x, axis, partial(probe, at), copies)
     return g
 
 
-def _with_steady_rows(b: Builder, probe: Probe, lines: Var) -> Var:
+def _probe_with_repeated_rows(b: Builder, probe: Probe, lines: Var) -> Var:
     """Probe a resize that shifts every axis by half a step. Amid its copies, a row stays put."""
     rows = b.Range(0, 4 * size_of(b, lines, 1), 1) / 4
     return sliced(b, probe(b.Gather(lines, rows, axis=1)), 1, 1, step=4)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from graphrun.gradients.registry import Gradients, rule
-from graphrun.gradients.tensors import positions, sent_back, size_vector, unbroadcast
+from graphrun.gradients.tensors import positions, scattered_back, size_vector, unbroadcast
 from graphrun.ir.builder import Builder, Var
 from graphrun.ops.portable import filled, pad_axes, reshaped, shaped_like
 
@@ -58,7 +58,7 @@ def slice_tensor(
     steps: Var | None = None,
 ) -> Var:
     if steps is not None and (steps.constant is None or (steps.constant != 1).any()):
-        return sent_back(b, g, b.Slice(positions(b, x), starts, ends, axes, steps), x)
+        return scattered_back(b, g, b.Slice(positions(b, x), starts, ends, axes, steps), x)
     starts = starts.astype(np.int64)
     axes = b.Range(0, b.Size(starts), 1) if axes is None else axes.astype(np.int64)
     sizes, kept = b.Gather(b.Shape(x), axes), b.Gather(b.Shape(y), axes)
@@ -82,7 +82,7 @@ def pad(
         inner = pad_axes(b, g, -pads, None, axes)
         margin = pad_axes(b, filled(b, x, 0), pads, 1, axes)
     else:
-        inner = sent_back(b, g, pad_axes(b, positions(b, x), pads, None, axes, mode=mode), x)
+        inner = scattered_back(b, g, pad_axes(b, positions(b, x), pads, None, axes, mode=mode), x)
         margin = filled(b, g, 0)
     if value is None:
         return [inner]

@@ -14,7 +14,7 @@ from graphrun.ops.microsoft.fused import biased
 from graphrun.ops.microsoft.quantized_products import matmul_integer_to_float
 from graphrun.ops.microsoft.typed import (
     Integers,
-    OtherCodes,
+    OtherQuantizedTensor,
     QuantizedTensor,
     Real,
     Unsupported,
@@ -114,13 +114,13 @@ def attention(
 @microsoft_op("QAttention", Trait.SPECIALIZED)
 def quantized_attention(
     x: QuantizedTensor,
-    weights: OtherCodes,
+    weights: OtherQuantizedTensor,
     bias: Real,
     x_scale: Real,
     weight_scale: Real,
     mask_index: Integers | None = None,
     x_zero_point: QuantizedTensor | None = None,
-    weight_zero_point: OtherCodes | None = None,
+    weight_zero_point: OtherQuantizedTensor | None = None,
     past: Real | None = None,
     *,
     num_heads: int,

@@ -20,15 +20,15 @@ _WEIGHTS_PER_BATCH = 1 << 18
 
 
 @cache
-def _codes_by_byte(bits: int) -> Tensor:
+def _unpacking_table(bits: int) -> Tensor:
     require(bits in (2, 4, 8), f"its bits is {bits}, but must be 2, 4 or 8")
     return (np.arange(256)[:, None] >> np.arange(0, 8, bits) & 2**bits - 1).astype(np.float32)
 
 
 def unpacked(packed: Tensor, bits: int) -> Tensor:
     """The values packed in the bytes along the last axis, low bits first, as float32."""
-    codes = _codes_by_byte(bits).take(packed, axis=0, mode="clip")
-    return codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+    quantized = _unpacking_table(bits).take(packed, axis=0, mode="clip")
+    return quantized.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 
 def _as_rows(name: str, values: Tensor, rows: int, length: int) -> Tensor:
@@ -65,7 +65,7 @@ def matmul_n_bits(
 ) -> Real:
     """`accuracy_level` allows less precision, and never demands it. An empty B stands for zeros."""
     refuse(weight_prepacked=weight_prepacked)
-    per_byte = _codes_by_byte(bits).shape[1]
+    per_byte = _unpacking_table(bits).shape[1]
     require(block_size >= 16 and block_size.bit_count() == 1, "its block_size must be 16, 32, ...")
     require(a.shape[-1:] == (K,) and N >= 0, f"its A must have K = {K} columns, and N be positive")
     reserve((*a.shape[:-1], N), a.itemsize)
@@ -83,13 +83,13 @@ def matmul_n_bits(
         zeros = np.broadcast_to(zeros, scales.shape)
 
     def weights(rows: slice) -> Tensor:
-        codes = unpacked(packed[rows], bits)
+        quantized = unpacked(packed[rows], bits)
         if g_idx is not None:
-            return (codes[:, :K] - zeros[rows, g_idx[:K]]) * scales[rows, g_idx[:K]]
-        by_block = codes.reshape(len(codes), blocks, block_size)
+            return (quantized[:, :K] - zeros[rows, g_idx[:K]]) * scales[rows, g_idx[:K]]
+        by_block = quantized.reshape(len(quantized), blocks, block_size)
         by_block -= zeros[rows, :, None]
         by_block *= scales[rows, :, None]
-        return codes[:, :K]
+        return quantized[:, :K]
 
     left, step = a.reshape(-1, K), max(_WEIGHTS_PER_BATCH // K, 1)
     y = np.empty((len(left), N), a.dtype)
@@ -99,7 +99,7 @@ def matmul_n_bits(
     return biased(y.reshape(*a.shape[:-1], N), bias)
 
 
-# What bitsandbytes' codes stand for: in FP4, and in NF4, whose are quantiles of a normal variable.
+# What bitsandbytes' 4-bit values stand for: in FP4, and in NF4, which has normal quantiles.
 _FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
 # fmt: off
 _NF4 = (
@@ -164,7 +164,7 @@ def gather_block_quantized(
     )
     require(not is_packed or blocked == data.ndim - 1, "its quantize_axis must be the last")
     require(block_size > 0, "its block_size must be positive")
-    length = data.shape[blocked] * (_codes_by_byte(bits).shape[1] if is_packed else 1)
+    length = data.shape[blocked] * (_unpacking_table(bits).shape[1] if is_packed else 1)
     blocks, count = -(-length // block_size), data.shape[gathered]
     check_shape("scales", scales, (*data.shape[:blocked], blocks, *data.shape[blocked + 1 :]))
     reserve((indices.size, data.size // max(count, 1)), 4 * 8 // bits if is_packed else 4)

@@ -113,12 +113,12 @@ def quantized_mixture(
     )
     first, second = (
         _layer(
-            codes,
+            packed,
             bias,
             router,
-            partial(_weights, codes, scales, zeros, expert_weight_bits, block_size),
+            partial(_weights, packed, scales, zeros, expert_weight_bits, block_size),
         )
-        for codes, scales, zeros, bias in (
+        for packed, scales, zeros, bias in (
             (fc1, fc1_scales, fc1_zero_points, fc1_bias),
             (fc2, fc2_scales, fc2_zero_points, fc2_bias),
         )
@@ -146,13 +146,13 @@ def _shares(weights: Tensor, chosen: Tensor, normalize: int) -> Tensor:
 
 
 def _weights(
-    codes: Tensor, scales: Tensor, zero_points: Tensor | None, bits: int, block: int, expert: int
+    packed: Tensor, scales: Tensor, zero_points: Tensor | None, bits: int, block: int, expert: int
 ) -> Tensor:
     """Dequantize an expert, by row or by block. Zero points are packed along their last axis."""
-    weights = unpacked(codes[expert], bits)
+    weights = unpacked(packed[expert], bits)
     rows, depth = weights.shape
     blocks = depth // block if scales.ndim == 3 and block > 0 else 1
-    require(scales.size == len(codes) * rows * blocks, "its scales do not fit its weights")
+    require(scales.size == len(packed) * rows * blocks, "its scales do not fit its weights")
     zeros: Tensor | int = 2 ** (bits - 1)
     if zero_points is not None:
         zeros = unpacked(zero_points[expert], bits)[..., : scales.shape[-1]].reshape(

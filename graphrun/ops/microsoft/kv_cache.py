@@ -55,10 +55,10 @@ class Codec:
         if self._scale is None:
             return x
         half = 2 ** (self._bits - 1)
-        codes = np.rint(x / self._scale).clip(-half, half - 1)
+        quantized = np.rint(x / self._scale).clip(-half, half - 1)
         if self._bits == 8:
-            return codes.astype(np.int8)
-        return (codes[..., ::2] + 8 + 16 * (codes[..., 1::2] + 8)).astype(np.uint8)
+            return quantized.astype(np.int8)
+        return (quantized[..., ::2] + 8 + 16 * (quantized[..., 1::2] + 8)).astype(np.uint8)
 
     def decoded(self, stored: Tensor) -> Tensor:
         if self._scale is None:

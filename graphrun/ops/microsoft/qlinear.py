@@ -16,8 +16,8 @@ from graphrun.ops.common import broadcast_shape
 from graphrun.ops.microsoft.typed import (
     Flags,
     Integers,
-    OtherCodes,
-    OutputCodes,
+    OtherQuantizedTensor,
+    OutputQuantizedTensor,
     QuantizedTensor,
     Real,
     microsoft_op,
@@ -160,11 +160,11 @@ def qlinear_conv(
     x: QuantizedTensor,
     x_scale: Real,
     x_zero_point: QuantizedTensor,
-    w: OtherCodes,
+    w: OtherQuantizedTensor,
     w_scale: Real,
-    w_zero_point: OtherCodes,
+    w_zero_point: OtherQuantizedTensor,
     y_scale: Real,
-    y_zero_point: OutputCodes,
+    y_zero_point: OutputQuantizedTensor,
     bias: Integers | None = None,
     *,
     auto_pad: str = "NOTSET",
@@ -174,7 +174,7 @@ def qlinear_conv(
     kernel_shape: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> OutputCodes:
+) -> OutputQuantizedTensor:
     rest = x_scale, x_zero_point, w, w_scale, w_zero_point, y_scale, y_zero_point, bias
     window: dict[str, Any] = {
         "dilations": dilations,
@@ -213,10 +213,10 @@ def qlinear_concat(
     y_scale: Real, y_zero_point: QuantizedTensor, *inputs: Tensor, axis: int
 ) -> QuantizedTensor:
     require(inputs and len(inputs) % 3 == 0, "each of its tensors needs a scale and a zero point")
-    codes, scales, zero_points = inputs[::3], inputs[1::3], inputs[2::3]
-    alike = all(x.dtype == y_zero_point.dtype for x in (*codes, *zero_points))
+    tensors, scales, zero_points = inputs[::3], inputs[1::3], inputs[2::3]
+    alike = all(x.dtype == y_zero_point.dtype for x in (*tensors, *zero_points))
     require(alike, "its tensors and zero points must all have one dtype")
-    y = concat(*map(dequantized, codes, scales, zero_points), axis=axis)
+    y = concat(*map(dequantized, tensors, scales, zero_points), axis=axis)
     return quantized(y, y_scale, y_zero_point, y_zero_point.dtype)
 
 

@@ -29,13 +29,16 @@ _DIRECTIONS = {"forward": (1,), "reverse": (-1,), "bidirectional": (1, -1)}
 _USUAL_ACTIVATIONS = ("Sigmoid", "Tanh", "Tanh")
 
 
-def _weights(name: str, codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+def _weights(name: str, quantized: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     """Dequantize weights for the standard LSTM. Scales are per direction or per column."""
-    check_rank(name, codes, 3)
-    fits = scale.shape in (codes.shape[:1], codes.shape[::2]) and zero_point.shape == scale.shape
+    check_rank(name, quantized, 3)
+    fits = (
+        scale.shape in (quantized.shape[:1], quantized.shape[::2])
+        and zero_point.shape == scale.shape
+    )
     require(fits, f"the scale and zero point of its {name} do not fit it")
-    shape = len(codes), 1, -1
-    return (centred(codes, zero_point.reshape(shape)) * scale.reshape(shape)).mT
+    shape = len(quantized), 1, -1
+    return (centred(quantized, zero_point.reshape(shape)) * scale.reshape(shape)).mT
 
 
 def passes_of(direction: str, activations: Sequence[str]) -> tuple[int, ...]:

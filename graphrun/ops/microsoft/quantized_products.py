@@ -7,8 +7,8 @@ from graphrun.ir import Tensor
 from graphrun.ops.microsoft.fused import biased
 from graphrun.ops.microsoft.typed import (
     Integers,
-    OtherCodes,
-    OutputCodes,
+    OtherQuantizedTensor,
+    OutputQuantizedTensor,
     QuantizedTensor,
     Real,
     microsoft_op,
@@ -22,11 +22,11 @@ from graphrun.ops.registry import Trait
 @microsoft_op("MatMulIntegerToFloat")
 def matmul_integer_to_float(
     a: QuantizedTensor,
-    b: OtherCodes,
+    b: OtherQuantizedTensor,
     a_scale: Real,
     b_scale: Real,
     a_zero_point: QuantizedTensor | None = None,
-    b_zero_point: OtherCodes | None = None,
+    b_zero_point: OtherQuantizedTensor | None = None,
     bias: Real | None = None,
 ) -> Real:
     sums = matmul_integer(a, b, a_zero_point, b_zero_point)
@@ -44,8 +44,8 @@ def dynamic_quantize_matmul(
     b_zero_point: QuantizedTensor | None = None,
     bias: Real | None = None,
 ) -> Real:
-    codes, scale, zero_point = dynamic_quantize_linear(a)
-    return matmul_integer_to_float(codes, b, scale, b_scale, zero_point, b_zero_point, bias)
+    a_quantized, scale, zero_point = dynamic_quantize_linear(a)
+    return matmul_integer_to_float(a_quantized, b, scale, b_scale, zero_point, b_zero_point, bias)
 
 
 @microsoft_op("QGemm", Trait.QUANTIZES)
@@ -53,12 +53,12 @@ def quantized_gemm(
     a: QuantizedTensor,
     a_scale: Real,
     a_zero_point: QuantizedTensor,
-    b: OtherCodes,
+    b: OtherQuantizedTensor,
     b_scale: Real,
-    b_zero_point: OtherCodes,
+    b_zero_point: OtherQuantizedTensor,
     c: Integers | None = None,
     y_scale: Real | None = None,
-    y_zero_point: OutputCodes | None = None,
+    y_zero_point: OutputQuantizedTensor | None = None,
     *,
     alpha: float = 1.0,
     transA: int = 0,

@@ -76,18 +76,18 @@ def q4_1(blocks: Tensor) -> Tensor:
     return _scaled(_half(blocks), _fields(blocks[:, 4:], 4, 16)) + _half(blocks, 2)
 
 
-def _five_bit_codes(columns: Tensor) -> Tensor:
+def _five_bit_quants(columns: Tensor) -> Tensor:
     return _fields(columns[:, :4], 1) << 4 | _fields(columns[:, 4:], 4, 16)
 
 
 @_format(32, 22)
 def q5_0(blocks: Tensor) -> Tensor:
-    return _scaled(_half(blocks), _five_bit_codes(blocks[:, 2:]) - 16)
+    return _scaled(_half(blocks), _five_bit_quants(blocks[:, 2:]) - 16)
 
 
 @_format(32, 24)
 def q5_1(blocks: Tensor) -> Tensor:
-    return _scaled(_half(blocks), _five_bit_codes(blocks[:, 4:])) + _half(blocks, 2)
+    return _scaled(_half(blocks), _five_bit_quants(blocks[:, 4:])) + _half(blocks, 2)
 
 
 @_format(32, 34)
@@ -123,18 +123,18 @@ def q2_k(blocks: Tensor) -> Tensor:
 
 @_format(256, 110)
 def q3_k(blocks: Tensor) -> Tensor:
-    codes = _fields(blocks[:, :32], 1, 32) << 2 | _fields(blocks[:, 32:96], 2, 32)
+    quants = _fields(blocks[:, :32], 1, 32) << 2 | _fields(blocks[:, 32:96], 2, 32)
     scales = _fields(blocks[:, 104:108], 2, 4) << 4 | _fields(blocks[:, 96:104], 4, 8)
-    return _scaled(_half(blocks, 108), scales - 32, codes - 4)
+    return _scaled(_half(blocks, 108), scales - 32, quants - 4)
 
 
-def _with_six_bit_ranges(blocks: Tensor, codes: Tensor) -> Tensor:
+def _with_six_bit_ranges(blocks: Tensor, quants: Tensor) -> Tensor:
     """Dequantize eight sub-blocks, whose 6-bit scales and minima are in twelve bytes."""
     first_scales, first_minima, rest = np.hsplit(blocks[:, 4:16], 3)
     scales = np.hstack([first_scales & 63, first_scales >> 6 << 4 | rest & 15])
     minima = np.hstack([first_minima & 63, first_minima >> 6 << 4 | rest >> 4])
     offsets = _scaled(_half(blocks, 2), minima).repeat(32, axis=1)
-    return _scaled(_half(blocks), scales, codes) - offsets
+    return _scaled(_half(blocks), scales, quants) - offsets
 
 
 @_format(256, 144)
@@ -144,14 +144,14 @@ def q4_k(blocks: Tensor) -> Tensor:
 
 @_format(256, 176)
 def q5_k(blocks: Tensor) -> Tensor:
-    codes = _fields(blocks[:, 16:48], 1, 32) << 4 | _fields(blocks[:, 48:], 4, 32)
-    return _with_six_bit_ranges(blocks, codes)
+    quants = _fields(blocks[:, 16:48], 1, 32) << 4 | _fields(blocks[:, 48:], 4, 32)
+    return _with_six_bit_ranges(blocks, quants)
 
 
 @_format(256, 210)
 def q6_k(blocks: Tensor) -> Tensor:
-    codes = _fields(blocks[:, 128:192], 2, 32) << 4 | _fields(blocks[:, :128], 4, 64)
-    return _scaled(_half(blocks, 208), _view(blocks[:, 192:208], "i1"), codes - 32)
+    quants = _fields(blocks[:, 128:192], 2, 32) << 4 | _fields(blocks[:, :128], 4, 64)
+    return _scaled(_half(blocks, 208), _view(blocks[:, 192:208], "i1"), quants - 32)
 
 
 def _trits(columns: Tensor, count: int) -> Tensor:

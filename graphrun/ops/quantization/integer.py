@@ -35,9 +35,9 @@ def per_tensor(values: Tensor) -> Tensor:
     return values.reshape(())
 
 
-def dequantized(codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
+def dequantized(values: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
     """Dequantize to float32, with a single scale and zero point."""
-    real = centred(codes, None if zero_point is None else per_tensor(zero_point))
+    real = centred(values, None if zero_point is None else per_tensor(zero_point))
     real *= per_tensor(scale)
     return real
 
@@ -60,9 +60,9 @@ def _per_line(values: Tensor, matrix: Tensor, summed_axis: int, line: str) -> Te
     return values
 
 
-def _reach(codes: Tensor, zero_point: Tensor | None) -> int:
+def _largest_offset(values: Tensor, zero_point: Tensor | None) -> int:
     """How far a value of this dtype can lie from the zero point."""
-    bounds = np.iinfo(codes.dtype)
+    bounds = np.iinfo(values.dtype)
     zero = np.zeros(1, int) if zero_point is None else zero_point.astype(int)
     return int(np.maximum(bounds.max - zero, zero - bounds.min).max(initial=1))
 
@@ -82,7 +82,9 @@ def matmul_integer(
     a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
 ) -> Tensor:
     left, right = _factors(a, b, a_zero_point, b_zero_point)
-    step = _EXACT_IN_FLOAT32 // (_reach(a, a_zero_point) * _reach(b, b_zero_point))
+    step = _EXACT_IN_FLOAT32 // (
+        _largest_offset(a, a_zero_point) * _largest_offset(b, b_zero_point)
+    )
 
     def partial_sums(start: int) -> Tensor:
         part = slice(start, start + step)
@@ -147,7 +149,7 @@ def conv_integer(
         w, None if w_zero_point is None else _per_map(w_zero_point, len(w), w.ndim - 1)
     )
     heaviest = np.abs(kernel).sum(tuple(range(1, w.ndim)), np.float64).max(initial=0)
-    if _reach(x, x_zero_point) * heaviest <= _EXACT_IN_FLOAT32:
+    if _largest_offset(x, x_zero_point) * heaviest <= _EXACT_IN_FLOAT32:
         return conv(image, kernel, **geometry).astype(np.int32)
     sums = conv(image.astype(np.float64), kernel.astype(np.float64), **geometry)
     return sums.astype(np.int64).astype(np.int32)

@@ -14,12 +14,12 @@ _FLOAT32, _FLOAT64, _UINT8 = np.dtype(np.float32), np.dtype(np.float64), np.dtyp
 _REAL_DTYPES = (_FLOAT32, np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 
 
-def centred(codes: Tensor, zero_point: Tensor | None) -> Tensor:
+def centred(values: Tensor, zero_point: Tensor | None) -> Tensor:
     """`values - zero_point` as a new float32 array. It is exact for values of up to 16 bits."""
     if zero_point is None or not zero_point.any():
-        return codes.astype(np.float32)
-    exact = _FLOAT64 if codes.itemsize > 2 else _FLOAT32
-    difference: Tensor = codes.astype(exact)
+        return values.astype(np.float32)
+    exact = _FLOAT64 if values.itemsize > 2 else _FLOAT32
+    difference: Tensor = values.astype(exact)
     difference -= zero_point.astype(exact)
     return difference.astype(np.float32, copy=False)
 
@@ -31,12 +31,12 @@ def encoded(steps: Tensor, zero_point: Tensor | None, dtype: DType, saturate: in
         return cast_to(np.asarray(shifted), dtype, saturate=bool(saturate))
     # Rounding comes first: with an odd zero point added, ties would go the other way.
     bounds = ml_dtypes.iinfo(dtype)
-    codes = np.asarray(np.rint(steps))
+    values = np.asarray(np.rint(steps))
     if zero_point is not None:
-        codes += zero_point.astype(codes.dtype)
-    np.clip(codes, bounds.min, bounds.max, out=codes)
-    codes[np.isnan(codes)] = bounds.min
-    return codes.astype(dtype)
+        values += zero_point.astype(values.dtype)
+    np.clip(values, bounds.min, bounds.max, out=values)
+    values[np.isnan(values)] = bounds.min
+    return values.astype(dtype)
 
 
 @op("QuantizeLinear", Trait.QUANTIZES, since=23)
@@ -51,7 +51,7 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    dtype = _code_dtype(zero_point, output_dtype)
+    dtype = _quantized_dtype(zero_point, output_dtype)
     division = dtype_of_code(precision) if precision else _division_dtype(scale)
     require(division in (*_REAL_DTYPES, _FLOAT64), f"it cannot divide in {dtype_name(division)}")
     scale, zero_point = _spread(x, scale, zero_point, axis, block_size)
@@ -98,15 +98,15 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return encoded(x / scale, zero_point, _UINT8), scale, zero_point
 
 
-def _code_dtype(zero_point: Tensor | None, output_dtype: int) -> DType:
+def _quantized_dtype(zero_point: Tensor | None, output_dtype: int) -> DType:
     implied = _UINT8 if zero_point is None else zero_point.dtype
     dtype = dtype_of_code(output_dtype) if output_dtype else implied
     require(
         zero_point is None or dtype == implied,
         f"its output_dtype is {dtype_name(dtype)}, but its zero point is {dtype_name(implied)}",
     )
-    is_code = dtype.itemsize <= 2 if dtype in INTEGERS else dtype in FLOATS and dtype.itemsize == 1
-    require(is_code, f"it cannot quantize to {dtype_name(dtype)}")
+    fits = dtype.itemsize <= 2 if dtype in INTEGERS else dtype in FLOATS and dtype.itemsize == 1
+    require(fits, f"it cannot quantize to {dtype_name(dtype)}")
     return dtype
 
 

@@ -28,11 +28,11 @@ class _Grouping:
         dtype = np.min_scalar_type(self.radix**self.size - 1).newbyteorder("<")
         return np.array([self.radix**place for place in range(self.size)], dtype)
 
-    def groups(self, codes: int) -> int:
-        return -(-codes // self.size)
+    def groups(self, length: int) -> int:
+        return -(-length // self.size)
 
-    def words(self, codes: int, word_bytes: int) -> int:
-        return -(-self.groups(codes) * self.width // (8 * word_bytes))
+    def words(self, length: int, word_bytes: int) -> int:
+        return -(-self.groups(length) * self.width // (8 * word_bytes))
 
 
 def _grouping(bits: int | None, radix: int | None, group_size: int | None) -> _Grouping:
@@ -79,7 +79,7 @@ def pack(
 ) -> Tensor:
     grouping, word = _grouping(bits, radix, group_size), dtype_of_code(output_type)
     require(word in (np.uint8, np.uint32), "its output_type must be uint8 or uint32")
-    require(int(x.max(initial=0)) < grouping.radix, f"its codes must be below {grouping.radix}")
+    require(int(x.max(initial=0)) < grouping.radix, f"its values must be below {grouping.radix}")
     rows = np.moveaxis(x, normal_axis(axis, x.ndim), -1)
     *outer, count = rows.shape
     groups = grouping.groups(count)
@@ -103,10 +103,10 @@ def unpack(
 ) -> Tensor:
     grouping = _grouping(bits, radix, group_size)
     require(count.ndim == 0 and count >= 0, "its count must be a scalar that is not negative")
-    rows, codes = np.moveaxis(x, normal_axis(axis, x.ndim), -1), int(count)
+    rows, length = np.moveaxis(x, normal_axis(axis, x.ndim), -1), int(count)
     *outer, given = rows.shape
-    groups, words = grouping.groups(codes), grouping.words(codes, x.itemsize)
-    require(given == words, f"{codes} codes take {words} words, but axis {axis} has {given}")
+    groups, words = grouping.groups(length), grouping.words(length, x.itemsize)
+    require(given == words, f"{length} values take {words} words, but axis {axis} has {given}")
     place_values = grouping.place_values
     reserve((*outer, groups, max(8, grouping.size)), place_values.itemsize)
     stream = _bits(rows)[..., : groups * grouping.width].reshape(*outer, groups, grouping.width)
@@ -116,4 +116,4 @@ def unpack(
     if grouping.size > 1:
         digits = digits // place_values % grouping.radix
     digits = digits.astype(np.uint8, copy=False).reshape(*outer, groups * grouping.size)
-    return np.moveaxis(digits[..., :codes], -1, axis)
+    return np.moveaxis(digits[..., :length], -1, axis)

@@ -32,7 +32,7 @@ def check_new_sizes(original: Graph, resized: Graph, changes: Sequence[AxisChang
         samples = [first]
         for at in range(1, _SAMPLES if batched else 1):
             other = random_feeds(sized, seed=at)
-            samples.append(first | {x.input: _unlike(other, first, x.input, at) for x in batched})
+            samples.append(first | {x.input: _varied(other, first, x.input, at) for x in batched})
         singles = [before.run(sample) for sample in samples]
     except LimitError:
         raise
@@ -61,7 +61,7 @@ def check_new_sizes(original: Graph, resized: Graph, changes: Sequence[AxisChang
             )
 
 
-def _unlike(feeds: Feeds, first: Feeds, name: str, count: int) -> Value:
+def _varied(feeds: Feeds, first: Feeds, name: str, count: int) -> Value:
     """Vary a generated mask or length, as equal ones would hide a mix-up of samples."""
     value = feeds[name]
     if value.dtype.kind not in "biuf" or not np.array_equal(value, first[name]):

@@ -138,7 +138,7 @@ class SecondModelCheck(Check):
             return diff, measure_losses(first, second, diff, self.context)
 
     def _judge(self, sample: _PairedSample, losses: Losses) -> dict[str, Value]:
-        """Settle the status of the sample's suspect outputs. Gives those that differ."""
+        """Decide the status of the sample's suspect outputs. Gives those that differ."""
         if self.context.tolerance or not sample.suspects:
             return sample.suspects
         self.context.progress.announce("Measuring each loss's effect on the outputs")

@@ -31,7 +31,7 @@ from graphrun.validation.report.words import amount
 if TYPE_CHECKING:
     from graphrun.validation.references.pytorch.module import TorchModule
 
-_UNSETTLED = (
+_UNDECIDED = (
     "the model amplifies rounding enough to explain its error, but a bug would look the same. "
     "Export its submodules one by one and validate each, or accept the error with `rtol`"
 )
@@ -106,8 +106,8 @@ class ModuleCheck(Check):
         """Judge errors that only the model's sensitivity excuses, from inside the module."""
         if status := self._diagnosis.step_by_step(case, names):
             return dict.fromkeys(names, (status, ""))
-        unsettled = (name for name in names if verdicts[name][0] == "unchecked")
-        return dict.fromkeys(unsettled, ("unchecked", _UNSETTLED))
+        undecided = (name for name in names if verdicts[name][0] == "unchecked")
+        return dict.fromkeys(undecided, ("unchecked", _UNDECIDED))
 
     def _diagnose(self, case: Case, wrong: Sequence[str]) -> None:
         by_position = self._module.values_by_position(case)

@@ -57,7 +57,7 @@ class NodeRunner:
     ) -> Attempt:
         """Run the node on the case's inputs and on `others`, in the first form that works.
 
-        Exports repeat the same arithmetic on shapes many times, so small results are remembered.
+        Exports repeat the same arithmetic on shapes many times, so small results are cached.
         `meanwhile` is called each time that the runtime works, which may be never.
         """
         key = None if others else _call_key(case)

@@ -38,7 +38,7 @@ def branch(condition: Array, **_: Any) -> Goto:
 def loop(trips: Array | None, condition: Array | None, *initial: Any, body: Graph) -> Goto:
     has_pass = trips is None or _only(trips, "i") > 0
     has_pass &= condition is None or bool(_only(condition, "b"))
-    needs(has_pass or len(body.outputs) == 1 + len(initial), "it makes no pass")
+    needs(has_pass or len(body.outputs) == 1 + len(initial), "it runs no iteration")
     needs(all(value is not None for value in initial))
     return Goto()
 
@@ -48,7 +48,7 @@ def scan(*inputs: Array, num_scan_inputs: int, scan_input_axes: Ints | None, **_
     pairs = zip(inputs[-num_scan_inputs:], scan_input_axes or [0] * num_scan_inputs, strict=True)
     first, *others = (x.shape[normal_axis(axis, x.ndim)] for x, axis in pairs)
     needs(all(length == first for length in others))
-    needs(first, "it makes no pass")
+    needs(first, "it runs no iteration")
     return Goto()
 
 

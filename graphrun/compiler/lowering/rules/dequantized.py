@@ -54,8 +54,10 @@ def integer_product(values: Values, *, parts: Sequence[Node], finish: Finish = n
 
 def _dequantized(bound: BoundOp, values: Values) -> tuple[Array, Array, Array | None]:
     """The inputs of a valid DequantizeLinear that turns bytes into float32, not by blocks."""
-    codes, scale, zero = (values[name] for name in (*bound.node.inputs, "")[:3])
-    needs(not zero or (zero.dtype == codes.dtype and zero.size == scale.size and zero.ndim <= 1))
-    needs(codes.dtype in _BYTES and scale.dtype == FLOAT and scale.ndim <= 1)
+    quantized, scale, zero = (values[name] for name in (*bound.node.inputs, "")[:3])
+    needs(
+        not zero or (zero.dtype == quantized.dtype and zero.size == scale.size and zero.ndim <= 1)
+    )
+    needs(quantized.dtype in _BYTES and scale.dtype == FLOAT and scale.ndim <= 1)
     needs(not (bound.attributes.get("block_size") or bound.attributes.get("output_dtype")))
-    return codes, scale, zero
+    return quantized, scale, zero

@@ -27,8 +27,11 @@ def matmul_integer_to_float(
     finish: Finish = no_finish,
 ) -> Array:
     needs(all(x is None or x.dtype == FLOAT for x in (a_scale, b_scale, bias)))
-    for codes, zero in ((a, a_zero), (b, b_zero)):
-        needs(codes.dtype in (np.int8, np.uint8) and (zero is None or zero.dtype == codes.dtype))
+    for quantized, zero in ((a, a_zero), (b, b_zero)):
+        needs(
+            quantized.dtype in (np.int8, np.uint8)
+            and (zero is None or zero.dtype == quantized.dtype)
+        )
 
     def scaled(shape: Ints, _: object) -> Epilogue:
         epilogue = finish(shape, FLOAT)
@@ -52,5 +55,5 @@ def dynamic_quantize_matmul(
     *,
     finish: Finish = no_finish,
 ) -> Array:
-    codes, scale, zero = dynamic_quantize(a)
-    return matmul_integer_to_float(codes, b, scale, b_scale, zero, b_zero, bias, finish=finish)
+    quantized, scale, zero = dynamic_quantize(a)
+    return matmul_integer_to_float(quantized, b, scale, b_scale, zero, b_zero, bias, finish=finish)

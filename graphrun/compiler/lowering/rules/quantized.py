@@ -2,7 +2,7 @@
 
 The usual way takes the zero points off both sides, and multiplies the differences as int16 pairs.
 Where the weights fit in bytes that the CPU can multiply without saturating, it takes four raw
-codes at a time instead, and the epilogue takes off what the left zero point has added.
+values at a time instead, and the epilogue takes off what the left zero point has added.
 """
 
 import math
@@ -46,8 +46,8 @@ def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
     needs(x.size > 1)
     scale = apply(formulas.dynamic_scale, low, high)
     zero = apply(formulas.dynamic_zero_point, low, scale, dtype=UINT8)
-    codes = apply(with_options(formulas.quantize, 3, dtype=UINT8), x, scale, zero, dtype=UINT8)
-    return codes, scale, zero
+    quantized = apply(with_options(formulas.quantize, 3, dtype=UINT8), x, scale, zero, dtype=UINT8)
+    return quantized, scale, zero
 
 
 class _PackedWeights(NamedTuple):
@@ -57,18 +57,20 @@ class _PackedWeights(NamedTuple):
     sums: Array | None
 
 
-def _weights(codes: Array, zero: Array | None) -> _PackedWeights:
+def _weights(quantized: Array, zero: Array | None) -> _PackedWeights:
     """Pack weights [..., taps, channels, columns], less `zero`, which broadcasts to them."""
     if zero is not None and zero.value.any():
-        codes = derived(
-            recipes.subtract_zero_points, codes, zero, like=ArraySpec(INT16, codes.shape)
+        quantized = derived(
+            recipes.subtract_zero_points, quantized, zero, like=ArraySpec(INT16, quantized.shape)
         )
-    add_products = _best_products(*codes.fact(recipes.min_and_max))
+    add_products = _best_products(*quantized.fact(recipes.min_and_max))
     in_bytes = add_products is not special.add_pair_products
-    (*outer, taps, channels, columns), group = codes.shape, 4 if in_bytes else 2
+    (*outer, taps, channels, columns), group = quantized.shape, 4 if in_bytes else 2
     spec = ArraySpec(INT32, (*outer, taps * ceil_div(channels, group), columns))
-    words = derived(recipes.as_words, codes, group, like=spec)
-    sums = derived(recipes.column_sums, codes, like=ArraySpec(INT32, (math.prod(outer) * columns,)))
+    words = derived(recipes.as_words, quantized, group, like=spec)
+    sums = derived(
+        recipes.column_sums, quantized, like=ArraySpec(INT32, (math.prod(outer) * columns,))
+    )
     tile = best_tile(target().cpu, columns)._replace(add_products=add_products)
     if add_products is special.add_small_byte_products and tile.rows == 6:
         tile = tile._replace(rows=5)  # It needs two more registers than the others.
@@ -82,13 +84,13 @@ def _best_products(low: int, high: int) -> AddProducts:
     return special.add_small_byte_products if is_small else special.add_pair_products
 
 
-def _as_words(codes: Array, zero: Array, in_bytes: bool) -> Array:
+def _as_words(quantized: Array, zero: Array, in_bytes: bool) -> Array:
     """The left operand, with rows padded to whole words. The padding meets weights of 0."""
-    is_ready = in_bytes and codes.dtype == UINT8 and codes.shape[-1] % 4 == 0
-    if is_ready and codes.is_contiguous:
-        return codes
-    words = _room_for_words(codes.shape, in_bytes)
-    _write_words(words[..., : codes.shape[-1]], codes, zero)
+    is_ready = in_bytes and quantized.dtype == UINT8 and quantized.shape[-1] % 4 == 0
+    if is_ready and quantized.is_contiguous:
+        return quantized
+    words = _room_for_words(quantized.shape, in_bytes)
+    _write_words(words[..., : quantized.shape[-1]], quantized, zero)
     return words
 
 
@@ -97,11 +99,13 @@ def _room_for_words(shape: Ints, in_bytes: bool) -> Array:
     return empty((*shape[:-1], depth), UINT8 if in_bytes else INT16)
 
 
-def _write_words(words: Array, codes: Array, zero: Array) -> None:
+def _write_words(words: Array, quantized: Array, zero: Array) -> None:
     if words.dtype == UINT8:
-        apply(formulas.unsigned, codes, out=words)
+        apply(formulas.unsigned, quantized, out=words)
     else:
-        apply(with_options(formulas.subtract_zero_point, 2, dtype=INT16), codes, zero, out=words)
+        apply(
+            with_options(formulas.subtract_zero_point, 2, dtype=INT16), quantized, zero, out=words
+        )
 
 
 def _with_margins(
@@ -208,9 +212,9 @@ def _convolve(
     *,
     groups: int,
 ) -> None:
-    codes = w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).transpose(0, 3, 2, 1)
+    quantized = w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).transpose(0, 3, 2, 1)
     zeros = w_zero and w_zero.broadcast_to(w.shape[:1]).reshape(groups, 1, 1, -1)
-    panels, sums = _weights(codes, zeros)
+    panels, sums = _weights(quantized, zeros)
     is_shallow = groups == 1 and w.shape[1] <= _FEW_CHANNELS and window.dilations[-1] == 1
     if is_shallow and 0 < window.before[-1] < window.kernel[-1]:
         words, window = _with_margins(image, zero, bool(sums), window)

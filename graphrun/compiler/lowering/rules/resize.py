@@ -65,7 +65,7 @@ def resize(
     looked_up = tables(recipes.resize_tables, settings, given, *specs) if plan else []
     passes = zip(plan, looked_up[::2], looked_up[1::2], strict=True)
     # Along the fastest axis it is slowest, so that is done while the array is smallest.
-    for taps, indices, weights in sorted(passes, key=lambda each: _turn(each[0], x)):
+    for taps, indices, weights in sorted(passes, key=lambda each: _resize_order(each[0], x)):
         if taps.weights is None:
             x = take(x, indices, taps.axis)
         else:
@@ -88,7 +88,7 @@ def _lengths(x: Array, axes: Ints | None, factors: Any, wanted: Ints) -> dict[in
     return lengths
 
 
-def _turn(taps: AxisTaps, x: Array) -> tuple[bool, int]:
+def _resize_order(taps: AxisTaps, x: Array) -> tuple[bool, int]:
     grows, stride = taps.size > example(x.shape[taps.axis]), abs(typical(x.strides[taps.axis]))
     return grows, stride if grows else -stride
 

@@ -13,10 +13,10 @@ from graphrun.ops.portable import cast_like, filled, flat, plus, rank_of, reshap
 def unpacked(b: Builder, packed: Var, bits: int, like: Var) -> Var:
     """The values in each byte, low bits first, along a new last axis, in the dtype of `like`."""
     require(bits in (2, 4, 8), f"its bits is {bits}, but must be 2, 4 or 8")
-    codes = b.Unsqueeze(packed, [-1])
+    quantized = b.Unsqueeze(packed, [-1])
     if bits < 8:
-        codes = b.BitShift(codes, list(range(0, 8, bits)), direction="RIGHT") % 2**bits
-    return cast_like(b, codes, like)
+        quantized = b.BitShift(quantized, list(range(0, 8, bits)), direction="RIGHT") % 2**bits
+    return cast_like(b, quantized, like)
 
 
 @lowering(ops.matmul_n_bits)
@@ -49,12 +49,14 @@ def _matmul_n_bits(
             return b.Unsqueeze(values, [2])
         return b.Gather(values, sliced(b, groups, 0, 0, K), axis=1)
 
-    codes = unpacked(b, packed, bits, scales)
-    codes = b.Reshape(codes, [N, blocks, block_size]) if groups is None else first(codes, K)
+    quantized = unpacked(b, packed, bits, scales)
+    quantized = (
+        b.Reshape(quantized, [N, blocks, block_size]) if groups is None else first(quantized, K)
+    )
     if zero_points is not None and _is_packed(zero_points):
         zero_points = unpacked(b, zero_points, bits, scales)
     zero = 2 ** (bits - 1) if zero_points is None else spread(zero_points)
-    return plus(x @ b.Transpose(first((codes - zero) * spread(scales), K)), bias)
+    return plus(x @ b.Transpose(first((quantized - zero) * spread(scales), K)), bias)
 
 
 def _is_packed(x: Var) -> bool:
@@ -101,7 +103,7 @@ def _gather_block_quantized(
     in_range = (listed >= -count) & (listed < count)
     chosen = b.Where(in_range, listed, 0)
 
-    def codes(table: Var) -> Var:
+    def gathered_rows(table: Var) -> Var:
         # Gather takes no integers of 4 bits.
         rows = b.Gather(table if is_packed else table.astype(np.int8), chosen, axis=gathered)
         if not is_packed:
@@ -109,10 +111,10 @@ def _gather_block_quantized(
         length = size_of(b, table, -1) * (8 // bits)
         return b.Reshape(unpacked(b, rows, bits, scales), [*[0] * (rank - 1), length])
 
-    y = codes(data)
+    y = gathered_rows(data)
     block_of = b.Range(0, size_of(b, y, blocked), 1) / block_size
     if zero_points is not None:
-        y -= b.Gather(codes(zero_points), block_of, axis=blocked)
+        y -= b.Gather(gathered_rows(zero_points), block_of, axis=blocked)
     elif is_packed:
         y -= 2 ** (bits - 1)
     y *= b.Gather(b.Gather(scales, chosen, axis=gathered), block_of, axis=blocked)

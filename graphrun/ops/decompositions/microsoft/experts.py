@@ -41,14 +41,14 @@ def _quantized_mixture(
     ops.check_bits(expert_weight_bits, *by_layer)
     inputs, bits = with_absent(inputs, 13), expert_weight_bits
 
-    def weights(codes: Var, scales: Var, zero_points: Var | None) -> Var:
+    def weights(packed: Var, scales: Var, zero_points: Var | None) -> Var:
         by_block = b.Reshape(scales, [0, 0, -1, 1])
         zero: Var | int = 2 ** (bits - 1)
         if zero_points is not None:
             leading = [0] * (rank_of(scales) - 1)
             zero = b.Reshape(unpacked(b, zero_points, bits, scales), [*leading, -1])
             zero = shaped_like(b, sliced(b, zero, -1, 0, size_of(b, scales, -1)), by_block)
-        values = b.Reshape(unpacked(b, codes, bits, scales), [b.Shape(by_block, end=3), -1])
+        values = b.Reshape(unpacked(b, packed, bits, scales), [b.Shape(by_block, end=3), -1])
         return b.Reshape((values - zero) * by_block, [0, 0, -1])
 
     first, second = (weights(inputs[3 * at], inputs[3 * at + 1], inputs[9 + at]) for at in (0, 1))

@@ -171,11 +171,11 @@ def _quantized_embed_layer_normalization(
     epsilon: float,
     mask_index_type: int,
 ) -> tuple[Var, Var]:
-    codes = *_embedded(b, (ids, None, segment_ids), inputs[:3]), *inputs[3:5]
+    integers = *_embedded(b, (ids, None, segment_ids), inputs[:3]), *inputs[3:5]
     mask, scales, zero_points = inputs[5], inputs[6:11], inputs[11:]
     *rows, gamma, beta = (
         dequantized(b, x, *parameters)
-        for x, *parameters in zip(codes, scales, zero_points, strict=True)
+        for x, *parameters in zip(integers, scales, zero_points, strict=True)
         if x is not None
     )
     y = b.LayerNormalization(reduce(operator.add, rows), gamma, beta, epsilon=epsilon)

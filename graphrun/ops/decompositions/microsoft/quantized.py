@@ -31,9 +31,9 @@ def _scalar_if_single(b: Builder, x: Var) -> Var:
     return _scalar(b, x) if x.shape is not None and set(x.shape) <= {1} else x
 
 
-def dequantized(b: Builder, codes: Var, scale: Var, zero_point: Var | None) -> Var:
+def dequantized(b: Builder, quantized: Var, scale: Var, zero_point: Var | None) -> Var:
     zero = None if zero_point is None else _scalar(b, zero_point)
-    return b.DequantizeLinear(codes, _scalar(b, scale), zero)
+    return b.DequantizeLinear(quantized, _scalar(b, scale), zero)
 
 
 def _quantized(b: Builder, x: Var, like: Var, scale: Var, zero_point: Var | None = None) -> Var:
@@ -129,8 +129,10 @@ def matmul_integer_to_float(
 def _dynamic_quantize_matmul(
     b: Builder, x: Var, weights: Var, scale: Var, zero_point: Var | None, bias: Var | None
 ) -> Var:
-    codes, own_scale, own_zero = b.DynamicQuantizeLinear(x)
-    return matmul_integer_to_float(b, codes, weights, own_scale, scale, own_zero, zero_point, bias)
+    quantized, own_scale, own_zero = b.DynamicQuantizeLinear(x)
+    return matmul_integer_to_float(
+        b, quantized, weights, own_scale, scale, own_zero, zero_point, bias
+    )
 
 
 @lowering(quantized_products.quantized_gemm)
@@ -160,9 +162,9 @@ def _lstm(
     w, r, bias, lengths, initial_h, initial_c, _, *parameters = inputs
     passes = quantized_lstm.passes_of(direction, activations)
 
-    def weights(codes: Var, scale: Var, zero_point: Var) -> Var:
+    def weights(quantized: Var, scale: Var, zero_point: Var) -> Var:
         scale, zero = (b.Reshape(v.astype(np.float32), [0, 1, -1]) for v in (scale, zero_point))
-        return b.Transpose((codes.astype(np.float32) - zero) * scale, perm=[0, 2, 1])
+        return b.Transpose((quantized.astype(np.float32) - zero) * scale, perm=[0, 2, 1])
 
     def as_if_quantized(value: Var) -> Var:
         return b.DequantizeLinear(*b.DynamicQuantizeLinear(value))
