@@ -17,7 +17,7 @@ from graphrun.formats.storage.atomic import make_folder
 from graphrun.formats.storage.files import nearest_file
 from graphrun.formats.storage.protection import check_writable, is_protected, record_read
 
-Outcome: TypeAlias = Literal["done", "skipped", "failed"]
+FileStatus: TypeAlias = Literal["done", "skipped", "failed"]
 
 # A stamp is a hash of the result's origin, and then the state of its file.
 _HASH_BYTES = hashlib.sha256().digest_size
@@ -54,7 +54,7 @@ class Batch:
 
     def __init__(self, source: Path, target: Path, suffix: str, ledger: Ledger) -> None:
         self._source, self._target, self._suffix, self._ledger = source, target, suffix, ledger
-        self.counts: Counter[Outcome] = Counter()
+        self.counts: Counter[FileStatus] = Counter()
         # How many entries are no inputs, and the first of them.
         self.others, self.first_other = 0, ""
         self.orphans = 0
@@ -66,7 +66,7 @@ class Batch:
         for job in self._jobs():
             self._claim(job.target)
 
-    def run(self, pool: Pool, fingerprint: bytes) -> Generator[Outcome, None, None]:
+    def run(self, pool: Pool, fingerprint: bytes) -> Generator[FileStatus, None, None]:
         """Run what is not yet done, and then close the pool. Yields once for each input."""
         running: dict[Future[str | None], tuple[Job, bytes]] = {}
         # The pool closes first, which frees the threads that wait on it.
@@ -142,7 +142,9 @@ class Batch:
                 result.unlink()
         self._ledger.forget_result(result.name)
 
-    def _collect(self, running: dict[Future[str | None], tuple[Job, bytes]]) -> Iterator[Outcome]:
+    def _collect(
+        self, running: dict[Future[str | None], tuple[Job, bytes]]
+    ) -> Iterator[FileStatus]:
         for future in wait(running, return_when=FIRST_COMPLETED).done:
             job, input_hash = running.pop(future)
             if (cause := future.result()) is not None:
@@ -151,14 +153,14 @@ class Batch:
                 self._ledger.add_result(job.target.name, input_hash + _file_state(job.target))
                 yield self._count("done")
 
-    def _record_failure(self, job: Job, cause: str) -> Outcome:
+    def _record_failure(self, job: Job, cause: str) -> FileStatus:
         with suppress(OSError):  # An earlier result must not pass for this one's.
             job.target.unlink(missing_ok=True)
             self._ledger.forget_result(job.target.name)
         self._ledger.add_failure(job.source.name, cause)
         return self._count("failed")
 
-    def _count(self, outcome: Outcome) -> Outcome:
+    def _count(self, outcome: FileStatus) -> FileStatus:
         self.counts[outcome] += 1
         return outcome
 

@@ -9,7 +9,7 @@ from graphrun.cli.options import Loader, cut_option, examples, limit_options
 from graphrun.cli.terminal import note, table
 
 
-class _Command(click.Command):
+class _GradCommand(click.Command):
     """Takes `--wrt a b` as `--wrt a --wrt b`. Click's options have a fixed number of values."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -25,7 +25,7 @@ class _Command(click.Command):
 
 
 @click.command(
-    cls=_Command,
+    cls=_GradCommand,
     epilog=examples(
         "graphrun grad model.onnx gradients.onnx --of loss --wrt weight bias",
         "graphrun grad model.onnx saliency.onnx --of logits --wrt image --upstream",

@@ -15,7 +15,7 @@ from graphrun.ops.linalg import matmul
 from graphrun.ops.registry import Trait, op
 
 # One label for each axis: a letter, or `...1`, `...2` for those of an ellipsis, from its end.
-Term: TypeAlias = list[str]
+Subscripts: TypeAlias = list[str]
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -35,7 +35,7 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
     return _arranged(y, labels, output, sizes)
 
 
-def parse_equation(equation: str, ranks: Sequence[int]) -> tuple[list[Term], Term]:
+def parse_equation(equation: str, ranks: Sequence[int]) -> tuple[list[Subscripts], Subscripts]:
     """The labels of each operand's axes, and of the output's."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     texts = left.split(",")
@@ -61,7 +61,7 @@ def parse_equation(equation: str, ranks: Sequence[int]) -> tuple[list[Term], Ter
     return terms, output
 
 
-def _labels(text: str, span: int) -> Term:
+def _labels(text: str, span: int) -> Subscripts:
     match = _TERM.fullmatch(text)
     if match is None:
         raise GraphrunError(f"the term {text!r} must be letters, with at most one '...'")
@@ -69,7 +69,7 @@ def _labels(text: str, span: int) -> Term:
     return [*head, *(f"...{at}" for at in range(span, 0, -1) if ellipsis), *tail]
 
 
-def _sizes(operands: Sequence[Tensor], terms: Sequence[Term]) -> dict[str, int]:
+def _sizes(operands: Sequence[Tensor], terms: Sequence[Subscripts]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for x, term in zip(operands, terms, strict=True):
         for label, size in zip(term, x.shape, strict=True):
@@ -80,19 +80,21 @@ def _sizes(operands: Sequence[Tensor], terms: Sequence[Term]) -> dict[str, int]:
     return sizes
 
 
-def _without_broadcasts(x: Tensor, term: Term, sizes: Mapping[str, int]) -> tuple[Tensor, Term]:
+def _without_broadcasts(
+    x: Tensor, term: Subscripts, sizes: Mapping[str, int]
+) -> tuple[Tensor, Subscripts]:
     labels = [label for label, size in zip(term, x.shape, strict=True) if size == sizes[label]]
     return x.reshape([sizes[label] for label in labels]), labels
 
 
 def _contract(
     a: Tensor,
-    a_term: Term,
+    a_term: Subscripts,
     b: Tensor,
-    b_term: Term,
+    b_term: Subscripts,
     keep: Collection[str],
     sizes: Mapping[str, int],
-) -> tuple[Tensor, Term]:
+) -> tuple[Tensor, Subscripts]:
     """The product of two operands, summed over every label that is not in `keep`."""
     shared = [label for label in dict.fromkeys(a_term) if label in b_term]
     batch = [label for label in shared if label in keep]
@@ -102,7 +104,7 @@ def _contract(
         for term in (a_term, b_term)
     )
 
-    def matrices(x: Tensor, term: Term, first: Term, second: Term) -> Tensor:
+    def matrices(x: Tensor, term: Subscripts, first: Subscripts, second: Subscripts) -> Tensor:
         shape = [math.prod(sizes[label] for label in group) for group in (batch, first, second)]
         return _arranged(x, term, batch + first + second, sizes).reshape(shape)
 
@@ -111,7 +113,7 @@ def _contract(
     return product.reshape([sizes[label] for label in labels]), labels
 
 
-def _arranged(x: Tensor, term: Term, wanted: Term, sizes: Mapping[str, int]) -> Tensor:
+def _arranged(x: Tensor, term: Subscripts, wanted: Subscripts, sizes: Mapping[str, int]) -> Tensor:
     """One operand with its diagonals taken, the unwanted axes summed and the rest in order."""
     reserve([sizes[label] for label in wanted], x.itemsize)
     return np.asarray(np.einsum(x, list(map(term.index, term)), list(map(term.index, wanted))))

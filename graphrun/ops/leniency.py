@@ -11,7 +11,7 @@ from graphrun.ops.control_flow import computes_condition, counter_shapes
 from graphrun.ops.registry import Trait, has_trait
 from graphrun.ops.windows import sliding_window
 
-Check = Callable[[BoundOp, Sequence[Any]], Iterator[str]]
+LeniencyCheck = Callable[[BoundOp, Sequence[Any]], Iterator[str]]
 
 
 def off_standard(op: BoundOp, inputs: Sequence[Value]) -> list[str]:
@@ -66,7 +66,7 @@ def _loop(op: BoundOp, inputs: Sequence[Any]) -> Iterator[str]:
         yield "It has no condition input, yet stops when its body says so, as in onnxruntime."
 
 
-_CHECKS: dict[str, Check] = {
+_CHECKS: dict[str, LeniencyCheck] = {
     "AveragePool": _pool,
     "Concat": _concat,
     "Loop": _loop,

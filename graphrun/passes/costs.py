@@ -42,7 +42,7 @@ class _UnknownError(Exception):
 
 
 @dataclass(frozen=True)
-class _Shapes:
+class _NodeShapes:
     node: Node
     types: Mapping[str, Type]
 
@@ -68,7 +68,7 @@ def flops(node: Node, types: Mapping[str, Type]) -> int | None:
     is_free = node.op in _FREE or has_trait(node, Trait.MOVES, Trait.CONVERTS, Trait.SHAPE_ONLY)
     if is_free and node.is_standard:
         return 0
-    shapes = _Shapes(node, types)
+    shapes = _NodeShapes(node, types)
     try:
         if node.op in _COUNTS and (node.is_standard or node.domain == "com.microsoft"):
             return int(_COUNTS[node.op](shapes))
@@ -81,30 +81,30 @@ def flops(node: Node, types: Mapping[str, Type]) -> int | None:
         return None
 
 
-def _product(shapes: _Shapes) -> int:
+def _product(shapes: _NodeShapes) -> int:
     transposed = shapes.node.attributes.get("transA")
     return 2 * shapes.output_size * shapes.input(0)[-2 if transposed else -1]
 
 
-def _convolution(shapes: _Shapes) -> int:
+def _convolution(shapes: _NodeShapes) -> int:
     weight = shapes.input(3 if shapes.node.op == "QLinearConv" else 1)
     return 2 * shapes.output_size * math.prod(weight[1:])
 
 
-def _transposed_convolution(shapes: _Shapes) -> int:
+def _transposed_convolution(shapes: _NodeShapes) -> int:
     return 2 * math.prod(shapes.input(0)) * math.prod(shapes.input(1)[1:])
 
 
-def _pooling(shapes: _Shapes) -> int:
+def _pooling(shapes: _NodeShapes) -> int:
     return shapes.output_size * math.prod(map(int, shapes.node.attributes["kernel_shape"]))
 
 
-def _recurrence(shapes: _Shapes) -> int:
+def _recurrence(shapes: _NodeShapes) -> int:
     steps = math.prod(shapes.input(0)[:2])
     return 2 * steps * (math.prod(shapes.input(1)) + math.prod(shapes.input(2)))
 
 
-def _attention(shapes: _Shapes) -> int:
+def _attention(shapes: _NodeShapes) -> int:
     if shapes.node.domain:
         raise _UnknownError
     has_past = len(shapes.node.inputs) > 4 and shapes.node.inputs[4]
@@ -112,7 +112,7 @@ def _attention(shapes: _Shapes) -> int:
     return 2 * keys * (math.prod(shapes.input(0)) + shapes.output_size)
 
 
-def _einsum(shapes: _Shapes) -> int:
+def _einsum(shapes: _NodeShapes) -> int:
     terms = str(shapes.node.attributes["equation"]).replace(" ", "").split("->")[0].split(",")
     sizes: dict[str, int] = {}
     for at, term in enumerate(terms):
@@ -122,7 +122,7 @@ def _einsum(shapes: _Shapes) -> int:
     return len(terms) * math.prod(sizes.values())
 
 
-_COUNTS: dict[str, Callable[[_Shapes], int]] = {
+_COUNTS: dict[str, Callable[[_NodeShapes], int]] = {
     **dict.fromkeys(("MatMul", "Gemm", "MatMulInteger", "QLinearMatMul", "MatMulNBits"), _product),
     **dict.fromkeys(("Conv", "ConvInteger", "QLinearConv", "DeformConv"), _convolution),
     **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), _pooling),

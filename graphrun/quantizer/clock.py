@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from graphrun.arguments import as_number, bad_argument
 
-Progress = Callable[[str, float], object]
+ProgressCallback = Callable[[str, float], object]
 
 
 class Clock:
@@ -16,7 +16,9 @@ class Clock:
     expected to take. The search leaves that much of the budget unused.
     """
 
-    def __init__(self, budget: float | None = None, progress: Progress | None = None) -> None:
+    def __init__(
+        self, budget: float | None = None, progress: ProgressCallback | None = None
+    ) -> None:
         if not (progress is None or callable(progress)):
             raise bad_argument("progress", progress, "a function")
         self.budget = math.inf if budget is None else as_number("time_budget", budget)

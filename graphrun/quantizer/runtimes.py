@@ -34,7 +34,7 @@ RUNTIME_NAMES = {
 }
 NOT_INSTALLED = Failure("is not installed")
 
-Values: TypeAlias = dict[str, Value]
+NamedValues: TypeAlias = dict[str, Value]
 
 
 class Runtimes:
@@ -50,7 +50,7 @@ class Runtimes:
             x for x in scores_behind_labels(program.graph) if x not in graph.outputs
         )
         self.failures: dict[str, Failure] = {}
-        self._references: dict[tuple[bool, int], tuple[object, Values]] = {}
+        self._references: dict[tuple[bool, int], tuple[object, NamedValues]] = {}
 
     def model(self, graph: Graph, runtime: str = "") -> Model:
         """A model of `graph`, with the source's settings."""
@@ -59,7 +59,7 @@ class Runtimes:
             replace(self._program, graph=graph, opsets=opsets), runtime == EXACT
         )
 
-    def references(self, runtime: str, batches: Sequence[SampleBatch]) -> list[Values]:
+    def references(self, runtime: str, batches: Sequence[SampleBatch]) -> list[NamedValues]:
         """What the source gives. Where onnxruntime fails on it, that is nothing."""
         is_ours = runtime != ONNXRUNTIME
         new = [batch for batch in batches if (is_ours, id(batch.feeds)) not in self._references]
@@ -103,14 +103,14 @@ class Runtimes:
     def _prepared(self) -> Model:
         return self.model(self._program.graph)
 
-    def _reference(self, batch: SampleBatch) -> Values:
+    def _reference(self, batch: SampleBatch) -> NamedValues:
         with located(batch.name):
             internal = self._prepared.run(batch.feeds, self.internal) if self.internal else {}
             return self.source.run(batch.feeds) | internal
 
     def _in_graphrun(
         self, model: Model, runtime: str, batch: SampleBatch, names: list[str]
-    ) -> Values:
+    ) -> NamedValues:
         try:
             return model.run(batch.feeds, names)
         except LimitError:
@@ -119,13 +119,13 @@ class Runtimes:
             self.failures[runtime] = Failure("fails", str(error).rstrip("."))
             return {}
 
-    def _in_onnxruntime(self, model: Model, batches: Sequence[SampleBatch]) -> list[Values]:
+    def _in_onnxruntime(self, model: Model, batches: Sequence[SampleBatch]) -> list[NamedValues]:
         runs: list[Mapping[str, Value]] = [batch.feeds for batch in batches]
         try:
             outcomes = run_in_onnxruntime(model, runs) if runs else []
         except MissingRuntimeError:
             outcomes = [NOT_INSTALLED] * len(runs)
-        names, results = loaded(model).graph.outputs, list[Values]()
+        names, results = loaded(model).graph.outputs, list[NamedValues]()
         for outcome in outcomes:
             if isinstance(outcome, Failure):
                 self.failures[ONNXRUNTIME] = outcome

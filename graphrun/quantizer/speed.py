@@ -7,7 +7,7 @@ from graphrun.quantizer.report import Seconds
 from graphrun.quantizer.runtimes import ONNXRUNTIME, RUNTIME_NAMES
 from graphrun.quantizer.trials import Trials
 from graphrun.quantizer.tuning import Tuned
-from graphrun.validation.benchmark import Run, session_run, take_turns
+from graphrun.validation.benchmark import TimedCall, session_run, take_turns
 
 _SECONDS_TIMED = 0.4
 
@@ -39,10 +39,12 @@ class Timer:
             }
         return self._seconds.get(tuned, {})
 
-    def _runs(self, tuned: Tuned) -> dict[str, list[Run]]:
+    def _runs(self, tuned: Tuned) -> dict[str, list[TimedCall]]:
         runtimes, feeds = self._trials.runtimes, self._trials.samples.batches[0].feeds
         models = runtimes.source, runtimes.model(tuned.graph())
-        runs: dict[str, list[Run]] = {runtimes.engine: [partial(x.run, feeds) for x in models]}
+        runs: dict[str, list[TimedCall]] = {
+            runtimes.engine: [partial(x.run, feeds) for x in models]
+        }
         if ONNXRUNTIME in self._trials.checked and runtimes.runs_in_onnxruntime(models[1], feeds):
             runs[ONNXRUNTIME] = [session_run(model, feeds) for model in models]
         return runs

@@ -25,7 +25,7 @@ ROUNDS = 5
 _SLEEP, _MOST_SLEEPS = 0.02, 50
 _FATAL_ONLY = 4
 
-Run = Callable[[], object]
+TimedCall = Callable[[], object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +102,7 @@ class _Rival:
     """What is timed beside the model. Its `outputs` have the names of the model's."""
 
     runtime: str
-    run: Run
+    run: TimedCall
     outputs: Mapping[str, Value]
 
 
@@ -132,7 +132,7 @@ def _onnxruntime(
     return _Rival(deployment.name, _session(deployment.onnx, feeds, threads), outputs)
 
 
-def session_run(model: Model, feeds: Mapping[str, Value]) -> Run:
+def session_run(model: Model, feeds: Mapping[str, Value]) -> TimedCall:
     """One run in onnxruntime in this process, for timing, of a model that it is known to run."""
     with deployed(model, ONNXRUNTIME) as deployment:
         assert not isinstance(deployment.onnx, Failure)
@@ -149,7 +149,7 @@ def _agreement(
     return max(errors.values(), default=0), differing
 
 
-def take_turns(runs: Sequence[Run], seconds: float) -> list[Times]:
+def take_turns(runs: Sequence[TimedCall], seconds: float) -> list[Times]:
     """Time each run in alternating rounds, so that a busy spell of the machine slows all alike."""
     for run in runs:
         run()
@@ -157,7 +157,7 @@ def take_turns(runs: Sequence[Run], seconds: float) -> list[Times]:
     return [Times(own) for own in zip(*rounds, strict=True)]
 
 
-def _one_round(run: Run, seconds: float) -> list[float]:
+def _one_round(run: TimedCall, seconds: float) -> list[float]:
     _wait_until_idle()
     moments = [time.perf_counter()]
     while len(moments) < 2 or moments[-1] - moments[0] < seconds:
@@ -175,7 +175,7 @@ def _wait_until_idle() -> None:
             return
 
 
-def _session(source: bytes | str, feeds: Mapping[str, Value], threads: int) -> Run:
+def _session(source: bytes | str, feeds: Mapping[str, Value], threads: int) -> TimedCall:
     """One run in onnxruntime, with its defaults: all optimizations, and its memory arena."""
     # These stay onnxruntime's own after `patch_onnxruntime`.
     from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession

@@ -19,11 +19,11 @@ _LARGE_FROM = 1024
 # Runtimes can map external data only from offsets that are multiples of this.
 _ALIGNMENT = 1 << 16
 
-_Weights = list[tuple[onnx.TensorProto, Tensor]]
+_DeferredTensors = list[tuple[onnx.TensorProto, Tensor]]
 
 
 def write_onnx(program: Program, path: Path) -> list[Path]:
-    weights: _Weights = []
+    weights: _DeferredTensors = []
 
     def defer(proto: onnx.TensorProto, array: Tensor) -> bool:
         if is_large := array.nbytes >= _LARGE_FROM:
@@ -44,7 +44,7 @@ def _size(array: Tensor) -> int:
     return raw_size(array.dtype, array.shape)
 
 
-def _write_inline(file: BinaryIO, model: onnx.ModelProto, weights: _Weights) -> None:
+def _write_inline(file: BinaryIO, model: onnx.ModelProto, weights: _DeferredTensors) -> None:
     """Write a model with its weights inside.
 
     The main graph's initializers are written by hand, after the rest of that graph.
@@ -71,7 +71,7 @@ def _write_inline(file: BinaryIO, model: onnx.ModelProto, weights: _Weights) -> 
         file.writelines(() if data is None else raw_chunks(data))
 
 
-def _write_external(path: Path, model: onnx.ModelProto, weights: _Weights) -> list[Path]:
+def _write_external(path: Path, model: onnx.ModelProto, weights: _DeferredTensors) -> list[Path]:
     offsets, end = [], 0
     for _, array in weights:
         offsets.append(end + -end % (_ALIGNMENT if array.nbytes >= 1 << 20 else 64))

@@ -13,7 +13,7 @@ from graphrun.ir.builder import Builder, Var
 from graphrun.ops.common import normal_axis
 from graphrun.ops.portable import cast_like, filled, flat, rank_of, reshaped
 
-Op = Callable[..., Var]
+IndexingOp = Callable[..., Var]
 
 
 @rule("Gather")
@@ -70,8 +70,8 @@ def _scattered(
     g: Var,
     y: Var,
     inputs: tuple[Var, ...],
-    scatter: Op,
-    gather: Op,
+    scatter: IndexingOp,
+    gather: IndexingOp,
     reduction: str,
 ) -> Gradients:
     x, indices, updates = inputs[0], inputs[1].astype(np.int64), inputs[2]
@@ -94,7 +94,9 @@ def _scattered(
     return share * old, None, gather(share, indices) * new
 
 
-def last_written(b: Builder, g: Var, indices: Var, updates: Var, scatter: Op, gather: Op) -> Var:
+def last_written(
+    b: Builder, g: Var, indices: Var, updates: Var, scatter: IndexingOp, gather: IndexingOp
+) -> Var:
     """The gradient of `updates`. Of those that go to one place, only the one that stays has any."""
     own = positions(b, updates)
     stayed = gather(scatter(b.Expand(0, b.Shape(g)), indices, own), indices)

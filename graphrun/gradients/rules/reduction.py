@@ -13,7 +13,7 @@ from graphrun.ops.portable import cast_like
 
 
 @dataclass(frozen=True)
-class Reducer:
+class AxisReducer:
     """Reduces over the axes that a node does, and keeps them."""
 
     b: Builder
@@ -25,22 +25,22 @@ class Reducer:
 
 
 # Its `g` and `y` have the reduced axes, and so broadcast with `x`.
-Formula = Callable[[Builder, Var, Var, Var, Reducer], Var]
+ReductionGradient = Callable[[Builder, Var, Var, Var, AxisReducer], Var]
 
 
-def _mean(b: Builder, g: Var, y: Var, x: Var, reduce: Reducer) -> Var:
+def _mean(b: Builder, g: Var, y: Var, x: Var, reduce: AxisReducer) -> Var:
     """The count may be too large for a narrow float, where its reciprocal is not."""
     count = b.Size(x) / b.Max(b.Size(y), 1)
     return b.Expand(g * cast_like(b, 1 / count.astype(np.float64), g), b.Shape(x))
 
 
-def _extreme(b: Builder, g: Var, y: Var, x: Var, reduce: Reducer) -> Var:
+def _extreme(b: Builder, g: Var, y: Var, x: Var, reduce: AxisReducer) -> Var:
     """Elements that tie share the gradient equally."""
     wins = cast_like(b, b.Equal(x, y), g)
     return wins * (g / reduce(wins))
 
 
-def _product(b: Builder, g: Var, y: Var, x: Var, reduce: Reducer) -> Var:
+def _product(b: Builder, g: Var, y: Var, x: Var, reduce: AxisReducer) -> Var:
     """The product of the other elements, which is `y / x` only where none is 0."""
     is_zero = b.Equal(x, 0)
     flags, zeros, rest = cast_like(b, is_zero, g), b.Where(is_zero, x, 0), nonzero(b, x)
@@ -50,7 +50,7 @@ def _product(b: Builder, g: Var, y: Var, x: Var, reduce: Reducer) -> Var:
     return g * reduce(rest, "ReduceProd") / rest * b.Where(b.Equal(other_zeros, 0), 1, factor)
 
 
-_FORMULAS: dict[str, Formula] = {
+_FORMULAS: dict[str, ReductionGradient] = {
     "ReduceSum": lambda b, g, y, x, _: b.Expand(g, b.Shape(x)),
     "ReduceMean": _mean,
     "ReduceMax": _extreme,
@@ -64,7 +64,7 @@ _FORMULAS: dict[str, Formula] = {
 }
 
 
-def _register(name: str, formula: Formula) -> None:
+def _register(name: str, formula: ReductionGradient) -> None:
     @rule(name)
     def reduction(
         b: Builder,
@@ -80,7 +80,7 @@ def _register(name: str, formula: Formula) -> None:
             axes = None
         if axes is not None and not keepdims:
             g, y = b.Unsqueeze(g, axes), b.Unsqueeze(y, axes)
-        return formula(b, g, y, x, Reducer(b, axes, noop_with_empty_axes))
+        return formula(b, g, y, x, AxisReducer(b, axes, noop_with_empty_axes))
 
 
 for _name, _formula in _FORMULAS.items():

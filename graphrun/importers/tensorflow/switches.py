@@ -16,7 +16,7 @@ from graphrun.importers.tensorflow.dataflow import AFTER, Dataflow, node_name, p
 from graphrun.limits import check_deadline
 
 # A predicate, and the side of it on which a value exists, as a Switch's outputs count: 0 is false.
-Guard = tuple[str, int]
+SwitchBranch = tuple[str, int]
 
 _SWITCHES = ("Switch", "_SwitchN")
 LOOPS = ("While", "StatelessWhile")
@@ -30,9 +30,9 @@ def structured(nodes: Sequence[SourceNode], outputs: Sequence[str]) -> list[Sour
     return _Structure(nodes, outputs).region(outputs, lambda value: False)[0]
 
 
-def guards(flow: Dataflow) -> dict[str, frozenset[Guard]]:
+def guards(flow: Dataflow) -> dict[str, frozenset[SwitchBranch]]:
     """For each node, the branches in which it lies."""
-    found: dict[str, frozenset[Guard]] = {}
+    found: dict[str, frozenset[SwitchBranch]] = {}
     for node in flow.upstream(flow.nodes):
         each = [_value_guards(flow, found, value) for value in node.inputs]
         if node.op == "Merge" and each and _frame(flow, node) is None:
@@ -43,8 +43,8 @@ def guards(flow: Dataflow) -> dict[str, frozenset[Guard]]:
 
 
 def _value_guards(
-    flow: Dataflow, found: dict[str, frozenset[Guard]], value: str
-) -> frozenset[Guard]:
+    flow: Dataflow, found: dict[str, frozenset[SwitchBranch]], value: str
+) -> frozenset[SwitchBranch]:
     node = flow.producer(value)
     if node is None or node.name not in found:
         return frozenset()
@@ -147,7 +147,7 @@ class _Structure:
                     return False
         return True
 
-    def _guards_of(self, value: str) -> frozenset[Guard]:
+    def _guards_of(self, value: str) -> frozenset[SwitchBranch]:
         return _value_guards(self._flow, self._guards, value)
 
     def _predicate(self, merge: SourceNode) -> str | None:
@@ -158,7 +158,7 @@ class _Structure:
         sides = set(range(len(each)))
         return min((name for name in each[0] if {g.get(name) for g in each} == sides), default=None)
 
-    def _branch(self, merges: Sequence[SourceNode], guard: Guard) -> SourceGraph:
+    def _branch(self, merges: Sequence[SourceNode], guard: SwitchBranch) -> SourceGraph:
         outputs = [x for merge in merges for x in merge.inputs if guard in self._guards_of(x)]
         nodes, inputs = self.region(outputs, lambda x: guard not in self._guards_of(x), guard[0])
         return SourceGraph(nodes, dict.fromkeys(inputs), outputs)

@@ -13,7 +13,7 @@ import numpy as np
 from graphrun.errors import require
 from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.importers.tensorflow.dataflow import AFTER, Dataflow, node_name, waited_for
-from graphrun.importers.tensorflow.switches import LOOPS, Guard, guards
+from graphrun.importers.tensorflow.switches import LOOPS, SwitchBranch, guards
 from graphrun.ir.names import Names
 
 VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
@@ -198,7 +198,7 @@ class _Rewriter:
         values.append(new)
         return old
 
-    def _surroundings(self, node: SourceNode) -> list[Guard]:
+    def _surroundings(self, node: SourceNode) -> list[SwitchBranch]:
         """The branches and loops of TensorFlow 1 that `node` lies in, each by its predicate."""
         frames, branches = self._frames[node.name], self._guards[node.name]
         loops = [frames[: at + 1] for at in range(len(frames))]
@@ -209,7 +209,7 @@ class _Rewriter:
         )
         return [*branches, *((self._loop_tests[loop], 1) for loop in loops)]
 
-    def _depth(self, guard: Guard) -> tuple[int, int, bool]:
+    def _depth(self, guard: SwitchBranch) -> tuple[int, int, bool]:
         """Sorts the branches and loops around a node from the outside in."""
         name = node_name(guard[0])
         is_branch = self._flow.op(guard[0]) != "LoopCond"

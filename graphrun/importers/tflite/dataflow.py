@@ -25,7 +25,7 @@ _BODIES = {
     "STABLEHLO_COMPOSITE": ("decomposition",),
 }
 
-Bodies = dict[tuple[int, tuple[str | None, ...]], SourceGraph]
+BodiesByKey = dict[tuple[int, tuple[str | None, ...]], SourceGraph]
 
 
 def variable_name(handle: Operator) -> str:
@@ -44,7 +44,7 @@ class OperatorReader:
         subgraphs: Sequence[Subgraph],
         index: int,
         variables: Sequence[str],
-        bodies: Bodies | None = None,
+        bodies: BodiesByKey | None = None,
         depth: int = 0,
     ) -> None:
         check_depth(depth)

@@ -13,13 +13,13 @@ from graphrun.ops.activation import gelu, relu, swish
 from graphrun.ops.common import choose
 from graphrun.ops.linalg import matmul
 from graphrun.ops.microsoft.block_quantized import unpacked
-from graphrun.ops.microsoft.typed import Bytes, Real, Unsupported, microsoft_op, refuse
+from graphrun.ops.microsoft.typed import Bytes, Real, UnsupportedInput, microsoft_op, refuse
 from graphrun.ops.operands import check_rank, check_shape
 from graphrun.ops.registry import Trait
 from graphrun.ops.softmax import softmax
 
 # Given an expert and its tokens, a layer's results.
-Layer: TypeAlias = Callable[[int, Tensor], Tensor]
+ExpertLayer: TypeAlias = Callable[[int, Tensor], Tensor]
 
 
 @microsoft_op("MoE", Trait.SPECIALIZED)
@@ -30,8 +30,8 @@ def mixture(
     fc1_bias: Real | None,
     fc2: Real,
     fc2_bias: Real | None = None,
-    fc3: Unsupported | None = None,
-    fc3_bias: Unsupported | None = None,
+    fc3: UnsupportedInput | None = None,
+    fc3_bias: UnsupportedInput | None = None,
     *,
     activation_alpha: float = 1.0,
     activation_beta: float = 0.0,
@@ -64,19 +64,19 @@ def quantized_mixture(
     fc2: Bytes,
     fc2_scales: Real,
     fc2_bias: Real | None = None,
-    fc3: Unsupported | None = None,
-    fc3_scales: Unsupported | None = None,
-    fc3_bias: Unsupported | None = None,
+    fc3: UnsupportedInput | None = None,
+    fc3_scales: UnsupportedInput | None = None,
+    fc3_bias: UnsupportedInput | None = None,
     fc1_zero_points: Bytes | None = None,
     fc2_zero_points: Bytes | None = None,
-    fc3_zero_points: Unsupported | None = None,
+    fc3_zero_points: UnsupportedInput | None = None,
     router_weights: Real | None = None,
-    fc1_global_scale: Unsupported | None = None,
-    fc2_global_scale: Unsupported | None = None,
-    fc1_act_scale: Unsupported | None = None,
-    fc2_act_scale: Unsupported | None = None,
-    fc1_act_block_scale: Unsupported | None = None,
-    fc2_act_block_scale: Unsupported | None = None,
+    fc1_global_scale: UnsupportedInput | None = None,
+    fc2_global_scale: UnsupportedInput | None = None,
+    fc1_act_scale: UnsupportedInput | None = None,
+    fc2_act_scale: UnsupportedInput | None = None,
+    fc1_act_block_scale: UnsupportedInput | None = None,
+    fc2_act_block_scale: UnsupportedInput | None = None,
     *,
     accuracy_level: int = 0,
     activation_alpha: float = 1.0,
@@ -166,7 +166,7 @@ def _weights(
 
 def _layer(
     stored: Tensor, bias: Tensor | None, router: Tensor, weights: Callable[[int], Tensor]
-) -> Layer:
+) -> ExpertLayer:
     check_rank("weights", stored, 3)
     require(
         len(stored) == router.shape[1], f"its weights must be those of {router.shape[1]} experts"
@@ -201,9 +201,9 @@ def _mixed(
     x: Tensor,
     chosen: Tensor,
     shares: Tensor,
-    first: Layer,
+    first: ExpertLayer,
     activation: Callable[[Tensor], Tensor],
-    second: Layer,
+    second: ExpertLayer,
 ) -> Tensor:
     require(x.ndim in (2, 3), f"its input must have rank 2 or 3, not {x.ndim}")
     tokens = x.reshape(-1, x.shape[-1])

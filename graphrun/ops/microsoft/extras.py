@@ -17,7 +17,7 @@ from graphrun.ops.operands import check_rank, check_shape
 from graphrun.ops.registry import Trait, op
 from graphrun.ops.signature import Constraint
 
-Number: TypeAlias = Annotated[Tensor, Constraint("float double int16 int32 int64", "T")]
+RangeBound: TypeAlias = Annotated[Tensor, Constraint("float double int16 int32 int64", "T")]
 Hashable: TypeAlias = Annotated[Tensor, Constraint("int32 uint32 int64 uint64 float double string")]
 
 # Whether each metric takes the root of the sum of squares.
@@ -60,7 +60,7 @@ def pad(x: Real, pads: Integers, value: Real | None = None, *, mode: str = "cons
 
 
 @microsoft_op("Range")
-def arange(start: Number, limit: Number, delta: Number | None = None) -> Number:
+def arange(start: RangeBound, limit: RangeBound, delta: RangeBound | None = None) -> RangeBound:
     return constant.arange(start, limit, np.ones((), start.dtype) if delta is None else delta)
 
 

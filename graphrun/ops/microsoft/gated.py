@@ -14,7 +14,7 @@ from graphrun.ops.microsoft.typed import (
     Floats,
     OtherReal,
     Real,
-    Unsupported,
+    UnsupportedInput,
     microsoft_op,
     refuse,
 )
@@ -26,7 +26,7 @@ GATE_ACTIVATIONS = {"silu": True, "swish": True, "sigmoid": False}
 
 
 @microsoft_op("GatedAdd", Trait.SPECIALIZED)
-def gated_add(x: Real, y: Real, gate: Real, gate_weight: Unsupported | None = None) -> Real:
+def gated_add(x: Real, y: Real, gate: Real, gate_weight: UnsupportedInput | None = None) -> Real:
     """x + y * gate, with one gate for each row."""
     check_shape("Y", y, x.shape)
     check_shape("gate", gate, (*x.shape[:-1], 1))

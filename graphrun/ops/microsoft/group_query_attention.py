@@ -20,7 +20,14 @@ from graphrun.ops.common import scalar
 from graphrun.ops.microsoft.attention import rotary_embedding
 from graphrun.ops.microsoft.kv_cache import Codec, appended, evicted, window_of
 from graphrun.ops.microsoft.normalization import root_mean_normalized
-from graphrun.ops.microsoft.typed import Floats, Integers, Real, Unsupported, microsoft_op, refuse
+from graphrun.ops.microsoft.typed import (
+    Floats,
+    Integers,
+    Real,
+    UnsupportedInput,
+    microsoft_op,
+    refuse,
+)
 from graphrun.ops.operands import check_broadcasts, check_indices, check_rank, check_shape
 from graphrun.ops.registry import Trait
 from graphrun.ops.signature import Constraint
@@ -46,7 +53,7 @@ def group_query_attention(
     v_scale: Floats | None = None,
     q_norm_weight: Real | None = None,
     k_norm_weight: Real | None = None,
-    query_seqlens: Unsupported | None = None,
+    query_seqlens: UnsupportedInput | None = None,
     *,
     num_heads: int,
     kv_num_heads: int,

@@ -14,7 +14,7 @@ from graphrun.ops.microsoft.typed import (
     Integers,
     QuantizedTensor,
     Real,
-    Unsupported,
+    UnsupportedInput,
     microsoft_op,
     refuse,
 )
@@ -60,7 +60,7 @@ def dynamic_quantize_lstm(
     sequence_lens: Integers | None,
     initial_h: Real | None,
     initial_c: Real | None,
-    peepholes: Unsupported | None,
+    peepholes: UnsupportedInput | None,
     w_scale: Real,
     w_zero_point: QuantizedTensor,
     r_scale: Real,

@@ -22,7 +22,7 @@ Bytes: TypeAlias = Annotated[Tensor, Constraint("uint8")]
 Integers: TypeAlias = Annotated[Tensor, Constraint("int32 int64")]
 Flags: TypeAlias = Annotated[Tensor, Constraint("bool")]
 Strings: TypeAlias = Annotated[Tensor, Constraint("string")]
-Unsupported: TypeAlias = Annotated[Tensor, Constraint("")]
+UnsupportedInput: TypeAlias = Annotated[Tensor, Constraint("")]
 
 
 def microsoft_op(name: str, *traits: Trait) -> Callable[[Callable[P, R]], OpDefinition[P, R]]:

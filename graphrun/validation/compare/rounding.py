@@ -43,7 +43,7 @@ _LOGARITHMIC = _ops("LogSoftmax ReduceLogSum ReduceLogSumExp SoftmaxCrossEntropy
 _FLOAT32 = np.dtype(np.float32)
 
 # How many terms go into one element of the result, given the inputs, the result and the attributes.
-_Terms = Callable[[Sequence[Any], Tensor, Mapping[str, Any]], float]
+_TermCounter = Callable[[Sequence[Any], Tensor, Mapping[str, Any]], float]
 
 
 def _reduced(inputs: Sequence[Any], result: Tensor, _: object) -> float:
@@ -56,7 +56,7 @@ def _contracted(inputs: Sequence[Any], result: Tensor, _: object) -> float:
 
 
 # For the ops whose sums are not simply as long as their longest axis.
-_TERMS: dict[str, _Terms] = {
+_TERMS: dict[str, _TermCounter] = {
     "AveragePool": lambda x, y, given: math.prod(given["kernel_shape"]),
     "Conv": lambda x, y, given: math.prod(x[1].shape[1:]),
     "ConvTranspose": lambda x, y, given: x[1].size / y.shape[1],

@@ -28,8 +28,8 @@ class Estimator(Protocol):
     def predict(self, rows: Any, /) -> Any: ...
 
 
-_Stored: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
-Expectation: TypeAlias = _Stored | Sequence[_Stored] | Callable[..., Any] | Estimator
+_StoredOutputs: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
+Expectation: TypeAlias = _StoredOutputs | Sequence[_StoredOutputs] | Callable[..., Any] | Estimator
 
 _ARCHIVES, _RAW = (".npz", ".safetensors"), (".raw", ".bin")
 _TENSORS = (".npy", ".pb", *_RAW)

@@ -24,7 +24,7 @@ from graphrun.kernels.tiles import MAX_TILE_ROWS, best_tile
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
-class _Layer:
+class _RecurrentLayer:
     """The checks and the launch that LSTM and GRU share. A state is [direction, batch, size]."""
 
     def __init__(
@@ -122,7 +122,7 @@ def lstm(
     layout: int = 0,
     activations: tuple[str, ...] | None = None,
 ) -> tuple[Array, ...]:
-    layer = _Layer(
+    layer = _RecurrentLayer(
         4, x, w, r, bias, lengths, direction=direction, hidden_size=hidden_size, layout=layout
     )
     needs(peepholes is None and _are_usual(activations, ("Sigmoid", "Tanh", "Tanh"), r))
@@ -146,7 +146,7 @@ def gru(
     layout: int = 0,
     activations: tuple[str, ...] | None = None,
 ) -> tuple[Array, ...]:
-    layer = _Layer(
+    layer = _RecurrentLayer(
         3, x, w, r, bias, lengths, direction=direction, hidden_size=hidden_size, layout=layout
     )
     needs(_are_usual(activations, ("Sigmoid", "Tanh"), r))

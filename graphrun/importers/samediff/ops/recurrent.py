@@ -20,7 +20,7 @@ _Activation = Callable[[Var], Var]
 
 
 @dataclass(frozen=True)
-class _Cell:
+class _LstmCell:
     gate: _Activation
     candidate: _Activation
     output: _Activation
@@ -60,7 +60,7 @@ def lstm(
     settings, optional = iter(floats[1:]), iter(given[2:])
     require(len(given) == 2 + sum(bools[:5]), "its inputs are not those that its flags announce")
     gate, candidate, output = (_activation(b, code, settings) for code in codes)
-    cell = _Cell(gate, candidate, output, floats[0])
+    cell = _LstmCell(gate, candidate, output, floats[0])
     bias, lengths, *rest = (next(optional) if has else None for has in bools[:5])
     operands, order = [*given[:2], bias, *rest], _TO_TIME_FIRST[layout]
     x = b.Transpose(x, perm=order)
@@ -97,7 +97,7 @@ def _live_steps(b: Builder, x: Var, lengths: Var | None, at_end: bool) -> Var | 
 
 def _run_direction(
     b: Builder,
-    cell: _Cell,
+    cell: _LstmCell,
     x: Var,
     operands: Sequence[Var | None],
     live: Var | None,

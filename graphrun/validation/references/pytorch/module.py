@@ -22,7 +22,7 @@ from graphrun.validation.references.pytorch.state import SavedState
 from graphrun.validation.references.pytorch.tensors import array_of, mapped, tensor_of, tensors_in
 
 # A module's tensors, each under its key in the dict that was returned, or else its position.
-_Results: TypeAlias = dict[str | int, Any]
+_ResultsByKey: TypeAlias = dict[str | int, Any]
 # A call whose results are this close to the graph's is the call that was exported.
 _SAME_CALL = 1e-4
 # A less likely call is taken only if its results are this many times closer.
@@ -111,7 +111,7 @@ class TorchModule:
                     break
         return best or bindings[0]
 
-    def _results(self, case: Case, binding: Binding, fast_path: bool = False) -> _Results:
+    def _results(self, case: Case, binding: Binding, fast_path: bool = False) -> _ResultsByKey:
         with self._isolated(fast_path):
             inputs, random_state = self._inputs(case), torch.get_rng_state()
             try:
@@ -139,14 +139,14 @@ class TorchModule:
 
     def _call(
         self, binding: Binding, inputs: list[Any], recorder: Recorder | None = None
-    ) -> _Results:
+    ) -> _ResultsByKey:
         args, kwargs = binding.split(inputs)
         with recorder.watching(binding.inputs, inputs) if recorder else ExitStack():
             result = self._module(*args, **kwargs)
         keys = {id(x): key for key, x in result.items()} if isinstance(result, Mapping) else {}
         return {keys.pop(id(tensor), at): tensor for at, tensor in enumerate(tensors_in(result))}
 
-    def _as_outputs(self, results: _Results) -> dict[str, Value]:
+    def _as_outputs(self, results: _ResultsByKey) -> dict[str, Value]:
         return {name: results[key] for name, key in self.result_keys.items() if key in results}
 
     @contextmanager
@@ -168,14 +168,14 @@ def _are_far_apart(one: Tensor, other: Tensor) -> bool:
     return is_surprising(distance(one, other).rms, one)
 
 
-def _mismatch(case: Case, results: _Results) -> float:
+def _mismatch(case: Case, results: _ResultsByKey) -> float:
     """The largest relative error between an output of the graph and the result nearest to it."""
     with tolerating_failure():
         return max(min(relative_error(x, ours) for x in results.values()) for ours in case.outputs)
     return 0  # The graph fails, so any call that runs will do.
 
 
-def _result_keys(case: Case, results: _Results) -> dict[str, str | int]:
+def _result_keys(case: Case, results: _ResultsByKey) -> dict[str, str | int]:
     """Pair outputs with results by key, else by position, or by content if their counts differ."""
     names = case.graph.outputs
     if results.keys() >= set(names):
