@@ -20,6 +20,7 @@ from graphrun.ir import Program
 # Those with the surest signs come first.
 FORMATS = {
     "tflite": "TFLite",
+    "keras": "Keras",
     "bigdl": "BigDL",
     "trees": "XGBoost or LightGBM",
     "tensorflow": "TensorFlow",

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from graphrun.errors import require
+from graphrun.importers.converter import rank_of
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import INTEGERS, integer_bounds
 
@@ -41,6 +42,12 @@ class Window:
         """The window as the attributes of an ONNX node, without its padding."""
         dilations = self.dilations if self.spans != list(self.kernel) else None
         return {"kernel_shape": self.kernel, "strides": self.strides, "dilations": dilations}
+
+
+def filter_from_channels_last(b: Builder, w: Var) -> Var:
+    """Transpose a filter from `[*kernel, in, out]` to `[out, in, *kernel]`."""
+    rank = rank_of(w)
+    return b.Transpose(w, perm=[rank - 1, rank - 2, *range(rank - 2)])
 
 
 def conv(b: Builder, x: Var, w: Var, bias: Var | None, window: Window, group: int = 1) -> Var:

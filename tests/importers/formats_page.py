@@ -6,11 +6,11 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs" / "formats.md"
 MARKER = "writes the rest of this page. -->\n"
-TABLES = ("tflite.ops", "tensorflow.ops", "bigdl.layers", "samediff.ops")
+TABLES = ("tflite.ops", "tensorflow.ops", "keras.layers", "bigdl.layers", "samediff.ops")
 
 
 def section(table):
-    ops = sorted(table.functions, key=str.lower)
+    ops = sorted([*table.functions, *getattr(table, "aliases", ())], key=str.lower)
     rows = (
         f"| {letter} | {' '.join(f'`{op}`' for op in members)} |\n"
         for letter, members in groupby(ops, lambda op: op[0].upper())

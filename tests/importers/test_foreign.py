@@ -15,19 +15,14 @@ def archive(members):
     return stream.getvalue()
 
 
-KERAS = {"metadata.json": '{"keras_version": "3.9.0"}', "config.json": "{}", "model.weights.h5": ""}
-
-
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"\x89HDF\r\n\x1a\n" + bytes(100), r"HDF5.*load_model\(FILE\)\.export"),
-        (archive(KERAS), r"a Keras model.*load_model\(FILE\)\.export"),
         (archive({"model/data.pkl": ""}), r"PyTorch.*torch\.onnx\.export\(model"),
         (b'<?xml version="1.0"?>\n<net name="m" version="11">', "an OpenVINO model"),
         (b'<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code>', "a web page"),
     ],
-    ids=["h5", "keras", "pt", "openvino", "other xml"],
+    ids=["pt", "openvino", "other xml"],
 )
 def test_the_content_tells_what_it_is(data, message):
     with pytest.raises(graphrun.GraphrunError, match=message):

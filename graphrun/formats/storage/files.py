@@ -21,7 +21,6 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 _EXPORT = "Export the model to ONNX first"
 _FROM_TORCH = f"{_EXPORT}: torch.onnx.export(model, (example_input,), 'model.onnx')"
-_FROM_KERAS = "Export it as a SavedModel folder: keras.saving.load_model(FILE).export('folder')"
 _NEVER_OPENED = "which is never opened, since that could run code. Load it yourself, and save it:"
 _FROM_XGBOOST = "model.save_model('model.json')"
 _FROM_LIGHTGBM = "model.booster_.save_model('model.txt'), or model.save_model for a Booster"
@@ -39,7 +38,6 @@ _PLACEHOLDERS = {
 _OTHER_FORMATS = {
     rb"PK\x03\x04.*(data|constants)\.pkl|\x80\x02\x8a\x0a": "a PyTorch checkpoint, which graphrun "
     f"never unpickles. {_FROM_TORCH}",
-    rb"PK\x03\x04.*(metadata|config)\.json.*keras": f"a Keras model. {_FROM_KERAS}",
     rb"\x80[\x02-\x05].*xgboost\.": f"a pickled XGBoost model, {_NEVER_OPENED} {_FROM_XGBOOST}",
     rb"\x80[\x02-\x05].*lightgbm\.": f"a pickled LightGBM model, {_NEVER_OPENED} {_FROM_LIGHTGBM}",
     rb"\x80[\x02-\x05]": "a Python pickle or PyTorch checkpoint, which is never opened. "
@@ -51,7 +49,6 @@ _OTHER_FORMATS = {
     rb"PK\x03\x04": "a zip archive. Unpack it first",
     rb"\x93NUMPY": f"a NumPy array, {_INPUTS}",
     rb'.{4}\x00{4}\{"': f"a safetensors file, {_INPUTS}",
-    rb"\x89HDF": f"an HDF5 file, as Keras saves. {_FROM_KERAS}",
     rb"(\xef\xbb\xbf)?\s*(<\?xml.*)?<net\s": "an OpenVINO model, which cannot be converted back. "
     "Use the model that it was made from: torch.onnx.export(model, (example_input,), FILE)",
     rb".{4}ORTM": "in onnxruntime's own .ort format. Use the ONNX file that it was made from",

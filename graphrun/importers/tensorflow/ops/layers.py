@@ -65,12 +65,6 @@ def _filter_shape(w: Var) -> list[Any]:
     return shape
 
 
-def _onnx_filter(b: Builder, w: Var) -> Var:
-    """Transpose a filter from `[*kernel, in, out]` to `[out, in, *kernel]`."""
-    rank = rank_of(w)
-    return b.Transpose(w, perm=[rank - 1, rank - 2, *range(rank - 2)])
-
-
 def _depthwise_filter(b: Builder, w: Var) -> Var:
     """Reshape `[*kernel, in, multiplier]` to the filter of a convolution with `in` groups."""
     return b.Reshape(w, [*_filter_shape(w)[:-2], 1, -1])
@@ -86,14 +80,21 @@ def conv(b: Builder, x: Var, w: Var, bias: Var | None = None, *, node: SourceNod
         return arrays.reshape(b, y, [*dims[:inner], *sizes(b, y)[1:]])
     x = layout.to_onnx(b, x)
     channels = x.shape[1] if x.shape and isinstance(x.shape[1], int) else taken
-    y = windows.conv(b, x, _onnx_filter(b, w), bias, layout.window(kernel), channels // taken)
+    y = windows.conv(
+        b,
+        x,
+        windows.filter_from_channels_last(b, w),
+        bias,
+        layout.window(kernel),
+        channels // taken,
+    )
     return layout.back(b, y)
 
 
 @tf_op("DepthwiseConv2dNative")
 def depthwise(b: Builder, x: Var, w: Var, bias: Var | None = None, *, node: SourceNode) -> Var:
     *kernel, channels, _ = _filter_shape(w)
-    layout, w = _Layout(node, 4), _onnx_filter(b, _depthwise_filter(b, w))
+    layout, w = _Layout(node, 4), windows.filter_from_channels_last(b, _depthwise_filter(b, w))
     y = windows.conv(b, layout.to_onnx(b, x), w, bias, layout.window(kernel), channels)
     return layout.back(b, y)
 
@@ -108,7 +109,7 @@ def conv_transpose(b: Builder, shape: Var, w: Var, x: Var, *, node: SourceNode) 
     first = 0 if length_of(shape) == len(kernel) else 1 + layout.is_first
     wanted = [b.Gather(int64(shape), [first + at]) for at in range(len(kernel))]
     wanted = [size if size.constant is None else size.constant.item() for size in wanted]
-    x, w = layout.to_onnx(b, x), _onnx_filter(b, w)
+    x, w = layout.to_onnx(b, x), windows.filter_from_channels_last(b, w)
     return layout.back(
         b, windows.conv_transpose(b, x, w, None, layout.window(kernel), wanted, group)
     )
