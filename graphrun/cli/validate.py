@@ -47,7 +47,7 @@ _BOUND = click.FloatRange(min=0)
     metavar="PATH",
     help="What the model should compute: a file of named values, or a folder of tensors.",
 )
-@click.option("--runtime", metavar="NAME", help="onnxruntime (the default), openvino or litert.")
+@click.option("--runtime", metavar="NAME", help="onnxruntime (default), openvino, litert or torch.")
 @click.option(
     "--provider",
     "providers",

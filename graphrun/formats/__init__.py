@@ -44,7 +44,7 @@ def read_program(source: Source, ops: OpLookup | None = None, *, weights: bool =
     except MemoryError:
         raise LimitError("there is not enough memory to read it.") from None
     raise GraphrunError(
-        "a model is a path, bytes, a ModelProto or a JSON graph as a dict, "
+        "a model is a path, bytes, a ModelProto, an ExportedProgram or a JSON graph as a dict, "
         f"not {type(source).__name__}."
     )
 

@@ -20,6 +20,7 @@ from graphrun.ir import Program
 # Those with the surest signs come first.
 FORMATS = {
     "tflite": "TFLite",
+    "pytorch": "PyTorch",
     "keras": "Keras",
     "bigdl": "BigDL",
     "trees": "XGBoost or LightGBM",
@@ -68,7 +69,8 @@ def _opened(source: Source) -> ModelFile | None:
     if isinstance(source, bytes | bytearray | memoryview):
         return ModelFile(memoryview(bytes(source)))
     if not isinstance(source, str | os.PathLike):
-        return None
+        pytorch = _importer("pytorch")
+        return pytorch.as_file(source) if pytorch.is_exported_program(source) else None
     path = Path(source)
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises for some bad names.
         return ModelFile(memoryview(b""), path, is_folder=True)

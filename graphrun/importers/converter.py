@@ -11,6 +11,7 @@ import numpy as np
 from graphrun.errors import GraphrunError, LimitError, require, tolerating_failure
 from graphrun.formats.failures import InternalError, explained
 from graphrun.formats.onnx.reader import check_depth
+from graphrun.formats.storage.mapping import mapped_file
 from graphrun.importers.complex_values import Complex
 from graphrun.importers.request import Request, with_dtype
 from graphrun.importers.source import SourceGraph, SourceNode, with_nested
@@ -220,7 +221,9 @@ def _read_only_weights(graph: Graph) -> Graph:
     constants = dict(graph.constants)
     for name, value in constants.items():
         if isinstance(value, np.ndarray):
-            constants[name] = ready = np.require(value, requirements=["C", "A"]).view()
+            # A mapped weight stays a view of its file, even a transposed one.
+            needs: Any = ["A"] if mapped_file(value) else ["C", "A"]
+            constants[name] = ready = np.require(value, requirements=needs).view()
             ready.flags.writeable = False
     nodes = tuple(replace(node, origin=None) for node in graph.nodes)
     return replace(graph, nodes=nodes, constants=constants)

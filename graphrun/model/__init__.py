@@ -44,7 +44,7 @@ def load(
     exact: bool = False,
     limits: Limits | None = None,
 ) -> Model:
-    """Load a model from a path, bytes, a ModelProto, or a JSON graph as a dict.
+    """Load a model from a path, bytes, a ModelProto, an ExportedProgram, or a JSON graph dict.
 
     The content tells the format; see docs/formats.md. `shapes` declares or fixes the shapes of
     inputs, where a name leaves a size free. The values in `inputs` and `outputs` become the model's

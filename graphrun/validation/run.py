@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,7 +39,14 @@ from graphrun.validation.references.deploy import Deployment, deployed
 from graphrun.validation.references.estimator import estimator_reference
 from graphrun.validation.references.expected import Expectation, Expected, expected_from
 from graphrun.validation.references.litert import litert
-from graphrun.validation.references.runtimes import LITERT, ONNXRUNTIME, Provider, find_runtime
+from graphrun.validation.references.runtimes import (
+    LITERT,
+    OF_ORIGINALS,
+    ONNXRUNTIME,
+    TORCH,
+    Provider,
+    find_runtime,
+)
 from graphrun.validation.references.second_model import SecondModel
 from graphrun.validation.report import Note, Report
 from graphrun.validation.report.table import Table
@@ -78,8 +86,8 @@ def validate(
 
     `expect` is a dict of arrays, a file or folder of them, a function of the inputs that gives such
     a dict, a fitted estimator, or a torch.nn.Module. `runtime` is "onnxruntime", whose execution
-    `providers` can be chosen, "openvino" or "litert". `against` is a second model, such as a
-    quantized copy.
+    `providers` can be chosen, "openvino", "litert" or "torch". `against` is a second model, such as
+    a quantized copy.
     With `outputs_only`, no node is checked, and the models run on their own, faster engine.
 
     `rtol` and `atol` replace the measured tolerances. `repro` is a folder for reproducers. The
@@ -91,14 +99,14 @@ def validate(
     is_chosen = bool(runtime or providers)
     is_only_reference = expect is None and against is None
     needs_runtime = is_only_reference if outputs_only else against is None
-    uses_runtime = chosen is not LITERT and (is_chosen or needs_runtime)
+    uses_runtime = chosen not in OF_ORIGINALS and (is_chosen or needs_runtime)
     if patience is not None:
         require(as_number("patience", patience), "patience must be above 0, not 0.")
     if progress is not None and not callable(progress):
         raise bad_argument("progress", progress, "a function")
     folder = None if repro is None else _reproducer_folder(repro, uses_runtime, outputs_only)
     with scaling_images(normalize, mean, std), np.errstate(all="ignore"), ExitStack() as stack:
-        model = model_for(model, inputs)
+        given, model = model, model_for(model, inputs)
         second = None if against is None else SecondModel(model_for(against, inputs), model)
         source = loaded(model)
         stack.enter_context(source.in_use())
@@ -110,7 +118,7 @@ def validate(
 
         @cache
         def deployment() -> Deployment:
-            witness = ONNXRUNTIME if chosen is LITERT else chosen
+            witness = ONNXRUNTIME if chosen in OF_ORIGINALS else chosen
             return stack.enter_context(deployed(model, witness, patience))
 
         meter = Progress(progress, sampler.total(), len(table.rows))
@@ -118,6 +126,8 @@ def validate(
         references = list(_expectations(expect, source.program, sampler, report))
         if chosen is LITERT:
             references.append(stack.enter_context(litert(source, patience)))
+        if chosen is TORCH:
+            references.append(_in_pytorch(given, source.origin))
         if outputs_only:
             checks: list[Check] = [OutputsCheck(each, context) for each in references]
             checks += [SecondModelOutputsCheck(second, context)] if second else []
@@ -143,6 +153,13 @@ def _reproducer_folder(repro: object, uses_runtime: bool, outputs_only: bool) ->
     )
     check_folder(folder := Path(as_path("repro", repro)))
     return folder
+
+
+def _in_pytorch(given: object, origin: str) -> Expected:
+    require(find_spec("torch"), "this needs PyTorch. Install it with `pip install torch`.")
+    from graphrun.validation.references.pytorch.program import in_pytorch  # Imports torch.
+
+    return in_pytorch(given, origin)
 
 
 def _check_of(reference: Expected | TorchModule, context: Context) -> Check:

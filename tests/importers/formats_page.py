@@ -6,7 +6,14 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs" / "formats.md"
 MARKER = "writes the rest of this page. -->\n"
-TABLES = ("tflite.ops", "tensorflow.ops", "keras.layers", "bigdl.layers", "samediff.ops")
+TABLES = (
+    "pytorch.ops",
+    "tflite.ops",
+    "tensorflow.ops",
+    "keras.layers",
+    "bigdl.layers",
+    "samediff.ops",
+)
 
 
 def section(table):

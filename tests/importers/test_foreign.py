@@ -18,7 +18,7 @@ def archive(members):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (archive({"model/data.pkl": ""}), r"PyTorch.*torch\.onnx\.export\(model"),
+        (archive({"model/data.pkl": ""}), r"state_dict.*torch\.export\.export\(model"),
         (b'<?xml version="1.0"?>\n<net name="m" version="11">', "an OpenVINO model"),
         (b'<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code>', "a web page"),
     ],

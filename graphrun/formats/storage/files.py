@@ -20,7 +20,9 @@ _NOT_UNICODE = "Save it as UTF-8 or, for inputs, name its encoding, as in --enco
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 _EXPORT = "Export the model to ONNX first"
-_FROM_TORCH = f"{_EXPORT}: torch.onnx.export(model, (example_input,), 'model.onnx')"
+_FROM_TORCH = (
+    "Export the model: torch.export.save(torch.export.export(model, (example_input,)), 'model.pt2')"
+)
 _NEVER_OPENED = "which is never opened, since that could run code. Load it yourself, and save it:"
 _FROM_XGBOOST = "model.save_model('model.json')"
 _FROM_LIGHTGBM = "model.booster_.save_model('model.txt'), or model.save_model for a Booster"

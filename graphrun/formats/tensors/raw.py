@@ -60,6 +60,12 @@ def raw_chunks(array: Tensor) -> Iterator[bytes]:
     """The bytes of `array` in pieces, so that a large one is never in memory twice."""
     if file := mapped_file(array):
         file.check_unchanged()
+    if not array.flags.c_contiguous and array.ndim > 1 and array.dtype not in PACKED_BITS:
+        # By whole rows, which is many times faster than by elements for a transposed weight.
+        step = max(1, _ELEMENTS_PER_CHUNK * len(array) // array.size)
+        yield from (array[at : at + step].tobytes() for at in range(0, len(array), step))
+        release(array)
+        return
     flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
     for start in range(0, array.size, _ELEMENTS_PER_CHUNK):
         chunk = flat[start : start + _ELEMENTS_PER_CHUNK]

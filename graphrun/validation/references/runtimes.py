@@ -50,8 +50,12 @@ ONNXRUNTIME = Runtime(
 )
 OPENVINO = Runtime("OpenVINO", "openvino", "ov", {UNOPTIMIZED: "full precision"}, True)
 LITERT = Runtime("LiteRT", "ai-edge-litert", "litert", {OPTIMIZED: "XNNPACK"})
+# It runs in this process, and so has no worker.
+TORCH = Runtime("torch", "torch", "", {UNOPTIMIZED: "eager"})
+# These run the file that a model was imported from, and not its export.
+OF_ORIGINALS = (LITERT, TORCH)
 
-_BY_NAME = {runtime.name.lower(): runtime for runtime in (ONNXRUNTIME, OPENVINO, LITERT)}
+_BY_NAME = {runtime.name.lower(): runtime for runtime in (ONNXRUNTIME, OPENVINO, *OF_ORIGINALS)}
 
 
 def find_runtime(name: str | None, providers: Sequence[Provider] | None) -> Runtime:

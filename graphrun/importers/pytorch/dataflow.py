@@ -1,0 +1,249 @@
+"""The file's graph as nodes that only compute new values.
+
+PyTorch's ops may write to a tensor, and so to all the views that share its memory. Here a write
+makes a new value of the tensor, and of each that it is a view of. Any other view is taken again
+when it is next read.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from graphrun.errors import require
+from graphrun.formats.failures import damaged
+from graphrun.formats.onnx.reader import check_depth
+from graphrun.importers.pytorch import aliasing, schema
+from graphrun.importers.pytorch.calls import Call, Input, leaves, module_path, op_name, value_of
+from graphrun.importers.pytorch.ops import TABLE
+from graphrun.importers.pytorch.schema import SYSTEM
+from graphrun.importers.source import SourceGraph, SourceNode
+from graphrun.ir import Tensor, Type
+from graphrun.ir.names import Names
+from graphrun.limits import check_deadline
+
+# Nodes that only check what the export assumed, or print.
+_CHECKS = ("aten._assert", "aten.sym_constrain_range", "aten._print", "aten._linalg_check_errors")
+# A block under `torch.no_grad()` or a disabled `autocast`, and how many settings precede its graph.
+_BLOCKS = {"higher_order.wrap_with_set_grad_enabled": 1, "higher_order.wrap_with_autocast": 4}
+
+
+@dataclass(eq=False)
+class Variable:
+    """A tensor of the file's graph, whose `value` changes when its memory is written to."""
+
+    value: str
+    view: View | None = None
+    # How many writes its memory had seen when `value` was made.
+    version: int = 0
+
+    def __post_init__(self) -> None:
+        self.root: Variable = self.view.base.root if self.view else self
+
+
+@dataclass(frozen=True)
+class View:
+    """Output `output` of `node` shares memory with `base`, which is its input `input`."""
+
+    base: Variable
+    node: SourceNode
+    input: int
+    output: int
+    is_certain: bool = True
+
+    def taken_of(self, value: str) -> list[str]:
+        """The node's inputs, with `value` as the base."""
+        return [value if at == self.input else x for at, x in enumerate(self.node.inputs)]
+
+    def or_refused(self, op: str) -> str:
+        """`op`, or a name that is refused if the node's result is needed."""
+        return op if self.is_certain else f"{self.node.op}, with a write to its input or result"
+
+
+class Dataflow:
+    """Collects the nodes of one graph."""
+
+    def __init__(self, names: Names, taken: set[str], depth: int = 0) -> None:
+        """`taken` has the names that the file's values cannot keep, and grows with those."""
+        check_depth(depth)
+        self.nodes: list[SourceNode] = []
+        self.constants: dict[str, Tensor] = {}
+        self.types: dict[str, Type | None] = {}
+        self._names, self._taken, self._depth = names, taken, depth
+        self._writes: Counter[Variable] = Counter()
+
+    def is_written(self, variable: Variable) -> bool:
+        return self._writes[variable.root] > 0
+
+    def add_graph(self, graph: schema.Graph, inputs: Sequence[Variable | None]) -> list[Any]:
+        """Add the nodes of `graph`, and give its outputs: each a Variable, a number or None."""
+        if len(inputs) != len(graph.inputs):
+            raise damaged(SYSTEM, "a graph is given the wrong number of inputs")
+        scope = {name: x for name, x in zip(input_names(graph), inputs, strict=True) if x}
+        # First, so that no value of a nested graph takes the name of one of these.
+        made = [[name and self._name_for(name) for name in _made_by(x)] for x in graph.nodes]
+        for node, outputs in zip(graph.nodes, made, strict=True):
+            check_deadline()
+            self._add_node(graph, node, outputs, scope)
+        return [value_of(x, lambda name: _look_up(scope, name)) for x in graph.outputs]
+
+    def read(self, variable: Variable | float) -> str:
+        """The name of a variable's present value, or of a new constant for a number."""
+        if not isinstance(variable, Variable):
+            require(isinstance(variable, int | float), "it returns what is no tensor or number.")
+            name = self._names.fresh("constant")
+            self.constants[name] = np.array(variable)
+            return name
+        stale, version = [], self._writes[variable.root]
+        behind = variable
+        while behind.view and behind.version != version:
+            stale.append((behind, behind.view))
+            behind = behind.view.base
+        for each, view in reversed(stale):
+            each.value, each.version = self._renewed(each.value), version
+            outputs = [each.value * (at == view.output) for at in range(len(view.node.outputs))]
+            op, inputs = view.or_refused(view.node.op), view.taken_of(view.base.value)
+            self.nodes.append(replace(view.node, op=op, inputs=inputs, outputs=outputs))
+        return variable.value
+
+    def _write(self, variable: Variable, value: str, writer: str) -> None:
+        self.read(variable)
+        self._writes[variable.root] += 1
+        while True:
+            variable.value, variable.version = value, self._writes[variable.root]
+            if not (view := variable.view):
+                return
+            inputs = [value, *view.taken_of(view.base.value)]
+            value, variable = self._renewed(view.base.value), view.base
+            op = view.or_refused("graphrun.write_back")
+            settings = {"view": view.node, "input": view.input, "output": view.output}
+            self.nodes.append(SourceNode(op, writer, inputs, [value], settings))
+
+    def _name_for(self, name: str) -> str:
+        stem = f"{name}/inner" if name in self._taken else name
+        self._taken.add(name)
+        return self._names.fresh(stem)
+
+    def _renewed(self, value: str) -> str:
+        name = self._names.fresh(f"{value.partition('/updated')[0]}/updated")
+        self.types[name] = self.types.get(value)
+        return name
+
+    def _add_node(
+        self, graph: schema.Graph, node: schema.Node, outputs: list[str], scope: dict[str, Variable]
+    ) -> None:
+        op, read = op_name(node.target), list[str]()
+        if op.startswith(_CHECKS):
+            return
+
+        def refer(name: str) -> Input:
+            read.append(name)
+            return Input(len(read) - 1)
+
+        arguments = {x.name or str(at): value_of(x.arg, refer) for at, x in enumerate(node.inputs)}
+        operands = [_look_up(scope, name) for name in read]
+        made = _made_by(node)
+        if op in _BLOCKS and (block := _plain_block(op, arguments)):
+            results = leaves(self.add_graph(block, operands))
+            scope |= {
+                name: x if isinstance(x, Variable) else Variable(self.read(x))
+                for name, x in zip(made, results, strict=False)
+                if name and x is not None
+            }
+            return
+        bodies = {
+            k: self._body(x.graph) for k, x in arguments.items() if type(x) is schema.Subgraph
+        }
+        op, writes = aliasing.functional_op(op)
+        target = arguments.pop("out", Input(0) if writes else None)
+        # Such as view_copy, which differs from its view only in sharing no memory.
+        is_copy = op.endswith("_copy") and op.removesuffix("_copy") in aliasing.VIEWS
+        call = Call(
+            arguments | bodies,
+            tuple(map(graph.tensor_values.get, read)),
+            tuple(map(graph.tensor_values.get, made)),
+            tuple(map(graph.type_of, made)),
+        )
+        self.types |= zip(outputs, call.output_types, strict=True)
+        if any(name and not kind for name, kind in zip(made, call.output_types, strict=True)):
+            raise damaged(SYSTEM, f"a result of {op[:80]!r} has no type")
+        source = SourceNode(
+            op.removesuffix("_copy") if is_copy else op,
+            module_path(node) or node.name or next(filter(None, made), op),
+            [self.read(x) for x in operands],
+            outputs,
+            {"call": call, "bodies": list(bodies.values())},
+        )
+        if not any(made):
+            return self._add_side_effect(source, operands)
+        self.nodes.append(source)
+        if isinstance(target, Input) and operands:
+            scope[made[0]] = operands[target.at]
+            return self._write(operands[target.at], outputs[0], source.name)
+        is_known = source.op in TABLE.functions
+        shares = bool(operands) and (aliasing.is_view(op, call) if is_known else None)
+        for at, name in enumerate(made):
+            view, place = None, at % max(len(operands), 1) if op in aliasing.PARALLEL_VIEWS else 0
+            if shares is not False:
+                view = View(operands[place], source, place, at, is_certain=bool(shares))
+            scope[name] = Variable(outputs[at], view, self._writes[view.base.root] if view else 0)
+        return self._update_statistics(source, arguments, operands)
+
+    def _add_side_effect(self, node: SourceNode, operands: Sequence[Variable]) -> None:
+        """An op with no result may write to any input. It is refused if one of those is needed."""
+        outputs = [self._renewed(x.value) for x in operands]
+        self.nodes.append(replace(node, outputs=outputs))
+        for variable, value in zip(operands, outputs, strict=True):
+            self._write(variable, value, node.name)
+
+    def _update_statistics(
+        self, node: SourceNode, arguments: Mapping[str, Any], operands: Sequence[Variable]
+    ) -> None:
+        given = [arguments.get("running_mean"), arguments.get("running_var")]
+        running = [operands[x.at] for x in given if isinstance(x, Input)]
+        if len(running) == 2 and arguments.get(aliasing.TRAINING_FLAGS.get(node.op, "")):
+            self._add_side_effect(replace(node, op="graphrun.running_statistics"), running)
+
+    def _body(self, graph: schema.Graph) -> SourceGraph:
+        """A branch or a loop's body, which gets all that it reads as inputs."""
+        flow = Dataflow(self._names, self._taken, self._depth + 1)
+        inputs = [Variable(self._name_for(name or "input")) for name in input_names(graph)]
+        types: dict[str, Type | None] = dict.fromkeys(x.value for x in inputs)
+        outputs = [flow.read(x) for x in leaves(flow.add_graph(graph, inputs))]
+        require(
+            not any(map(flow.is_written, inputs)),
+            "a branch or a loop's body writes to one of its inputs. Clone the input first.",
+        )
+        return SourceGraph(flow.nodes, types, outputs, flow.constants)
+
+
+def input_names(graph: schema.Graph) -> list[str]:
+    """With an empty name for an input that the export fixed, such as a flag."""
+    return [name for x in graph.inputs for name in _named(x)[:1]]
+
+
+def _made_by(node: schema.Node) -> list[str]:
+    return [name for x in node.outputs for name in _named(x)]
+
+
+def _named(argument: schema.Argument) -> list[str]:
+    """The names of the values in an argument, with an empty one for anything else."""
+    items = leaves(value_of(argument, schema.Named))
+    return [item.name if isinstance(item, schema.Named) else "" for item in items]
+
+
+def _look_up(scope: Mapping[str, Variable], name: str) -> Variable:
+    if name not in scope:
+        raise damaged(SYSTEM, f"nothing defines the value {name[:80]!r}")
+    return scope[name]
+
+
+def _plain_block(op: str, arguments: Mapping[str, Any]) -> schema.Graph | None:
+    """The graph of a block that changes no result. An enabled `autocast` changes dtypes."""
+    body = arguments.get(str(_BLOCKS[op]))
+    is_casting = op.endswith("autocast") and arguments.get("2")
+    return body.graph if isinstance(body, schema.Subgraph) and not is_casting else None
