@@ -6,6 +6,7 @@ import pytest
 
 import graphrun
 from benchmarks import planted_bugs
+from tests.export.support import parsed
 from tests.validation.graphs import chaotic, deep_network, model, normal, notes
 
 X = {"x": normal(64, 64)}
@@ -145,3 +146,12 @@ def test_planted_bugs_never_pass_and_are_explained(build, inputs, least):
     counts = planted_bugs.trial(build(), inputs, count=3, least=least, seed=0)
     assert counts["bugs"] == counts["explained"] == 3
     assert counts["passed"] == counts["false alarms"] == 0
+
+
+def test_a_dropout_that_only_the_runtimes_optimizer_removes_is_no_agreement():
+    model = parsed(
+        """g (float[64] x) => (float[64] y) <float ratio = {0.1}, bool training = {1}> {
+        a = Abs(x) dropped, mask = Dropout(a, ratio, training) y = Neg(dropped) }"""
+    )
+    x = np.linspace(1, 2, 64, dtype=np.float32)
+    assert graphrun.validate(model, {"x": x}, expect={"y": -x}).verdict == "incomplete"

@@ -85,10 +85,15 @@ class Agreement:
 
     def is_reproduced(self, at: int, expected: Value) -> bool:
         """Whether the runtime, set up as one deploys it, computes this value from the model."""
-        setting = self.deployment().deployer.runtime.deployed_setting
+        runtime = self.deployment().deployer.runtime
+        setting = runtime.deployed_setting
         ordered = self._ordered(at, expected)
         if not any(is_plain_rounding(result, ordered) for result in self._results(at, setting)):
             return False
+        # An optimizer may drop a random node, as onnxruntime's does a Dropout that is training.
+        if is_undetermined(self.judge.case.graph, at):
+            results = self._results(at, *runtime.settings)
+            return all(is_plain_rounding(result, ordered) for result in results)
         return self.is_runtime_checked or verdict_on(self.judge, at, expected)[0] != "differ"
 
     def _evidence_of_bug(self, at: int, results: list[Value], expected: Value) -> str:
