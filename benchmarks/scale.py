@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-NODE_COUNTS = (10_000, 30_000, 100_000)
+NODE_COUNT = 100_000
 LAYERS, WIDTH = 45, 4096
 COMMANDS = {
     "inspect": "-m graphrun inspect model.onnx",
@@ -130,16 +130,10 @@ def heading(*cells: str) -> None:
 
 
 def show_nodes(word: str) -> None:
-    """Growth is the cost of a node in the last step of sizes, over its cost in the first."""
-    few, more, most = NODE_COUNTS
     for form in (chain, wide):
-        results = [measured(word, form, count, 8) for count in NODE_COUNTS]
-        heading(form.__name__.title(), *(f"{n:,} nodes" for n in NODE_COUNTS), "Growth", "Peak")
-        for name, last in results[-1].items():
-            times = [result[name].seconds for result in results]
-            growth = (times[2] - times[1]) / (most - more) / ((times[1] - times[0]) / (more - few))
-            cells = [f"{seconds:.1f} s" for seconds in times]
-            row(name, *cells, f"{growth:.1f}", f"{last.peak_bytes / 1e6:.0f} MB")
+        heading(f"{form.__name__.title()}, {NODE_COUNT:,} nodes", "CPU time", "Peak")
+        for name, (seconds, peak) in measured(word, form, NODE_COUNT, 8).items():
+            row(name, f"{seconds:.1f} s", f"{peak / 1e6:.0f} MB")
 
 
 def show_weights(word: str) -> None:
