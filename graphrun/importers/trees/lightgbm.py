@@ -25,7 +25,7 @@ _ZERO = np.float32(1e-35)
 _DOWN = np.float32(-np.inf)
 
 
-class _Block:
+class _TextSection:
     """Lines of the form `key=value`."""
 
     def __init__(self, text: str, place: str) -> None:
@@ -53,7 +53,7 @@ class _Block:
 def read_booster(data: memoryview) -> Booster:
     body, end, tail = decoded(data).partition("\nend of trees")
     first, *blocks = body.split("\nTree=")
-    header = _Block(first, "its header")
+    header = _TextSection(first, "its header")
     if not end:
         raise damaged("LightGBM", "the line 'end of trees' is missing")
     targets = header.number("num_tree_per_iteration", 1)
@@ -63,7 +63,8 @@ def read_booster(data: memoryview) -> Booster:
     header.check(listed == len(blocks) and not listed % targets, "does not fit its trees")
     scale = targets / len(blocks) if blocks and "average_output" in header.fields else 1.0
     trees = [
-        _tree(_Block(text, f"tree {at}"), at % targets, scale) for at, text in enumerate(blocks)
+        _tree(_TextSection(text, f"tree {at}"), at % targets, scale)
+        for at, text in enumerate(blocks)
     ]
     views = _as_category, _zero_as_missing
     columns = _columns(header, tail, features)
@@ -81,17 +82,17 @@ def _zero_as_missing(b: Builder, x: Var) -> Var:
     return b.Where(abs(x) <= float(_ZERO), np.nan, x)
 
 
-def _objective(header: _Block) -> SourceNode:
+def _objective(header: _TextSection) -> SourceNode:
     """From a line such as `binary sigmoid:2` or `regression sqrt`."""
     name, *words = header.fields.get("objective", "").split() or ["custom"]
-    options = _Block("\n".join(words).replace(":", "="), "its objective")
+    options = _TextSection("\n".join(words).replace(":", "="), "its objective")
     attributes: dict[str, Any] = {"sqrt": "sqrt" in words}
     if "sigmoid" in options.fields:
         attributes["sigmoid"] = float(options.numbers("sigmoid", float, 1)[0])
     return SourceNode(name, "objective", attributes=attributes)
 
 
-def _tree(block: _Block, target: int, scale: float) -> Tree:
+def _tree(block: _TextSection, target: int, scale: float) -> Tree:
     check_deadline()
     leaves = block.number("num_leaves", 1)
     feature, kind, left, right = (
@@ -127,7 +128,7 @@ def _as_float32(limits: Tensor) -> Tensor:
     return np.where(abs(below) <= _ZERO, around_zero, below)
 
 
-def _category_sets(block: _Block, branches: Tensor, numbers: Tensor) -> dict[int, Tensor]:
+def _category_sets(block: _TextSection, branches: Tensor, numbers: Tensor) -> dict[int, Tensor]:
     """Each set is a run of 32-bit masks. A branch's threshold holds its set's number."""
     if not len(branches):
         return {}
@@ -140,7 +141,7 @@ def _category_sets(block: _Block, branches: Tensor, numbers: Tensor) -> dict[int
     }
 
 
-def _linear_leaves(block: _Block, leaves: int, scale: float) -> LinearLeaves:
+def _linear_leaves(block: _TextSection, leaves: int, scale: float) -> LinearLeaves:
     sizes = block.numbers("num_features", np.uint32, leaves).astype(np.int64)
     return LinearLeaves(
         block.numbers("leaf_const", float, leaves) * scale,
@@ -150,7 +151,7 @@ def _linear_leaves(block: _Block, leaves: int, scale: float) -> LinearLeaves:
     )
 
 
-def _columns(header: _Block, tail: str, features: int) -> Columns | None:
+def _columns(header: _TextSection, tail: str, features: int) -> Columns | None:
     names = header.fields.get("feature_names", "").strip(" ").split(" ")
     ranges = header.fields.get("feature_infos", "").split()
     header.check(len(set(names)) == len(names) == len(ranges) == features, "lacks a feature")

@@ -30,7 +30,7 @@ class _TreeParameters(Struct):
     size_leaf_vector: _Count = 0
 
 
-class _Tree(Struct):
+class _SavedTree(Struct):
     tree_param: _TreeParameters
     left_children: list[_Int]
     right_children: list[_Int]
@@ -60,8 +60,8 @@ class _ForestParameters(Struct):
     num_parallel_tree: _Count = 1
 
 
-class _Model(Struct):
-    trees: list[_Tree] = []
+class _SavedModel(Struct):
+    trees: list[_SavedTree] = []
     tree_info: list[_Count] = []
     iteration_indptr: list[_Count] = []
     gbtree_model_param: _ForestParameters = msgspec.field(default_factory=_ForestParameters)
@@ -69,10 +69,10 @@ class _Model(Struct):
     weights: list[float] | None = None
 
 
-class _Booster(Struct):
+class _SavedBooster(Struct):
     name: str
-    model: _Model | None = None
-    gbtree: "_Booster | None" = None
+    model: _SavedModel | None = None
+    gbtree: "_SavedBooster | None" = None
     weight_drop: list[float] | None = None
 
 
@@ -94,7 +94,7 @@ class _Attributes(Struct):
 
 
 class _Learner(Struct):
-    gradient_booster: _Booster
+    gradient_booster: _SavedBooster
     learner_model_param: _Parameters
     objective: _Objective
     attributes: _Attributes = msgspec.field(default_factory=_Attributes)
@@ -190,7 +190,7 @@ def _base_margin(parameters: _Parameters, objective: str) -> Tensor:
     return np.broadcast_to(scores, targets)
 
 
-def _trees_used(attributes: _Attributes, model: _Model, targets: int) -> int:
+def _trees_used(attributes: _Attributes, model: _SavedModel, targets: int) -> int:
     """How many trees the object that saved the file predicts with."""
     best, count = attributes.best_iteration, len(model.trees)
     if best is None or best < 0:
@@ -215,7 +215,7 @@ def _missing_value(attributes: _Attributes) -> float | None:
     return float(found[1]) if found else None
 
 
-def _tree(tree: _Tree, target: int, scale: float) -> Tree:
+def _tree(tree: _SavedTree, target: int, scale: float) -> Tree:
     check_deadline()
     lists = tree.left_children, tree.right_children, tree.split_indices, tree.default_left
     count = len(tree.split_conditions)
@@ -253,7 +253,7 @@ def _tree(tree: _Tree, target: int, scale: float) -> Tree:
         )
 
 
-def _leaf_values(tree: _Tree, leaves: Tensor, conditions: Tensor, right: Tensor) -> Tensor:
+def _leaf_values(tree: _SavedTree, leaves: Tensor, conditions: Tensor, right: Tensor) -> Tensor:
     width = tree.tree_param.size_leaf_vector
     if width <= 1:
         return conditions[leaves, None]
@@ -265,7 +265,7 @@ def _leaf_values(tree: _Tree, leaves: Tensor, conditions: Tensor, right: Tensor)
     return weights[rows[:, None] * width + np.arange(width)]
 
 
-def _columns(document: _Document, model: _Model) -> Columns | None:
+def _columns(document: _Document, model: _SavedModel) -> Columns | None:
     names, types = document.learner.feature_names, document.learner.feature_types
     if not names:
         return None
