@@ -45,6 +45,11 @@ CALLS = [
 ]
 
 
+def extremes_with_nan(x):
+    y = x.masked_fill(torch.eye(3, dtype=torch.bool), torch.nan)
+    return y.amax(1), y.amin(1), y.argmax(1), y.argmin(1), *y.max(0)
+
+
 def from_data(x):
     rows, columns = x.round().nonzero(as_tuple=True)
     is_first = torch.sym_not((x[0, 0] > 0.5).item())
@@ -62,6 +67,7 @@ def cases():
     for at in range(0, len(CALLS), 8):
         calls = CALLS[at : at + 8]
         yield case_of(f"spellings_{at}", lambda x, calls=calls: [call(x) for call in calls], (x,))
+    yield case_of("extremes_with_nan", extremes_with_nan, (x,))
     yield case_of("from_data", from_data, (x,))
     case = case_of("unwritten", unwritten, (x,))
     for result in case.samples[0][1].values():

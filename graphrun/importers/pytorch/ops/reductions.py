@@ -108,6 +108,8 @@ def _add_extreme(name: str, op: str) -> None:
     @aten(f"arg{name}")
     def place(b: Builder, x: Var, dim: Axis | None = None, keepdim: bool = False) -> Var:
         x = c.widened(x) if dim is not None else c.flat(b, c.widened(x))
+        if c.is_float(x):  # A NaN wins, but onnxruntime would skip it.
+            x = b.Where(b.IsNaN(x), math.inf if name == "max" else -math.inf, x)
         return b.emit(f"Arg{op}", x, axis=dim or 0, keepdims=keepdim)
 
     @aten(name)
@@ -123,7 +125,7 @@ def _add_extreme(name: str, op: str) -> None:
         if dim is None:
             return c.reduce(b, f"Reduce{op}", x, range(rank_of(x)))
         x, axis = x if x.rank else c.flat(b, x), c.axis_of(x, dim)
-        return c.reduce(b, f"Reduce{op}", x, [axis], keepdim), place(b, x, axis, keepdim)
+        return _with_nan(b, f"Reduce{op}", x, [axis], keepdim), place(b, x, axis, keepdim)
 
     @aten(f"cum{name}")
     def running(b: Builder, x: Precise, dim: Axis) -> tuple[Var, Var]:
