@@ -27,7 +27,7 @@ from graphrun.ir import Dim, Tensor, TensorType, Type
 from graphrun.limits import check_deadline, current_limits, reserve
 
 
-class _MaskedValue(str):
+class _ValueName(str):
     """The name of a value, where it stands among a call's other arguments."""
 
 
@@ -38,7 +38,7 @@ def source_graph(model: Layer, request: Request) -> SourceGraph:
     require_shapes(types, "it was saved without the shape of its input")
     first = next(iter(types.values()), None)
     graph = _Flattener(first.shape[0] if isinstance(first, TensorType) and first.shape else None)
-    outputs = graph.body(model, "", [_MaskedValue(name) for name in inputs])
+    outputs = graph.body(model, "", [_ValueName(name) for name in inputs])
     return graph.finished(inputs, outputs)
 
 
@@ -90,11 +90,11 @@ class _Flattener:
         self._tensors: dict[str, str] = {}
         self._unmasked: set[str] = set()
 
-    def body(self, model: Layer, prefix: str, inputs: Any) -> list[_MaskedValue]:
+    def body(self, model: Layer, prefix: str, inputs: Any) -> list[_ValueName]:
         """Add the nodes of `model`, and give its outputs."""
         if model.op in ("Functional", "Model"):
             return self._functional(model, prefix, inputs)
-        values = list(leaves(inputs, _MaskedValue))
+        values = list(leaves(inputs, _ValueName))
         for at, (layer, _) in enumerate(model.members):
             if layer.op != "InputLayer" or prefix:
                 earlier = sum(layer is other for other, _ in model.members[:at])
@@ -102,11 +102,11 @@ class _Flattener:
                 values = self._call(layer, prefix, earlier, (arguments, {}), 1)
         return values
 
-    def _functional(self, model: Layer, prefix: str, inputs: Any) -> list[_MaskedValue]:
+    def _functional(self, model: Layer, prefix: str, inputs: Any) -> list[_ValueName]:
         layers = {layer.name: layer for layer, _ in model.members}
         calls, outputs = read_calls(model)
 
-        def value(link: Link) -> _MaskedValue:
+        def value(link: Link) -> _ValueName:
             return _value_name(prefix + link.layer, link.call, link.output)
 
         if prefix:
@@ -119,7 +119,7 @@ class _Flattener:
 
     def _call(
         self, layer: Layer, prefix: str, number: int, arguments: Arguments, count: int
-    ) -> list[_MaskedValue]:
+    ) -> list[_ValueName]:
         """Add one call of a layer, of which the first `count` outputs are used."""
         check_deadline()
         if len(self._nodes) > (most := current_limits().max_nodes):
@@ -138,25 +138,25 @@ class _Flattener:
             self._add(layer, name, given, [*(f"{x}.next" for x in states), *outputs])
         return outputs
 
-    def _nested(self, model: Layer, name: str, arguments: Arguments) -> list[_MaskedValue]:
+    def _nested(self, model: Layer, name: str, arguments: Arguments) -> list[_ValueName]:
         args, kwargs = arguments
         inputs, masks = args[0] if args else kwargs.get("inputs"), kwargs.get("mask")
         require(
             not kwargs.get("training"),
             f"{model.name!r} is called with training=True, which is not supported.",
         )
-        if isinstance(inputs, _MaskedValue) and isinstance(masks, _MaskedValue):
-            masked = _MaskedValue(f"{name}/masked")
+        if isinstance(inputs, _ValueName) and isinstance(masks, _ValueName):
+            masked = _ValueName(f"{name}/masked")
             self._add(_identity(model), masked, ([inputs], {"mask": masks}), [masked])
             inputs = masked
         return self.body(model, f"{name}/", inputs)
 
     def _add(self, layer: Layer, name: str, arguments: Arguments, outputs: Sequence[str]) -> None:
-        inputs = list(dict.fromkeys(leaves(arguments, _MaskedValue)))
+        inputs = list(dict.fromkeys(leaves(arguments, _ValueName)))
         tensors = {x: self._tensors.get(x, x) for x in inputs}
         args, kwargs = mapped(
             arguments,
-            _MaskedValue,
+            _ValueName,
             lambda x: InputSlot(inputs.index(x), tensors[x] in self._unmasked),
         )
         if layer.op in (*IDENTITIES, "InputLayer") and len(inputs) == 1:
@@ -172,7 +172,7 @@ class _Flattener:
     def _children(self, layer: Layer, name: str) -> dict[str, Any]:
         """Make the attributes that stand for the layers inside `layer`."""
         if layer.op == "TimeDistributed":
-            inner, step = _Flattener(None), _MaskedValue(f"{name}/step")
+            inner, step = _Flattener(None), _ValueName(f"{name}/step")
             outputs = inner._call(layer.children["layer"], f"{name}/", 0, ([step], {}), 1)
             require(not inner._states, f"{name!r} wraps a stateful layer, which is not supported.")
             return {"layer": SourceGraph(inner._nodes, {step: None}, outputs)}
@@ -184,13 +184,13 @@ class _Flattener:
         }
         return {"cells": list(nodes.values())} if layer.op == "StackedRNNCells" else nodes
 
-    def _new_states(self, layer: Layer, name: str) -> list[_MaskedValue]:
+    def _new_states(self, layer: Layer, name: str) -> list[_ValueName]:
         """Declare the state of a stateful layer as optional inputs, which start as zeros."""
         if not any(part.config.get("stateful") for part in layer.walk()):
             return []
         require(layer not in self._stateful, f"the stateful layer {name!r} is called twice.")
         self._stateful.add(layer)
-        names: list[_MaskedValue] = []
+        names: list[_ValueName] = []
         for cell in (part for part in layer.walk() if part.op.endswith("Cell")):
             kernel = cell.weights.get("recurrent_kernel", np.zeros((1, 1), np.float32))
             # The size of a convolutional cell's images is not in its configuration.
@@ -199,7 +199,7 @@ class _Flattener:
             dtype = np.dtype(np.float64 if kernel.dtype == np.float64 else np.float32)
             reserve(filled := [size or 1 for size in shape], dtype.itemsize)
             for _ in range(2 if "LSTM" in cell.op else 1):
-                names.append(_MaskedValue(f"{name}/state_{len(names)}"))
+                names.append(_ValueName(f"{name}/state_{len(names)}"))
                 self._states[str(names[-1])] = TensorType(dtype, shape), np.zeros(filled, dtype)
         return names
 
@@ -255,18 +255,18 @@ def _identity(owner: Layer) -> Layer:
     return Layer("Identity", owner.name, (3, 0), {})
 
 
-def _value_name(layer: str, call: int, output: int) -> _MaskedValue:
-    return _MaskedValue(layer + (f"@{call}" if call else "") + (f":{output}" if output else ""))
+def _value_name(layer: str, call: int, output: int) -> _ValueName:
+    return _ValueName(layer + (f"@{call}" if call else "") + (f":{output}" if output else ""))
 
 
-def _paired(model: Layer, given: Any) -> Iterator[tuple[Link, _MaskedValue]]:
+def _paired(model: Layer, given: Any) -> Iterator[tuple[Link, _ValueName]]:
     """Match the arguments of a nested model's call to its inputs."""
     saved = ends(model, "input_layers")
     links = list(leaves(saved, Link))
     if isinstance(given, dict):
         keys = sorted(saved) if isinstance(saved, dict) else [link.layer for link in links]
         given = [given[key] for key in keys] if given.keys() >= set(keys) else given
-    values = list(leaves(given, _MaskedValue))
+    values = list(leaves(given, _ValueName))
     if len(values) != len(links):
         raise GraphrunError(f"{model.name!r} takes {len(links)} inputs, not {len(values)}.")
     return zip(links, values, strict=True)
