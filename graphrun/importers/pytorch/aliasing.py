@@ -1,6 +1,6 @@
 """Which of PyTorch's ops share memory with an argument, and which write to one."""
 
-from graphrun.importers.pytorch.calls import Call
+from graphrun.importers.pytorch.calls import AtenCall
 
 
 def _aten(names: str) -> frozenset[str]:
@@ -44,7 +44,7 @@ def functional_op(op: str) -> tuple[str, bool]:
     return op[:-1], op[:-1] not in VIEWS
 
 
-def is_view(op: str, call: Call) -> bool | None:
+def is_view(op: str, call: AtenCall) -> bool | None:
     """Whether the op's result shares memory with its first input. None if the file cannot tell."""
     if op in VIEWS or op in PARALLEL_VIEWS:
         return True

@@ -26,7 +26,7 @@ class Unreadable:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class AtenCall:
     """What an op's function needs beside the node's inputs.
 
     `arguments` are named as in the op's schema. Those of a higher-order op have no names, and are

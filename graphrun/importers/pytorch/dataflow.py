@@ -18,7 +18,7 @@ from graphrun.errors import require
 from graphrun.formats.failures import damaged
 from graphrun.formats.onnx.reader import check_depth
 from graphrun.importers.pytorch import aliasing, schema
-from graphrun.importers.pytorch.calls import Call, Input, leaves, module_path, op_name, value_of
+from graphrun.importers.pytorch.calls import AtenCall, Input, leaves, module_path, op_name, value_of
 from graphrun.importers.pytorch.ops import TABLE
 from graphrun.importers.pytorch.schema import SYSTEM
 from graphrun.importers.source import SourceGraph, SourceNode
@@ -33,23 +33,23 @@ _BLOCKS = {"higher_order.wrap_with_set_grad_enabled": 1, "higher_order.wrap_with
 
 
 @dataclass(eq=False)
-class Variable:
+class MutableValue:
     """A tensor of the file's graph, whose `value` changes when its memory is written to."""
 
     value: str
-    view: View | None = None
+    view: TensorView | None = None
     # How many writes its memory had seen when `value` was made.
     version: int = 0
 
     def __post_init__(self) -> None:
-        self.root: Variable = self.view.base.root if self.view else self
+        self.root: MutableValue = self.view.base.root if self.view else self
 
 
 @dataclass(frozen=True)
-class View:
+class TensorView:
     """Output `output` of `node` shares memory with `base`, which is its input `input`."""
 
-    base: Variable
+    base: MutableValue
     node: SourceNode
     input: int
     output: int
@@ -64,7 +64,7 @@ class View:
         return op if self.is_certain else f"{self.node.op}, with a write to its input or result"
 
 
-class Dataflow:
+class AtenDataflow:
     """Collects the nodes of one graph."""
 
     def __init__(self, names: Names, taken: set[str], depth: int = 0) -> None:
@@ -74,13 +74,13 @@ class Dataflow:
         self.constants: dict[str, Tensor] = {}
         self.types: dict[str, Type | None] = {}
         self._names, self._taken, self._depth = names, taken, depth
-        self._writes: Counter[Variable] = Counter()
+        self._writes: Counter[MutableValue] = Counter()
 
-    def is_written(self, variable: Variable) -> bool:
+    def is_written(self, variable: MutableValue) -> bool:
         return self._writes[variable.root] > 0
 
-    def add_graph(self, graph: schema.Graph, inputs: Sequence[Variable | None]) -> list[Any]:
-        """Add the nodes of `graph`, and give its outputs: each a Variable, a number or None."""
+    def add_graph(self, graph: schema.Graph, inputs: Sequence[MutableValue | None]) -> list[Any]:
+        """Add the nodes of `graph`, and give its outputs: each a tensor, a number or None."""
         if len(inputs) != len(graph.inputs):
             raise damaged(SYSTEM, "a graph is given the wrong number of inputs")
         scope = {name: x for name, x in zip(input_names(graph), inputs, strict=True) if x}
@@ -91,9 +91,9 @@ class Dataflow:
             self._add_node(graph, node, outputs, scope)
         return [value_of(x, lambda name: _look_up(scope, name)) for x in graph.outputs]
 
-    def read(self, variable: Variable | float) -> str:
+    def read(self, variable: MutableValue | float) -> str:
         """The name of a variable's present value, or of a new constant for a number."""
-        if not isinstance(variable, Variable):
+        if not isinstance(variable, MutableValue):
             require(isinstance(variable, int | float), "it returns what is no tensor or number.")
             name = self._names.fresh("constant")
             self.constants[name] = np.array(variable)
@@ -110,7 +110,7 @@ class Dataflow:
             self.nodes.append(replace(view.node, op=op, inputs=inputs, outputs=outputs))
         return variable.value
 
-    def _write(self, variable: Variable, value: str, writer: str) -> None:
+    def _write(self, variable: MutableValue, value: str, writer: str) -> None:
         self.read(variable)
         self._writes[variable.root] += 1
         while True:
@@ -134,7 +134,11 @@ class Dataflow:
         return name
 
     def _add_node(
-        self, graph: schema.Graph, node: schema.Node, outputs: list[str], scope: dict[str, Variable]
+        self,
+        graph: schema.Graph,
+        node: schema.Node,
+        outputs: list[str],
+        scope: dict[str, MutableValue],
     ) -> None:
         op, read = op_name(node.target), list[str]()
         if op.startswith(_CHECKS):
@@ -150,7 +154,7 @@ class Dataflow:
         if op in _BLOCKS and (block := _plain_block(op, arguments)):
             results = leaves(self.add_graph(block, operands))
             scope |= {
-                name: x if isinstance(x, Variable) else Variable(self.read(x))
+                name: x if isinstance(x, MutableValue) else MutableValue(self.read(x))
                 for name, x in zip(made, results, strict=False)
                 if name and x is not None
             }
@@ -162,7 +166,7 @@ class Dataflow:
         target = arguments.pop("out", Input(0) if writes else None)
         # Such as view_copy, which differs from its view only in sharing no memory.
         is_copy = op.endswith("_copy") and op.removesuffix("_copy") in aliasing.VIEWS
-        call = Call(
+        call = AtenCall(
             arguments | bodies,
             tuple(map(graph.tensor_values.get, read)),
             tuple(map(graph.tensor_values.get, made)),
@@ -189,11 +193,13 @@ class Dataflow:
         for at, name in enumerate(made):
             view, place = None, at % max(len(operands), 1) if op in aliasing.PARALLEL_VIEWS else 0
             if shares is not False:
-                view = View(operands[place], source, place, at, is_certain=bool(shares))
-            scope[name] = Variable(outputs[at], view, self._writes[view.base.root] if view else 0)
+                view = TensorView(operands[place], source, place, at, is_certain=bool(shares))
+            scope[name] = MutableValue(
+                outputs[at], view, self._writes[view.base.root] if view else 0
+            )
         return self._update_statistics(source, arguments, operands)
 
-    def _add_side_effect(self, node: SourceNode, operands: Sequence[Variable]) -> None:
+    def _add_side_effect(self, node: SourceNode, operands: Sequence[MutableValue]) -> None:
         """An op with no result may write to any input. It is refused if one of those is needed."""
         outputs = [self._renewed(x.value) for x in operands]
         self.nodes.append(replace(node, outputs=outputs))
@@ -201,7 +207,7 @@ class Dataflow:
             self._write(variable, value, node.name)
 
     def _update_statistics(
-        self, node: SourceNode, arguments: Mapping[str, Any], operands: Sequence[Variable]
+        self, node: SourceNode, arguments: Mapping[str, Any], operands: Sequence[MutableValue]
     ) -> None:
         given = [arguments.get("running_mean"), arguments.get("running_var")]
         running = [operands[x.at] for x in given if isinstance(x, Input)]
@@ -210,8 +216,8 @@ class Dataflow:
 
     def _body(self, graph: schema.Graph) -> SourceGraph:
         """A branch or a loop's body, which gets all that it reads as inputs."""
-        flow = Dataflow(self._names, self._taken, self._depth + 1)
-        inputs = [Variable(self._name_for(name or "input")) for name in input_names(graph)]
+        flow = AtenDataflow(self._names, self._taken, self._depth + 1)
+        inputs = [MutableValue(self._name_for(name or "input")) for name in input_names(graph)]
         types: dict[str, Type | None] = dict.fromkeys(x.value for x in inputs)
         outputs = [flow.read(x) for x in leaves(flow.add_graph(graph, inputs))]
         require(
@@ -236,7 +242,7 @@ def _named(argument: schema.Argument) -> list[str]:
     return [item.name if isinstance(item, schema.Named) else "" for item in items]
 
 
-def _look_up(scope: Mapping[str, Variable], name: str) -> Variable:
+def _look_up(scope: Mapping[str, MutableValue], name: str) -> MutableValue:
     if name not in scope:
         raise damaged(SYSTEM, f"nothing defines the value {name[:80]!r}")
     return scope[name]

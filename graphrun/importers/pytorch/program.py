@@ -12,9 +12,9 @@ from graphrun.formats.storage.notes import note
 from graphrun.importers.converter import converted
 from graphrun.importers.pytorch import schema
 from graphrun.importers.pytorch.archive import Archive
-from graphrun.importers.pytorch.calls import Call, Input
+from graphrun.importers.pytorch.calls import AtenCall, Input
 from graphrun.importers.pytorch.cleanup import cleaned
-from graphrun.importers.pytorch.dataflow import Dataflow, Variable, input_names
+from graphrun.importers.pytorch.dataflow import AtenDataflow, MutableValue, input_names
 from graphrun.importers.pytorch.ops import TABLE
 from graphrun.importers.pytorch.outputs import output_names
 from graphrun.importers.pytorch.schema import SYSTEM
@@ -57,13 +57,13 @@ def source_graph(archive: Archive) -> SourceGraph:
     results = [_output_name(names, name) for name in output_names(module, count)]
     stored = {own: names.fresh(full) for own, (kind, full) in pairs if kind in _STORED}
     edges = {**dict(zip(users, users, strict=True)), **stored}
-    variables = {own: Variable(name) for own, name in edges.items()}
+    variables = {own: MutableValue(name) for own, name in edges.items()}
     for own, (kind, _) in pairs:
         require(
             own in edges or kind in ("user_input", "constant_input"),
             f"it takes a {kind.replace('_', ' ')}, which is no tensor. Export it without that.",
         )
-    flow = Dataflow(names, {*edges.values(), *results})
+    flow = AtenDataflow(names, {*edges.values(), *results})
     flow.types |= {name: graph.type_of(own) for own, name in edges.items()}
     values = flow.add_graph(graph, [variables.get(name) for name in own_names])
 
@@ -117,7 +117,7 @@ def _output_name(names: Names, wanted: str) -> str:
 
 
 def _copy(value: str, name: str) -> SourceNode:
-    call = Call({"self": Input(0)}, (None,), (None,), (None,))
+    call = AtenCall({"self": Input(0)}, (None,), (None,), (None,))
     return SourceNode("aten.alias", name, [value], [name], {"call": call})
 
 

@@ -10,7 +10,7 @@ from graphrun.errors import require
 from graphrun.importers import control
 from graphrun.importers.complex_values import Complex
 from graphrun.importers.converter import Converter
-from graphrun.importers.pytorch.calls import Call
+from graphrun.importers.pytorch.calls import AtenCall
 from graphrun.importers.pytorch.ops import common as c
 from graphrun.importers.pytorch.ops.table import (
     TABLE,
@@ -19,7 +19,7 @@ from graphrun.importers.source import SourceGraph
 from graphrun.ir.builder import Var
 
 
-def _arguments(call: Call, inputs: Sequence[Any], *kinds: Any) -> list[Any]:
+def _arguments(call: AtenCall, inputs: Sequence[Any], *kinds: Any) -> list[Any]:
     """Each is of its kind. Numbers in a list of operands stay numbers until a body takes them."""
     given = list(call.given(inputs).values())
     fits = len(given) == len(kinds) and all(map(isinstance, given, kinds))
@@ -32,14 +32,14 @@ def _run(b: Converter, body: SourceGraph, *operands: Any) -> list[Var]:
 
 
 @TABLE("higher_order.cond")
-def cond(b: Converter, *inputs: Any, call: Call) -> tuple[Var, ...]:
+def cond(b: Converter, *inputs: Any, call: AtenCall) -> tuple[Var, ...]:
     flag, *bodies, operands = _arguments(call, inputs, Var | bool, SourceGraph, SourceGraph, list)
     then, otherwise = (partial(_run, b, body, *operands) for body in bodies)
     return control.branch(b, c.truth(c.tensor(b, flag)), then, otherwise)
 
 
 @TABLE("higher_order.while_loop")
-def while_loop(b: Converter, *inputs: Any, call: Call) -> tuple[Var, ...]:
+def while_loop(b: Converter, *inputs: Any, call: AtenCall) -> tuple[Var, ...]:
     test, body, carried, others = _arguments(call, inputs, SourceGraph, SourceGraph, list, list)
     return control.while_loop(
         b,
@@ -61,11 +61,11 @@ def _over_rows(b: Converter, body: SourceGraph, states: Any, rows: Any, others: 
 
 
 @TABLE("higher_order.scan")
-def scan(b: Converter, *inputs: Any, call: Call) -> tuple[Var, ...]:
+def scan(b: Converter, *inputs: Any, call: AtenCall) -> tuple[Var, ...]:
     return _over_rows(b, *_arguments(call, inputs, SourceGraph, list, list, list))
 
 
 @TABLE("higher_order.map_impl")
-def map_(b: Converter, *inputs: Any, call: Call) -> tuple[Var, ...]:
+def map_(b: Converter, *inputs: Any, call: AtenCall) -> tuple[Var, ...]:
     body, rows, others = _arguments(call, inputs, SourceGraph, list, list)
     return _over_rows(b, body, [], rows, others)

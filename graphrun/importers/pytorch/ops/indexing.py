@@ -11,7 +11,7 @@ import numpy as np
 from graphrun.errors import GraphrunError, require
 from graphrun.importers import arrays
 from graphrun.importers.converter import rank_of
-from graphrun.importers.pytorch.calls import Call
+from graphrun.importers.pytorch.calls import AtenCall
 from graphrun.importers.pytorch.ops import common as c
 from graphrun.importers.pytorch.ops.joining import constant_pad
 from graphrun.importers.pytorch.ops.logic import nonzero_numpy
@@ -258,7 +258,7 @@ def as_strided(
     x: Var,
     size: list[Size],
     stride: list[Size],
-    call: Call,
+    call: AtenCall,
     storage_offset: Size = None,
 ) -> Var:
     """It reads the memory behind `x`, which is known only as far as `x` fills it."""

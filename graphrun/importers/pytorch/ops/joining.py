@@ -9,7 +9,7 @@ from typing import Any
 from graphrun.errors import require
 from graphrun.importers import arrays
 from graphrun.importers.converter import rank_of
-from graphrun.importers.pytorch.calls import Call
+from graphrun.importers.pytorch.calls import AtenCall
 from graphrun.importers.pytorch.ops import common as c
 from graphrun.importers.pytorch.ops.shapes import at_least, meshgrid
 from graphrun.importers.pytorch.ops.table import (
@@ -96,7 +96,7 @@ def split_with_sizes(b: Builder, x: Var, split_sizes: list[Size], dim: Axis = 0)
 
 
 @aten("split unsafe_split", linear=True)
-def split(b: Builder, x: Var, split_size: Size, call: Call, dim: Axis = 0) -> Any:
+def split(b: Builder, x: Var, split_size: Size, call: AtenCall, dim: Axis = 0) -> Any:
     if isinstance(split_size, list):
         return split_with_sizes(b, x, split_size, dim)
     whole = len(call.output_types) - 1
@@ -105,7 +105,7 @@ def split(b: Builder, x: Var, split_size: Size, call: Call, dim: Axis = 0) -> An
 
 
 @aten("chunk unsafe_chunk", linear=True)
-def chunk(b: Builder, x: Var, chunks: int, call: Call, dim: Axis = 0) -> Any:
+def chunk(b: Builder, x: Var, chunks: int, call: AtenCall, dim: Axis = 0) -> Any:
     return split(b, x, c.quotient(b, c.size(b, x, dim) + (chunks - 1), chunks), call, dim)
 
 
@@ -137,7 +137,7 @@ for _axis, _name in enumerate(("vsplit", "hsplit", "dsplit")):
 
 
 @aten("unbind", linear=True)
-def unbind(b: Builder, x: Var, call: Call, dim: Axis = 0) -> list[Var]:
+def unbind(b: Builder, x: Var, call: AtenCall, dim: Axis = 0) -> list[Var]:
     return [b.Gather(x, at, axis=dim) for at in range(len(call.output_types))]
 
 

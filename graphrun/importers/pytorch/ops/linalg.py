@@ -12,7 +12,7 @@ import numpy as np
 
 from graphrun.errors import require
 from graphrun.importers.converter import rank_of
-from graphrun.importers.pytorch.calls import Call
+from graphrun.importers.pytorch.calls import AtenCall
 from graphrun.importers.pytorch.ops import common as c
 from graphrun.importers.pytorch.ops.creation import eye
 from graphrun.importers.pytorch.ops.indexing import linalg_diagonal
@@ -159,7 +159,7 @@ def lu_solve(b: Builder, x: Var, lu_data: Var, lu_pivots: Var) -> Var:
 
 
 @aten("linalg_solve linalg_solve_ex")
-def solve(b: Builder, x: Var, other: Var, call: Call, left: bool = True) -> tuple[Var, Var]:
+def solve(b: Builder, x: Var, other: Var, call: AtenCall, left: bool = True) -> tuple[Var, Var]:
     first, second = (meta.sizes if meta else () for meta in call.input_metas)
     vector = [-1] * (len(second) == 1 or second == first[:-1])
     factored, pivots, info = lu_factor(b, x)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphrun.importers.converter import rank_of
-from graphrun.importers.pytorch.calls import Call
+from graphrun.importers.pytorch.calls import AtenCall
 from graphrun.importers.pytorch.ops import common as c
 from graphrun.importers.pytorch.ops.common import widened
 from graphrun.importers.pytorch.ops.reductions import moments, p_norm
@@ -164,7 +164,7 @@ def _moved_statistics(
 
 
 @TABLE("graphrun.running_statistics")
-def running_statistics(b: Builder, *inputs: Var, call: Call) -> tuple[Var, ...]:
+def running_statistics(b: Builder, *inputs: Var, call: AtenCall) -> tuple[Var, ...]:
     """The running mean and variance after a normalization in training mode."""
     given = call.given(inputs)
     old, by_instance = (given["running_mean"], given["running_var"]), "use_input_stats" in given

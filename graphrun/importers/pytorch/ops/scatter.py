@@ -13,7 +13,7 @@ import numpy as np
 from graphrun.errors import GraphrunError, require
 from graphrun.importers import arrays
 from graphrun.importers.converter import Converter, rank_of
-from graphrun.importers.pytorch.calls import Call, Input
+from graphrun.importers.pytorch.calls import AtenCall, Input
 from graphrun.importers.pytorch.ops import common as c
 from graphrun.importers.pytorch.ops import indexing
 from graphrun.importers.pytorch.ops.arithmetic import times
@@ -234,7 +234,7 @@ def as_strided_scatter(
     src: Converted,
     size: list[Size],
     stride: list[Size],
-    call: Call,
+    call: AtenCall,
     storage_offset: Size = None,
 ) -> Var:
     view = partial(indexing.as_strided, b, size=size, stride=stride, call=call)

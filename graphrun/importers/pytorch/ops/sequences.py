@@ -10,7 +10,7 @@ import numpy as np
 
 from graphrun.errors import require
 from graphrun.importers import arrays
-from graphrun.importers.pytorch.calls import Call, leaves
+from graphrun.importers.pytorch.calls import AtenCall, leaves
 from graphrun.importers.pytorch.ops import common as c
 from graphrun.importers.pytorch.ops.activations import safe_softmax
 from graphrun.importers.pytorch.ops.scatter import index_reduce
@@ -31,7 +31,7 @@ def attention(
     query: Converted,
     key: Converted,
     value: Converted,
-    call: Call,
+    call: AtenCall,
     attn_mask: Var | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,

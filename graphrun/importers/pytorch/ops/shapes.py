@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphrun.importers.converter import rank_of
-from graphrun.importers.pytorch.calls import Call, leaves
+from graphrun.importers.pytorch.calls import AtenCall, leaves
 from graphrun.importers.pytorch.ops import common as c
 from graphrun.importers.pytorch.ops.table import (
     Axis,
@@ -45,7 +45,7 @@ def sym_size(b: Builder, x: Var, dim: int) -> Any:
     return c.size(b, x, c.axis_of(x, dim))
 
 
-def reshaped(b: Builder, x: Var, sizes: Sequence[Any], call: Call) -> Var:
+def reshaped(b: Builder, x: Var, sizes: Sequence[Any], call: AtenCall) -> Var:
     """`x` with these sizes. The file's own sizes often allow a constant target in their place."""
     source, result = call.input_metas[0], call.output_metas[0]
     if source is None or result is None or 0 in result.shape:
@@ -68,29 +68,29 @@ def _ones(shape: Sequence[Any]) -> list[int]:
 
 
 @aten("reshape", linear=True)
-def reshape(b: Builder, x: Var, shape: list[Size], call: Call) -> Var:
+def reshape(b: Builder, x: Var, shape: list[Size], call: AtenCall) -> Var:
     return reshaped(b, x, shape, call)
 
 
 @aten("view _unsafe_view", linear=True)
-def view(b: Builder, x: Var, size: list[Size], call: Call) -> Var:
+def view(b: Builder, x: Var, size: list[Size], call: AtenCall) -> Var:
     return reshaped(b, x, size, call)
 
 
 @aten("view_as reshape_as")
-def view_as(b: Builder, x: Var, other: Var, call: Call) -> Var:
+def view_as(b: Builder, x: Var, other: Var, call: AtenCall) -> Var:
     return reshaped(b, x, c.shape(b, other), call)
 
 
 @aten("flatten ravel", linear=True)
-def flatten(b: Builder, x: Var, call: Call, start_dim: Axis = 0, end_dim: Axis = -1) -> Var:
+def flatten(b: Builder, x: Var, call: AtenCall, start_dim: Axis = 0, end_dim: Axis = -1) -> Var:
     sizes = c.shape(b, x)
     sizes[start_dim : end_dim + 1] = [c.product(sizes[start_dim : end_dim + 1])]
     return reshaped(b, x, sizes, call)
 
 
 @aten("unflatten", linear=True)
-def unflatten(b: Builder, x: Var, dim: Axis, sizes: list[Size], call: Call) -> Var:
+def unflatten(b: Builder, x: Var, dim: Axis, sizes: list[Size], call: AtenCall) -> Var:
     old = c.shape(b, x)
     given = [n for n in sizes if isinstance(n, Var) or n != -1]
     rest = c.quotient(b, old[dim], c.product(given)) if len(given) < len(sizes) else None
@@ -99,7 +99,7 @@ def unflatten(b: Builder, x: Var, dim: Axis, sizes: list[Size], call: Call) -> V
 
 
 @aten("squeeze", linear=True)
-def squeeze(b: Builder, x: Var, call: Call, dim: list[int] | None = None) -> Var:
+def squeeze(b: Builder, x: Var, call: AtenCall, dim: list[int] | None = None) -> Var:
     """The export has decided that a free size is not 1."""
     source = call.input_metas[0]
     axes = range(rank_of(x)) if dim is None else [c.axis_of(x, axis) for axis in leaves(dim)]
@@ -128,7 +128,7 @@ for _rank in (1, 2, 3):
 
 
 @aten("expand broadcast_to", linear=True)
-def expand(b: Builder, x: Var, size: list[Size], call: Call) -> Var:
+def expand(b: Builder, x: Var, size: list[Size], call: AtenCall) -> Var:
     source, result = call.input_metas[0], call.output_metas[0]
     target = [1 if isinstance(n, int) and n == -1 else n for n in size]
     for at in range(-len(source.sizes), 0) if source and result else ():

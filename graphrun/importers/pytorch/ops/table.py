@@ -14,7 +14,7 @@ argument that the function does not name is refused. The annotations say what it
     Number     a Python number, or a scalar where it is computed
     int, bool, float, str and lists of them must be constants
 
-A parameter `dtype` gets the dtype of the result, and `call` gets the `Call`. Each result is cast to
+A parameter `dtype` gets the dtype of the result, and `call` the `AtenCall`. Each result is cast to
 the dtype that the file declares.
 """
 
@@ -31,7 +31,7 @@ import numpy as np
 from graphrun.errors import GraphrunError, require
 from graphrun.importers.complex_values import Complex, on_parts, part_dtype
 from graphrun.importers.converter import rank_of
-from graphrun.importers.pytorch.calls import Call, Unreadable, leaves, mapped
+from graphrun.importers.pytorch.calls import AtenCall, Unreadable, leaves, mapped
 from graphrun.importers.pytorch.ops.common import axis_of, is_float, numeric, precise, tensor
 from graphrun.importers.pytorch.schema import STRIDED, SYSTEM
 from graphrun.importers.table import OpTable
@@ -116,14 +116,14 @@ def _full_names(names: str) -> list[str]:
 
 
 def _register(op: str) -> None:
-    def convert(b: Builder, *inputs: Any, call: Call) -> tuple[Any, ...]:
+    def convert(b: Builder, *inputs: Any, call: AtenCall) -> tuple[Any, ...]:
         return _converted(b, op, call, inputs)
 
     if op not in TABLE.functions:
         TABLE(op)(convert)
 
 
-def _converted(b: Builder, op: str, call: Call, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+def _converted(b: Builder, op: str, call: AtenCall, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     kinds = call.output_types
     if all(kind and _is_empty(kind) for kind in kinds):
         return tuple(_empty(b, kind) for kind in kinds)
@@ -149,7 +149,7 @@ def _converted(b: Builder, op: str, call: Call, inputs: tuple[Any, ...]) -> tupl
 
 
 def _called(
-    b: Builder, function: Callable[..., Any], call: Call, dtype: DType | None, inputs: Any
+    b: Builder, function: Callable[..., Any], call: AtenCall, dtype: DType | None, inputs: Any
 ) -> Any:
     formals = parameters(function)
     given: dict[str, Any] = {}
