@@ -24,6 +24,7 @@ CONSTANTS = f"""<int64 i0 = {{0}}, int64 i1 = {{1}}, int64[1] v0 = {{0}}, int64[
     int64[2] flat = {{0, -1}}, float[16, 4] dense = {{{numbers(16, 4)}}}, float step = {{0.0625}},
     int8[4, 4] levels = {{1, -2, 3, 0, 5, 1, -7, 2, 0, 0, 4, -1, 6, 2, -3, 1}},
     float[4] steps = {{0.5, 0.25, 1, 2}}, int8 origin = {{0}},
+    float lowest = {{-inf}}, int64[1] v3 = {{3}},
     int64[3] wide = {{1, 1, 8}}, int64[6] nothing = {{0, 0, 0, 0, 0, 0}}>"""
 
 # Each makes @ from #, the value before it. `x` is the graph's input.
@@ -124,6 +125,11 @@ STEPS = """
     @q = Tile(#, wide) @n = Shape<end=1>(#) @l = Shape<start=1, end=2>(#) GROUPED_ATTENTION
     @a = Transpose<perm=[0, 2, 1]>(#) @b = Flatten(@a) @ = MatMul(@b, dense)
     @a = Cast<to=10>(#) @b = Neg(@a) @c = Abs(@b) @ = Cast<to=1>(@c)
+    @a = Mul(#, #) @b = ReduceMean<keepdims=1>(@a, v2) @c = Add(@b, one) SCALED_BY_ROOT
+    @a = Mul(#, #) @b = Mul(x, x) @c = Add(@a, @b) @d = Sqrt(@c) @ = Pow(@d, two)
+    @a = Reshape(#, rows) @b = Gemm(@a, w, b) @c = Shape(#) @ = Reshape<allowzero=1>(@b, @c)
+    @a = Unsqueeze(#, v0) @t = Transpose<perm=[0, 1, 3, 2]>(@a) FLATTENED_PRODUCT
+    @q = Unsqueeze(#, v1) @k = Transpose<perm=[0, 1, 3, 2]>(@q) @s = MatMul(@q, @k) SAFE_MIX
     @ = ReduceSum(#, twice)
     @, @a = Split<axis=-1>(#)
     @a = Unsqueeze(#, v0) @ = MeanVarianceNormalization(@a)
@@ -141,6 +147,13 @@ PARTS = {
     "BRANCHES": BRANCHES,
     "LOOP": LOOP,
     "SCAN": SCAN,
+    "SCALED_BY_ROOT": "@d = Sqrt(@c) @e = Div(#, @d) @ = Mul(@e, b)",
+    "FLATTENED_PRODUCT": """@s = Shape<start=1>(@a) @b = Reshape<allowzero=1>(@a, @s)
+        @u = Shape<start=1>(@t) @c = Reshape<allowzero=1>(@t, @u) @d = MatMul(@b, @c)
+        @e = Shape(@d) @f = Concat<axis=0>(v1, @e) @ = Reshape<allowzero=1>(@d, @f)""",
+    "SAFE_MIX": """@p = Softmax<axis=3>(@s) @e = Equal(@s, lowest) @n = Not(@e) @c = Cast<to=1>(@n)
+        @r = ReduceSum<keepdims=1>(@c, v3) @g = Greater(@r, zero) @w = Where(@g, @p, zero)
+        @ = MatMul(@w, @q)""",
     "GROUPED_ATTENTION": """@t = Cast<to=6>(@l) @e = Sub(@l, v1) @f = Expand(@e, @n)
         @g = Cast<to=6>(@f) @, @k, @v = com.microsoft.GroupQueryAttention
         <num_heads=2, kv_num_heads=2>(@q, @q, @q, , , @g, @t)""",

@@ -15,6 +15,7 @@ from graphrun.compiler.fusion import fused
 from graphrun.compiler.fusion.nodes import BoundOps, FusionContext, leaves
 from graphrun.compiler.lowering.rules import takes_epilogue
 from graphrun.export.repairs import repaired
+from graphrun.importers.pytorch import layers
 from graphrun.inference import Scope
 from graphrun.ir import sorted_graph
 from graphrun.ir.names import Names
@@ -23,7 +24,7 @@ from graphrun.passes.optimize import optimized
 from graphrun.passes.simplify import simplified
 from graphrun.passes.transposes import without_transposes
 from graphrun.passes.widen import widened
-from graphrun.rewrite import Rule
+from graphrun.rewrite import Rule, rewrite
 from tests.export.support import assert_all_close
 from tests.rewrite.random_graphs import DECLARED, LINES, feeds_for, graph_with, run
 
@@ -47,7 +48,12 @@ def cancelled(graph):
     return without_transposes(simplified(graph))
 
 
+def with_pytorch_layers(graph):
+    return rewrite(graph, [*layers.BEFORE_OPTIMIZING, *layers.AFTER_OPTIMIZING])
+
+
 PASSES = [optimized, cancelled, repaired, partial(widened, exact=True), fused_and_opened]
+PASSES += [with_pytorch_layers]
 
 
 def check_inference(graph, all_feeds):
