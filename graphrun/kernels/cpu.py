@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -10,12 +11,21 @@ from typing import NamedTuple
 from graphrun.errors import listing, require
 from graphrun.kernels import cache as disk
 
-# The x86-64 levels that the variable GRAPHRUN_CPU can narrow the code to, and a feature of each.
-_LEVELS = {
-    "sse": ("x86-64-v2", "sse4.2"),
-    "avx2": ("x86-64-v3", "avx2"),
-    "avx512": ("x86-64-v4", "avx512vl"),
+_AVX2 = "sse4.2 avx2 f16c"
+_AVX512 = f"{_AVX2} avx512vl avx512bw"
+# The levels that GRAPHRUN_CPU narrows the code to, and that libraries are compiled for, slowest
+# first: the architecture, LLVM's name for the CPU, and the features that kernels ask about.
+LEVELS = {
+    "sse": ("x86_64", "x86-64-v2", "sse4.2"),
+    "avx2": ("x86_64", "x86-64-v3", _AVX2),
+    "avx2-vnni": ("x86_64", "x86-64-v3", f"{_AVX2} avxvnni"),
+    "avx512": ("x86_64", "x86-64-v4", _AVX512),
+    "avx512-vnni": ("x86_64", "x86-64-v4", f"{_AVX512} avx512vnni"),
+    "neon": ("aarch64", "generic", "neon"),
+    "dotprod": ("aarch64", "generic", "neon dotprod"),
+    "i8mm": ("aarch64", "generic", "neon dotprod i8mm"),
 }
+HOST_SYSTEM = {"win32": "windows", "darwin": "macos"}.get(sys.platform, "linux")
 # The lines of /proc/cpuinfo that say which CPU it is.
 _IDENTIFYING = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU ")
 # Linux's names for some features of AArch64, and LLVM's.
@@ -26,7 +36,7 @@ class Cpu(NamedTuple):
     """A target for code generation, in LLVM's terms.
 
     `lanes` counts the float32 in a vector. With `byte_products`, one instruction multiplies bytes
-    and sums them in fours.
+    and sums them in fours. `system` is "linux", "macos" or "windows".
     """
 
     architecture: str
@@ -35,6 +45,14 @@ class Cpu(NamedTuple):
     lanes: int
     registers: int
     byte_products: bool = False
+    system: str = HOST_SYSTEM
+
+    @classmethod
+    def at_level(cls, level: str, system: str = HOST_SYSTEM) -> "Cpu":
+        """Return the least CPU of one of the LEVELS."""
+        architecture, name, features = LEVELS[level]
+        enabled = ",".join(f"+{feature}" for feature in features.split())
+        return cls.with_features(architecture, name, enabled)._replace(system=system)
 
     @classmethod
     def with_features(cls, architecture: str, name: str, features: str) -> "Cpu":
@@ -77,10 +95,21 @@ def _cpu_at_level(level: str) -> Cpu:
         raise OSError("the CPU is neither AArch64, nor x86-64 with SSE4.2")
     if not level:
         return host
-    usable = [name for name, (_, feature) in _LEVELS.items() if host.has(feature)]
+    usable = host_levels()
     require(level in usable, f"GRAPHRUN_CPU is {level!r}, but this CPU offers {listing(usable)}.")
-    name, feature = _LEVELS[level]
-    return Cpu.with_features(host.architecture, name, f"+{feature}" + ",+f16c" * (level != "sse"))
+    return Cpu.at_level(level)
+
+
+def host_levels() -> list[str]:
+    """Return the LEVELS whose code the host's CPU can run."""
+    host = _cpu_at_level("")
+    return [
+        level
+        for level, (architecture, _, features) in LEVELS.items()
+        if architecture == host.architecture
+        # Every AArch64 CPU has NEON, whether or not LLVM says so.
+        and all(host.has(feature) or feature == "neon" for feature in features.split())
+    ]
 
 
 def _host() -> str:

@@ -2,7 +2,6 @@
 
 import platform
 import re
-import sys
 
 import pytest
 from llvmlite import binding as llvm
@@ -67,9 +66,8 @@ def test_without_cpuinfo_llvm_is_asked_once_for_each_machine(monkeypatch):
     assert cpu._host() and len(asked) == 2
 
 
-def test_windows_gets_its_home_space_when_a_worker_yields(monkeypatch):
-    target = cpu.Cpu.with_features("x86_64", "x86-64-v3", "+avx2")
-    monkeypatch.setattr(sys, "platform", "win32")
+def test_windows_gets_its_home_space_when_a_worker_yields():
+    target = cpu.Cpu.at_level("avx2", "windows")
     calls = re.findall(
         r"call (\w*) ?void %[\w.]+\((.?)", str(jit.optimized(scheduler.help_until_idle, target))
     )

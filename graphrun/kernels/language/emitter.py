@@ -1,6 +1,5 @@
 """The function that is being written. The rest of the language adds instructions to it."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -51,7 +50,7 @@ def system_convention() -> str:
     Kernels call each other as on Linux. Windows on x86-64 passes arguments in other registers, and
     its functions may overwrite 32 bytes of their caller's stack.
     """
-    return "win64cc" if sys.platform == "win32" and cpu().is_x86 else ""
+    return "win64cc" if cpu().system == "windows" and cpu().is_x86 else ""
 
 
 def stack_slot(kind: Any, count: int | None = None) -> Any:
