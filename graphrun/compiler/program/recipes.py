@@ -204,3 +204,12 @@ def pad_indices(mode: str, before: int, size: int, after: int) -> tuple[Tensor]:
     from graphrun.ops.slicing import pad
 
     return (pad(np.arange(size, dtype=np.int64), (before, after), mode=mode),)
+
+
+def zeroed(size: int, *_: Any) -> Tensor:
+    """Allocate `size` zero bytes, for kernels to fill when a run first needs them.
+
+    The other arguments only tell buffers apart. A compiled library stores none of the bytes.
+    """
+    reserve((size,), 1)
+    return np.zeros(size, np.uint8)
