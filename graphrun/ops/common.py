@@ -8,7 +8,7 @@ import numpy as np
 from graphrun.errors import GraphrunError, listing
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import STRING, DType
-from graphrun.ir.sizes import Undecided, if_decidable
+from graphrun.ir.sizes import Undecided, if_decidable, surely_equal
 from graphrun.limits import reserve
 
 T = TypeVar("T")
@@ -89,11 +89,15 @@ def joint_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
     longer, shorter = (first, second) if len(first) >= len(second) else (second, first)
     joint = list(longer)
     for axis, size in enumerate(shorter, len(longer) - len(shorter)):
+        # In this order, the compiler takes the fewest guards.
         try:
-            if joint[axis] == 1:
+            if surely_equal(joint[axis], 1):
                 joint[axis] = size
-            elif size not in (1, joint[axis]):
-                raise GraphrunError(f"the shapes {list(first)} and {list(second)} do not broadcast")
+            elif not surely_equal(size, 1) and size not in (joint[axis], 1):
+                if joint[axis] != 1:
+                    shapes = f"{list(first)} and {list(second)}"
+                    raise GraphrunError(f"the shapes {shapes} do not broadcast")
+                joint[axis] = size
         except Undecided as undecided:
             joint[axis] = undecided.args[0].symbols.broadcast(joint[axis], size)
     return tuple(joint)

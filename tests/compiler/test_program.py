@@ -32,7 +32,9 @@ def test_wherever_the_guards_hold_the_answers_are_the_same(questions):
         return [ask(p * a + q * b + r * a * b + s, n) for (p, q, r, s), n, ask in questions]
 
     guards = []
-    scope = Guards(lambda opcode, size, *ends: guards.append((opcode, expression(size), ends)), {})
+    scope = Guards(
+        lambda opcode, size, *ends: guards.append((opcode, expression(size), ends)), lambda *_: None
+    )
     found = answers(scope.symbol("a", 0, 9, 3), scope.symbol("b", 0, 9, 2))
     passing = []
     for a, b in np.ndindex(10, 10):

@@ -6,6 +6,7 @@ from typing import Any
 
 from graphrun.compiler.fusion.nodes import BoundedCache, BoundOps, FusionContext
 from graphrun.compiler.fusion.pointwise import elementwise_ops
+from graphrun.compiler.lowering.examples import LiveRun
 from graphrun.compiler.lowering.rules import ops_with_rules, takes_epilogue
 from graphrun.compiler.lowering.schedule import Schedule
 from graphrun.compiler.lowering.sensitivity import sensitive_nodes
@@ -51,12 +52,12 @@ class Compiler:
         self.sensitive = sensitive_nodes(self.schedule.steps)
         self.returned = self.schedule.sources_of(graph.outputs)
         self.prepared = BoundedCache[Hashable, Any]()
-        self.pins: dict[Expression, set[int]] = {}
+        self._pins: dict[Expression, set[int]] = {}
 
     def block(self, position: int, registers: Registers) -> Block:
         """Compile the block at `position`, for the values in `registers` and all like them."""
         self.weights.check_unchanged()
-        return Walk(self, position, registers).block()
+        return Walk(self, position, LiveRun(registers, self._pins)).block()
 
     def listing(self) -> Iterator[str]:
         yield from self.schedule.listing()

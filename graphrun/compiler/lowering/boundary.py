@@ -9,10 +9,10 @@ import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, Opaque, constant
 from graphrun.compiler.lowering.emitter import Action, Emitter
+from graphrun.compiler.lowering.examples import Example
 from graphrun.compiler.lowering.guards import Guards, is_fixed
 from graphrun.compiler.lowering.launches import Buffer, NeedsData, needs
 from graphrun.compiler.lowering.strides import dense_strides
-from graphrun.compiler.memory import view_at
 from graphrun.compiler.program.blocks import (
     InMemory,
     InPython,
@@ -21,30 +21,26 @@ from graphrun.compiler.program.blocks import (
     Operand,
     Placement,
 )
-from graphrun.compiler.runtime.registers import Registers
 from graphrun.ir import Dim, Graph, Tensor
-from graphrun.ir.sizes import INT32_MAX, Expression, evaluated, expression
+from graphrun.ir.sizes import Expression, Size, evaluated, expression
 from graphrun.kernels.opcodes import Opcode
 from graphrun.ops.size_arithmetic import MOST_OPERATIONS, MOST_SIZES
 
-_FAR = 1 << 62
-# An axis that is shorter, and has not yet varied, is more likely channels than a length.
-_SHORT = 8
+# So many integers that vary can pass to the next block in registers.
+_MOST_IN_REGISTERS = 8
 
 
 class BlockInputs:
-    """Reads a block's inputs from the current run, and emits guards for what it assumes."""
+    """Reads a block's inputs from its example, and emits guards for what it assumes."""
 
-    def __init__(
-        self, registers: Registers, guards: Guards, emitter: Emitter, graph: Graph
-    ) -> None:
-        self._registers, self._guards, self._emitter = registers, guards, emitter
+    def __init__(self, example: Example, guards: Guards, emitter: Emitter, graph: Graph) -> None:
+        self._example, self._guards, self._emitter = example, guards, emitter
         self._inputs = graph.input_types
         self._symbols: dict[str, Any] = {}
         self._twins: dict[tuple[Dim, int], Any] = {}
 
     def value(self, name: str) -> Array | Opaque:
-        placement = self._registers.placement(name)
+        placement = self._example.placement(name)
         self._emitter.guard(Opcode.WITHIN, f"{name}.placement", placement, placement)
         match placement:
             case InMemory(dtype, shape, strides, grows):
@@ -77,18 +73,14 @@ class BlockInputs:
         return elements.astype(f"i{array.dtype.itemsize}").view(array.dtype)
 
     def _element(self, array: Array, place: int) -> Any:
-        name, width = array.buffer.name, array.dtype.itemsize
+        name, width = str(array.buffer.name), array.dtype.itemsize
         if (symbol := f"{name}[{place}]") not in self._symbols:
-            address, emitter = self._registers[f"{name}.address"] + place * width, self._emitter
-            value = view_at(address, np.dtype(f"i{width}"), ()).item()
-            if array.dtype.kind != "i":
-                self._guards.pin(symbol, value)
+            found, emitter = self._example.element(symbol, name, place, array.dtype), self._emitter
             emitter.guards.append(
                 (Opcode.ADD, at := emitter.register(), f"{name}.address", place * width)
             )
             emitter.guards.append((Opcode.LOAD, symbol, at, width))
-            is_fixed = array.dtype.kind != "i" or self._has_not_varied(symbol, value)
-            self._symbols[symbol] = self._within(symbol, value, *_range_of(value, is_fixed))
+            self._symbols[symbol] = self._within(symbol, *found)
         return self._symbols[symbol]
 
     def _sizes(self, formulas: tuple[Expression, ...]) -> tuple[Any, ...]:
@@ -96,49 +88,29 @@ class BlockInputs:
 
     def _symbol(self, name: str) -> Any:
         if name not in self._symbols:
-            value = self._registers[name]
             is_element = name.endswith("]")
             self._symbols[name] = (
-                self._within(name, value, *_range_of(value))
-                if is_element
-                else self._axis(name, value)
+                self._within(name, *self._example.number(name)) if is_element else self._axis(name)
             )
         return self._symbols[name]
 
-    def _axis(self, name: str, size: int) -> Any:
-        """The symbol or fixed size for an axis. Sizes 0 and 1 change what ops mean, so each gets
-        its own blocks."""
+    def _axis(self, name: str) -> Any:
+        """The symbol or fixed size for an axis. Equal axes of one declared name share a symbol."""
         value, _, axis = name.rpartition(":")
         shape = getattr(self._inputs.get(value), "shape", None) or ()
         declared = axis if axis == "room" else next(iter(shape[int(axis) :]), None)
-        is_fixed = isinstance(declared, int) or (not declared and self._has_not_varied(name, size))
-        if is_fixed or not 2 <= size <= INT32_MAX:
-            return self._within(name, size, size, size)
-        if (twin := self._twins.get((declared, size))) is not None:
+        size, low, high = self._example.axis(name, declared)
+        if low < high and (twin := self._twins.get((declared, size))) is not None:
             self._emitter.guard(Opcode.WITHIN, name, twin.parts, twin.parts)
             return twin
-        symbol = self._within(name, size, 2, INT32_MAX)
-        if declared:
+        symbol = self._within(name, size, low, high)
+        if declared and type(symbol) is Size:
             self._twins[declared, size] = symbol
         return symbol
-
-    def _has_not_varied(self, name: str, value: int) -> bool:
-        seen = self._guards.pins.setdefault(("seen", name, 0), set())
-        if len(seen) < 2:
-            seen.add(value)
-        return abs(value) < _SHORT and seen == {value}
 
     def _within(self, name: str, value: int, low: int, high: int) -> Any:
         self._emitter.guard(Opcode.WITHIN, name, low, high)
         return self._guards.symbol(name, low, high, value)
-
-
-def _range_of(element: int, is_fixed: bool = False) -> tuple[int, int]:
-    if is_fixed or abs(element) > _FAR:
-        return element, element
-    if abs(element) <= INT32_MAX:
-        return -INT32_MAX, INT32_MAX
-    return (INT32_MAX + 1, _FAR) if element > 0 else (-_FAR, -INT32_MAX - 1)
 
 
 class Varying(NamedTuple):
@@ -187,7 +159,12 @@ def _placed(
         value = Varying(value, tuple(range(value.ndim)))
     if isinstance(value, Varying):
         array, axes = value
-        if array.is_known and array.dtype.kind in "ib" and array.size <= _SHORT and not axes:
+        if (
+            array.is_known
+            and array.dtype.kind in "ib"
+            and array.size <= _MOST_IN_REGISTERS
+            and not axes
+        ):
             elements = [named(f"{name}[{at}]", x) for at, x in enumerate(array.elements.flat)]
             return InRegisters(array.dtype, array.shape, tuple(elements)), None
         shape = [

@@ -5,16 +5,26 @@ A question about sizes is answered as the example answers it, and a guard holds 
 
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
-from graphrun.ir.sizes import Expression, Size, Symbols, evaluated, expression, maximum, minimum
+from graphrun.ir.sizes import (
+    Expression,
+    Size,
+    Symbols,
+    Undecided,
+    evaluated,
+    expression,
+    maximum,
+    minimum,
+)
 from graphrun.kernels.opcodes import Opcode
 
 _FAR = (1 << 63) - 1
 # What a size is taken to be in choices that only affect speed.
 _TYPICAL = 128
-# A rule that needs a size's very value gets a block for each, but only for so many.
-_MOST_VALUES = 8
+
+_is_speculating = ContextVar("is_speculating", default=False)
 
 
 class Unsupported(Exception):
@@ -22,13 +32,19 @@ class Unsupported(Exception):
 
 
 class Guards(Symbols):
-    """Decides questions about sizes by their examples, and emits a guard for each. `emit` takes a
-    guard's opcode, size and numbers. `pins` holds the values that sizes have been fixed at, in any
-    block of the program."""
+    """Decides questions about sizes by their examples, and emits a guard for each.
 
-    def __init__(self, emit: Callable[..., None], pins: dict[Expression, set[int]]) -> None:
+    `emit` takes a guard's opcode, size and numbers. `pin` may refuse to fix a size at one value.
+    """
+
+    def __init__(
+        self,
+        emit: Callable[..., None],
+        pin: Callable[[Expression, int, int], None],
+        is_general: bool = False,
+    ) -> None:
         super().__init__()
-        self._emit, self.pins = emit, pins
+        self._emit, self._pin, self._is_general = emit, pin, is_general
         self._ranges: dict[Size, tuple[int, int]] = {}
         self._excluded: set[tuple[Size, int]] = set()
         # Atoms that a guard has shown to equal something simpler, by their places.
@@ -70,22 +86,16 @@ class Guards(Symbols):
         if value in (low, high):
             self._narrow(base, low + (value == low), high - (value == high))
         else:
+            self._guard(Opcode.UNLIKE, base, value)
             self._excluded.add((base, value))
-            self._emit(Opcode.UNLIKE, base, value)
         return False
 
     def value(self, size: Size) -> int:
         low, high = self.bounds(size)
         if low != high:
-            self.pin(expression(size), size.example)
+            self._pin(expression(size), size.example, high - low + 1)
             self.is_zero(size - size.example)
         return int(size.example)
-
-    def pin(self, what: Expression, value: int) -> None:
-        values = self.pins.setdefault(what, set())
-        if len(values) >= _MOST_VALUES and value not in values:
-            raise Unsupported("it needs a block for each size or value, and has met too many")
-        values.add(value)
 
     def typical(self, size: Any) -> int:
         """A size's value for speed heuristics. It ignores the examples, so that a program does not
@@ -107,8 +117,13 @@ class Guards(Symbols):
             return base, base
         return self._ranges.get(base) or (base.low, base.high)
 
+    def _guard(self, opcode: Opcode, base: Size, *numbers: int) -> None:
+        if self._is_general and _is_speculating.get():
+            raise Undecided(base)
+        self._emit(opcode, base, *numbers)
+
     def _narrow(self, base: Size, low: int, high: int) -> None:
-        self._emit(Opcode.WITHIN, base, max(low, -_FAR), min(high, _FAR))
+        self._guard(Opcode.WITHIN, base, max(low, -_FAR), min(high, _FAR))
         known = self._range(base)
         low, high = self._ranges[base] = max(low, known[0]), min(high, known[1])
         if low != high:
@@ -145,6 +160,20 @@ class Guards(Symbols):
             )
             for monomial, factor in size.terms.items()
         )
+
+
+def speculate(condition: Callable[[], object]) -> bool:
+    """Ask about sizes, where a yes only picks a faster way.
+
+    A general block takes no guard for it, and so says no unless the answer is known.
+    """
+    token = _is_speculating.set(True)
+    try:
+        return bool(condition())
+    except Undecided:
+        return False
+    finally:
+        _is_speculating.reset(token)
 
 
 def typical(size: Any) -> int:

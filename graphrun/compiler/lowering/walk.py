@@ -13,13 +13,13 @@ from graphrun.compiler.lowering import contents
 from graphrun.compiler.lowering.arrays import Array, Opaque, constant, made_by
 from graphrun.compiler.lowering.boundary import BlockInputs, is_heavy, leaving
 from graphrun.compiler.lowering.emitter import Action, Emitter
+from graphrun.compiler.lowering.examples import Example
 from graphrun.compiler.lowering.guards import Guards, Unsupported
 from graphrun.compiler.lowering.launches import BlockBuilder, Buffer, Launch, NeedsData, current
 from graphrun.compiler.lowering.rules.registry import Goto, InNumpy, Values, lowered
 from graphrun.compiler.lowering.rules.views import FREE_OPS
 from graphrun.compiler.lowering.schedule import Step
 from graphrun.compiler.program.blocks import Block, Fallback, ObjectRef, Position, Return, Trap
-from graphrun.compiler.runtime.registers import Registers
 from graphrun.errors import GraphrunError, LimitError
 from graphrun.ir import Node, SparseTensor
 from graphrun.ir.sizes import surely_equal
@@ -37,12 +37,12 @@ _LONG_BLOCK, _FEW_VALUES = 8192, 16
 
 
 class Walk:
-    def __init__(self, compiler: Compiler, start: int, registers: Registers) -> None:
+    def __init__(self, compiler: Compiler, start: int, example: Example) -> None:
         self._compiler, self._start = compiler, start
         self._steps, self._births = compiler.schedule.steps, compiler.schedule.births
         self._emitter = emitter = Emitter()
-        guards = Guards(emitter.guard, compiler.pins)
-        self._inputs = BlockInputs(registers, guards, emitter, compiler.graph)
+        guards = Guards(emitter.guard, example.pin, example.is_general)
+        self._inputs = BlockInputs(example, guards, emitter, compiler.graph)
         shared = compiler.target, compiler.weights, compiler.context, compiler.prepared
         self._builder = BlockBuilder(*shared, self._inputs.load)
         # What has been read from earlier blocks, what this one has made, and what it has used up.
