@@ -36,15 +36,17 @@ class Register(IntEnum):
     NEXT = 0  # The instruction to go on from.
     REQUEST = 1
     DETAIL = 2
-    FAULT = 3  # A kernel sets it when it traps.
-    FUEL = 4  # The cycles until the next pause.
-    ALLOWANCE = 5  # The bytes that may still be allocated.
-    GAP_COUNT = 6
-    GAPS = 7  # The address of the arena's gaps: a start and a stop each, in rising order.
-    ARGUMENTS = 8  # The address of room for a launch's arguments.
-    SCRATCH = 9  # The address of the threads' working memory.
-    SCRATCH_BYTES = 10  # For each thread.
-    OTHERWISE = 11
+    FUEL = 3  # The cycles until the next pause.
+    ALLOWANCE = 4  # The bytes that may still be allocated.
+    GAP_COUNT = 5
+    GAPS = 6  # The address of the arena's gaps: a start and a stop each, in rising order.
+    ARGUMENTS = 7  # The address of room for a launch's arguments.
+    SCRATCH = 8  # The address of the threads' working memory.
+    SCRATCH_BYTES = 9  # For each thread.
+    OTHERWISE = 10
+    TRAPPED = 11  # A kernel sets it when it traps, and then the next five.
+    CAUSE = 12  # The address of the trap's message, which ends in a zero byte.
+    CAUSE_0, CAUSE_1, CAUSE_2, CAUSE_3 = 13, 14, 15, 16  # The numbers in that message.
 
 
 class MachineRequest(IntEnum):
@@ -55,6 +57,10 @@ class MachineRequest(IntEnum):
     DROP = 2  # This owner stood for a Python object, which nothing needs any more.
     WAKE = 3  # A launch is worth sharing, and the number of threads was given as 0.
 
+
+# In an error's message, these bytes stand for the next number as an integer, for the next as a
+# float64, and for the message of the kernel that trapped.
+INTEGER_MARK, FLOAT_MARK, CAUSE_MARK = "\x01\x02\x03"
 
 # The cache line before a buffer holds these words.
 HEADER_BYTES = 64

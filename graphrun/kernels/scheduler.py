@@ -52,7 +52,7 @@ def run_tasks(
     board: Pointer,
 ) -> None:
     """Run all of a launch's tasks, on the caller's thread and, if `threads` > 1, the workers'."""
-    fault, scratch = registers + Register.FAULT, registers[Register.SCRATCH]
+    fault, scratch = registers + Register.TRAPPED, registers[Register.SCRATCH]
     with choice(threads > 1) as (together, alone):
         with together:
             board[KERNEL], board[TASKS], board[WORDS] = kernel, tasks, words.address

@@ -17,8 +17,10 @@ from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from llvmlite import ir
 
 from graphrun.kernels.language import (
+    DOUBLE,
     FLOAT,
     INT,
     INT32,
@@ -30,7 +32,11 @@ from graphrun.kernels.language import (
     cpu,
     loop,
     smaller,
+    when,
 )
+from graphrun.kernels.language.emitter import emit
+from graphrun.kernels.language.values import as_value
+from graphrun.kernels.opcodes import FLOAT_MARK, INTEGER_MARK, Register
 
 
 class Access(IntEnum):
@@ -109,12 +115,31 @@ class Task:
     scratch: Pointer
     fault: Pointer
 
-    def trap(self) -> None:
-        """Have NumPy run this step again, for its error or its result.
+    def trap(self, cause: str = "", *numbers: Number) -> None:
+        """Make the run fail after this launch. Each `{}` in `cause` shows one of `numbers`.
 
         The kernel goes on, and must still end without touching memory that is not its own.
         """
-        self.fault[0] = 1
+        if not cause:  # NumPy runs the step again.
+            self.fault[0] = 1
+            return
+        values = [as_value(number) for number in numbers]
+        assert len(values) <= Register.CAUSE_3 - Register.CAUSE
+        marks = [FLOAT_MARK if value.dtype.kind == "f" else INTEGER_MARK for value in values]
+        with when(self.fault.atomic("xchg", 1).equals(0)):  # The first to trap is reported.
+            self.fault[1] = _c_string(cause.format(*marks)).address
+            for at, value in enumerate(values, 2):
+                is_float = value.dtype.kind == "f"
+                self.fault[at] = value.to(DOUBLE).bits_as(INT) if is_float else value.to(INT)
+
+
+def _c_string(text: str) -> Pointer:
+    """Embed text in the kernel, in UTF-8 with a zero byte after it."""
+    module, data = emit().module, bytearray(text.encode() + b"\0")
+    kind = ir.ArrayType(ir.IntType(8), len(data))
+    held = ir.GlobalVariable(module, kind, module.get_unique_name("text"))
+    held.initializer, held.global_constant, held.linkage = ir.Constant(kind, data), True, "private"
+    return Pointer(held, np.dtype(np.uint8))
 
 
 def write_kernel(

@@ -14,6 +14,7 @@ from graphrun.compiler.lowering.arrays import Array, Opaque, constant, made_by
 from graphrun.compiler.lowering.boundary import BlockInputs, is_heavy, leaving
 from graphrun.compiler.lowering.emitter import Action, Emitter
 from graphrun.compiler.lowering.examples import Example
+from graphrun.compiler.lowering.failures import trap_check
 from graphrun.compiler.lowering.guards import Guards, Unsupported
 from graphrun.compiler.lowering.launches import BlockBuilder, Buffer, Launch, NeedsData, current
 from graphrun.compiler.lowering.rules.registry import Goto, InNumpy, Values, lowered
@@ -150,6 +151,10 @@ class Walk:
         launches = [each for each in builder.actions[count:] if type(each) is Launch]
         for launch in launches:
             self._compiler.compile_pool.offer(launch.variant, builder.target.cpu)
+        for at in reversed(range(count, len(builder.actions))):
+            if type(launch := builder.actions[at]) is Launch and launch.may_trap:
+                check = trap_check(self._emitter, _places(step), launch.nodes[0], values)
+                builder.actions.insert(at + 1, check)
         if any(launch.may_trap for launch in launches):
             self._handle_traps(step, values, result)
         return result
@@ -196,7 +201,7 @@ class Walk:
 
         def write() -> None:
             views = {name: emitter.view(x) for name, x in new.items()}
-            emitter.request(Trap(leaves(step.node), _places(step), arguments(), views), "$fault")
+            emitter.request(Trap(leaves(step.node), _places(step), arguments(), views), "$trapped")
 
         self._builder.actions.append(Action([*buffers, *(x.buffer for x in new.values())], write))
 

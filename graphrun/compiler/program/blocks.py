@@ -154,6 +154,13 @@ class Fallback(NamedTuple):
     function: Callable[..., Any] | None = None
 
 
+class Failure(NamedTuple):
+    """An error that ends the run. `kernels/opcodes.py` has the marks that `message` may hold."""
+
+    message: str
+    numbers: tuple[Operand, ...] = ()
+
+
 class Trap(NamedTuple):
     """A request to run a step again in NumPy, because one of its kernels trapped."""
 

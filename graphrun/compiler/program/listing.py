@@ -7,6 +7,7 @@ from graphrun.compiler.program.blocks import (
     AllocateOutputs,
     Block,
     ComputeTables,
+    Failure,
     Fallback,
     InMemory,
     InPython,
@@ -21,7 +22,7 @@ from graphrun.compiler.program.blocks import (
 from graphrun.compiler.program.weights import Recipe
 from graphrun.ir.dtypes import dtype_name
 from graphrun.ir.sizes import written
-from graphrun.kernels.opcodes import Opcode
+from graphrun.kernels.opcodes import CAUSE_MARK, INTEGER_MARK, Opcode
 
 _FORMS = {
     Opcode.ADD: "{} = {} + {}",
@@ -89,6 +90,10 @@ def _text(operand: Any) -> str:
             return f"{', '.join(addresses)} = {function.__name__}({', '.join(map(str, sizes))})"
         case Fallback(node, reason):
             return f"run {node} in NumPy: {reason}"
+        case Failure(message):
+            return f"fail: {message.partition(' failed: ' + CAUSE_MARK)[0]}".replace(
+                INTEGER_MARK, "?"
+            )
         case Trap(nodes):
             return f"repeat {', '.join(node.label for node in nodes)} in NumPy"
         case Return():

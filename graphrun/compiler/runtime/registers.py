@@ -58,7 +58,7 @@ class Registers:
         """Return where the value of that name is now."""
         return self._placements[self[f"{name}.placement"]]
 
-    def __getitem__(self, name: str) -> int:
+    def __getitem__(self, name: int | str) -> int:
         return self.words[self.number(name)]
 
     def reader(self, operands: Sequence[int | str]) -> Callable[[Any], Sequence[int]]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -14,6 +16,7 @@ from graphrun.compiler.program.blocks import (
     AllocateOutputs,
     Argument,
     ComputeTables,
+    Failure,
     Fallback,
     NewArray,
     ObjectRef,
@@ -25,10 +28,11 @@ from graphrun.compiler.program.weights import Recipe, WeightStore
 from graphrun.compiler.runtime import growing_cache
 from graphrun.compiler.runtime.registers import Registers, ValueSlot
 from graphrun.concurrency import fork_guard
+from graphrun.errors import GraphrunError
 from graphrun.ir import Node, Tensor, Value
 from graphrun.ir.dtypes import DType
 from graphrun.ir.ownership import owned, owners
-from graphrun.kernels.opcodes import Register
+from graphrun.kernels.opcodes import CAUSE_MARK, FLOAT_MARK, INTEGER_MARK, Register
 from graphrun.kernels.workers import single_threaded_blas
 from graphrun.limits import COUNTED_BYTES, check_deadline, hold, reserve
 
@@ -60,6 +64,8 @@ class RequestHandlers:
                 return self._table_maker(request)
             case Fallback():
                 return self._fallback(request)
+            case Failure():
+                return partial(self._fail, request)
             case Trap():
                 return partial(self._trap, request)
             case Return(outputs):
@@ -160,9 +166,18 @@ class RequestHandlers:
             else step
         )
 
+    def _fail(self, failure: Failure) -> None:
+        """Raise a failure's error, with the numbers that the registers hold."""
+        words = self._words
+        message = _filled(failure.message, [self._registers[each] for each in failure.numbers])
+        if CAUSE_MARK in message:
+            cause = ctypes.string_at(words[Register.CAUSE]).decode()
+            message = message.replace(CAUSE_MARK, _filled(cause, words[Register.CAUSE_0 :]))
+        raise GraphrunError(message)
+
     def _trap(self, request: Trap) -> None:
         """Run a step again in NumPy, over the results of the kernel that trapped."""
-        self._words[Register.FAULT] = 0
+        self._words[Register.TRAPPED] = 0
         step = _numpy_step(request.nodes, request)
         results = step([self._getter(each, keep=False)() for each in request.arguments.values()])
         for view, result in zip(request.results.values(), results, strict=True):
@@ -197,6 +212,17 @@ class RequestHandlers:
                 value = owned(value, taken)
             results.append(value)
         return results
+
+
+def _filled(message: str, numbers: Iterable[int]) -> str:
+    """Put numbers in place of a message's marks."""
+    remaining = iter(numbers)
+
+    def text(mark: re.Match[str]) -> str:
+        word = next(remaining)
+        return str(word) if mark[0] == INTEGER_MARK else f"{np.int64(word).view(np.float64):g}"
+
+    return re.sub(f"[{INTEGER_MARK}{FLOAT_MARK}]", text, message)
 
 
 def _numpy_step(nodes: tuple[Node, ...], request: Fallback | Trap) -> Any:

@@ -34,9 +34,7 @@ BlockSource = Callable[[int, int, Registers], Block]
 
 # Python sees Ctrl-C and deadlines at the first launch after about a hundredth of a second.
 _CYCLES_BETWEEN_PAUSES, _ENDLESS = 30_000_000, 1 << 62
-_NEXT, _REQUEST, _DETAIL, _FAULT, _FUEL, _ALLOWANCE, _GAP_COUNT, _GAPS = map(
-    int, list(Register)[:8]
-)
+_NEXT, _REQUEST, _DETAIL, _FUEL, _ALLOWANCE, _GAP_COUNT, _GAPS = map(int, list(Register)[:7])
 
 
 class _LinkBlock(NamedTuple):
@@ -90,7 +88,8 @@ class Workspace:
         self._fuel = (
             0 if timings is not None else _CYCLES_BETWEEN_PAUSES if is_watched else _ENDLESS
         )
-        words[_NEXT], words[_FAULT], words[_FUEL] = words[self._start], 0, self._fuel
+        words[_NEXT], words[_FUEL] = words[self._start], self._fuel
+        words[Register.TRAPPED] = words[Register.CAUSE] = 0
         words[_GAP_COUNT], words[_ALLOWANCE] = self._arena.clear(), min(memory_left(), _ENDLESS)
         python.feeds, python.has_workers = feeds.values(), False
         try:
