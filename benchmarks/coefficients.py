@@ -1,19 +1,20 @@
-"""Derive the constants of graphrun/kernels/maths.py, and print them as Python.
+"""Derive the constants of graphrun/kernels/coefficients.py, and print them as Python.
 
     python benchmarks/coefficients.py
 
-Each polynomial has the least worst error in the function that it serves, by Remez's algorithm.
+Each float32 polynomial has the least worst error in the function that it serves, by Remez's
+algorithm. The float64 ones are least-squares fits at Chebyshev's points, which come close to that.
 """
 
 import math
 from collections.abc import Callable
-from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import mpmath
 import numpy as np
 from scipy.special import erf, erfc
 
-Curve = Callable[[np.ndarray], np.ndarray]
+Curve = Callable[[Any], Any]
 POINTS = 100_000  # An even number, so that none is 0, where most targets divide.
 
 
@@ -30,29 +31,43 @@ class Fit(NamedTuple):
 HALF_LN2, EIGHTH_TURN = math.log(2) / 2, math.pi / 4
 LARGEST_S = (math.sqrt(2) - 1) / (math.sqrt(2) + 1)
 FITS = {
-    "_EXP": Fit(
+    "EXP": Fit(
         5,
         (-HALF_LN2, HALF_LN2),
         1,
         lambda r: (np.expm1(r) - r) / r**2,
         lambda r: r**2 / np.expm1(r),
     ),
-    "_EXP2": Fit(5, (-0.5, 0.5), 1, lambda r: (2**r - 1) / r, lambda r: r / 2**r),
-    "_LOG": Fit(
+    "EXP2": Fit(5, (-0.5, 0.5), 1, lambda r: (2**r - 1) / r, lambda r: r / 2**r),
+    "LOG": Fit(
         3,
         (0, LARGEST_S),
         2,
         lambda s: (2 * np.arctanh(s) / s - 2) / s**2,
         lambda s: s**3 / np.arctanh(s),
     ),
-    "_ERF_NEAR": Fit(6, (0, 0.92), 2, lambda x: erf(x) / x - 1, lambda x: x / erf(x)),
-    "_ERF_FAR": Fit(7, (0.92, 4), 1, lambda x: np.log2(erfc(x)), erfc),
-    "_SIN": Fit(
+    "ERF_NEAR": Fit(6, (0, 0.92), 2, lambda x: erf(x) / x - 1, lambda x: x / erf(x)),
+    "ERF_FAR": Fit(7, (0.92, 4), 1, lambda x: np.log2(erfc(x)), erfc),
+    "SIN": Fit(
         3, (0, EIGHTH_TURN), 2, lambda r: (np.sin(r) / r - 1) / r**2, lambda r: r**3 / np.sin(r)
     ),
-    "_COS": Fit(
+    "COS": Fit(
         4, (0, EIGHTH_TURN), 2, lambda r: (np.cos(r) - 1) / r**2, lambda r: r**2 / np.cos(r)
     ),
+}
+# Wide enough for the digits that the normal equations lose, and for those of 2 / pi.
+mp = mpmath.MPContext()
+mp.prec = 1300
+_ATAN = Fit(11, (0, math.sqrt(2) - 1), 2, lambda t: (mp.atan(t) / t - 1) / t**2, lambda t: t**2)
+PRECISE_FITS = {
+    "EXP_64": Fit(11, (-HALF_LN2, HALF_LN2), 1, lambda r: (mp.expm1(r) - r) / r**2, abs),
+    "LOG_64": Fit(7, (0, LARGEST_S), 2, lambda s: (2 * mp.atanh(s) / s - 2) / s**2, lambda s: s**2),
+    "ERF_NEAR_64": Fit(12, (0, 1), 2, lambda x: mp.erf(x) / x - 1, lambda x: x / mp.erf(x)),
+    "ERF_FAR_64": Fit(17, (0, 5), 1, lambda u: mp.log(mp.erfc(1 + u)), lambda u: mp.erfc(1 + u)),
+    "SIN_64": Fit(6, (0, EIGHTH_TURN), 2, lambda r: (mp.sin(r) / r - 1) / r**2, lambda r: r**2),
+    "COS_64": Fit(7, (0, EIGHTH_TURN), 2, lambda r: (mp.cos(r) - 1) / r**2, lambda r: r**2),
+    "ATAN_64": _ATAN,
+    "ATAN": _ATAN._replace(terms=5),
 }
 
 
@@ -80,37 +95,40 @@ def peaks(error: np.ndarray) -> list[int]:
     return [stretch[np.abs(error[stretch]).argmax()] for stretch in stretches]
 
 
-def pi(bits: int = 400) -> Fraction:
-    """By Machin's formula."""
-
-    def arctan_of_inverse(n: int) -> Fraction:
-        return sum(Fraction((-1) ** k, (2 * k + 1) * n ** (2 * k + 1)) for k in range(bits // 4))
-
-    return 16 * arctan_of_inverse(5) - 4 * arctan_of_inverse(239)
-
-
-def quarter_turn() -> tuple[float, ...]:
-    """pi / 2 as three floats of 11 bits, and one for the rest."""
-    parts, rest = [], pi() / 2
-    for _ in range(3):
-        unit = Fraction(2) ** (math.frexp(rest)[1] - 11)
-        parts.append(round(rest / unit) * unit)
-        rest -= parts[-1]
-    return (*map(float, parts), shortened(rest))
+def least_squares(fit: Fit, points: int = 60) -> tuple[float, ...]:
+    low, high = map(mp.mpf, fit.span)
+    nodes = [low + (high - low) * mp.cospi((k + 0.5) / (2 * points)) ** 2 for k in range(points)]
+    weights = [(x, fit.weight(x)) for x in nodes]
+    basis = mp.matrix([[w * x ** (fit.power * k) for k in range(fit.terms)] for x, w in weights])
+    target = mp.matrix([w * fit.target(x) for x, w in weights])
+    return tuple(map(float, mp.lu_solve(basis.T * basis, basis.T * target)))
 
 
-def two_over_pi(words: int = 5) -> tuple[int, ...]:
-    return tuple(math.floor(2 / pi() * 2 ** (64 * word)) % 2**64 for word in range(words))
+def in_parts(number: Any, *widths: int) -> tuple[float, ...]:
+    """Split a number into floats of so many bits, and one for the rest."""
+    parts = []
+    for bits in widths:
+        unit = mp.ldexp(1, mp.frexp(number)[1] - bits)
+        parts.append(mp.nint(number / unit) * unit)
+        number -= parts[-1]
+    return tuple(map(float, (*parts, number)))
 
 
-def shortened(value: float | Fraction) -> float:
+def shortened(value: float) -> float:
     """To nine digits, which tell any two float32 apart."""
     return float(f"{float(value):.9g}")
 
 
 def constants() -> dict[str, tuple[float, ...]]:
-    fitted = {name: tuple(map(shortened, minimax(fit))) for name, fit in FITS.items()}
-    return fitted | {"_QUARTER_TURN": quarter_turn(), "_TWO_OVER_PI": two_over_pi()}
+    return {
+        **{name: tuple(map(shortened, minimax(fit))) for name, fit in FITS.items()},
+        **{name: least_squares(fit) for name, fit in PRECISE_FITS.items()},
+        "LN2": in_parts(mp.log(2), 9),
+        "LN2_64": in_parts(mp.log(2), 32),
+        "QUARTER_TURN": in_parts(mp.pi / 2, 11, 11, 11),
+        "QUARTER_TURN_64": in_parts(mp.pi / 2, 33, 33, 33),
+        "TWO_OVER_PI": tuple(int(mp.ldexp(2 / mp.pi, 64 * word)) % 2**64 for word in range(20)),
+    }
 
 
 if __name__ == "__main__":

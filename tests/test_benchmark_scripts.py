@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from benchmarks import coefficients
-from graphrun.kernels import maths
+from graphrun.kernels import coefficients as held_constants
 from tests.test_chat_example import DECODER
 from tests.validation.graphs import model
 
@@ -37,7 +37,7 @@ def test_each_model_gets_a_row_and_a_bar_and_a_wrong_one_fails_the_script(tmp_pa
 
 def test_the_kernels_hold_the_constants_that_the_script_derives():
     for name, derived in coefficients.constants().items():
-        held = getattr(maths, name)
+        held = getattr(held_constants, name)
         if name in coefficients.FITS:  # The last digit may depend on the system's libm.
             np.testing.assert_allclose(held, derived, rtol=1e-7, err_msg=name)
         else:

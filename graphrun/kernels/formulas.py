@@ -74,7 +74,7 @@ def identity(x: Value) -> Value:
 def cast(x: Value, *, dtype: np.dtype[Any], half: np.dtype[Any] | None = None) -> Value:
     """Convert to `dtype`. With `half`, `x` holds the bits of that 16-bit float."""
     x = x if half is None else widened(x, half)
-    return narrowed(x.to(FLOAT), dtype) if dtype in HALVES else x.to(dtype)
+    return narrowed(x, dtype) if dtype in HALVES else x.to(dtype)
 
 
 def total(first: Value, *rest: Value) -> Value:
@@ -119,7 +119,7 @@ def unary(x: Value, *, name: str) -> Value:
 
 
 def sign(x: Value) -> Value:
-    return where(x > 0, 1, where(x < 0, -1, x))
+    return where(x > 0, 1, where(x < 0, -1, x) if x.dtype.kind != "u" else x)
 
 
 def power(x: Value, _: Value, *, exponent: float) -> Value:
@@ -144,7 +144,7 @@ def rescale(x: Value, offset: Value, scale: Value) -> Value:
 
 
 def standardize(x: Value, mean: Value, scale: Value, shift: Value) -> Value:
-    return fma(x - mean, scale, shift)
+    return fma(x - mean.to(x.dtype), scale.to(x.dtype), shift.to(x.dtype))
 
 
 def inverse_deviation(variance: Value, scale: Value, epsilon: Value) -> Value:
@@ -154,7 +154,7 @@ def inverse_deviation(variance: Value, scale: Value, epsilon: Value) -> Value:
 
 def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     """Clamp `x`. A bound that is left out is the dtype's last finite value."""
-    limits: Any = np.finfo(FLOAT) if x.dtype == FLOAT else np.iinfo(x.dtype)
+    limits: Any = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     clipped = smaller(
         limits.max if high is None else high, larger(limits.min if low is None else low, x)
     )

@@ -1,58 +1,69 @@
-"""Vector exp, log, tanh, erf, sin and cos for float32, each within three units in the last place.
+"""Vector exp, log, tanh, erf, sin and cos, each within three units in the last place.
 
-The polynomials are minimax fits, lowest power first. benchmarks/coefficients.py derives them, and
-the digits of pi.
+They take float32 or float64, and give the same dtype.
 """
 
 import math
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from graphrun.kernels import coefficients as fits
 from graphrun.kernels.language import (
+    DOUBLE,
     FLOAT,
     INT,
     INT32,
+    UINT,
     Value,
     Variable,
-    constant,
+    constant_array,
     fma,
     larger,
+    local_array,
+    loop,
     smaller,
     when,
     where,
 )
+from graphrun.kernels.language.values import DType, high_product
 
-# (exp(r) - 1 - r) / r**2, for |r| <= log(2) / 2
-_EXP = (0.499999982, 0.166665437, 0.0416671996, 0.00836651394, 0.00138825228)
-# (2**r - 1) / r, for |r| <= 1/2
-_EXP2 = (0.693146978, 0.240222421, 0.0555073374, 0.00967151264, 0.00132647272)
-# (2 atanh(s) / s - 2) / s**2, in powers of s**2, for |s| <= 0.1716
-_LOG = (0.666667761, 0.39977574, 0.298709372)
-# erf(x) / x - 1, in powers of x**2, for x <= 0.92
-_ERF_NEAR = (0.12837915, -0.376124965, 0.11281846, -0.02676772, 0.00499483043, -0.000599940647)
-# log2(1 - erf(x)), for 0.92 <= x <= 4
-_ERF_FAR = (
-    -0.000298663758, -1.6268224, -0.919380248, -0.149832976, 0.0320130296, -0.00437667929,
-    0.000281247231,
-)  # fmt: skip
-# (sin(r) / r - 1) / r**2 and (cos(r) - 1) / r**2, in powers of r**2, for |r| <= pi / 4
-_SIN = (-0.166666546, 0.00833216076, -0.000195152832)
-_COS = (-0.499999997, 0.0416666204, -0.00138866816, 2.43835673e-05)
 
-# These add up to pi / 2. The first three stay exact when multiplied by up to 2**13 quarter turns.
-_QUARTER_TURN = (1.5703125, 0.0004837512969970703, 7.549533620476723e-08, 2.56334415e-12)
-_LARGEST_ANGLE = 8192.0
-# In words of 64 bits, from the one before the point.
-_TWO_OVER_PI = (0, 0xA2F9836E4E441529, 0xFC2757D1F534DDC0, 0xDB6295993C439041, 0xFE5163ABDEBBC561)
-_UINT64 = np.dtype(np.uint64)
-# The first part has so few bits that its product with an exponent is exact.
-_LN2_HIGH = 355 / 512
-_LN2_LOW = math.log(2) - _LN2_HIGH
-# Adding this rounds a small float to an integer, which then stands in the sum's low bits.
-_ROUNDER = 1.5 * 2**23
-_MANTISSA_BITS, _BIAS = 23, 127
+class _Precision(NamedTuple):
+    """The bits of a float dtype, and the constants that serve it."""
+
+    integer: DType
+    mantissa_bits: int
+    bias: int
+    # exp gives 0 at the first, a normal number from the second, and infinity at the third.
+    exp_limits: tuple[float, float, float]
+    # The largest angle that `quarter_turn` can reduce.
+    largest_angle: float
+    ln2: Sequence[float]
+    quarter_turn: Sequence[float]
+    exp: Sequence[float]
+    log: Sequence[float]
+    sin: Sequence[float]
+    cos: Sequence[float]
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds a small float to an integer, which the sum's low bits then hold."""
+        return 1.5 * 2.0**self.mantissa_bits
+
+
+_PRECISIONS = {
+    FLOAT: _Precision(
+        INT32, 23, 127, (-104.0, -85.0, 89.0), 2.0**13,
+        fits.LN2, fits.QUARTER_TURN, fits.EXP, fits.LOG, fits.SIN, fits.COS,
+    ),
+    DOUBLE: _Precision(
+        INT, 52, 1023, (-746.0, -706.0, 710.0), 2.0**20,
+        fits.LN2_64, fits.QUARTER_TURN_64, fits.EXP_64, fits.LOG_64, fits.SIN_64, fits.COS_64,
+    ),
+}  # fmt: skip
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -78,56 +89,78 @@ def minimum(a: Value, b: Value) -> Value:
     return where(a.is_nan(), a, smaller(a, b))
 
 
+def _bits(x: Value) -> Value:
+    return x.bits_as(_PRECISIONS[x.dtype].integer)
+
+
 def _power_of_two(exponent: Value) -> Value:
-    return ((exponent + _BIAS) << _MANTISSA_BITS).bits_as(FLOAT)
+    """Return 2**exponent, as the float that is as wide as `exponent`. Only its low bits count."""
+    dtype = FLOAT if exponent.dtype == INT32 else DOUBLE
+    precision = _PRECISIONS[dtype]
+    return ((exponent + precision.bias) << precision.mantissa_bits).bits_as(dtype)
 
 
-def _reduce(x: Value) -> tuple[Value, Value]:
-    """Return the floats n + _ROUNDER and p for which exp(x) = 2**n * (1 + p)."""
-    shifted = fma(x, 1 / math.log(2), _ROUNDER)
-    n = shifted - _ROUNDER
-    rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    return shifted, fma(rest * rest, polynomial(rest, _EXP), rest)
+def _reduce(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
+    """Return the floats n + rounder and p for which exp(x + tail) = 2**n * (1 + p)."""
+    precision = _PRECISIONS[x.dtype]
+    shifted = fma(x, 1 / math.log(2), precision.rounder)
+    n, (high, low) = shifted - precision.rounder, precision.ln2
+    rest = fma(n, -high, x)
+    rest = fma(n, -low, rest) if tail is None else rest + fma(n, -low, tail)
+    return shifted, fma(rest * rest, polynomial(rest, precision.exp), rest)
 
 
-def exp(x: Value) -> Value:
-    shifted, part = _reduce(clamp(x, -104.0, 89.0))
-    exponent = (shifted.bits_as(INT32) << 10) >> 10
+def exp(x: Value, tail: Value | None = None) -> Value:
+    """Compute exp(x + tail), where `tail` holds digits that are too small for `x`."""
+    lowest, _, highest = _PRECISIONS[x.dtype].exp_limits
+    shifted, part = _reduce(clamp(x, lowest, highest), tail)
+    exponent = _bits(shifted)
     # In two steps, as 2**n alone may be out of range where the result is not.
     half = _power_of_two(exponent >> 1)
     return fma(part, half, half) * _power_of_two(exponent - (exponent >> 1))
 
 
 def exp_of_negative(x: Value) -> Value:
-    """Compute exp faster, for x <= 0. Results under 1e-37 become 0, as subnormals are slow."""
-    shifted, part = _reduce(larger(-85.0, x))
-    scale = _power_of_two(shifted.bits_as(INT32))
-    return where(x < -85.0, 0.0, fma(part, scale, scale))
+    """Compute exp faster, for x <= 0. Nearly subnormal results become 0, as subnormals are slow."""
+    _, lowest, _ = _PRECISIONS[x.dtype].exp_limits
+    shifted, part = _reduce(larger(lowest, x))
+    scale = _power_of_two(_bits(shifted))
+    return where(x < lowest, 0.0, fma(part, scale, scale))
 
 
 def expm1(x: Value) -> Value:
-    """Compute exp(x) - 1, for x <= 88."""
-    shifted, part = _reduce(larger(-30.0, x))
-    scale = _power_of_two(shifted.bits_as(INT32))
+    """Compute exp(x) - 1, for x <= 88, or x <= 709 in float64."""
+    shifted, part = _reduce(larger(-40.0, x))
+    scale = _power_of_two(_bits(shifted))
     return fma(part, scale, scale - 1)
 
 
+def exponent_and_fraction(x: Value) -> tuple[Value, Value]:
+    """Return floats n and f for which a positive x is 2**n * (1 + f), with 1 + f near 1."""
+    precision = _PRECISIONS[x.dtype]
+    width, subnormal = precision.mantissa_bits, x < 2.0 ** (1 - precision.bias)
+    bits = _bits(where(subnormal, x * 2.0**width, x))
+    exponent = bits - np.array(math.sqrt(0.5), x.dtype).view(bits.dtype).item() >> width
+    n = exponent.to(INT32).to(x.dtype)
+    return where(subnormal, n - width, n), (bits - (exponent << width)).bits_as(x.dtype) - 1
+
+
 def log(x: Value) -> Value:
-    subnormal = x < 2.0**-126
-    bits = where(subnormal, x * 2.0**24, x).bits_as(INT32)
-    # Split x into 2**n * m, with m between sqrt(1/2) and sqrt(2).
-    exponent = (bits - 0x3F3504F3) >> _MANTISSA_BITS
-    above_one = (bits - (exponent << _MANTISSA_BITS)).bits_as(FLOAT) - 1
-    n = exponent.to(FLOAT) - where(subnormal, 24.0, 0.0)
-    s = above_one / (above_one + 2)
-    of_mantissa = fma(s, fma(s * s, polynomial(s * s, _LOG), -above_one), above_one)
-    result = fma(n, _LN2_HIGH, fma(n, _LN2_LOW, of_mantissa))
+    precision = _PRECISIONS[x.dtype]
+    (n, fraction), (high, low) = exponent_and_fraction(x), precision.ln2
+    s = fraction / (fraction + 2)
+    of_mantissa = fma(s, fma(s * s, polynomial(s * s, precision.log), -fraction), fraction)
+    return with_edges_of_log(x, fma(n, high, fma(n, low, of_mantissa)))
+
+
+def with_edges_of_log(x: Value, result: Value) -> Value:
+    """Correct a logarithm where `x` is zero, negative, infinite or NaN."""
     special = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, special)
 
 
 def log1p(x: Value) -> Value:
-    """Compute log(1 + x), for finite x >= 0."""
+    """Compute log(1 + x), for finite x > -1."""
     rounded = 1 + x
     # The second term puts back what rounding took from x.
     return log(rounded) + (x - (rounded - 1)) / rounded
@@ -143,61 +176,81 @@ def sigmoid(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    grown = expm1(2 * smaller(10.0, abs(x)))
+    grown = expm1(2 * smaller(20.0, abs(x)))
     return (grown / (grown + 2)).apply("copysign", x)
 
 
 def erf(x: Value) -> Value:
-    size = smaller(4.0, abs(x))
-    near = fma(size, polynomial(size * size, _ERF_NEAR), size)
-    exponent = polynomial(size, _ERF_FAR)
-    shifted = exponent + _ROUNDER
-    rest = exponent - (shifted - _ROUNDER)
-    far = fma(fma(rest, polynomial(rest, _EXP2), 1.0), -_power_of_two(shifted.bits_as(INT32)), 1.0)
-    return where(size > 0.92, far, near).apply("copysign", x)
+    is_single = x.dtype == FLOAT
+    size = smaller(4.0 if is_single else 6.0, abs(x))
+    near = polynomial(size * size, fits.ERF_NEAR if is_single else fits.ERF_NEAR_64)
+    if is_single:
+        exponent, rounder = polynomial(size, fits.ERF_FAR), _PRECISIONS[FLOAT].rounder
+        shifted = exponent + rounder
+        rest = exponent - (shifted - rounder)
+        far = fma(fma(rest, polynomial(rest, fits.EXP2), 1.0), -_power_of_two(_bits(shifted)), 1.0)
+    else:
+        far = -expm1(polynomial(size - 1, fits.ERF_FAR_64))
+    is_far = size > (0.92 if is_single else 1.0)
+    return where(is_far, far, fma(size, near, size)).apply("copysign", x)
 
 
 def sin(x: Value) -> Value:
-    return _shifted_sine(x, 0)
+    return _sine(*_quarter_turns(x))
 
 
 def cos(x: Value) -> Value:
-    return _shifted_sine(x, 1)
+    quarters, rest = _quarter_turns(x)
+    return _sine(quarters + 1, rest)
 
 
-def _shifted_sine(x: Value, quarters_ahead: int) -> Value:
-    """Compute sin(x + quarters_ahead * pi / 2)."""
-    shifted = fma(x, 2 / math.pi, _ROUNDER)
-    reduced, turned = Variable(x), Variable(shifted.bits_as(INT32))
-    for part in _QUARTER_TURN:
-        reduced.set(fma(shifted - _ROUNDER, -part, reduced))
-    is_large = abs(x) > _LARGEST_ANGLE
-    with when(is_large.fold(operator.or_)):
-        for variable, value in zip((turned, reduced), _quarter_turns(x), strict=True):
-            variable.set(where(is_large, value, variable))
-    rest, quarters = reduced.get(), turned + quarters_ahead
-    square = rest * rest
-    sine = fma(rest * square, polynomial(square, _SIN), rest)
-    size = where((quarters & 1).equals(0), sine, fma(square, polynomial(square, _COS), 1.0))
+def tan(x: Value) -> Value:
+    quarters, rest = _quarter_turns(x)
+    return _sine(quarters, rest) / _sine(quarters + 1, rest)
+
+
+def _sine(quarters: Value, rest: Value) -> Value:
+    """Compute sin(quarters * pi / 2 + rest), for |rest| <= pi / 4."""
+    precision, square = _PRECISIONS[rest.dtype], rest * rest
+    sine = fma(rest * square, polynomial(square, precision.sin), rest).apply("copysign", rest)
+    cosine = fma(square, polynomial(square, precision.cos), 1.0)
+    size = where((quarters & 1).equals(0), sine, cosine)
     return where((quarters & 2).equals(0), size, -size)
 
 
 def _quarter_turns(x: Value) -> tuple[Value, Value]:
-    """Split a large angle into quarter turns, modulo 4, and the rest (Payne and Hanek)."""
-    bits = abs(x).bits_as(INT32).to(_UINT64)
-    mantissa = bits & 2**_MANTISSA_BITS - 1 | 2**_MANTISSA_BITS
-    # Bits of 2 / pi before this one only add whole turns.
-    first = (bits >> _MANTISSA_BITS) - (_BIAS + _MANTISSA_BITS - 62)
-    a, b, c = (
-        where(
-            first < 64, constant(low, _UINT64), where(first < 128, constant(middle, _UINT64), high)
-        )
-        for low, middle, high in (_TWO_OVER_PI[at : at + 3] for at in range(3))
-    )
-    turns = mantissa * a.apply("fshl", b, first) + (
-        mantissa * (b.apply("fshl", c, first) >> 32) >> 32
-    )
-    turns = where(x < 0, 0 - turns, turns)
-    quarters = turns + 2**61 >> 62
-    rest = (turns - (quarters << 62)).bits_as(INT).to(FLOAT) * (math.pi / 2**63)
-    return quarters.to(INT32), rest + (x - x)
+    """Split an angle into quarter turns, of which only the low two bits count, and the rest."""
+    precision = _PRECISIONS[x.dtype]
+    shifted = fma(x, 2 / math.pi, precision.rounder)
+    quarters, rest = Variable(_bits(shifted)), Variable(x)
+    for part in precision.quarter_turn:
+        rest.set(fma(shifted - precision.rounder, -part, rest))
+    rest.set(where(x.equals(0), x, rest))
+    is_large = abs(x) > precision.largest_angle
+    with when(is_large.fold(operator.or_)):
+        exact = _quarter_turns(x.to(DOUBLE)) if x.dtype == FLOAT else _huge_quarter_turns(x)
+        for variable, value in zip((quarters, rest), exact, strict=True):
+            variable.set(where(is_large, value.to(variable.dtype), variable))
+    return quarters.get(), rest.get()
+
+
+def _huge_quarter_turns(x: Value) -> tuple[Value, Value]:
+    """Do `_quarter_turns` for a large float64, a lane at a time (Payne and Hanek)."""
+    quarters, rests = local_array(INT, x.lanes), local_array(DOUBLE, x.lanes)
+    table = constant_array(fits.TWO_OVER_PI, UINT)
+    rests.write(larger(1.0, abs(x)))
+    with loop(x.lanes) as lane:
+        bits = rests[lane].bits_as(UINT)
+        mantissa = bits & 2**52 - 1 | 2**52
+        # Bits of 2 / pi before this one only add whole turns.
+        first = (bits >> 52) - (1023 + 52 - 62)
+        words = [table[(first >> 6).bits_as(INT) + at] for at in range(4)]
+        a, b, c = (words[at].apply("fshl", words[at + 1], first) for at in range(3))
+        # The quarter turns, with two bits before the point and 126 after it.
+        low = mantissa * b + high_product(mantissa, c)
+        high = mantissa * a + high_product(mantissa, b) + (low < mantissa * b).to(UINT)
+        quarters[lane] = (high + 2**61 >> 62).bits_as(INT)
+        fraction = high.apply("fshl", low, 2).bits_as(INT).to(DOUBLE)
+        rests[lane] = fma((low << 2).to(DOUBLE), 2.0**-64, fraction) * (math.pi / 2**65)
+    turned, rest = quarters.read(x.lanes), rests.read(x.lanes) + (x - x)
+    return where(x < 0, -turned, turned), where(x < 0, -rest, rest)

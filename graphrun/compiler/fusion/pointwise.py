@@ -60,7 +60,7 @@ _BY_OP: dict[str, Pointwise] = {
     "Min": Pointwise(formulas.smallest, _NUMBERS),
     "Neg": Pointwise(operator.neg, _NUMBERS),
     "Abs": Pointwise(operator.abs, _NUMBERS),
-    "Sign": Pointwise(formulas.sign, "fi"),
+    "Sign": Pointwise(formulas.sign, _NUMBERS),
     "Equal": Pointwise(formulas.equal, _ANY),
     "Less": Pointwise(operator.lt, _NUMBERS),
     "LessOrEqual": Pointwise(operator.le, _NUMBERS),

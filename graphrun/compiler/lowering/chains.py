@@ -143,8 +143,9 @@ class _Splitter:
             is_taken = first in takes or (first in NATIVE and first.kind in pointwise.kinds)
             halves = HALVES.intersection(x.dtype for x in given if x is not None)
             is_taken &= halves <= takes
-            # Floats above 2**63 would not reach uint64 by way of int64.
-            if not is_taken or result not in NATIVE | takes or result == np.uint64:
+            # A factor that is derived in float32 would lose a float64's digits.
+            is_taken &= first != np.float64 or not pointwise.operands
+            if not is_taken or result not in NATIVE | takes:
                 raise GraphrunError(f"it has no kernel for {dtype_name(first)}")
 
     def passes(self, output: str) -> list[_ElementwisePass]:

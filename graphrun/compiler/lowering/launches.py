@@ -23,7 +23,7 @@ from graphrun.kernels.task import Access, Kind, Variant
 
 FLOAT = np.dtype(np.float32)
 # The dtypes that kernels can hold.
-NATIVE = frozenset(map(np.dtype, ("f4", "?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")))
+NATIVE = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
 # Fewer rows than this are not worth transposing in blocks.
 FEW_ROWS = 8
 
@@ -150,7 +150,8 @@ def launch(
     """Run `kernel` on each `block` of a stack of matrices, whose last axes are rows and columns.
 
     The first matrix gives the outer axes and, unless `size` does, the rows and columns. `cycles`
-    estimates the whole launch's work, and `scratch` is the bytes that each task needs.
+    estimates the whole launch's work, and `scratch` is the bytes that each task needs. Among the
+    `arguments`, a `float` arrives as a float32, and an `np.float64` as a float64.
     """
     *outer, rows, columns = matrices[0].shape
     rows, columns = size or (rows, columns)
@@ -184,6 +185,9 @@ def _add_argument(argument: Any, words: list[Any]) -> Kind:
     if isinstance(argument, tuple):
         words += argument
         return len(argument)
+    if isinstance(argument, np.float64):
+        words += struct.unpack("q", struct.pack("d", argument))
+        return np.float64  # type: ignore[return-value]
     if isinstance(argument, float):
         words += struct.unpack("i", struct.pack("f", argument))
         return float

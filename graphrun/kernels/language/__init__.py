@@ -2,13 +2,14 @@
 
 from graphrun.kernels.language.control import cases, choice, loop, loop_while, when
 from graphrun.kernels.language.emitter import cpu
-from graphrun.kernels.language.memory import Pointer, Span, local_array, spans
+from graphrun.kernels.language.memory import Pointer, Span, constant_array, local_array, spans
 from graphrun.kernels.language.values import (
     BOOL,
     DOUBLE,
     FLOAT,
     INT,
     INT32,
+    UINT,
     Number,
     Value,
     Variable,
@@ -26,6 +27,7 @@ __all__ = [
     "FLOAT",
     "INT",
     "INT32",
+    "UINT",
     "Number",
     "Pointer",
     "Span",
@@ -34,6 +36,7 @@ __all__ = [
     "cases",
     "choice",
     "constant",
+    "constant_array",
     "cpu",
     "fma",
     "larger",

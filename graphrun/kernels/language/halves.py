@@ -6,7 +6,16 @@ from llvmlite import ir
 
 from graphrun.kernels.cpu import Cpu
 from graphrun.kernels.language.emitter import cpu, emit
-from graphrun.kernels.language.values import FLOAT, INT32, DType, Value, llvm_type, smaller, where
+from graphrun.kernels.language.values import (
+    DOUBLE,
+    FLOAT,
+    INT32,
+    DType,
+    Value,
+    llvm_type,
+    smaller,
+    where,
+)
 
 _FLOAT16, _INT16, _UINT16 = map(np.dtype, ("float16", "int16", "uint16"))
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -33,7 +42,8 @@ def widened(bits: Value, dtype: DType) -> Value:
 
 
 def narrowed(x: Value, dtype: DType) -> Value:
-    """Round a float32 to the nearest `dtype`, ties to even."""
+    """Round a number to the nearest `dtype`, ties to even."""
+    x = x.to(FLOAT) if np.can_cast(x.dtype, FLOAT) else _rounded_to_odd(x.to(DOUBLE))
     if dtype == _FLOAT16 and _converts_float16(cpu()):
         half = emit().fptrunc(x.ir, _half_type(x.lanes))
         return Value(emit().bitcast(half, llvm_type(_INT16, x.lanes)), dtype)
@@ -46,6 +56,14 @@ def narrowed(x: Value, dtype: DType) -> Value:
         code = where(size < _LEAST_NORMAL, subnormal, normal)
     signed = where(x.is_nan(), 0x7FC0, code) | x.bits_as(INT32) >> 16 & 0x8000
     return signed.to(_INT16).bits_as(dtype)
+
+
+def _rounded_to_odd(x: Value) -> Value:
+    """Convert a float64 to a float32 that can be rounded again, as if for the first time."""
+    near = x.to(FLOAT)
+    back = near.to(DOUBLE)
+    toward_zero = near.bits_as(INT32) - (abs(back) > abs(x)).to(INT32)
+    return (toward_zero | back.differs(x).to(INT32)).bits_as(FLOAT)
 
 
 def _rounded_off(word: Value, bits: int) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -147,6 +147,15 @@ class Pointer:
     def atomic(self, operation: str, operand: Number) -> Value:
         """Apply `add` or `xchg` to a word that threads share, and give what it held before."""
         return Value(emit().atomic_rmw(operation, self.ir, as_value(operand).ir, "seq_cst"), INT)
+
+
+def constant_array(numbers: Sequence[float], dtype: DType) -> Pointer:
+    """Put a small table among the kernel's constants."""
+    module, kind = emit().module, ir.ArrayType(llvm_type(dtype), len(numbers))
+    table = ir.GlobalVariable(module, kind, module.get_unique_name("table"))
+    table.initializer = ir.Constant(kind, [constant(each, dtype, 1).ir for each in numbers])
+    table.global_constant, table.linkage, table.type = True, "private", POINTER
+    return Pointer(table, dtype)
 
 
 def local_array(dtype: DType, count: int) -> Pointer:

@@ -14,6 +14,7 @@ from graphrun.kernels.language.emitter import cpu, emit, intrinsic, stack_slot
 DType: TypeAlias = np.dtype[Any]
 
 BOOL, FLOAT, DOUBLE, INT, INT32 = map(np.dtype, ("bool", "float32", "float64", "int64", "int32"))
+UINT = np.dtype("uint64")
 _LANE = ir.IntType(32)
 
 
@@ -112,6 +113,10 @@ class Value:
         if dtype == BOOL:
             return self.differs(0)
         kind = llvm_type(dtype, self.lanes)
+        if source.kind == "f" and dtype == UINT:  # The upper half would not fit an int64.
+            is_high = self >= 2.0**63
+            low = where(is_high, self - 2.0**63, self)._truncated(INT, fits).bits_as(UINT)
+            return low ^ is_high.to(UINT) << 63
         if source.kind == "f" and dtype.kind != "f":
             return self._truncated(INT32 if np.can_cast(dtype, INT32) else INT, fits).to(dtype)
         if source.kind == "f":
@@ -241,6 +246,13 @@ def smaller(first: Number, second: Number) -> Value:
     """Return the smaller, in one instruction. If either is NaN, the result is `second`."""
     a, b = unify(first, second)
     return where(a < b, a, b)
+
+
+def high_product(a: Value, b: Value) -> Value:
+    """Return the upper 64 bits of the product of two uint64 scalars."""
+    builder, wide = emit(), ir.IntType(128)
+    product = builder.mul(builder.zext(a.ir, wide), builder.zext(b.ir, wide))
+    return Value(builder.trunc(builder.lshr(product, wide(64)), llvm_type(UINT)), UINT)
 
 
 def fma(a: Number, b: Number, c: Number) -> Value:
