@@ -187,7 +187,7 @@ def _add_argument(argument: Any, words: list[Any]) -> Kind:
         return len(argument)
     if isinstance(argument, np.float64):
         words += struct.unpack("q", struct.pack("d", argument))
-        return np.float64  # type: ignore[return-value]
+        return np.float64
     if isinstance(argument, float):
         words += struct.unpack("i", struct.pack("f", argument))
         return float
