@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from graphrun.arguments import as_integer, bad_argument
 from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, located, require, tolerating_failure
+from graphrun.formats.inputs.feeds import checked_feeds
 from graphrun.formats.inputs.random_feeds import random_feeds
 from graphrun.ir import Graph, TensorType, Value
 from graphrun.passes.interface import specialized
@@ -95,6 +96,7 @@ class Sampler:
                 dims=self.dims,
                 trial=lambda feeds: _try_sizes(Case(template.graph, feeds)),
             )
+            given = checked_feeds(self.graph, given)
         return Case(template.graph, given, at, name, template)
 
     def _resized(self, graph: Graph, first: Mapping[str, Value], sample: int) -> Case:
@@ -116,7 +118,7 @@ class Sampler:
     def _case(self, graph: Graph, dims: Mapping[str, int], sample: int) -> Case:
         dims = {**dims, **self.dims}
         feeds = random_feeds(self.graph, self.given, seed=self.seed + sample, dims=dims)
-        return Case(graph, feeds, sample)
+        return Case(graph, checked_feeds(self.graph, feeds), sample)
 
     def _free(self, name: str) -> dict[str, int]:
         """The axis of each dimension whose size may vary, by the name that `--dim` knows."""

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from graphrun.errors import GraphrunError, counted, require
 from graphrun.formats.onnx.reader import from_proto
-from graphrun.formats.onnx.text import parse_onnx_text
+from graphrun.formats.onnx.text import parse_onnx_text, printed_onnx_text
 from graphrun.formats.onnx.writer import to_proto
 from graphrun.formats.storage.atomic import write_text
 from graphrun.formats.storage.notes import note
@@ -21,7 +20,7 @@ def write_onnx_text(program: Program, path: Path) -> list[Path]:
     model = to_proto(program)
     original = from_proto(model)
     try:
-        text = onnx.printer.to_text(model)
+        text = printed_onnx_text(model)
         reread = from_proto(parse_onnx_text(text))
         is_faithful = list(_meaning(reread)) == list(_meaning(original))
     except (GraphrunError, ValueError, RuntimeError):

@@ -50,6 +50,7 @@ class Archive:
         self.torch_version = printable(header.torch_version)
         program = schema.parsed(text, schema.ExportedProgram)
         self.module, self.ranges = program.graph_module, program.range_constraints
+        self.guards = program.guards_code
         self._payloads: dict[str, tuple[str, schema.Payload]] = {}
         for folder in ("weights", "constants"):
             path = f"data/{folder}/{name}_{folder}_config.json"

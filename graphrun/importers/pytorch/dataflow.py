@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from graphrun.errors import require
 from graphrun.formats.failures import damaged
 from graphrun.formats.onnx.reader import check_depth
 from graphrun.importers.pytorch import aliasing, schema
+from graphrun.importers.pytorch.assertions import ASSERTIONS, AssertionReader
 from graphrun.importers.pytorch.calls import AtenCall, Input, leaves, module_path, op_name, value_of
 from graphrun.importers.pytorch.ops import TABLE
 from graphrun.importers.pytorch.schema import SYSTEM
@@ -26,8 +28,11 @@ from graphrun.ir import Tensor, Type
 from graphrun.ir.names import Names
 from graphrun.limits import check_deadline
 
-# Nodes that only check what the export assumed, or print.
-_CHECKS = ("aten._assert", "aten.sym_constrain_range", "aten._print", "aten._linalg_check_errors")
+# Nodes that need no counterpart. The export also states each range as an assertion.
+_DROPPED = (
+    *("aten._assert_tensor_metadata", "aten.sym_constrain_range"),
+    *("aten._print", "aten._linalg_check_errors"),
+)
 # A block under `torch.no_grad()` or a disabled `autocast`, and how many settings precede its graph.
 _BLOCKS = {"higher_order.wrap_with_set_grad_enabled": 1, "higher_order.wrap_with_autocast": 4}
 
@@ -67,13 +72,17 @@ class TensorView:
 class AtenDataflow:
     """Collects the nodes of one graph."""
 
-    def __init__(self, names: Names, taken: set[str], depth: int = 0) -> None:
+    def __init__(
+        self, names: Names, taken: set[str], ranges: Mapping[str, schema.Range], depth: int = 0
+    ) -> None:
         """`taken` has the names that the file's values cannot keep, and grows with those."""
         check_depth(depth)
         self.nodes: list[SourceNode] = []
         self.constants: dict[str, Tensor] = {}
         self.types: dict[str, Type | None] = {}
-        self._names, self._taken, self._depth = names, taken, depth
+        self._names, self._taken, self._ranges, self._depth = names, taken, ranges, depth
+        # The result of the last assertion, which depends on all those before it.
+        self._passed: list[str] = []
         self._writes: Counter[MutableValue] = Counter()
 
     def is_written(self, variable: MutableValue) -> bool:
@@ -86,10 +95,28 @@ class AtenDataflow:
         scope = {name: x for name, x in zip(input_names(graph), inputs, strict=True) if x}
         # First, so that no value of a nested graph takes the name of one of these.
         made = [[name and self._name_for(name) for name in _made_by(x)] for x in graph.nodes]
+        assertions = cache(partial(AssertionReader, graph, self._ranges))
         for node, outputs in zip(graph.nodes, made, strict=True):
             check_deadline()
-            self._add_node(graph, node, outputs, scope)
+            if op_name(node.target) not in ASSERTIONS:
+                self._add_node(graph, node, outputs, scope)
+            elif node.inputs and assertions().can_fail(node):
+                condition = value_of(node.inputs[0].arg, lambda name: _look_up(scope, name))
+                self._add_assertion(self.read(condition), assertions().described(node))
         return [value_of(x, lambda name: _look_up(scope, name)) for x in graph.outputs]
+
+    def output(self, variable: MutableValue | float) -> str:
+        """Read a graph's result. It depends on the assertions, so that no runtime drops them."""
+        value = self.read(variable)
+        if not self._passed:
+            return value
+        name = self._renewed(value)
+        self.nodes.append(SourceNode("graphrun.checked", "checked", [value, *self._passed], [name]))
+        return name
+
+    def _add_assertion(self, condition: str, text: str) -> None:
+        inputs, self._passed = [condition, *self._passed], [self._names.fresh("passed")]
+        self.nodes.append(SourceNode("graphrun.assert", f"assert {text}", inputs, self._passed))
 
     def read(self, variable: MutableValue | float) -> str:
         """The name of a variable's present value, or of a new constant for a number."""
@@ -141,7 +168,7 @@ class AtenDataflow:
         scope: dict[str, MutableValue],
     ) -> None:
         op, read = op_name(node.target), list[str]()
-        if op.startswith(_CHECKS):
+        if op.startswith(_DROPPED):
             return
 
         def refer(name: str) -> Input:
@@ -216,10 +243,10 @@ class AtenDataflow:
 
     def _body(self, graph: schema.Graph) -> SourceGraph:
         """A branch or a loop's body, which gets all that it reads as inputs."""
-        flow = AtenDataflow(self._names, self._taken, self._depth + 1)
+        flow = AtenDataflow(self._names, self._taken, self._ranges, self._depth + 1)
         inputs = [MutableValue(self._name_for(name or "input")) for name in input_names(graph)]
         types: dict[str, Type | None] = dict.fromkeys(x.value for x in inputs)
-        outputs = [flow.read(x) for x in leaves(flow.add_graph(graph, inputs))]
+        outputs = [flow.output(x) for x in leaves(flow.add_graph(graph, inputs))]
         require(
             not any(map(flow.is_written, inputs)),
             "a branch or a loop's body writes to one of its inputs. Clone the input first.",

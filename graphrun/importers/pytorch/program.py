@@ -8,19 +8,21 @@ import numpy as np
 
 from graphrun.errors import GraphrunError, require
 from graphrun.formats.failures import damaged
+from graphrun.formats.inputs.size_guards import InputSizes, size_guards, with_size_guards
 from graphrun.formats.storage.notes import note
 from graphrun.importers.converter import converted
 from graphrun.importers.pytorch import schema
 from graphrun.importers.pytorch.archive import Archive
 from graphrun.importers.pytorch.calls import AtenCall, Input
 from graphrun.importers.pytorch.cleanup import cleaned
+from graphrun.importers.pytorch.containers import output_names
 from graphrun.importers.pytorch.dataflow import AtenDataflow, MutableValue, input_names
+from graphrun.importers.pytorch.guards import required_sizes, with_pinned_sizes
 from graphrun.importers.pytorch.ops import TABLE
-from graphrun.importers.pytorch.outputs import output_names
 from graphrun.importers.pytorch.schema import SYSTEM
 from graphrun.importers.request import Request
 from graphrun.importers.source import SourceGraph, SourceNode
-from graphrun.ir import Dim, Program, Tensor, Type
+from graphrun.ir import Dim, Graph, Program, Tensor, Type
 from graphrun.ir.names import Names
 
 _STORED = ("parameter", "buffer", "tensor_constant")
@@ -28,17 +30,20 @@ _UPDATES = ("buffer_mutation", "parameter_mutation", "user_input_mutation")
 
 
 def imported(archive: Archive, request: Request) -> Program:
-    graph = source_graph(archive)
+    graph, required = source_graph(archive), required_sizes(archive)
+    inputs: dict[str, Any] = dict(graph.inputs)
+    inputs |= {name: with_pinned_sizes(inputs[name], x) for name, x in required.items()}
     # The graph has the export's fixed sizes built in, so another size is a change to the program.
     resized = {
         name: shape
         for name, shape in request.shapes.items()
-        if name in graph.inputs and not _fits(shape, graph.inputs[name])
+        if name in inputs and not _fits(shape, inputs[name])
     }
+    graph = replace(graph, inputs=inputs)
     shapes = {name: shape for name, shape in request.shapes.items() if name not in resized}
     program = cleaned(converted(graph, TABLE, replace(request, shapes=shapes)))
-    _note_bounds(archive.ranges, program.graph.input_types)
-    return Request(resized).applied(replace(program, producer_version=archive.torch_version))
+    program = Request(resized).applied(replace(program, producer_version=archive.torch_version))
+    return replace(program, graph=_guarded(program.graph, required))
 
 
 def source_graph(archive: Archive) -> SourceGraph:
@@ -63,7 +68,7 @@ def source_graph(archive: Archive) -> SourceGraph:
             own in edges or kind in ("user_input", "constant_input"),
             f"it takes a {kind.replace('_', ' ')}, which is no tensor. Export it without that.",
         )
-    flow = AtenDataflow(names, {*edges.values(), *results})
+    flow = AtenDataflow(names, {*edges.values(), *results}, archive.ranges)
     flow.types |= {name: graph.type_of(own) for own, name in edges.items()}
     values = flow.add_graph(graph, [variables.get(name) for name in own_names])
 
@@ -77,7 +82,8 @@ def source_graph(archive: Archive) -> SourceGraph:
         else:
             raise GraphrunError(f"it gives a {kind.replace('_', ' ')}. Export it for inference.")
     outputs |= {names.fresh(f"{edges[own]}.next"): value for own, value in updated.items()}
-    outputs = {name: flow.read(x) for name, x in outputs.items() if not isinstance(x, str | None)}
+    outputs = {name: x for name, x in outputs.items() if not isinstance(x, str | None)}
+    outputs = {name: flow.output(x) for name, x in outputs.items()}
     nodes = [*flow.nodes, *(_copy(value, name) for name, value in outputs.items())]
 
     full_names = {own: full for own, (_, full) in pairs if own in stored}
@@ -92,17 +98,15 @@ def source_graph(archive: Archive) -> SourceGraph:
     return SourceGraph(nodes, inputs, list(outputs), flow.constants | weights, flow.types.get)
 
 
-def _note_bounds(ranges: Mapping[str, schema.Range], inputs: Mapping[str, Type | None]) -> None:
-    """ONNX cannot state a size's bounds. Every free size has a least of 2, which means nothing."""
-    limits = []
-    for name, kind in inputs.items():
-        for axis, dim in enumerate(getattr(kind, "shape", None) or ()):
-            bounds = ranges.get(dim, schema.Range())
-            ends = [f"at least {bounds.min_val}"] * ((bounds.min_val or 0) > 2)
-            ends += [f"at most {bounds.max_val}"] * (bounds.max_val is not None)
-            limits += [f"axis {axis} of {name!r} is {' and '.join(ends)}"] * bool(ends)
-    if limits:
-        note(f"it was exported for inputs where {', and '.join(limits)}. That is not checked.")
+def _guarded(graph: Graph, required: Mapping[str, InputSizes]) -> Graph:
+    """Add the guards. Sizes that were fixed with `shapes` must meet them already."""
+    graph = with_size_guards(graph, required)
+    if guards := size_guards(graph):
+        shapes = {name: getattr(graph.types[name], "shape", ()) for name in guards.inputs}
+        guards.check_shapes(
+            {name: tuple(x if type(x) is int else None for x in shapes[name]) for name in shapes}
+        )
+    return graph
 
 
 def _roles(specs: Iterable[Mapping[str, schema.Role]]) -> list[tuple[str, str]]:

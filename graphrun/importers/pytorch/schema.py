@@ -1,8 +1,8 @@
 """The parts of torch.export's JSON that an import needs.
 
-The fields that are not listed, such as stack traces and guards, are skipped while parsing. A union
-is an object with one key, which tells its kind. A free size is SymPy's source text, which is only
-ever compared as text.
+The fields that are not listed, such as stack traces, are skipped while parsing. A union is an
+object with one key, which tells its kind. A free size is SymPy's source text, which is only ever
+matched as text.
 """
 
 from __future__ import annotations
@@ -50,6 +50,10 @@ _DTYPES = {
     35: "uint64",
 }
 _SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
+_LINEAR = re.compile(
+    rf"(?:Add\()?(?:Mul\(Integer\(([1-9]\d{{0,17}})\), )?{_SYMBOL.pattern}\)?"
+    r"(?:, Integer\((-?\d{1,18})\)\))?"
+)
 
 
 def parsed(text: bytes | str, kind: type[_T]) -> _T:
@@ -90,6 +94,12 @@ class SymInt(Struct, frozen=True):
         """A number, a symbol's name, or None for a formula."""
         symbol = self.as_expr and _SYMBOL.fullmatch(self.as_expr.expr_str)
         return symbol[1] if symbol else self.as_int
+
+    @property
+    def linear(self) -> tuple[int, str, int] | None:
+        """The parts of a size that is `a * symbol + b`."""
+        found = self.as_expr and _LINEAR.fullmatch(self.as_expr.expr_str)
+        return (int(found[1] or 1), found[2], int(found[3] or 0)) if found else None
 
 
 class Device(Struct, frozen=True):
@@ -209,7 +219,7 @@ class Graph(Struct):
     outputs: list[Argument]
     nodes: list[Node]
     tensor_values: dict[str, TensorMeta]
-    sym_int_values: dict[str, Any] = {}
+    sym_int_values: dict[str, dict[str, Expression | int]] = {}
     sym_bool_values: dict[str, Any] = {}
     sym_float_values: dict[str, Any] = {}
 
@@ -222,6 +232,13 @@ class Graph(Struct):
             if name in names:
                 return TensorType(np.dtype(dtype), ())
         return None
+
+    def sizes_of(self, name: str) -> tuple[SymInt, ...]:
+        """A tensor's sizes, or an int's value."""
+        if name in self.tensor_values:
+            return self.tensor_values[name].sizes
+        formula = self.sym_int_values.get(name, {}).get("as_expr")
+        return (SymInt(as_expr=formula),) if isinstance(formula, Expression) else ()
 
 
 class Role(Struct):
@@ -247,7 +264,9 @@ class Signature(Struct):
 
 
 class CallSignature(Struct):
+    in_spec: str
     out_spec: str
+    forward_arg_names: list[str] | None = None
 
 
 class ModuleCall(Struct):
@@ -266,7 +285,7 @@ class GraphModule(Struct):
 
 
 class Tree(Struct):
-    """The containers that a module's results come in. A leaf has no type."""
+    """The containers that a module's arguments or results come in. A leaf has no type."""
 
     type: str | None
     context: Any
@@ -291,6 +310,7 @@ class Range(Struct):
 class ExportedProgram(Struct):
     graph_module: GraphModule
     range_constraints: dict[str, Range]
+    guards_code: list[str] = []
 
 
 class Payload(Struct):

@@ -38,7 +38,6 @@ def test_no_trace_guard_or_size_is_evaluated_or_copied(tmp_path):
     code = f"open({str(tmp_path / 'ran')!r}, 'w')"
 
     def plant(document):
-        document["guards_code"] = [code]
         graph = document["graph_module"]["graph"]
         graph["tensor_values"]["x"]["sizes"][0]["as_expr"]["expr_str"] = code
         for node in graph["nodes"]:
@@ -46,6 +45,7 @@ def test_no_trace_guard_or_size_is_evaluated_or_copied(tmp_path):
 
     exported = graphrun.load(edited("network", plant)).to_onnx().SerializeToString()
     assert b"open(" not in exported
+    refused(edited("network", lambda x: x.update(guards_code=[code])), "guard.*cannot check")
     assert not list(tmp_path.iterdir())
 
 
@@ -122,15 +122,6 @@ def test_dropout_in_training_mode_is_refused():
         node_of(document, "dropout")["inputs"][2]["arg"] = {"as_bool": True}
 
     refused(edited("network", train), r"training mode. Call model.eval\(\)")
-
-
-def test_the_bounds_of_free_sizes_are_noted(caplog):
-    def bound(document):
-        for ends in document["range_constraints"].values():
-            ends.update(min_val=3, max_val=64)
-
-    graphrun.load(edited("network", bound))
-    assert "axis 0 of 'x' is at least 3 and at most 64" in caplog.text
 
 
 def test_damaged_bytes():

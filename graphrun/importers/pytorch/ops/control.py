@@ -1,4 +1,4 @@
-"""`torch.cond`, `while_loop`, `scan` and `map`. Their bodies get all that they read as inputs."""
+"""Assertions, `cond`, `while_loop`, `scan` and `map`. A body gets all that it reads as inputs."""
 
 from __future__ import annotations
 
@@ -9,12 +9,10 @@ from typing import Any
 from graphrun.errors import require
 from graphrun.importers import control
 from graphrun.importers.complex_values import Complex
-from graphrun.importers.converter import Converter
+from graphrun.importers.converter import Converter, rank_of
 from graphrun.importers.pytorch.calls import AtenCall
 from graphrun.importers.pytorch.ops import common as c
-from graphrun.importers.pytorch.ops.table import (
-    TABLE,
-)
+from graphrun.importers.pytorch.ops.table import TABLE
 from graphrun.importers.source import SourceGraph
 from graphrun.ir.builder import Var
 
@@ -29,6 +27,21 @@ def _arguments(call: AtenCall, inputs: Sequence[Any], *kinds: Any) -> list[Any]:
 
 def _run(b: Converter, body: SourceGraph, *operands: Any) -> list[Var]:
     return b.inline(body, *(x if isinstance(x, Complex) else c.tensor(b, x) for x in operands))
+
+
+@TABLE("graphrun.assert")
+def assertion(b: Converter, condition: Var, passed: Var | None = None) -> Var:
+    """Give 0. ONNX has no assertion, so a false condition makes an index that is out of range."""
+    flag = c.squeeze(b, c.truth(condition), range(rank_of(condition)))
+    return b.Gather([0], b.Where(flag, b.constant(0) if passed is None else passed, 1))
+
+
+@TABLE("graphrun.checked")
+def checked(b: Converter, x: Any, passed: Var) -> Any:
+    """Give `x`, in a way that needs the assertions' result."""
+    if isinstance(x, Complex):
+        return Complex(checked(b, x.real, passed), x.imag)
+    return b.Gather(b.Unsqueeze(x, [0]), passed)
 
 
 @TABLE("higher_order.cond")

@@ -1,4 +1,4 @@
-"""The names of a module's results, from the containers that it returned them in."""
+"""Where each of a module's arguments and results lies in its containers."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,6 +21,18 @@ def output_names(module: schema.GraphModule, count: int) -> list[str]:
     if len(paths) != count:
         raise damaged(SYSTEM, f"it has {count} outputs, but a structure for {len(paths)}")
     return [_name(path, at) for at, path in enumerate(paths)]
+
+
+def argument_paths(module: schema.GraphModule) -> Iterator[tuple[str, ...]]:
+    """For each of the user's inputs: its argument's name, and the steps from there to it."""
+    signature = module.module_call_graph[0].signature if module.module_call_graph else None
+    if signature is None:
+        return
+    _, tree = schema.parsed(signature.in_spec, tuple[int, Tree])
+    names: dict[str | int, str] = dict(enumerate(signature.forward_arg_names or ()))
+    # The first step chooses between the positional arguments and the keywords.
+    for path in _paths(tree, module.treespec_namedtuple_fields):
+        yield (*(names.get(x, str(x)) for x in path[1:2]), *map(str, path[2:]))
 
 
 def _name(path: _Path, at: int) -> str:
