@@ -278,6 +278,17 @@ def total(sizes: Sequence[Any]) -> Any:
     return sum(sizes) if symbols is None else _add(symbols, *sizes)
 
 
+def running_totals(sizes: Sequence[Any]) -> list[Any]:
+    """`itertools.accumulate`. A long sum becomes one atom, or the time would grow with the square
+    of the number of symbols."""
+    totals: list[Any] = [0]
+    for size in sizes:
+        if len(_terms(last := totals[-1])) > _MOST_TERMS:
+            last = _new_atom(last.symbols, "+", last, 0, last.symbols.bounds(last))
+        totals.append(last + size)
+    return totals[1:]
+
+
 def ceil_div(size: Any, divisor: Any) -> Any:
     return (size + divisor - 1) // divisor
 

@@ -8,6 +8,7 @@ given has one tap for each of `Run.offsets`, on each line of the real window.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from graphrun.kernels import formulas, maths
 from graphrun.kernels.elementwise import EpilogueStore
 from graphrun.kernels.formulas import Formula
 from graphrun.kernels.language import (
@@ -108,3 +109,22 @@ def _slide(
             store = epilogue.for_columns(span)
             with loop(smaller(RUN, width - left)) as pixel:
                 store(first + pixel, results[Span(pixel * lanes)])
+
+
+def magnitude_power(x: Value, *, exponent: float) -> Value:
+    return _power(abs(x), exponent)
+
+
+def response_normalized(
+    x: Value, energy: Value, *, scale: float, bias: float, beta: float
+) -> Value:
+    """Finish LRN, given the sum of the squares of the neighbouring channels."""
+    return x / _power(bias + scale * energy, beta)
+
+
+def _power(x: Value, exponent: float) -> Value:
+    if exponent in (0.5, 1, 2, 3, 4):
+        return formulas.power(x, x, exponent=exponent)
+    if exponent == 0.75:  # LRN's default.
+        return x.apply("sqrt") * x.apply("sqrt").apply("sqrt")
+    return maths.exp(maths.log(x) * exponent) if exponent else constant(1, x.dtype)

@@ -160,26 +160,33 @@ def _spatial_axes(x: Tensor) -> Sizes:
 
 @op("MaxUnpool", Trait.MOVES, since=9)
 def max_unpool(
-    x: Tensor,
-    indices: Tensor,
-    output_shape: Tensor | None = None,
-    *,
-    kernel_shape: Sizes,
-    strides: Sizes | None,
-    pads: Sizes | None,
+    x: Tensor, indices: Tensor, output_shape: Tensor | None = None, **geometry: Any
 ) -> Tensor:
     check_shape("indices", indices, x.shape)
-    pads = pads if output_shape is None else None
-    window = transposed_window(x.shape[2:], kernel_shape, strides=strides, pads=pads)
-    shape = x.shape[:2] + window.output
-    if output_shape is not None:
-        shape = tuple(sizes("output_shape", output_shape))
-        require(
-            len(shape) == x.ndim and shape[:2] == x.shape[:2],
-            f"its output_shape {list(shape)} must have its input's rank, batch and channels",
-        )
+    shape = unpooled_shape(x, output_shape, **geometry)
     reserve(shape, x.itemsize)
     y = np.zeros(shape, x.dtype)
     check_indices("indices", indices, y.size)
     y.reshape(-1)[indices] = x
     return y
+
+
+def unpooled_shape(
+    x: Shaped,
+    output_shape: Tensor | None,
+    *,
+    kernel_shape: Sizes,
+    strides: Sizes | None,
+    pads: Sizes | None,
+) -> Shape:
+    """The shape of MaxUnpool's output."""
+    pads = pads if output_shape is None else None
+    window = transposed_window(x.shape[2:], kernel_shape, strides=strides, pads=pads)
+    if output_shape is None:
+        return x.shape[:2] + window.output
+    shape = tuple(sizes("output_shape", output_shape))
+    require(
+        len(shape) == x.ndim and shape[:2] == x.shape[:2],
+        f"its output_shape {list(shape)} must have its input's rank, batch and channels",
+    )
+    return shape

@@ -13,6 +13,11 @@ from graphrun.ir import Tensor
 from graphrun.limits import reserve
 from graphrun.ops.common import choose, ints, normal_axes
 
+# Each mode's filter reaches so far to either side.
+RADII = {"nearest": 0, "linear": 1, "cubic": 2}
+# A scale stands for a fraction only if that has no larger a denominator.
+LARGEST_DENOMINATOR = 1000
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class AxisTaps:
@@ -109,7 +114,7 @@ def resize_taps(
     keep_aspect_ratio_policy: str = "stretch",
 ) -> list[AxisTaps]:
     """The taps of each axis that Resize changes, from opset 11 on."""
-    radius = choose("mode", mode, {"nearest": 0, "linear": 1, "cubic": 2})
+    radius = choose("mode", mode, RADII)
     rounding = choose("nearest_mode", nearest_mode, _ROUNDINGS)
     locate = choose("coordinate_transformation_mode", coordinate_transformation_mode, _TRANSFORMS)
     weight = linear_weight if mode == "linear" else partial(cubic_weight, a=cubic_coeff_a)
@@ -129,7 +134,7 @@ def resize_taps(
         outside = (at < 0) | (at > stretch.old - 1) if crops else None
         at = at.clip(0, stretch.old - 1) if crops else at
         if radius and stretch.new:
-            zoom = min(float(stretch.scale), 1) if antialias else 1
+            zoom = min(stretch.scale, Fraction(1)) if antialias else Fraction(1)
             indices, weights = _filter_taps(at, stretch.old, weight, radius, zoom, exclude_outside)
         else:
             indices, weights = rounding(at)[:, None], None
@@ -155,14 +160,14 @@ def _filter_taps(
     length: int,
     weight: Callable[[Tensor], Tensor],
     radius: int,
-    zoom: float,
+    zoom: Fraction,
     exclude_outside: int,
 ) -> tuple[Tensor, Tensor]:
     """The neighbours of each position. A `zoom` below 1 widens the filter against aliasing."""
     reach = math.ceil(radius / zoom)
     reserve((len(at), 2 * reach), 8)
     indices = np.floor(at)[:, None] + np.arange(1 - reach, 1 + reach)
-    weights = weight((indices - at[:, None]) * zoom)
+    weights = weight((indices - at[:, None]) * float(zoom))
     if exclude_outside:
         weights[(indices < 0) | (indices >= length)] = 0
     return indices, weights / weights.sum(axis=1, keepdims=True)
@@ -221,5 +226,8 @@ def _entries(name: str, values: Tensor, count: int) -> list[float]:
 @lru_cache(maxsize=256)
 def simple_fraction(number: float) -> Fraction:
     """The simple fraction that a float32 stands for: 10 elements scaled by 0.7 are 7, not 6."""
-    simple = Fraction(number).limit_denominator(1000)
-    return simple if float(np.float32(simple)) == number else Fraction(number)
+    denominators = np.arange(1, LARGEST_DENOMINATOR + 1)
+    with np.errstate(over="ignore"):
+        numerators = np.rint(number * denominators)
+        (fits,) = ((numerators / denominators).astype(np.float32) == np.float64(number)).nonzero()
+    return Fraction(int(numerators[fits[0]]), int(fits[0]) + 1) if fits.size else Fraction(number)

@@ -129,7 +129,8 @@ def rounded_to(y: Tensor, like: Tensor) -> Tensor:
     if y.dtype != like.dtype and like.dtype.kind == "b":
         return y >= 0.5
     if y.dtype != like.dtype and like.dtype.kind in "iu":
-        bounds = np.iinfo(like.dtype)
-        whole = np.rint(y).clip(bounds.min, None)
+        # The sum rounds off the noise that would break ties, whichever axis was resized first.
+        bounds, snap = np.iinfo(like.dtype), 1.5 * 2**20
+        whole = np.rint(y + snap - snap).clip(bounds.min, None)
         return np.where(whole >= bounds.max, bounds.max, whole.astype(like.dtype))
     return y.astype(like.dtype, copy=False)

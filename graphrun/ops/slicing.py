@@ -7,7 +7,16 @@ import numpy as np
 
 from graphrun.errors import require
 from graphrun.ir import Tensor
-from graphrun.ir.sizes import ceil_div, if_decidable, larger, minimum, smaller, surely_equal
+from graphrun.ir.sizes import (
+    INT32_MAX,
+    ceil_div,
+    if_decidable,
+    larger,
+    maximum,
+    minimum,
+    smaller,
+    surely_equal,
+)
 from graphrun.limits import reserve
 from graphrun.ops.common import (
     Ints,
@@ -68,7 +77,8 @@ def _slices(
 
 def slice_range(part: slice, size: int) -> tuple[int, int, int]:
     """The start, the count and the step, as `range(size)[part]` would have them."""
-    step = 1 if part.step is None else int(part.step)
+    step = 1 if part.step is None else part.step
+    sign = 1 if step > 0 else -1
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def within(end: int | None, default: int) -> int:
@@ -78,13 +88,14 @@ def slice_range(part: slice, size: int) -> tuple[int, int, int]:
 
     start = within(part.start, low if step > 0 else high)
     stop = within(part.stop, high if step > 0 else low)
-    reach = larger((stop - start) * (1 if step > 0 else -1), 0)
+    reach = larger((stop - start) * sign, 0)
     if surely_equal(reach, 0):
         return 0, 0, 1
     with if_decidable:
-        if abs(step) > 1 and abs(step) >= reach:  # The step may be as large as an int64.
+        # The step may be as large as an int64. Only then is the question worth a guard.
+        if abs(step) > 1 and (abs(step) > INT32_MAX or type(reach) is int) and abs(step) >= reach:
             return start, minimum(reach, 1), 1
-    return start, ceil_div(reach, abs(step)), step
+    return start, ceil_div(reach, step * sign), step
 
 
 @op("Pad", Trait.MOVES, Trait.KEEPS_RANK, since=11)
@@ -127,14 +138,19 @@ def pad_by_paddings(x: Tensor, *, paddings: Ints, value: float, mode: str) -> Te
 
 @op("CenterCropPad", Trait.MOVES, since=18)
 def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Ints | None) -> Tensor:
+    return _padded_with(x, centered_margins(x, shape, axes), zero_of(x.dtype))
+
+
+def centered_margins(x: Shaped, shape: Ints, axes: Ints | None) -> Margins:
+    """The margins that bring some axes to the sizes in `shape`, with `x` in the middle."""
     wanted, chosen = sizes("shape", shape), _axes_or_all(axes, x.ndim)
     require(len(wanted) == len(chosen), f"its shape must hold {len(chosen)} sizes")
     margins = [(0, 0)] * x.ndim
     for axis, size in zip(chosen, wanted, strict=True):
         change = size - x.shape[axis]
-        before = change // 2 if change > 0 else -(-change // 2)
+        before = maximum(change, 0) // 2 - maximum(-change, 0) // 2
         margins[axis] = before, change - before
-    return _padded_with(x, margins, zero_of(x.dtype))
+    return margins
 
 
 def _axes_or_all(axes: Ints | None, rank: int) -> Sequence[int]:

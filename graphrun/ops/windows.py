@@ -64,9 +64,9 @@ class SlidingWindow:
         axes = []
         for at, (size, dilation) in enumerate(zip(self.input, self.dilations, strict=True)):
             last_start = (self.output[at] - 1) * self.strides[at] - self.before[at]
-            first = min(max(-last_start // dilation, 0), self.kernel[at] - 1)
-            last = min((size - 1 + self.before[at]) // dilation, self.kernel[at] - 1)
-            axes.append((max(last - first, 0) + 1, self.before[at] - first * dilation))
+            first = minimum(maximum(-last_start // dilation, 0), self.kernel[at] - 1)
+            last = minimum((size - 1 + self.before[at]) // dilation, self.kernel[at] - 1)
+            axes.append((maximum(last - first, 0) + 1, self.before[at] - first * dilation))
         kernel, before = zip(*axes, strict=True)
         return replace(self, kernel=kernel, before=before)
 

@@ -67,7 +67,7 @@ def test_a_long_sum_keeps_an_infinity_or_a_nan(special):
 def test_a_concat_of_many_free_sizes(count):
     feeds = {f"x{at}": rng.random((2, 8 + at % 5), np.float32) for at in range(count)}
     ran = check([node("Concat", " ".join(feeds), axis=1)], feeds)
-    assert ("numpy" in ran) == (count == 1000)
+    assert "numpy" not in ran
 
 
 def test_many_kernels_whose_scratch_space_has_a_free_size():

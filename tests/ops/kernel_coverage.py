@@ -16,8 +16,6 @@ PARTLY_COVERED = {
     "GroupNormalization": "a scale for each group",
     "LayerNormalization": "the mean and the deviation as outputs",
     "LSTM": "clip, other activations, peepholes, and lengths of 0",
-    "MaxPool": "the indices as an output",
-    "Pad": "pads that crop",
     "Pow": "an exponent that is not a small constant",
     "QuantizeLinear": "blocks, and targets of fewer than 8 bits",
     "Range": "floats",

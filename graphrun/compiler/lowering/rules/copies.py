@@ -1,54 +1,70 @@
-"""Ops that move elements: joining, padding and repeating."""
+"""Ops that move elements: joining, splitting, padding and repeating."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from graphrun.compiler.lowering.arrays import (
-    Array,
-    ArraySpec,
-    constant,
-    empty,
-    layout_of,
-    tables,
-)
-from graphrun.compiler.lowering.guards import typical
-from graphrun.compiler.lowering.launches import Buffer, builder, needs
-from graphrun.compiler.lowering.rules.indexing import take
+from graphrun.compiler.lowering.arrays import Array, constant, empty, layout_of
+from graphrun.compiler.lowering.guards import is_fixed, typical
+from graphrun.compiler.lowering.launches import Buffer, builder, launch, needs
+from graphrun.compiler.lowering.lines import axis_as_rows, narrowed
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.strides import Ints, dense_strides
-from graphrun.compiler.program import recipes
-from graphrun.ir.sizes import all_surely_equal, ceil_div, maximum, minimum
+from graphrun.ir.sizes import (
+    all_surely_equal,
+    ceil_div,
+    maximum,
+    minimum,
+    running_totals,
+    surely_equal,
+)
+from graphrun.kernels.padding import fill_margins
 from graphrun.limits import reserve
-from graphrun.ops.common import along, ints, normal_axis, with_size
-from graphrun.ops.shape import concatenated, joined_parts, tiled
-from graphrun.ops.slicing import Margins, pad_margins
+from graphrun.ops.common import ints, normal_axis, with_size
+from graphrun.ops.shape import joined_parts, split_shapes, tiled
+from graphrun.ops.slicing import Margins, centered_margins, pad_margins, padded_shape
 
 # A growing cache gets a quarter more rows than it needs. A short one gets more, up to both bounds.
 _SPARE_ROWS, _SPARE_BYTES = 128, 256 << 10
-# The time to compile a sum of free sizes grows with the square of their number.
-_MOST_FREE_SIZES = 160
+# A vector of integers that is no longer may well be a shape, or pads.
+_LONGEST_SHAPE = 10
 
 
 @rule("Concat")
 def concat(*given: Any, axis: int) -> Array:
     axis = normal_axis(axis, given[0].ndim)
-    parts: list[Any] = list(joined_parts(given, axis))
-    first, largest = parts[0], max(parts, key=lambda part: typical(part.size))
-    terms = {term for part in parts for x in part.shape for term in getattr(x, "terms", ())}
-    needs(len(terms) <= _MOST_FREE_SIZES, "it joins too many tensors of different free sizes")
-    length, shape = concatenated(*given, axis=axis)[axis], with_size(first.shape, axis, 0)
+    needs(all(part.ndim == given[0].ndim for part in given))
+    if _is_partly_known_shape(given):
+        sizes = [size for part in given for size in ints(part.elements)]
+        return constant(sizes, given[0].dtype)
+    # An empty part may have any other sizes. To ask only where they differ saves guards.
+    parts: Sequence[Any] = given if _are_alike(given, axis) else joined_parts(given, axis)
+    needs(_are_alike(parts, axis))
+    largest = max(parts, key=lambda part: typical(part.size))
     # Where an axis has size 1, its place in the layout is an accident.
     order = layout_of(largest.shape, [largest]) if typical(largest.shape[axis]) > 1 else None
-    if given[0].buffer.whole is given[0] and with_size(given[0].shape, axis, 0) == shape:
-        parts = [given[0], *parts[parts[0] is given[0] :]]  # Even an empty past is continued.
-        first = given[0]
-    out, start = continuation(first, axis, length, order), first.shape[axis]
-    for part in parts[1:]:
-        out[along(axis, slice(start, start + part.shape[axis]))] = part
-        start += part.shape[axis]
+    ends = running_totals([part.shape[axis] for part in parts])
+    out = continuation(parts[0], axis, ends[-1], order)
+    for part, start in zip(parts[1:], ends, strict=False):
+        narrowed(out, axis, start, part.shape[axis])[...] = part
     return out
+
+
+def _are_alike(parts: Sequence[Array], axis: int) -> bool:
+    """Whether the parts' shapes differ only along `axis`."""
+    first = with_size(parts[0].shape, axis, 0)
+    return all(with_size(part.shape, axis, 0) == first for part in parts[1:])
+
+
+def _is_partly_known_shape(parts: Sequence[Array]) -> bool:
+    """Whether the parts join known sizes to some that a kernel has computed, as from floats. If
+    those are read now, the others stay known: a Resize then sees that the channels do not change.
+    """
+    is_vector = all(x.ndim == 1 and x.dtype == np.int64 and is_fixed(x.size) for x in parts)
+    is_short = is_vector and sum(x.size for x in parts) <= _LONGEST_SHAPE
+    return is_short and not builder().is_returned and any(x.size and x.is_known for x in parts)
 
 
 def continuation(past: Array, axis: int, length: int, order: Ints | None = None) -> Array:
@@ -64,7 +80,7 @@ def continuation(past: Array, axis: int, length: int, order: Ints | None = None)
         out.buffer.whole, out.buffer.continues = out, (past.buffer, axis, None)
     else:
         out = empty(shape, past.dtype, order)
-    out[along(axis, slice(past.shape[axis]))] = past
+    narrowed(out, axis, 0, past.shape[axis])[...] = past
     return out
 
 
@@ -79,18 +95,31 @@ def _capacity(past: Array, axis: int, length: int) -> int:
     return minimum(ample, maximum(past.buffer.capacity, is_full * ample))
 
 
+@rule("Split", outputs=None)
+def split(
+    x: Array, lengths: Array | None = None, *, axis: int, output_count: int, **attributes: Any
+) -> tuple[Array, ...]:
+    axis, given = normal_axis(axis, x.ndim), lengths and lengths.elements
+    shapes = split_shapes(x, given, axis=axis, output_count=output_count, **attributes)
+    ends = running_totals([shape[axis] for shape in shapes])
+    needs(ends[-1] == x.shape[axis])
+    pieces = zip([0, *ends], shapes, strict=False)
+    return tuple(narrowed(x, axis, start, shape[axis]) for start, shape in pieces)
+
+
 @rule("Tile")
 def tile(x: Array, repeats: Array) -> Array:
     shape, counts = tiled(x, repeats.elements), ints(repeats.elements)
-    needs(x.size)
-    pairs = tuple(n for count, size in zip(counts, x.shape, strict=True) for n in (count, size))
-    reserve(pairs, x.dtype.itemsize)
-    spread = x[(None, slice(None)) * x.ndim].broadcast_to(pairs)
-    return spread.reshape(shape)
+    reserve(shape, x.dtype.itemsize)
+    axes = list(zip(counts, x.shape, strict=True))
+    if all(surely_equal(count, 1) or surely_equal(size, 1) for count, size in axes):
+        return x.broadcast_to(shape)
+    out, pairs = empty(shape, x.dtype), tuple(n for pair in axes for n in pair)
+    out.view(pairs, dense_strides(pairs))[...] = x[(None, slice(None)) * x.ndim]
+    return out
 
 
 def margins_of(x: Array, pads: Array, axes: Array | None = None) -> Margins:
-    needs(x.size)
     return pad_margins(x.ndim, pads.elements, None if axes is None else axes.value)
 
 
@@ -98,42 +127,66 @@ def margins_of(x: Array, pads: Array, axes: Array | None = None) -> Margins:
 def pad(
     x: Array, pads: Array, value: Array | None = None, axes: Array | None = None, *, mode: str
 ) -> Array:
-    every = margins_of(x, pads, axes)
-    needs(all(amount >= 0 for margin in every for amount in margin), "its pads crop")
-    margins = {
-        at: margin for at, margin in enumerate(every) if not all_surely_equal(margin, (0, 0))
-    }
     needs(mode in ("constant", "edge", "reflect", "wrap"))
+    x, margins = _cropped(x, margins_of(x, pads, axes))
     if mode != "constant":
-        for axis, margin in margins.items():
-            x = _padded_from_itself(x, axis, *margin, mode)
-        return x
-    needs(value is None or value.size == 1)
-    filler = constant(np.zeros((), x.dtype)) if value is None else value.reshape(())
+        return _padded_from_itself(x, margins, mode) if margins else x
+    needs(value is None or value.size <= 1)
+    filler = value.reshape(()) if value and value.size else constant(np.zeros((), x.dtype))
     return padded(x, margins, filler) if margins else x
 
 
-def _padded_from_itself(x: Array, axis: int, before: int, after: int, mode: str) -> Array:
-    size = x.shape[axis]
-    if mode != "edge" and not (before < size and after < size):
-        spec = ArraySpec(np.dtype(np.int64), (before + size + after,))
-        (places,) = tables(recipes.pad_indices, (mode,), (before, size, after), spec)
-        return take(x, places, axis)
-    out = empty(with_size(x.shape, axis, before + size + after), x.dtype, layout_of(x.shape, [x]))
-    source, filled = x.moveaxis(axis, 0), out.moveaxis(axis, 0)
-    if mode == "reflect":
-        ends = source[1 : before + 1][::-1], source[size - 1 - after : size - 1][::-1]
-    else:
-        ends = (
-            (source[:1], source[-1:])
-            if mode == "edge"
-            else (source[size - before :], source[:after])
+@rule("CenterCropPad")
+def center_crop_pad(x: Array, shape: Array, *, axes: Ints | None) -> Array:
+    x, margins = _cropped(x, centered_margins(x, shape.elements, axes))
+    return padded(x, margins, constant(np.zeros((), x.dtype))) if margins else x
+
+
+def _cropped(x: Array, margins: Margins) -> tuple[Array, dict[int, tuple[int, int]]]:
+    """Apply the negative margins. Gives a view, and what is left to add to some of its axes."""
+    added, shape = {}, padded_shape(x, margins)
+    for axis, margin in enumerate(margins):
+        skipped, dropped = (maximum(-amount, 0) for amount in margin)
+        if not surely_equal(skipped + dropped, 0):
+            kept = maximum(x.shape[axis] - skipped - dropped, 0)
+            x, start = narrowed(x, axis, skipped, kept), minimum(maximum(margin[0], 0), shape[axis])
+            margin = start, shape[axis] - start - kept
+        if not all_surely_equal(margin, (0, 0)):
+            added[axis] = margin
+    return x, added
+
+
+def _with_room(
+    x: Array, margins: dict[int, tuple[int, int]], order: Ints | None = None
+) -> list[Array]:
+    """A new array with room for `x` and its margins, and then views of that which leave out the
+    margins of one more axis each. The last holds a copy of `x`."""
+    shape = tuple(size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape))
+    views = [empty(shape, x.dtype, order or layout_of(x.shape, [x]))]
+    for axis, (before, _) in margins.items():
+        views.append(narrowed(views[-1], axis, before, x.shape[axis]))
+    views[-1][...] = x
+    return views
+
+
+def _padded_from_itself(x: Array, margins: dict[int, tuple[int, int]], mode: str) -> Array:
+    out, *inner = _with_room(x, margins)
+    needs(minimum(out.size, 1) <= x.size, "it has no elements to pad with")
+    for view, (axis, (before, after)) in reversed(
+        list(zip([out, *inner], margins.items(), strict=False))
+    ):
+        (lines,) = axis_as_rows(axis, view.bits)
+        width = maximum(minimum(lines.shape[-1], 4096), 1)
+        launch(
+            fill_margins,
+            [lines],
+            before,
+            x.shape[axis],
+            size=(before + after, lines.shape[-1]),
+            block=(4096 // width, width),
+            cycles=math.prod(with_size(view.shape, axis, before + after)) // 2,
+            mode=mode,
         )
-    filled[:before], filled[before : before + size], filled[before + size :] = (
-        ends[0],
-        source,
-        ends[1],
-    )
     return out
 
 
@@ -141,11 +194,8 @@ def padded(
     x: Array, margins: dict[int, tuple[int, int]], filler: Array, order: Ints | None = None
 ) -> Array:
     """A copy of `x` padded with `filler`. `margins` has the counts before and after some axes."""
-    shape = tuple(size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape))
-    inside = out = empty(shape, x.dtype, order or layout_of(x.shape, [x]))
-    for axis, (before, _) in margins.items():
-        stop = before + x.shape[axis]
-        inside[along(axis, slice(before))] = inside[along(axis, slice(stop, None))] = filler
-        inside = inside[along(axis, slice(before, stop))]
-    inside[...] = x
-    return out
+    views = _with_room(x, margins, order)
+    for view, (axis, (before, after)) in zip(views, margins.items(), strict=False):
+        narrowed(view, axis, 0, before)[...] = filler
+        narrowed(view, axis, before + x.shape[axis], after)[...] = filler
+    return views[0]

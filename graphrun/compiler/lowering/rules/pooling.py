@@ -1,15 +1,16 @@
-"""Max and average pooling."""
+"""Pools, their transposes MaxUnpool and Col2Im, and LRN, which pools across channels."""
 
 import math
 import operator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from graphrun.compiler.lowering.arrays import Array, ArraySpec, apply, constant, tables
+from graphrun.compiler.lowering.arrays import Array, apply, constant, empty
 from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
-from graphrun.compiler.lowering.guards import typical
+from graphrun.compiler.lowering.guards import speculate, typical
 from graphrun.compiler.lowering.images import (
     FEW_CHANNELS,
     channels_last,
@@ -17,68 +18,134 @@ from graphrun.compiler.lowering.images import (
     on_pixels,
     slide_channelwise,
 )
-from graphrun.compiler.lowering.launches import FLOAT, needs
+from graphrun.compiler.lowering.launches import FLOAT, launch, needs
+from graphrun.compiler.lowering.rules.copies import padded
 from graphrun.compiler.lowering.rules.planes import pooled_by_axes
-from graphrun.compiler.lowering.rules.reductions import MAX, SUM, Reduction
+from graphrun.compiler.lowering.rules.reductions import MAX, SUM, Reduction, reduced
 from graphrun.compiler.lowering.rules.registry import rule
-from graphrun.compiler.program import recipes
-from graphrun.ir.sizes import all_surely_equal
+from graphrun.compiler.lowering.strides import Ints, dense_strides
+from graphrun.ir.dtypes import DType
+from graphrun.ir.sizes import all_surely_equal, maximum, minimum, surely_equal
+from graphrun.kernels import pixel_windows
 from graphrun.kernels.formulas import cast, with_options
-from graphrun.kernels.pooling import pool
+from graphrun.kernels.language import INT
+from graphrun.kernels.pooling import magnitude_power, pool, response_normalized
+from graphrun.ops import BoundOp
+from graphrun.ops.common import ints, sizes
+from graphrun.ops.pooling import unpooled_shape
 from graphrun.ops.windows import SlidingWindow, sliding_window
 
 # A larger window is faster one axis at a time.
 _MOST_TAPS = 64
 
 
-@rule("MaxPool")
+@rule("MaxPool", outputs=2)
 def max_pool(
     x: Array,
     *,
-    kernel_shape: tuple[int, ...],
+    kernel_shape: Ints,
+    output_count: int,
     storage_order: int = 0,
     finish: Finish = no_finish,
     **geometry: Any,
-) -> Array:
-    needs(x.size and storage_order in (0, 1))
-    window = sliding_window(x.shape[2:], kernel_shape, **geometry)
-    epilogue, lowest = finish(x.shape[:2] + window.output, x.dtype), -math.inf
-    if x.dtype != FLOAT:  # Bytes, which floats hold exactly.
-        needs(x.dtype.kind in "iu", "it has no kernel for this dtype")
-        epilogue, lowest = (
-            epilogue.after(with_options(cast, 1, dtype=x.dtype)),
-            np.iinfo(x.dtype).min,
-        )
+) -> Array | tuple[Array, ...]:
+    needs(storage_order in (0, 1))
+    window = sliding_window(x.shape[2:], kernel_shape, at_least_one=True, **geometry)
+    lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -math.inf
+    how = MAX._replace(initial=float(lowest))
+    if output_count > 1:
+        order = (0, 1, *range(x.ndim)[:1:-1]) if storage_order else None
+        return _pooled_by_pixel(x, window, how, dense_strides(x.shape, order))
+    epilogue = finish(x.shape[:2] + window.output, x.dtype)
+    if x.dtype.kind in "iu":  # Bytes, which floats hold exactly.
+        epilogue = epilogue.after(with_options(cast, 1, dtype=x.dtype))
         x = apply(with_options(cast, 1, dtype=FLOAT), x, dtype=FLOAT)
-    return _pooled(x, window, epilogue, MAX._replace(initial=float(lowest)))
+    return _pooled(x, window, epilogue, how)
 
 
 @rule("AveragePool")
 def average_pool(
     x: Array,
     *,
-    kernel_shape: tuple[int, ...],
+    bound: BoundOp,
+    kernel_shape: Ints,
     count_include_pad: int = 0,
     finish: Finish = no_finish,
     **geometry: Any,
 ) -> Array:
-    needs(x.dtype == FLOAT and x.size)
-    window = sliding_window(x.shape[2:], kernel_shape, **geometry)
-    inside = (*window.reach_after, *window.before)
-    if all_surely_equal(inside, [0] * len(inside)) or (
-        count_include_pad and not geometry.get("ceil_mode")
-    ):
-        divisor = constant(window.taps, FLOAT)
+    window = sliding_window(x.shape[2:], kernel_shape, at_least_one=True, **geometry)
+    counted = _with_pads_as_input(window) if count_include_pad else window
+    is_floor = not geometry.get("ceil_mode")
+    if (is_floor and count_include_pad and bound.node.opset < 19) or _is_inside(counted, is_floor):
+        divisor = constant(window.taps, x.dtype)
     else:
-        settings = kernel_shape, tuple(geometry.items()), bool(count_include_pad)
-        spec = ArraySpec(FLOAT, (x.shape[0], *window.output))
-        (counts,) = tables(recipes.pool_counts, settings, (x.shape[0], *x.shape[2:]), spec)
-        divisor = counts[:, None]
-    epilogue = finish(x.shape[:2] + window.output, FLOAT)
+        divisor = _tap_counts(x.shape[0], counted, x.dtype)[:, None]
+    epilogue = finish(x.shape[:2] + window.output, x.dtype)
     return _pooled(x, window, epilogue.after(operator.truediv, divisor), SUM)
 
 
+def _with_pads_as_input(window: SlidingWindow) -> SlidingWindow:
+    """The same windows, over an input that takes in the pads that `ops.pooling` counts."""
+    after, none = (
+        window.reach_after if max(window.dilations) > 1 else window.after,
+        (0,) * window.rank,
+    )
+    lengths = tuple(map(sum, zip(window.before, window.input, after, strict=True)))
+    return replace(window, input=lengths, before=none, after=none)
+
+
+def _is_inside(window: SlidingWindow, is_floor: bool) -> bool:
+    """Whether no tap is known to leave the input."""
+    none = (0,) * window.rank
+    if not all_surely_equal(window.before, none):
+        return False
+    if is_floor and all_surely_equal(window.after, none):
+        return speculate(lambda: all(map(operator.ge, window.input, window.extents)))
+    return all_surely_equal(window.reach_after, none)
+
+
+def _described(window: SlidingWindow, batch: int | None = None) -> Ints:
+    """The numbers of a `WindowAxis` for each axis. With `batch`, that is the first."""
+    fields = window.input, window.output, window.kernel, window.strides, window.dilations
+    first = () if batch is None else (batch, batch, 1, 1, 1, 0)
+    return (*first, *(n for axis in zip(*fields, window.before, strict=True) for n in axis))
+
+
+def _tap_counts(batch: int, window: SlidingWindow, dtype: DType) -> Array:
+    """How many taps of each window lie inside the input, as [batch, *output]."""
+    counts = empty((batch, *window.output), dtype)
+    *lines, width = counts.shape
+    launch(
+        pixel_windows.count_taps,
+        [counts.view((math.prod(lines), width), (width, 1))],
+        _described(window, batch),
+        block=(64, 1024),
+        cycles=2 * counts.size,
+    )
+    return counts
+
+
+@rule("LpPool")
+def lp_pool(
+    x: Array, *, kernel_shape: Ints, p: float, finish: Finish = no_finish, **geometry: Any
+) -> Array:
+    needs(p > 0)
+    window = sliding_window(x.shape[2:], kernel_shape, at_least_one=True, **geometry)
+    power, root = (with_options(magnitude_power, 1, exponent=each) for each in (float(p), 1 / p))
+    epilogue = finish(x.shape[:2] + window.output, x.dtype)
+    return _pooled(apply(power, x), window, epilogue.after(root), SUM)
+
+
+@rule("GlobalLpPool")
+def global_lp_pool(x: Array, *, p: float) -> Array:
+    needs(p > 0 and x.ndim >= 2)
+    power, root = (with_options(magnitude_power, 1, exponent=each) for each in (float(p), 1 / p))
+    return apply(root, reduced(SUM._replace(each=power), range(2, x.ndim), x))
+
+
 def _pooled(x: Array, window: SlidingWindow, epilogue: Epilogue, how: Reduction) -> Array:
+    if x.dtype != FLOAT or surely_equal(x.size, 0):
+        return epilogue(_pooled_by_pixel(x, window, how)[0])
     needs_small_sizes(x, window)
     if typical(x.shape[1]) < FEW_CHANNELS or window.taps > _MOST_TAPS:
         overhangs = map(operator.lt, map(typical, window.input), window.extents)
@@ -88,3 +155,93 @@ def _pooled(x: Array, window: SlidingWindow, epilogue: Epilogue, how: Reduction)
         slide_channelwise, pool, image, window, filler=start, combine=how.combine, initial=start
     )
     return on_pixels(x.shape[:2] + window.output, epilogue, compute)
+
+
+def _pooled_by_pixel(
+    x: Array, window: SlidingWindow, how: Reduction, numbering: Ints | None = None
+) -> tuple[Array, ...]:
+    """Pool any dtype. With `numbering`, the strides of the input's flat indices, this also gives
+    the index of each maximum."""
+    shape, order = x.shape[:2] + window.output, (0, *range(2, x.ndim), 1)
+    results = [empty(shape, dtype, order) for dtype in (x.dtype, INT)[: 2 if numbering else 1]]
+    image, (batch, channels) = channels_last(x).with_dense_rows(), x.shape[:2]
+    rows = batch * math.prod(window.output)
+    launch(
+        pixel_windows.pool_pixels,
+        [
+            *(each.view((rows, channels), (channels, 1)) for each in results),
+            image.view((2, 2), (1, 1)),
+        ],
+        _described(window, batch),
+        image.strides[:-1],
+        tuple(numbering[axis] for axis in order) if numbering else (),
+        block=(64, maximum(channels, 1)),
+        cycles=rows * (channels // 4 + 8) * minimum(window.taps, math.prod(window.input)),
+        combine=how.combine,
+        initial=how.initial,
+    )
+    return tuple(results)
+
+
+@rule("MaxUnpool")
+def max_unpool(x: Array, indices: Array, wanted: Array | None = None, **geometry: Any) -> Array:
+    needs(indices.shape == x.shape)
+    out = _zeros(unpooled_shape(x, wanted and wanted.elements, **geometry), x.dtype)
+    flat = [each.contiguous().view((1, x.size), (0, 1)) for each in (x.bits, indices)]
+    # One task takes all values, so that of two for one place, the later wins.
+    launch(
+        pixel_windows.unpool,
+        [out.bits.view((1, 2), (0, 1)), *flat],
+        out.size,
+        size=(1, x.size),
+        block=(1, maximum(x.size, 1)),
+        cycles=2 * x.size,
+        may_trap=True,
+    )
+    return out
+
+
+def _zeros(shape: Ints, dtype: DType) -> Array:
+    out = empty(shape, dtype)
+    out[...] = constant(np.zeros((), dtype))
+    return out
+
+
+@rule("Col2Im")
+def col2im(x: Array, image_shape: Array, block_shape: Array, **geometry: Any) -> Array:
+    needs(x.ndim == 3 and x.dtype.kind != "b")
+    space = tuple(sizes("image_shape", image_shape.elements))
+    window = sliding_window(space, tuple(ints(block_shape.elements)), **geometry)
+    batch, channels = x.shape[0], x.shape[1] // window.taps
+    needs(x.shape[1:] == (channels * window.taps, math.prod(window.output)))
+    out, (of_batch, of_tap, of_window) = _zeros((batch, channels, *space), x.dtype), x.strides
+    steps = [of_tap * step for step in dense_strides(window.kernel)]
+    steps += [of_window * step for step in dense_strides(window.output)]
+    launch(
+        pixel_windows.col2im,
+        [
+            out.view((batch, channels, 2), (*out.strides[:2], 1)),
+            x.view((batch, channels, 2), (of_batch, of_tap * window.taps, 1)),
+        ],
+        _described(window),
+        out.strides[2:],
+        tuple(steps),
+        block=(1, 2),
+        cycles=x.size,
+    )
+    return out
+
+
+@rule("LRN")
+def local_response_normalization(
+    x: Array, *, size: int, alpha: float, beta: float, bias: float
+) -> Array:
+    needs(size > 0 and x.ndim >= 2)
+    below, above = (minimum(reach, x.shape[1]) for reach in ((size - 1) // 2, size // 2))
+    wider = padded(x, {1: (below, above)}, constant(0, x.dtype))
+    windows = wider.view((below + 1 + above, *x.shape), (wider.strides[1], *wider.strides))
+    energy = reduced(
+        SUM._replace(each=with_options(magnitude_power, 1, exponent=2.0)), [0], windows
+    )
+    formula = with_options(response_normalized, 2, scale=alpha / size, bias=bias, beta=beta)
+    return apply(formula, x, energy[0])

@@ -11,9 +11,9 @@ from graphrun.limits import reserve
 from graphrun.ops import BoundOp
 from graphrun.ops.shape import expanded
 
-_VIEW_OPS = "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split"
+_VIEW_OPS = "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice"
 # These cost nothing, so they are not folded where their inputs are constants.
-FREE_OPS = frozenset({*_VIEW_OPS, "Identity", "Expand", "ConstantOfShape"})
+FREE_OPS = frozenset({*_VIEW_OPS, "Split", "Identity", "Expand", "ConstantOfShape"})
 
 
 @rule("Identity", takes_objects=True)

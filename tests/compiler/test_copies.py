@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+from tests.compiler.general import count_general_blocks
+from tests.compiler.support import node, noise
+
+SHAPES = [(9, 17), *np.ndindex(3, 4), (40, 2)]
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
+def test_pads_from_data_take_one_block(each_cpu, mode):
+    rng = np.random.default_rng(0)
+    feeds = [
+        {"x": noise(rng, *shape), "pads": rng.choice([-1, 0, 1, 2, 45], 4)}
+        for shape in rng.integers(3, 20, (30, 2))
+    ]
+    feeds.append({"x": noise(rng, 1, 1), "pads": np.array([2, 3, 4, 5])})
+    feeds.append({"x": noise(rng, 0, 3), "pads": np.array([0, 3, 0, 5])})
+    if mode == "constant":
+        feeds.append({"x": noise(rng, 0, 3), "pads": np.array([2, -5, 1, 4])})
+    assert count_general_blocks([node("Pad", "x pads", mode=mode)], feeds) == 1
+
+
+@pytest.mark.parametrize(
+    ("nodes", "constants"),
+    [
+        ([node("Tile", "x n")], {"n": [2, 3]}),
+        ([node("Concat", "x x x", axis=1)], {}),
+        ([node("CenterCropPad", "x n")], {"n": [2, 5]}),
+        ([node("Split", "x", "a b", axis=1, num_outputs=2), node("Concat", "b a", axis=1)], {}),
+    ],
+)
+def test_copies_take_one_block_for_all_sizes(nodes, constants):
+    rng = np.random.default_rng(0)
+    assert count_general_blocks(nodes, [{"x": noise(rng, *s)} for s in SHAPES], constants) == 1
