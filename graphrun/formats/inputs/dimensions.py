@@ -8,6 +8,7 @@ import numpy as np
 from graphrun.errors import GraphrunError, listing, suggestion
 from graphrun.formats.inputs.feeds import symbolic_sizes
 from graphrun.formats.inputs.roles import Roles
+from graphrun.formats.inputs.size_guards import example_sizes
 from graphrun.ir import Dim, Graph, OptionalType, SequenceType, TensorType, Type, Value
 
 # For a dimension that nothing decides. It suits most models, as it can be halved five times.
@@ -65,6 +66,10 @@ def decided_sizes(
         hint = suggestion(dim, sizes) or f" Those that vary: {listing(sizes)}."
         raise GraphrunError(f"the model's inputs have no dimension {dim!r}.{hint}")
     sizes |= dict.fromkeys(batches, batch)
+    for (name, axis), size in example_sizes(graph).items():  # They meet the model's guards.
+        dim = free_dims(name, graph.types.get(name)).get(axis, "")
+        if dim in sizes and not (dim in batches and _BATCH in chosen):
+            sizes[dim] = size
     sizes |= {dim: size for dim, size in chosen.items() if dim in sizes}
     for name, value in given.items():
         sizes |= symbolic_sizes(graph.types.get(name), value)
