@@ -103,9 +103,9 @@ _REDUCTIONS: dict[str, Any] = {
 
 def _scattered(x: Tensor, places: Places, updates: Tensor, reduction: str) -> Tensor:
     combine = choose("reduction", reduction, _REDUCTIONS)
-    if updates.size == 0:
-        return x
     result = x.copy()
+    if updates.size == 0:
+        return result
     if combine is None:
         result[subscript(places)] = updates
         return result

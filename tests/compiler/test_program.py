@@ -132,7 +132,7 @@ def test_a_bad_index_is_reported_by_its_step_with_no_second_run():
     feeds, timings = {"x": noise(rng, 9, 9), "i": np.array([3, 9])}, []
     with pytest.raises(GraphrunError, match=r"node 'b' \(Gather\).*index 9"):
         compiled._engine(("y",), feeds).run(feeds, timings)
-    assert [timing.runner for timing in timings] == ["elementwise", "gather_rows"]
+    assert [timing.runner for timing in timings] == ["elementwise", "gather"]
 
 
 def test_other_outputs_share_the_packed_weights(monkeypatch):

@@ -23,7 +23,6 @@ PARTLY_COVERED = {
     "ReduceL2": "no axes, with noop_with_empty_axes",
     "ReduceSumSquare": "no axes, with noop_with_empty_axes",
     "Resize": "tf_crop_and_resize",
-    "ScatterND": "reductions",
     "ai.onnx.ml.TreeEnsemble": "other aggregates than sums, and tests for equality",
     "ai.onnx.ml.TreeEnsembleClassifier": "tests for equality",
     "ai.onnx.ml.TreeEnsembleRegressor": "other aggregates than sums, and tests for equality",

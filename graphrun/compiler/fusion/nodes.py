@@ -32,12 +32,16 @@ class BoundOps(BoundedCache[Node, BoundOp]):
 
 @dataclass
 class FusionContext:
-    """The state that fusion and lowering share. `constants` includes those of subgraphs."""
+    """The state that fusion and lowering share. `constants` includes those of subgraphs.
+
+    `overwritable` names the values that their one reader may change in place.
+    """
 
     constants: dict[str, Any]
     names: Names
     takes_epilogue: Callable[[Node], bool]
     bound: BoundOps = field(default_factory=BoundOps)
+    overwritable: set[str] = field(default_factory=set)
 
 
 def fused_node(op: str, nodes: Sequence[Node], **attributes: Any) -> Node:
@@ -55,6 +59,8 @@ def leaves(node: Node) -> tuple[Node, ...]:
     """The graph's own nodes that a node stands for."""
     if node.domain != DOMAIN:
         return (node,)
+    if node.origin and not parts(node):
+        return (node.origin,)
     return tuple(leaf for part in parts(node) for leaf in leaves(part))
 
 

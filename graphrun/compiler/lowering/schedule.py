@@ -12,7 +12,8 @@ from typing import Any
 
 from graphrun.compiler.fusion import fused
 from graphrun.compiler.fusion.nodes import DOMAIN, FusionContext, parts
-from graphrun.compiler.lowering.rules.registry import without_unused_outputs
+from graphrun.compiler.lowering.in_place import scattered_again, scattered_each_pass
+from graphrun.compiler.lowering.rules.registry import PASSED_TO_FILL, without_unused_outputs
 from graphrun.ir import Graph, Node, pruned
 from graphrun.ops.control_flow import counter_shapes
 
@@ -25,7 +26,8 @@ class Step:
 
     `following` comes next, unless its rule jumps inside or to `otherwise`. `within` names the nodes
     around it, and `counters` the iterations of those that are loops. `finished` are the values that
-    nothing needs after it.
+    nothing needs after it. `passed` names what its rule hands to the step inside, if that is not
+    the node's outputs.
     """
 
     node: Node
@@ -35,6 +37,7 @@ class Step:
     following: int
     otherwise: int = 0
     starts_block: bool = False
+    passed: tuple[str, ...] = ()
     finished: list[str] = field(default_factory=list)
 
 
@@ -75,6 +78,7 @@ class Schedule:
             self._context.bound,
         )
         nodes = [without_unused_outputs(bound[node], used) for node in graph.nodes]
+        self._context.overwritable |= scattered_again(graph)
         for node in fused(nodes, graph.outputs, self._context):
             self._add_node(node)
 
@@ -86,6 +90,8 @@ class Schedule:
             {"If": self._add_if, "Loop": self._add_loop, "Scan": self._add_scan}.get(
                 node.full_op, id
             )(step)
+        if node.full_op in PASSED_TO_FILL:
+            self._add_fill(step)
         for part in parts(node):
             self._add_node(part)
         self._depth, self._within, step.following = self._depth - 1, outer, len(self.steps)
@@ -121,6 +127,13 @@ class Schedule:
         if len(body.inputs) != count:
             body = replace(body, inputs=body.required_inputs)
         return self._opened(body) if len(body.inputs) == count else None
+
+    def _add_fill(self, step: Step) -> None:
+        """Add the second step of an op whose output sizes come from data."""
+        node, attributes = step.node, self._context.bound[step.node].attributes
+        step.passed = tuple(self._names(f"{node.label}/count", PASSED_TO_FILL[node.full_op]))
+        op = f"Fill{node.full_op}"
+        self._add(Node(op, step.passed, node.outputs, attributes, domain=DOMAIN, origin=node))
 
     def _add_if(self, step: Step) -> None:
         node, jumps = step.node, []
@@ -187,7 +200,15 @@ class Schedule:
         varying = [each for each in carried if each not in fixed]
         before, inside, after = ([each[side] for each in varying] for side in range(3))
         shapes, state = self._names("shape", len(varying)), [counter, going, *inside, *stacks]
-        self._own("Enter", [first_condition, *before], [*state, *shapes], stacks=len(stacks))
+        own = scattered_each_pass(body, dict(zip(inside, after, strict=True)))
+        self._context.overwritable |= own
+        self._own(
+            "Enter",
+            [first_condition, *before],
+            [*state, *shapes],
+            stacks=len(stacks),
+            copied=[name in own for name in inside],
+        )
         head, start = len(self.steps), [counter, trips, going]
         if scanned:
             test = self._own("While", start, [following, "", ""], shapes=((), ()))
@@ -218,7 +239,7 @@ class Schedule:
     def _find_lifetimes(self, outputs: Sequence[str]) -> None:
         deaths: dict[str, int] = {}
         for at, step in enumerate(self.steps):
-            for name in step.node.outputs:
+            for name in (*step.node.outputs, *step.passed):
                 self.births.setdefault(name, at)
             deaths |= dict.fromkeys((*step.node.reads, *step.node.outputs), at)
         # What comes from before a loop is needed until that has ended. Inner loops are first.

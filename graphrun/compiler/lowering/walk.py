@@ -86,11 +86,12 @@ class Walk:
             if isinstance(result, Unsupported | InNumpy):
                 self._fall_back(position, values, result)
                 return step.following
-            following = step.following
+            following, names = step.following, step.node.outputs
             if isinstance(result, Goto):
                 is_exit = result.otherwise and step.otherwise
                 following, result = step.otherwise if is_exit else position + 1, result.outputs
-            self._advance(position, following, dict(zip(step.node.outputs, result, strict=False)))
+                names = step.passed or names
+            self._advance(position, following, dict(zip(names, result, strict=False)))
             ends = any(type(x) is Array and is_heavy(x) for x in result)
             position = following
             ends |= position < len(self._steps) and self._steps[position].starts_block
@@ -156,7 +157,7 @@ class Walk:
                 check = trap_check(self._emitter, _places(step), launch.nodes[0], values)
                 builder.actions.insert(at + 1, check)
         if any(launch.may_trap for launch in launches):
-            self._handle_traps(step, values, result)
+            self._handle_traps(step, values, () if isinstance(result, Goto) else result)
         return result
 
     def _known(self, step: Step, values: Values) -> Sequence[Any] | None:

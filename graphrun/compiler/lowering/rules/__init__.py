@@ -20,6 +20,8 @@ from graphrun.compiler.lowering.rules import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    scatter,
+    selection,
     trees,
     views,
 )

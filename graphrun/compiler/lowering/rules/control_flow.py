@@ -70,9 +70,16 @@ def rows(counter: Array, *sources: Array) -> tuple[Array, ...]:
 
 
 @own_rule("Enter")
-def enter(condition: Array | None, *initial: Any, stacks: int) -> tuple[Any, ...]:
-    """The state of the first iteration, and the shapes that the carried values start with."""
-    state = constant(0, np.int64), condition or constant(True), *initial
+def enter(
+    condition: Array | None, *initial: Any, stacks: int, copied: Sequence[bool]
+) -> tuple[Any, ...]:
+    """The state of the first iteration, and the shapes that the carried values start with.
+
+    The values that the body changes in place are `copied`.
+    """
+    pairs = zip(initial, copied, strict=True)
+    values = [x.copy() if is_copied and isinstance(x, Array) else x for x, is_copied in pairs]
+    state = constant(0, np.int64), condition or constant(True), *values
     shapes = [constant(getattr(x, "shape", ()), np.int64) for x in initial]
     return *(_carried(x, ()) for x in state), *[constant(_NO_ROWS)] * stacks, *shapes
 

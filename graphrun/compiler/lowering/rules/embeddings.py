@@ -4,6 +4,7 @@ import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, apply, constant
 from graphrun.compiler.lowering.epilogues import Epilogue
+from graphrun.compiler.lowering.indexed import check_range
 from graphrun.compiler.lowering.launches import FLOAT, needs, needs_floats
 from graphrun.compiler.lowering.rules.indexing import counting, gather
 from graphrun.compiler.lowering.rules.normalization import normalize_rows
@@ -11,6 +12,7 @@ from graphrun.compiler.lowering.rules.reductions import SUM, reduced
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.kernels import formulas
 from graphrun.kernels.formulas import with_options
+from graphrun.kernels.indexing import OUT_OF_RANGE
 
 _INT32 = np.dtype(np.int32)
 
@@ -18,7 +20,8 @@ _INT32 = np.dtype(np.int32)
 def rows_of(table: Array, ids: Array) -> Array:
     """Look up rows of a table. Unlike Gather, it refuses negative ids."""
     needs(table.ndim == 2)
-    return gather(table, apply(formulas.refuse_negative, ids, dtype=np.dtype(np.int64)), axis=0)
+    check_range(ids, 0, table.shape[0], table.shape[0], OUT_OF_RANGE)
+    return gather(table, ids, axis=0)
 
 
 @rule("com.microsoft.EmbedLayerNormalization", outputs=3)

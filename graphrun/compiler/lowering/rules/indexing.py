@@ -1,7 +1,7 @@
 """Ops that pick elements by their positions, and ranges of those."""
 
 import math
-from collections.abc import Callable
+import operator
 from typing import Any
 
 import numpy as np
@@ -12,141 +12,78 @@ from graphrun.compiler.lowering.arrays import (
     constant,
     empty,
     layout_of,
-    stacked,
 )
-from graphrun.compiler.lowering.guards import is_fixed, typical
-from graphrun.compiler.lowering.launches import FEW_ROWS, launch, needs
+from graphrun.compiler.lowering.guards import is_fixed, speculate, typical
+from graphrun.compiler.lowering.indexed import Indexed, check_range
+from graphrun.compiler.lowering.launches import FEW_ROWS, FLOAT, launch, needs
 from graphrun.compiler.lowering.narrow import narrow_table
 from graphrun.compiler.lowering.rules.registry import rule
-from graphrun.compiler.lowering.strides import Ints, merged
 from graphrun.compiler.program.weights import SMALL
-from graphrun.ir.sizes import all_surely_equal, maximum, minimum, surely_equal
+from graphrun.ir.dtypes import DType, dtype_of_code, is_plain
+from graphrun.ir.sizes import all_surely_equal, maximum
 from graphrun.kernels import formulas, indexing
 from graphrun.kernels.formulas import with_options
-from graphrun.kernels.indexing import (
-    gather_along_axis,
-    gather_columns,
-    gather_rows,
-)
-from graphrun.ops.common import along, normal_axis, with_size
+from graphrun.kernels.language import BOOL, INT
+from graphrun.kernels.language.halves import HALVES
+from graphrun.ops import BoundOp
+from graphrun.ops.common import along, normal_axis
 from graphrun.ops.constant import range_shape
 
 
 @rule("Gather")
 def gather(x: Array, indices: Array, *, axis: int) -> Array:
     axis = normal_axis(axis, x.ndim)
-    needs(x.size and indices.size)
-    if indices.is_known and indices.size == 1:
-        index = indices.elements.item()
-        needs(-x.shape[axis] <= index < x.shape[axis], "its index is out of range")
+    length = x.shape[axis]
+    index = indices.elements.item() if indices.is_known and indices.size == 1 else None
+    if index is not None and speculate(lambda: 0 <= index < length or -length <= index < 0):
         taken = x[along(axis, index)]
     else:
         table = narrow_table(x) if axis == 0 else x
-        taken = take(table, indices.reshape(-1).contiguous(), axis, may_trap=True)
-        if table.dtype != x.dtype:
-            widen = with_options(formulas.cast, 1, dtype=x.dtype, half=table.dtype)
-            taken = apply(widen, taken.bits, dtype=x.dtype)
+        taken = cast(take(table, indices.reshape(indices.size), axis), x.dtype)
     return taken.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+
+
+def take(x: Array, indices: Array, axis: int) -> Array:
+    """The slices along `axis` that a vector of indices names, in the layout of `x`."""
+    chosen = Indexed.slices(x, indices[:, None], axis)
+    return chosen.read_into(empty(chosen.shape, x.dtype, layout_of(x.shape, [x])))
 
 
 @rule("GatherElements")
 def gather_elements(x: Array, indices: Array, *, axis: int) -> Array:
-    axis, shape = normal_axis(axis, x.ndim), indices.shape
-    needs(x.size and indices.size and indices.ndim == x.ndim)
-    needs(all(size <= x.shape[at] or at == axis for at, size in enumerate(shape)))
-    out, starts = empty(shape, x.dtype), x.view(shape, with_size(x.strides, axis, 0))
-    matrices = [array[None].bits for array in (out, indices, starts)]
-    width = minimum(shape[-1], 4096)
-    block, arguments = (4096 // width, width), (x.shape[axis], x.strides[axis])
-    launch(gather_along_axis, matrices, *arguments, block=block, cycles=3 * out.size, may_trap=True)
-    return out
+    chosen = Indexed.elements(x, indices, normal_axis(axis, x.ndim))
+    return chosen.read_into(empty(chosen.shape, x.dtype))
 
 
 @rule("GatherND")
 def gather_slices(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
-    shape = _shape_of_slices(x, indices, batch_dims)
-    if not indices.size:
-        return empty(shape, x.dtype)
-    return take(*_as_rows(x, indices, batch_dims), 0, may_trap=True).reshape(shape)
+    chosen = named_slices(x, indices, batch_dims)
+    taken = chosen.read_into(empty(chosen.shape, x.dtype))
+    return taken.reshape(indices.shape[:-1] + chosen.shape[batch_dims + 1 :])
 
 
-@rule("ScatterND")
-def scatter_slices(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
-    needs(reduction == "none", "its kernel has no reduction")
-    needs(updates.shape == _shape_of_slices(x, indices, 0))
-    if not indices.size:
-        return x
-    rows, places = _as_rows(x, indices, 0)
-    out, (count, width) = empty(rows.shape, x.dtype), rows.shape
-    out[...] = rows
-    # One task takes all rows, so that of two updates to one place, the later wins.
-    launch(
-        indexing.scatter_rows,
-        [out.bits, updates.reshape(places.size, width).bits],
-        places,
-        count,
-        size=(places.size, width),
-        block=(places.size, 1024),
-        cycles=updates.size + 4 * places.size,
-        may_trap=True,
-    )
-    return out.reshape(x.shape)
-
-
-def _shape_of_slices(x: Array, indices: Array, batch_dims: int) -> Ints:
+def named_slices(x: Array, indices: Array, batch_dims: int = 0) -> Indexed:
+    """The slices that GatherND's or ScatterND's indices name, listed along one axis."""
     needs(0 <= batch_dims < min(x.ndim, indices.ndim))
     needs(x.shape[:batch_dims] == indices.shape[:batch_dims])
-    needs(0 < (depth := int(indices.shape[-1])) <= x.ndim - batch_dims)
-    return indices.shape[:-1] + x.shape[batch_dims + depth :]
+    depth = next((n for n in range(1, x.ndim - batch_dims + 1) if indices.shape[-1] == n), 0)
+    needs(depth)
+    listed = indices.reshape(*x.shape[:batch_dims], math.prod(indices.shape[batch_dims:-1]), depth)
+    return Indexed.slices(x, listed, batch_dims)
 
 
-def _as_rows(x: Array, indices: Array, batch_dims: int) -> tuple[Array, Array]:
-    """`x` with a row for each slice, and the numbers of the rows that `indices` name."""
-    needs(x.size, "its input is empty")
-    batch, depth = math.prod(x.shape[:batch_dims]), int(indices.shape[-1])
-    coordinates, places = indices.reshape(batch, -1, depth), counting(batch)[:, None]
-    sizes = x.shape[batch_dims : batch_dims + depth]
-    for at, size in enumerate(sizes):
-        places = apply(indexing.flat_index, places, coordinates[..., at], constant(size, np.int64))
-    return x.reshape(batch * math.prod(sizes), -1), places.reshape(-1).contiguous()
+def cast(x: Array, dtype: DType) -> Array:
+    """`x` in `dtype`, copied only if it has another."""
+    if x.dtype == dtype:
+        return x
+    half = x.dtype if x.dtype in HALVES else None
+    formula = with_options(formulas.cast, 1, dtype=dtype, half=half)
+    return apply(formula, x.bits if half else x, dtype=dtype)
 
 
-def take(x: Array, indices: Array, axis: int, *, may_trap: bool = False) -> Array:
-    kernels, arguments = (gather_rows, gather_columns), (indices, x.shape[axis])
-    taken = along_axis(x.bits, axis, indices.size, kernels, *arguments, may_trap=may_trap)
-    return taken.bits_as(x.dtype)
-
-
-def along_axis(
-    x: Array,
-    axis: int,
-    size: int,
-    kernels: tuple[Callable[..., None], ...],
-    *arguments: Any,
-    **options: Any,
-) -> Array:
-    """Launch the first kernel with `axis` as the rows or, if it is the fastest, the second."""
-    order = layout_of(x.shape, [x])
-    out = empty(with_size(x.shape, axis, size), x.dtype, order)
-    others = [each for each in order or range(x.ndim) if each != axis]
-    axes = merged(x.shape, [out.strides, x.strides], others) or [(1, (1, 1))]
-    own = size, (out.strides[axis], x.strides[axis])
-    by_rows = surely_equal(axes[-1][1][0], 1) and typical(axes[-1][0]) > 1
-    matrices = stacked([out, x], [*axes[:-1], own, axes[-1]] if by_rows else [*axes, own])
-    # The input's own length along the axis, which tells the kernel whether it has several rows.
-    source = matrices[1]
-    matrices[1] = source.view(with_size(source.shape, source.ndim - 1 - by_rows, 2), source.strides)
-    width = minimum(matrices[0].shape[-1], 8192)
-    cycles = out.size // 2 if by_rows else 3 * out.size
-    launch(
-        kernels[not by_rows],
-        matrices,
-        *arguments,
-        block=(8192 // width, width),
-        cycles=cycles,
-        **options,
-    )
-    return out
+def computable(x: Array) -> Array:
+    """`x`, in float32 if it has 16-bit floats."""
+    return cast(x, FLOAT) if x.dtype in HALVES else x
 
 
 def counting(count: int) -> Array:
@@ -176,7 +113,7 @@ def arange(start: Array, limit: Array, delta: Array, **_: Any) -> Array:
 @rule("Trilu")
 def trilu(x: Array, k: Array | None = None, *, upper: int) -> Array:
     needs(x.ndim >= 2 and (k is None or k.size == 1))
-    if not x.size:
+    if speculate(lambda: not x.size):
         return x
     rows, columns = map(counting, x.shape[-2:])
     diagonal = constant(0, np.int64) if k is None else k.reshape(())
@@ -184,26 +121,64 @@ def trilu(x: Array, k: Array | None = None, *, upper: int) -> Array:
     return apply(formula, x.bits, rows[:, None], columns, diagonal).bits_as(x.dtype)
 
 
+@rule("EyeLike")
+def eye_like(x: Array, *, dtype: int | None, k: int) -> Array:
+    wanted = x.dtype if dtype is None else dtype_of_code(dtype)
+    needs(x.ndim == 2 and is_plain(wanted))
+    if speculate(lambda: not x.size):
+        return empty(x.shape, wanted)
+    rows, columns = map(counting, x.shape)
+    ones = apply(indexing.is_on_diagonal, rows[:, None], columns, constant(k, INT), dtype=BOOL)
+    return cast(ones, wanted)
+
+
+@rule("OneHot")
+def one_hot(indices: Array, depth: Array, values: Array, *, axis: int) -> Array:
+    axis = normal_axis(axis, indices.ndim + 1)
+    needs(depth.size == 1 and values.shape == (2,))
+    count = depth.elements.item()
+    count = count if depth.dtype.kind == "i" else int(count)
+    needs(count > 0)
+    if speculate(lambda: not indices.size):
+        return empty((*indices.shape[:axis], count, *indices.shape[axis:]), values.dtype)
+    places = counting(count)[(slice(None), *[None] * (indices.ndim - axis))]
+    inputs = computable(indices)[along(axis, None)], places, constant(count, INT)
+    off, on = values.bits[0], values.bits[1]
+    return apply(indexing.one_hot, *inputs, off, on, dtype=on.dtype).bits_as(values.dtype)
+
+
 @rule("ReverseSequence")
 def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: int) -> Array:
     needs({batch_axis, time_axis} == {0, 1} and x.ndim >= 2)
-    samples = x.moveaxis(batch_axis, 0)
+    samples, longest = x.moveaxis(batch_axis, 0), x.shape[time_axis]
     needs(lengths.shape == samples.shape[:1])
-    times = apply(formulas.reversed_index, counting(samples.shape[1]), lengths[:, None])
+    cause = "its sequence_lens holds {}, but must lie between 0 and {}"
+    check_range(lengths, 0, longest + 1, longest, cause)
+    if speculate(lambda: not x.size):
+        return x
+    times = apply(formulas.reversed_index, counting(longest), lengths[:, None])
     spread = times[(..., *[None] * (x.ndim - 2))].broadcast_to(samples.shape)
     return gather_elements(samples, spread, axis=1).moveaxis(0, batch_axis)
 
 
-@rule("CumSum")
-def cumulative_sum(x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:
-    needs(x.size and axis.size == 1)
-    out, last = empty(x.shape, x.dtype), normal_axis(axis.value.item(), x.ndim)
-    length = x.shape[last]
-    pair = [each.moveaxis(last, 0)[:: -1 if reverse else 1] for each in (out, x)]
+@rule("CumSum", "CumProd")
+def accumulate(x: Array, axis: Array, *, bound: BoundOp, exclusive: int, reverse: int) -> Array:
+    needs(axis.size == 1)
+    source, last = computable(x), normal_axis(axis.value.item(), x.ndim)
+    out, length = empty(x.shape, source.dtype), maximum(1, x.shape[last])
+    pair = [each.moveaxis(last, 0)[:: -1 if reverse else 1] for each in (out, source)]
     if last < x.ndim - 1 and typical(x.shape[-1]) >= FEW_ROWS:
-        kernel, place, block = indexing.cumsum_of_rows, -2, (length, 1024)
+        kernel, place, block = indexing.accumulate_rows, -2, (length, 1024)
     else:
-        kernel, place, block = indexing.cumsum, -1, (maximum(1, 4096 // length), length)
-    matrices = [each.moveaxis(0, place)[None] for each in pair]
-    launch(kernel, matrices, block=block, cycles=4 * x.size, exclusive=bool(exclusive))
-    return out
+        kernel, place, block = indexing.accumulate, -1, (maximum(1, 4096 // length), length)
+    combine, initial = (operator.add, 0) if bound.node.op == "CumSum" else (operator.mul, 1)
+    launch(
+        kernel,
+        [each.moveaxis(0, place)[None] for each in pair],
+        block=block,
+        cycles=4 * x.size,
+        combine=combine,
+        initial=initial,
+        exclusive=bool(exclusive),
+    )
+    return cast(out, x.dtype)

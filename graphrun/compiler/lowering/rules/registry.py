@@ -53,6 +53,7 @@ class _LoweringRule(NamedTuple):
 
 
 _RULES: dict[str, _LoweringRule] = {}
+PASSED_TO_FILL: dict[str, int] = {}
 
 
 def rule(
@@ -75,6 +76,16 @@ def rule(
 def own_rule(op: str) -> Callable[[Function], Function]:
     """Register a rule for an internal op. A fused node's takes its `Values` and its `parts`."""
     return rule(f"{DOMAIN}.{op}", outputs=None, takes_objects=True)
+
+
+def fill_rule(op: str, passed: int) -> Callable[[Function], Function]:
+    """Register the second step of an op whose output sizes come from data.
+
+    The op's own rule counts, and gives a `Goto` with so many arrays. This one gets those, in a new
+    block, and the node's attributes.
+    """
+    PASSED_TO_FILL[op] = passed
+    return own_rule(f"Fill{op}")
 
 
 def ops_with_rules() -> frozenset[str]:
