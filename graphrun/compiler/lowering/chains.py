@@ -8,7 +8,7 @@ import numpy as np
 from graphrun.compiler.fusion.pointwise import Derived, Pointwise
 from graphrun.compiler.lowering.arrays import Array, apply, derived
 from graphrun.compiler.lowering.epilogues import Epilogue
-from graphrun.compiler.lowering.guards import Unsupported
+from graphrun.compiler.lowering.guards import Unsupported, speculate
 from graphrun.compiler.lowering.launches import NATIVE, Buffer, needs
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.errors import GraphrunError
@@ -83,10 +83,7 @@ class Elementwise:
     def _passes_for(self, values: dict[str, Array]) -> list[_ElementwisePass]:
         """The cached passes for these values. They depend only on dtypes, and on which axes have
         size 1."""
-        specs = [
-            (a.dtype, tuple([2 if size > 1 else int(size) for size in a.shape]))
-            for a in values.values()
-        ]
+        specs = [(a.dtype, tuple(map(_sample_size, a.shape))) for a in values.values()]
         key = tuple(specs)
         if key not in self._passes:
             samples = {name: np.ones(s, d) for name, (d, s) in zip(values, specs, strict=True)}
@@ -99,6 +96,10 @@ class Elementwise:
         if isinstance(passes := self._passes[key], str):
             raise Unsupported(passes)
         return passes
+
+
+def _sample_size(size: int) -> int:
+    return int(size) if speculate(lambda: size <= 1) else 2
 
 
 def _operands(each: _ElementwisePass, values: dict[str, Array]) -> list[Array]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import TypeAlias
 
-from graphrun.compiler.lowering.guards import typical
+from graphrun.compiler.lowering.guards import example, speculate, typical
 from graphrun.ir.sizes import all_surely_equal, surely_equal
 
 Ints: TypeAlias = tuple[int, ...]
@@ -52,13 +52,19 @@ def reshaped_strides(shape: Ints, strides: Ints, new_shape: Ints) -> Ints | None
         return tuple([stride * runs[0][1][0] for stride in dense_strides(new_shape)])
     result, left, step = [], 1, 1
     for size in reversed(new_shape):
-        while runs and not surely_equal(size, 1) and left == 1:
+        while runs and not surely_equal(left % size, 0) and left == 1:
             left, (step,) = runs.pop()
-        if left % size:
+        if not _divides(size, left):
             return None
         result.append(step)
         left, step = left // size, step * size
     return tuple(reversed(result))
+
+
+def _divides(size: int, whole: int) -> bool:
+    """A no leads to a copy, which is always right, so a general block needs no guard for it."""
+    rest = whole % size
+    return speculate(lambda: rest == 0) if example(rest) else rest == 0
 
 
 def broadcast_strides(shape: Ints, strides: Ints, new_shape: Ints) -> Ints | None:

@@ -154,7 +154,7 @@ class Walk:
             self._compiler.compile_pool.offer(launch.variant, builder.target.cpu)
         for at in reversed(range(count, len(builder.actions))):
             if type(launch := builder.actions[at]) is Launch and launch.may_trap:
-                check = trap_check(self._emitter, _places(step), launch.nodes[0], values)
+                check = trap_check(self._emitter, places_of(step), launch.nodes[0], values)
                 builder.actions.insert(at + 1, check)
         if any(launch.may_trap for launch in launches):
             self._handle_traps(step, values, () if isinstance(result, Goto) else result)
@@ -202,7 +202,9 @@ class Walk:
 
         def write() -> None:
             views = {name: emitter.view(x) for name, x in new.items()}
-            emitter.request(Trap(leaves(step.node), _places(step), arguments(), views), "$trapped")
+            emitter.request(
+                Trap(leaves(step.node), places_of(step), arguments(), views), "$trapped"
+            )
 
         self._builder.actions.append(Action([*buffers, *(x.buffer for x in new.values())], write))
 
@@ -225,7 +227,7 @@ class Walk:
             emitter.body += [(Opcode.ALLOCATE, f"{name}.owner", 0) for name in results]
             numbers = tuple(map(emitter.size, passes))
             emitter.request(
-                Fallback(node, reason, _places(step), arguments(), results, numbers, function)
+                Fallback(node, reason, places_of(step), arguments(), results, numbers, function)
             )
 
         self._builder.actions.append(Action(buffers, write))
@@ -278,7 +280,7 @@ def _is_constant(value: Array | Opaque) -> bool:
     return value.is_constant if isinstance(value, Array) else value.buffer.recipe is not None
 
 
-def _places(step: Step) -> tuple[str, ...]:
+def places_of(step: Step) -> tuple[str, ...]:
     """The nodes around a step's, and the op that it is a piece of, for its errors to name."""
     node = leaves(step.node)[0]
     return (*step.within, str(node.source)) if node.source.op != node.op else step.within

@@ -1,0 +1,121 @@
+"""Makes all of a program's blocks ahead of time, from the types of its inputs alone.
+
+Blocks are made as for a live run, but for examples that `explorer.py` makes up.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from graphrun.compiler.ahead.explorer import AheadBlock, Explorer
+from graphrun.compiler.ahead.inputs import InputSizes
+from graphrun.compiler.ahead.samples import Sample
+from graphrun.compiler.ahead.summary import only_checks
+from graphrun.compiler.ahead.terms import Interval
+from graphrun.compiler.lowering import Compiler
+from graphrun.compiler.lowering.emitter import Emitter
+from graphrun.compiler.program.blocks import Block, Failure
+from graphrun.compiler.program.weights import WeightStore
+from graphrun.compiler.target import Target
+from graphrun.errors import GraphrunError
+from graphrun.ir import Graph
+from graphrun.kernels.compile_pool import CompilePool
+from graphrun.limits import collector_paused, usable_cpus
+
+# A step must have a kernel for sizes up to this rarity.
+_ORDINARY = 1.0
+_MOST_EXAMPLES, _MOST_LISTED = 4, 20
+
+
+class AheadProgram(NamedTuple):
+    """A whole program. Its `blocks` are in the order in which a run tries them.
+
+    `examples` are shapes of the inputs that reach different blocks, the most usual first. `gaps`
+    describes the rare sizes, if any, that are valid but that the program refuses.
+    """
+
+    blocks: list[Block]
+    examples: list[dict[str, tuple[int, ...]]]
+    gaps: list[str]
+
+
+def all_blocks(
+    graph: Graph, target: Target, weights: WeightStore, dims: Mapping[str, Interval]
+) -> AheadProgram:
+    """Compile a graph for all sizes, or those within `dims`. Raise if a step would need Python."""
+    inputs, pool = InputSizes(graph, dims), CompilePool(usable_cpus())
+    try:
+        with collector_paused():
+            explorer = Explorer(Compiler(graph, target, weights, pool), inputs)
+            _explore(explorer, inputs)
+    finally:
+        pool.stop()
+    made = [each for _, blocks in sorted(explorer.blocks.items()) for each in blocks]
+    finishing = [each for each in made if each.summary.target is None and not each.refusal]
+    if not finishing:
+        last = max((each.refusal for each in made if each.refusal), default=None)
+        cause = f" {last.node or 'It'} fails: {last.reason.rstrip('.')}." if last else ""
+        raise GraphrunError(f"no sizes were found for which it runs.{cause} Try --dim NAME=N.")
+    return AheadProgram(
+        [_without_python(each) for each in made],
+        _examples(made, inputs),
+        _gaps(made, explorer.missed, inputs),
+    )
+
+
+def _explore(explorer: Explorer, inputs: InputSizes) -> None:
+    """Run the explorer. If a step cannot be compiled, look behind it too, and then raise."""
+    while True:
+        explorer.run()
+        refused = {
+            each.refusal.position: f"{each.refusal.node}: {each.refusal.reason}"
+            for _, blocks in sorted(explorer.blocks.items())
+            for each in reversed(blocks)
+            if each.refusal
+            and not each.refusal.is_invalid
+            and (each.rarity <= _ORDINARY or each.refusal.position not in explorer.lowered)
+        }
+        behind = [state for refusal, state in explorer.blocked if refusal.position in refused]
+        explorer.blocked.clear()
+        if not behind:
+            break
+        explorer.reach(behind[0])
+    if reasons := [*inputs.refusals, *refused.values()]:
+        if (more := len(reasons) - _MOST_LISTED) > 0:
+            reasons[_MOST_LISTED:] = [f"and {more} more"]
+        raise GraphrunError(
+            "these parts cannot be compiled, since they need Python:"
+            + "".join(f"\n  {reason}" for reason in reasons)
+            + "\nCut them off with --input-name or --output, or fix a size with --dim."
+        )
+
+
+def _without_python(made: AheadBlock) -> Block:
+    """Return a block as it is or, if one of its steps cannot run, as one that only fails."""
+    if (refusal := made.refusal) is None:
+        return made.block
+    if refusal.is_invalid:
+        message = f"{refusal.node} does not take inputs of these sizes." if refusal.node else ""
+    else:
+        message = f"{refusal.node} has no compiled code for these sizes: {refusal.reason}."
+    (emitter := Emitter()).request(Failure(message or refusal.reason))
+    return Block(made.block.position, only_checks(made.block.guards), tuple(emitter.body))
+
+
+def _examples(made: list[AheadBlock], inputs: InputSizes) -> list[dict[str, tuple[int, ...]]]:
+    """Return the most usual shapes that blocks were made for, but none that always fail."""
+    samples = [({name: each.sample[name] for name in inputs.usual()}, each) for each in made]
+    failing = [sizes for sizes, each in samples if each.refusal and each.sample == sizes]
+    distinct = {str(sizes): sizes for sizes, _ in samples if sizes not in failing}
+    ordered = sorted(distinct.values(), key=inputs.rarity_of)
+    return [inputs.shapes(sizes) for sizes in ordered[:_MOST_EXAMPLES]]
+
+
+def _gaps(made: list[AheadBlock], missed: list[Sample], inputs: InputSizes) -> list[str]:
+    gaps = {
+        each.refusal.position: f"{each.refusal.node} has no code for some sizes, such as "
+        f"{inputs.described(each.sample) or 'some that come from data'}: {each.refusal.reason}"
+        for each in reversed(made)
+        if each.refusal and not each.refusal.is_invalid
+    }
+    crowded = [f"some rare sizes have no code, such as {inputs.described(x)}" for x in missed[:1]]
+    return [*gaps.values(), *crowded]

@@ -1,0 +1,148 @@
+"""Makes one block for a made-up example, and finds out why if a step has no kernel for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphrun.compiler.ahead.dry_runs import dry_run, is_numeric, on_empty_inputs
+from graphrun.compiler.ahead.inputs import InputSizes
+from graphrun.compiler.ahead.samples import Sample
+from graphrun.compiler.ahead.states import RunState
+from graphrun.compiler.ahead.terms import ANY, Interval, overlap
+from graphrun.compiler.fusion.nodes import leaves, parts
+from graphrun.compiler.lowering import Compiler
+from graphrun.compiler.lowering.arrays import Opaque, empty
+from graphrun.compiler.lowering.examples import MOST_VALUES, with_range
+from graphrun.compiler.lowering.guards import Unsupported
+from graphrun.compiler.lowering.launches import Buffer
+from graphrun.compiler.lowering.rules.registry import InNumpy, Values
+from graphrun.compiler.lowering.schedule import Step
+from graphrun.compiler.lowering.walk import Walk, places_of
+from graphrun.compiler.program.blocks import Block, Placement
+from graphrun.errors import GraphrunError, LimitError
+from graphrun.ir import Dim
+from graphrun.ir.dtypes import DType, dtype_name
+from graphrun.ir.sizes import INT32_MAX, Expression, written
+
+_FIRST_ELEMENT = 16
+
+
+@dataclass
+class MadeUpExample:
+    """A sample of the symbols, as the `Example` for a block.
+
+    Elements that the block loads are added to `sample`, and the ranges of their dtypes to `loaded`.
+    """
+
+    inputs: InputSizes
+    state: RunState
+    sample: Sample
+    is_general: bool
+    loaded: dict[str, Interval] = field(default_factory=dict)
+
+    def placement(self, name: str) -> Placement:
+        return self.state.placements[name]
+
+    def axis(self, symbol: str, declared: Dim) -> tuple[int, int, int]:
+        if isinstance(alias := self.inputs.aliases.get(symbol, symbol), int):
+            return alias, alias, alias
+        size = self.sample[str(alias)]
+        if alias not in self.inputs.ranges:
+            low, high = self.state.known.get(alias, ANY)
+            return (size, size, size) if low == high else (size, 0, INT32_MAX)
+        least = 1 if self.is_general else 2
+        return size, *overlap(
+            self.inputs.ranges[alias], (least, INT32_MAX) if size >= least else (size, size)
+        )
+
+    def number(self, symbol: str) -> tuple[int, int, int]:
+        value, low, high = with_range(self.sample[symbol])
+        return value, max(low, 0) if self.state.known.get(symbol, ANY)[0] >= 0 else low, high
+
+    def element(self, symbol: str, name: str, place: int, dtype: DType) -> tuple[int, int, int]:
+        if dtype.kind == "b":
+            self.loaded[symbol] = 0, 1
+            return (value := self.sample.setdefault(symbol, 1)), value, value
+        if dtype.kind != "i":
+            raise Unsupported(f"its code depends on the {dtype_name(dtype)} values of {name!r}")
+        self.loaded[symbol] = overlap(ANY, (np.iinfo(dtype).min, np.iinfo(dtype).max))
+        self.sample.setdefault(symbol, _FIRST_ELEMENT)
+        return self.number(symbol)
+
+    def pin(self, what: Expression, value: int, choices: int) -> None:
+        if choices > MOST_VALUES:
+            raise Unsupported(f"its code depends on the very value of {written(what)}")
+
+
+class Refusal(NamedTuple):
+    """Why the step at a position cannot run in a block.
+
+    If it `is_invalid`, the op itself refuses such inputs. Otherwise only a kernel is missing.
+    """
+
+    position: int
+    node: str
+    reason: str
+    is_invalid: bool
+
+
+class AheadWalk(Walk):
+    """Builds a block with no step in NumPy.
+
+    A step that would need it ends the block, with a `refusal`. If its inputs are valid, the block
+    hands on outputs of the right shapes, so that the steps after it can be tried too.
+    """
+
+    def __init__(self, compiler: Compiler, made_up: MadeUpExample) -> None:
+        super().__init__(compiler, made_up.state.position, made_up)
+        self._sample = made_up.sample
+        self.refusal: Refusal | None = None
+        self.lowered: set[int] = set()
+
+    def block(self) -> Block:
+        try:
+            return super().block()
+        except LimitError:
+            raise
+        except GraphrunError as error:
+            self.refusal = self.refusal or Refusal(self._start, "", str(error), is_invalid=True)
+            return Block(self._start, tuple(self._emitter.guards), ())
+
+    def _attempt(self, step: Step, values: Values, is_first: bool) -> Any:
+        result = super()._attempt(step, values, is_first)
+        if isinstance(result, Unsupported) and not (parts(step.node) or step.node.subgraphs):
+            with suppress(GraphrunError):
+                return on_empty_inputs(step.node, values, self._sample) or result
+        return result
+
+    def _advance(self, position: int, following: int, outputs: Mapping[str, Any]) -> None:
+        if self.refusal is None:
+            is_fused = parts(self._steps[position].node)
+            self.lowered.update(range(position, following if is_fused else position + 1))
+        super()._advance(position, following, outputs)
+
+    def _fall_back(
+        self, position: int, values: Mapping[str, Any], why: Unsupported | InNumpy
+    ) -> None:
+        step = self._steps[position]
+        node = " in ".join([str(leaves(step.node)[0]), *reversed(places_of(step))])
+        reason = why.reason if isinstance(why, InNumpy) else str(why)
+        try:
+            results = dry_run(step.node, values, self._sample)
+        except LimitError:
+            raise
+        except GraphrunError:
+            self.refusal = Refusal(position, node, reason, is_invalid=True)
+            raise
+        self.refusal = Refusal(position, node, reason, is_invalid=False)
+        outputs = {
+            name: empty(x.shape, x.dtype) if is_numeric(x) else Opaque(Buffer(0))
+            for name, x in results.items()
+        }
+        self._advance(position, step.following, outputs)
+        self._leave()

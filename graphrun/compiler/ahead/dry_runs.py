@@ -1,0 +1,104 @@
+"""Runs a node that has no kernel in NumPy, on stand-ins for its inputs, to learn what it does."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from graphrun.compiler.ahead.samples import Sample
+from graphrun.compiler.lowering.arrays import Array, Opaque, constant, empty
+from graphrun.compiler.lowering.guards import example
+from graphrun.compiler.lowering.launches import builder
+from graphrun.errors import GraphrunError
+from graphrun.inference import Scope
+from graphrun.interpreter import Interpreter
+from graphrun.ir import Graph, Node, Tensor, TensorType, Type, Value
+from graphrun.ir.dtypes import is_plain
+from graphrun.ir.sizes import Size, bounds, evaluated, expression
+from graphrun.limits import reserve
+from graphrun.ops import is_random
+from graphrun.ops.plugins import is_built_in
+from graphrun.ops.size_arithmetic import MOST_SIZES
+
+
+def dry_run(node: Node, values: Mapping[str, Any], sample: Sample) -> dict[str, Value]:
+    """Return the node's outputs for inputs of the sample's shapes, or raise the op's own error."""
+    feeds = {name: _stand_in(value, sample) for name, value in values.items()}
+    names = tuple(filter(None, node.outputs))
+    results = Interpreter(Graph((node,), tuple(feeds), names)).run(feeds)
+    return dict(zip(names, results, strict=True))
+
+
+def is_numeric(value: Value) -> bool:
+    return type(value) is np.ndarray and is_plain(value.dtype)
+
+
+def _stand_in(value: Array | Opaque, sample: Sample) -> Value:
+    """Return a value with the sample's shape. Elements that are not known are 0."""
+    if isinstance(value, Opaque):
+        return builder().weights.value(value.buffer.recipe) if value.buffer.recipe else None
+    if value.is_constant:
+        return value.elements
+    if value.is_known:
+        elements = [example(each) for each in value.elements.flat]
+        return np.array(elements, value.dtype).reshape(value.shape)
+    shape = tuple(map(example, value.shape))
+    if min(shape, default=0) < 0:
+        raise GraphrunError("a size is negative")
+    reserve(shape, value.dtype.itemsize)
+    zeros = np.zeros(shape, value.dtype)
+    for place in range(min(zeros.size, MOST_SIZES)):
+        zeros.flat[place] = sample.get(f"{value.buffer.name}[{place}]", 0)
+    return zeros
+
+
+def on_empty_inputs(node: Node, values: Mapping[str, Any], sample: Sample) -> list[Any] | None:
+    """Return the outputs of a node with an empty input, if they need no kernel.
+
+    That is so if they are empty too, or if no input is left on which they could depend.
+    """
+    arrays = list(values.values())
+    if Opaque in map(type, arrays) or all(example(x.size) for x in arrays):
+        return None
+    if not is_built_in(builder().context.bound[node].op):
+        return None
+    results = dry_run(node, values, sample)
+    if not all(map(is_numeric, results.values())):
+        return None
+    if all(x.is_constant or _is_surely_empty(x) for x in arrays) and not is_random(node):
+        return [constant(results[name]) if name else None for name in node.outputs]
+    shapes = _shapes(node, values)
+    if not all(name in shapes and _is_empty_as(shapes[name], x) for name, x in results.items()):
+        return None
+    return [empty(shapes[name], results[name].dtype) if name else None for name in node.outputs]
+
+
+def _is_surely_empty(array: Array) -> bool:
+    ranges = [bounds(size) for size in array.shape]
+    return (0, 0) in ranges and all(low == high for low, high in ranges)
+
+
+def _is_empty_as(shape: tuple[Any, ...], result: Tensor) -> bool:
+    """Whether an inferred shape is the dry run's, and guard that it is an empty one."""
+    if result.size or tuple(map(example, shape)) != result.shape:
+        return False
+    return math.prod(shape) == 0 and all(size >= 0 for size in shape)
+
+
+def _shapes(node: Node, values: Mapping[str, Array]) -> dict[str, tuple[Any, ...]]:
+    """Infer the shapes of a node's outputs in the block's own symbols, as far as is possible."""
+    constants = {name: x.elements for name, x in values.items() if x.is_constant and x.is_known}
+    sizes, types = dict[str, Any](), dict[str, Type]()
+    for name in values.keys() - constants.keys():
+        dims = [f"s{len(sizes) + at}" for at in range(values[name].ndim)]
+        sizes |= dict(zip(dims, values[name].shape, strict=True))
+        shape = [dim if type(sizes[dim]) is Size else sizes[dim] for dim in dims]
+        types[name] = TensorType(values[name].dtype, tuple(shape))
+    scope, shapes = Scope().learn(Graph((node,), tuple(types), (), constants, types)), {}
+    for name in filter(None, node.outputs):
+        with suppress(KeyError):  # A size is unknown.
+            if (inferred := scope.shape(name)) is not None:
+                shapes[name] = tuple(evaluated(expression(x), sizes.__getitem__) for x in inferred)
+    return shapes

@@ -1,0 +1,179 @@
+"""Follows a program from its inputs' types, and makes blocks until every run finds one."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from graphrun.compiler.ahead.attempts import AheadWalk, MadeUpExample, Refusal
+from graphrun.compiler.ahead.inputs import InputSizes
+from graphrun.compiler.ahead.samples import Sample, Samples, neighbours
+from graphrun.compiler.ahead.states import RunState
+from graphrun.compiler.ahead.summary import BlockSummary, Conditions, summary_of
+from graphrun.compiler.ahead.terms import Interval, Term
+from graphrun.compiler.lowering import Compiler
+from graphrun.compiler.program.blocks import Block
+from graphrun.errors import LimitError
+from graphrun.limits import check_deadline
+
+# Sizes up to this rarity get blocks that are tuned for them, but only so many at a position.
+_WORTH_TUNING, _MOST_TUNED = 2.2, 8
+# At one position. Rare sizes come last, so it is they that go without.
+_MOST_BLOCKS, _MOST_STATES = 96, 256
+
+
+@dataclass(eq=False)
+class AheadBlock:
+    """A block, and the sample that it was made for. It fails if it has a `refusal`."""
+
+    block: Block
+    summary: BlockSummary
+    sample: Sample
+    rarity: float
+    is_general: bool
+    refusal: Refusal | None
+
+
+class Explorer:
+    """Makes the blocks of one program.
+
+    `blocks` has them by position, in the order in which a run tries them. `lowered` are the steps
+    that some block computes, and `missed` are samples for which there was no room for a block.
+    """
+
+    def __init__(self, compiler: Compiler, inputs: InputSizes) -> None:
+        self.blocks: dict[int, list[AheadBlock]] = defaultdict(list)
+        self.lowered: set[int] = set()
+        self.missed: list[Sample] = []
+        self._compiler, self._inputs = compiler, inputs
+        steps = compiler.schedule.steps
+        self._deaths = {name: at for at, step in enumerate(steps) for name in step.finished}
+        self._rng = np.random.default_rng(0)
+        # The range and the first value of each symbol that is loaded from memory.
+        self._loaded: dict[Term, Interval] = {}
+        self._defaults: Sample = {}
+        self._states: dict[int, dict[object, RunState]] = defaultdict(dict)
+        self._queue: list[tuple[int, float, int, RunState]] = []
+        self._queued: set[RunState] = set()
+        self._order = count()
+        # The states behind steps that have no kernel.
+        self.blocked: list[tuple[Refusal, RunState]] = []
+        self.reach(RunState(0, inputs.placements, dict(inputs.ranges), [inputs.usual()]))
+
+    def run(self) -> None:
+        """Make blocks for all the states that have been reached, and all that those lead to."""
+        while self._queue:
+            self._queued.remove(state := heapq.heappop(self._queue)[-1])
+            for block, sample in self._cover(state).items():
+                if block.summary.target is None:
+                    continue
+                following = self._after(state, block.summary, sample)
+                if block.refusal:
+                    self.blocked.append((block.refusal, following))
+                else:
+                    self.reach(following)
+
+    def reach(self, state: RunState) -> None:
+        """Queue a state, unless one that covers it has been seen."""
+        states = self._states[state.position]
+        if (seen := states.get(state.key)) is None:
+            if len(states) >= _MOST_STATES:
+                self.missed.append(state.samples[0])
+                return
+            states[state.key] = seen = state
+        elif not seen.absorb(state, widen=seen not in self._queued) or seen in self._queued:
+            return
+        rarity = self._inputs.rarity_of(state.samples[0])
+        heapq.heappush(self._queue, (state.position, rarity, next(self._order), seen))
+        self._queued.add(seen)
+
+    def _after(self, state: RunState, block: BlockSummary, sample: Sample) -> RunState:
+        births, position = self._compiler.schedule.births, block.target or 0
+        symbols = {str(symbol) for symbol in self._inputs.ranges}
+
+        def is_live(name: str) -> bool:
+            return births[name] < position <= self._deaths.get(name, position)
+
+        return state.after(block, sample, is_live, symbols)
+
+    def _cover(self, state: RunState) -> dict[AheadBlock, Sample]:
+        """Make the blocks that a state lacks, and return a sample for each that it can enter."""
+        blocks = [each for each in self.blocks[state.position] if state.suits(each.summary)]
+        entered: dict[AheadBlock, Sample] = {}
+        parts = [Samples.repeating(sample) for sample in state.samples]
+        while True:
+            check_deadline()
+            samples, known = self._possible(parts, state, blocks)
+            values, rarities = samples.values(), self._inputs.rarity(samples)
+            parts, is_left = [], np.ones(samples.count, bool)
+            for block in blocks:
+                enters = is_left & block.summary.conditions.hold(values)
+                is_left &= ~enters
+                if block not in entered and enters.any():
+                    entered[block] = samples.row(int(np.where(enters, rarities, np.inf).argmin()))
+                    parts += neighbours(entered[block], block.summary.conditions, known, self._rng)
+            left, rarities = samples.where(is_left), rarities[is_left]
+            if not parts and left.count:
+                sample, rarity = left.row(int(rarities.argmin())), float(rarities.min())
+                if len(self.blocks[state.position]) >= _MOST_BLOCKS:
+                    self.missed.append(sample)
+                    return entered
+                if made := self._new_block(state, sample, rarity):
+                    blocks.append(made)
+                    parts.append(Samples.repeating(made.sample))
+                else:
+                    left = left.where(_bulk(left) < _bulk(Samples.repeating(sample)))
+            if not parts and not left.count:
+                return entered
+            parts.append(left)
+
+    def _possible(
+        self, parts: list[Samples], state: RunState, blocks: list[AheadBlock]
+    ) -> tuple[Samples, dict[Term, Interval]]:
+        """Join samples, with a value for all that the blocks load, and drop the impossible ones."""
+        defaults = {name: x for sample in state.samples for name, x in sample.items()}
+        loads = [x for each in blocks for x in each.summary.conditions.symbols if x in self._loaded]
+        defaults = {name: self._defaults[name] for name in loads} | defaults
+        known = {name: x for name, x in self._loaded.items() if name in defaults} | state.known
+        samples = Samples.joined(parts, defaults)
+        return samples.where(Conditions(known, []).hold(samples.values())), known
+
+    def _new_block(self, state: RunState, sample: Sample, rarity: float) -> AheadBlock | None:
+        """Make a block for a sample and add it to the program. Return None if that is too large."""
+        blocks = self.blocks[state.position]
+        has_room = sum(not each.is_general for each in blocks) < _MOST_TUNED
+        try:
+            made = self._attempt(state, sample, rarity, not (has_room and rarity <= _WORTH_TUNING))
+            if made.refusal and not made.is_general:  # One block can fail for many sizes.
+                made = self._attempt(state, sample, rarity, is_general=True)
+        except LimitError:
+            check_deadline()
+            if not blocks:
+                raise
+            return None
+        if not made.summary.conditions.hold(Samples.repeating(made.sample).values()):
+            return None  # Its sizes overflow.
+        blocks.append(made)
+        return made
+
+    def _attempt(
+        self, state: RunState, sample: Sample, rarity: float, is_general: bool
+    ) -> AheadBlock:
+        example = MadeUpExample(self._inputs, state, dict(sample), is_general)
+        walk = AheadWalk(self._compiler, example)
+        block = walk.block()
+        self.lowered |= walk.lowered
+        self._loaded.update(example.loaded.items())
+        self._defaults = {name: example.sample[name] for name in example.loaded} | self._defaults
+        summary = summary_of(block, self._inputs.aliases)
+        return AheadBlock(block, summary, example.sample, rarity, is_general, walk.refusal)
+
+
+def _bulk(samples: Samples) -> Any:
+    """Return the logarithm of each sample's product."""
+    return sum(np.log2(np.maximum(abs(column), 1)) for column in samples.columns.values())
