@@ -57,7 +57,6 @@ class Form(NamedTuple):
     is_float: bool
     has_sets: bool
     width: int
-    vote_dtype: str
     combine: Callable[[Value, Value], Value]
 
 
@@ -211,11 +210,10 @@ def _add_votes(
     form: Form,
 ) -> None:
     """Join the votes of some leaves to a row's totals, from `target` on, in float64."""
-    totals = task.matrices[0].row(row).to(DOUBLE) + target.to(INT)
-    table = votes.to(np.dtype(form.vote_dtype))
+    totals = task.matrices[0].row(row) + target.to(INT)
 
     def join(column: Value | int) -> None:
-        terms = [(table + leaf.to(INT) + column).read(form.width).to(DOUBLE) for leaf in leaves]
+        terms = [(votes + leaf.to(INT) + column).read(form.width).to(DOUBLE) for leaf in leaves]
         while len(terms) > 1:
             terms = list(map(form.combine, terms[::2], terms[1::2]))
         (totals + column).write(form.combine((totals + column).read(form.width), terms[0]))

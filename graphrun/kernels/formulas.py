@@ -139,10 +139,6 @@ def scaled_sum(x: Value, y: Value | None = None, *, alpha: float, beta: float) -
     return x * alpha if y is None else x * alpha + y * beta
 
 
-def rescale(x: Value, offset: Value, scale: Value) -> Value:
-    return (x - offset) * scale
-
-
 def standardize(x: Value, mean: Value, scale: Value, shift: Value) -> Value:
     return fma(x - mean.to(x.dtype), scale.to(x.dtype), shift.to(x.dtype))
 

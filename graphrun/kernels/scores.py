@@ -15,21 +15,28 @@ from graphrun.kernels.language import (
     smaller,
     where,
 )
+from graphrun.kernels.language.values import DType
 from graphrun.kernels.task import Task
 
 # Wichura's rational approximations (algorithm AS 241), lowest power first.
 _PROBIT_CENTRE = (
-    (3.3871327179, 50.434271938, 159.29113202, 59.109374720),
-    (1.0, 17.895169469, 78.757757664, 67.187563600),
-)
+    (3.3871328727963666, 133.14166789178438, 1971.5909503065514, 13731.693765509461,
+     45921.953931549871, 67265.770927008701, 33430.575583588128, 2509.0809287301227),
+    (1.0, 42.313330701600911, 687.18700749205791, 5394.1960214247511,
+     21213.794301586596, 39307.895800092711, 28729.085735721943, 5226.4952788528546),
+)  # fmt: skip
 _PROBIT_TAIL = (
-    (1.4234372777, 2.7568153900, 1.3067284816, 0.17023821103),
-    (1.0, 0.73700164250, 0.12021132975),
-)
+    (1.4234371107496836, 4.6303378461565453, 5.7694972214606914, 3.6478483247632046,
+     1.2704582524523684, 0.24178072517745061, 0.022723844989269185, 7.7454501427834141e-4),
+    (1.0, 2.0531916266377588, 1.6763848301838038, 0.68976733498510000,
+     0.14810397642748007, 0.015198666563616457, 5.4759380849953449e-4, 1.0507500716444168e-9),
+)  # fmt: skip
 _PROBIT_FAR_TAIL = (
-    (6.6579051150, 3.0812263860, 0.42868294337, 0.017337203997),
-    (1.0, 0.24197894225, 0.012258202635),
-)
+    (6.6579046435011038, 5.4637849111641144, 1.7848265399172913, 0.29656057182850489,
+     0.026532189526576123, 1.2426609473880784e-3, 2.7115555687434876e-5, 2.0103343992922881e-7),
+    (1.0, 0.59983220655588794, 0.13692988092273581, 0.014875361290850615,
+     7.8686913114561326e-4, 1.8463183175100547e-5, 1.4215117583164459e-7, 2.0442631033899398e-15),
+)  # fmt: skip
 
 
 def finish_scores(
@@ -45,18 +52,18 @@ def finish_scores(
     """Matrices: the scores, the totals in float64 and, for a classifier, the labels.
 
     A raw score is its total over `divisor`, plus its base. With `pair_total`, the one total is the
-    second of two scores that add up to that. A float64 matrix comes as integers of that size.
+    second of two scores that add up to that.
     """
     out, totals, *labels = task.matrices
-    dtype = FLOAT if out.pointer.dtype == FLOAT else DOUBLE
+    dtype = out.pointer.dtype
     with loop(*task.rows) as row:
-        scores = out.row(row).to(dtype)
+        scores = out.row(row)
 
         def raw(column: Value) -> Value:
             at = column if pair_total is None else 0
-            total = totals.row(row).to(DOUBLE)[at]
+            total = totals.row(row)[at]
             total = where(total.is_nan(), 0.0, total) if nan_is_zero else total
-            score = total / divisor.to(DOUBLE) + bases.to(DOUBLE)[at]
+            score = total / divisor.to(DOUBLE) + bases[at]
             return score if pair_total is None else where(column > 0, score, pair_total - score)
 
         def is_left_out(score: Value) -> Value:
@@ -72,35 +79,35 @@ def finish_scores(
             best.set(where(wins, score.to(FLOAT), best))
             top.set(where(is_left_out(score), top, larger(score, top)))
             if not transform.startswith("SOFTMAX"):
-                scores[column] = _transformed(score, transform).to(dtype)
+                scores[column] = _transformed(score, transform, dtype)
         for matrix in labels:
             matrix.row(row)[0] = classes[winner]
         if transform.startswith("SOFTMAX"):
             total = Variable(constant(0, DOUBLE, 1))
             with loop(*task.columns) as column:
                 score = raw(column)
-                share = where(is_left_out(score), 0.0, maths.exp((score - top).to(FLOAT)))
+                share = where(is_left_out(score), 0.0, maths.exp((score - top).to(dtype)))
                 scores[column] = share
                 total += share.to(DOUBLE)
             with loop(*task.columns) as column:
                 scores[column] = where(
-                    is_left_out(raw(column)), 0.0, scores[column] / total.to(FLOAT)
+                    is_left_out(raw(column)), 0.0, scores[column] / total.to(dtype)
                 )
 
 
-def _transformed(score: Value, transform: str) -> Value:
+def _transformed(score: Value, transform: str, dtype: DType) -> Value:
     if transform == "LOGISTIC":
-        return maths.sigmoid(score.to(FLOAT))
-    return _probit(score) if transform == "PROBIT" else score
+        return maths.sigmoid(score.to(dtype))
+    return (_probit(score) if transform == "PROBIT" else score).to(dtype)
 
 
 def _probit(p: Value) -> Value:
-    """The normal distribution's quantile, in float32, of a probability in float64."""
+    """Return the normal distribution's quantile of a probability, in float64."""
 
     def ratio(x: Value, terms: tuple[tuple[float, ...], ...]) -> Value:
         return maths.polynomial(x, terms[0]) / maths.polynomial(x, terms[1])
 
-    offset, tail = (p - 0.5).to(FLOAT), smaller(1 - p, p).to(FLOAT)
+    offset, tail = p - 0.5, smaller(1 - p, p)
     root = (-maths.log(tail)).apply("sqrt")
     size = where(root <= 5, ratio(root - 1.6, _PROBIT_TAIL), ratio(root - 5, _PROBIT_FAR_TAIL))
     size = where(tail.equals(0), math.inf, size)

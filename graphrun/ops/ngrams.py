@@ -16,12 +16,16 @@ from graphrun.ops.common import choose
 from graphrun.ops.key_index import ABSENT, KeyIndex
 from graphrun.ops.registry import op
 
+# Whether an n-gram is counted each time that it occurs, and whether it is weighted.
+MODES = {"TF": (True, False), "IDF": (False, True), "TFIDF": (True, True)}
+
 
 class _Grams:
     """The pool's n-grams of one length, numbered from `first`, as a trie with a level per token."""
 
     def __init__(self, grams: Tensor, first: int, vocabulary: int) -> None:
         self.length, self.first, self._vocabulary = grams.shape[1], first, vocabulary
+        self.tokens = grams
         self._levels: list[KeyIndex] = []
         prefixes = np.zeros(len(grams), np.int64)
         for tokens in grams.T:
@@ -44,7 +48,7 @@ class _Grams:
 
 
 @dataclass(frozen=True)
-class _NgramPool:
+class NgramPool:
     """The n-grams to count. `columns` and `weights` are indexed by the n-grams' numbers."""
 
     tokens: KeyIndex
@@ -53,14 +57,14 @@ class _NgramPool:
     weights: Tensor
 
 
-def _pool(
+def ngram_pool(
     *,
     pool_int64s: Sequence[int] | None,
     pool_strings: Sequence[str] | None,
     ngram_counts: Sequence[int],
     ngram_indexes: Sequence[int],
     weights: Sequence[float] | None,
-) -> _NgramPool:
+) -> NgramPool:
     require(bool(pool_int64s) != bool(pool_strings), "it needs either pool_int64s or pool_strings")
     items = np.array(pool_strings, STRING) if pool_strings else np.array(pool_int64s, np.int64)
     index = KeyIndex(items)
@@ -75,10 +79,10 @@ def _pool(
     require(fits, f"it needs {count} ngram_indexes, one for each n-gram, and none negative")
     require(not weights or len(weights) == count, f"it needs {count} weights, one for each n-gram")
     factors = np.array(weights, np.float32) if weights else np.ones(count, np.float32)
-    return _NgramPool(index, grams, np.array(ngram_indexes, np.int64), factors)
+    return NgramPool(index, grams, np.array(ngram_indexes, np.int64), factors)
 
 
-def _occurrences(pool: _NgramPool, tokens: Tensor, lengths: range, most_skips: int) -> Tensor:
+def _occurrences(pool: NgramPool, tokens: Tensor, lengths: range, most_skips: int) -> Tensor:
     """row * n-grams + the n-gram's number, for each n-gram that occurs, as often as it does."""
     found, total = [np.zeros(0, np.int64)], 0
     for grams in (grams for grams in pool.grams if grams.length in lengths):
@@ -103,11 +107,11 @@ def tf_idf_vectorizer(
     cache: Cache | None = None,
     **attributes: Any,
 ) -> Tensor:
-    counted, weighted = choose("mode", mode, {"TF": (1, 0), "IDF": (0, 1), "TFIDF": (1, 1)})
+    counted, weighted = choose("mode", mode, MODES)
     require(1 <= min_gram_length <= max_gram_length, "its gram lengths must be 1 <= min <= max")
     require(max_skip_count >= 0, "its max_skip_count cannot be negative")
     require(x.ndim in (1, 2), f"its input must have rank 1 or 2, not {x.ndim}")
-    pool = once(cache, _pool, **attributes)
+    pool = once(cache, ngram_pool, **attributes)
     same_kind = (x.dtype == STRING) == (pool.tokens.keys.dtype == STRING)
     require(same_kind, "its input and its pool must both be strings, or both integers")
     tokens, width = pool.tokens.find(np.atleast_2d(x)), int(pool.columns.max()) + 1

@@ -13,6 +13,7 @@ from graphrun.limits import check_deadline, reserve
 from graphrun.ops.ml.forest import Aggregate, Forest, Mode
 
 _COMBINE = {Aggregate.MIN: kernels.least, Aggregate.MAX: kernels.greatest}
+_VOTES_AT_ONCE = 8
 
 
 class _Tests(NamedTuple):
@@ -27,11 +28,10 @@ class _Tests(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ForestTables:
-    """The tables for features of `dtype`, and vectors of `lanes` floats."""
+    """The tables for features of `dtype`."""
 
     forest: Forest
     dtype: DType
-    lanes: int
 
     @cached_property
     def word(self) -> DType:
@@ -47,7 +47,7 @@ class ForestTables:
         combine = _COMBINE.get(self.forest.aggregate, kernels.add)
         has_sets = bool(len(self.members))
         is_float = self.dtype.kind == "f"
-        return kernels.Form(is_float, has_sets, self._width, self.votes.dtype.name, combine)
+        return kernels.Form(is_float, has_sets, self._width, combine)
 
     @property
     def members(self) -> Tensor:
@@ -156,7 +156,7 @@ class ForestTables:
     def _width(self) -> int:
         if self._own_targets is not None:
             return 1
-        return min(self.lanes // 2, 1 << (self.forest.targets - 1).bit_length())
+        return min(_VOTES_AT_ONCE, 1 << (self.forest.targets - 1).bit_length())
 
     @cached_property
     def _own_targets(self) -> Tensor | None:

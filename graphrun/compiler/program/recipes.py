@@ -187,18 +187,6 @@ def pool_counts(
     return (window_counts(window, with_pads).astype(np.float32)[None].repeat(batch, 0),)
 
 
-def with_named_labels(names: Tensor, places: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
-    """Return a classifier's outputs, given the place of each row's label in `names`."""
-    return names[places], scores
-
-
-def post_transformed(name: str, scores: Tensor) -> tuple[Tensor, ...]:
-    """Apply an op's post transform to its scores, in their own dtype."""
-    from graphrun.ops.ml.scores import TRANSFORMS
-
-    return (TRANSFORMS[name](scores),)
-
-
 def pad_indices(mode: str, before: int, size: int, after: int) -> tuple[Tensor]:
     """Return the index that each element of a padded axis is read from."""
     from graphrun.ops.slicing import pad

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ def _one_list(attributes: Mapping[str, Any], prefix: str) -> Tensor:
     return lists[0]
 
 
-def _label_table(**attributes: Any) -> _ValueTable:
+def label_table(**attributes: Any) -> _ValueTable:
     keys, values = _one_list(attributes, "keys"), _one_list(attributes, "values")
     default = attributes.get("default_tensor")
     if default is None:
@@ -66,7 +67,7 @@ def _label_table(**attributes: Any) -> _ValueTable:
 
 @op("ai.onnx.ml.LabelEncoder", Trait.EXACT, since=2)
 def label_encoder(x: Tensor, *, cache: Cache | None = None, **attributes: Any) -> Tensor:
-    return once(cache, _label_table, **attributes)(x)
+    return once(cache, label_table, **attributes)(x)
 
 
 @op("ai.onnx.ml.LabelEncoder", since=1)
@@ -128,9 +129,13 @@ def zip_map(
     classlabels_int64s: Sequence[int] | None,
     classlabels_strings: Sequence[str] | None,
 ) -> list[dict[Any, float]]:
-    labels, rows = label_list(classlabels_int64s, classlabels_strings).tolist(), feature_rows(x)
-    require(rows.shape[1] == len(labels), f"it has {len(labels)} labels, so needs as many columns")
-    return [dict(zip(labels, row, strict=True)) for row in rows.tolist()]
+    labels = classlabels_int64s or classlabels_strings or ()
+    is_usual = x.dtype.char == "f" and x.shape[1:] == (len(labels),)
+    if not is_usual or bool(classlabels_int64s) == bool(classlabels_strings):
+        x, count = feature_rows(x), len(label_list(classlabels_int64s, classlabels_strings))
+        require(x.shape[1] == count, f"it has {count} labels, so needs as many columns")
+        require(x.dtype == np.float32, "its input must be float32")
+    return list(map(dict, map(zip, repeat(labels), x.tolist())))
 
 
 def _map_values(mapping: Mapping[Any, Any]) -> Tensor:

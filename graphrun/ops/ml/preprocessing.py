@@ -8,18 +8,18 @@ from numpy.typing import DTypeLike
 from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.limits import reserve
-from graphrun.ops.common import choose
+from graphrun.ops.common import Shaped, choose
 from graphrun.ops.ml.scores import feature_rows
 from graphrun.ops.registry import Trait, op
 
-_NORMS: dict[str, Callable[[Tensor], Tensor]] = {
+NORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "MAX": lambda x: x.max(-1, keepdims=True, initial=-np.inf),
     "L1": lambda x: np.abs(x).sum(-1, keepdims=True),
     "L2": lambda x: np.sqrt(np.square(x).sum(-1, keepdims=True)),
 }
 
 
-def _per_feature(name: str, values: Sequence[float], x: Tensor, dtype: DTypeLike) -> Tensor:
+def per_feature(name: str, values: Sequence[float], x: Shaped, dtype: DTypeLike) -> Tensor:
     """An attribute with one value for all of the features of `x`, or one for each."""
     if len(values) == 1:
         return np.array(values[0], dtype)
@@ -30,15 +30,15 @@ def _per_feature(name: str, values: Sequence[float], x: Tensor, dtype: DTypeLike
 
 @op("ai.onnx.ml.Scaler", Trait.KEEPS_SHAPE)
 def scaler(x: Tensor, *, offset: Sequence[float] = (0,), scale: Sequence[float] = (1,)) -> Tensor:
-    centred = x - _per_feature("offset", offset, x, np.float32)
-    centred *= _per_feature("scale", scale, x, np.float32)
+    centred = x - per_feature("offset", offset, x, np.float32)
+    centred *= per_feature("scale", scale, x, np.float32)
     return centred.astype(np.float32, copy=False)
 
 
 @op("ai.onnx.ml.Normalizer", Trait.KEEPS_SHAPE)
 def normalizer(x: Tensor, *, norm: str) -> Tensor:
     rows = feature_rows(x).astype(np.float64)
-    divisor = choose("norm", norm, _NORMS)(rows)
+    divisor = choose("norm", norm, NORMS)(rows)
     return (rows / np.where(divisor == 0, 1, divisor)).astype(np.float32).reshape(x.shape)
 
 
@@ -57,10 +57,10 @@ def imputer(
     replaced_value_int64: int,
 ) -> Tensor:
     if x.dtype.kind == "f":
-        imputed = _per_feature("imputed_value_floats", imputed_value_floats, x, x.dtype)
+        imputed = per_feature("imputed_value_floats", imputed_value_floats, x, x.dtype)
         missing = np.isnan(x) if np.isnan(replaced_value_float) else x == replaced_value_float
     else:
-        imputed = _per_feature("imputed_value_int64s", imputed_value_int64s, x, x.dtype)
+        imputed = per_feature("imputed_value_int64s", imputed_value_int64s, x, x.dtype)
         missing = x == replaced_value_int64
     return np.where(missing, imputed, x)
 

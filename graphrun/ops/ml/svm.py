@@ -15,8 +15,8 @@ from graphrun.ops.ml.linear import linear_scores
 from graphrun.ops.ml.scores import classified, feature_rows, label_list, logistic, transformed
 from graphrun.ops.registry import Trait, op
 
-_MOST_ITERATIONS = 100
-_LEAST_PROBABILITY = 1e-7
+# libsvm's settings for coupling the pairs' probabilities.
+LEAST_PROBABILITY, TOLERANCE, MOST_ITERATIONS = 1e-7, 0.005, 100
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ def _probabilities(machine: _SvmParameters, scores: Tensor, classes: int) -> Ten
     pairs = scores.shape[1]
     require(len(machine.prob_a) == len(machine.prob_b) == pairs, f"it needs {pairs} prob_a, prob_b")
     first = logistic(-(scores * machine.prob_a + machine.prob_b))
-    first = first.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+    first = first.clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
     beats = _by_pair(first, 1 - first, classes)
     form = -beats * beats.mT
     form[:, range(classes), range(classes)] = np.square(beats).sum(1)
@@ -157,10 +157,10 @@ def _minimum_on_simplex(form: Tensor) -> Tensor:
     classes = form.shape[1]
     result = np.full(form.shape[:2], 1 / classes)
     rows, p = np.arange(len(form)), result
-    for _ in range(_MOST_ITERATIONS):
+    for _ in range(MOST_ITERATIONS):
         slope = np.einsum("nij,nj->ni", form, p)
         gap = np.abs(slope - np.vecdot(p, slope)[:, None]).max(1)
-        going = ~(gap < 0.005 / classes)
+        going = ~(gap < TOLERANCE / classes)
         if not going.any():
             break
         rows, form, p, slope = rows[going], form[going], p[going], slope[going]

@@ -9,6 +9,7 @@ from graphrun.compiler.lowering.rules import (  # noqa: F401
     copies,
     dequantized,
     embeddings,
+    features,
     fused,
     indexing,
     linalg,
