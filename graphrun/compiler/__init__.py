@@ -10,6 +10,7 @@ from functools import cache
 from graphrun.compiler.engine import CompiledEngine
 from graphrun.compiler.program import store
 from graphrun.compiler.program.weights import WeightStore
+from graphrun.compiler.strings import StringEngine, engine_for
 from graphrun.compiler.target import Target
 from graphrun.ir import Graph
 from graphrun.kernels.cpu import target_cpu
@@ -31,12 +32,12 @@ class CompiledModel:
         )
         self._weights = WeightStore(graph)
 
-    def engine(self, part: Graph) -> CompiledEngine | None:
+    def engine(self, part: Graph) -> CompiledEngine | StringEngine | None:
         """Return an engine for `part` or, with a warning, None where machine code cannot run."""
         try:
             target = Target(target_cpu(), self._threads or usable_cpus(), self._exact)
             key = store.program_key(self._digest, part.inputs, part.outputs, target)
-            return CompiledEngine(part, target, self._weights, key)
+            return engine_for(part, key, lambda x: CompiledEngine(x, target, self._weights, key))
         except OSError as error:
             _warn_once(str(error))
             return None

@@ -82,6 +82,22 @@ class BoundOp:
         It is given the attributes, and those of `offered` that it names. An attribute that it
         cannot take is refused, never ignored.
         """
+        keywords = self.keywords(function, owner, **offered)
+        needed = sum(
+            formal.kind <= formal.POSITIONAL_OR_KEYWORD
+            and formal.default is formal.empty
+            and name not in keywords
+            for name, formal in python_parameters(function).items()
+        )
+        bound = partial(function, **keywords)
+        if padding := (None,) * (needed - leading - len(self.node.inputs)):
+            return lambda *arguments, **more: bound(*arguments, *padding, **more)
+        return bound
+
+    def keywords(
+        self, function: Callable[..., Any], /, owner: str = "graphrun", **offered: Any
+    ) -> dict[str, Any]:
+        """The keywords that `bind` gives to `function`."""
         formals = python_parameters(function)
         takes_any = any(formal.kind == formal.VAR_KEYWORD for formal in formals.values())
         offered[OUTPUT_COUNT] = len(self.node.outputs)
@@ -97,16 +113,7 @@ class BoundOp:
                 default = self.signature.attributes[name].default
                 is_default = value is default or np.array_equal(value, default)
                 require(is_default, f"{owner} does not support its attribute {name!r}.")
-        needed = sum(
-            formal.kind <= formal.POSITIONAL_OR_KEYWORD
-            and formal.default is formal.empty
-            and name not in keywords
-            for name, formal in formals.items()
-        )
-        bound = partial(function, **keywords)
-        if padding := (None,) * (needed - leading - len(self.node.inputs)):
-            return lambda *arguments, **more: bound(*arguments, *padding, **more)
-        return bound
+        return keywords
 
     def __call__(self, inputs: Sequence[Value], bodies: Mapping[str, Body] | None = None) -> Any:
         """Run the op, and give the node's outputs as a tuple."""

@@ -13,6 +13,7 @@ from graphrun.errors import GraphrunError, require
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import STRING
 from graphrun.limits import check_deadline, reserve
+from graphrun.ops.caching import Cache, once
 from graphrun.ops.common import broadcast_shape, choose
 from graphrun.ops.registry import op
 
@@ -39,14 +40,13 @@ def compiled_regex(pattern: str, *, longest_match: bool = False) -> Any:
         raise GraphrunError(f"the pattern {pattern[:200]!r} is not valid RE2: {reason}") from None
 
 
-def padded_rows(rows: Sequence[Sequence[str]], shape: tuple[int, ...], padding: str) -> Tensor:
+def padded_rows(rows: Sequence[list[str]], shape: tuple[int, ...], padding: str) -> Tensor:
     """A tensor of `shape` and one more axis, with a list of strings for each element."""
-    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    width = int(lengths.max(initial=0))
+    width = max(map(len, rows), default=0)
     reserve((len(rows), width), STRING.itemsize)
-    table = np.full((len(rows), width), padding, STRING)
-    table[np.arange(width) < lengths[:, None]] = np.fromiter(chain.from_iterable(rows), STRING)
-    return table.reshape(*shape, width)
+    filler = [padding] * width
+    strings = chain.from_iterable(row + filler[len(row) :] for row in rows)
+    return np.fromiter(strings, STRING, len(rows) * width).reshape(*shape, width)
 
 
 def _characters(x: Tensor) -> int:
@@ -83,22 +83,26 @@ def _case_changes(locale: str) -> dict[str, Callable[[str], str]]:
     }
 
 
-@op("StringNormalizer", since=10)
-def string_normalizer(
-    x: Tensor,
+def _normalizer(
     *,
     case_change_action: str,
     is_case_sensitive: int,
-    locale: str = "en_US",
-    stopwords: Sequence[str] = (),
-) -> Tensor:
-    require(x.ndim and x.shape[:-1] in ((), (1,)), "its input must have the shape [C] or [1, C]")
-    changes = _case_changes(locale)
+    locale: str | None,
+    stopwords: Sequence[str] | None,
+) -> Callable[[list[str]], list[str]]:
+    changes = _case_changes(locale or "en_US")
     change = choose("case_change_action", case_change_action, changes)
     key = changes["NONE" if is_case_sensitive else "LOWER"]
-    dropped = set(map(key, stopwords))
-    kept = [change(text) for text in x.reshape(-1).tolist() if key(text) not in dropped]
-    return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)
+    if dropped := set(map(key, stopwords or ())):
+        return lambda texts: [change(text) for text in texts if key(text) not in dropped]
+    return lambda texts: list(map(change, texts))
+
+
+@op("StringNormalizer", since=10)
+def string_normalizer(x: Tensor, *, cache: Cache | None = None, **attributes: Any) -> Tensor:
+    require(x.ndim and x.shape[:-1] in ((), (1,)), "its input must have the shape [C] or [1, C]")
+    kept = once(cache, _normalizer, **attributes)(x.ravel().tolist())
+    return np.array(kept or [""], STRING, ndmin=x.ndim)
 
 
 @op("RegexFullMatch", since=20)

@@ -187,7 +187,7 @@ def test_one_score_serves_two_labels(transform):
 
 def test_only_the_lookup_of_string_labels_is_left_to_numpy():
     ran = lookup(np.eye(3), ["a", "b", "c"], "SOFTMAX")
-    assert {"finish_scores", "numpy"} <= set(ran)
+    assert ran[-2:] == ["finish_scores", "numpy"]
 
 
 def test_a_tie_of_many_small_votes_goes_to_the_first_label():

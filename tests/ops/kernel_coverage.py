@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphrun.compiler import kernel_ops
+from graphrun.compiler import kernel_ops, strings
 
 # The ops whose kernels take only some float32 nodes, and what they leave to NumPy.
 PARTLY_COVERED = {
@@ -23,9 +23,6 @@ PARTLY_COVERED = {
     "ReduceL2": "no axes, with noop_with_empty_axes",
     "ReduceSumSquare": "no axes, with noop_with_empty_axes",
     "Resize": "tf_crop_and_resize",
-    "ai.onnx.ml.TreeEnsemble": "other aggregates than sums, and tests for equality",
-    "ai.onnx.ml.TreeEnsembleClassifier": "tests for equality",
-    "ai.onnx.ml.TreeEnsembleRegressor": "other aggregates than sums, and tests for equality",
     "com.microsoft.DynamicQuantizeMatMul": "weights that are not constant",
     "com.microsoft.GroupQueryAttention": "a softmax with a sink",
     "com.microsoft.MatMulNBits": "weights that are not constant",
@@ -50,5 +47,5 @@ def needs_kernel(case):
 
 
 def is_numpy_step(timing):
-    """A forest's kernel leaves only the last transform of its scores to NumPy."""
-    return timing.runner == "numpy" and "from its kernel" not in timing.reason
+    """Strings are turned into integers, and back, outside the program."""
+    return timing.runner == "numpy" and timing.reason != strings.REASON

@@ -3,11 +3,14 @@ import sys
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 import graphrun
 from graphrun.errors import LimitError
 from graphrun.limits import Limits
+from graphrun.ops.microsoft.tokenizer import tokenizer
 from tests.ops.case import Case, i64, run_op
 
 
@@ -77,3 +80,23 @@ def test_a_small_file_cannot_decode_past_the_memory_limit():
     model = graphrun.load(case.model(), engine="numpy", limits=Limits(max_memory=10**6))
     with pytest.raises(LimitError, match="memory limit"):
         model.run(case.feeds)
+
+
+@given(
+    st.sampled_from(
+        [
+            *(r"[a-zA-Z0-9_]+", r"\b\w\w+\b", r"\w+", r"[^ ,]+", r"\d", " ", r"\.", r"[\w']+"),
+            *(r"\\", r"[\]a]", r"\s+", r"a|ab", r"[^\w\d]+", r"\w\w+\b"),
+        ]
+    ).flatmap(lambda first: st.sampled_from([[first], [first, ","], [r"\-+", first]])),
+    st.booleans(),
+    st.text("ab1_ ,.-'\\]\n\vé٣", max_size=12),
+)
+def test_simple_patterns_cut_as_re2_does(patterns, is_token, text):
+    """RE2 gets any pattern that is in a group."""
+
+    def tokens(patterns):
+        how = {"tokenexp": patterns[-1]} if is_token else {"separators": patterns}
+        return tokenizer(strings(text), mark=0, mincharnum=1, pad_value="#", **how).tolist()
+
+    assert tokens(patterns) == tokens([f"(?:{pattern})" for pattern in patterns])

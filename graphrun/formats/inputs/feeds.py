@@ -9,7 +9,7 @@ import numpy as np
 
 from graphrun.errors import GraphrunError, listing, located, require, suggestion
 from graphrun.formats.tables.named import columns_of
-from graphrun.formats.tensors.arrays import as_array
+from graphrun.formats.tensors.arrays import as_array, plain_strings
 from graphrun.ir import (
     Dim,
     Graph,
@@ -53,9 +53,14 @@ def checked_feeds(
     for name, value in given.items():
         if type(value) is np.ndarray and name in expected:  # This is on the path of every run.
             dtype, rank, fixed, sizes = expected[name]
-            if (
-                (value.dtype is dtype or value.dtype == dtype)
-                and (rank is None or (value.ndim == rank and fixed(value.shape) == sizes))
+            fits = rank is None or (value.ndim == rank and fixed(value.shape) == sizes)
+            if dtype is STRING:
+                if fits and (strings := plain_strings(value)) is not None:
+                    feeds[name] = strings
+                    continue
+            elif (
+                fits
+                and (value.dtype is dtype or value.dtype == dtype)
                 and (flags := value.flags).aligned
                 and (strided or flags.c_contiguous)
             ):
@@ -84,12 +89,13 @@ def _converted(graph: Graph, name: str, value: Any) -> Value:
 def _expected_tensors(graph: Graph) -> dict[str, _DeclaredTensor]:
     expected = {}
     for name, kind in graph.input_types.items():
-        if isinstance(kind, TensorType) and kind.dtype is not None and kind.dtype != STRING:
+        if isinstance(kind, TensorType) and kind.dtype is not None:
             shape = kind.shape or ()
             axes = [axis for axis, dim in enumerate(shape) if isinstance(dim, int)]
             fixed = itemgetter(*axes) if axes else len
             rank = None if kind.shape is None else len(shape)
-            expected[name] = _DeclaredTensor(kind.dtype, rank, fixed, fixed(shape))
+            dtype = STRING if kind.dtype == STRING else kind.dtype
+            expected[name] = _DeclaredTensor(dtype, rank, fixed, fixed(shape))
     return expected
 
 

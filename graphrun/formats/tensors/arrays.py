@@ -17,6 +17,7 @@ _NAMED_NUMBERS = {
     for sign in ("", "+", "-")
     for name in ("nan", "inf", "infinity")
 }
+_ONLY_STR = frozenset({str})
 
 
 def bytes_as_text(data: bytes) -> str:
@@ -31,6 +32,8 @@ def as_array(value: Any, dtype: DType | None) -> Tensor:
     """`value` as an aligned array in C order. With no `dtype`, it keeps its own."""
     array = _unconverted(value)
     reserve(array.shape, max(array.itemsize, dtype.itemsize if dtype else 1))
+    if dtype == STRING and (strings := plain_strings(array)) is not None:
+        return strings
     if array.dtype.kind in "OSUT":
         items = array.reshape(-1).tolist()
         if dtype == STRING or (dtype is None and items and isinstance(items[0], str | bytes)):
@@ -45,6 +48,13 @@ def as_array(value: Any, dtype: DType | None) -> Tensor:
     if dtype is not None and array.dtype != dtype:
         array = _cast(array, dtype)
     return np.require(array, requirements=["C", "A", "E"])
+
+
+def plain_strings(array: Tensor) -> Tensor | None:
+    """The array as strings in C order, or None if it holds anything to decode or refuse."""
+    kind = array.dtype.kind
+    is_plain = kind == "U" or (kind == "O" and _ONLY_STR.issuperset(map(type, array.flat)))
+    return np.asarray(array, STRING, order="C") if is_plain else None
 
 
 def widened(array: Tensor) -> Tensor:

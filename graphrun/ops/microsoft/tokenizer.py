@@ -1,17 +1,26 @@
 """Cutting text into tokens, as converted scikit-learn pipelines do."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from graphrun.errors import require
 from graphrun.limits import check_deadline
+from graphrun.ops.caching import Cache, once
 from graphrun.ops.microsoft.typed import Strings, microsoft_op
 from graphrun.ops.text import compiled_regex, padded_rows
 
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
 
+# Python's own regular expressions are ten times as quick to call as RE2's. They mean the same, and
+# take linear time, for these: one character or a run of them from a plain set, or a whole word.
+_CHARACTER = r"(?:[\w ,;:!'#@\"/]|\\[^\w\s\x00-\x1f\x7f-\U0010ffff]|\\[wd])"
+_SIMPLE_SEPARATOR = re.compile(rf"(?:{_CHARACTER}|\[\^?(?:\w-\w|{_CHARACTER})+\])\+?", re.ASCII)
+_SIMPLE_TOKEN = re.compile(rf"{_SIMPLE_SEPARATOR.pattern}|(\\b)?(\\w){{1,3}}\+(\\b)?", re.ASCII)
 
-def _between(separator: Any, texts: list[str]) -> Iterator[str]:
+
+def _between(separator: Any, texts: Iterable[str]) -> Iterator[str]:
     for text in texts:
         start = 0
         for match in separator.finditer(text):
@@ -27,6 +36,27 @@ def _matches(token: Any, text: str) -> Iterator[str]:
         yield match.group().decode()
 
 
+def _cutter(*, separators: Sequence[str], tokenexp: str) -> Callable[[str], list[str]]:
+    """A function that gives a text's tokens, none of them empty."""
+    if tokenexp == "." or tuple(separators) == ("",):
+        return list
+    with suppress(re.error):
+        if _SIMPLE_TOKEN.fullmatch(tokenexp):
+            return re.compile(tokenexp, re.ASCII).findall
+        if separators and all(map(_SIMPLE_SEPARATOR.fullmatch, separators)):
+            split = re.compile("|".join(separators), re.ASCII).split
+            return lambda text: list(filter(None, split(text)))
+    patterns = [compiled_regex(text, longest_match=True) for text in separators or [tokenexp]]
+
+    def tokens(text: str) -> list[str]:
+        parts: Iterable[str] = _matches(patterns[0], text) if tokenexp else [text]
+        for separator in () if tokenexp else patterns:
+            parts = list(_between(separator, parts))
+        return list(filter(None, parts))
+
+    return tokens
+
+
 @microsoft_op("Tokenizer")
 def tokenizer(
     x: Strings,
@@ -36,27 +66,17 @@ def tokenizer(
     pad_value: str,
     separators: Sequence[str] = (),
     tokenexp: str = "",
+    cache: Cache | None = None,
 ) -> Strings:
     require(x.ndim in (1, 2), f"its input must have rank 1 or 2, not {x.ndim}")
     require(bool(separators) != bool(tokenexp), "it needs either separators or tokenexp")
     require(mincharnum > 0, "its mincharnum must be positive")
     if not x.size:
         return x
-    by_character = tokenexp == "." or tuple(separators) == ("",)
-    patterns = [compiled_regex(text, longest_match=True) for text in separators or [tokenexp]]
-
-    def tokens(text: str) -> list[str]:
-        if by_character:
-            parts = list(text)
-        elif tokenexp:
-            parts = list(_matches(patterns[0], text))
-        else:
-            parts = [text]
-            for separator in patterns:
-                parts = list(_between(separator, parts))
-        return [part for part in parts if len(part) >= mincharnum]
-
-    rows = [tokens(text) for text in x.reshape(-1).tolist()]
+    cut = once(cache, _cutter, separators=separators, tokenexp=tokenexp)
+    rows = list(map(cut, x.ravel().tolist()))
+    if mincharnum > 1:
+        rows = [[part for part in row if len(part) >= mincharnum] for row in rows]
     if mark and any(rows):  # With no token at all, the last axis is empty even so.
         rows = [[_START_OF_TEXT, *row, _END_OF_TEXT] for row in rows]
     return padded_rows(rows, x.shape, pad_value)
