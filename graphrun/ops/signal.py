@@ -9,12 +9,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 from graphrun.concurrency import fork_guard
 from graphrun.errors import require
 from graphrun.ir import Tensor
-from graphrun.ir.dtypes import INTEGERS, STRING, dtype_name, dtype_of_code
+from graphrun.ir.dtypes import INTEGERS, STRING, DType, dtype_name, dtype_of_code
 from graphrun.limits import reserve
 from graphrun.ops.common import normal_axis, scalar
 from graphrun.ops.registry import op
 
-_SHORT_FRAME = 512
+SHORT_FRAME = 512
+# A tilt far below float32's rounding puts a negative real bin at the phase +pi, as in NumPy.
+# With an imaginary part of exactly 0, the atan2 that PyTorch exports would give -pi.
+TILT = 1e-12
 
 
 def _count(name: str, value: Tensor, least: int = 1) -> int:
@@ -46,9 +49,7 @@ def _by_matrix(signal: Tensor, axis: int, onesided: int) -> Tensor:
 def _fourier_matrix(length: int, onesided: bool) -> Tensor:
     """The DFT matrix in float64, with the real and imaginary parts of each bin side by side."""
     turns = np.outer(np.arange(length), np.arange(length // 2 + 1 if onesided else length))
-    # A tilt far below float32's rounding puts a negative real bin at the phase +pi, as in NumPy.
-    # With an imaginary part of exactly 0, the atan2 that PyTorch exports would give -pi.
-    return np.exp(turns * (-2j * np.pi / length) - 1e-12j).view(np.float64)
+    return np.exp(turns * (-2j * np.pi / length) - 1j * TILT).view(np.float64)
 
 
 def _transform(signal: Tensor, length: int, axis: int, inverse: int, onesided: int) -> Tensor:
@@ -57,7 +58,7 @@ def _transform(signal: Tensor, length: int, axis: int, inverse: int, onesided: i
         require(np.iscomplexobj(signal) == bool(inverse), f"with onesided, it needs {needed} input")
     require(length > 0, f"it cannot transform {length} samples")
     reserve((*signal.shape[:axis], length, *signal.shape[axis + 1 :]), 2 * signal.real.itemsize)
-    is_short = length == signal.shape[axis] <= _SHORT_FRAME
+    is_short = length == signal.shape[axis] <= SHORT_FRAME
     if is_short and signal.dtype == np.float32 and not inverse:
         return _by_matrix(signal, axis, onesided)
     with fork_guard():
@@ -113,18 +114,31 @@ def stft(
     require(0 < length <= signal.shape[1], f"frames of {length} samples do not fit in its signal")
     frames = sliding_window_view(signal, length, axis=1)[:, :: _count("frame_step", frame_step)]
     reserve(frames.shape, frames.itemsize)
-    if length > _SHORT_FRAME and frames.dtype == np.float32:  # See `_by_matrix`.
+    if length > SHORT_FRAME and frames.dtype == np.float32:  # See `_by_matrix`.
         frames = frames.astype(np.float64)
     frames = frames if window is None else frames * window
     return _transform(frames, length, 2, 0, onesided).astype(x.dtype, copy=False)
 
 
-def _as_output(values: Tensor, output_datatype: int) -> Tensor:
+def output_dtype(output_datatype: int) -> DType:
+    """The dtype that a window or a matrix of filters is asked for in."""
     dtype = dtype_of_code(output_datatype)
     is_allowed = dtype != STRING and (dtype.kind in "iuf" or dtype.name == "bfloat16")
     require(is_allowed, f"it cannot give {dtype_name(dtype)}")
+    return dtype
+
+
+def _as_output(values: Tensor, output_datatype: int) -> Tensor:
+    dtype = output_dtype(output_datatype)
     # By way of float32, a peak that is a hair below 1 is not cut down to the integer 0.
     return (values.astype(np.float32) if dtype in INTEGERS else values).astype(dtype)
+
+
+def cosine_weights(op: str, alpha: float = 25 / 46, beta: float = 21 / 46) -> tuple[float, ...]:
+    """The weight of each cosine in a window. Hamming's defaults hold until opset 29, which makes
+    them attributes with other defaults."""
+    fixed = {"HannWindow": (0.5, -0.5), "BlackmanWindow": (0.42, -0.5, 0.08)}
+    return fixed.get(op, (alpha, -beta))
 
 
 def _cosine_sum(size: Tensor, weights: Sequence[float], periodic: int, datatype: int) -> Tensor:
@@ -137,25 +151,19 @@ def _cosine_sum(size: Tensor, weights: Sequence[float], periodic: int, datatype:
 
 @op("HannWindow", since=17)
 def hann_window(size: Tensor, *, periodic: int, output_datatype: int) -> Tensor:
-    return _cosine_sum(size, (0.5, -0.5), periodic, output_datatype)
+    return _cosine_sum(size, cosine_weights("HannWindow"), periodic, output_datatype)
 
 
 @op("HammingWindow", since=17)
 def hamming_window(
-    size: Tensor,
-    *,
-    periodic: int,
-    output_datatype: int,
-    alpha: float = 25 / 46,
-    beta: float = 21 / 46,
+    size: Tensor, *, periodic: int, output_datatype: int, **weights: float
 ) -> Tensor:
-    """These defaults hold until opset 29, which makes them attributes with other defaults."""
-    return _cosine_sum(size, (alpha, -beta), periodic, output_datatype)
+    return _cosine_sum(size, cosine_weights("HammingWindow", **weights), periodic, output_datatype)
 
 
 @op("BlackmanWindow", since=17)
 def blackman_window(size: Tensor, *, periodic: int, output_datatype: int) -> Tensor:
-    return _cosine_sum(size, (0.42, -0.5, 0.08), periodic, output_datatype)
+    return _cosine_sum(size, cosine_weights("BlackmanWindow"), periodic, output_datatype)
 
 
 @op("MelWeightMatrix", since=17)

@@ -21,8 +21,10 @@ from graphrun.compiler.lowering.rules import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    sampling,
     scatter,
     selection,
+    signal,
     trees,
     views,
 )
