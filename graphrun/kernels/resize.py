@@ -12,6 +12,7 @@ import numpy as np
 
 from graphrun.kernels.language import (
     DOUBLE,
+    FLOAT,
     INT,
     Number,
     Pointer,
@@ -22,6 +23,7 @@ from graphrun.kernels.language import (
     fma,
     larger,
     loop,
+    loop_while,
     smaller,
     spans,
     vector,
@@ -44,6 +46,14 @@ class ResizeMode(NamedTuple):
     cubic_coeff_a: float
     exclude_outside: bool
     antialias: bool
+    extrapolation_value: float
+
+
+class ScaleLimits(NamedTuple):
+    """The least scale that an op takes, and the largest denominator of a simple fraction."""
+
+    least_scale: float
+    largest_denominator: int
 
 
 class _Axis(NamedTuple):
@@ -97,6 +107,61 @@ def cubic_weight(distance: Value, a: float) -> Value:
     """Evaluate Keys's cubic convolution kernel."""
     d = smaller(2.0, abs(distance))
     return where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * ((d - 2) * (d - 2)))
+
+
+def scaled_lengths(
+    task: Task,
+    olds: Pointer,
+    scales: Pointer,
+    roi: Pointer,
+    *,
+    mode: ResizeMode,
+    limits: ScaleLimits,
+) -> None:
+    """Work out what scales do to each axis, which is a row. Matrices: its new length and the reach
+    of its filter; and its scale, as a numerator and a denominator."""
+    (lengths, fractions), is_changed = task.matrices, Variable(0)
+    with loop(*task.rows) as axis:
+        old, scale = olds[axis], scales[axis].to(DOUBLE)
+        with when(~((scale > 0) & (scale < math.inf))):
+            task.trap("its scales must be positive and finite, but one is {}", scale)
+        with when((scale > 0) & (scale < limits.least_scale)):
+            task.trap("its scales must be at least 1. To shrink, use Resize")
+        numerator, denominator = _simple_fraction(scale, limits)
+        if mode.transform == CROP:
+            (a, b), (c, d) = (
+                _simple_fraction(roi[axis + side * task.rows.stop].to(DOUBLE), limits)
+                for side in (0, 1)
+            )
+            new = (old.to(DOUBLE) * numerator * abs(c * b - a * d) / (denominator * b * d)).apply(
+                "floor"
+            )
+        else:
+            new = (old.to(DOUBLE) * numerator / denominator).apply("floor")
+            # A long axis's product is rounded, perhaps up to a whole number. Its halves' are exact.
+            high, low = ((old & bits).to(DOUBLE) * numerator for bits in (-1 << 16, 0xFFFF))
+            new -= (high - new * denominator + low < 0).to(DOUBLE)
+        reach = (mode.radius * denominator / numerator).apply("ceil")
+        for at, count in enumerate((new, where(new > 0, reach, 0.0))):
+            lengths.row(axis)[at] = smaller(larger(count, 0.0), 2.0**56).to(INT)
+        fractions.row(axis)[0], fractions.row(axis)[1] = numerator, denominator
+        is_changed += lengths.row(axis)[0].differs(old).to(INT)
+    with when(is_changed.equals(0)), loop(*task.rows) as axis:
+        fractions.row(axis)[0] = fractions.row(axis)[1] = 1.0
+
+
+def _simple_fraction(number: Value, limits: ScaleLimits) -> tuple[Value, Value]:
+    """Return the numerator and the denominator of `ops.resampling.simple_fraction`, or those times
+    a power of two."""
+    tried = Variable(constant(1, DOUBLE, 1))
+
+    def fits() -> Value:
+        return ((number * tried).apply("rint") / tried).to(FLOAT).to(DOUBLE).equals(number)
+
+    with loop_while(lambda: ~fits() & (tried < limits.largest_denominator)):
+        tried += 1
+    is_simple = fits()
+    return where(is_simple, (number * tried).apply("rint"), number), where(is_simple, tried, 1.0)
 
 
 def resize_taps(

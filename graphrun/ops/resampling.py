@@ -10,6 +10,7 @@ import numpy as np
 
 from graphrun.errors import require
 from graphrun.ir import Tensor
+from graphrun.ir.sizes import LARGEST
 from graphrun.limits import reserve
 from graphrun.ops.common import choose, ints, normal_axes
 
@@ -189,10 +190,9 @@ def _stretches(
         given = _entries("scales", scales, rank)
         require(min(given) > 0, f"its scales {given} must be positive")
         factors = [simple_fraction(scale) for scale in given]
-        counts = [
-            scaled_length(length, factor * abs(simple_fraction(end) - simple_fraction(start)))
-            for length, factor, start, end in zip(lengths, factors, starts, ends, strict=True)
-        ]
+        counts = list(map(scaled_length, lengths, factors))
+        if roi is not None:
+            counts = list(map(_cropped_length, lengths, factors, starts, ends))
         if counts == lengths:  # Scales too near 1 to change the shape change nothing.
             factors = [Fraction(1)] * rank
     return list(map(_Stretch, lengths, counts, factors, starts, ends))
@@ -200,6 +200,17 @@ def _stretches(
 
 def scaled_length(length: int, factor: Fraction) -> int:
     return length * factor.numerator // factor.denominator
+
+
+def _cropped_length(length: int, factor: Fraction, start: float, end: float) -> int:
+    """It is worked out in floats, as the kernel must. That is exact for simple fractions."""
+    (n, m), (a, b), (c, d) = (
+        (float(each), 1.0)
+        if each.denominator > LARGEST_DENOMINATOR
+        else map(float, each.as_integer_ratio())
+        for each in (factor, simple_fraction(start), simple_fraction(end))
+    )
+    return math.floor(min(length * n * abs(c * b - a * d) / (m * b * d), LARGEST))
 
 
 def _fitted(lengths: list[int], sizes: list[int], policy: str) -> tuple[list[Fraction], list[int]]:

@@ -91,6 +91,63 @@ def test_sizes_computed_in_floats_leave_the_channels_alone():
     assert check(nodes, feeds[0], constants).count("resize_taps") == 2
 
 
+@pytest.mark.parametrize(
+    "resize",
+    [
+        node("Resize", "x _ scales", mode="linear", antialias=1),
+        node("Resize", "x _ scales", coordinate_transformation_mode="asymmetric"),
+        node("Resize", "x roi scales", mode="linear", **CROP),
+    ],
+)
+def test_scales_from_data_take_two_blocks(guard_pages, resize):
+    rng = np.random.default_rng(0)
+    feeds = [
+        {"x": noise(rng, *old), "scales": (new / old).astype("f4")}
+        for old, new in rng.integers(1, 40, (30, 2, 2))
+    ]
+    special = [1.01, 1.02], [1.01, np.pi], [1e-30, 2]
+    feeds += [{"x": noise(rng, 9, 10), "scales": np.float32(scales)} for scales in special]
+    assert count_general_blocks([resize], feeds, {"roi": np.float32([0.1, 0, 0.8, np.e])}) == 2
+
+
+@pytest.mark.parametrize(
+    ("op", "opset", "inputs"), [("Resize", 21, "x _ s"), ("Upsample", 9, "x s")]
+)
+def test_scales_computed_from_shapes_leave_the_channels_alone(op, opset, inputs):
+    nodes = [
+        node("Shape", "x", "space", start=2),
+        node("Cast", "space", "floats", to=1),
+        node("Div", "wanted floats", "factors"),
+        node("Concat", "ones factors", "s", axis=0),
+        node(op, inputs, opset=opset, mode="linear"),
+    ]
+    rng, constants = (
+        np.random.default_rng(0),
+        {"wanted": np.float32([41, 50]), "ones": np.ones(2, "f4")},
+    )
+    feeds = [{"x": noise(rng, 2, 9, *space)} for space in rng.integers(9, 40, (20, 2))]
+    assert count_general_blocks(nodes, feeds, constants) == 2
+    assert check(nodes, feeds[0], constants).count("resize_taps") == 2
+
+
+def test_the_scale_of_a_very_long_axis_is_exact():
+    length, scale = 127 * 2**24 + 1, 1 - 2**-24
+    feeds = {"x": np.empty((0, length), "f4"), "scales": np.float32([1, scale])}
+    compiled, _ = models([node("Resize", "x _ scales")], feeds)
+    assert compiled.run(feeds)["y"].shape == (0, length * (2**24 - 1) >> 24)
+
+
+@pytest.mark.parametrize(
+    ("op", "scale", "cause"),
+    [("Resize", 0, "positive"), ("Resize", np.nan, "finite"), ("Upsample", 0.5, "at least 1")],
+)
+def test_a_bad_scale_is_refused(op, scale, cause):
+    resize = node(op, "x s", opset=9) if op == "Upsample" else node(op, "x _ s")
+    for model in models([resize], ["x", "s"]):
+        with pytest.raises(GraphrunError, match=cause):
+            model.run({"x": np.ones(9, "f4"), "s": np.float32([scale])})
+
+
 @pytest.mark.parametrize("dtype", ["u1", "i4", "i8", "f8"])
 def test_other_dtypes_are_blended_in_float64(dtype):
     rng = np.random.default_rng(0)

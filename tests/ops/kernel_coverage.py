@@ -22,7 +22,6 @@ PARTLY_COVERED = {
     "ReduceL1": "no axes, with noop_with_empty_axes",
     "ReduceL2": "no axes, with noop_with_empty_axes",
     "ReduceSumSquare": "no axes, with noop_with_empty_axes",
-    "Resize": "tf_crop_and_resize",
     "com.microsoft.DynamicQuantizeMatMul": "weights that are not constant",
     "com.microsoft.GroupQueryAttention": "a softmax with a sink",
     "com.microsoft.MatMulNBits": "weights that are not constant",

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, takewhile
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, constant, empty, layout_of
 from graphrun.compiler.lowering.guards import is_fixed, typical
-from graphrun.compiler.lowering.launches import Buffer, builder, launch, needs
+from graphrun.compiler.lowering.launches import FLOAT, Buffer, builder, launch, needs
 from graphrun.compiler.lowering.lines import axis_as_rows, narrowed
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.strides import Ints, dense_strides
@@ -20,6 +23,7 @@ from graphrun.ir.sizes import (
     running_totals,
     surely_equal,
 )
+from graphrun.kernels.language import INT
 from graphrun.kernels.padding import fill_margins
 from graphrun.limits import reserve
 from graphrun.ops.common import ints, normal_axis, with_size
@@ -32,13 +36,19 @@ _SPARE_ROWS, _SPARE_BYTES = 128, 256 << 10
 _LONGEST_SHAPE = 10
 
 
+@dataclass(eq=False, slots=True)
+class JoinedVector(Buffer):
+    """A short vector that Concat has made. `head` has its first elements, which are constants."""
+
+    head: tuple[float, ...] = ()
+
+
 @rule("Concat")
 def concat(*given: Any, axis: int) -> Array:
     axis = normal_axis(axis, given[0].ndim)
     needs(all(part.ndim == given[0].ndim for part in given))
     if _is_partly_known_shape(given):
-        sizes = [size for part in given for size in ints(part.elements)]
-        return constant(sizes, given[0].dtype)
+        return _joined_shape(given)
     # An empty part may have any other sizes. To ask only where they differ saves guards.
     parts: Sequence[Any] = given if _are_alike(given, axis) else joined_parts(given, axis)
     needs(_are_alike(parts, axis))
@@ -59,12 +69,25 @@ def _are_alike(parts: Sequence[Array], axis: int) -> bool:
 
 
 def _is_partly_known_shape(parts: Sequence[Array]) -> bool:
-    """Whether the parts join known sizes to some that a kernel has computed, as from floats. If
-    those are read now, the others stay known: a Resize then sees that the channels do not change.
-    """
-    is_vector = all(x.ndim == 1 and x.dtype == np.int64 and is_fixed(x.size) for x in parts)
+    """Whether the parts look like sizes or scales, of which some are known and some computed."""
+    is_vector = all(x.ndim == 1 and x.dtype in (INT, FLOAT) and is_fixed(x.size) for x in parts)
     is_short = is_vector and sum(x.size for x in parts) <= _LONGEST_SHAPE
     return is_short and not builder().is_returned and any(x.size and x.is_known for x in parts)
+
+
+def _joined_shape(parts: Sequence[Array]) -> Array:
+    """Join sizes or scales so that the known ones stay known. A Resize then sees, for instance,
+    that the batch and the channels do not change. Computed sizes start a block here."""
+    if parts[0].dtype == INT:
+        return constant([size for part in parts for size in ints(part.elements)], INT)
+    head = tuple(
+        x for part in takewhile(attrgetter("is_constant"), parts) for x in part.value.tolist()
+    )
+    *starts, count = accumulate((part.size for part in parts), initial=0)
+    out = Array(JoinedVector(count * FLOAT.itemsize, head=head), FLOAT, (count,), (1,))
+    for part, start in zip(parts, starts, strict=True):
+        narrowed(out, 0, start, part.size)[...] = part
+    return out
 
 
 def continuation(past: Array, axis: int, length: int, order: Ints | None = None) -> Array:

@@ -50,6 +50,7 @@ class _LoweringRule(NamedTuple):
     function: Callable[..., Any]
     outputs: int | None = None
     takes_objects: bool = True
+    since: float = math.inf
 
 
 _RULES: dict[str, _LoweringRule] = {}
@@ -57,9 +58,10 @@ PASSED_TO_FILL: dict[str, int] = {}
 
 
 def rule(
-    *names: str, outputs: int | None = 1, takes_objects: bool = False
+    *names: str, outputs: int | None = 1, takes_objects: bool = False, since: float = math.inf
 ) -> Callable[[Function], Function]:
-    """Register a rule for upgraded nodes with at most so many outputs.
+    """Register a rule for upgraded nodes with at most so many outputs. It also takes a node that
+    could not be upgraded, from the opset `since` on.
 
     Like an op, a rule takes inputs by position and attributes by keyword. It is not used for a
     node that sets an attribute which it does not take. The keyword `bound` gets the node's BoundOp.
@@ -67,7 +69,7 @@ def rule(
     """
 
     def register(function: Function) -> Function:
-        _RULES.update(dict.fromkeys(names, _LoweringRule(function, outputs, takes_objects)))
+        _RULES.update(dict.fromkeys(names, _LoweringRule(function, outputs, takes_objects, since)))
         return function
 
     return register
@@ -170,7 +172,7 @@ def _bound_rule(node: Node, bound: BoundOps) -> Callable[..., Any] | str:
     found = _RULES.get(node.full_op)
     if found is None:
         return "the op has no kernel"
-    if not is_upgraded(node):
+    if not is_upgraded(node) and node.opset < found.since:
         return f"it has no kernel at opset {node.opset}"
     if found.outputs and any(node.outputs[found.outputs :]):
         return f"its kernel gives only {found.outputs} of its outputs"

@@ -1,5 +1,6 @@
 """Resize, one axis at a time."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,22 +8,35 @@ import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, apply, constant, empty, layout_of
 from graphrun.compiler.lowering.guards import is_fixed, typical
-from graphrun.compiler.lowering.launches import FLOAT, launch, needs
+from graphrun.compiler.lowering.launches import FLOAT, NATIVE, launch, needs
 from graphrun.compiler.lowering.lines import axis_as_rows
-from graphrun.compiler.lowering.rules.registry import rule
+from graphrun.compiler.lowering.rules.copies import JoinedVector
+from graphrun.compiler.lowering.rules.registry import Goto, fill_rule, rule
 from graphrun.compiler.lowering.strides import Ints, axis_order
 from graphrun.ir.dtypes import DType
-from graphrun.ir.sizes import INT32_MAX, ceil_div, maximum, minimum, surely_equal
+from graphrun.ir.sizes import INT32_MAX, all_surely_equal, ceil_div, maximum, minimum, surely_equal
 from graphrun.kernels import resize as kernels
 from graphrun.kernels.language import BOOL, DOUBLE, INT, where
-from graphrun.kernels.resize import CROP, ResizeMode
+from graphrun.kernels.resize import CROP, ResizeMode, ScaleLimits
 from graphrun.limits import reserve
 from graphrun.ops.common import ints, normal_axes, with_size
-from graphrun.ops.resampling import RADII, resize_taps, scaled_length, simple_fraction
+from graphrun.ops.resampling import (
+    LARGEST_DENOMINATOR,
+    RADII,
+    resize_taps,
+    scaled_length,
+    simple_fraction,
+)
 from graphrun.ops.resize import rounded_to
 
 # With these, an output element's source does not depend on how long the axis is.
 _LOCAL_MODES = ("asymmetric", "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+# With these, a scale of 1 leaves an axis as it is.
+_KEEPING = (*_LOCAL_MODES, "align_corners")
+_UPSAMPLING: dict[str, Any] = {
+    "coordinate_transformation_mode": "asymmetric",
+    "nearest_mode": "floor",
+}
 _ELEMENTS_IN_A_BLOCK = 8192
 
 
@@ -50,22 +64,93 @@ def resize(
     *,
     axes: Ints | None = None,
     keep_aspect_ratio_policy: str = "stretch",
-    extrapolation_value: float = 0.0,
+    least_scale: float = 0.0,
+    **attributes: Any,
+) -> Array | Goto:
+    mode, chosen = _mode(**attributes), normal_axes(axes or range(x.ndim), x.ndim)
+    roi = roi if mode.transform == CROP else None
+    roi, scales, dims = (each if each and each.size else None for each in (roi, scales, dims))
+    given = scales or dims
+    needs(given and not (scales and dims) and given.shape == (len(chosen),))
+    needs(roi is None or roi.shape == (2 * len(chosen),))
+    needs(
+        x.bits.dtype in NATIVE and (x.dtype in NATIVE - {BOOL} or not mode.radius),
+        "it has no kernel for this dtype",
+    )
+    olds = [x.shape[axis] for axis in chosen]
+    if dims:
+        news, fractions = _fitted(olds, ints(dims.elements), keep_aspect_ratio_policy)
+    elif scales and scales.is_constant and roi is None:
+        needs(scales.value.min() >= least_scale)
+        news, fractions = _scaled(olds, scales.value.tolist())
+    elif scales:
+        return _measured(x, chosen, scales, roi, mode, least_scale)
+    reaches = [_reach(mode, *fraction) for fraction in fractions]
+    plan = zip(chosen, olds, news, fractions, reaches, _bounds(roi, len(olds)), strict=True)
+    return _resized(x, [_ResizedAxis(*each) for each in plan], mode)
+
+
+def _measured(
+    x: Array, axes: Ints, scales: Array, roi: Array | None, mode: ResizeMode, least_scale: float
+) -> Goto:
+    """Have a kernel work out the new lengths, for `resize_by_data`."""
+    count = len(axes)
+    lengths, fractions = empty((count, 2), INT), empty((count, 2), DOUBLE)
+    roi = roi or constant([0] * count + [1] * count, FLOAT)
+    launch(
+        kernels.scaled_lengths,
+        [lengths, fractions],
+        constant([x.shape[axis] for axis in axes], INT),
+        scales.contiguous(),
+        roi.contiguous(),
+        block=(count, 2),
+        cycles=1000,
+        may_trap=True,
+        mode=mode,
+        limits=ScaleLimits(least_scale, LARGEST_DENOMINATOR),
+    )
+    # Exporters put constant ones, for the batch and the channels, before the scales they compute.
+    head = scales.buffer.head if isinstance(scales.buffer, JoinedVector) else ()
+    is_plain = (
+        all_surely_equal((scales.offset, *scales.strides), (0, 1)) and mode.transform in _KEEPING
+    )
+    rest = [at for at in range(count) if not (is_plain and head[at : at + 1] == (1,))]
+    return Goto(outputs=(x, constant(rest, INT), lengths, fractions, roi))
+
+
+@fill_rule("Resize", passed=5)
+def resize_by_data(
+    x: Array,
+    changing: Array,
+    lengths: Array,
+    fractions: Array,
+    roi: Array,
+    *,
+    axes: Ints | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
     **attributes: Any,
 ) -> Array:
     mode, chosen = _mode(**attributes), normal_axes(axes or range(x.ndim), x.ndim)
-    scales, dims = (each if each and each.size else None for each in (scales, dims))
-    given = scales or dims
-    needs(given and not (scales and dims) and given.shape == (len(chosen),))
-    olds = [x.shape[axis] for axis in chosen]
-    if scales:
-        needs(mode.transform != CROP, "it crops by scales")
-        news, fractions = _scaled(olds, scales.value.tolist())
-    else:
-        news, fractions = _fitted(olds, ints(dims.elements), keep_aspect_ratio_policy)
-    reaches = [_reach(mode, *fraction) for fraction in fractions]
-    plan = zip(chosen, olds, news, fractions, reaches, _bounds(roi, mode, len(olds)), strict=True)
-    return _resized(x, [_ResizedAxis(*each) for each in plan], mode, extrapolation_value)
+    plan, bounds = [], _bounds(roi, len(chosen))
+    for at in ints(changing.value):
+        new = maximum(lengths[at, 0].elements.item(), 0)
+        reach = maximum(lengths[at, 1].elements.item() if mode.antialias else 0, mode.radius)
+        plan.append(
+            _ResizedAxis(chosen[at], x.shape[chosen[at]], new, fractions[at], reach, bounds[at])
+        )
+    return _resized(x, plan, mode)
+
+
+@rule("Upsample", since=9)
+def upsample(x: Array, scales: Array, *, mode: str) -> Array | Goto:
+    """Only one whose scales are not constant has not become a Resize."""
+    needs(mode in ("nearest", "linear"))
+    return resize(x, None, scales, least_scale=1.0, mode=mode, **_UPSAMPLING)
+
+
+@fill_rule("Upsample", passed=5)
+def upsample_by_data(*measured: Array, mode: str) -> Array:
+    return resize_by_data(*measured, mode=mode, **_UPSAMPLING)
 
 
 def _mode(
@@ -73,23 +158,28 @@ def _mode(
     mode: str,
     coordinate_transformation_mode: str,
     nearest_mode: str,
-    cubic_coeff_a: float,
-    exclude_outside: int,
+    cubic_coeff_a: float = 0.0,
+    exclude_outside: int = 0,
     antialias: int = 0,
+    extrapolation_value: float = 0.0,
 ) -> ResizeMode:
     transform = coordinate_transformation_mode
     names = {"mode": mode, "nearest_mode": nearest_mode}
     # This refuses an unknown name.
     resize_taps((1,), scales=np.ones(1), coordinate_transformation_mode=transform, **names)
-    options = cubic_coeff_a, bool(exclude_outside), bool(antialias)
+    options = (
+        cubic_coeff_a,
+        bool(exclude_outside),
+        bool(antialias and RADII[mode]),
+        extrapolation_value,
+    )
     return ResizeMode(RADII[mode], transform, nearest_mode, *options)
 
 
-def _bounds(roi: Array | None, mode: ResizeMode, count: int) -> list[Array | None]:
+def _bounds(roi: Array | None, count: int) -> list[Array | None]:
     """Each axis's start and end, or None where it is taken whole."""
-    if mode.transform != CROP or roi is None or not roi.size:
+    if roi is None:
         return [None] * count
-    needs(roi.shape == (2 * count,))
     pairs = [roi[at::count].contiguous() for at in range(count)]
     return [None if x.is_constant and x.value.tolist() == [0, 1] else x for x in pairs]
 
@@ -134,15 +224,17 @@ def _reach(mode: ResizeMode, numerator: int, denominator: int) -> int:
     return maximum(mode.radius, ceil_div(mode.radius * denominator, maximum(numerator, 1)))
 
 
-def _resized(x: Array, plan: Sequence[_ResizedAxis], mode: ResizeMode, outside: float) -> Array:
+def _resized(x: Array, plan: Sequence[_ResizedAxis], mode: ResizeMode) -> Array:
     lengths = {each.axis: each.new for each in plan}
-    reserve([lengths.get(axis, size) for axis, size in enumerate(x.shape)], x.dtype.itemsize)
+    shape = tuple(lengths.get(axis, size) for axis, size in enumerate(x.shape))
+    reserve(shape, x.dtype.itemsize)
+    if surely_equal(math.prod(shape), 0):
+        return empty(shape, x.dtype)
     counts = {each.axis: _repeats(each, mode) for each in plan}
     if not (plan := [each for each in plan if counts[each.axis] != 1]):
         return x
     if all(counts.values()):
         return _repeated(x, counts)
-    needs(not mode.radius or x.dtype.kind != "b", "it cannot interpolate bool")
     y, flags = x if mode.radius else x.bits, []
     final, real = y.dtype, FLOAT if x.dtype == FLOAT or not mode.radius else DOUBLE
     for at, each in enumerate(sorted(plan, key=lambda each: _pass_order(each, x)), 1):
@@ -150,7 +242,7 @@ def _resized(x: Array, plan: Sequence[_ResizedAxis], mode: ResizeMode, outside: 
         y = _resized_axis(y, each, table, real if mode.radius and at < len(plan) else final, mode)
         flags += [is_outside[(..., *[None] * (x.ndim - 1 - each.axis))]] if each.bounds else []
     for is_outside in flags:
-        filler = constant(rounded_to(np.array(outside), np.empty(0, x.dtype))).bits
+        filler = constant(rounded_to(np.array(mode.extrapolation_value), np.empty(0, x.dtype))).bits
         y = apply(where, is_outside, filler, y, dtype=y.dtype)
     return y.bits_as(x.dtype)
 
@@ -184,7 +276,7 @@ def _repeated(x: Array, counts: dict[int, int]) -> Array:
 def _pass_order(each: _ResizedAxis, x: Array) -> tuple[bool, int]:
     """Along the fastest axis it is slowest, so that is done while the array is smallest."""
     # A batch or channels that come from data most likely stay as they are.
-    may_grow = each.axis >= x.ndim - 2 or each.axis >= 2 or is_fixed(each.new)
+    may_grow = each.axis >= min(2, x.ndim - 2) or is_fixed(each.new)
     grows = may_grow and typical(each.new) >= typical(each.old)
     stride = abs(typical(x.strides[each.axis]))
     return grows, stride if grows else -stride
