@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 # Results from this size on count together against the memory limit.
 COUNTED_BYTES = 1 << 16
+MOST_THREADS = 4096
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -211,7 +212,7 @@ def reserve(shape: Iterable[int], itemsize: int = 1) -> None:
         needs = f"a tensor of shape {dims} needs {byte_size(size)}"
         if size <= budget.most_bytes:
             needs += f" beside the {byte_size(budget.ledger.held)} of those in use"
-        raise _over_memory(needs)
+        raise over_memory(needs)
 
 
 def hold(owner: object, size: int) -> None:
@@ -221,10 +222,11 @@ def hold(owner: object, size: int) -> None:
     budget = _budget.get()
     budget.ledger.add(owner, size)
     if budget.ledger.held > budget.most_bytes:
-        raise _over_memory(f"the tensors in use need {byte_size(budget.ledger.held)}")
+        raise over_memory(f"the tensors in use need {byte_size(budget.ledger.held)}")
 
 
-def _over_memory(needs: str) -> LimitError:
+def over_memory(needs: str) -> LimitError:
+    """Return the error for work that `needs` more than the memory limit."""
     return LimitError(
         f"{needs}, over the memory limit of {byte_size(_budget.get().most_bytes)}. "
         "If that is intended, raise --max-memory."

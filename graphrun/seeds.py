@@ -4,6 +4,8 @@
 """
 
 import itertools
+import os
+import struct
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -28,3 +30,8 @@ class SessionRun(NamedTuple):
 
 _NO_SESSION = SessionRun()
 session_run: ContextVar[SessionRun] = ContextVar("session run", default=_NO_SESSION)
+
+
+def run_words() -> tuple[int, ...]:
+    """Return the four int64 that a compiled program's random kernels start from, in this run."""
+    return *struct.unpack("2q", os.urandom(16)), session_run.get().number, 0

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,6 +28,7 @@ from graphrun.ir import OptionalType, Type, Value
 from graphrun.ir.dtypes import STRING
 from graphrun.limits import stopped_when
 from graphrun.model import Model, loaded
+from graphrun.model.engines import no_attempt
 from graphrun.passes.interface import without_listed_constants
 from graphrun.seeds import SeedStream, SessionRun, session_run
 
@@ -81,29 +82,39 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Value]:
         """Return the values that `output_names` lists or, if it lists none, all the outputs."""
+        names = self._graph.outputs if output_names is None else self._names(output_names)
+        number, outcome = next(self._run_numbers), None
+        if run_options is None:
+            outcome = self._model._engine.attempts.get(names, no_attempt)(input_feed)
+            if type(outcome) is list:
+                return outcome
         feeds = self._feeds(input_feed) if isinstance(input_feed, Mapping) else input_feed
         try:
-            return copy_context().run(self._run, output_names, feeds, run_options)
+            finish = partial(self._model._finish, feeds, names, outcome)
+            return copy_context().run(self._run, finish, number, run_options)
         except GraphrunError as error:
             is_short = isinstance(feeds, Mapping) and not feeds.keys() >= self._model.inputs.keys()
             kinds = errors.MISSING_INPUT if is_short else errors.FAILED_RUN
             raise errors.catchable(error, kinds) from error.__cause__
 
+    def _names(self, given: Sequence[str]) -> tuple[str, ...]:
+        try:
+            return as_names("output_names", given) or self._graph.outputs
+        except GraphrunError as error:
+            raise errors.catchable(error, errors.FAILED_RUN) from None
+
     def _run(
-        self, names: Sequence[str] | None, feeds: Mapping[str, Any], options: RunOptions | None
+        self, finish: Callable[[], list[Value]], number: int, options: RunOptions | None
     ) -> list[Value]:
-        """Run the model. Call it in a copy of the context, since it leaves its seeds set."""
-        names = (names is not None and as_names("output_names", names)) or self._graph.outputs
-        session_run.set(SessionRun(next(self._run_numbers), process_stream(), self._seed_stream))
+        """Finish a run. Call it in a copy of the context, since it leaves its seeds set."""
+        session_run.set(SessionRun(number, process_stream(), self._seed_stream))
         if options is None:
-            values = self._model.run(feeds, names)
-        elif not hasattr(options, "terminate"):
+            return finish()
+        if not hasattr(options, "terminate"):
             raise wrong_type("run_options", options, "a RunOptions")
-        else:
-            require(not options.terminate, "no run starts while `terminate` is set.")
-            with stopped_when(lambda: options.terminate):
-                values = self._model.run(feeds, names)
-        return [values[name] for name in names]
+        require(not options.terminate, "no run starts while `terminate` is set.")
+        with stopped_when(lambda: options.terminate):
+            return finish()
 
     def _feeds(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Unwrap OrtValues, turn objects into text, and fill in optionals that were left out."""

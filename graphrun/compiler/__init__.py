@@ -35,9 +35,11 @@ class CompiledModel:
     def engine(self, part: Graph) -> CompiledEngine | StringEngine | None:
         """Return an engine for `part` or, with a warning, None where machine code cannot run."""
         try:
-            target = Target(target_cpu(), self._threads or usable_cpus(), self._exact)
+            target, threads = Target(target_cpu(), self._exact), self._threads or usable_cpus()
             key = store.program_key(self._digest, part.inputs, part.outputs, target)
-            return engine_for(part, key, lambda x: CompiledEngine(x, target, self._weights, key))
+            return engine_for(
+                part, key, lambda x: CompiledEngine(x, target, threads, self._weights, key)
+            )
         except OSError as error:
             _warn_once(str(error))
             return None

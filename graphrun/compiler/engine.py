@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from graphrun.compiler.program import store
 from graphrun.compiler.program.blocks import Block
 from graphrun.compiler.program.weights import WeightStore
 from graphrun.compiler.runtime.registers import Registers
-from graphrun.compiler.runtime.workspace import Workspace
+from graphrun.compiler.runtime.workspace import BlockSource, Workspace, host_for
 from graphrun.compiler.target import Target
 from graphrun.concurrency import cached_property, compile_lock, fork_guard
 from graphrun.errors import GraphrunError, LimitError
 from graphrun.ir import Graph, Value
 from graphrun.ir.timing import Timing
-from graphrun.kernels.workers import is_cache_new, workers_for
+from graphrun.kernels.host import is_cache_new
+from graphrun.kernels.python_api import OTHER_INPUTS
 from graphrun.limits import collector_paused
 
 if TYPE_CHECKING:
@@ -34,8 +35,11 @@ class CompiledEngine:
     `key` names its program in the cache. It raises OSError where the system forbids generated code.
     """
 
-    def __init__(self, graph: Graph, target: Target, weights: WeightStore, key: str) -> None:
-        self._graph, self._target, self._weights, self._key = graph, target, weights, key
+    def __init__(
+        self, graph: Graph, target: Target, threads: int, weights: WeightStore, key: str
+    ) -> None:
+        self._graph, self._target, self._threads = graph, target, threads
+        self._weights, self._key = weights, key
         self._program = _CompiledProgram(store.load(key))
         if (
             not self.blocks
@@ -43,13 +47,14 @@ class CompiledEngine:
             and len(list(graph.all_nodes())) > _MANY_NODES
         ):
             self.compile_pool.start()  # There will be much to compile.
-        workers_for(*target[:2])
+        self._host = host_for(target.cpu)
+        self._enter = self._host.enter
 
     @cached_property
     def compile_pool(self) -> CompilePool:
         from graphrun.kernels.compile_pool import CompilePool
 
-        return CompilePool(self._target.threads)
+        return CompilePool(self._threads)
 
     @cached_property
     def compiler(self) -> Compiler:
@@ -61,17 +66,53 @@ class CompiledEngine:
     def blocks(self) -> list[Block]:
         return [block for blocks in list(self._program.versions.values()) for block in blocks]
 
-    def run(self, feeds: Mapping[str, Value], timings: list[Timing] | None = None) -> list[Value]:
-        """Return the graph's outputs. Given `timings`, add each step's time to it."""
+    def attempt(self, feeds: Any) -> list[Value] | Callable[[], list[Value]] | None:
+        """Check the feeds and run, all in machine code, and return the outputs.
+
+        Return None unless the feeds are arrays like those of the last run. If the machine needs
+        Python on the way, return a function that finishes the run, to be called under the limits.
+        """
+        if type(feeds) is not dict:
+            return None
         program = self._program
         try:
             workspace = program.idle.pop()
         except IndexError:
-            workspace = Workspace(self._graph.inputs, self._weights)
+            return None
+        results: list[Value] = []
+        # The copy keeps the arrays alive, whatever other threads do to the dict.
+        status = self._enter(workspace.binding, feeds := feeds.copy(), results)
+        if not status:
+            program.idle.append(workspace)
+            return results
+        if status == OTHER_INPUTS:
+            program.idle.append(workspace)
+            return None
+        finish = partial(workspace.finish, status, results, feeds)
+        return partial(self._use, program, workspace, finish)
+
+    def run(self, feeds: Mapping[str, Value], timings: list[Timing] | None = None) -> list[Value]:
+        """Return the outputs for checked feeds. Given `timings`, add each step's time to it."""
+        if timings is None and (outcome := self.attempt(feeds)) is not None:
+            return outcome if isinstance(outcome, list) else outcome()
+        program = self._program
         try:
-            workers, blocks = workers_for(*self._target[:2]), partial(self._block, program)
-            outputs = workspace.run(feeds, workers, blocks, timings)
+            workspace = program.idle.pop()
+        except IndexError:
+            workspace = Workspace(self._graph, self._weights, self._host, self._threads)
+        return self._use(program, workspace, partial(workspace.run, feeds, timings=timings))
+
+    def _use(
+        self,
+        program: _CompiledProgram,
+        workspace: Workspace,
+        work: Callable[[BlockSource], list[Value]],
+    ) -> list[Value]:
+        """Do `work` on a borrowed workspace, and give that back if it is sound."""
+        try:
+            outputs = work(partial(self._block, program))
         except GraphrunError:  # After any other exception, it may be half updated.
+            workspace.note_addresses()
             program.idle.append(workspace)
             raise
         else:

@@ -7,7 +7,6 @@ from graphrun.kernels.cpu import Cpu
 
 class Target(NamedTuple):
     cpu: Cpu
-    threads: int
     exact: bool = False
     # A CPU with vectors at least as wide, whose packed weights this program shares, byte for byte.
     packed_for: Cpu | None = None

@@ -46,7 +46,7 @@ class CompilePool:
 
     def offer(self, kernel: object, cpu: Cpu) -> None:
         """Queue a kernel. The pool goes in this order, so compile from the last one back."""
-        if kernel in self._offered or loader.address(jit.key_of(kernel, cpu)):
+        if kernel in self._offered or loader.code(jit.key_of(kernel, cpu)):
             return
         self._offered[kernel] = cpu
         if len(self._offered) == _WORTH_STARTING:
@@ -72,4 +72,4 @@ class CompilePool:
 def serve() -> None:
     """Compile each kernel that arrives on standard input. This is a pool process's main loop."""
     while True:
-        jit.compiled(*pickle.load(sys.stdin.buffer))
+        jit.code_of(*pickle.load(sys.stdin.buffer))

@@ -5,18 +5,20 @@ from functools import cache
 from typing import Any
 
 from llvmlite import binding as llvm
+from llvmlite import ir
 
 from graphrun.kernels import cache as disk
 from graphrun.kernels import loader
 from graphrun.kernels.cpu import Cpu
 from graphrun.kernels.language import INT, Pointer, Value
-from graphrun.kernels.language.emitter import new_function, system_convention
+from graphrun.kernels.language.emitter import WORD, emit, new_function, system_convention
 from graphrun.kernels.linker import linked
+from graphrun.kernels.system import Routine
 from graphrun.kernels.task import Variant, write_kernel
 from graphrun.limits import check_deadline
 
-# A function that Python calls. It has no block of matrices, and takes the four raw parameters.
-Routine = Callable[[Pointer, Pointer, Value, Pointer], None]
+# The last is called as a kernel is, but has no block of matrices and takes the four raw parameters.
+Compilable = Variant | Routine | Callable[[Pointer, Pointer, Value, Pointer], None]
 
 # LLVM would turn short loops into calls of memset and memcpy. Windows has no red zone, and wants
 # each page of a large stack frame touched in turn.
@@ -33,14 +35,19 @@ def key_of(kernel: object, cpu: Cpu) -> str:
     return key
 
 
-def compiled(kernel: Variant | Routine, cpu: Cpu) -> str:
-    """Make sure that a kernel is loaded, and return its key for `loader.address`."""
-    if loader.address(key := key_of(kernel, cpu)) is None:
-        loader.load(key, cached_code(kernel, cpu, key))
+def compiled(kernel: Compilable, cpu: Cpu) -> str:
+    """Make sure that `loader` has a kernel's code, without loading it, and return its key."""
+    if loader.code(key := key_of(kernel, cpu)) is None:
+        loader.keep(key, cached_code(kernel, cpu, key))
     return key
 
 
-def cached_code(kernel: Variant | Routine, cpu: Cpu, key: str) -> bytes:
+def code_of(kernel: Compilable, cpu: Cpu) -> bytes:
+    """Return a kernel's machine code."""
+    return cached_code(kernel, cpu, key_of(kernel, cpu))
+
+
+def cached_code(kernel: Compilable, cpu: Cpu, key: str) -> bytes:
     """Return a kernel's machine code from the cache, compiling it first if it is not there."""
     if (code := disk.read(key)) is None:
         check_deadline()
@@ -48,7 +55,7 @@ def cached_code(kernel: Variant | Routine, cpu: Cpu, key: str) -> bytes:
     return code
 
 
-def machine_code(kernel: Variant | Routine, cpu: Cpu) -> bytes:
+def machine_code(kernel: Compilable, cpu: Cpu) -> bytes:
     """Compile and link a kernel."""
     return linked(target_machine(cpu).emit_object(optimized(kernel, cpu)))
 
@@ -65,16 +72,9 @@ def target_machine(cpu: Cpu) -> Any:
     )
 
 
-def optimized(kernel: Variant | Routine, cpu: Cpu) -> Any:
+def optimized(kernel: Compilable, cpu: Cpu) -> Any:
     """Emit a kernel as an LLVM module, and run the few passes that it needs."""
-    with new_function("kernel", cpu) as function:
-        words, fault, task, scratch = function.args
-        given = Pointer(words, INT), Pointer(fault, INT), Value(task, INT), Pointer(scratch, INT)
-        if isinstance(kernel, Variant):
-            write_kernel(kernel, *given)
-        else:
-            function.calling_convention = system_convention()
-            kernel(*given)
+    function = _routine(kernel, cpu) if isinstance(kernel, Routine) else _kernel(kernel, cpu)
     module = llvm.parse_assembly(str(function.module).replace("nounwind", _ATTRIBUTES))
     machine = target_machine(cpu)
     module.data_layout = str(machine.target_data)
@@ -87,6 +87,23 @@ def optimized(kernel: Variant | Routine, cpu: Cpu) -> Any:
     passes.add_loop_rotate_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module
+
+
+def _kernel(kernel: Variant | Callable[..., None], cpu: Cpu) -> Any:
+    with new_function("kernel", cpu) as function:
+        words, fault, task, scratch = function.args
+        given = Pointer(words, INT), Pointer(fault, INT), Value(task, INT), Pointer(scratch, INT)
+        write_kernel(kernel, *given) if isinstance(kernel, Variant) else kernel(*given)
+    return function
+
+
+def _routine(routine: Routine, cpu: Cpu) -> Any:
+    signature = ir.FunctionType(WORD, [WORD] * routine.function.__code__.co_argcount)
+    with new_function("routine", cpu, signature) as function:
+        function.calling_convention = system_convention()
+        result = routine.function(*[Value(word, INT) for word in function.args])
+        emit().ret(result.ir)
+    return function
 
 
 def _stable_repr(part: object) -> str:

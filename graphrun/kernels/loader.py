@@ -10,23 +10,28 @@ from graphrun.kernels import cache
 
 # Never unloaded: a worker may still be in this code while the interpreter exits.
 _addresses: dict[str, int] = {}
+# What the compiler has made or read, which then lasts whatever happens to the cache.
+_codes: dict[str, bytes] = {}
+
+
+def code(key: str) -> bytes | None:
+    """Return the machine code with that key, for any CPU, or None."""
+    if key not in _codes and (stored := cache.read(key)) is not None:
+        keep(key, stored)
+    return _codes.get(key)
+
+
+def keep(key: str, machine_code: bytes) -> None:
+    """Hold on to machine code under `key`."""
+    _codes[key] = machine_code
 
 
 def address(key: str) -> int | None:
-    """Return the address of the code with that key, loading it if need be, or None."""
-    if key not in _addresses and (code := cache.read(key)) is not None:
-        load(key, code)
+    """Return the address of the code with that key, or None. Load it if need be, and raise OSError
+    where the system forbids generated code."""
+    if key not in _addresses and (found := _codes.get(key) or cache.read(key)) is not None:
+        _addresses.setdefault(key, _executable(found))
     return _addresses.get(key)
-
-
-def load(key: str, code: bytes) -> None:
-    """Make `code` executable under `key`. Raise OSError where the system forbids generated code."""
-    _addresses.setdefault(key, _executable(code))
-
-
-def address_of_yield() -> int:
-    """Return the address of `sched_yield`, or of Windows' `SwitchToThread`."""
-    return ctypes.cast(_yield, ctypes.c_void_p).value or 0
 
 
 def _function(library: Any, name: str, result: Any, count: int) -> Any:
@@ -41,7 +46,6 @@ if sys.platform == "win32":
     _allocate = _function(_kernel32, "VirtualAlloc", ctypes.c_size_t, 4)
     _protect = _function(_kernel32, "VirtualProtect", ctypes.c_int, 4)
     _flush = _function(_kernel32, "FlushInstructionCache", ctypes.c_int, 3)
-    _yield = _kernel32.SwitchToThread
 
     def _executable(code: bytes) -> int:
         start, before = _allocate(0, len(code), _COMMIT_AND_RESERVE, _READ_WRITE), ctypes.c_ulong()
@@ -55,7 +59,6 @@ if sys.platform == "win32":
 else:
     _libc = ctypes.CDLL(None, use_errno=True)
     _protect = _function(_libc, "mprotect", ctypes.c_int, 3)
-    _yield = _libc.sched_yield
 
     def _executable(code: bytes) -> int:
         pages = mmap.mmap(-1, len(code), mmap.MAP_PRIVATE)

@@ -1,10 +1,10 @@
-"""The native loop that runs a program, until it has a request for Python. See `opcodes.py`."""
+"""The native loop that runs a program. `opcodes.py` describes it for its hosts."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from graphrun.kernels import arena
+from graphrun.kernels.arena import Arena, header_of, with_header
 from graphrun.kernels.language import (
     FLOAT,
     INT,
@@ -23,52 +23,78 @@ from graphrun.kernels.language import (
 )
 from graphrun.kernels.opcodes import (
     LENGTH_SHIFT,
-    RUNNING,
+    OUTPUT_WORDS,
     WORTH_SHARING,
-    MachineRequest,
+    BufferKind,
+    Command,
+    Header,
     Opcode,
+    Output,
     Register,
+    Status,
+    SystemFunction,
 )
-from graphrun.kernels.scheduler import run_tasks
+from graphrun.kernels.scheduler import Pool, serve
+from graphrun.kernels.system import Routine, call_system, words_at
 
 _LARGEST_PRODUCT = float(1 << 58)
 _CYCLES_OF_A_JUMP = 500
 _INTEGERS = tuple(map(np.dtype, ("i1", "i2", "i4", "i8")))
+_RUNNING = -1
 
 
-def run_program(registers: Pointer, code: Pointer, threads: Value, board: Pointer) -> None:
-    """Run a program on the caller's thread. With `threads` above 1, claim the pool on `board`."""
-    usable = Variable(threads)
-    with when(threads > 1), when((board + RUNNING).atomic("xchg", 1).differs(0)):
-        usable.set(1)  # Another run has the pool.
-    _Machine(registers, code, usable.get(), board).run()
-    with when(usable > 1):
-        (board + RUNNING).atomic("xchg", 0)
+def run_program(address: Value, command: Value) -> Value:
+    """Carry out a `Command` on the registers at an address, and return a status."""
+    return _Machine(words_at(address)).obey(command)
+
+
+ROUTINES = Routine(run_program), Routine(serve)
 
 
 class _Machine:
     """Emits the dispatch loop. Each opcode is the method of its name."""
 
-    def __init__(self, registers: Pointer, code: Pointer, threads: Value, board: Pointer) -> None:
-        self._registers, self._code, self._threads, self._board = registers, code, threads, board
-        self._next, self._request_number = Variable(registers[Register.NEXT]), Variable(-1)
+    def __init__(self, registers: Pointer) -> None:
+        self._registers, self._arena, self._pool = registers, Arena(registers), Pool(registers)
+        self._code = Pointer.at(registers[Register.CODE], np.dtype(np.uint32))
+        self._next, self._status = Variable(registers[Register.NEXT]), Variable(_RUNNING)
 
-    def run(self) -> None:
-        with loop_while(lambda: self._request_number < 0):
+    def obey(self, command: Value) -> Value:
+        """Emit the whole routine, and return its status."""
+        for case in cases(command, (Command.START, Command.FREE_ARENA, Command.STOP_THREADS)):
+            if case == Command.STOP_THREADS:
+                self._pool.stop()
+            else:
+                self._arena.free_outputs()  # Those of a run that was never resumed.
+                self._start() if case == Command.START else self._arena.free_chunks()
+            self._status.set(_RUNNING if case == Command.START else Status.DONE)
+        self._has_ended = Variable(0)
+        with loop_while(lambda: self._status.equals(_RUNNING)):
             self._at = self._next.get()
-            head = self._code[self._at]
+            head = self._code[self._at].to(INT)
             self._length = head >> LENGTH_SHIFT
             self._next += self._length
             for opcode in cases(head & (1 << LENGTH_SHIFT) - 1, Opcode):
                 getattr(self, f"_{opcode.name.lower()}")()
         self._registers[Register.NEXT] = self._next.get()
-        self._registers[Register.REQUEST] = self._request_number.get()
+        self._pool.release()
+        with when(self._has_ended > 0):
+            self._arena.free_outputs(is_kept=self._status.equals(Status.DONE))
+        return self._status.get()
+
+    def _start(self) -> None:
+        registers = self._registers
+        self._arena.clear()
+        self._next.set(registers[Register.ENTRY])
+        registers[Register.FUEL] = registers[Register.FUEL_PER_TURN]
+        registers[Register.ALLOWANCE] = registers[Register.MEMORY_LIMIT]
+        registers[Register.TRAPPED] = registers[Register.CAUSE] = registers[Register.HAS_SHARED] = 0
 
     def _operand(self, place: Number) -> Value:
-        return self._registers[self._code[self._at + 1 + place]]
+        return self._registers[self._code[self._at + 1 + place].to(INT)]
 
     def _set_result(self, result: Value) -> None:
-        self._registers[self._code[self._at + 1]] = result
+        self._registers[self._code[self._at + 1].to(INT)] = result
 
     def _combine(self, operation: Callable[[Value, Value], Value]) -> None:
         self._set_result(operation(self._operand(1), self._operand(2)))
@@ -77,16 +103,42 @@ class _Machine:
         """Jump to the address in OTHERWISE unless the condition holds."""
         self._next.set(where(holds, self._next, self._registers[Register.OTHERWISE]))
 
-    def _yield_to_python(self, request: Number, detail: Number) -> None:
-        """Leave the loop after this instruction, with a request."""
-        self._request_number.set(request)
+    def _leave(self, status: Number, detail: Number = 0) -> None:
+        """Return to the host after this instruction. It may resume the run."""
+        self._status.set(status)
         self._registers[Register.DETAIL] = detail
 
+    def _end(self, status: Number, detail: Number = 0) -> None:
+        """End the run after this instruction."""
+        self._leave(status, detail)
+        self._has_ended.set(1)
+
     def _spend_fuel(self, cycles: Number) -> None:
-        """Count work, and pause for Python's deadline and Ctrl-C when enough is done."""
+        """Count work, and pause for the host's deadline and Ctrl-C when enough is done."""
         self._registers[Register.FUEL] = fuel = self._registers[Register.FUEL] - cycles
         with when(fuel < 0):
-            self._yield_to_python(MachineRequest.PAUSE, self._at)
+            self._registers[Register.FUEL] = self._registers[Register.FUEL_PER_TURN]
+            self._leave(Status.PAUSED, self._at)
+
+    def _new_buffer(self, size: Value, allocate: Callable[[Value], Value]) -> Value:
+        """Return a buffer from `allocate`, or else end the run and return 0."""
+        size, allowance, buffer = (
+            with_header(size),
+            self._registers[Register.ALLOWANCE],
+            Variable(0),
+        )
+        with choice(size <= allowance) as (allowed, too_large):
+            with allowed:
+                buffer.set(allocate(size))
+                with when(buffer.equals(0)):
+                    self._end(Status.OUT_OF_MEMORY, size)
+            with too_large:
+                in_use = self._registers[Register.MEMORY_LIMIT] - allowance
+                self._end(Status.OVER_LIMIT, in_use + size)
+        return buffer.get()
+
+    def _new_output(self, size: Value, grows: Value | int) -> Value:
+        return self._new_buffer(size, lambda whole: self._arena.allocate_output(whole, grows))
 
     def _add(self) -> None:
         self._combine(Value.__add__)
@@ -133,36 +185,66 @@ class _Machine:
         self._spend_fuel(_CYCLES_OF_A_JUMP)
 
     def _allocate(self) -> None:
-        size = self._operand(1)
-        address = arena.allocate(self._registers, size)
-        self._set_result(address)
-        with when(address.equals(0)):
-            self._next.set(self._at)
-            self._yield_to_python(MachineRequest.GROW, size)
+        self._set_result(self._new_buffer(self._operand(1), self._arena.allocate))
+
+    def _allocate_output(self) -> None:
+        self._set_result(self._new_output(self._operand(1), self._operand(2)))
 
     def _retain(self) -> None:
         with when(self._operand(0) > 0):
-            arena.retain(self._operand(0))
+            header_of(self._operand(0))[Header.REFERENCES] += 1
 
     def _release(self) -> None:
         owner = self._operand(0)
-        with when(owner > 0), when(arena.release(self._registers, owner)):
-            self._yield_to_python(MachineRequest.DROP, owner)
+        with when(owner > 0), when(self._arena.release(owner)):
+            self._leave(Status.DROP, owner)
 
     def _launch(self) -> None:
         kernel, tasks, cycles = map(self._operand, range(3))
-        threads = where((tasks > 1) & (cycles >= WORTH_SHARING), self._threads, 1)
-        with choice(threads.equals(0)) as (asleep, ready):
-            with asleep:
-                self._next.set(self._at)
-                self._yield_to_python(MachineRequest.WAKE, 0)
-            with ready:
-                words = Pointer.at(self._registers[Register.ARGUMENTS], INT)
-                with loop(self._length - 4) as place:
-                    words[place] = self._operand(place + 3)
-                run_tasks(kernel, tasks, words, self._registers, threads, self._board)
-                self._spend_fuel(cycles + _CYCLES_OF_A_JUMP)
+        words = self._registers + self._registers[Register.ARGUMENTS]
+        with loop(self._length - 4) as place:
+            words[place] = self._operand(place + 3)
+        self._pool.run_tasks(kernel, tasks, words, cycles >= WORTH_SHARING)
+        self._spend_fuel(cycles + _CYCLES_OF_A_JUMP)
+
+    def _output(self) -> None:
+        """Fill a record. Unless the output is all of a buffer that was made for it, copy it."""
+        number, owner, address, size, dtype = map(self._operand, range(5))
+        record = words_at(self._registers[Register.OUTPUTS]) + number * OUTPUT_WORDS
+        record[Output.ADDRESS], record[Output.ALLOCATION], record[Output.GROWS] = address, 0, -1
+        record[Output.OWNER], record[Output.DTYPE] = owner, dtype
+        record[Output.RANK] = rank = self._length - 6
+        with loop(rank) as axis:
+            record[Output.SIZES + axis] = self._operand(5 + axis)
+        kind, buffer = Variable(where(owner < 0, BufferKind.OBJECT, BufferKind.PLAIN)), Variable(0)
+        with when(owner > 0):
+            kind.set(header_of(owner)[Header.KIND])
+            is_whole = address.equals(owner) & with_header(size).equals(
+                header_of(owner)[Header.BYTES]
+            )
+            buffer.set(where(kind.equals(BufferKind.OUTPUT) & is_whole, owner, 0))
+        with when(buffer.equals(0) & kind.differs(BufferKind.OBJECT) & dtype.differs(0)):
+            buffer.set(self._new_output(size, -1))
+            with when(buffer.differs(0) & (size > 0)):
+                system = words_at(self._registers[Register.SYSTEM])
+                call_system(system[SystemFunction.COPY], buffer, address, size)
+        with when(buffer.differs(0)):
+            header = header_of(buffer)
+            header[Header.KIND] = BufferKind.RETURNED
+            record[Output.ADDRESS], record[Output.GROWS] = buffer, header[Header.GROWS]
+            record[Output.ALLOCATION] = header[Header.ALLOCATION]
+
+    def _return(self) -> None:
+        has_trapped = self._registers[Register.CAUSE].differs(0)
+        self._end(where(has_trapped, Status.TRAPPED, Status.DONE), self._operand(0))
+
+    def _fail(self) -> None:
+        with when(self._operand(0).differs(0)):
+            self._end(self._operand(1))
 
     def _request(self) -> None:
         with when(self._operand(0).differs(0)):
-            self._request_number.set(self._operand(1))
+            self._leave(self._operand(1))
+
+    def _missing(self) -> None:
+        self._leave(Status.NO_BLOCK, self._operand(0))

@@ -30,7 +30,6 @@ class _Subroutine:
     options: tuple[tuple[str, Any], ...]
 
     def __call__(self, words: Pointer, *_: Any) -> None:
-        emit().function.calling_convention = ""  # Not the system's: only kernels call it.
         arguments = [
             words[at] if kind is None else Pointer.at(words[at], kind)
             for at, kind in enumerate(self.kinds)

@@ -51,7 +51,7 @@ class Access(IntEnum):
 
 
 # An argument is an `int`, a `float`, a pointer to some dtype, or a tuple of so many ints.
-Kind: TypeAlias = type[int] | type[float] | np.dtype[Any] | int
+Kind: TypeAlias = type[int] | type[float] | type[np.float64] | np.dtype[Any] | int
 
 
 class Variant(NamedTuple):
@@ -190,6 +190,8 @@ class _ArgumentReader:
         if isinstance(kind, np.dtype):
             return self.pointer(kind)
         (word,) = self.ints(1)
+        if kind is np.float64:
+            return word.bits_as(DOUBLE)
         return word.to(INT32).bits_as(FLOAT) if kind is float else word
 
     def outer_offsets(self, axes: Value, number: Value, count: int) -> list[Variable]:

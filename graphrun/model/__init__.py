@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,10 @@ from graphrun.importers.request import Request
 from graphrun.ir import Dim, Program, Type, Value
 from graphrun.ir.pickling import PackedProgram
 from graphrun.ir.timing import Timing
-from graphrun.limits import Limits, call_within, collector_paused
+from graphrun.limits import MOST_THREADS, Limits, call_within, collector_paused
 from graphrun.model import cache
 from graphrun.model.contents import ModelContents
-from graphrun.model.engines import Engines
+from graphrun.model.engines import Engines, no_attempt
 from graphrun.passes.interface import specialized
 
 if TYPE_CHECKING:
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from graphrun.model.display import Display
 
 ENGINES = ("compiled", "numpy")
-_MOST_THREADS = 4096
 
 
 def load(
@@ -90,7 +90,7 @@ class Model:
             raise bad_argument("engine", engine, " or ".join(map(repr, ENGINES)))
         self.engine = engine or os.environ.get("GRAPHRUN_ENGINE") or ENGINES[0]
         require(self.engine in ENGINES, f"the engine {self.engine!r} is not {listing(ENGINES)}.")
-        self.threads = None if threads is None else as_integer("threads", threads, 1, _MOST_THREADS)
+        self.threads = None if threads is None else as_integer("threads", threads, 1, MOST_THREADS)
         self.exact = as_flag("exact", exact)
         with fork_guard():
             self._loaded = ModelContents(program, origin, _checked_limits(limits))
@@ -121,16 +121,26 @@ class Model:
         self, inputs: Mapping[str, Any] | None = None, outputs: Sequence[str] | None = None
     ) -> dict[str, Value]:
         """Run the model, and return its outputs by name. `outputs` can name any of its values."""
+        names = self._graph.outputs if outputs is None else as_names("outputs", outputs)
+        results = self._engine.attempts.get(names, no_attempt)(inputs)
+        if type(results) is not list:
+            results = self._finish(inputs, names, results)
+        return dict(zip(names, results))  # noqa: B905  The keyword would cost a tenth of a small run.
+
+    def _finish(
+        self, inputs: Any, names: tuple[str, ...], rest: Callable[[], list[Value]] | None
+    ) -> list[Value]:
+        """Do the `rest` of a run that an attempt has begun, or else all of it, under the limits."""
         try:
-            return call_within(self._loaded.limits, self._run, inputs, self._output_names(outputs))
+            return call_within(self._loaded.limits, rest or partial(self._run, inputs, names))
         except GraphrunError:
             # Entered only on failure, as it costs a microsecond.
             with located(self._loaded.origin):
                 raise
 
-    def _run(self, inputs: Mapping[str, Any] | None, names: tuple[str, ...]) -> dict[str, Value]:
+    def _run(self, inputs: Mapping[str, Any] | None, names: tuple[str, ...]) -> list[Value]:
         feeds = checked_feeds(self._graph, {} if inputs is None else inputs, strided=True)
-        return dict(zip(names, self._engine(names, feeds).run(feeds), strict=True))
+        return self._engine(names, feeds).run(feeds)
 
     def steps(
         self, inputs: Mapping[str, Any] | None = None, outputs: Sequence[str] | None = None
@@ -186,7 +196,7 @@ class Model:
         Model.__init__(self, packed.unpacked(), **settings)
 
     def _output_names(self, outputs: Sequence[str] | None) -> tuple[str, ...]:
-        if outputs is None or outputs is self._graph.outputs:
+        if outputs is None:
             return self._graph.outputs
         return as_names("outputs", outputs)
 

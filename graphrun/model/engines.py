@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -32,14 +32,22 @@ class Engine(Protocol):
     def listing(self) -> list[str]: ...
 
 
+def no_attempt(_: object) -> None:
+    """Stand in for `CompiledEngine.attempt`, and decline."""
+
+
 class Engines:
-    """Makes and caches a model's engines. Call it with the outputs and the inputs of a run."""
+    """Makes and caches a model's engines. Call it with the outputs and the inputs of a run.
+
+    `attempts` has, by outputs, the newest engine's way to run in machine code with no more ado.
+    """
 
     def __init__(
         self, loaded: ModelContents, compiles: bool, threads: int | None, exact: bool
     ) -> None:
         self._loaded, self._compiles, self._settings = loaded, compiles, (threads, exact)
         self._engines: dict[tuple[tuple[str, ...], frozenset[str]], Engine] = {}
+        self.attempts: dict[tuple[str, ...], Callable[[Any], Any]] = {}
         self._constants: dict[str, Tensor] = {}
 
     def __call__(self, outputs: tuple[str, ...], feeds: Mapping[str, Value]) -> Engine:
@@ -50,6 +58,9 @@ class Engines:
                 part = specialized(self._loaded.graph, *key)
                 engine = (self._compiles and self._compiled.engine(part)) or self._interpreted(part)
             self._engines = dict([*self._engines.items(), (key, engine)][-_MOST_ENGINES:])
+            if self._loaded.limits.timeout is None:  # An attempt starts no clock.
+                pairs = self._engines.items()
+                self.attempts = {key[0]: getattr(x, "attempt", no_attempt) for key, x in pairs}
         return engine
 
     @cached_property

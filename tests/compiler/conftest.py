@@ -1,18 +1,20 @@
 """Fixtures for other CPUs, and for guard pages, with which an overrun kills the process."""
 
 import ctypes
-import math
 import mmap
 import platform
+from functools import partial
 from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 
 from graphrun import compiler
+from graphrun.compiler.engine import CompiledEngine
 from graphrun.compiler.lowering.emitter import Emitter
+from graphrun.compiler.memory import address_of
 from graphrun.compiler.program import store, weights
-from graphrun.compiler.program.blocks import ComputeTables
 from graphrun.compiler.runtime import registers, requests
 from graphrun.kernels.cpu import target_cpu
 
@@ -40,37 +42,49 @@ def guarded_copy(value):
     return copy
 
 
-def guarded_array(shape, dtype):
-    return guarded_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-
-
 def read_only(value):
     if isinstance(value, np.ndarray):
         value.flags.writeable = False
     return value
 
 
+class GuardedBuffer(NamedTuple):
+    """A request in place of the arena. A loop's pass may still need what the one before it made."""
+
+    address: str
+    size: object
+
+    def serve(self, registers):
+        _buffers.append(guarded_bytes(registers[self.size]))
+        registers.words[registers.number(self.address)] = address_of(_buffers[-1])
+
+
 def allocate_in_python(emitter, address, size):
-    """In place of the arena. A loop's pass may still need what the one before it made."""
-    request = ComputeTables(guarded_buffer, (), (size,), (address,))
-    emitter.request(request)
+    emitter.request(GuardedBuffer(address, size))
     return 0
-
-
-def guarded_buffer(size):
-    _buffers.append(guarded_bytes(size))
-    return _buffers[-1:]
 
 
 @pytest.fixture
 def guard_pages(monkeypatch):
     put, kept = registers.ValueSlot.put, weights._owned
+    handler, allocate_output = requests.RequestHandlers.handler, Emitter._allocate_output
+
+    def guarded_handler(self, request):
+        is_ours = isinstance(request, GuardedBuffer)
+        return partial(request.serve, self._registers) if is_ours else handler(self, request)
+
+    def guarded_output(self, address, size, grows):
+        if grows < 0:
+            return allocate_in_python(self, address, size)
+        return allocate_output(self, address, size, grows)
+
     _buffers.clear()
-    monkeypatch.setattr(requests, "lru_cache", lambda _: lambda function: function)
     monkeypatch.setattr(store, "load", lambda _: [])
     monkeypatch.setattr(store, "save", lambda *_: None)
     monkeypatch.setattr(weights, "_owned", lambda value: read_only(guarded_copy(kept(value))))
-    monkeypatch.setattr(requests, "new_array", guarded_array)
+    monkeypatch.setattr(requests.RequestHandlers, "handler", guarded_handler)
+    monkeypatch.setattr(CompiledEngine, "attempt", lambda *_: None)
+    monkeypatch.setattr(Emitter, "_allocate_output", guarded_output)
     monkeypatch.setattr(
         registers.ValueSlot,
         "put",

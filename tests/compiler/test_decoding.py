@@ -83,7 +83,7 @@ def test_spare_room_follows_the_size_of_the_cache(axis):
     moves = 0
     for _ in range(60):
         present = compiled.run({"past": past, "new": row})["y"]
-        assert (present if present.base is None else present.base).nbytes <= 1.5 * present.nbytes
+        assert getattr(present.base, "nbytes", present.nbytes) <= 1.5 * present.nbytes
         moves, past = moves + (not np.shares_memory(past, present)), present
     assert moves < 15 and past.all()
     start = compiled.run({"past": np.split(past, [2], axis)[0], "new": row})["y"]

@@ -1,8 +1,8 @@
 import os
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -98,7 +98,7 @@ def test_a_forked_process_has_workers_of_its_own():
     expected = compiled.run(feeds)["y"]
     if (child := os.fork()) == 0:
         is_right = np.array_equal(compiled.run(feeds)["y"], expected)
-        os._exit(0 if is_right and threading.active_count() == 2 else 1)
+        os._exit(0 if is_right and len(list(Path("/proc/self/task").iterdir())) == 2 else 1)
     assert os.waitpid(child, 0)[1] == 0
 
 
@@ -106,10 +106,12 @@ def test_workers_sleep_and_let_the_interpreter_exit():
     script = """
 import sys, time
 from tests.compiler.test_engine import *
-network(threads=3)[0].run({"x": noise(rng, 300, 96)})
-workers = [thread for thread in threading.enumerate() if thread.name.startswith("graphrun")]
+model, feeds = network(threads=3)[0], {"x": noise(rng, 300, 96)}
+before = set(os.listdir("/proc/self/task"))
+model.run(feeds)
+workers = set(os.listdir("/proc/self/task")) - before
 def state(thread):
-    return open(f"/proc/self/task/{thread.native_id}/stat").read().rpartition(")")[2].split()[0]
+    return open(f"/proc/self/task/{thread}/stat").read().rpartition(")")[2].split()[0]
 while any(state(thread) != "S" for thread in workers):
     time.sleep(0.01)
 print(len(workers))
@@ -124,7 +126,7 @@ def test_without_machine_code_it_says_so_once(monkeypatch):
     def forbidden(*_):
         raise PermissionError("no executable memory")
 
-    monkeypatch.setattr(compiler.engine, "workers_for", forbidden)
+    monkeypatch.setattr(compiler.engine, "host_for", forbidden)
     with pytest.warns(RuntimeWarning, match="no executable memory") as warnings:
         ran = [check([node("Neg", "x")], {"x": noise(rng, 3)}) for _ in range(2)]
     assert (ran, len(warnings)) == ([["numpy"]] * 2, 1)

@@ -46,13 +46,13 @@ def is_right(pair):
 
 def test_a_program_is_plain_data_and_comes_back_equal(folder, compilations):
     weights = noise(rng, 40, 40)
-    first, second = network(weights), network(weights.copy())
+    first, second = network(weights), network(weights.copy(), threads=3)
     assert is_right(first) and is_right(second)
     assert len(compilations) == 1
     assert blocks(second[0], FEEDS) == blocks(first[0], FEEDS)
 
 
-@pytest.mark.parametrize("change", ["weight", "attribute", "threads", "cpu", "code"])
+@pytest.mark.parametrize("change", ["weight", "attribute", "cpu", "code"])
 def test_a_program_is_not_used_if_anything_differs(folder, compilations, monkeypatch, change):
     weights = noise(rng, 40, 40)
     assert is_right(network(weights))
@@ -63,8 +63,7 @@ def test_a_program_is_not_used_if_anything_differs(folder, compilations, monkeyp
         monkeypatch.setattr(graphrun.compiler, "target_cpu", lambda: narrower)
     if change == "code":
         monkeypatch.setattr(store, "_PACKAGES", store._PACKAGES[1:])
-    alpha, threads = 0.25 if change == "attribute" else 0.5, 2 if change == "threads" else 1
-    assert is_right(network(other, alpha, threads=threads))
+    assert is_right(network(other, 0.25 if change == "attribute" else 0.5))
     assert len(compilations) == 2
 
 

@@ -7,6 +7,7 @@ import pytest
 from graphrun import limits
 from graphrun.kernels import cache, jit, loader, scheduler
 from graphrun.kernels.cpu import target_cpu
+from graphrun.kernels.system import Routine
 
 
 @pytest.fixture
@@ -24,7 +25,8 @@ def test_code_is_compiled_once_and_again_if_its_entry_is_damaged(folder, monkeyp
 
     def load():
         monkeypatch.setattr(loader, "_addresses", {})
-        assert loader.address(jit.compiled(scheduler.help_until_idle, cpu))
+        monkeypatch.setattr(loader, "_codes", {})
+        assert loader.address(jit.compiled(Routine(scheduler.serve), cpu))
         return len(compiled)
 
     assert (load(), load()) == (1, 1)

@@ -8,6 +8,7 @@ from llvmlite import binding as llvm
 
 from graphrun.kernels import cpu, jit, scheduler
 from graphrun.kernels.language import FLOAT, spans
+from graphrun.kernels.system import Routine
 
 BASE = "+aes,+crc,+fp-armv8,+lse,+neon"
 
@@ -66,10 +67,8 @@ def test_without_cpuinfo_llvm_is_asked_once_for_each_machine(monkeypatch):
     assert cpu._host() and len(asked) == 2
 
 
-def test_windows_gets_its_home_space_when_a_worker_yields():
-    target = cpu.Cpu.at_level("avx2", "windows")
-    calls = re.findall(
-        r"call (\w*) ?void %[\w.]+\((.?)", str(jit.optimized(scheduler.help_until_idle, target))
-    )
-    # A kernel takes arguments, and SwitchToThread takes none.
-    assert set(calls) == {("", "p"), ("win64cc", ")")}
+def test_only_calls_to_and_from_windows_have_its_convention():
+    text = str(jit.optimized(Routine(scheduler.serve), cpu.Cpu.at_level("avx2", "windows")))
+    # A kernel returns nothing, and the system's functions return a word.
+    assert set(re.findall(r"call (\w*) ?(void|i64) %", text)) == {("", "void"), ("win64cc", "i64")}
+    assert "define win64cc i64 @routine" in text

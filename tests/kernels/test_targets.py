@@ -8,7 +8,7 @@ from graphrun.compiler.program.weights import WeightStore
 from graphrun.compiler.runtime.registers import Registers, ValueSlot
 from graphrun.compiler.target import Target
 from graphrun.ir import Graph
-from graphrun.kernels import jit, machine, scheduler
+from graphrun.kernels import jit, machine, python_call
 from graphrun.kernels.cpu import Cpu
 from tests.compiler.support import node
 
@@ -62,8 +62,8 @@ def test_kernels_compile(target, instructions, monkeypatch):
     monkeypatch.setattr(emitter, "compiled", assemble)
     graph, registers = Graph(nodes, ("x",), ("y",), constants), Registers()
     ValueSlot(registers, "x").put(np.ones((1, 64, 20, 20), "f4"), 0)
-    Compiler(graph, Target(cpu, 2), WeightStore(graph)).block(0, registers)
-    assemble(scheduler.help_until_idle, cpu)
+    Compiler(graph, Target(cpu), WeightStore(graph)).block(0, registers)
+    assemble(machine.ROUTINES[1], cpu)
     assert [name for name in instructions if name not in "".join(listings.values())] == []
-    assert jit.machine_code(machine.run_program, cpu)
+    assert all(jit.machine_code(each, cpu) for each in (*machine.ROUTINES, *python_call.ROUTINES))
     assert jit.machine_code(next(k for k in listings if "attention" in repr(k)), cpu)

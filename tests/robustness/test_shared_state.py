@@ -14,12 +14,11 @@ import pytest
 
 from graphrun import Limits, Model
 from graphrun.compiler.lowering import Compiler
-from graphrun.compiler.memory import Slabs
+from graphrun.compiler.memory import Slabs, view_at
 from graphrun.compiler.program import store
 from graphrun.ir import Graph, Program
-from graphrun.kernels.cpu import target_cpu
-from graphrun.kernels.opcodes import ISSUED
-from graphrun.kernels.workers import workers_for
+from graphrun.kernels.host import pool_for
+from graphrun.kernels.scheduler import ISSUED
 from graphrun.limits import may_be_stopped
 from tests.compiler.support import node, noise
 
@@ -86,8 +85,7 @@ def test_after_ctrl_c_a_model_is_right_and_no_setting_is_left_behind(threads, st
 
 def test_after_ctrl_c_the_workers_still_help():
     (model := network(threads=2)).run(LARGE)
-    workers = workers_for(target_cpu(), 2)
-    board = workers._board[(workers._address - workers._board.ctypes.data) // 8 :]
+    board = view_at(pool_for(2), np.dtype(np.int64), ISSUED + 1)
     for moment in range(1, 150):
         with suppress(KeyboardInterrupt):
             at_moment(moment, interrupt, model.run, LARGE)

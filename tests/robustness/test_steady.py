@@ -72,12 +72,11 @@ def no_collector():
 
 
 def arrays_of(model, feeds):
-    """Weak references to its weights, as stored and as packed, and to its arenas."""
+    """Weak references to its weights, as stored and as packed."""
     arrays = list(loaded(model).graph.constants.values())
     if model.engine == "compiled":
         engine = model._engine(model._output_names(None), feeds)
         arrays += [x for x in engine._weights._kept.values() if getattr(x, "size", 0) > 1024]
-        arrays += [chunk for each in engine._program.idle for chunk in each._arena._chunks]
     return [weakref.ref(array if array.base is None else array.base) for array in arrays]
 
 

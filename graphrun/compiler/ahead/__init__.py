@@ -97,7 +97,7 @@ def _without_python(made: AheadBlock) -> Block:
         message = f"{refusal.node} does not take inputs of these sizes." if refusal.node else ""
     else:
         message = f"{refusal.node} has no compiled code for these sizes: {refusal.reason}."
-    (emitter := Emitter()).request(Failure(message or refusal.reason))
+    (emitter := Emitter()).fail(Failure(message or refusal.reason))
     return Block(made.block.position, only_checks(made.block.guards), tuple(emitter.body))
 
 

@@ -61,7 +61,7 @@ class MadeUpExample:
         )
 
     def number(self, symbol: str) -> tuple[int, int, int]:
-        value, low, high = with_range(self.sample[symbol])
+        value, low, high = with_range(2 if symbol == "$threads" else self.sample[symbol])
         return value, max(low, 0) if self.state.known.get(symbol, ANY)[0] >= 0 else low, high
 
     def element(self, symbol: str, name: str, place: int, dtype: DType) -> tuple[int, int, int]:

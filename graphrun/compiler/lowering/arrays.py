@@ -19,7 +19,6 @@ from graphrun.compiler.lowering.launches import (
     FLOAT,
     NATIVE,
     Buffer,
-    ComputedTable,
     Strided,
     builder,
     launch,
@@ -254,20 +253,6 @@ def derived(function: Callable[..., Tensor], *arguments: Any, like: Any = None) 
 class ArraySpec(NamedTuple):
     dtype: DType
     shape: Ints
-
-
-def tables(
-    function: Callable[..., Any], arguments: tuple[Any, ...], sizes: Ints, *specs: ArraySpec
-) -> list[Array]:
-    """The dense arrays that `function(*arguments, *sizes)` gives, recomputed as sizes change."""
-    if is_fixed(*sizes):
-        recipe = Recipe(function, (*arguments, *sizes))
-        return [derived(recipes.output, recipe, at, like=each) for at, each in enumerate(specs)]
-    arrays = [_dense(Buffer(0), *spec) for spec in specs]
-    builder().tables.append(
-        ComputedTable(function, arguments, sizes, [array.buffer for array in arrays])
-    )
-    return arrays
 
 
 def joint(arrays: Sequence[Array]) -> Ints:

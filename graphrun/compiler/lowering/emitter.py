@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 from graphrun.compiler.lowering.arrays import Array, Opaque
 from graphrun.compiler.lowering.launches import BlockBuilder, Buffer, Launch, Strided
 from graphrun.compiler.program.blocks import (
-    AllocateOutputs,
     Argument,
-    ComputeTables,
+    ExtendCaches,
+    ExtendedCache,
+    Failure,
+    HoldConstant,
     Instruction,
     Kernel,
-    NewArray,
     ObjectRef,
     Operand,
     View,
 )
+from graphrun.ir.dtypes import code_of_dtype
 from graphrun.ir.sizes import Size, maximum, round_up, surely_equal
 from graphrun.kernels.jit import compiled
 from graphrun.kernels.opcodes import HEADER_BYTES, Opcode
@@ -42,7 +44,7 @@ class Emitter:
     def __init__(self) -> None:
         self.guards: list[Instruction] = []
         self.body: list[Instruction] = []
-        # The arrays that go to the caller, and so are Python's to make.
+        # The arrays that go to the caller, and so are not in the arena.
         self.handed_over: dict[Buffer, Array] = {}
         self._registers: dict[Size, Operand] = {}
         self._places: dict[Buffer, tuple[Operand, Operand]] = {}
@@ -80,6 +82,31 @@ class Emitter:
 
     def request(self, request: Any, condition: Operand = 1) -> None:
         self.body.append((Opcode.REQUEST, condition, request))
+
+    def fail(self, failure: Failure, condition: Operand = 1) -> None:
+        """End the run with an error, unless `condition` is 0."""
+        self.body.append((Opcode.FAIL, condition, failure))
+
+    def return_outputs(self, outputs: Sequence[Array | Opaque]) -> None:
+        """End the run with these outputs. Arrays must be contiguous, constant or growing caches."""
+        for number, value in enumerate(outputs):
+            self.body.append((Opcode.OUTPUT, number, *self._output(value)))
+        self.body.append((Opcode.RETURN, len(outputs)))
+
+    def _output(self, value: Array | Opaque) -> tuple[Operand, ...]:
+        """The operands that describe an output. A Python object has only its owner."""
+        if isinstance(value, Opaque) and value.buffer.recipe:
+            self.request(HoldConstant(value.buffer.recipe, owner := self.register()))
+            return owner, 0, 0, 0
+        if isinstance(value, Opaque) or _is_extended(value.buffer):
+            return self.owner(value.buffer), 0, 0, 0
+        place = (
+            (0, value.recipe)
+            if value.is_constant
+            else (self.owner(value.buffer), self.address(value))
+        )
+        size = self.size(value.size * value.dtype.itemsize)
+        return *place, size, code_of_dtype(value.dtype), *map(self.size, value.shape)
 
     def address(self, array: Strided) -> Operand:
         start = self._places[array.buffer][0]
@@ -119,7 +146,8 @@ class Emitter:
                 )
             elif buffer.recipe is not None:
                 self._places[buffer] = buffer.recipe, 0
-        self._ask_python(builder, last_uses)
+        if caches := tuple(map(self._extended, filter(_is_extended, last_uses))):
+            self.request(ExtendCaches(caches))
         counted = {buffer for buffer in last_uses if buffer not in self._places}
         for buffer in taken:
             if buffer in last_uses:
@@ -133,9 +161,7 @@ class Emitter:
             self.size(scratch := maximum(scratch, needed))
         if not surely_equal(scratch := round_up(scratch, HEADER_BYTES), 0):
             self.assign("$scratch_bytes", self.size(scratch))
-            scratch_owner = self._allocate_bytes(
-                "$scratch", self.size(scratch * builder.target.threads)
-            )
+            scratch_owner = self._allocate_bytes("$scratch", self.size(scratch * builder.threads))
         for at, (action, buffers) in enumerate(actions):
             for buffer in buffers:
                 if buffer not in self._places:
@@ -145,36 +171,20 @@ class Emitter:
             self.body += [(Opcode.RELEASE, self.owner(buffer)) for buffer in ending]
         self.body += [(Opcode.RELEASE, scratch_owner)] if scratch_owner else []
 
-    def _ask_python(self, builder: BlockBuilder, used: Iterable[Buffer]) -> None:
-        new = [
-            self._new_array(buffer)
-            for buffer in used
-            if buffer in self.handed_over or buffer.continues
-        ]
-        if new:
-            self.request(AllocateOutputs(tuple(new)))
-        for function, arguments, sizes, buffers in builder.tables:
-            addresses = tuple(self.register() for _ in buffers)
-            self._places |= {buffer: (at, 0) for buffer, at in zip(buffers, addresses, strict=True)}
-            self.request(
-                ComputeTables(function, arguments, tuple(map(self.size, sizes)), addresses)
-            )
-
-    def _new_array(self, buffer: Buffer) -> NewArray:
-        array = self.handed_over.get(buffer, buffer.whole)
+    def _extended(self, buffer: Buffer) -> ExtendedCache:
+        assert buffer.continues
+        array, (past, axis, capacity) = buffer.whole, buffer.continues
         place = self._places[buffer] = self.register(), self.register()
-        new = NewArray(array.dtype, tuple(map(self.size, array.shape)), *place)
-        if buffer.continues is None:
-            return new
-        past, axis, capacity = buffer.continues
-        if capacity is None:
-            return new._replace(continues=axis)
-        owner = self.copied(f"{past.name}.owner")
-        return new._replace(continues=axis, past=ObjectRef(owner), capacity=self.size(capacity))
+        shape, owner = tuple(map(self.size, array.shape)), self.copied(f"{past.name}.owner")
+        return ExtendedCache(array.dtype, shape, axis, self.size(capacity), owner, *place)
 
     def _allocate(self, buffer: Buffer) -> None:
-        address = self.register()
-        self._places[buffer] = address, self._allocate_bytes(address, self.size(buffer.size))
+        address, size = self.register(), self.size(buffer.size)
+        if buffer in self.handed_over or buffer.continues:
+            grows = buffer.continues[1] if buffer.continues else -1
+            self._places[buffer] = address, self._allocate_output(address, size, grows)
+        else:
+            self._places[buffer] = address, self._allocate_bytes(address, size)
         if buffer.elements is not None:
             width = buffer.size // len(buffer.elements)
             for at, element in enumerate(buffer.elements):
@@ -186,6 +196,10 @@ class Emitter:
         self.body.append((Opcode.ALLOCATE, address, size))
         return address
 
+    def _allocate_output(self, address: str, size: Operand, grows: int) -> Operand:
+        self.body.append((Opcode.ALLOCATE_OUTPUT, address, size, grows))
+        return address
+
     def _launch(self, launch: Launch, key: str) -> None:
         words = [self.address(x) if isinstance(x, Strided) else self.size(x) for x in launch.words]
         sources = dict.fromkeys(node.source for node in launch.nodes)
@@ -194,6 +208,11 @@ class Emitter:
         self.body.append(
             (Opcode.LAUNCH, kernel, self.size(launch.tasks), self.size(launch.cycles), *words)
         )
+
+
+def _is_extended(buffer: Buffer) -> bool:
+    """Whether it is a growing cache that has come back, whose memory Python provides."""
+    return buffer.continues is not None and buffer.continues[2] is not None
 
 
 def _needed(actions: Sequence[Any]) -> tuple[list[tuple[Any, list[Buffer]]], dict[Buffer, int]]:

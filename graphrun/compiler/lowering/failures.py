@@ -27,6 +27,6 @@ def trap_check(
 
     def write() -> None:
         sizes = tuple([emitter.size(size) for _, x in arrays for size in x.shape])
-        emitter.request(Failure(message, sizes), "$cause")
+        emitter.fail(Failure(message, sizes), "$cause")
 
     return Action((), write)

@@ -96,15 +96,6 @@ class Launch(NamedTuple):
     may_trap: bool
 
 
-class ComputedTable(NamedTuple):
-    """Buffers that Python fills at run time, with `function(*arguments, *sizes)`."""
-
-    function: Callable[..., tuple[Tensor, ...]]
-    arguments: tuple[Any, ...]
-    sizes: Ints
-    buffers: list[Buffer]
-
-
 @dataclass
 class BlockBuilder:
     """The block that is being built, as the rules see it.
@@ -120,8 +111,10 @@ class BlockBuilder:
     context: FusionContext
     prepared: dict[Hashable, Any]
     load: Callable[[Any], Tensor]
+    # Symbols that the host sets for each run: never compare them. See `seeds.run_words`.
+    threads: int
+    random: Ints
     actions: list[Any] = field(default_factory=list)
-    tables: list[ComputedTable] = field(default_factory=list)
     nodes: tuple[Node, ...] = ()
     is_sensitive: bool = False
     is_returned: bool = False

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from graphrun.compiler.lowering.arrays import Array, ArraySpec, derived, empty
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.guards import is_fixed, typical
-from graphrun.compiler.lowering.launches import FLOAT, launch, target
+from graphrun.compiler.lowering.launches import FLOAT, builder, launch, target
 from graphrun.compiler.lowering.strides import Ints, reshaped_strides
 from graphrun.compiler.program import recipes
 from graphrun.compiler.program.weights import SMALL
@@ -173,8 +173,9 @@ def multiply(
 
 def tasks_wanted(cycles: int) -> int:
     """How many tasks to launch: enough to balance the threads, but none that is all overhead."""
-    threads = target().threads
-    return 1 if threads == 1 else maximum(1, minimum(12 * threads, 2 * cycles // WORTH_SHARING))
+    threads = builder().threads
+    most = minimum(12 * threads, 24 * (threads - 1))  # One thread wants one task.
+    return maximum(1, minimum(most, 2 * cycles // WORTH_SHARING))
 
 
 def _block(

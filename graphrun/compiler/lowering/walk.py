@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,12 +21,12 @@ from graphrun.compiler.lowering.launches import BlockBuilder, Buffer, Launch, Ne
 from graphrun.compiler.lowering.rules.registry import Goto, InNumpy, Values, lowered
 from graphrun.compiler.lowering.rules.views import FREE_OPS
 from graphrun.compiler.lowering.schedule import Step
-from graphrun.compiler.program.blocks import Block, Fallback, ObjectRef, Position, Return, Trap
+from graphrun.compiler.program.blocks import Block, Fallback, Position, Trap
 from graphrun.errors import GraphrunError, LimitError
 from graphrun.ir import Node, SparseTensor
 from graphrun.ir.sizes import surely_equal
-from graphrun.kernels.opcodes import Opcode
-from graphrun.limits import check_deadline
+from graphrun.kernels.opcodes import RANDOM_REGISTERS, Opcode
+from graphrun.limits import MOST_THREADS, check_deadline
 from graphrun.ops import is_random
 from graphrun.ops.plugins import is_built_in
 from graphrun.ops.size_arithmetic import measured
@@ -45,7 +46,9 @@ class Walk:
         guards = Guards(emitter.guard, example.pin, example.is_general)
         self._inputs = BlockInputs(example, guards, emitter, compiler.graph)
         shared = compiler.target, compiler.weights, compiler.context, compiler.prepared
-        self._builder = BlockBuilder(*shared, self._inputs.load)
+        threads = guards.symbol("$threads", 1, MOST_THREADS, example.number("$threads")[0])
+        random = tuple(guards.symbol(name, -1 << 63, (1 << 63) - 1, 0) for name in RANDOM_REGISTERS)
+        self._builder = BlockBuilder(*shared, self._inputs.load, threads, random)
         # What has been read from earlier blocks, what this one has made, and what it has used up.
         self._read: dict[str, Any] = {}
         self._made: dict[str, Any] = {}
@@ -64,7 +67,7 @@ class Walk:
             self._builder.actions.clear()
         body = self._emitter.body
         if following is None:
-            del body[max(at for at, each in enumerate(body) if each[0] == Opcode.REQUEST) + 1 :]
+            del body[[each[0] for each in body].index(Opcode.RETURN) + 1 :]
         else:
             body.append((Opcode.JUMP, Position(following)))
         return Block(self._start, tuple(self._emitter.guards), tuple(body))
@@ -241,15 +244,8 @@ class Walk:
     def _return(self) -> None:
         self._name_last_copies()
         outputs = [self._handed_over(self._value(name)) for name in self._compiler.graph.outputs]
-        emitter, (buffers, arguments) = self._emitter, self._arguments(dict(enumerate(outputs)))
-
-        def write() -> None:
-            described = arguments()
-            for at, (x, buffer) in enumerate((x, x.buffer) for x in outputs):
-                if buffer in emitter.handed_over and emitter.handed_over[buffer] is x:
-                    described[at] = ObjectRef(emitter.owner(buffer))
-            emitter.request(Return(tuple(described.values())))
-
+        buffers = [x.buffer for x in outputs if not _is_constant(x)]
+        write = partial(self._emitter.return_outputs, outputs)
         self._builder.actions.append(Action(buffers, write))
 
     def _name_last_copies(self) -> None:

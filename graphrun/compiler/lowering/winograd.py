@@ -90,7 +90,7 @@ def _block(
     patches: int, inputs: int, outputs: int, positions: int, tile_rows: int, tile_columns: int
 ) -> tuple[int, int]:
     """A task's patches and columns. Each task reads all weights, so large ones get large tasks."""
-    threads = target().threads
+    threads = builder().threads
     weights_fit = 4 * positions * inputs * outputs <= 1 << 20
     rows = even_parts(patches, 2 * tile_rows if weights_fit else 54, tile_rows)
     blocks = ceil_div(patches, rows)

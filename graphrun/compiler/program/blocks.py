@@ -107,35 +107,32 @@ class ObjectRef(NamedTuple):
 Argument: TypeAlias = View | ObjectRef | Recipe | None
 
 
-class NewArray(NamedTuple):
-    """An output to allocate.
+class ExtendedCache(NamedTuple):
+    """An output that starts with an input, which is the object whose owner is `past`.
 
-    If it `continues` an input along an axis, it may come back as that input. If it has a `past`,
-    that has happened: it starts with that input's elements, in a buffer of `capacity` rows.
+    It lies in a buffer of `capacity` rows along `axis`. See `runtime/growing_cache.py`.
     """
 
     dtype: DType
     shape: tuple[Operand, ...]
+    axis: int
+    capacity: Operand
+    past: Operand
     address: str
     owner: str
-    continues: int | None = None
-    past: ObjectRef | None = None
-    capacity: Operand = 0
 
 
-class AllocateOutputs(NamedTuple):
-    """A request for the arrays that will be handed to the caller."""
+class ExtendCaches(NamedTuple):
+    """A request for the memory of growing caches."""
 
-    arrays: tuple[NewArray, ...]
+    caches: tuple[ExtendedCache, ...]
 
 
-class ComputeTables(NamedTuple):
-    """A request for `function(*arguments, *sizes)`: small tables for a kernel."""
+class HoldConstant(NamedTuple):
+    """A request to make a constant one of the run's objects, and to put its key in `owner`."""
 
-    function: Callable[..., tuple[Any, ...]]
-    arguments: tuple[Any, ...]
-    sizes: tuple[Operand, ...]
-    addresses: tuple[str, ...]
+    recipe: Recipe
+    owner: str
 
 
 class Fallback(NamedTuple):
@@ -168,9 +165,3 @@ class Trap(NamedTuple):
     within: tuple[str, ...]
     arguments: Mapping[str, Argument]
     results: Mapping[str, View]
-
-
-class Return(NamedTuple):
-    """A request to end the run with these outputs."""
-
-    outputs: tuple[Argument, ...]

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from graphrun.compiler.program.blocks import (
-    AllocateOutputs,
     Block,
-    ComputeTables,
+    ExtendCaches,
     Failure,
     Fallback,
+    HoldConstant,
     InMemory,
     InPython,
     InRegisters,
@@ -16,7 +16,6 @@ from graphrun.compiler.program.blocks import (
     InWeights,
     Kernel,
     Position,
-    Return,
     Trap,
 )
 from graphrun.compiler.program.weights import Recipe
@@ -36,8 +35,12 @@ _FORMS = {
     Opcode.UNLIKE: "guard {} != {}",
     Opcode.JUMP: "jump to {}",
     Opcode.ALLOCATE: "{} = allocate {}",
+    Opcode.ALLOCATE_OUTPUT: "{} = allocate {} for the caller",
     Opcode.RETAIN: "retain {}",
     Opcode.RELEASE: "release {}",
+    Opcode.OUTPUT: "output {0} is at {2}",
+    Opcode.RETURN: "return",
+    Opcode.FAIL: "if {}: {}",
     Opcode.REQUEST: "if {}: {}",
 }
 
@@ -60,7 +63,7 @@ def _line(instruction: Instruction) -> str:
             return "{} = {}".format(*texts)
         case Opcode.WITHIN, _, low, high if low == high:
             return "guard {} == {}".format(*texts)
-        case Opcode.REQUEST, 1, _:
+        case Opcode.FAIL | Opcode.REQUEST, 1, _:
             return texts[1]
     return _FORMS[Opcode(opcode)].format(*texts)
 
@@ -84,10 +87,10 @@ def _text(operand: Any) -> str:
             return _text(recipe)
         case InPython():
             return "object"
-        case AllocateOutputs(arrays):
-            return f"{', '.join(array.address for array in arrays)} = new arrays for the caller"
-        case ComputeTables(function, _, sizes, addresses):
-            return f"{', '.join(addresses)} = {function.__name__}({', '.join(map(str, sizes))})"
+        case ExtendCaches(caches):
+            return f"{', '.join(cache.address for cache in caches)} = extended caches"
+        case HoldConstant(recipe, owner):
+            return f"{owner} = {_text(recipe)}"
         case Fallback(node, reason):
             return f"run {node} in NumPy: {reason}"
         case Failure(message):
@@ -96,6 +99,4 @@ def _text(operand: Any) -> str:
             )
         case Trap(nodes):
             return f"repeat {', '.join(node.label for node in nodes)} in NumPy"
-        case Return():
-            return "return"
     return str(operand)

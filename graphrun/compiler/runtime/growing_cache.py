@@ -43,8 +43,13 @@ def prefix_view(dtype: DType, shape: tuple[int, ...], axis: int, capacity: int) 
 _buffers: dict[int, tuple["weakref.ref[Tensor]", PrefixView]] = {}
 
 
-def register(buffer: Tensor, view: PrefixView) -> None:
-    """Note that `view` of `buffer` goes to the caller, to recognize it if it comes back."""
+def register_first(result: Tensor, axis: int) -> None:
+    """Note a dense result that continues an input, to recognize it if it comes back."""
+    if result.size:
+        _register(result, prefix_view(result.dtype, result.shape, axis, result.shape[axis]))
+
+
+def _register(buffer: Tensor, view: PrefixView) -> None:
     address, forget = address_of(buffer), _buffers.pop
     _buffers[address] = weakref.ref(buffer, lambda _: forget(address, None)), view
 
@@ -90,5 +95,5 @@ def extended(past: Tensor, view: PrefixView) -> tuple[Tensor, int]:
     hold(buffer, buffer.nbytes)
     buffer[(*view.rows[:-1], slice(past.shape[axis]))] = past
     buffer.flags.writeable = False
-    register(buffer, view)
+    _register(buffer, view)
     return buffer[view.rows], address_of(buffer)

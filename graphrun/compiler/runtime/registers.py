@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -10,56 +9,26 @@ from typing import Any
 import numpy as np
 
 from graphrun.compiler.memory import address_of
-from graphrun.compiler.program.blocks import InMemory, InPython, Operand, Placement
+from graphrun.compiler.program.blocks import InMemory, InPython, Placement
+from graphrun.compiler.program.linking import RegisterFile
 from graphrun.compiler.runtime import growing_cache
 from graphrun.ir import Tensor, Value
 from graphrun.ir.dtypes import DType, is_plain
-from graphrun.kernels.opcodes import Register
+from graphrun.kernels.python_api import ExpectedInput
 
 
-class Registers:
-    """The machine's register file, with a word for each name and each constant.
-
-    `objects` are the Python values that the run holds, by their owners.
-    """
+class Registers(RegisterFile):
+    """A workspace's registers. `objects` are the Python values that the run holds, by owner."""
 
     def __init__(self) -> None:
-        self.words = array("q", [0] * len(Register))
+        super().__init__()
         self.objects: dict[int, Value] = {}
-        self._numbers: dict[Operand, int] = {f"${each.name.lower()}": each for each in Register}
-        self._placements: list[Placement] = []
-        self._codes: dict[tuple[type, Placement], int] = {}
         self._owners = 0
-
-    def number(self, operand: int | str) -> int:
-        """Return the register of a name or a constant, adding it if it is new."""
-        if (number := self._numbers.get(operand)) is None:
-            number = self._numbers[operand] = self.new(0 if isinstance(operand, str) else operand)
-        return number
-
-    def new(self, value: int) -> int:
-        """Add a register with no name, and return its number."""
-        self.words.append(value)
-        return len(self.words) - 1
 
     def new_owner(self) -> int:
         """Return a key for an object that lasts until the run ends, with no reference count."""
         self._owners -= 1
         return self._owners
-
-    def code(self, placement: Placement) -> int:
-        """Return the number that stands for a placement in a register."""
-        code = self._codes.setdefault((type(placement), placement), len(self._placements))
-        if code == len(self._placements):
-            self._placements.append(placement)
-        return code
-
-    def placement(self, name: str) -> Placement:
-        """Return where the value of that name is now."""
-        return self._placements[self[f"{name}.placement"]]
-
-    def __getitem__(self, name: int | str) -> int:
-        return self.words[self.number(name)]
 
     def reader(self, operands: Sequence[int | str]) -> Callable[[Any], Sequence[int]]:
         """Return a function that picks the operands' values from `words`."""
@@ -100,6 +69,22 @@ class ValueSlot:
             words[self._placement] = self._registers.code(InPython())
         words[self.owner] = owner
         self._registers.objects[owner] = value
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it holds a dense tensor that kernels can read."""
+        placement = self._registers.placement(self._name)
+        return isinstance(placement, InMemory) and placement.grows is None
+
+    def expected(self, shape: Sequence[int | None]) -> ExpectedInput:
+        """Describe the dense tensor that it holds to the native call, with any sizes of `shape`."""
+        dtype = self._registers.objects[self._registers.words[self.owner]].dtype
+        sizes = self._known[dtype, len(shape), None][1][:-1]
+        return ExpectedInput(self._name, dtype, shape, self._address, sizes)
+
+    def presets(self) -> list[tuple[int, int]]:
+        """Return the other registers that such a tensor needs, with their values."""
+        return [(self._placement, self._registers.words[self._placement]), (self.owner, 0)]
 
     def _new_placement(self, dtype: DType, rank: int, grows: int | None) -> tuple[int, list[int]]:
         """Return the placement's code for such tensors, and the registers of their sizes."""

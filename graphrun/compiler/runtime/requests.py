@@ -1,43 +1,38 @@
-"""Serves a program's requests: allocating outputs, running nodes in NumPy, and returning."""
+"""Serves a program's requests: extending caches, running nodes in NumPy, and wording errors."""
 
 from __future__ import annotations
 
 import ctypes
-import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from graphrun.compiler import memory
 from graphrun.compiler.program.blocks import (
-    AllocateOutputs,
     Argument,
-    ComputeTables,
+    ExtendCaches,
+    ExtendedCache,
     Failure,
     Fallback,
-    NewArray,
+    HoldConstant,
     ObjectRef,
-    Return,
     Trap,
     View,
 )
 from graphrun.compiler.program.weights import Recipe, WeightStore
 from graphrun.compiler.runtime import growing_cache
+from graphrun.compiler.runtime.blas import single_threaded_blas
 from graphrun.compiler.runtime.registers import Registers, ValueSlot
 from graphrun.concurrency import fork_guard
 from graphrun.errors import GraphrunError
-from graphrun.ir import Node, Tensor, Value
-from graphrun.ir.dtypes import DType
-from graphrun.ir.ownership import owned, owners
+from graphrun.ir import Node, Value
 from graphrun.kernels.opcodes import CAUSE_MARK, FLOAT_MARK, INTEGER_MARK, Register
-from graphrun.kernels.workers import single_threaded_blas
-from graphrun.limits import COUNTED_BYTES, check_deadline, hold, reserve
+from graphrun.limits import COUNTED_BYTES, check_deadline
 
-# Serves a request. Only `Return` gives anything: the outputs.
-Handler = Callable[[], list[Value] | None]
+Handler = Callable[[], None]
 
 _BLAS_THREADS_FROM = 4096
 
@@ -45,31 +40,27 @@ _BLAS_THREADS_FROM = 4096
 class RequestHandlers:
     """Makes the functions that serve requests, on one workspace's registers.
 
-    `feeds` are the current run's inputs, and `has_workers` tells whether it has woken the pool.
+    `caches` has the owners of the outputs that are extended in place.
     """
 
     def __init__(self, registers: Registers, weights: WeightStore) -> None:
         self._registers, self._weights = registers, weights
         self._words, self._objects = registers.words, registers.objects
-        self._created: set[int] = set()
-        self.feeds: Iterable[Value] = ()
-        self.has_workers = False
+        self.caches: set[int] = set()
 
     def handler(self, request: Any) -> Handler:
         """Return the function that serves `request`, each time that it is made."""
         match request:
-            case AllocateOutputs(arrays):
-                return partial(_call_each, [self._allocator(array) for array in arrays])
-            case ComputeTables():
-                return self._table_maker(request)
+            case ExtendCaches(caches):
+                return partial(_call_each, [self._extender(cache) for cache in caches])
+            case HoldConstant():
+                return partial(self._hold, request, self._registers.new_owner())
             case Fallback():
                 return self._fallback(request)
             case Failure():
                 return partial(self._fail, request)
             case Trap():
                 return partial(self._trap, request)
-            case Return(outputs):
-                return partial(self._return, [self._output(output) for output in outputs])
         raise AssertionError(request)
 
     def _getter(self, argument: Argument, keep: bool = True) -> Callable[[], Value]:
@@ -86,45 +77,24 @@ class RequestHandlers:
                 return partial(self._weights.kept if keep else self._weights.value, argument)
         return lambda: None
 
-    def _allocator(self, new: NewArray) -> Callable[[], None]:
-        """Return a function that allocates an output, or extends a growing cache."""
+    def _extender(self, cache: ExtendedCache) -> Handler:
+        """Return a function that extends a growing cache."""
         registers, words, objects = self._registers, self._words, self._objects
-        sizes, past = registers.reader(new.shape), self._getter(new.past)
-        address, owner, capacity = map(registers.number, (new.address, new.owner, new.capacity))
-        key, dtype, axis = registers.new_owner(), new.dtype, new.continues
-        self._created.add(key)
-
-        def make() -> None:
-            tensor = new_array(sizes(words), dtype)
-            if axis is not None and tensor.size:
-                view = growing_cache.prefix_view(dtype, tensor.shape, axis, tensor.shape[axis])
-                growing_cache.register(tensor, view)
-            objects[key], words[owner], words[address] = tensor, key, memory.address_of(tensor)
+        dtype, axis, sizes = cache.dtype, cache.axis, registers.reader(cache.shape)
+        names = cache.past, cache.capacity, cache.address, cache.owner
+        past, capacity, address, owner = map(registers.number, names)
+        self.caches.add(key := registers.new_owner())
 
         def extend() -> None:
             view = growing_cache.prefix_view(dtype, tuple(sizes(words)), axis, words[capacity])
-            objects[key], words[address] = growing_cache.extended(past(), view)
+            objects[key], words[address] = growing_cache.extended(objects[words[past]], view)
             words[owner] = key
 
-        return extend if axis is not None and new.past else make
+        return extend
 
-    def _table_maker(self, request: ComputeTables) -> Handler:
-        registers = self._registers
-
-        @lru_cache(4)
-        def cached_tables(*sizes: int) -> tuple[Tensor, ...]:
-            with fork_guard():  # The function imports its op.
-                return request.function(*request.arguments, *sizes)
-
-        sizes, key = registers.reader(request.sizes), registers.new_owner()
-        addresses = [registers.number(name) for name in request.addresses]
-
-        def set_tables() -> None:
-            self._objects[key] = tables = cached_tables(*sizes(self._words))
-            for number, table in zip(addresses, tables, strict=True):
-                self._words[number] = memory.address_of(table)
-
-        return set_tables
+    def _hold(self, request: HoldConstant, key: int) -> None:
+        self._objects[key] = self._weights.kept(request.recipe)
+        self._words[self._registers.number(request.owner)] = key
 
     def _fallback(self, request: Fallback) -> Handler:
         """Return a handler that runs a node in NumPy, and puts its results in slots."""
@@ -136,7 +106,8 @@ class RequestHandlers:
             check_deadline()
             inputs = [get() for get in getters]
             # BLAS's threads spin long after their work, so it gets none where we use our own.
-            if self.has_workers and any(getattr(x, "size", 0) > _BLAS_THREADS_FROM for x in inputs):
+            is_large = any(getattr(x, "size", 0) > _BLAS_THREADS_FROM for x in inputs)
+            if is_large and self._words[Register.HAS_SHARED]:
                 with single_threaded_blas():
                     results = compute(inputs)
             else:
@@ -183,36 +154,6 @@ class RequestHandlers:
         for view, result in zip(request.results.values(), results, strict=True):
             self._getter(view)()[...] = result
 
-    def _output(self, argument: Argument) -> Callable[[], tuple[Value, bool]]:
-        """Return a function that gives an output, and whether it is the caller's alone."""
-        get, words, objects = self._getter(argument), self._words, self._objects
-        if not isinstance(argument, View | ObjectRef):
-            return lambda: (get(), False)
-        owner, created = self._registers.number(argument.owner), self._created
-        if isinstance(argument, ObjectRef):
-            return lambda: (objects[words[owner]], words[owner] in created)
-
-        def whole_or_copy() -> tuple[Value, bool]:
-            view, whole = get(), objects.get(words[owner])
-            if type(whole) is np.ndarray and _layout_of(whole) == _layout_of(view):
-                return objects.pop(words[owner]), words[owner] in created
-            copy = new_array(view.shape, view.dtype)
-            copy[...] = view
-            return copy, True
-
-        return whole_or_copy
-
-    def _return(self, outputs: Sequence[Callable[[], tuple[Value, bool]]]) -> list[Value]:
-        """Return the outputs, copying any that share memory with an input or a weight."""
-        results, taken = [], None
-        for output in outputs:
-            value, is_new = output()
-            if not is_new:
-                taken = owners(self.feeds) if taken is None else taken
-                value = owned(value, taken)
-            results.append(value)
-        return results
-
 
 def _filled(message: str, numbers: Iterable[int]) -> str:
     """Put numbers in place of a message's marks."""
@@ -235,27 +176,3 @@ def _numpy_step(nodes: tuple[Node, ...], request: Fallback | Trap) -> Any:
 def _call_each(functions: Sequence[Callable[[], None]]) -> None:
     for function in functions:
         function()
-
-
-def _layout_of(tensor: Tensor) -> object:
-    return (
-        memory.address_of(tensor),
-        tensor.dtype,
-        tensor.shape,
-        tensor.flags.c_contiguous or tensor.strides,
-    )
-
-
-def new_array(shape: Sequence[int], dtype: DType) -> Tensor:
-    """Allocate an output, which counts against the memory limit if it is large."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < COUNTED_BYTES:
-        return np.empty(shape, dtype)
-    reserve(shape, dtype.itemsize)
-    if size < memory.HUGE_PAGE or dtype.hasobject:
-        hold(tensor := np.empty(shape, dtype), size)
-        return tensor
-    # On new memory, the faults of small pages cost five times as much as the writing.
-    room = memory.aligned_bytes(size, memory.HUGE_PAGE)
-    hold(room.base, size)
-    return room.view(dtype).reshape(shape)

@@ -5,234 +5,235 @@ from __future__ import annotations
 import threading
 import time
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import NamedTuple
 
-from graphrun.compiler.memory import Arena, address_of
-from graphrun.compiler.program.blocks import (
-    Block,
-    Fallback,
-    Instruction,
-    Kernel,
-    Operand,
-    Placement,
-    Position,
-    Trap,
-)
+from graphrun.compiler.memory import address_of
+from graphrun.compiler.program.blocks import Block, Fallback, Trap
+from graphrun.compiler.program.linking import BlockLinker
 from graphrun.compiler.program.weights import Recipe, WeightStore
+from graphrun.compiler.runtime import outputs
 from graphrun.compiler.runtime.registers import Registers, ValueSlot
 from graphrun.compiler.runtime.requests import Handler, RequestHandlers
-from graphrun.ir import Node, Value
+from graphrun.formats.inputs.feeds import accepted_shapes
+from graphrun.ir import Graph, Node, Value
+from graphrun.ir.dtypes import DTYPES, code_of_dtype
 from graphrun.ir.timing import Timing
 from graphrun.kernels import loader
-from graphrun.kernels.opcodes import HEADER_BYTES, LENGTH_SHIFT, MachineRequest, Opcode, Register
-from graphrun.kernels.workers import Workers
-from graphrun.limits import check_deadline, may_be_stopped, memory_left, reserve
+from graphrun.kernels.cpu import Cpu
+from graphrun.kernels.host import Host, pool_for
+from graphrun.kernels.opcodes import (
+    ENDLESS,
+    OUTPUT_WORDS,
+    RANDOM_REGISTERS,
+    Command,
+    Opcode,
+    Register,
+    Status,
+)
+from graphrun.kernels.python_api import UNFINISHED, ExpectedInput, binding
+from graphrun.limits import byte_size, check_deadline, may_be_stopped, memory_left, over_memory
+from graphrun.seeds import run_words
 
 # Given a position and how many of its blocks a workspace has linked, returns the next one.
 BlockSource = Callable[[int, int, Registers], Block]
 
 # Python sees Ctrl-C and deadlines at the first launch after about a hundredth of a second.
-_CYCLES_BETWEEN_PAUSES, _ENDLESS = 30_000_000, 1 << 62
-_NEXT, _REQUEST, _DETAIL, _FUEL, _ALLOWANCE, _GAP_COUNT, _GAPS = map(int, list(Register)[:7])
+_CYCLES_BETWEEN_PAUSES = 30_000_000
 
 
-class _LinkBlock(NamedTuple):
-    """A request for another block, since the guards of all that are linked have failed."""
-
-    position: int
+@cache
+def host_for(cpu: Cpu) -> Host:
+    """Return this process's runtime for a CPU."""
+    return Host(cpu, {code_of_dtype(dtype): dtype for dtype in DTYPES})
 
 
 class _LoadConstants(NamedTuple):
     """A request to put constants' addresses in their registers, and then clear `pending`."""
 
     registers: dict[Recipe, int]
-    pending: int
+    pending: str
 
 
 class Workspace:
     """The registers, the arena and the linked code that one run works on.
+
+    `host.enter(workspace.binding, feeds, results)` starts a run with no Python at all, if the feeds
+    are like those that `run` has had last.
 
     A `GraphrunError` leaves it sound. Any other exception, such as Ctrl-C, can strike in the middle
     of an update, so its owner must then drop it. It holds no reference cycle, not even a bound
     method of its own, so that a dropped model's memory is freed at once.
     """
 
-    def __init__(self, inputs: Sequence[str], weights: WeightStore) -> None:
-        self._weights = weights
+    def __init__(self, graph: Graph, weights: WeightStore, host: Host, threads: int) -> None:
+        self._graph, self._weights, self._host = graph, weights, host
         self._registers = registers = Registers()
-        self._python, self._arena = RequestHandlers(registers, weights), Arena()
+        self._linker, self._python = BlockLinker(registers), RequestHandlers(registers, weights)
         self._inputs = [
-            (name, ValueSlot(registers, name), registers.new_owner()) for name in inputs
+            (name, ValueSlot(registers, name), registers.new_owner()) for name in graph.inputs
         ]
-        self._code, self._arguments = array("q"), array("q", [0])
-        # For each position, the register that holds where to go, and the number of its blocks.
-        self._entries: dict[int, int] = {}
+        self._records = array("q", bytes(8 * OUTPUT_WORDS * len(graph.outputs)))
+        # The number of blocks at each position, and by status the handlers that have been needed.
         self._counts: dict[int, int] = {}
-        self._kernels: dict[int, Kernel] = {}
-        # Both by a request's number. A program's request gets its handler when it is first made.
-        self._requests: list[Any] = list(MachineRequest)
         self._handlers: dict[int, Handler] = {}
-        self._fuel, self._start = 0, self._entry(0)
+        # What `binding` accepts. Caches and random ops need Python at the start of each run.
+        self._expected: list[ExpectedInput] | None = None
+        self._has_caches = self._is_random = False
+        self.binding = binding(0, None)
+        words = registers.words
+        words[Register.SYSTEM], words[Register.POOL] = host.system, pool_for(threads)
+        words[Register.THREADS], words[Register.OUTPUTS] = threads, self._records.buffer_info()[0]
+        self._free = host.command, words
+
+    def __del__(self, command: int = Command.FREE_ARENA.value) -> None:
+        if free := getattr(self, "_free", None):  # Ctrl-C may have cut `__init__` short.
+            run, words = free
+            run(words.buffer_info()[0], command)
 
     def run(
-        self,
-        feeds: Mapping[str, Value],
-        workers: Workers,
-        blocks: BlockSource,
-        timings: list[Timing] | None,
+        self, feeds: Mapping[str, Value], blocks: BlockSource, timings: list[Timing] | None
     ) -> list[Value]:
-        """Run the machine and serve its requests in turn, until one gives the outputs."""
-        words, code, python = self._registers.words, self._code, self._python
-        is_watched = may_be_stopped() or threading.current_thread() is threading.main_thread()
-        self._fuel = (
-            0 if timings is not None else _CYCLES_BETWEEN_PAUSES if is_watched else _ENDLESS
-        )
-        words[_NEXT], words[_FUEL] = words[self._start], self._fuel
-        words[Register.TRAPPED] = words[Register.CAUSE] = 0
-        words[_GAP_COUNT], words[_ALLOWANCE] = self._arena.clear(), min(memory_left(), _ENDLESS)
-        python.feeds, python.has_workers = feeds.values(), False
+        """Run on feeds that have been checked. Given `timings`, add each step's time to it."""
+        words = self._registers.words
+        words[Register.MEMORY_LIMIT] = min(memory_left(), ENDLESS)
+        words[Register.FUEL_PER_TURN] = _CYCLES_BETWEEN_PAUSES if timings is None else 0
         try:
             for name, slot, owner in self._inputs:
                 slot.put(feeds[name], owner, may_grow=True)
-            while True:
-                run = workers.run if python.has_workers else workers.run_alone
-                if timings is None:
-                    run(words.buffer_info()[0], code.buffer_info()[0])
-                    handler = self._handlers.get(words[_REQUEST])
-                    outputs = handler() if handler else self._serve(blocks)
-                else:
-                    outputs = self._timed_turn(run, blocks, timings)
-                if outputs is not None:
-                    return outputs
+            self._expect(feeds if timings is None else None)
+            self._draw_random_words()
+            results: list[Value] = []
+            status = self._enter(Command.START, results, timings)
+            return self.finish(status, results, feeds, blocks, timings)
         finally:
-            python.feeds = ()
             self._registers.objects.clear()
 
-    def _timed_turn(
-        self, run: Callable[[int, int], None], blocks: BlockSource, timings: list[Timing]
-    ) -> list[Value] | None:
-        """Run to the next request and serve it, timing the kernel or the NumPy step."""
-        words, began = self._registers.words, time.perf_counter()
-        run(words.buffer_info()[0], self._code.buffer_info()[0])
-        request, paused = self._requests[words[_REQUEST]], time.perf_counter()
-        if request is MachineRequest.PAUSE and (kernel := self._kernels.get(words[_DETAIL])):
-            nodes = tuple(_named_node(label, op) for label, op in kernel.nodes)
-            timings.append(Timing(nodes, kernel.name, began, paused - began))
-        handler = self._handlers.get(words[_REQUEST])
-        outputs = handler() if handler else self._serve(blocks)
-        seconds = time.perf_counter() - paused
-        if isinstance(request, Fallback):
-            timings.append(Timing((request.node,), "numpy", paused, seconds, request.reason))
-        elif isinstance(request, Trap):
-            reason = "its kernel met values that only NumPy handles"
-            timings.append(Timing(request.nodes, "numpy", paused, seconds, reason))
-        return outputs
+    def finish(
+        self,
+        status: int,
+        results: list[Value],
+        feeds: Mapping[str, Value],
+        blocks: BlockSource,
+        timings: list[Timing] | None = None,
+    ) -> list[Value]:
+        """Serve the machine's requests and resume it, until the run is done."""
+        objects = self._registers.objects
+        try:
+            while status > Status.DONE:
+                began = time.perf_counter()
+                handler = self._handlers.get(status)
+                handler() if handler else self._serve(status, blocks)
+                if timings is not None:
+                    timings += _numpy_timings(self._linker.requests[status], began)
+                status = self._enter(Command.RESUME, results, timings)
+            caches = self._python.caches
+            if status == UNFINISHED and outputs.finish(
+                results, self._records, objects, caches, feeds.values()
+            ):
+                self._has_caches = True
+                self._expect(None)
+            return results
+        finally:
+            objects.clear()
 
-    def _serve(self, blocks: BlockSource) -> list[Value] | None:
-        """Serve a request that has no handler: the workspace's own, or one that is new."""
+    def note_addresses(self) -> None:
+        """Find the registers and the code again, as adding to them may have moved them."""
         words = self._registers.words
-        match request := self._requests[number := words[_REQUEST]]:
-            case MachineRequest.WAKE:
-                self._python.has_workers = True
-            case MachineRequest.PAUSE:
+        self.binding[0] = words.buffer_info()[0]
+        words[Register.CODE] = self._linker.code.buffer_info()[0]
+
+    def _enter(self, command: Command, results: list[Value], timings: list[Timing] | None) -> int:
+        """Run the machine until it returns, and time the kernel after which it has paused."""
+        self.note_addresses()
+        words, began = self._registers.words, time.perf_counter()
+        status = self._host.enter(self.binding, command, results)
+        if timings is not None and status == Status.PAUSED:
+            seconds = time.perf_counter() - began
+            if kernel := self._linker.launches.get(words[Register.DETAIL]):
+                nodes = tuple(_named_node(label, op) for label, op in kernel.nodes)
+                timings.append(Timing(nodes, kernel.name, began, seconds))
+        return status
+
+    def _expect(self, feeds: Mapping[str, Value] | None) -> None:
+        """Let `binding` accept inputs like `feeds`, which are in their slots, or else none."""
+        is_quick = not (self._has_caches or self._is_random)
+        shapes = accepted_shapes(self._graph, feeds) if is_quick and feeds is not None else None
+        expected, presets = None, []
+        if shapes is not None and all(slot.is_dense for _, slot, _ in self._inputs):
+            expected = [slot.expected(shapes[name]) for name, slot, _ in self._inputs]
+            presets = [pair for _, slot, _ in self._inputs for pair in slot.presets()]
+        if expected != self._expected:
+            self.binding = binding(self._registers.words.buffer_info()[0], expected, presets)
+            self._expected = expected
+
+    def _draw_random_words(self) -> None:
+        if self._is_random:
+            for name, word in zip(RANDOM_REGISTERS, run_words(), strict=True):
+                self._registers.words[self._registers.number(name)] = word
+
+    def _serve(self, status: int, blocks: BlockSource) -> None:
+        """Serve a status that has no handler: the machine's own, or a request that is new."""
+        words = self._registers.words
+        detail, request = words[Register.DETAIL], self._linker.requests[status]
+        match status:
+            case Status.PAUSED:
                 check_deadline()
-                words[_FUEL] = self._fuel
-            case MachineRequest.DROP:
-                del self._registers.objects[words[_DETAIL]]
-            case MachineRequest.GROW:
-                self._grow_arena()
-            case _LinkBlock(position):
-                count = self._counts.get(position, 0)
-                self._link(blocks(position, count, self._registers))
-                self._counts[position], words[_NEXT] = count + 1, words[self._entries[position]]
-            case _LoadConstants():
+                is_main = threading.current_thread() is threading.main_thread()
+                if words[Register.FUEL] and not (is_main or may_be_stopped()):
+                    words[Register.FUEL] = ENDLESS
+            case Status.DROP:
+                del self._registers.objects[detail]
+            case Status.NO_BLOCK:
+                count = self._counts.get(detail, 0)
+                self._link(blocks(detail, count, self._registers))
+                self._counts[detail] = count + 1
+                words[Register.NEXT] = words[self._linker.entry(detail)]
+            case Status.OVER_LIMIT:
+                raise over_memory(f"the tensors in use need {byte_size(detail)}")
+            case Status.OUT_OF_MEMORY:
+                raise MemoryError
+            case _ if isinstance(request, _LoadConstants):
                 self._load_constants(request)
             case _:
-                self._handlers[number] = self._python.handler(request)
-                return self._handlers[number]()
-        return None
-
-    def _grow_arena(self) -> None:
-        """Make room for the allocation that failed, or raise if it is over the memory limit."""
-        words, left = self._registers.words, memory_left()
-        size = words[_DETAIL]
-        if size + 2 * HEADER_BYTES > words[_ALLOWANCE]:
-            reserve([left - words[_ALLOWANCE] + size + 2 * HEADER_BYTES])
-            words[_ALLOWANCE] = size + 2 * HEADER_BYTES
-            return
-        self._arena.grow(size, left, words[_GAP_COUNT])
-        words[_GAP_COUNT] += 1
-        words[_GAPS] = self._arena.gaps.buffer_info()[0]
-
-    def _entry(self, position: int) -> int:
-        """Return the register that points at a position's code. At first, that asks for a block."""
-        if position not in self._entries:
-            request = self._request(_LinkBlock(position))
-            self._entries[position] = self._registers.new(len(self._code))
-            self._append(Opcode.REQUEST, [self._registers.number(1), request])
-        return self._entries[position]
+                self._handlers[status] = self._python.handler(request)
+                self._handlers[status]()
 
     def _link(self, block: Block) -> None:
         """Put a block first at its position. Its constants are made once its guards hold."""
-        registers, words = self._registers, self._registers.words
-        entry, constants = self._entries[block.position], _LoadConstants({}, registers.new(1))
-        guards, body = (list(self._resolved(part, constants.registers)) for part in block[1:])
-        start = len(self._code)
-        self._append(Opcode.OTHERWISE, [registers.number(words[entry])])
-        for opcode, numbers, _ in guards:
-            self._append(opcode, numbers)
-        self._append(Opcode.REQUEST, [constants.pending, self._request(constants)])
-        for opcode, numbers, first in body:
-            if opcode == Opcode.LAUNCH:
-                self._kernels[len(self._code)] = first
-                self._arguments.extend([0] * (len(numbers) - len(self._arguments)))
-            self._append(opcode, numbers)
-        self._arena.make_room(sum(each[0] in (Opcode.ALLOCATE, Opcode.RETAIN) for each in body))
-        words[_GAPS] = self._arena.gaps.buffer_info()[0]
-        words[Register.ARGUMENTS], words[entry] = self._arguments.buffer_info()[0], start
+        registers, linker = self._registers, self._linker
+        constants = _LoadConstants({}, f"%pending{len(linker.code)}")
+        registers.words[registers.number(constants.pending)] = 1
+        body = (Opcode.REQUEST, constants.pending, constants), *block.body
+        constants.registers.update(linker.add(block._replace(body=body)))
+        for key, number in linker.kernels.items():
+            registers.words[number] = loader.address(key) or 0
+        if not self._is_random and not registers.numbers.keys().isdisjoint(RANDOM_REGISTERS):
+            self._is_random = True
+            self._expect(None)
+            self._draw_random_words()
 
     def _load_constants(self, request: _LoadConstants) -> None:
+        words = self._registers.words
         try:
             for recipe, number in request.registers.items():
                 check_deadline()
-                self._registers.words[number] = address_of(self._weights.kept(recipe))
+                words[number] = words[number] or address_of(self._weights.kept(recipe))
         finally:
             self._weights.forget_recent()
-        self._registers.words[request.pending] = 0
+        words[self._registers.number(request.pending)] = 0
 
-    def _append(self, opcode: int, numbers: Sequence[int]) -> None:
-        self._code.extend([opcode | 1 + len(numbers) << LENGTH_SHIFT, *numbers])
 
-    def _resolved(
-        self, instructions: Iterable[Instruction], constants: dict[Recipe, int]
-    ) -> Iterable[tuple[int, list[int], Operand]]:
-        """Yield each instruction's opcode, its operands' registers, and its first operand."""
-        number = self._registers.number
-        for opcode, *operands in instructions:
-            numbers = [
-                number(each) if type(each) in (int, str) else self._register_of(each, constants)
-                for each in operands
-            ]
-            yield opcode, numbers, operands[0]
-
-    def _register_of(self, operand: Operand, constants: dict[Recipe, int]) -> int:
-        """Return the register that stands for an operand that is no number and no name."""
-        registers = self._registers
-        if isinstance(operand, Recipe):
-            return constants.setdefault(operand, registers.new(0))
-        if isinstance(operand, Kernel):
-            return registers.number(loader.address(operand.key) or 0)
-        if isinstance(operand, Position):
-            return self._entry(operand.step)
-        if isinstance(operand, Placement):
-            return registers.number(registers.code(operand))
-        return self._request(operand)
-
-    def _request(self, request: Any) -> int:
-        """Give a request a number, and return the register that holds it."""
-        self._requests.append(request)
-        return self._registers.number(len(self._requests) - 1)
+def _numpy_timings(request: object, began: float) -> list[Timing]:
+    """Return the timing of a request that has just been served, if it ran nodes in NumPy."""
+    seconds = time.perf_counter() - began
+    if isinstance(request, Trap):
+        reason = "its kernel met values that only NumPy handles"
+        return [Timing(request.nodes, "numpy", began, seconds, reason)]
+    if isinstance(request, Fallback):
+        return [Timing((request.node,), "numpy", began, seconds, request.reason)]
+    return []
 
 
 def _named_node(label: str, op: str) -> Node:

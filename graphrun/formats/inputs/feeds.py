@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from graphrun.errors import GraphrunError, listing, located, require, suggestion
+from graphrun.formats.inputs.size_guards import size_guards
 from graphrun.formats.tables.named import columns_of
 from graphrun.formats.tensors.arrays import as_array, plain_strings
 from graphrun.ir import (
@@ -45,6 +46,34 @@ def checked_feeds(
     Sizes that share a symbolic name may differ, as real files reuse names freely. Tensors come
     back in C order, but with `strided` one that needs no conversion stays the object that it is.
     """
+    feeds = _typed_feeds(graph, given, strided)
+    if guards := size_guards(graph):
+        guards.check(feeds)
+    return feeds
+
+
+def accepted_shapes(
+    graph: Graph, feeds: Mapping[str, Value]
+) -> dict[str, tuple[int | None, ...]] | None:
+    """Given checked feeds, the shapes with which arrays of their dtypes would pass the checks too.
+
+    A size that may be anything is None. The result is None if shapes and dtypes do not decide.
+    """
+    guards, shapes = size_guards(graph), {}
+    for name, value in feeds.items():
+        declared, is_guarded = graph.types.get(name), guards and name in guards.inputs
+        if type(value) is not np.ndarray or not isinstance(declared, TensorType | None):
+            return None
+        if is_guarded and not value.ndim:  # The guards read a scalar's value.
+            return None
+        dims = value.shape if is_guarded else getattr(declared, "shape", None)
+        shapes[name] = tuple(
+            [x if isinstance(x, int) else None for x in dims or [None] * value.ndim]
+        )
+    return shapes
+
+
+def _typed_feeds(graph: Graph, given: Mapping[str, Any], strided: bool) -> dict[str, Value]:
     if type(given) is not dict and not isinstance(given, Mapping):
         return _converted_feeds(graph, given)
     if (expected := _EXPECTED.get(graph)) is None:

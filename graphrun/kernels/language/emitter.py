@@ -18,18 +18,19 @@ _current: ContextVar[tuple[Any, Cpu]] = ContextVar("emitter")
 
 
 @contextmanager
-def new_function(name: str, target: Cpu) -> Iterator[Any]:
+def new_function(name: str, target: Cpu, signature: Any = SIGNATURE) -> Iterator[Any]:
     """Write the enclosed code into an LLVM function, in a module of its own."""
     module = ir.Module()
     module.triple = target.triple
-    function = ir.Function(module, SIGNATURE, name)
+    function = ir.Function(module, signature, name)
     function.attributes.add("nounwind")
     entry, body = function.append_basic_block(), function.append_basic_block()
     ir.IRBuilder(entry).branch(body)
     token = _current.set((ir.IRBuilder(body), target))
     try:
         yield function
-        emit().ret_void()
+        if not emit().block.is_terminated:
+            emit().ret_void()
     finally:
         _current.reset(token)
 

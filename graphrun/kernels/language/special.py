@@ -3,7 +3,7 @@
 import numpy as np
 from llvmlite import ir
 
-from graphrun.kernels.language.emitter import SIGNATURE, cpu, emit, intrinsic, system_convention
+from graphrun.kernels.language.emitter import SIGNATURE, cpu, emit, intrinsic
 from graphrun.kernels.language.memory import Pointer
 from graphrun.kernels.language.values import INT32, DType, Value, Variable, constant, llvm_type
 
@@ -133,9 +133,3 @@ def call(address: Value, words: Pointer, fault: Pointer, task: Value, scratch: P
     """Call another kernel."""
     function = emit().inttoptr(address.ir, SIGNATURE.as_pointer())
     emit().call(function, [words.ir, fault.ir, task.ir, scratch.ir])
-
-
-def call_system(address: Value) -> None:
-    """Call a function of the operating system that takes no arguments."""
-    function = emit().inttoptr(address.ir, ir.FunctionType(ir.VoidType(), []).as_pointer())
-    emit().call(function, [], cconv=system_convention())

@@ -13,7 +13,7 @@ from graphrun.compiler.lowering.arrays import (
     empty,
 )
 from graphrun.compiler.lowering.epilogues import Epilogue
-from graphrun.compiler.lowering.launches import FLOAT, launch, needs, target
+from graphrun.compiler.lowering.launches import FLOAT, builder, launch, needs, target
 from graphrun.compiler.lowering.products import even_parts, panels_of, product
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.ir.sizes import minimum
@@ -86,7 +86,7 @@ class _RecurrentLayer:
         y = empty((steps, count, batch, size))
         lengths, backwards = self._lengths[:, None], self._backwards[:, None, None]
         given = [each.broadcast_to(self._state_shape) for each in (lengths, backwards)]
-        samples = even_parts(batch, minimum(48, batch * count // target().threads), 1)
+        samples = even_parts(batch, minimum(48, batch * count // builder().threads), 1)
         launch(
             kernel,
             [y[0], projected[:, :batch], states[0], *given, *states[1:], *own],

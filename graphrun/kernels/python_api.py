@@ -1,0 +1,100 @@
+"""Makes a built-in function of `python_call.enter`. It imports nothing of graphrun, so that a
+compiled library can have a copy."""
+
+import ctypes
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import IntEnum
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# What `enter` returns besides the machine's statuses. With the first, nothing has run. With the
+# second, the run is done, but some outputs are Python's objects or may come back as caches.
+OTHER_INPUTS, UNFINISHED = -1, -2
+_METH_FASTCALL = 0x80
+_NUMPY_SLOTS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182, "PyArray_SetBaseObject": 282}
+
+
+class Api(IntEnum):
+    """The words of the table that `enter` reads. Those from Python and NumPy have their C names."""
+
+    RUN = 0
+    FREE_CAPSULE = 1
+    NONE = 2
+    DICT_TYPE = 3
+    ARRAY_TYPE = 4
+    PyArray_EquivTypes = 5
+    PyArray_NewFromDescr = 6
+    PyArray_SetBaseObject = 7
+    PyCapsule_New = 8
+    PyDict_GetItem = 9
+    PyDict_Size = 10
+    PyEval_RestoreThread = 11
+    PyEval_SaveThread = 12
+    PyList_Append = 13
+    PyLong_AsSsize_t = 14
+    PyLong_FromSsize_t = 15
+    Py_DecRef = 16
+    Py_IncRef = 17
+    DTYPES = 18  # From here on, a dtype for each of ONNX's numbers.
+
+
+class ExpectedInput(NamedTuple):
+    """A dense array that `enter` accepts, and its registers. A free size is None in `shape`."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Sequence[int | None]
+    address: int
+    sizes: Sequence[int]
+
+
+def binding(
+    registers: int, inputs: Sequence[ExpectedInput] | None, presets: Iterable[tuple[int, int]] = ()
+) -> np.ndarray[Any, Any]:
+    """Return a workspace's table for `enter`. Its first word is the address of the registers.
+
+    Keep `inputs` alive with it. With None, no dict is accepted. `presets` are other registers to
+    fill when one is, with their values.
+    """
+    words = [registers, -1 if inputs is None else len(inputs)]
+    for name, dtype, shape, address, sizes in inputs or ():
+        words += id(name), id(dtype), len(shape), address
+        for register, size in zip(sizes, shape, strict=True):
+            words += register, -1 if size is None else size
+    pairs = [word for pair in presets for word in pair]
+    return np.array([*words, len(pairs) // 2, *pairs], np.int64)
+
+
+def native_function(
+    enter: int, free_capsule: int, run: int, dtypes: Mapping[int, np.dtype[Any]]
+) -> Callable[[Any, Any, list[Any]], int]:
+    """Return `enter(binding, feeds, results)`, given the routines' addresses. It is never freed.
+
+    `feeds` is a dict, which no other thread may change, or else a command for the machine. The
+    function returns a status. If the run is done, it has appended the outputs to `results`.
+    """
+    capsule = import_module("numpy._core._multiarray_umath")._ARRAY_API
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_void_p)
+    numpy_table = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    words = [run, free_capsule, id(None), id(dict), id(np.ndarray)]
+    for entry in list(Api)[len(words) : Api.DTYPES]:
+        if slot := _NUMPY_SLOTS.get(entry.name):
+            words.append(ctypes.c_size_t.from_address(numpy_table + 8 * slot).value)
+        else:
+            words.append(address_in(ctypes.pythonapi, entry.name))
+    table = np.array(words + [id(dtypes.get(code)) for code in range(max(dtypes) + 1)], np.int64)
+    name = ctypes.create_string_buffer(b"enter")
+    definition = (ctypes.c_size_t * 4)(ctypes.addressof(name), enter, _METH_FASTCALL, 0)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, definition, dtypes)))
+    new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    function: Callable[..., int] = new(("PyCFunction_NewEx", ctypes.pythonapi))(
+        definition, table, None
+    )
+    return function
+
+
+def address_in(library: Any, name: str) -> int:
+    """Return the address of a function in a library that ctypes has opened."""
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
