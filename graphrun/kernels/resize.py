@@ -32,7 +32,7 @@ from graphrun.kernels.language import (
 )
 from graphrun.kernels.language.values import DType
 from graphrun.kernels.maths import clamp
-from graphrun.kernels.task import Matrix, Task
+from graphrun.kernels.task import Access, Matrix, Task
 
 CROP = "tf_crop_and_resize"
 
@@ -254,13 +254,13 @@ def resize_rows(task: Task, *table: Pointer | Value, blends: bool) -> None:
 def resize_columns(task: Task, *table: Pointer | Value, blends: bool) -> None:
     """Make each output column from the input columns that its taps name."""
     (out, x), taps = task.matrices, _Taps(*table)  # type: ignore[arg-type]
-    count = taps.used[0]
+    count, stride = taps.used[0], 1 if x.access == Access.DENSE else x.column_stride
     for span in spans(*task.columns):
         with loop(*task.rows) as row:
 
             def term(first: Number, span: Span = span) -> tuple[Value, Value]:
                 indices, line = taps.indices + first, x.row(row)
-                sources = [line[indices[at] * x.column_stride] for at in span.indices()]
+                sources = [line[indices[at] * stride] for at in span.indices()]
                 return vector(sources), (taps.weights + first)[span]
 
             out[row, span] = _blended(out, taps, count, term) if blends else term(0)[0]

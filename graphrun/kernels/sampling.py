@@ -183,12 +183,11 @@ def deformed_place(
 
 
 class _Regions(NamedTuple):
-    """An image [batch, height, width, channels], and the regions to pool into `bins` each.
+    """The layout of an image [batch, height, width], and the regions to pool into `bins` each.
 
-    `boxes` has a row of four corners for each region, `pitch` apart, and `images` its image.
+    For each region, `boxes` has four corners and `images` an index, their `pitches` apart.
     """
 
-    image: Pointer
     sizes: Values
     strides: Values
     boxes: Pointer
@@ -198,8 +197,8 @@ class _Regions(NamedTuple):
     scale: Value
 
     @contextmanager
-    def checked(self, task: Task, roi: Value, name: str) -> Iterator[tuple[Pointer, list[Value]]]:
-        """Give a region's image, and its top, left, bottom and right, unless they are faulty."""
+    def checked(self, task: Task, roi: Value, name: str) -> Iterator[tuple[Value, list[Value]]]:
+        """Give where a region's image is, and its top, left, bottom and right, if all are valid."""
         box, number = self.boxes + roi * self.pitches[0], self.images[roi * self.pitches[1]]
         corners = [box[at] * self.scale.to(box.dtype) for at in (1, 0, 3, 2)]
         is_finite = reduce(operator.and_, [abs(corner) < math.inf for corner in corners])
@@ -209,7 +208,7 @@ class _Regions(NamedTuple):
         with when(~is_finite):
             task.trap("its rois and spatial_scale must be finite")
         with when(is_known & is_finite):
-            yield self.image + number.to(INT) * self.strides[0], corners
+            yield number.to(INT) * self.strides[0], corners
 
 
 def roi_align(
@@ -217,9 +216,10 @@ def roi_align(
 ) -> None:
     """Pool each bin of each region from interpolated samples.
 
-    The output has a row for each line of bins, and the columns are the channels.
+    Matrices, whose columns are channels: the output, with a row for each line of bins, and the
+    image, with rows one element apart.
     """
-    (out,), regions = task.matrices, _Regions(*arguments)  # type: ignore[arg-type]
+    (out, x), regions = task.matrices, _Regions(*arguments)  # type: ignore[arg-type]
     dtype, (height, width), shift = out.pointer.dtype, regions.bins, 0.5 * is_half_pixel
     with loop(*task.rows) as row, regions.checked(task, row // height, "batch_indices") as region:
         image, (*starts, bottom, right) = region[0], [corner - shift for corner in region[1]]
@@ -257,7 +257,7 @@ def roi_align(
                 pairs = product(neighbours(0, row % height, down), neighbours(1, column, across))
                 taps = [(image + (a + b), u * v) for (a, u), (b, v) in pairs]
                 for span in spans(*task.columns):
-                    terms = [pixel[span] * weight for pixel, weight in taps]
+                    terms = [x[pixel, span] * weight for pixel, weight in taps]
                     if is_max:
                         result[span] = reduce(maths.maximum, terms, result[span])
                     else:
@@ -265,8 +265,8 @@ def roi_align(
 
 
 def max_roi_pool(task: Task, *arguments: Value) -> None:
-    """Take the maximum of each bin of each region. The output is as `roi_align`'s."""
-    (out,), regions = task.matrices, _Regions(*arguments)  # type: ignore[arg-type]
+    """Take the maximum of each bin of each region. The matrices are `roi_align`'s."""
+    (out, x), regions = task.matrices, _Regions(*arguments)  # type: ignore[arg-type]
     dtype, (height, width) = out.pointer.dtype, regions.bins
     with (
         loop(*task.rows) as row,
@@ -291,7 +291,7 @@ def max_roi_pool(task: Task, *arguments: Value) -> None:
                 best = Variable(
                     where((top < bottom) & (left < right), constant(-math.inf, dtype), 0.0)
                 )
-                with loop(top, bottom) as y, loop(left, right) as x:
-                    pixel = region[0] + (y * regions.strides[1] + x * regions.strides[2])
-                    best.set(maths.maximum(best.get(), pixel[span]))
+                with loop(top, bottom) as down, loop(left, right) as across:
+                    pixel = region[0] + down * regions.strides[1] + across * regions.strides[2]
+                    best.set(maths.maximum(best.get(), x[pixel, span]))
                 (out.row(row) + column * out.column_stride)[span] = best.get()

@@ -69,6 +69,28 @@ def test_col2im(rng, window, channels, batch):
     assert "numpy" not in check([fold], {"x": x}, {"image": space, "block": block})
 
 
+def test_col2im_overlaps_frames_of_a_signal():
+    x, fold = (
+        noise(np.random.default_rng(0), 2, 2 * 33, 9),
+        node("Col2Im", "x image block", strides=[8], pads=[3, 2]),
+    )
+    assert "numpy" not in check([fold], {"x": x}, {"image": [92], "block": [33]})
+
+
+@few
+@given(
+    rngs,
+    windows(),
+    st.sampled_from([30, 2100]),
+    st.sampled_from(["MaxPool", "AveragePool"]),
+    st.integers(0, 1),
+)
+def test_planes_are_pooled_as_they_lie(rng, window, more, op, ceil_mode):
+    (*lines, width), attributes = window
+    x = with_specials(rng, noise(rng, 2, 3, *lines, width + more))
+    assert "pool_lines" in check([node(op, "x", ceil_mode=ceil_mode, **attributes)], {"x": x})
+
+
 def test_max_unpool_lets_the_later_value_win_and_names_a_bad_index():
     rng, unpool = np.random.default_rng(0), node("MaxUnpool", "x at", kernel_shape=[2], strides=[2])
     feeds = {"x": noise(rng, 2, 3, 9), "at": rng.integers(0, 108, (2, 3, 9))}

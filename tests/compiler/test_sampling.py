@@ -112,6 +112,12 @@ def test_max_roi_pool(each_cpu, rng, channels, height, width):
     assert "numpy" not in check([pool], feeds)
 
 
+def test_a_few_regions_of_a_large_image_are_gathered(each_cpu):
+    rng = np.random.default_rng(0)
+    feeds = region_feeds(rng, 19, 2) | {"x": noise(rng, 2, 19, 20, 30)}
+    assert check([node("RoiAlign", "x rois images")], feeds) == ["roi_align"]
+
+
 def test_any_number_of_regions_takes_one_block():
     rng = np.random.default_rng(0)
     feeds = [region_feeds(rng, channels, count) for channels, count in np.ndindex(3, 3)]

@@ -144,6 +144,8 @@ def global_lp_pool(x: Array, *, p: float) -> Array:
 
 
 def _pooled(x: Array, window: SlidingWindow, epilogue: Epilogue, how: Reduction) -> Array:
+    if _suits_lines(x, window):
+        return _pooled_by_lines(x, window, epilogue, how)
     if x.dtype != FLOAT or surely_equal(x.size, 0):
         return epilogue(_pooled_by_pixel(x, window, how)[0])
     needs_small_sizes(x, window)
@@ -155,6 +157,38 @@ def _pooled(x: Array, window: SlidingWindow, epilogue: Epilogue, how: Reduction)
         slide_channelwise, pool, image, window, filler=start, combine=how.combine, initial=start
     )
     return on_pixels(x.shape[:2] + window.output, epilogue, compute)
+
+
+def _suits_lines(x: Array, window: SlidingWindow) -> bool:
+    """Whether the input lies in planes, with lines that fill a vector, and the window is small."""
+    is_planar = surely_equal(x.strides[-1], 1) and typical(window.output[-1]) >= FEW_CHANNELS
+    return is_planar and window.strides[-1] <= 4 and max(window.extents) <= _MOST_TAPS
+
+
+def _pooled_by_lines(x: Array, window: SlidingWindow, epilogue: Epilogue, how: Reduction) -> Array:
+    out = empty(x.shape[:2] + window.output, epilogue.dtype)
+    shape = (*x.shape[:2], math.prod(window.output[:-1]), window.output[-1])
+    inputs = epilogue.viewed(out.shape, lambda each: each.reshape(shape)).inputs
+    width, step = maximum(minimum(shape[-1], 2048), 1), window.strides[-1]
+    rows = minimum(4096 // width, 64)
+    launch(
+        pixel_windows.pool_lines,
+        [
+            out.view(shape, dense_strides(shape)),
+            *inputs,
+            x.view((*shape[:2], 2, 2), (*x.strides[:2], 2, 1)),
+        ],
+        _described(window, 1 if window.rank == 1 else None),
+        x.strides[2:-1] or (0,),
+        block=(rows, width),
+        cycles=out.size * (sum(window.kernel) + 4) // 4,
+        scratch=x.dtype.itemsize * (rows * (width * step + _MOST_TAPS + 16) + 16 * step),
+        step=step,
+        combine=how.combine,
+        initial=how.initial,
+        formula=epilogue.formula,
+    )
+    return out
 
 
 def _pooled_by_pixel(
@@ -215,17 +249,27 @@ def col2im(x: Array, image_shape: Array, block_shape: Array, **geometry: Any) ->
     batch, channels = x.shape[0], x.shape[1] // window.taps
     needs(x.shape[1:] == (channels * window.taps, math.prod(window.output)))
     out, (of_batch, of_tap, of_window) = _zeros((batch, channels, *space), x.dtype), x.strides
-    steps = [of_tap * step for step in dense_strides(window.kernel)]
-    steps += [of_window * step for step in dense_strides(window.output)]
+    of_channel = of_tap * window.taps
+    steps = [
+        [unit * step for step in dense_strides(counts)]
+        for unit, counts in ((of_tap, window.kernel), (of_window, window.output))
+    ]
+    if window.strides[-1] > 1 and typical(window.kernel[-1]) >= FEW_CHANNELS:
+        # Taps and windows can swap roles, and the kernel's vectors run along the windows.
+        swapped = {"strides": window.dilations, "dilations": window.strides}
+        window, steps = (
+            replace(window, kernel=window.output, output=window.kernel, **swapped),
+            steps[::-1],
+        )
     launch(
         pixel_windows.col2im,
         [
             out.view((batch, channels, 2), (*out.strides[:2], 1)),
-            x.view((batch, channels, 2), (of_batch, of_tap * window.taps, 1)),
+            x.view((batch, channels, 2), (of_batch, of_channel, steps[1][-1])),
         ],
         _described(window),
         out.strides[2:],
-        tuple(steps),
+        (*steps[0], *steps[1]),
         block=(1, 2),
         cycles=x.size,
     )

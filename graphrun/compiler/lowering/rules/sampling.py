@@ -37,8 +37,8 @@ def grid_sample(
     if grid.dtype != DOUBLE and (x.dtype == DOUBLE or (corners > 1 and x.dtype.kind in "biu")):
         grid = apply(with_options(cast, 1, dtype=DOUBLE), grid, dtype=DOUBLE)
     image, count = x if corners > 1 else x.bits, math.prod(space)
-    # To turn the image costs about as much as to gather a quarter of it.
-    is_worth_turning = 4 * corners * typical(count) >= typical(math.prod(x.shape[2:]))
+    # To transpose the image costs about as much as to gather all of it.
+    is_worth_turning = corners * typical(count) >= typical(math.prod(x.shape[2:]))
     along_channels = typical(channels) >= FEW_CHANNELS and (
         surely_equal(x.strides[1], 1) or is_worth_turning
     )
@@ -203,13 +203,18 @@ def _pooled_regions(
     **options: Any,
 ) -> Array:
     needs(x.ndim == 4 and len(bins) == 2 and min(bins) > 0 and math.prod(x.shape[2:]) > 0)
-    image, count, channels = channels_last(x).with_dense_rows(), boxes.shape[0], x.shape[1]
+    image, count, channels = channels_last(x), boxes.shape[0], x.shape[1]
+    # A bin reads about 16 pixels. For a few regions, to gather those beats a transposition.
+    if 16 * typical(count) * math.prod(bins) >= typical(math.prod(x.shape[2:])):
+        image = image.with_dense_rows()
     out = empty((count, channels, *bins), x.dtype, (0, 2, 3, 1))
     launch(
         kernel,
-        [out.view((count * bins[0], bins[1]), out.strides[2:])],
+        [
+            out.view((count * bins[0], bins[1]), out.strides[2:]),
+            image.view((2, 2), (1, image.strides[-1])),
+        ],
         *arguments,
-        image,
         image.shape[:3],
         image.strides[:3],
         boxes,
