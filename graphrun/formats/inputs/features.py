@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from graphrun.formats.tables.columns import TableInputs, row_size
 from graphrun.formats.tables.frames import frame_values
 from graphrun.formats.tables.named import Columns, columns_of, with_columns
 from graphrun.ir import Graph, TensorType
+
+_TABLE_INPUTS: WeakKeyDictionary[Graph, TableInputs] = WeakKeyDictionary()
 
 
 class _Features:
@@ -64,7 +67,8 @@ def table_feeds(graph: Graph, given: Any) -> dict[str, Any]:
             "the inputs must be a dict by name, a DataFrame or a list of records, not "
             f"{type(given).__name__}. The names are {listing(graph.required_inputs)}."
         )
-    wanted = TableInputs.by(graph)
+    if (wanted := _TABLE_INPUTS.get(graph)) is None:
+        wanted = _TABLE_INPUTS[graph] = TableInputs.by(graph)
     with located("the table"):
         if wanted.only and not wanted.columns and table is not given:
             require(

@@ -150,7 +150,8 @@ def as_value(value: Any, declared: Type | None) -> Value:
             items = (_as_item(name, item, element) for name, item in value.items())
             return {name: _unwrap_scalar(item) for name, item in zip(keys, items, strict=True)}
         case TensorType():
-            require(value is not None, f"it is None, but must be {declared}.")
+            if value is None:
+                raise GraphrunError(f"it is None, but must be {declared}.")
             return _shaped(as_array(value, declared.dtype), declared)
     is_sequence = isinstance(value, list) and all(type(item) is np.ndarray for item in value)
     is_maps = isinstance(value, list) and value and all(type(item) is dict for item in value)

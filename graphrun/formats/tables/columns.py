@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TypeAlias
 
+from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, listing, require, suggestion
 from graphrun.formats.tables.named import Columns, columns_of
 from graphrun.ir import Graph, OptionalType, Tensor, TensorType, Type
@@ -50,15 +51,18 @@ class TableInputs:
         types = {name: _tensor_type(kind) for name, kind in graph.input_types.items()}
         return cls(types, tuple(name for name in names if name in needed), columns_of(graph))
 
-    @property
+    @cached_property
     def only(self) -> tuple[str, TensorType] | None:
         """The one input, which takes the whole table unless a column has its name."""
         return next(iter(self.types.items())) if len(self.types) == 1 else None
 
+    @cached_property
+    def _widths(self) -> tuple[tuple[str, int | None], ...]:
+        return tuple((name, row_size(kind)) for name, kind in self.types.items())
+
     def found_in(self, header: Sequence[str]) -> ColumnsByInput:
         """Each input's columns: those that it names, the one of its name, or NAME_0 and so on."""
-        widths = tuple((name, row_size(kind)) for name, kind in self.types.items())
-        choice = dict(_columns_by_name(tuple(header), widths))
+        choice = dict(_columns_by_name(tuple(header), self._widths))
         for name in self.columns:
             places = self.places_in(header, name)
             if found := [at for at in places if at is not None]:

@@ -12,7 +12,7 @@ from graphrun.errors import GraphrunError, counted, located, require
 from graphrun.formats.tables.columns import ColumnsByInput, TableInputs, row_size
 from graphrun.formats.tables.named import Columns, is_missing
 from graphrun.formats.tables.numbers import is_whole_type
-from graphrun.formats.tensors.arrays import as_array
+from graphrun.formats.tensors.arrays import as_array, plain_strings
 from graphrun.ir import Tensor, TensorType
 from graphrun.ir.dtypes import FLOATS, STRING, DType, dtype_name
 from graphrun.limits import reserve
@@ -23,7 +23,8 @@ _PLAIN_TYPES = frozenset([int, float, bool, type(None), np.float32, np.float64, 
 
 def frame_values(frame: Any, wanted: TableInputs) -> dict[str, Tensor]:
     """Each input's values, in the declared shape if they plainly have that, but in any dtype."""
-    columns = frame.column_names if hasattr(frame, "column_names") else frame.columns
+    # The class is asked, as a DataFrame is slow to deny an attribute, and may have such a column.
+    columns = frame.column_names if hasattr(type(frame), "column_names") else frame.columns
     labels = columns.tolist() if hasattr(columns, "tolist") else list(columns)
     names = list(map(str, labels))
     choice = _choose_columns(
@@ -105,9 +106,10 @@ def _from_rows(
     """Records, or a few rows of pandas, in one call. Gives None if a cell needs a closer look."""
     if not named or declared.dtype not in FLOATS:
         return None
-    if hasattr(frame, "records"):
+    is_pandas = hasattr(frame, "iloc")
+    if not is_pandas and hasattr(frame, "records"):
         records, keys = frame.records, [labels[at] for at in used]
-    elif hasattr(frame, "iloc") and len(frame) <= _FEW_ROWS and all(named.categories.values()):
+    elif is_pandas and len(frame) <= _FEW_ROWS and all(named.categories.values()):
         records, keys = frame.to_numpy(object).tolist(), used
     else:
         return None
@@ -179,6 +181,8 @@ def _column(values: Tensor, dtype: DType | None) -> Tensor:
     require(values.dtype.kind not in "mM", "it holds dates or times. Make them numbers or text.")
     if values.dtype.kind == "f" and (dtype == STRING or is_whole_type(dtype)):
         _require_exact(values.dtype, float(np.abs(values[np.isfinite(values)]).max(initial=0)))
+    if dtype == STRING and (strings := plain_strings(values)) is not None:
+        return strings[:, None]
     if values.dtype != object and dtype != STRING:
         gaps = np.isnan(values) if values.dtype.kind == "f" else np.zeros(0, bool)
     else:

@@ -44,10 +44,11 @@ def as_array(value: Any, dtype: DType | None) -> Tensor:
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     known = array.dtype in DTYPES or (dtype is not None and array.dtype.kind in "fc")
-    require(known, f"ONNX has no element type {array.dtype}.")
+    if not known:
+        raise GraphrunError(f"ONNX has no element type {array.dtype}.")
     if dtype is not None and array.dtype != dtype:
         array = _cast(array, dtype)
-    return np.require(array, requirements=["C", "A", "E"])
+    return np.asarray(array, order="C") if array.flags.aligned else np.array(array, order="C")
 
 
 def plain_strings(array: Tensor) -> Tensor | None:
@@ -69,7 +70,7 @@ def _unconverted(value: Any) -> Tensor:
 
     Python's own values stay objects, as NumPy would blur big integers and mixed kinds.
     """
-    masked = isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False))
+    masked = isinstance(value, np.ndarray) and hasattr(value, "mask") and np.any(value.mask)
     require(not masked, "some of its values are masked. Fill them first.")
     try:
         plain = isinstance(value, list | tuple | int | float | str | bytes)
