@@ -47,15 +47,6 @@ def one_hot(position: Value, column: Value) -> Value:
     return position.equals(column).to(FLOAT)
 
 
-def check_features(task: Task, count: Value) -> None:
-    """Trap unless each index in the matrix's one row is from 0 to `count` - 1."""
-    (indices,) = task.matrices
-    for span in spans(*task.columns):
-        is_outside = (indices[0, span] < 0) | (indices[0, span] >= count)
-        with when(span.padded(is_outside, False).fold(operator.or_)):
-            task.trap("an index is out of range for {} features", count)
-
-
 def normalize(task: Task, *, norm: str, formula: Formula) -> None:
     """Divide each row by its norm in float64, unless that is 0. The last matrix is the input."""
     *stored, x = task.matrices

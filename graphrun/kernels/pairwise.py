@@ -14,6 +14,7 @@ from graphrun.kernels.language import (
     fma,
     loop,
     smaller,
+    spans,
     when,
 )
 from graphrun.kernels.reductions import summed_in_blocks
@@ -66,6 +67,31 @@ def pairwise_sums(
             add(Span(whole, depth - whole))
         for at, total in enumerate(_lane_sums(totals)):
             out.row(rows[at // tile[1]])[columns[at % tile[1]]] = total
+
+
+def short_pairwise_sums(
+    task: Task,
+    left: Pointer,
+    right: Pointer,
+    strides: tuple[Value, Value],
+    depth: Value,
+    *,
+    add_term: AddTerm,
+    tile: tuple[int, int],
+) -> None:
+    """Do what `pairwise_sums` does, for many short rows on the right, which come transposed."""
+    (out,) = task.matrices
+    dtype = out.pointer.dtype
+    with loop(*task.rows, tile[0]) as top:
+        rows = [smaller(top + at, task.rows.stop - 1) for at in range(tile[0])]
+        for span in spans(*task.columns):
+            totals = [Variable(constant(0, dtype)) for _ in rows]
+            with loop(depth) as at:
+                b = (right + at * strides[1])[span].to(dtype)
+                for row, total in zip(rows, totals, strict=True):
+                    total.set(add_term(left[row * strides[0] + at].to(dtype), b, total.get()))
+            for row, total in zip(rows, totals, strict=True):
+                out[row, span] = total.get()
 
 
 def _lane_sums(vectors: Sequence[Value]) -> list[Value]:

@@ -7,9 +7,11 @@ from graphrun.kernels.language import (
     DOUBLE,
     FLOAT,
     Pointer,
+    Span,
     Value,
     Variable,
     constant,
+    cpu,
     larger,
     loop,
     smaller,
@@ -55,44 +57,53 @@ def finish_scores(
     second of two scores that add up to that.
     """
     out, totals, *labels = task.matrices
-    dtype = out.pointer.dtype
-    with loop(*task.rows) as row:
-        scores = out.row(row)
+    dtype, lanes = out.pointer.dtype, cpu().lanes
+    is_softmax = transform.startswith("SOFTMAX")
 
-        def raw(column: Value) -> Value:
-            at = column if pair_total is None else 0
-            total = totals.row(row)[at]
-            total = where(total.is_nan(), 0.0, total) if nan_is_zero else total
-            score = total / divisor.to(DOUBLE) + bases[at]
-            return score if pair_total is None else where(column > 0, score, pair_total - score)
+    def kept(column: Value) -> Pointer:
+        return task.scratch.to(DOUBLE) + column * lanes
 
-        def is_left_out(score: Value) -> Value:
-            return abs(score) <= (1e-7 if transform == "SOFTMAX_ZERO" else -1.0)
+    def is_left_out(score: Value) -> Value:
+        return abs(score) <= (1e-7 if transform == "SOFTMAX_ZERO" else -1.0)
+
+    # There are few columns, so each lane takes a row.
+    with loop(*task.rows, lanes) as first:
+        rows = Span(first, task.rows.stop - first)
+
+        def store(column: Value, score: Value) -> None:
+            (out.pointer + column).scatter(rows, out.row_stride, score)
 
         # Scores that are equal as float32 tie, and the first wins. So does the first NaN.
-        best, winner = Variable(-math.inf), Variable(0)
-        top = Variable(constant(-math.inf, DOUBLE, 1))
+        best, winner = Variable(constant(-math.inf)), Variable(classes[0].spread(lanes))
+        top = Variable(constant(-math.inf, DOUBLE))
         with loop(*task.columns) as column:
-            score = raw(column)
-            wins = ~(score.to(FLOAT) <= best) & ~best.is_nan()
-            winner.set(where(wins, column, winner))
-            best.set(where(wins, score.to(FLOAT), best))
-            top.set(where(is_left_out(score), top, larger(score, top)))
-            if not transform.startswith("SOFTMAX"):
-                scores[column] = _transformed(score, transform, dtype)
+            at = column if pair_total is None else 0
+            total = (totals.pointer + at).gather(rows, totals.row_stride)
+            total = where(total.is_nan(), 0.0, total) if nan_is_zero else total
+            score = total / divisor.to(DOUBLE) + bases[at]
+            score = score if pair_total is None else where(column > 0, score, pair_total - score)
+            if labels:
+                wins = ~(score.to(FLOAT) <= best) & ~best.is_nan()
+                winner.set(where(wins, classes[column], winner))
+                best.set(where(wins, score.to(FLOAT), best))
+            if is_softmax:
+                top.set(where(is_left_out(score), top, larger(score, top)))
+                kept(column).write(score)
+            else:
+                store(column, _transformed(score, transform, dtype))
         for matrix in labels:
-            matrix.row(row)[0] = classes[winner]
-        if transform.startswith("SOFTMAX"):
-            total = Variable(constant(0, DOUBLE, 1))
+            matrix.pointer.scatter(rows, matrix.row_stride, winner.get())
+        if is_softmax:
+
+            def share(score: Value) -> Value:
+                return where(is_left_out(score), 0.0, maths.exp((score - top).to(dtype)))
+
+            whole = Variable(constant(0, DOUBLE))
             with loop(*task.columns) as column:
-                score = raw(column)
-                share = where(is_left_out(score), 0.0, maths.exp((score - top).to(dtype)))
-                scores[column] = share
-                total += share.to(DOUBLE)
+                whole += share(kept(column).read(lanes)).to(DOUBLE)
             with loop(*task.columns) as column:
-                scores[column] = where(
-                    is_left_out(raw(column)), 0.0, scores[column] / total.to(dtype)
-                )
+                score = kept(column).read(lanes)
+                store(column, where(is_left_out(score), 0.0, share(score) / whole.to(dtype)))
 
 
 def _transformed(score: Value, transform: str, dtype: DType) -> Value:

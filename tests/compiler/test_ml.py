@@ -177,7 +177,7 @@ def test_one_hot_encoder_cuts_off_fractions_and_takes_the_last_of_equal_categori
     ("faulty", "cause"),
     [
         (ml("OneHotEncoder", "at", cats_int64s=[1, 2], zeros=0), "-1 is not one of its categories"),
-        (ml("ArrayFeatureExtractor", "x at"), "is out of range for 3 features"),
+        (ml("ArrayFeatureExtractor", "x at"), "index -1 is out of range for 3 features"),
     ],
 )
 def test_a_bad_value_is_refused(faulty, cause):

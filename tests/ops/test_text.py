@@ -90,7 +90,7 @@ def test_a_small_file_cannot_decode_past_the_memory_limit():
         ]
     ).flatmap(lambda first: st.sampled_from([[first], [first, ","], [r"\-+", first]])),
     st.booleans(),
-    st.text("ab1_ ,.-'\\]\n\vé٣", max_size=12),
+    st.text("ab1_ ,.-'\\]\n\v\x1c", max_size=12) | st.text("a1 é٣", max_size=12),
 )
 def test_simple_patterns_cut_as_re2_does(patterns, is_token, text):
     """RE2 gets any pattern that is in a group."""

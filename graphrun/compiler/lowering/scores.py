@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, constant, empty
-from graphrun.compiler.lowering.launches import FLOAT, launch, needs
+from graphrun.compiler.lowering.launches import FLOAT, launch, needs, target
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import STRING, DType
 from graphrun.kernels.language import DOUBLE, INT
@@ -47,7 +47,8 @@ def final_scores(
         constant(0, INT) if labels is None else label_table(labels),
         divisor,
         block=(256, columns),
-        cycles=rows * columns * (8 if transform == "NONE" else 30),
+        cycles=rows * columns * (4 if transform == "NONE" else 8),
+        scratch=columns * target().cpu.lanes * DOUBLE.itemsize,
         transform=transform,
         pair_total=pair_total,
         nan_is_zero=nan_is_zero,

@@ -12,6 +12,7 @@ from graphrun.ops.microsoft.typed import Strings, microsoft_op
 from graphrun.ops.text import compiled_regex, padded_rows
 
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
+_WHITESPACE = [character for character in map(chr, range(128)) if character.isspace()]
 
 # Python's own regular expressions are ten times as quick to call as RE2's. They mean the same, and
 # take linear time, for these: one character or a run of them from a plain set, or a whole word.
@@ -36,13 +37,25 @@ def _matches(token: Any, text: str) -> Iterator[str]:
         yield match.group().decode()
 
 
+def _finder(token: re.Pattern[str]) -> Callable[[str], list[str]]:
+    """`token.findall`. For a run of some characters, it is quicker to split at all the others."""
+    kept = [character if token.fullmatch(character) else " " for character in map(chr, range(128))]
+    is_run = _SIMPLE_SEPARATOR.fullmatch(token.pattern) and token.fullmatch(max(kept) * 2)
+    if not is_run or any(map(token.fullmatch, _WHITESPACE)):
+        return token.findall
+    table = "".join(kept).encode().ljust(256)
+    return lambda text: (
+        text.encode().translate(table).decode().split() if text.isascii() else token.findall(text)
+    )
+
+
 def _cutter(*, separators: Sequence[str], tokenexp: str) -> Callable[[str], list[str]]:
     """A function that gives a text's tokens, none of them empty."""
     if tokenexp == "." or tuple(separators) == ("",):
         return list
     with suppress(re.error):
         if _SIMPLE_TOKEN.fullmatch(tokenexp):
-            return re.compile(tokenexp, re.ASCII).findall
+            return _finder(re.compile(tokenexp, re.ASCII))
         if separators and all(map(_SIMPLE_SEPARATOR.fullmatch, separators)):
             split = re.compile("|".join(separators), re.ASCII).split
             return lambda text: list(filter(None, split(text)))

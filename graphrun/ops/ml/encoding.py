@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -135,7 +134,13 @@ def zip_map(
         x, count = feature_rows(x), len(label_list(classlabels_int64s, classlabels_strings))
         require(x.shape[1] == count, f"it has {count} labels, so needs as many columns")
         require(x.dtype == np.float32, "its input must be float32")
-    return list(map(dict, map(zip, repeat(labels), x.tolist())))
+    if len(x) == 1:
+        return [dict(zip(labels, *x.tolist(), strict=False))]
+    maps: list[dict[Any, float]] = [{} for _ in range(len(x))]
+    for label, column in zip(labels, x.T.tolist(), strict=True):  # Twice as quick as by rows.
+        for row, score in zip(maps, column, strict=True):
+            row[label] = score
+    return maps
 
 
 def _map_values(mapping: Mapping[Any, Any]) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from graphrun.errors import require
+from graphrun.errors import GraphrunError, require
 from graphrun.ir import Tensor
 from graphrun.limits import reserve
 from graphrun.ops.common import Shaped, choose
@@ -69,8 +69,8 @@ def imputer(
 def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
     """A vector counts as one row, as converters expect."""
     require(x.ndim > 0, "its input cannot be a scalar")
-    in_range = (indices >= 0) & (indices < x.shape[-1])
-    require(in_range.all(), f"an index is out of range for {x.shape[-1]} features")
+    for index in indices[(indices < 0) | (indices >= x.shape[-1])][:1]:
+        raise GraphrunError(f"the index {index} is out of range for {x.shape[-1]} features")
     reserve((*x.shape[:-1], indices.size), x.itemsize)
     return np.atleast_2d(x).take(indices.reshape(-1), axis=-1)
 

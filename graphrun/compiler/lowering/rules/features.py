@@ -7,6 +7,7 @@ import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, apply, constant, empty
 from graphrun.compiler.lowering.epilogues import Finish, no_finish
+from graphrun.compiler.lowering.indexed import check_range
 from graphrun.compiler.lowering.launches import FLOAT, launch, needs
 from graphrun.compiler.lowering.rules.indexing import take
 from graphrun.compiler.lowering.rules.registry import rule
@@ -101,14 +102,8 @@ def array_feature_extractor(x: Array, indices: Array) -> Array:
         if listed == list(range(first, first + len(listed))):
             return rows[..., first : first + len(listed)]
     else:  # Unlike Gather, it counts no index from the end.
-        launch(
-            kernels.check_features,
-            [places[None]],
-            x.shape[-1],
-            block=(1, _ELEMENTS_IN_A_BLOCK),
-            cycles=places.size // 2,
-            may_trap=True,
-        )
+        cause = "the index {} is out of range for {} features"
+        check_range(places, 0, x.shape[-1], x.shape[-1], cause)
     return take(rows, places, rows.ndim - 1)
 
 

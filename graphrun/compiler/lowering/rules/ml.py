@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, apply, constant, empty
-from graphrun.compiler.lowering.guards import typical
+from graphrun.compiler.lowering.guards import is_fixed, typical
 from graphrun.compiler.lowering.launches import FLOAT, launch, needs, target
 from graphrun.compiler.lowering.products import even_parts, tasks_wanted
 from graphrun.compiler.lowering.rules.registry import rule
@@ -17,7 +17,13 @@ from graphrun.ir.sizes import maximum, minimum
 from graphrun.kernels import formulas, svm
 from graphrun.kernels.formulas import Formula, with_options
 from graphrun.kernels.language import DOUBLE, INT
-from graphrun.kernels.pairwise import AddTerm, add_product, add_squared_difference, pairwise_sums
+from graphrun.kernels.pairwise import (
+    AddTerm,
+    add_product,
+    add_squared_difference,
+    pairwise_sums,
+    short_pairwise_sums,
+)
 from graphrun.ops.microsoft.extras import METRICS
 from graphrun.ops.ml.scores import label_list
 from graphrun.ops.ml.svm import LEAST_PROBABILITY, MOST_ITERATIONS, TOLERANCE
@@ -26,6 +32,8 @@ Floats = Sequence[float] | None
 
 # The rows on the right that one task reads again and again stay in the second-level cache.
 _CACHE_BYTES = 256 << 10
+# With that many rows on the right, and none longer, adding up lanes would take most of the time.
+_MANY_ROWS, _SHORT_ROW = 12, 128
 
 
 @rule("ai.onnx.ml.LinearRegressor")
@@ -170,19 +178,25 @@ def _similarities(
 
 def _pairwise(add_term: AddTerm, left: Array, right: Array, out: Array) -> Array:
     """Fill `out` with the sum of the terms of each row of `left` and each of `right`."""
-    left, right, lanes = left.with_dense_rows(), right.with_dense_rows(), target().cpu.lanes
-    (rows, columns), depth = out.shape, right.shape[1]
+    (rows, columns), depth, lanes = out.shape, right.shape[1], target().cpu.lanes
     # Half of the registers hold sums, and a vector of float64 takes two.
-    sums = (64 if lanes == 16 else 32) // out.dtype.itemsize
-    width = typical(columns) if typical(columns) in (1, 2) else 4
-    height = 1 if typical(rows) == 1 else min(4, sums // width)
-    cycles = rows * columns * (depth * out.dtype.itemsize // (4 * lanes) + 3)
+    sums = 2 * target().cpu.registers // out.dtype.itemsize
+    cycles = depth * out.dtype.itemsize // (4 * lanes) + 1
+    if is_fixed(depth) and depth <= _SHORT_ROW and typical(columns) >= _MANY_ROWS:
+        kernel, right, height, width = short_pairwise_sums, right.transpose(), min(8, sums), lanes
+        if left.dtype != out.dtype:
+            left = apply(with_options(formulas.cast, 1, dtype=out.dtype), left, dtype=out.dtype)
+    else:
+        width = typical(columns) if typical(columns) in (1, 2) else 4
+        kernel, height, cycles = pairwise_sums, min(4, sums // width), cycles + 6
+    left, right = left.with_dense_rows(), right.with_dense_rows()
+    height, cycles = 1 if typical(rows) == 1 else height, rows * columns * cycles
     most = _CACHE_BYTES // maximum(1, depth * right.dtype.itemsize)
     tasks = tasks_wanted(cycles)
     block_rows = even_parts(rows, maximum(16, rows // tasks), height)
     block_columns = minimum(most, columns * maximum(1, rows // block_rows) // tasks)
     launch(
-        pairwise_sums,
+        kernel,
         [out],
         left,
         right,
