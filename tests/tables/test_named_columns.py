@@ -212,3 +212,15 @@ def test_damaged_metadata_is_named():
     entry.value = '{"names": 3}'
     with pytest.raises(GraphrunError, match=METADATA_KEY):
         graphrun.load(proto).run(FRAME)
+
+
+@pytest.mark.parametrize("name", ["records", "column_names"])
+def test_a_column_may_be_called_as_another_tables_attribute_is(name):
+    frame = FRAME.assign(**{name: 0})
+    np.testing.assert_array_equal(copier().run(frame)["y"], MATRIX)
+
+
+def test_each_frame_is_matched_by_its_own_header():
+    model, frame = copier(Columns(["a", "b"]), 2), pd.DataFrame({"a": [1.0], "b": [2.0]})
+    for each in (frame, frame, frame[["b", "a"]], frame[["b", "a"]], frame):
+        assert model.run(each)["y"].tolist() == [[1, 2]]

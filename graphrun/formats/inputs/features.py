@@ -69,7 +69,7 @@ def table_feeds(graph: Graph, given: Any) -> dict[str, Any]:
         )
     if (wanted := _TABLE_INPUTS.get(graph)) is None:
         wanted = _TABLE_INPUTS[graph] = TableInputs.by(graph)
-    with located("the table"):
+    try:
         if wanted.only and not wanted.columns and table is not given:
             require(
                 wanted.found_in(list(map(str, table.columns))),
@@ -77,6 +77,9 @@ def table_feeds(graph: Graph, given: Any) -> dict[str, Any]:
                 f"name them with `graphrun convert --columns {wanted.only[0]}=A,B,C`.",
             )
         return frame_values(table, wanted)
+    except GraphrunError:
+        with located("the table"):  # Entered only on failure, as it costs a microsecond.
+            raise
 
 
 def with_features_joined(

@@ -1,6 +1,7 @@
 """What a caller passes as inputs, checked against what the graph declares."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -74,8 +75,8 @@ def accepted_shapes(
 
 
 def _typed_feeds(graph: Graph, given: Mapping[str, Any], strided: bool) -> dict[str, Value]:
-    if type(given) is not dict and not isinstance(given, Mapping):
-        return _converted_feeds(graph, given)
+    if is_table := type(given) is not dict and not isinstance(given, Mapping):
+        given = _features().table_feeds(graph, given)
     if (expected := _EXPECTED.get(graph)) is None:
         expected = _EXPECTED[graph] = _expected_tensors(graph)
     feeds = dict(given)
@@ -94,19 +95,19 @@ def _typed_feeds(graph: Graph, given: Mapping[str, Any], strided: bool) -> dict[
                 and (strided or flags.c_contiguous)
             ):
                 continue
-        if columns_of(graph):
-            return _converted_feeds(graph, given)
+        if not is_table and columns_of(graph):
+            joined = _features().with_features_joined(graph, given)
+            return {name: _converted(graph, name, value) for name, value in joined.items()}
         feeds[name] = _converted(graph, name, value)
     return feeds
 
 
-def _converted_feeds(graph: Graph, given: Any) -> dict[str, Value]:
-    """Match tables and features to the inputs by name, and convert each value."""
-    if not isinstance(given, Mapping) or columns_of(graph):
-        from graphrun.formats.inputs.features import table_feeds, with_features_joined
+@cache
+def _features() -> Any:
+    """The module that matches tables and features to inputs, which most runs need not import."""
+    from graphrun.formats.inputs import features
 
-        given = (with_features_joined if isinstance(given, Mapping) else table_feeds)(graph, given)
-    return {name: _converted(graph, name, value) for name, value in given.items()}
+    return features
 
 
 def _converted(graph: Graph, name: str, value: Any) -> Value:

@@ -27,6 +27,8 @@ class TableInputs:
     types: Mapping[str, TensorType]
     needed: tuple[str, ...]
     columns: Mapping[str, Columns] = field(default_factory=dict)
+    # The columns of the last frame that was one matrix as it stood. A server's are always the same.
+    last_whole: list[object] = field(default_factory=list, init=False, compare=False)
 
     @classmethod
     def of_type(cls, name: str, declared: Type | None) -> "TableInputs":

@@ -25,7 +25,11 @@ def frame_values(frame: Any, wanted: TableInputs) -> dict[str, Tensor]:
     """Each input's values, in the declared shape if they plainly have that, but in any dtype."""
     # The class is asked, as a DataFrame is slow to deny an attribute, and may have such a column.
     columns = frame.column_names if hasattr(type(frame), "column_names") else frame.columns
-    labels = columns.tolist() if hasattr(columns, "tolist") else list(columns)
+    labels = columns.to_numpy(object).tolist() if hasattr(columns, "to_numpy") else list(columns)
+    if wanted.only and labels and labels == wanted.last_whole:
+        name, declared = wanted.only
+        if (table := _float_matrix(frame, declared)) is not None:
+            return {name: wanted.shaped(name, table, False)}
     names = list(map(str, labels))
     choice = _choose_columns(
         names, wanted, lambda at: _holds_lists(_array(frame[labels[at]], None))
@@ -36,7 +40,10 @@ def frame_values(frame: Any, wanted: TableInputs) -> dict[str, Tensor]:
         named = named if named and len(named.names) == len(used) else None
         is_plain = len(used) == len(labels) and not (named and named.categories)
         if is_plain and (table := _float_matrix(frame, declared)) is not None:
-            table = table if used == sorted(used) else table[:, used]
+            if used != sorted(used):
+                table = table[:, used]
+            elif len(used) > 1:
+                wanted.last_whole[:] = labels
         elif (table := _from_rows(frame, labels, used, declared, named)) is None:
             table = _table(frame, [labels[at] for at in used], declared, named)
         is_whole = wanted.only and len(used) == len(labels) > 1

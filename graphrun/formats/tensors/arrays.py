@@ -123,19 +123,20 @@ def _numbers(items: list[Any], dtype: DType | None) -> Tensor:
 
 
 def _cast(array: Tensor, dtype: DType) -> Tensor:
-    given, wanted = dtype_name(array.dtype), dtype_name(dtype)
-    if dtype == STRING or (array.dtype.kind == "c" and dtype.kind != "c"):
-        require(not array.size, f"it is {given}, but must be {wanted}.")
+    given = array.dtype
+    if dtype == STRING or (given.kind == "c" and dtype.kind != "c"):
+        require(not array.size, f"it is {dtype_name(given)}, but must be {dtype_name(dtype)}.")
         return np.empty(array.shape, dtype)
     array = widened(array)  # Not every pair of the small types has a cast.
     keeps = _keeps_size if dtype in FLOATS or dtype.kind == "c" else _keeps_value
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
+        if dtype == np.float32 and not np.isinf(result).any():  # It can overflow in no other way.
+            return result
         kept = keeps(array, result)
     if not kept.all():
-        raise _range_error(
-            array[~kept].flat[0].item(), dtype, f"it is {given}, and must be {wanted}: "
-        )
+        lead = f"it is {dtype_name(given)}, and must be {dtype_name(dtype)}: "
+        raise _range_error(array[~kept].flat[0].item(), dtype, lead)
     return result
 
 
