@@ -35,7 +35,8 @@ def python_steps(nodes, feeds, *rest, **more):
     """Hold the engines to each other. Gives the ops run around the program, and inside it."""
     compiled, reference = engines(nodes, feeds, *rest, **more)
     expected = reference.run(feeds)
-    for name, actual in compiled.run(feeds).items():
+    # The second run takes the quick way in.
+    for name, actual in [*compiled.run(feeds).items(), *compiled.run(feeds).items()]:
         assert type(actual) is type(expected[name])
         np.testing.assert_array_equal(actual, expected[name], strict=True)
     steps = [each for each in profile(compiled, feeds) if each.runner == "numpy"]
@@ -189,6 +190,25 @@ def test_any_kind_of_string_array_is_taken(given):
     assert model.run({"x": given})["y"].tolist() == [["b"], ["a"]]
     with pytest.raises(GraphrunError, match="null, which is not a string"):
         model.run({"x": strings(["a"], [None])})
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [
+        ({"x": np.array(["zebra"])}, "'zebra' is not one of its categories"),
+        ({"x": strings(None)}, "null, which is not a string"),
+        ({"x": strings(["a"])}, "It has rank 2, not 1"),
+        ({"x": strings("a"), "x/codes": np.array([0])}, "there is no input 'x/codes'"),
+        ({"x/codes": np.array([0])}, "there is no input 'x/codes'"),
+    ],
+)
+def test_a_run_after_a_good_one_is_checked_too(wrong, cause):
+    good = {"x": strings("a")}
+    model, _ = engines([ml("OneHotEncoder", cats_strings=["a"], zeros=0)], good)
+    model.run(good)
+    with pytest.raises(GraphrunError, match=cause):
+        model.run(wrong)
+    assert model.run(good)["y"].tolist() == [[1]]
 
 
 def test_a_second_start_imports_no_onnx(tmp_path):

@@ -22,6 +22,7 @@ from graphrun.compiler.program.blocks import Block
 from graphrun.compiler.strings.codes import ML, MOVERS, UNKNOWN, CodedGraph, on_codes
 from graphrun.concurrency import fork_guard
 from graphrun.errors import GraphrunError, LimitError, require
+from graphrun.formats.tensors.arrays import plain_strings
 from graphrun.ir import Graph, Node, Tensor, TensorType, Type, Value, pruned
 from graphrun.ir.dtypes import STRING
 from graphrun.ir.pickling import dumped
@@ -29,6 +30,8 @@ from graphrun.ir.timing import Timing
 from graphrun.kernels import cache
 
 REASON = "kernels hold no strings or maps"
+# An attempt that fails has encoded its strings in vain, so it takes no more of them.
+_FEW = 32
 _INT64, _FLOAT = np.dtype(np.int64), np.dtype(np.float32)
 # The ops whose output is strings, if that is what they are given.
 _TEXT_OPS = {*MOVERS, "StringConcat", "StringNormalizer", "com.microsoft.Tokenizer"}
@@ -51,35 +54,64 @@ class StringEngine:
         self._before, self._after = steps
         read = {name for step in self._before for name in step.node.reads}
         self._constants = {name: graph.constants[name] for name in read & graph.constants.keys()}
+        # Whether anything but an input's encoder reads strings.
+        self._needs_strings = not read.isdisjoint(core.inputs) or not read.issubset(graph.inputs)
 
     @property
     def blocks(self) -> list[Block]:
         return self._engine.blocks
 
-    def run(self, feeds: Mapping[str, Value], timings: list[Timing] | None = None) -> list[Value]:
-        """Return the graph's outputs. Given `timings`, add each step's time to it."""
-        values, core = {**self._constants, **feeds}, self._core
+    def attempt(self, feeds: Any) -> list[Value] | Callable[[], list[Value]] | None:
+        """Do what `CompiledEngine.attempt` does, if the inputs hold only a few strings."""
+        if type(feeds) is not dict or len(feeds) != len(self._graph.inputs) or self._needs_strings:
+            return None
+        strings, values = {}, feeds.copy()
+        for node, encode in self._before:
+            x = values.pop(name := node.inputs[0], None)
+            if type(x) is not np.ndarray or x.size > _FEW or (x := plain_strings(x)) is None:
+                return None
+            strings[name], values[node.outputs[0]] = x, encode(x)
+        if (outcome := self._engine.attempt(values)) is None:
+            return None
+        if not isinstance(outcome, list):
+            return partial(self._explained, feeds | strings, lambda: self._finished(outcome()))
         try:
+            return self._finished(outcome)
+        except GraphrunError:  # A whole run says where.
+            return None
+
+    def run(self, feeds: Mapping[str, Value], timings: list[Timing] | None = None) -> list[Value]:
+        """Return the outputs for checked feeds. Given `timings`, add each step's time to it."""
+
+        def run() -> list[Value]:
+            values = {**self._constants, **feeds}
             _run_steps(self._before, values, timings)
-            results = self._engine.run({name: values[name] for name in core.inputs}, timings)
-            if not self._after:
-                return results
-            values = dict(zip(core.outputs, results, strict=True))
-            _run_steps(self._after, values, timings)
+            inputs = {name: values[name] for name in self._core.inputs}
+            return self._finished(self._engine.run(inputs, timings), timings)
+
+        return self._explained(feeds, run)
+
+    def _finished(self, results: list[Value], timings: list[Timing] | None = None) -> list[Value]:
+        """The graph's outputs, from the core's."""
+        if not self._after:
+            return results
+        values = dict(zip(self._core.outputs, results))  # noqa: B905  The keyword is slow.
+        _run_steps(self._after, values, timings)
+        return [values[name] for name in self._graph.outputs]
+
+    def _explained(self, feeds: Mapping[str, Value], run: Callable[[], list[Value]]) -> list[Value]:
+        """Call `run`. Its errors would speak of codes, so the numpy engine gets to word them."""
+        try:
+            return run()
         except LimitError:
             raise
         except Exception:
-            # This error would speak of codes. The graph as written fails in the user's terms.
-            self._run_in_numpy(feeds)
+            with fork_guard():
+                from graphrun.interpreter import Interpreter
+
+                interpreter = Interpreter(self._graph)
+            interpreter.run(dict(feeds))
             raise
-        return [values[name] for name in self._graph.outputs]
-
-    def _run_in_numpy(self, feeds: Mapping[str, Value]) -> None:
-        with fork_guard():
-            from graphrun.interpreter import Interpreter
-
-            interpreter = Interpreter(self._graph)
-        interpreter.run(dict(feeds))
 
     def profile(self, feeds: Mapping[str, Value]) -> list[Timing]:
         timings: list[Timing] = []
