@@ -21,14 +21,17 @@ from graphrun.kernels.language import (
     smaller,
     spans,
     when,
+    where,
 )
+from graphrun.kernels.language.values import as_value
 from graphrun.kernels.normalization import exponentials
-from graphrun.kernels.task import Matrix, Task
+from graphrun.kernels.task import Matrix, Range, Task
 from graphrun.kernels.tiles import (
     CACHE_LINE,
     MAX_TILE_ROWS,
     Panel,
     Tile,
+    add_neighbours,
     matrix_rows,
     multiply_into,
 )
@@ -53,6 +56,7 @@ def row_floats(columns: Count, tile: Tile) -> Count:
 
 def attention(
     task: Task,
+    length: Value,
     depth: Value,
     value_size: Value,
     *,
@@ -61,12 +65,12 @@ def attention(
     formula: Formula,
     zeroed: Zeroed,
 ) -> None:
-    """Compute `softmax(formula(queries @ keys, ...)) @ values`. The task's columns count keys.
+    """Compute `softmax(formula(queries @ keys, ...)) @ values`, for `length` keys.
 
     Matrices: the output, the formula's other inputs, the queries, and panels of keys and of values.
     """
     out, *inputs, queries, keys, values = task.matrices
-    count, length = task.rows.size, task.columns.size
+    count = task.rows.size
     stride, out_stride = row_floats(length, key_tile), row_floats(value_size, value_tile)
     scores = task.scratch.to(FLOAT)
     results = scores + (count + MAX_TILE_ROWS) * stride
@@ -78,9 +82,9 @@ def attention(
         multiply_into(scores + column, stride, key_tile, left, count, panel)
 
     with loop(count) as index:
-        _apply_to_scores(task, scores + index * stride, inputs, task.rows.start + index, formula)
+        _apply_to_scores(length, scores + index * stride, inputs, task.rows.start + index, formula)
     with loop(count) as index:
-        scales[index] = _exponentiate(task, scores + index * stride, zeroed)
+        scales[index] = _exponentiate(length, scores + index * stride, zeroed)
 
     with loop(0, value_size, value_tile.columns) as column:
         panel = Panel(values.pointer + column * length, length)
@@ -93,14 +97,14 @@ def attention(
 
 
 def attention_in_place(
-    task: Task, *, depth: int, value_size: int, formula: Formula, zeroed: Zeroed
+    task: Task, length: Value, *, depth: int, value_size: int, formula: Formula, zeroed: Zeroed
 ) -> None:
     """Compute `attention` without packing keys and values, which pays for a few queries.
 
     The last two matrices are the keys and the values as they lie, with a dense row for each.
     """
     out, *inputs, queries, keys, values = task.matrices
-    lanes, length, scores = cpu().lanes, task.columns.size, task.scratch.to(FLOAT)
+    lanes, scores = cpu().lanes, task.scratch.to(FLOAT)
     products = local_array(FLOAT, lanes * lanes)
     with loop(*task.rows) as row:
         query = [(span, queries.row(row)[span]) for span in _fixed_spans(depth)]
@@ -113,8 +117,8 @@ def attention_in_place(
                     total = fma(key[span], part, total)
                 products[Span(lane * lanes)] = total
             scores[Span(first)] = _sum_lanes([products[Span(at * lanes)] for at in range(lanes)])
-        _apply_to_scores(task, scores, inputs, row, formula)
-        scale = _exponentiate(task, scores, zeroed)
+        _apply_to_scores(length, scores, inputs, row, formula)
+        scale = _exponentiate(length, scores, zeroed)
         sums = [(span, Variable(constant(0))) for span in _fixed_spans(value_size)]
         with loop(length) as place:
             value, weight = values.pointer + place * values.row_stride, scores[place]
@@ -126,25 +130,23 @@ def attention_in_place(
 
 
 def _apply_to_scores(
-    task: Task, scores: Pointer, inputs: Sequence[Matrix], row: Value, formula: Formula
+    length: Value, scores: Pointer, inputs: Sequence[Matrix], row: Value, formula: Formula
 ) -> None:
     """Scale and mask a row of scores in place, by `formula`."""
-    for span in spans(task.columns.size) if formula is not identity else ():
+    for span in spans(length) if formula is not identity else ():
         others = (matrix[row, span] for matrix in inputs)
         scores[Span(span.start)] = formula(scores[Span(span.start)], *others)
 
 
-def _exponentiate(task: Task, scores: Pointer, zeroed: Zeroed) -> Value:
+def _exponentiate(length: Value, scores: Pointer, zeroed: Zeroed) -> Value:
     """Replace a row of scores with their exponentials, and return 1 over their sum."""
-    top, total = exponentials(scores, scores, task.columns, exact_top=zeroed is Zeroed.MASKED_ROWS)
-    scale = Variable(1 / total)
+    keys = Range(as_value(0), length)
+    top, total = exponentials(scores, scores, keys, exact_top=zeroed is Zeroed.MASKED_ROWS)
+    scale = Variable(where(length > 0, 1 / total, 1.0))
     if zeroed is not Zeroed.NOTHING:
-        with when(total.is_nan()):
-            if zeroed is Zeroed.MASKED_ROWS:
-                with when(top.differs(-math.inf)):
-                    task.trap()
+        with when(top.equals(-math.inf) if zeroed is Zeroed.MASKED_ROWS else total.is_nan()):
             scale.set(1.0)
-            for span in spans(task.columns.size):
+            for span in spans(length):
                 scores[span] = constant(0)
     return scale.get()
 
@@ -165,25 +167,24 @@ def _prefetch(row: Pointer, size: int) -> None:
 
 def _sum_lanes(vectors: list[Value]) -> Value:
     """Return a vector of each vector's sum. There are as many vectors as lanes."""
-    evens, odds = (range(start, 2 * cpu().lanes, 2) for start in (0, 1))
     while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [a.pick(evens, b) + a.pick(odds, b) for a, b in pairs]
+        vectors = add_neighbours(vectors)
     return vectors[0]
 
 
-def write_cache_rows(task: Task, room: Value, *, circular: bool) -> None:
-    """Write new rows into a cache of `room` rows, and trap if one falls outside.
+def write_cache_rows(task: Task, room: Value, count: Value, *, circular: bool) -> None:
+    """Write `count` new rows into a cache of `room` rows, and trap if they do not fit.
 
     Matrices: the cache, the new rows, and the row at which those start.
     """
     cache, new, starts = task.matrices
     start = starts.pointer[0].to(INT)
-    with loop(*task.rows) as row:
-        place = (start + row) % room if circular else start + row
-        with choice((start >= 0) & (place >= 0) & (place < room)) as (inside, outside):
-            with inside:
-                for span in spans(*task.columns):
-                    cache[place, span] = new[row, span]
-            with outside:
-                task.trap()
+    if circular:
+        start = where(start < 0, room - 1 - ~start % room, start % room)
+    with choice((start >= 0) & (start <= room - (1 if circular else count))) as (inside, outside):
+        with inside, loop(*task.rows) as row:
+            place = (start + row) % room if circular else start + row
+            for span in spans(*task.columns):
+                cache[place, span] = new[row, span]
+        with outside:
+            task.trap("its write_indices must lie between 0 and {}", room - count)

@@ -3,7 +3,12 @@
 import math
 
 from graphrun.kernels import maths
-from graphrun.kernels.language import INT, INT32, Value, fma, smaller, where
+from graphrun.kernels.language import DOUBLE, FLOAT, INT, INT32, Value, fma, smaller, where
+
+
+def default_scale(features: Value) -> Value:
+    """Return what scores are multiplied by, if the op gives no scale."""
+    return (1 / features.to(DOUBLE).apply("sqrt")).to(FLOAT)
 
 
 def masked(score: Value, mask: Value) -> Value:

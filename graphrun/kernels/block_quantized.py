@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from graphrun.kernels.formulas import Formula
-from graphrun.kernels.gemm import store_tiles
+from graphrun.kernels.gemm import checked_index, store_tiles
 from graphrun.kernels.language import (
     FLOAT,
     INT,
@@ -35,7 +35,14 @@ from graphrun.kernels.language.special import INT8, QuantizedSums
 from graphrun.kernels.language.values import DType
 from graphrun.kernels.subroutines import call_shared
 from graphrun.kernels.task import Task
-from graphrun.kernels.tiles import MultiplyStrip, Tile, matrix_rows, prefetch_ahead, row_tiles
+from graphrun.kernels.tiles import (
+    MultiplyStrip,
+    Tile,
+    matrix_rows,
+    passes,
+    prefetch_ahead,
+    row_tiles,
+)
 
 # The words that follow a run's values.
 RUN_TRAILER = 2
@@ -94,7 +101,7 @@ class _QuantizedPanels(NamedTuple):
     def scale(self, stored: Value) -> Value:
         return stored if self.half is None else widened(stored, self.half)
 
-    def from_column(self, first: Value, lane: Value | int = 0) -> "_QuantizedPanels":
+    def from_column(self, first: Number, lane: Number = 0) -> "_QuantizedPanels":
         """Advance to column `first + lane`, where `first` is the first of a panel."""
         skip = first * self.blocks + lane
         return self._replace(
@@ -183,9 +190,8 @@ def _row_of_panels(
     """Multiply one row by `count` panels. Past the last column, it reads the last panel again."""
     last = (columns - 1) // width * width
     firsts = [smaller(at * width, last) for at in range(count)]
-    _PanelMultiplier(_QuantizedPanels(bits, half, *weights), width, run, firsts).multiply(
-        [left], totals
-    )
+    panels = _QuantizedPanels(bits, half, *weights)
+    _PanelMultiplier(panels, width, width, run, firsts).multiply([left], totals)
 
 
 def _strip(
@@ -200,31 +206,35 @@ def _strip(
     word: DType,
 ) -> None:
     """Multiply `height` rows, whose addresses are in `table`, by one panel."""
-    panel = _PanelMultiplier(_QuantizedPanels(bits, half, *weights), tile.columns, run)
+    panels = _QuantizedPanels(bits, half, *weights)
     for first, rows in row_tiles(tile, height):
         lefts = [Pointer.at(table[first + row], word) for row in range(rows)]
-        panel.multiply(lefts, totals + first * tile.columns)
+        with passes(tile) as column:
+            part = _PanelMultiplier(panels.from_column(0, column), tile.columns, tile.held, run)
+            part.multiply(lefts, totals + (first * tile.columns + column))
 
 
 @dataclass(frozen=True)
 class _PanelMultiplier:
     """Multiplies rows by the panels that start at the columns `firsts`.
 
-    Its methods give a vector for each row, and for each part of each panel's `width`.
+    Its methods give a vector for each row, and for each part of the `held` columns of each panel.
     """
 
     weights: _QuantizedPanels
     width: int
+    held: int
     run: Value
     firsts: Sequence[Number] = (0,)
 
     @property
     def _vectors(self) -> int:
-        return len(self.firsts) * self.width // cpu().lanes
+        return len(self.firsts) * self.held // cpu().lanes
 
     def multiply(self, rows: list[Pointer], totals: Pointer) -> None:
         weights, in_bytes = self.weights, rows[0].dtype != FLOAT
-        places = [Span(at * cpu().lanes) for at in range(len(rows) * self._vectors)]
+        columns = range(0, self._vectors * cpu().lanes, cpu().lanes)
+        places = [Span(row * self.width + column) for row in range(len(rows)) for column in columns]
         for place in places:
             totals[place] = 0
         done = Variable(0)
@@ -246,8 +256,8 @@ class _PanelMultiplier:
     def _row(self, panels: Pointer, row: Value, rows: Value) -> list[Value]:
         starts = [panels + first * rows + row * self.width for first in self.firsts]
         if len(starts) == 1:  # With several, asking would only hinder the CPU's own fetching.
-            prefetch_ahead(starts[0], self.width)
-        return [x[Span(column)] for x in starts for column in range(0, self.width, cpu().lanes)]
+            prefetch_ahead(starts[0], self.held)
+        return [x[Span(column)] for x in starts for column in range(0, self.held, cpu().lanes)]
 
     def _zeros(self, block: Value) -> list[Value]:
         if self.weights.zeros is None:
@@ -306,11 +316,15 @@ def gather_dequantized(
     bits: int,
     half: DType | None,
     width: int,
+    checks_indices: bool,
 ) -> None:
-    """Dequantize the weights' columns at `indices`, as rows. An index out of range gives zeros."""
+    """Dequantize the weights' columns at `indices`, as rows.
+
+    An index out of range gives zeros, or with `checks_indices` an error.
+    """
     (out,), per_word = task.matrices, 32 // bits
     with loop(*task.rows) as row:
-        given = indices[row].to(INT)
+        given = checked_index(task, indices[row], size) if checks_indices else indices[row].to(INT)
         is_valid = (given >= -size) & (given < size)
         index = where(is_valid, where(given < 0, given + size, given), 0)
         weights = _QuantizedPanels(bits, half, words, depth, block, scales, zeros)

@@ -12,7 +12,6 @@ from graphrun.kernels.language import (
     local_array,
     loop,
     spans,
-    when,
 )
 from graphrun.kernels.task import Access, Matrix, Task
 from graphrun.kernels.transposing import copy_block
@@ -28,14 +27,6 @@ def elementwise(task: Task, *, formula: Formula) -> None:
     with loop(*task.rows) as row:
         for span in spans(*task.columns):
             out[row, span] = formula(*(matrix[row, span] for matrix in inputs))
-
-
-def check_finite(task: Task) -> None:
-    """Trap if the one row of the matrix holds an infinity or a NaN."""
-    (x,) = task.matrices
-    for span in spans(*task.columns):
-        with when((x[0, span] - x[0, span]).fold(Value.__add__).is_nan()):
-            task.trap()
 
 
 def _staged(task: Task, matrix: Matrix) -> Matrix:

@@ -24,7 +24,6 @@ from graphrun.kernels.language import (
     when,
     where,
 )
-from graphrun.kernels.language.halves import widened
 from graphrun.kernels.language.values import DType
 from graphrun.kernels.task import Range, Task
 from graphrun.kernels.tiles import (
@@ -35,6 +34,7 @@ from graphrun.kernels.tiles import (
     Panel,
     Taps,
     Tile,
+    as_float,
     matrix_rows,
     strip_multiplier,
     strips,
@@ -51,13 +51,12 @@ def matmul(task: Task, depth: Value, *, tile: Tile, formula: Formula) -> None:
 
     Matrices: the output, the formula's other inputs, the left matrix, the panels.
 
-    `depth` counts 32-bit words, into which narrow integers are grouped.
+    `depth` counts words, each a float or four integers. The panels' row stride is their whole
+    depth, which is greater if this launch takes only a part of it.
     """
     left = task.matrices[-2]
-    first = left.row(task.rows.start).to(_word(task))
-    stride = left.row_stride * left.pointer.dtype.itemsize // 4
-    rows = matrix_rows(first, stride, task.rows.size)
-    _multiply(task, lambda _: rows, 1, depth, tile, formula)
+    rows = matrix_rows(left.row(task.rows.start), left.row_stride, task.rows.size)
+    _multiply(task, lambda _: rows, 1, depth, tile, formula, task.scratch)
 
 
 def conv(
@@ -69,18 +68,13 @@ def conv(
     the next `depth` of the image's channels.
     """
     window = Sliding(*sliding)
-    table = TapTable(task, task.matrices[-2].pointer, window, _word(task))
+    table = TapTable(task, task.matrices[-2].pointer, window, tile.word)
 
     def rows_for(column: Value) -> LeftRows:
         channel = column // group_size * depth
         return lambda first, _: Taps(*table.rows_from(first), channel)
 
-    _multiply(task, rows_for, window.taps, depth, tile, formula)
-
-
-def _word(task: Task) -> DType:
-    """Return the dtype that the left matrix is read as, and the sums are kept in."""
-    return FLOAT if task.matrices[-2].pointer.dtype == FLOAT else INT32
+    _multiply(task, rows_for, window.taps, depth, tile, formula, table.end)
 
 
 def _multiply(
@@ -90,31 +84,31 @@ def _multiply(
     depth: Value,
     tile: Tile,
     formula: Formula,
+    scratch: Pointer,
 ) -> None:
-    panels = task.matrices[-1].pointer
+    panels = task.matrices[-1]
 
     def for_panel(column: Value) -> MultiplyStrip:
-        left, start = rows_for(column), panels + column * depth * taps
-        panel = Panel(start, depth, taps, following=start + depth * taps * tile.columns)
-        if tile.half is None:
+        left, following = rows_for(column), panels.row(column + tile.columns)
+        panel = Panel(panels.row(column), depth, taps, following)
+        if tile.narrow is None:
             return strip_multiplier(tile, left, task.rows.size, panel, tile.columns)
-        return _half_multiplier(tile, left, task.rows.size, panel, task.scratch.to(FLOAT))
+        return _narrow_multiplier(tile, left, task.rows.size, panel, scratch.to(FLOAT))
 
     # A call costs little beside a long sum, and what the formula reads is best fetched in bits.
     tiles = where(depth * taps > _SHALLOW, 1, constant(STRIP_TILES, INT, 1))
-    store_tiles(task, tile, tiles, _word(task), for_panel, formula)
+    store_tiles(task, tile, tiles, FLOAT if tile.word == FLOAT else INT32, for_panel, formula)
 
 
-def _half_multiplier(
+def _narrow_multiplier(
     tile: Tile, left: LeftRows, count: Value, panel: Panel, scratch: Pointer
 ) -> MultiplyStrip:
-    """Multiply by a 16-bit panel: widened in registers for a few rows, or else once."""
-    assert tile.half is not None
+    """Multiply by a narrow panel: widened in registers for a few rows, or else once."""
     is_shared = count > _FEW_TILES * tile.rows
     with when(is_shared), loop(0, panel.depth * panel.taps * tile.columns, tile.columns) as row:
         for column in range(0, tile.columns, cpu().lanes):
-            scratch[Span(row + column)] = widened(panel.start[Span(row + column)], tile.half)
-    ways = (tile._replace(half=None), replace(panel, start=scratch)), (tile, panel)
+            scratch[Span(row + column)] = as_float(panel.start[Span(row + column)], tile.narrow)
+    ways = (tile._replace(narrow=None), replace(panel, start=scratch)), (tile, panel)
     multipliers = [strip_multiplier(way, left, count, right, tile.columns) for way, right in ways]
 
     def multiply(target: Pointer, first: Value, height: Value) -> None:
@@ -168,3 +162,23 @@ def pack_panels(task: Task, depth: Value, *, width: int) -> None:
             panel[Span(row * width + span.start - column)] = span.padded(vector, 0)
 
         copy_block(source, task.rows, Range(column, stop), write)
+
+
+def checked_index(task: Task, index: Value, size: Value) -> Value:
+    """Return an index counted from the start. If it is out of range, trap and return 0."""
+    index = index.to(INT)
+    is_valid = (index >= -size) & (index < size)
+    with when(~is_valid):
+        task.trap("the index {} is out of range for an axis of length {}", index, size)
+    return where(is_valid, where(index < 0, index + size, index), 0)
+
+
+def gather_columns(task: Task, indices: Pointer, size: Value, *, tile: Tile) -> None:
+    """Copy the packed column at each index to a row. Matrices: the output, and the panels."""
+    out, panels = task.matrices
+    with loop(*task.rows) as row:
+        index = checked_index(task, indices[row], size)
+        column = panels.row(index - index % tile.columns) + index % tile.columns
+        for span in spans(*task.columns):
+            stored = column.gather(span, constant(tile.columns, INT, 1))
+            out[row, span] = as_float(stored, tile.narrow) if out.pointer.dtype == FLOAT else stored

@@ -4,17 +4,21 @@ The right-hand matrix is packed in *panels*, each as wide as a tile, so that it 
 The left-hand one is read where it lies, through one pointer for each row and *tap*. A matrix
 product has one tap, and a convolution has one for each position in its window. One call works out
 a *strip* of a few tiles, one below the other.
+
+A panel that was packed for a CPU with wider vectors takes several passes, each over some columns.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 from graphrun.kernels.cpu import Cpu
 from graphrun.kernels.language import (
+    FLOAT,
     INT,
+    INT32,
     Number,
     Pointer,
     Span,
@@ -32,7 +36,13 @@ from graphrun.kernels.language import (
     when,
     where,
 )
-from graphrun.kernels.language.halves import widened
+from graphrun.kernels.language.halves import HALVES, widened
+from graphrun.kernels.language.special import (
+    INT8,
+    INT16,
+    add_pair_products,
+    add_small_byte_products,
+)
 from graphrun.kernels.language.values import DType, as_value
 from graphrun.kernels.subroutines import call_shared
 
@@ -63,13 +73,27 @@ def add_float_products(total: Value, a: Value, b: Value) -> Value:
 
 
 class Tile(NamedTuple):
-    """The block of a result that stays in registers. With `half`, the panels hold that dtype."""
+    """A block of the result: `rows` by a panel's `columns`, of which `held` fit in registers.
+
+    With `narrow`, the panels hold that dtype in place of float32.
+    """
 
     rows: int
     columns: int
+    held: int
     add_products: AddProducts = add_float_products
     is_deep: bool = False
-    half: DType | None = None
+    narrow: DType | None = None
+
+    @property
+    def in_pairs(self) -> bool:
+        """Whether bytes are multiplied as pairs of int16, so that a column takes two lanes."""
+        return self.add_products is add_pair_products
+
+    @property
+    def word(self) -> DType:
+        """What a step reads from the left matrix: a float, four bytes or four int16."""
+        return FLOAT if self.add_products is add_float_products else INT if self.in_pairs else INT32
 
     @property
     def strip_room(self) -> int:
@@ -78,17 +102,38 @@ class Tile(NamedTuple):
 
 
 @cache
-def best_tile(target: Cpu, columns: int | None = None) -> Tile:
-    """Return the tile that covers so many columns fastest. For a number that varies, give None."""
+def best_tile(
+    target: Cpu,
+    columns: int | None = None,
+    packed_for: Cpu | None = None,
+    add_products: AddProducts = add_float_products,
+) -> Tile:
+    """Return the tile that covers so many columns fastest. For a number that varies, give None.
 
-    def speed(shape: tuple[int, int, float]) -> float:
-        width = shape[1] * target.lanes
-        if columns is None:
-            return shape[1] == 2
-        return shape[2] * columns / (columns + -columns % width)
+    With `packed_for`, its panels are as wide as that CPU's would be.
+    """
+    width = _best_width(packed_for or target, columns)
+    lanes_each = 2 if add_products is add_pair_products else 1
+    _, rows, held = max(
+        (speed, rows, held)
+        for rows, vectors, speed in _SHAPES[target.registers]
+        if vectors % lanes_each == 0 == width % (held := vectors * target.lanes // lanes_each)
+    )
+    if add_products is add_small_byte_products and rows == 6:
+        rows = 5  # It needs two more registers than the others.
+    return Tile(rows, width, held, add_products)
 
-    rows, vectors, _ = max(_SHAPES[target.registers], key=speed)
-    return Tile(rows, vectors * target.lanes)
+
+def _best_width(target: Cpu, columns: int | None) -> int:
+    if columns is None:
+        return 2 * target.lanes
+    widths = {vectors * target.lanes: speed for _, vectors, speed in _SHAPES[target.registers]}
+    return max(widths, key=lambda width: widths[width] * columns / (columns + -columns % width))
+
+
+def as_float(stored: Value, narrow: DType | None) -> Value:
+    """Convert what a panel holds to float32. See `Tile.narrow`."""
+    return widened(stored, narrow) if narrow in HALVES else stored.to(FLOAT)
 
 
 @dataclass(frozen=True)
@@ -149,7 +194,8 @@ def strip_multiplier(
         for_all = 2 * CACHE_LINE * panel.following.dtype.itemsize // panel.start.dtype.itemsize
         pace = smaller(CACHE_LINE, (for_all + tiles - 1) // tiles)
     ahead = Variable((panel.following or panel.start).address)
-    share = panel.depth // _UNROLL * panel.taps * (pace * _lines_ahead(tile, panel.start))
+    lines = _lines_ahead(tile, panel.start) * (tile.columns // tile.held)
+    share = panel.depth // _UNROLL * panel.taps * (pace * lines)
 
     def multiply(target: Pointer, first: Value, height: Value) -> None:
         given = target, stride, height, count, ahead, pace, panel.start, panel.depth, panel.taps
@@ -161,7 +207,7 @@ def strip_multiplier(
 
 def _lines_ahead(tile: Tile, panel: Pointer) -> int:
     """Return the cache lines to prefetch in a pass of the inner loop: half of what it reads."""
-    return max(1, _UNROLL * panel.dtype.itemsize * tile.columns // CACHE_LINE // 2)
+    return max(1, _UNROLL * panel.dtype.itemsize * tile.held // CACHE_LINE // 2)
 
 
 def prefetch_ahead(start: Pointer, count: int) -> None:
@@ -197,6 +243,11 @@ def row_tiles(tile: Tile, count: Value) -> Iterator[tuple[Value, int]]:
         first += height
 
 
+def passes(tile: Tile) -> AbstractContextManager[Number]:
+    """Loop over the parts of a panel that fit in registers, giving each one's first column."""
+    return loop(0, tile.columns, tile.held) if tile.held < tile.columns else nullcontext(0)
+
+
 def _strip(
     target: Pointer, stride: Value, height: Value, count: Value, *rest: Any, tile: Tile
 ) -> None:
@@ -213,11 +264,30 @@ def _strip(
         (0, 1, SHORT_TILE_ROWS),
     ):
         if rows:
-            _Accumulators(tile, rows, target, stride).accumulate(left, panel)
+            _multiply_tile(tile, rows, target, stride, left, panel)
             continue
         for first, rows in row_tiles(tile, height):
-            sums = _Accumulators(tile, rows, target + first * stride, stride, fetch_following)
-            sums.accumulate(left._replace(table=left.table + first), panel)
+            own = left._replace(table=left.table + first)
+            _multiply_tile(tile, rows, target + first * stride, stride, own, panel, fetch_following)
+
+
+def _multiply_tile(
+    tile: Tile,
+    height: int,
+    target: Pointer,
+    stride: Number,
+    left: Taps,
+    panel: Panel,
+    fetch: Callable[[], None] | None = None,
+) -> None:
+    """Multiply `height` rows by a panel, in as many passes as the registers call for."""
+    if height == 1:  # It waits for memory, so it should read whole rows of the panel.
+        most = cpu().registers // 2 * cpu().lanes // (1 + tile.in_pairs)
+        widths = range(tile.held, most + 1, tile.held)
+        tile = tile._replace(held=max(width for width in widths if tile.columns % width == 0))
+    with passes(tile) as column:
+        part = Panel(panel.start + column, panel.depth, panel.taps)
+        _Accumulators(tile, height, target + column, stride, fetch).accumulate(left, part)
 
 
 class _Accumulators:
@@ -235,15 +305,18 @@ class _Accumulators:
         stride: Number,
         fetch: Callable[[], None] | None = None,
     ) -> None:
-        self._tile, self._height, self._fetch, self._word = tile, height, fetch, target.dtype
-        self._columns = range(0, tile.columns, cpu().lanes)
+        self._tile, self._height, self._fetch = tile, height, fetch
+        self._columns = range(0, tile.held, cpu().lanes // (1 + tile.in_pairs))
         self._places = [
-            (target + stride * row + column) for row in range(height) for column in self._columns
+            (target + stride * row + column)
+            for row in range(height)
+            for column in range(0, tile.held, cpu().lanes)
         ]
         # A single row would wait on its own last sum, so it keeps several and adds them at the end.
-        copies = _UNROLL if height == 1 else 1
+        count = height * len(self._columns)
+        copies = min(_UNROLL, cpu().registers * 3 // 4 // count) if height == 1 else 1
         self._zero = constant(0, target.dtype)
-        self._sums = [[Variable(self._zero) for _ in self._places] for _ in range(copies)]
+        self._sums = [[Variable(self._zero) for _ in range(count)] for _ in range(copies)]
 
     def accumulate(self, left: Taps, panel: Panel) -> None:
         width, is_deep = self._tile.columns, self._tile.is_deep
@@ -252,7 +325,8 @@ class _Accumulators:
             place[Span(0)] = self._zero
         with loop(panel.taps) as tap:
             table = left.table + tap * left.stride
-            rows = [Pointer.at(table[row], self._word) + left.skip for row in range(self._height)]
+            word = self._tile.word
+            rows = [Pointer.at(table[row], word) + left.skip for row in range(self._height)]
             right = panel.start + tap * panel.depth * width
             if is_deep:
                 part = _PART * (1 if self._fetch else _UNROLL)
@@ -283,20 +357,32 @@ class _Accumulators:
             self._step([row + k for row in rows], right + k * width, self._sums[0])
 
     def _step(self, lefts: list[Pointer], right: Pointer, sums: list[Variable]) -> None:
-        vectors = [right[Span(column)] for column in self._columns]
-        if self._tile.half is not None:
-            vectors = [widened(vector, self._tile.half) for vector in vectors]
-        totals = iter(sums)
+        vectors, totals = [self._vector(right + column) for column in self._columns], iter(sums)
         for left in lefts:
-            a = left[0].spread(cpu().lanes)
+            a = left[0].spread(self._columns.step).bits_as(self._zero.dtype)
             for b in vectors:
                 total = next(totals)
                 total.set(self._tile.add_products(total.get(), a, b))
 
+    def _vector(self, right: Pointer) -> Value:
+        if self._tile.in_pairs:
+            return right.to(INT8).read(2 * cpu().lanes).to(INT16).bits_as(INT32)
+        stored = right[Span(0)]
+        return stored if self._tile.narrow is None else as_float(stored, self._tile.narrow)
+
     def _flush(self) -> None:
         """Store the sums, or add them to the stored ones if the product is deep, and reset."""
-        for place, first, *others in zip(self._places, *self._sums, strict=True):
-            total = sum(others, first.get())
+        totals = [sum(others, first.get()) for first, *others in zip(*self._sums, strict=True)]
+        totals = add_neighbours(totals) if self._tile.in_pairs else totals
+        for place, total in zip(self._places, totals, strict=True):
             place[Span(0)] = total + place[Span(0)] if self._tile.is_deep else total
-            for variable in (first, *others):
+        for sums in self._sums:
+            for variable in sums:
                 variable.set(self._zero)
+
+
+def add_neighbours(vectors: list[Value]) -> list[Value]:
+    """Add up adjacent lanes, which makes one vector of each two."""
+    evens, odds = (range(start, 2 * cpu().lanes, 2) for start in (0, 1))
+    pairs = zip(vectors[::2], vectors[1::2], strict=True)
+    return [a.pick(evens, b) + a.pick(odds, b) for a, b in pairs]

@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from graphrun.kernels.language import (
-    INT32,
     Pointer,
     Span,
     Value,
@@ -23,7 +22,7 @@ from graphrun.kernels.language.values import DType
 from graphrun.kernels.task import Task
 from graphrun.kernels.tiles import MAX_TILE_ROWS
 
-_UINT32 = np.dtype("uint32")
+_UNSIGNED = np.dtype("uint64")
 Count = TypeVar("Count", int, Value)
 
 
@@ -69,7 +68,7 @@ class TapTable:
         self._table = task.scratch
         corners = self._table + height * window.taps
         axes = range(len(window.inputs))
-        positions = [(corners + height * (1 + axis)).to(INT32) for axis in axes]
+        positions = [corners + height * (1 + axis) for axis in axes]
         self.end = corners + height * (1 + len(axes))
         self._find_corners(task, image, window, corners, positions)
         with loop(window.taps) as tap:
@@ -78,8 +77,8 @@ class TapTable:
             with loop(0, height, cpu().lanes) as row:
                 # As unsigned numbers, positions before the start are past the end.
                 first, *rest = (
-                    (positions[axis][Span(row)] + shifts[axis].to(INT32)).to(_UINT32)
-                    < window.inputs[axis].to(_UINT32)
+                    (positions[axis][Span(row)] + shifts[axis]).to(_UNSIGNED)
+                    < window.inputs[axis].to(_UNSIGNED)
                     for axis in axes
                 )
                 for inside in rest:
@@ -102,7 +101,7 @@ class TapTable:
             corner = [index * step - before for index, step, before in axes]
             corners[row] = (image + dot(corner, window.strides)).address
             for position, index in zip(positions, corner, strict=True):
-                position[row] = index.to(INT32)
+                position[row] = index
             _increment(pixel, window.outputs)
 
     def rows_from(self, row: Value) -> tuple[Pointer, Value]:

@@ -6,11 +6,12 @@ product over the channels. A third transform turns those products into pixels.
 
 The transforms mix all pixels of a patch, so each result is rounded relative to the largest. Where
 one dwarfs the others, as beside a fill value or a region of zeros, the patch is computed directly.
+So is one that holds an infinity or a NaN.
 """
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,9 @@ from numpy.typing import NDArray
 from graphrun.kernels.elementwise import EpilogueStore
 from graphrun.kernels.formulas import Formula
 from graphrun.kernels.language import (
+    DOUBLE,
     FLOAT,
+    INT,
     INT32,
     Number,
     Pointer,
@@ -36,10 +39,10 @@ from graphrun.kernels.language import (
     when,
     where,
 )
-from graphrun.kernels.language.values import as_value
+from graphrun.kernels.language.values import DType, as_value
 from graphrun.kernels.subroutines import call_shared
 from graphrun.kernels.task import Task
-from graphrun.kernels.tiles import MAX_TILE_ROWS, Panel, Tile, matrix_rows, multiply_into
+from graphrun.kernels.tiles import MAX_TILE_ROWS, Panel, Tile, as_float, matrix_rows, multiply_into
 from graphrun.kernels.windows import Count, Sliding, TapTable, padded_row_size, unravel
 from graphrun.kernels.winograd_transforms import transforms
 
@@ -52,9 +55,50 @@ def plane_size(patches: Count, width: Count) -> Count:
     return padded_row_size(patches * width)
 
 
+class _Filters(NamedTuple):
+    """A panel of the direct method's weights, from one column on. See `recipes.packed_filters`."""
+
+    start: Pointer
+    channels: Value
+    part: Value
+    width: Number
+
+    def taps(self, channel: Value, narrow: DType | None) -> list[Value]:
+        """Load a vector for each of an input channel's nine taps."""
+        first = channel - channel % self.part
+        row, step = first * 8 + channel, smaller(self.part, self.channels - first)
+        rows = (self.start[Span((row + tap * step) * self.width)] for tap in range(9))
+        return [as_float(vector, narrow) for vector in rows]
+
+
+def winograd_weights(
+    task: Task, done: Pointer, channels: Value, part: Value, *, side: int, tile: Tile
+) -> None:
+    """Transform one panel of weights, unless its flag in `done` says that a run has.
+
+    Matrices: the transformed panels, and those of the direct method. Runs that do it at the same
+    time write the same values.
+    """
+    target, source = (matrix.row(task.columns.start) for matrix in task.matrices)
+    flag, matrix = done.to(INT) + task.columns.start // tile.columns, transforms(side).weights
+    with when(flag.atomic_read().equals(0)):
+        with loop(channels) as channel, loop(0, tile.columns, cpu().lanes) as column:
+            taps = _Filters(source + column, channels, part, tile.columns).taps(
+                channel, tile.narrow
+            )
+            lines = [_apply(matrix, [x.to(DOUBLE) for x in taps[at::3]]) for at in range(3)]
+            rows = (_apply(matrix, list(line)) for line in zip(*lines, strict=True))
+            for position, value in enumerate(itertools.chain(*rows)):
+                place = (position * channels + channel) * tile.columns + column
+                target[Span(place)] = value.to(FLOAT)
+        flag.atomic("xchg", 1)
+
+
 def winograd_conv(
     task: Task,
+    filters: Pointer,
     channels: Value,
+    part: Value,
     output_shape: tuple[Value, Value],
     *sliding: Any,
     side: int,
@@ -66,7 +110,9 @@ def winograd_conv(
     Matrices: the output, the formula's other inputs, the image, the transformed weights.
 
     The task's rows count patches. Each panel of weights holds all positions, one after another.
+    `filters` are the weights before their transform.
     """
+    narrow, tile = tile.narrow, tile._replace(narrow=None)
     *stored, image, weights = task.matrices
     window = Sliding(*sliding)
     table = TapTable(task, image.pointer, window, FLOAT)
@@ -87,9 +133,10 @@ def winograd_conv(
 
     def compute_directly(pixels: Pointer, patch: Value, column: Value) -> None:
         lane = column % tile.columns
-        vectors = weights.pointer + ((column - lane) * channels * positions + lane)
-        given = pixels, *table.rows_from(patch), vectors, channels, tile.columns
-        call_shared(_direct_patch, *given, side=side)
+        own = _Filters(
+            filters + ((column - lane) * channels * 9 + lane), channels, part, tile.columns
+        )
+        call_shared(_direct_patch, pixels, *table.rows_from(patch), *own, side=side, narrow=narrow)
 
     epilogue = EpilogueStore(stored, formula)
     _transform_products(task, products, window, output_shape, side, epilogue, compute_directly)
@@ -159,9 +206,6 @@ def _transform_products(
                     extremes.include(pixels[Span((y * side + x) * lanes)])
                 with when(extremes.are_far_apart()):
                     compute_directly(pixels, patch, as_value(span.start))
-                # Recovered taps are rounded, which can turn a NaN into an infinity.
-                with when(extremes.largest.fold(larger) >= _INFINITY):
-                    task.trap()
             store = epilogue.for_columns(span)
             with loop(rows) as y, loop(columns) as x:
                 value = pixels[Span((y * side + x) * lanes)]
@@ -192,34 +236,21 @@ def _direct_patch(
     pixels: Pointer,
     table: Pointer,
     table_stride: Value,
-    weights: Pointer,
-    channels: Value,
-    panel_width: Value,
-    *,
+    *weights: Any,
     side: int,
+    narrow: DType | None,
 ) -> None:
-    """Convolve one patch window by window, for one vector of output channels.
-
-    The taps are recovered from the transformed `weights`, so the model keeps no second copy.
-    """
-    lanes, size, matrix = cpu().lanes, side + 2, transforms(side).taps
+    """Convolve one patch window by window, for one vector of output channels."""
+    lanes, size, filters = cpu().lanes, side + 2, _Filters(*weights)
     with loop(side * side) as pixel:
         pixels[Span(pixel * lanes)] = 0
-    with loop(channels) as channel:
-        transformed = [
-            [
-                weights[Span(((y * size + x) * channels + channel) * panel_width)]
-                for x in range(size)
-            ]
-            for y in range(size)
-        ]
-        halfway = zip(*(_apply(matrix, row) for row in transformed), strict=True)
-        taps = [_apply(matrix, list(column)) for column in halfway]
+    with loop(filters.channels) as channel:
+        taps = filters.taps(channel, narrow)
         with loop(side) as y, loop(side) as x:
             total = pixels[place := Span((y * side + x) * lanes)]
             for down, across in itertools.product(range(3), repeat=2):
                 source = table[((y + down) * size + x + across) * table_stride]
-                total = fma(Pointer.at(source, FLOAT)[channel], taps[across][down], total)
+                total = fma(Pointer.at(source, FLOAT)[channel], taps[down * 3 + across], total)
             pixels[place] = total
 
 

@@ -12,15 +12,11 @@ _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 
 
 class Transforms(NamedTuple):
-    """The matrices for one axis: outputs = `results` @ ((`weights` @ taps) * (`patch` @ inputs)).
-
-    `taps` undoes `weights`: it gives the three taps back from their transform.
-    """
+    """For one axis, outputs = `results` @ ((`weights` @ taps) * (`patch` @ inputs))."""
 
     patch: NDArray[np.float64]
     weights: NDArray[np.float64]
     results: NDArray[np.float64]
-    taps: NDArray[np.float64]
 
 
 @cache
@@ -34,9 +30,5 @@ def transforms(side: int) -> Transforms:
 
     patch = [np.append(np.poly(roots)[::-1], 0) for roots in others] + [np.poly(points)[::-1]]
     divisors = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)]
-    # The outer taps are the polynomial at 0 and at infinity, and the middle one is its odd part.
-    taps = np.zeros((3, side + 2))
-    taps[0, 0], taps[2, -1] = divisors[0], 1
-    taps[1, 1:3] = np.array(divisors[1:3]) / (2 * points[1:3])
     weights = powers(3) / np.array([*divisors, 1])[:, None]
-    return Transforms(np.array(patch), weights, powers(side).T, taps)
+    return Transforms(np.array(patch), weights, powers(side).T)

@@ -1,6 +1,6 @@
 """RNN, GRU and LSTM: one driver for directions, layouts and lengths, and a cell for each."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -67,9 +67,6 @@ def rnn(
     def cell(given: _Direction, projected: Tensor, states: States) -> States:
         return (given.activations[0](projected + states[0] @ given.recurrence + given.bias),)
 
-    # The default lists two, whatever the direction.
-    if len(activations) == 2 and attributes["direction"] != "bidirectional":
-        activations = activations[:1]
     inputs = (x, w, r, bias, lengths, [initial_h])
     return _recur(cell, 1, ("Tanh",), *inputs, activations=activations, **attributes)
 
@@ -176,9 +173,10 @@ def _recur(
         check_shape(
             "initial state", state, (batch, count, size) if layout else (count, batch, size)
         )
-    names, each = activations or usual_activations * count, len(usual_activations)
-    require(len(names) == each * count, f"it needs {each * count} activations, not {len(names)}")
-    functions = _activations(names, activation_alpha or (), activation_beta or (), clip)
+    chosen = activations_of(
+        usual_activations, count, activations, activation_alpha, activation_beta, clip
+    )
+    functions, each = [_activation(*pair, clip) for pair in chosen], len(usual_activations)
     reserve((steps + 1, count, batch, gates * size), x.itemsize)
     y, zeros = np.zeros((steps, count, batch, size), x.dtype), np.zeros((batch, size), x.dtype)
     biases = np.zeros((count, 2 * gates * size), x.dtype) if bias is None else bias
@@ -219,22 +217,37 @@ def _sweep(
     return states
 
 
-def _activations(
-    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], clip: float | None
-) -> list[Activation]:
-    """Build the activations. Each takes the next alpha and beta, if it has a use for them."""
+def activations_of(
+    usual: tuple[str, ...],
+    directions: int,
+    names: Sequence[str] | None,
+    alphas: Sequence[float] | None,
+    betas: Sequence[float] | None,
+    clip: float | None,
+) -> list[tuple[str, tuple[Any, ...]]]:
+    """Return the name and the parameters of each direction's activations, all checked.
+
+    Each takes the next alpha and beta, if it has a use for them.
+    """
+    names, count = names or usual * directions, len(usual) * directions
+    names = names[:1] if (len(names), count) == (2, 1) else names  # RNN's default lists two.
+    require(len(names) == count, f"it needs {count} activations, not {len(names)}")
     require(clip is None or clip > 0, f"its clip must be positive, not {clip}")
-    supplies = iter(alphas), iter(betas)
-    return [_activation(name, supplies, clip) for name in names]
+    supplies, chosen = (iter(alphas or ()), iter(betas or ())), []
+    for given in names:
+        name = _SPELLINGS.get(given.lower(), given)
+        defaults = choose("activation", name, _ACTIVATIONS)[1]
+        parameters = tuple(map(next, supplies, defaults))
+        if None in parameters:
+            raise GraphrunError(
+                f"its activation {given} needs activation_alpha and activation_beta"
+            )
+        chosen.append((name, parameters))
+    return chosen
 
 
-def _activation(name: str, supplies: Sequence[Iterator[float]], clip: float | None) -> Activation:
-    function, defaults = choose("activation", _SPELLINGS.get(name.lower(), name), _ACTIVATIONS)
-    parameters = [
-        next(supply, default) for supply, default in zip(supplies, defaults, strict=False)
-    ]
-    if None in parameters:
-        raise GraphrunError(f"its activation {name} needs activation_alpha and activation_beta")
+def _activation(name: str, parameters: Sequence[float], clip: float | None) -> Activation:
+    function = _ACTIVATIONS[name][0]
     if clip is None:
         return lambda x: function(x, *parameters)
     return lambda x: function(x.clip(-clip, clip), *parameters)

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from graphrun import GraphrunError
 from graphrun.model import profile
 from tests.compiler.support import (
     check,
@@ -106,9 +107,9 @@ bytes_ = st.sampled_from([np.uint8, np.int8])
 @given(rngs, sizes, sizes, sizes, bytes_, bytes_, st.booleans(), threads)
 def test_integer_matmul_is_exact(rng, rows, depth, columns, a_type, b_type, is_symmetric, threads):
     feeds = {"a": codes(rng, a_type, 2, rows, depth), "za": codes(rng, a_type)}
-    zero = np.zeros(columns, b_type) if is_symmetric else codes(rng, b_type, columns)
-    constants = {"b": codes(rng, b_type, depth, columns), "zb": zero}
-    ran = check([node("MatMulInteger", "a b za zb")], feeds, constants, threads=threads)
+    constants = {"b": codes(rng, b_type, depth, columns), "zb": codes(rng, b_type, columns)}
+    matmul = node("MatMulInteger", "a b za" + " zb" * (not is_symmetric))
+    ran = check([matmul], feeds, constants, threads=threads)
     assert ran[-1] == "matmul"
 
 
@@ -157,7 +158,7 @@ def test_dynamic_quantization_is_exact(rng, rows, columns, shift):
 
 @given(
     rngs,
-    st.sampled_from(["LSTM", "GRU"]),
+    st.sampled_from(["LSTM", "GRU", "RNN"]),
     st.sampled_from(["forward", "reverse", "bidirectional"]),
     small,
     st.sampled_from([1, 2, 7]),
@@ -167,10 +168,10 @@ def test_dynamic_quantization_is_exact(rng, rows, columns, shift):
     threads,
 )
 def test_recurrent_layers(rng, op, direction, steps, batch, size, layout, is_full, threads):
-    count, width = 1 + (direction == "bidirectional"), size * (4 if op == "LSTM" else 3)
+    count, width = 1 + (direction == "bidirectional"), size * {"LSTM": 4, "GRU": 3, "RNN": 1}[op]
     leading = (batch, count) if layout else (count, batch)
     feeds = {"x": noise(rng, *((batch, steps) if layout else (steps, batch)), 5)}
-    feeds |= {"h": noise(rng, *leading, size), "n": rng.integers(1, steps + 1, batch, np.int32)}
+    feeds |= {"h": noise(rng, *leading, size), "n": rng.integers(0, steps + 1, batch, np.int32)}
     constants = {"w": noise(rng, count, width, 5), "r": noise(rng, count, width, size) / size}
     constants["b"] = noise(rng, count, 2 * width)
     extra = {"linear_before_reset": int(rng.integers(2))} if op == "GRU" else {}
@@ -180,6 +181,52 @@ def test_recurrent_layers(rng, op, direction, steps, batch, size, layout, is_ful
         op, inputs, outputs, direction=direction, layout=int(layout), hidden_size=size, **extra
     )
     assert op.lower() in check([layer], feeds, constants, outputs, threads=threads, tolerance=5e-6)
+
+
+@settings(max_examples=8)
+@given(rngs, sizes, bytes_, st.booleans(), st.booleans(), threads)
+def test_dynamically_quantized_lstm(rng, size, dtype, is_symmetric, has_lengths, threads):
+    """A rounding may flip in a later step, so the tolerance is about that of one."""
+    feeds = {"x": noise(rng, 4, 3, 6), "h": noise(rng, 2, 3, size)}
+    feeds["n"] = rng.integers(0, 4, 3, np.int32)
+    feeds["x"][3] *= 50
+    weights = {"w": codes(rng, dtype, 2, 6, 4 * size), "r": codes(rng, dtype, 2, size, 4 * size)}
+    weights["z"] = codes(rng, dtype, 2, 4 * size)
+    if is_symmetric:
+        weights["z"][:] = 128 * (dtype == np.uint8)
+    weights |= {"s": noise(rng, 2, 4 * size) / (99 * size), "b": noise(rng, 2, 8 * size)}
+    inputs = f"x w r b {'n' if has_lengths else '_'} h h _ s z s z"
+    attributes = {"opset": 1, "hidden_size": size, "direction": "bidirectional"}
+    nodes = [node("com.microsoft.DynamicQuantizeLSTM", inputs, "y last cell", **attributes)]
+    ran = check(nodes, feeds, weights, "y last cell", threads=threads, tolerance=2e-4)
+    assert "quantized_lstm" in ran and "numpy" not in ran
+
+
+@pytest.mark.parametrize("length", [-1, 4])
+def test_a_length_out_of_range_is_refused(length):
+    weights = dict.fromkeys("wr", np.ones((1, 6, 2), "f4"))
+    feeds = {"x": np.ones((3, 2, 2), "f4"), "n": np.array([1, length], "i4")}
+    for model in models([node("GRU", "x w r _ n", direction="reverse")], feeds, weights):
+        with pytest.raises(GraphrunError, match=rf"holds {length}, outside the range \[0, 4\)"):
+            model.run(feeds)
+
+
+@settings(max_examples=8)
+@given(rngs, stacks, sizes, sizes, bytes_, bytes_)
+def test_integer_matmul_of_two_inputs(rng, stack, depth, columns, a_type, b_type):
+    feeds = {"a": codes(rng, a_type, *stack[0], 7, depth), "za": codes(rng, a_type)}
+    feeds |= {"b": codes(rng, b_type, *stack[1], depth, columns), "zb": codes(rng, b_type)}
+    assert "numpy" not in check([node("MatMulInteger", "a b za zb")], feeds)
+
+
+@settings(max_examples=8)
+@given(rngs, st.integers(1, 2), st.booleans())
+def test_a_transposed_convolution_multiplies_no_padding(rng, groups, is_constant):
+    w, x = noise(rng, 6, 9, 3, 2), with_specials(rng, noise(rng, 2, 6, 4, 5))
+    w.flat[rng.integers(w.size, size=3)] = np.inf, -np.inf, np.nan
+    geometry = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 0, 1], "group": groups}
+    nodes = [node("ConvTranspose", "x w", "z", **geometry), node("Neg", "z")]
+    assert "numpy" not in check(nodes, *split_weights(is_constant, {"x": x}, w=w))
 
 
 @given(rngs, sizes, sizes, st.booleans())
@@ -210,7 +257,7 @@ def test_attention_op(rng, queries, keys, sharing, past, mask_type, is_causal):
     ran = check([attention], feeds, outputs="y keys")
     # A few queries are read in place too, where guards happen to fix their number.
     kernels = {"attention_in_place": queries <= 4, "attention": queries > 1}
-    assert any(kernels.get(name) for name in ran)
+    assert any(kernels.get(name) for name in ran) and "numpy" not in ran
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,10 @@ def test_winograd_with_a_residual(rng, batch, height, width, channels, threads):
 def test_winograd_does_not_spread_a_value_that_is_not_finite(special):
     x = noise(rng, 1, 64, 20, 20)
     x[0, 3, 5, 6] = special
-    assert "winograd_conv" in check([node("Conv", "x w")], {"x": x}, {"w": WEIGHTS})
+    weights = WEIGHTS.copy()
+    weights[:9, 3, 1, 1], weights[9, 3, 1, 1] = 0, 1e-30
+    ran = check([node("Conv", "x w")], {"x": x}, {"w": weights}, tolerance=1e-5)
+    assert "winograd_conv" in ran and "numpy" not in ran
 
 
 @pytest.mark.usefixtures("each_cpu")
@@ -66,7 +69,7 @@ def test_a_fill_value_changes_only_its_own_windows(rng, size, fill, scale, fille
         result[1, :, max(y - 1, 0) : y + 2, max(x - 1, 0) : x + 2] = 0
     np.testing.assert_allclose(actual, clean, rtol=0, atol=1e-4 * scale)
     ran = [each.runner for each in profile(compiled, feeds)]
-    assert "winograd_conv" in ran and ("numpy" not in ran or abs(fill) > 1e36)
+    assert "winograd_conv" in ran and "numpy" not in ran
 
 
 def uses_winograd(after, weights=WEIGHTS, exact=False):

@@ -25,6 +25,7 @@ CONSTANTS = f"""<int64 i0 = {{0}}, int64 i1 = {{1}}, int64[1] v0 = {{0}}, int64[
     int8[4, 4] levels = {{1, -2, 3, 0, 5, 1, -7, 2, 0, 0, 4, -1, 6, 2, -3, 1}},
     float[4] steps = {{0.5, 0.25, 1, 2}}, int8 origin = {{0}},
     float lowest = {{-inf}}, int64[1] v3 = {{3}},
+    float[257, 4] table = {{{numbers(257, 4)}}},
     int64[3] wide = {{1, 1, 8}}, int64[6] nothing = {{0, 0, 0, 0, 0, 0}}>"""
 
 # Each makes @ from #, the value before it. `x` is the graph's input.
@@ -97,6 +98,7 @@ STEPS = """
     @a = Shape(x) @b = Sub(@a, ones) @c = Slice(@b, v1, v2) @d = Reshape(#, @c) @ = SIZES(@d)
     @a = Shape(x) @b = ReduceSum(@a) @c = ConstantOfShape(@b) @ = SIZES(@c)
     @a = Shape(x) @b = Gather(@a, i1) @c = Unsqueeze(@b, v0) @ = Cast<to=1>(@c)
+    @a = ArgMax(#) @b = Gather(table, @a) @c = Reshape(@b, rows) @ = Gemm<transB=1>(@c, table)
     @a = Shape(#) @b = Shape(x) @c = Mul(@a, @b) @ = Cast<to=1>(@c)
     @a = Transpose<perm=[0, 2, 1]>(#) @b = MaxPool<kernel_shape=[2], strides=[2]>(@a) @ = SIZES(@b)
     @a = Transpose<perm=[0, 2, 1]>(#) @b = Conv(@a, k) @ = SIZES(@b)

@@ -22,7 +22,8 @@ def fused(nodes: Sequence[Node], outputs: Sequence[str], context: FusionContext)
     known = context.constants
     constants = {name: known[name] for node in nodes for name in node.inputs if name in known}
     graph = Graph(tuple(nodes), (), tuple(outputs), constants)
-    graph = applied(graph, *(rule.given(context=context) for rule in idioms.LAYERS))
+    gather = idioms.gather_from_packed.given(context=context, matrices=idioms.right_matrices(graph))
+    graph = applied(graph, gather, *(rule.given(context=context) for rule in idioms.LAYERS))
     chains = planned_chains(graph, context)
     graph = applied(graph, node_rule(chains.__contains__, lambda _, last: chains[last]))
     return applied(graph, idioms.fuse_attention.given(context=context)).nodes

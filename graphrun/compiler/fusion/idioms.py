@@ -1,5 +1,6 @@
 """Recognises and fuses the layers that exporters write as several nodes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +14,8 @@ from graphrun.compiler.fusion.nodes import (
     leaves,
     without_epilogue,
 )
-from graphrun.ir import Node
+from graphrun.compiler.program.weights import SMALL
+from graphrun.ir import Graph, Node
 from graphrun.ir.builder import Builder
 from graphrun.kernels.attention import Zeroed
 from graphrun.passes.upgrade import is_upgraded
@@ -106,6 +108,35 @@ def add_extreme_lengths(b: Builder, m: Match, context: FusionContext) -> Node:
     extremes = m.once(("extremes", source), reductions)
     node = fused_node("WithExtremes", [m.root], extremes=extremes)
     return changed(node, *node.inputs, *extremes)
+
+
+def _source(name: str, producer: Callable[[str], Node | None]) -> tuple[str, set[str]]:
+    """Trace a value back through casts, transposes and dequantizing. Gives the ops met too."""
+    ops = set[str]()
+    while (node := producer(name)) and node.full_op in ("Cast", "DequantizeLinear", "Transpose"):
+        name = node.inputs[0]
+        ops.add(node.op)
+    return name, ops
+
+
+def right_matrices(graph: Graph) -> set[str]:
+    """The values that MatMul or Gemm nodes take their right matrices from."""
+    products = (node for node in graph.nodes if node.full_op in ("Gemm", "MatMul"))
+    return {_source(name, graph.producers.get)[0] for node in products for name in node.inputs[1:2]}
+
+
+@rule(_Op("Gather", "table", "indices"))
+def gather_from_packed(
+    b: Builder, m: Match, context: FusionContext, matrices: set[str]
+) -> Node | None:
+    """Read embeddings from packed weights, if they are quantized or tied to one of `matrices`. They
+    are then stored only once, and no wider than in the file."""
+    source, ops = _source(m.table.name, m.producer)
+    if not (m.is_constant(source) and (source in matrices or "DequantizeLinear" in ops)):
+        return None
+    only_if(m.constant(source).size > SMALL, "its table is small")
+    only_if(context.bound[m.root].attributes["axis"] == 0, "it gathers no rows")
+    return fused_node("PackedGather", [m.root], is_tied=source in matrices)
 
 
 LAYERS = (fuse_normalization, fuse_padding, fuse_integer_product, add_extreme_lengths)

@@ -5,7 +5,7 @@ import operator
 
 from graphrun.compiler.lowering.arrays import Array, empty
 from graphrun.compiler.lowering.epilogues import Epilogue, Finish
-from graphrun.compiler.lowering.guards import is_fixed, typical
+from graphrun.compiler.lowering.guards import is_fixed, speculate, typical
 from graphrun.compiler.lowering.launches import FLOAT, launch, needs, needs_floats, target
 from graphrun.compiler.lowering.origins import origin
 from graphrun.compiler.lowering.products import even_parts, panels_of, tasks_wanted
@@ -26,7 +26,7 @@ _MANY_KEYS = 256
 def attend(queries: Array, keys: Array, values: Array, on_scores: Finish, zeroed: Zeroed) -> Array:
     """`softmax(on_scores(queries @ keys)) @ values`."""
     needs_floats(queries, keys, values)
-    needs(all(x.ndim > 1 and x.size for x in (queries, keys, values)))
+    needs(all(x.ndim > 1 for x in (queries, keys, values)) and keys.shape[-2] and values.shape[-1])
     scores = matmul_shape(queries.shape, keys.shape)
     shape = matmul_shape(scores, values.shape)
     needs(shape[:-1] == scores[:-1])
@@ -64,15 +64,21 @@ def _launch(
     cpu, stacks = target().cpu, math.prod(outer)
     matrices = [out, *epilogue.inputs, queries]
     cycles = stacks * count * length * ((depth + value_size) // (2 * cpu.lanes) + 2)
-    settings = {"size": (count, length), "may_trap": zeroed is Zeroed.MASKED_ROWS}
-    options = {**settings, "formula": epilogue.formula, "zeroed": zeroed}
+    # With no keys there is still a task for each row, which writes zeros.
+    columns = maximum(length, 1)
+    options = {"size": (count, columns), "formula": epilogue.formula, "zeroed": zeroed}
     has_rows = surely_equal(keys.strides[-2], 1) and surely_equal(values.strides[-1], 1)
     is_few = is_fixed(count) and count <= _FEW_QUERIES
-    if is_few and has_rows and depth <= _MOST_FEATURES and value_size <= _MOST_FEATURES:
+    if (
+        is_few
+        and has_rows
+        and speculate(lambda: max(int(depth), int(value_size)) <= _MOST_FEATURES)
+    ):
         launch(
             kernels.attention_in_place,
             [*matrices, keys.moveaxis(-1, -2), values],
-            block=(count, length),
+            length,
+            block=(count, columns),
             cycles=8 * cycles,  # The time goes into fetching the cache.
             scratch=4 * round_up(length, cpu.lanes),
             depth=int(depth),
@@ -80,7 +86,7 @@ def _launch(
             **options,  # type: ignore[arg-type]
         )
         return
-    most = minimum(48, _SCORES_IN_A_BLOCK // length, count * stacks // tasks_wanted(cycles))
+    most = minimum(48, _SCORES_IN_A_BLOCK // columns, count * stacks // tasks_wanted(cycles))
     key_tile = best_tile(cpu, typical(length) if typical(length) >= _MANY_KEYS else None)
     value_tile = best_tile(cpu, typical(value_size))
     rows = even_parts(count, maximum(most, 4 * key_tile.rows), key_tile.rows)
@@ -89,9 +95,10 @@ def _launch(
     launch(
         kernels.attention,
         [*matrices, *(each.stack(tuple(outer)) for each in panels)],
+        length,
         depth,
         value_size,
-        block=(rows, length),
+        block=(rows, columns),
         cycles=cycles,
         scratch=4 * (rows + MAX_TILE_ROWS) * (row_floats + 1),
         key_tile=key_tile,

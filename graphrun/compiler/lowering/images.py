@@ -9,6 +9,7 @@ import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, constant, empty
 from graphrun.compiler.lowering.epilogues import Epilogue
+from graphrun.compiler.lowering.guards import is_fixed
 from graphrun.compiler.lowering.launches import FLOAT, launch, needs
 from graphrun.compiler.lowering.products import (
     Panels,
@@ -19,7 +20,7 @@ from graphrun.compiler.lowering.products import (
 )
 from graphrun.compiler.lowering.strides import Ints, reshaped_strides
 from graphrun.ir import Tensor
-from graphrun.ir.sizes import all_surely_equal, ceil_div, minimum, surely_equal
+from graphrun.ir.sizes import all_surely_equal, ceil_div, maximum, minimum, surely_equal
 from graphrun.kernels import gemm
 from graphrun.kernels.pooling import RUN, WIDEST_LINE, Run
 from graphrun.kernels.windows import table_bytes
@@ -28,7 +29,7 @@ from graphrun.ops.windows import SlidingWindow
 
 # Fewer channels than this are too short a loop, and leave most of a vector empty.
 FEW_CHANNELS = 8
-# Positions within an image are 32-bit, and a few of them are added up.
+# Pads, strides and extents are multiplied by an image's strides, which must not overflow.
 _FARTHEST = 1 << 28
 
 
@@ -54,16 +55,16 @@ def as_rows(out: Array, epilogue: Epilogue, compute: Callable[[list[Array]], Non
         out[...] = rows.reshape(out.shape)
 
 
-def needs_small_sizes(image: Array, window: SlidingWindow) -> None:
-    sizes = image.shape + window.extents + window.strides + window.before + window.after
-    needs(all(-_FARTHEST < size < _FARTHEST for size in sizes))
+def needs_small_sizes(window: SlidingWindow) -> None:
+    sizes = window.extents + window.strides + window.before + window.after
+    needs(all(abs(size) < _FARTHEST for size in sizes if is_fixed(size)))
 
 
 def sliding(
     image: Array, window: SlidingWindow, filler: Array, shifts: Array | None = None
 ) -> tuple[Any, ...]:
     """The arguments that `kernels.windows.Sliding` describes."""
-    needs_small_sizes(image, window)
+    needs_small_sizes(window)
     batch = image.shape[0]
     shifts = shifts or constant(tap_shifts(window.kernel, window.dilations))
     return (
@@ -111,7 +112,9 @@ def convolve(
     is_matrix = taps == 1 and is_pointwise and reshaped_strides(image.shape, image.strides, flat)
 
     def compute(stored: list[Array]) -> None:
-        by_group = [x.reshape(x.shape[0], groups, -1).moveaxis(1, 0) for x in stored]
+        by_group = [
+            x.reshape(x.shape[0], groups, out.shape[-1] // groups).moveaxis(1, 0) for x in stored
+        ]
         if is_matrix:
             left = image.reshape(flat).moveaxis(1, 0)
             multiply(gemm.matmul, by_group, left, panels, epilogue.formula)
@@ -163,7 +166,7 @@ def slide_channelwise(
     **options: Any,
 ) -> None:
     """Launch one of `kernels.pooling`."""
-    needs_small_sizes(image, window)
+    needs_small_sizes(window)
     image, window = _without_unit_width(image, window)
     channels, width = image.shape[-1], window.output[-1]
     is_one_line = window.dilations[-1] == 1 and window.kernel[-1] <= WIDEST_LINE
@@ -187,7 +190,7 @@ def slide_channelwise(
             width,
             *arguments,
             size=(runs, channels),
-            block=(rows, channels),
+            block=(rows, maximum(channels, 1)),
             cycles=cycles,
             scratch=table_bytes(rows, taps, 1 + window.rank),
             run=run,

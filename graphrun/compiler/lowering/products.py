@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from graphrun.compiler.lowering.arrays import Array, ArraySpec, derived, empty
 from graphrun.compiler.lowering.epilogues import Epilogue
-from graphrun.compiler.lowering.guards import is_fixed, typical
+from graphrun.compiler.lowering.guards import is_fixed, speculate, typical
 from graphrun.compiler.lowering.launches import FLOAT, builder, launch, target
 from graphrun.compiler.lowering.strides import Ints, reshaped_strides
 from graphrun.compiler.program import recipes
@@ -15,11 +15,12 @@ from graphrun.compiler.program.weights import SMALL
 from graphrun.ir.dtypes import DType
 from graphrun.ir.sizes import ceil_div, maximum, minimum, round_up, surely_equal
 from graphrun.kernels import gemm
+from graphrun.kernels.cpu import Cpu
 from graphrun.kernels.formulas import Formula
 from graphrun.kernels.language import INT32
-from graphrun.kernels.language.halves import HALVES, fast_half_dtypes
+from graphrun.kernels.language.halves import fast_half_dtypes
 from graphrun.kernels.opcodes import WORTH_SHARING
-from graphrun.kernels.tiles import Tile, best_tile
+from graphrun.kernels.tiles import AddProducts, Tile, add_float_products, best_tile
 from graphrun.ops.common import joint_shape
 
 # Sums of more terms than this are added up in parts.
@@ -27,6 +28,8 @@ _DEEP = 1024
 _LEAST_PART, _MOST_PARTS = 64, 32
 # What a block of the left matrix, or all of the right one, may take of the second-level cache.
 _CACHE_BYTES = 256 << 10
+# With fewer weights than this, a convolution saves too little memory by keeping them narrow.
+WORTH_NARROWING = 1 << 14
 
 
 class Panels(NamedTuple):
@@ -44,14 +47,35 @@ class Panels(NamedTuple):
         return self.array.shape[-2]
 
     def stack(self, outer: Ints) -> Array:
-        """The panels as a matrix argument of a launch, broadcast to `outer`."""
-        return only_start(self.array, 3, outer)
+        """The panels as a matrix argument of a launch, broadcast to `outer`.
+
+        Its `row(column)` is the start of the panel that begins with that column.
+        """
+        starts = only_start(self.array, 3, outer)
+        whole_depth = self.array.strides[-3] // self.array.shape[-1]
+        return starts.view(starts.shape, (*starts.strides[:-2], whole_depth, 1))
+
+    def rows(self, part: slice) -> "Panels":
+        """A view of some of each panel's rows."""
+        return self._replace(array=self.array[..., part, :])
 
 
 def only_start(array: Array, own_axes: int, outer: Ints) -> Array:
     """A matrix argument that gives only start addresses. The kernel indexes the last axes."""
     starts = array.view(array.shape[:-own_axes], array.strides[:-own_axes]).broadcast_to(outer)
     return array.view((*outer, 2, 2), (*starts.strides, 2, 1))
+
+
+def packing_cpu() -> Cpu:
+    """The CPU that decides how weights are stored."""
+    return target().packed_for or target().cpu
+
+
+def tile_for_weights(
+    columns: int | None = None, add_products: AddProducts = add_float_products
+) -> Tile:
+    """The best tile for a matrix of weights. See `best_tile`."""
+    return best_tile(target().cpu, columns, target().packed_for, add_products)
 
 
 def panels_of(matrices: Array, tile: Tile | None = None, *, may_narrow: bool = False) -> Panels:
@@ -61,31 +85,56 @@ def panels_of(matrices: Array, tile: Tile | None = None, *, may_narrow: bool = F
     packed in 16 bits if that loses nothing, as when the model was trained in those.
     """
     *outer, depth, columns = matrices.shape
-    tile = tile or best_tile(target().cpu, columns if matrices.is_constant else None)
+    tile = tile or (tile_for_weights(columns) if matrices.is_constant else best_tile(target().cpu))
     width = tile.columns
     shape = (*outer, ceil_div(columns, width), depth, width)
     if matrices.is_constant:
         like = ArraySpec(narrowest(matrices) if may_narrow else matrices.dtype, shape)
-        packed = derived(recipes.packed, matrices, width, like.dtype, like=like)
-        return Panels(packed.bits, tile._replace(half=like.dtype) if like.dtype in HALVES else tile)
-    panels = Panels(empty(shape), tile)
+        return _as_panels(derived(recipes.packed, matrices, width, like.dtype, like=like), tile)
+    panels = Panels(empty(shape, matrices.dtype), tile)
     launch(
         gemm.pack_panels,
         [panels.stack(tuple(outer)), matrices],
         depth,
         size=(depth, columns),
-        block=(256, width * maximum(1, 256 // depth) * 2),
+        block=(256, width * maximum(1, 256 // maximum(depth, 1)) * 2),
         cycles=matrices.size * (2 if surely_equal(matrices.strides[-1], 1) else 5) // 5,
         width=width,
     )
     return panels
 
 
+def filter_panels(weights: Array, groups: int, channels: slice = slice(None)) -> Panels:
+    """Pack Conv's weights as a matrix for each group, with a row for each tap and input channel.
+
+    `channels` are all, or with one group they may be one of the parts of `all_but_last_part`.
+    """
+    (maps, inputs), taps = weights.shape[:2], math.prod(weights.shape[2:])
+    by_group = weights.reshape(groups, maps // groups, inputs, taps)
+    if not weights.is_constant:
+        matrices = by_group[:, :, channels].transpose(0, 3, 2, 1)
+        return panels_of(matrices.reshape(groups, -1, maps // groups))
+    tile, part = (
+        tile_for_weights(maps // groups),
+        part_size(inputs, taps) if groups == 1 else inputs,
+    )
+    shape = groups, ceil_div(maps // groups, tile.columns), inputs * taps, tile.columns
+    like = ArraySpec(narrowest(weights) if weights.size > WORTH_NARROWING else weights.dtype, shape)
+    packed = derived(recipes.packed_filters, by_group, part, tile.columns, like.dtype, like=like)
+    start, stop, _ = channels.indices(inputs)
+    return _as_panels(packed, tile).rows(slice(start * taps, stop * taps))
+
+
+def _as_panels(packed: Array, tile: Tile) -> Panels:
+    is_narrow = packed.dtype.itemsize < 4
+    return Panels(packed.bits, tile._replace(narrow=packed.dtype) if is_narrow else tile)
+
+
 def narrowest(weights: Array) -> DType:
     """The dtype in which to keep a constant, with no bit lost."""
     if weights.dtype != FLOAT or weights.size <= SMALL:
         return weights.dtype
-    exact = (x for x in fast_half_dtypes(target().cpu) if weights.fact(recipes.is_exact_in, x))
+    exact = (x for x in fast_half_dtypes(packing_cpu()) if weights.fact(recipes.is_exact_in, x))
     return next(exact, FLOAT)
 
 
@@ -123,17 +172,22 @@ def all_but_last_part(
 ) -> tuple[slice, Epilogue]:
     """Split a product along its depth if its panels would overflow the cache.
 
-    Gives the last part, and the epilogue that adds the others to it. The parts do not depend on
-    the rows, since all of a program's blocks share the packed weights.
+    Gives the last part, and the epilogue that adds the others to it.
     """
-    if not is_fixed(depth, taps) or depth * taps <= _DEEP * 3 // 2:
+    if not is_fixed(depth, taps) or (step := part_size(depth, taps)) >= depth:
         return slice(None), epilogue
-    step = even_parts(depth, max(_DEEP // taps, _LEAST_PART, depth // _MOST_PARTS), 16)
     *starts, last = range(0, depth, step)
     adding = Epilogue(FLOAT)
     for start in starts:
         adding = Epilogue(FLOAT, operator.add, (compute(slice(start, start + step), adding),))
-    return slice(last, None), epilogue.after(operator.add, *adding.inputs) if last else epilogue
+    return slice(last, None), epilogue.after(operator.add, *adding.inputs)
+
+
+def part_size(depth: int, taps: int) -> int:
+    """How much of the depth one launch takes. It ignores the rows, as it orders packed filters."""
+    if depth * taps <= _DEEP * 3 // 2:
+        return depth
+    return even_parts(depth, max(_DEEP // taps, _LEAST_PART, depth // _MOST_PARTS), 16)
 
 
 def multiply(
@@ -149,7 +203,7 @@ def multiply(
 ) -> None:
     """Launch a kernel like `gemm.matmul`. `stored` are the output and the formula's inputs."""
     *outer, rows, columns = stored[0].shape
-    is_deep = panels.depth > _DEEP and panels.array.dtype != INT32
+    is_deep = panels.array.dtype != INT32 and not speculate(lambda: panels.depth <= _DEEP)
     tile = panels.tile._replace(is_deep=is_deep)
     # Below a few rows, the time goes into reading the panels.
     width, stacks = round_up(columns, tile.columns), math.prod(outer)
@@ -164,7 +218,7 @@ def multiply(
         *arguments,
         block=block,
         cycles=cycles,
-        scratch=scratch(block[0]) if tile.half is None else 4 * depth * tile.columns,
+        scratch=scratch(block[0]) + (0 if tile.narrow is None else 4 * depth * tile.columns),
         tile=tile,
         formula=formula,
         **options,
@@ -186,7 +240,7 @@ def _block(
         # The panels stay too, so the output can go in order.
         most = minimum(48, maximum(12, rows * stacks // tasks))
     else:
-        most = minimum(264, maximum(72, _CACHE_BYTES // (4 * depth)))
+        most = minimum(264, maximum(72, _CACHE_BYTES // (4 * maximum(depth, 1))))
     height = even_parts(rows, most, tile.rows)
     return height, even_parts(width, width * ceil_div(rows, height) * stacks // tasks, tile.columns)
 

@@ -11,7 +11,7 @@ import numpy as np
 from graphrun.compiler.lowering.arrays import Array, ArraySpec, constant, derived, empty
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.launches import launch, needs, target
-from graphrun.compiler.lowering.products import Panels, panels_of, product
+from graphrun.compiler.lowering.products import Panels, panels_of, product, tile_for_weights
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.compiler.program import recipes
 from graphrun.ir.dtypes import dtype_name
@@ -19,7 +19,6 @@ from graphrun.ir.sizes import ceil_div, maximum, surely_equal
 from graphrun.kernels import block_quantized as kernels
 from graphrun.kernels.language import INT32
 from graphrun.kernels.language.special import SHORT_SUM, UINT8
-from graphrun.kernels.tiles import Tile, best_tile
 
 BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
 # The most products that are summed before they are scaled.
@@ -78,7 +77,8 @@ class QuantizedMatrix(NamedTuple):
         kernel: Callable[..., None] = kernels.block_matmul
         if surely_equal(math.prod(a.shape[:-1]), 1):
             kernel, options["width"] = kernels.block_matvec, tile.columns
-            tile = Tile(1, tile.columns * (_STREAMS if cpu.is_intel else 1))
+            streams = _STREAMS if cpu.is_intel and tile.held == tile.columns else 1
+            tile = tile._replace(rows=1, columns=tile.columns * streams)
         return product(
             a,
             Panels(words.array, tile, steps),
@@ -91,7 +91,7 @@ class QuantizedMatrix(NamedTuple):
             **options,
         )
 
-    def columns(self, indices: Array, length: int) -> Array:
+    def columns(self, indices: Array, length: int, *, checks_indices: bool = False) -> Array:
         """The first `length` numbers of each column that a vector of indices names, as rows."""
         out, (words, arguments, options) = empty((indices.size, length)), self._packed()
         launch(
@@ -104,7 +104,9 @@ class QuantizedMatrix(NamedTuple):
             *arguments,
             block=(4, length),
             cycles=4 * out.size,
+            may_trap=checks_indices,
             width=words.tile.columns,
+            checks_indices=checks_indices,
             **options,
         )
         return out
@@ -114,10 +116,10 @@ class QuantizedMatrix(NamedTuple):
         every use, so that a table of embeddings that is also a weight is stored once."""
         parts = [part for part in (self.words, self.scales, self.zeros) if part]
         needs(all(part.is_constant for part in parts), "its weights are not constant")
-        tile = best_tile(target().cpu)
+        tile = tile_for_weights()
         words, *others = (panels_of(x, tile, may_narrow=x is self.scales) for x in parts)
         arguments = [ceil_div(self.block * self.bits, 32), *(each.array for each in others)]
-        return words, arguments, {"bits": self.bits, "half": others[0].tile.half}
+        return words, arguments, {"bits": self.bits, "half": others[0].tile.narrow}
 
 
 def _zero_padded(a: Array, depth: int) -> Array:
@@ -130,7 +132,10 @@ def _zero_padded(a: Array, depth: int) -> Array:
 
 
 def _in_runs(a: Array, run: int, bits: int) -> Array:
-    rows, count = a.reshape(-1, a.shape[-1]).with_dense_rows(), a.shape[-1] // run
+    rows, count = (
+        a.reshape(math.prod(a.shape[:-1]), a.shape[-1]).with_dense_rows(),
+        a.shape[-1] // run,
+    )
     runs = empty((rows.shape[0], count * (run // 4 + kernels.RUN_TRAILER)), INT32)
     launch(
         kernels.quantize_runs,

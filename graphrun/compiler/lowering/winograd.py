@@ -4,15 +4,21 @@ import math
 
 from graphrun.compiler.lowering.arrays import Array, ArraySpec, derived
 from graphrun.compiler.lowering.epilogues import Epilogue
-from graphrun.compiler.lowering.guards import is_fixed
+from graphrun.compiler.lowering.guards import is_fixed, speculate
 from graphrun.compiler.lowering.images import as_rows, filler_row, sliding
-from graphrun.compiler.lowering.launches import builder, launch, target
-from graphrun.compiler.lowering.products import even_parts, only_start, panels_of
+from graphrun.compiler.lowering.launches import FLOAT, builder, launch, target
+from graphrun.compiler.lowering.products import (
+    Panels,
+    even_parts,
+    filter_panels,
+    only_start,
+    part_size,
+)
 from graphrun.compiler.program import recipes
-from graphrun.ir.sizes import ceil_div, maximum, minimum
+from graphrun.ir.sizes import ceil_div, maximum, minimum, round_up
 from graphrun.kernels.tiles import MAX_TILE_ROWS
 from graphrun.kernels.windows import table_bytes
-from graphrun.kernels.winograd import plane_size, winograd_conv
+from graphrun.kernels.winograd import plane_size, winograd_conv, winograd_weights
 from graphrun.ops.windows import SlidingWindow
 
 # Rough costs in cycles: transforming one vector of a patch, and fetching one weight from memory.
@@ -26,7 +32,9 @@ def best_side(batch: int, window: SlidingWindow, weights: Array) -> int | None:
     if not is_plain or not weights.is_constant or min(inputs, outputs) < 16:
         return None
     # A patch's rounding errors leak into its neighbours' windows, where a result may have to be 0.
-    if target().exact or builder().is_sensitive or weights.fact(recipes.has_integer_channel):
+    if target().exact or builder().is_sensitive:
+        return None
+    if weights.dtype.kind != "i" and weights.fact(recipes.has_integer_channel):
         return None
     lanes = target().cpu.lanes
     batch, *output = _representative(batch, *window.output)
@@ -47,7 +55,7 @@ def _representative(*sizes: int) -> tuple[int, ...]:
     if is_fixed(*sizes):
         return sizes
     pixels = math.prod(sizes)
-    side = 6 if pixels < 100 else 14 if pixels < 400 else 48
+    side = 6 if speculate(lambda: pixels < 100) else 14 if speculate(lambda: pixels < 400) else 48
     return 1, side, side
 
 
@@ -55,9 +63,8 @@ def convolve_by_patches(
     image: Array, window: SlidingWindow, weights: Array, side: int, out: Array, epilogue: Epilogue
 ) -> None:
     (outputs, inputs), positions = weights.shape[:2], (side + 2) ** 2
-    spec = ArraySpec(weights.dtype, (positions * inputs, outputs))
-    panels = panels_of(derived(recipes.winograd_weights, weights, side, like=spec))
-    tile = panels.tile
+    filters, part = filter_panels(weights, 1), part_size(inputs, 9)
+    tile, transformed = filters.tile, _transformed(filters, inputs, part, side)
     counts = tuple(ceil_div(size, side) for size in window.output)
     patches = image.shape[0] * math.prod(counts)
     grid = SlidingWindow(
@@ -69,14 +76,15 @@ def convolve_by_patches(
     def compute(stored: list[Array]) -> None:
         launch(
             winograd_conv,
-            [*stored, only_start(image, 4, ()), panels.stack(())],
+            [*stored, only_start(image, 4, ()), transformed],
+            filters.array,
             inputs,
+            part,
             window.output,
             *sliding(image, grid, filler_row(inputs)),
             size=(patches, outputs),
             block=(rows, columns),
             cycles=patches * positions * inputs * outputs // (2 * target().cpu.lanes),
-            may_trap=True,
             scratch=table_bytes(rows, positions, 3) + 4 * positions * floats,
             side=side,
             tile=tile,
@@ -84,6 +92,29 @@ def convolve_by_patches(
         )
 
     as_rows(out, epilogue, compute)
+
+
+def _transformed(filters: Panels, inputs: int, part: int, side: int) -> Array:
+    """The transformed weights, as a launch's matrix. The first run that needs them makes them."""
+    _, count, _, width = filters.array.shape
+    shape, flags = (count, (side + 2) ** 2 * inputs, width), round_up(2 * count, 16)
+    like = ArraySpec(FLOAT, (flags + math.prod(shape),))
+    # In a tuple, the recipe is only a name, and is not evaluated.
+    memory = derived(recipes.zeroed, 4 * like.shape[0], (filters.array.recipe, side), like=like)
+    transformed = Panels(memory[flags:].reshape(shape), filters.tile).stack(())
+    launch(
+        winograd_weights,
+        [transformed, filters.stack((1,))[0]],
+        memory,
+        inputs,
+        part,
+        size=(1, count * width),
+        block=(1, width),
+        cycles=memory.size // 16,
+        side=side,
+        tile=filters.tile,
+    )
+    return transformed
 
 
 def _block(

@@ -5,14 +5,12 @@ A program on disk names them, so this module imports no LLVM, and no ops until i
 
 import pickle
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from graphrun.formats.storage.mapping import release
 from graphrun.ir import Tensor, Value
 from graphrun.ir.dtypes import DType
-from graphrun.kernels.winograd_transforms import transforms
 from graphrun.limits import reserve
 
 _PACKED_AT_ONCE, _CHECKED_AT_ONCE = 1 << 20, 1 << 16
@@ -56,17 +54,55 @@ def packed(matrices: Tensor, width: int, dtype: DType, empty: Callable[..., Tens
     """
     *outer, depth, columns = matrices.shape
     panels = empty((*outer, -(-columns // width), depth, width), dtype)
-    whole = columns // width
-    source = matrices[..., : whole * width].reshape(*outer, depth, whole, width).swapaxes(-2, -3)
+    filled, source = _whole_panels(panels, matrices)
     # In the order of the source, so that each piece's pages are read once.
     axis = -3 if abs(source.strides[-3]) > abs(source.strides[-2]) else -2
-    source, filled = (np.moveaxis(a, axis, 0) for a in (source, panels[..., :whole, :, :]))
+    source, filled = (np.moveaxis(a, axis, 0) for a in (source, filled))
     for piece in _pieces(source, _PACKED_AT_ONCE):
         filled[piece] = source[piece]
         release(source[piece])
-    panels[..., whole:, :, :] = 0
-    panels[..., whole:, :, : columns % width] = matrices[..., None, :, whole * width :]
     return panels
+
+
+def packed_filters(
+    weights: Tensor, part: int, width: int, dtype: DType, empty: Callable[..., Tensor]
+) -> Tensor:
+    """Pack a convolution's weights [groups, outputs, inputs, taps], as `packed` does.
+
+    The rows run through all taps of the first `part` inputs, then all taps of the next, and so on.
+    """
+    groups, outputs, inputs, taps = weights.shape
+    panels = empty((groups, -(-outputs // width), inputs * taps, width), dtype)
+    for start in range(0, inputs, part):
+        rows = panels[:, :, start * taps : (start + part) * taps]
+        by_tap = rows.reshape(*rows.shape[:2], taps, -1, width).swapaxes(1, 2)
+        filled, source = _whole_panels(by_tap, weights[:, :, start : start + part].swapaxes(1, 3))
+        filled[...] = source
+    return panels
+
+
+def _whole_panels(panels: Tensor, matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Fill the last panel if it is partial. Return the other panels, and what belongs in them."""
+    width = panels.shape[-1]
+    whole, rest = divmod(matrices.shape[-1], width)
+    panels[..., whole:, :, :] = 0
+    panels[..., whole:, :, :rest] = matrices[..., None, :, whole * width :]
+    source = matrices[..., : whole * width].reshape(*matrices.shape[:-1], whole, width)
+    return panels[..., :whole, :, :], source.swapaxes(-2, -3)
+
+
+def zeroed(size: int, owner: object, empty: Callable[..., Tensor]) -> Tensor:
+    """Allocate `size` zero bytes, for kernels to fill when a run first needs them.
+
+    `owner` only tells buffers apart. A compiled library stores none of the bytes.
+    """
+    memory = empty((size,), np.dtype(np.uint8))
+    memory.fill(0)
+    return memory
+
+
+# These take the allocator of a model's weights as their last argument.
+ALLOCATING = (packed, packed_filters, zeroed)
 
 
 def is_exact_in(weights: Tensor, dtype: DType) -> bool:
@@ -83,25 +119,31 @@ def is_exact_in(weights: Tensor, dtype: DType) -> bool:
     return True
 
 
-def subtract_zero_points(quantized: Tensor, zeros: Tensor) -> Tensor:
-    return quantized.astype(np.int16) - zeros
+def centred_range(quantized: Tensor, zeros: Tensor) -> tuple[int, int]:
+    """Return the least and the greatest of `quantized - zeros`."""
+    reserve(quantized.shape, 2)
+    centred = quantized.astype(np.int16) - zeros
+    return int(centred.min()), int(centred.max())
 
 
-def min_and_max(tensor: Tensor) -> tuple[int, int]:
-    return int(tensor.min()), int(tensor.max())
+def centred(quantized: Tensor, zeros: Tensor, dtype: DType) -> Tensor:
+    """Return `quantized - zeros`, which must fit in `dtype`."""
+    if quantized.dtype == dtype and not zeros.any():
+        return quantized
+    return np.subtract(quantized, zeros, dtype=dtype, casting="unsafe")
 
 
 def column_sums(quantized: Tensor) -> Tensor:
-    return quantized.sum((-3, -2), dtype=np.int32).ravel()
+    return quantized.sum((-3, -2), dtype=np.int32)
 
 
-def as_words(quantized: Tensor, group: int) -> Tensor:
-    """Pack [..., taps, channels, columns] as [..., rows, columns], `group` channels a word."""
+def as_words(quantized: Tensor) -> Tensor:
+    """Pack int8 [..., taps, channels, columns] as [..., rows, columns], four channels a word."""
     *outer, taps, channels, columns = quantized.shape
-    rows = -(-channels // group)
-    words = np.zeros((*outer, taps, rows, columns, group), f"i{4 // group}")
-    for place in range(group):
-        part = quantized[..., place::group, :]
+    rows = -(-channels // 4)
+    words = np.zeros((*outer, taps, rows, columns, 4), np.int8)
+    for place in range(4):
+        part = quantized[..., place::4, :]
         words[..., : part.shape[-2], :, place] = part
     return words.view(np.int32).reshape(*outer, taps * rows, columns)
 
@@ -140,64 +182,5 @@ def has_integer_channel(weights: Tensor) -> bool:
     return bool(((candidates == np.rint(candidates)).all(1) & candidates.any(1)).any())
 
 
-def winograd_weights(weights: Tensor, side: int) -> Tensor:
-    """Transform 3 x 3 weights into a matrix with a row for each position and input channel."""
-    outputs, inputs = weights.shape[:2]
-    matrix = np.kron(transforms(side).weights, transforms(side).weights)
-    result = np.empty((len(matrix), inputs, outputs), np.float32)
-    for channel in range(inputs):  # Small products, for which BLAS starts no threads.
-        result[:, channel] = matrix @ weights[:, channel].reshape(outputs, 9).T
-    return result.reshape(-1, outputs)
-
-
 def dtype_and_shape(value: Value) -> tuple[DType, tuple[int, ...]] | None:
     return (value.dtype, value.shape) if isinstance(value, np.ndarray) else None
-
-
-def resize_plan(attributes: Any, scales: Any, rank: int, *sizes: int) -> list[Any]:
-    """Return a Resize's taps. `sizes` are the input's shape, then any that are asked for."""
-    from graphrun.ops.resampling import resize_taps
-
-    factors = None if scales is None else np.array(scales, np.float32)
-    return resize_taps(
-        sizes[:rank], None, factors, np.array(sizes[rank:], np.int64), **dict(attributes)
-    )
-
-
-def resize_tables(*arguments: Any) -> tuple[Tensor, ...]:
-    """Return a Resize's indices and weights, for each axis that changes."""
-    return tuple(
-        np.ascontiguousarray(table, dtype)
-        for taps in resize_plan(*arguments)
-        for table, dtype in (
-            (taps.indices, np.int64),
-            (0 if taps.weights is None else taps.weights, np.float32),
-        )
-    )
-
-
-def pool_counts(
-    kernel: Any, geometry: Any, with_pads: bool, batch: int, *size: int
-) -> tuple[Tensor]:
-    """Return what AveragePool divides each pixel by."""
-    from graphrun.ops.pooling import window_counts
-    from graphrun.ops.windows import sliding_window
-
-    window = sliding_window(size, kernel, at_least_one=True, **dict(geometry))
-    return (window_counts(window, with_pads).astype(np.float32)[None].repeat(batch, 0),)
-
-
-def pad_indices(mode: str, before: int, size: int, after: int) -> tuple[Tensor]:
-    """Return the index that each element of a padded axis is read from."""
-    from graphrun.ops.slicing import pad
-
-    return (pad(np.arange(size, dtype=np.int64), (before, after), mode=mode),)
-
-
-def zeroed(size: int, *_: Any) -> Tensor:
-    """Allocate `size` zero bytes, for kernels to fill when a run first needs them.
-
-    The other arguments only tell buffers apart. A compiled library stores none of the bytes.
-    """
-    reserve((size,), 1)
-    return np.zeros(size, np.uint8)

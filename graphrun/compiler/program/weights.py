@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphrun.compiler.memory import Slabs
-from graphrun.compiler.program.recipes import packed
+from graphrun.compiler.program.recipes import ALLOCATING
 from graphrun.concurrency import cached_property, compile_lock, fork_guard
 from graphrun.formats.storage.mapping import MappedFile, mapped_file, release, resident
 from graphrun.ir import Graph, Tensor
@@ -82,7 +82,7 @@ class WeightStore:
         with fork_guard(), compile_lock:
             if (value := self._recent.get(recipe)) is None:
                 given = [self.value(x) if type(x) is Recipe else x for x in recipe.arguments]
-                allocator = [self._slabs.empty] if recipe.function is packed else []
+                allocator = [self._slabs.empty] if recipe.function in ALLOCATING else []
                 with np.errstate(all="ignore"):
                     value = recipe.function(*given, *allocator)
                 for tensor in given:

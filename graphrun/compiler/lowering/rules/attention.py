@@ -10,12 +10,14 @@ import numpy as np
 from graphrun.compiler.lowering.arrays import Array, apply, constant
 from graphrun.compiler.lowering.attending import attend
 from graphrun.compiler.lowering.epilogues import Epilogue
+from graphrun.compiler.lowering.guards import is_fixed
 from graphrun.compiler.lowering.launches import FLOAT, needs, needs_floats
 from graphrun.compiler.lowering.narrow import float_product
 from graphrun.compiler.lowering.rules.copies import concat, continuation
 from graphrun.compiler.lowering.rules.embeddings import rows_of
 from graphrun.compiler.lowering.rules.indexing import counting
 from graphrun.compiler.lowering.rules.registry import rule
+from graphrun.ir.sizes import maximum, minimum, surely_equal
 from graphrun.kernels import attention_formulas as formulas
 from graphrun.kernels.attention import Zeroed
 from graphrun.kernels.formulas import cast, with_options
@@ -27,16 +29,17 @@ FAR = 1 << 30
 
 def heads_of(x: Array, count: int | None) -> Array:
     """View `x` as [batch, heads, sequence, features]."""
-    needs(x.ndim in (3, 4) and x.size)
+    needs(x.ndim in (3, 4) and x.shape[-1])
     if x.ndim == 3:
-        needs(count and count > 0)
-        x = x.reshape(*x.shape[:2], count, -1).moveaxis(2, 1)
-    needs(not count or count == x.shape[1])
+        needs(count and count > 0 and x.shape[2] % count == 0)
+        assert count
+        x = x.reshape(*x.shape[:2], count, x.shape[2] // count).moveaxis(2, 1)
+    needs(count == x.shape[1] if count else x.shape[1])
     return x
 
 
 def joined_heads(x: Array) -> Array:
-    return x.moveaxis(1, 2).reshape(x.shape[0], x.shape[2], -1)
+    return x.moveaxis(1, 2).reshape(x.shape[0], x.shape[2], x.shape[1] * x.shape[3])
 
 
 def attend_by_heads(
@@ -45,8 +48,10 @@ def attend_by_heads(
     """Grouped-query attention: each key and value head serves consecutive query heads."""
     (batch, heads, count, depth), (_, groups, length, _) = queries.shape, keys.shape
     needs(keys.shape[0] == batch and values.shape[:3] == keys.shape[:3] and not heads % groups)
-    needs(length < FAR)
-    factor = constant(1 / math.sqrt(int(depth)) if scale is None else scale, FLOAT)
+    if scale is None and not is_fixed(depth):
+        factor = apply(formulas.default_scale, constant(depth, _INT64), dtype=FLOAT)
+    else:
+        factor = constant(1 / math.sqrt(depth) if scale is None else scale, FLOAT)
 
     def by_group(x: Array) -> Array:
         return x.reshape(batch, groups, heads // groups, *x.shape[2:])
@@ -54,7 +59,7 @@ def attend_by_heads(
     epilogue = on_scaled.after(operator.mul, factor).viewed((batch, heads, count, length), by_group)
     matrices = by_group(queries), keys[:, :, None].moveaxis(-1, -2), values[:, :, None]
     return attend(*matrices, lambda *_: epilogue, Zeroed.MASKED_ROWS).reshape(
-        batch, heads, count, -1
+        batch, heads, count, values.shape[3]
     )
 
 
@@ -63,6 +68,7 @@ def window(
 ) -> Epilogue:
     """An epilogue that masks the keys past a sample's length, or too far from a query. `shape`
     counts the queries and keys, and the first query is at position `starts`."""
+    needs(shape[1] < FAR)
     places = counting(shape[0])[:, None], starts
 
     def bound(reach: int, limit: Array) -> Array:
@@ -71,7 +77,7 @@ def window(
     first = constant(0, _INT32) if behind >= FAR else bound(-behind, constant(FAR, _INT64))
     keys = apply(with_options(cast, 1, dtype=_INT32), counting(shape[1]), dtype=_INT32)
     formula = with_options(formulas.in_window, 4, adds=adds)
-    return Epilogue(FLOAT, formula, (keys, first, bound(min(ahead, FAR), lengths)))
+    return Epilogue(FLOAT, formula, (keys, first, bound(minimum(ahead, FAR), lengths)))
 
 
 def _after(past: Array | None, new: Array) -> Array:
@@ -148,9 +154,10 @@ def _attend_as_onnxruntime(
 ) -> Array:
     (batch, _, count, _), length = queries.shape, keys.shape[2]
     epilogue = Epilogue(FLOAT)
-    if unidirectional and count > 1:
+    if unidirectional and not surely_equal(count, 1):
+        ahead = FAR * maximum(2 - count, 0)  # A single query sees all keys.
         ends = constant(past_length, _INT64), constant(length, _INT64)
-        epilogue = window((count, length), *ends, FAR, 0, adds=True)
+        epilogue = window((count, length), *ends, FAR, ahead, adds=True)
     if mask:
         if mask.ndim == 1:  # Each sample's end, and then perhaps its start.
             has_starts = mask.shape != (batch,)
@@ -183,13 +190,7 @@ def projected_attention(
     output_count: int,
 ) -> tuple[Array, ...]:
     needs_floats(x, weights, bias, past, attention_bias)
-    needs(
-        x.ndim == 3
-        and weights.ndim == 2
-        and x.size
-        and weights.size
-        and x.shape[2] == weights.shape[0]
-    )
+    needs(x.ndim == 3 and weights.ndim == 2 and weights.size and x.shape[2] == weights.shape[0])
     width = weights.shape[1]
     widths = qkv_hidden_sizes or [width // 3] * 3
     needs(len(widths) == 3 and min(widths) > 0 and sum(widths) == width)

@@ -35,7 +35,7 @@ def matmul_n_bits(
     needs_floats(a, scales, bias)
     needs(g_idx is None, "it has no kernel for g_idx")
     needs(bits in (2, 4, 8) and block_size >= 16 and block_size.bit_count() == 1)
-    needs(a.size and N > 0 and a.shape[-1:] == (K,) and (bias is None or bias.shape == (N,)))
+    needs(K > 0 and N > 0 and a.shape[-1:] == (K,) and (bias is None or bias.shape == (N,)))
     blocks, shape = ceil_div(K, block_size), (*a.shape[:-1], N)
     if zeros is not None:
         needs(zeros.dtype in (UINT8, FLOAT))
@@ -63,7 +63,7 @@ def gather_block_quantized(
     quantize_axis: int,
 ) -> Array:
     needs_floats(scales)
-    needs(data.ndim == 2 and data.size and indices.size)
+    needs(data.ndim == 2 and data.size)
     needs((normal_axis(gather_axis, 2), normal_axis(quantize_axis, 2)) == (0, 1))
     needs(dtype_name(data.dtype) in ("int4", "uint4", "uint8") and bits in (2, 4, 8))
     needs(block_size > 0 and block_size % 16 == 0 and (not zeros or zeros.dtype == data.dtype))
@@ -76,4 +76,4 @@ def gather_block_quantized(
     else:
         zeros = zeros and zeros.transpose()
         table = QuantizedMatrix.of_integers(data.transpose(), block_size, scales.transpose(), zeros)
-    return table.columns(indices.reshape(-1), length).reshape(*indices.shape, length)
+    return table.columns(indices.reshape(indices.size), length).reshape(*indices.shape, length)

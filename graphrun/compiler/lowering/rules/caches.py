@@ -8,6 +8,7 @@ import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, apply, constant, empty, layout_of
 from graphrun.compiler.lowering.epilogues import Epilogue
+from graphrun.compiler.lowering.guards import speculate
 from graphrun.compiler.lowering.launches import FLOAT, launch, needs, needs_floats
 from graphrun.compiler.lowering.rules.attention import (
     FAR,
@@ -86,7 +87,7 @@ def rotary_embedding_by_ids(
     rotary_embedding_dim: int,
 ) -> Array:
     needs(x.ndim in (3, 4) and cos.ndim == 2 and sin.shape == cos.shape and cos.size)
-    width = rotary_embedding_dim or 2 * int(cos.shape[1])
+    width = rotary_embedding_dim or 2 * cos.shape[1]
     needs(width > 1)
     if positions.ndim < 2 and positions.size == 1:  # It is the first token's.
         positions = apply(formulas.add_indices, counting(x.shape[-2]), positions.reshape(1, 1))
@@ -105,7 +106,7 @@ def _put(cache: Array, new: Array, starts: Array, axis: int, *, circular: bool =
     """Write each sample's `new` rows along `axis`, from its start."""
     whole, rows = (x.bits[..., None] if axis == x.ndim - 1 else x.bits for x in (cache, new))
     whole, rows = whole.moveaxis(axis, -2), rows.moveaxis(axis, -2)
-    firsts = starts.reshape(-1, *[1] * (rows.ndim - 1)).broadcast_to(rows.shape)
+    firsts = starts.reshape(starts.size, *[1] * (rows.ndim - 1)).broadcast_to(rows.shape)
     # Seen with two rows at least, so that it counts as a matrix whose rows differ.
     matrices = [whole.view(with_size(rows.shape, rows.ndim - 2, 2), whole.strides), rows, firsts]
     count, columns = rows.shape[-2:]
@@ -113,8 +114,9 @@ def _put(cache: Array, new: Array, starts: Array, axis: int, *, circular: bool =
         write_cache_rows,
         matrices,
         cache.shape[axis],
+        count,
         size=(count, columns),
-        block=(maximum(1, 8192 // columns), columns),
+        block=(maximum(1, 8192 // maximum(columns, 1)), maximum(columns, 1)),
         cycles=rows.size // 2,
         may_trap=True,
         circular=circular,
@@ -126,7 +128,7 @@ def tensor_scatter(
     past: Array, update: Array, starts: Array | None = None, *, axis: int, mode: str
 ) -> Array:
     axis = normal_axis(axis, past.ndim)
-    needs(axis and mode in ("linear", "circular") and update.ndim == past.ndim and update.size)
+    needs(axis and mode in ("linear", "circular") and update.ndim == past.ndim)
     needs(update.shape == with_size(past.shape, axis, update.shape[axis]))
     needs(
         update.shape[axis] <= past.shape[axis]
@@ -203,7 +205,7 @@ def group_query_attention(
         _normalized(x, weight, epsilon or qk_norm_epsilon) if weight else x
         for x, weight, epsilon in ((q, q_norm, q_norm_epsilon), (k, k_norm, k_norm_epsilon))
     )
-    earliest = 0 if is_first else least - count
+    earliest, are_even = 0 if is_first else least - count, speculate(lambda: least == total)
     if do_rotary:
         needs(cos and sin and cos.ndim == 2 and sin.shape == cos.shape)
         assert cos and sin
@@ -214,7 +216,8 @@ def group_query_attention(
             places = (
                 apply(formulas.add_indices, places, first) if is_first else position_ids[:, :count]
             )
-        if not position_ids and (is_first or least == total) and total <= cos.shape[0]:
+        known = cos.shape[0]
+        if not position_ids and (is_first or are_even) and speculate(lambda: total <= known):
             cos, sin = (x[None, total - count : total] for x in (cos, sin))
         else:
             cos, sin = rows_of(cos, places), rows_of(sin, places)
@@ -223,7 +226,7 @@ def group_query_attention(
         _appended(*pair, starts, earliest, total) for pair in ((past_key, k), (past_value, v))
     )
     epilogue = Epilogue(FLOAT)
-    if local_window_size >= 0 or not (surely_equal(count, 1) and least == total):
+    if local_window_size >= 0 or not (surely_equal(count, 1) and are_even):
         behind = local_window_size - 1 if local_window_size >= 0 else FAR
         ends = starts[:, None, None], lengths[:, None, None]
         epilogue = window((count, total), *ends, behind, 0 if causal else FAR, adds=False)

@@ -9,6 +9,7 @@ from graphrun.compiler.lowering.arrays import Array
 from graphrun.compiler.lowering.attending import attend
 from graphrun.compiler.lowering.epilogues import Finish, no_finish
 from graphrun.compiler.lowering.launches import FLOAT, builder, needs
+from graphrun.compiler.lowering.narrow import packed_rows
 from graphrun.compiler.lowering.rules.copies import margins_of
 from graphrun.compiler.lowering.rules.normalization import normalize_rows
 from graphrun.compiler.lowering.rules.registry import Values, chain, lowered, own_rule
@@ -61,6 +62,13 @@ def padded_conv(values: Values, *, parts: Sequence[Node], finish: Finish = no_fi
     needs(merged and pad.node.outputs[0] not in conv.node.inputs[1:])
     unpadded = Values({**values, pad.node.outputs[0]: x})
     return lowered(conv.node, unpadded, pads=merged, auto_pad="NOTSET", finish=finish)
+
+
+@own_rule("PackedGather")
+def packed_gather(values: Values, *, parts: Sequence[Node], is_tied: bool) -> Array:
+    table, indices = (values[name] for name in parts[0].inputs)
+    builder().context.bound[parts[0]].check_dtypes((table.dtype, indices.dtype))
+    return packed_rows(table, indices, is_tied=is_tied).reshape(*indices.shape, table.shape[1])
 
 
 @own_rule("Attention")

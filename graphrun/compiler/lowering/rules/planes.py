@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, constant, empty
-from graphrun.compiler.lowering.guards import typical
+from graphrun.compiler.lowering.guards import is_fixed, typical
 from graphrun.compiler.lowering.images import tap_shifts
 from graphrun.compiler.lowering.launches import FLOAT, launch, target
-from graphrun.compiler.lowering.products import only_start
+from graphrun.compiler.lowering.products import only_start, packing_cpu
 from graphrun.compiler.lowering.rules.copies import padded
 from graphrun.compiler.lowering.rules.reductions import SUM, Reduction, reduced
 from graphrun.compiler.lowering.strides import Ints, dense_strides
@@ -30,7 +30,9 @@ _DEEPEST = 4096
 
 def suits_planes(window: SlidingWindow, weights: Ints, groups: int) -> bool:
     """Whether a convolution with weights of that shape is faster by `convolved_planes`."""
-    outputs, inputs, lanes = weights[0] // groups, weights[1], target().cpu.lanes
+    outputs, inputs, lanes = weights[0] // groups, weights[1], packing_cpu().lanes
+    if not is_fixed(*weights):
+        return False
     if inputs == outputs == 1 and groups > lanes // 2:
         is_thin = window.kernel[-1] > WIDEST_LINE
     else:
@@ -59,10 +61,11 @@ def convolved_planes(x: Array, window: SlidingWindow, weights: Array, groups: in
     steps, places = np.divmod(tap_shifts(window.kernel, window.dilations)[:, 1:], window.strides)
     pitches, outputs = dense_strides(plane), maps // groups
     length = 1 + sum((size - 1) * pitch for size, pitch in zip(window.output, pitches, strict=True))
+    length *= minimum(math.prod(window.output), 1)
     out = empty((batch, groups, outputs, length))
-    by_group = image.reshape(batch, groups, inputs, -1)
+    by_group = image.reshape(batch, groups, inputs, math.prod(image.shape[2:]))
     matrices = weights.reshape(groups, outputs, -1).with_dense_rows()
-    rows = min(int(outputs), MOST_OUTPUTS)
+    rows = min(outputs, MOST_OUTPUTS)
     launch(
         conv_planes,
         [

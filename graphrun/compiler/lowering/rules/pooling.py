@@ -148,7 +148,7 @@ def _pooled(x: Array, window: SlidingWindow, epilogue: Epilogue, how: Reduction)
         return _pooled_by_lines(x, window, epilogue, how)
     if x.dtype != FLOAT or surely_equal(x.size, 0):
         return epilogue(_pooled_by_pixel(x, window, how)[0])
-    needs_small_sizes(x, window)
+    needs_small_sizes(window)
     if typical(x.shape[1]) < FEW_CHANNELS or window.taps > _MOST_TAPS:
         overhangs = map(operator.lt, map(typical, window.input), window.extents)
         return epilogue(pooled_by_axes(x, window.trimmed() if any(overhangs) else window, how))
