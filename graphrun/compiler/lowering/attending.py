@@ -88,7 +88,7 @@ def _launch(
         return
     most = minimum(48, _SCORES_IN_A_BLOCK // columns, count * stacks // tasks_wanted(cycles))
     key_tile = best_tile(cpu, typical(length) if typical(length) >= _MANY_KEYS else None)
-    value_tile = best_tile(cpu, typical(value_size))
+    value_tile = best_tile(cpu, typical(value_size))._replace(is_deep=True)
     rows = even_parts(count, maximum(most, 4 * key_tile.rows), key_tile.rows)
     row_floats = kernels.row_floats(length, key_tile) + kernels.row_floats(value_size, value_tile)
     panels = panels_of(_distinct(keys), key_tile), panels_of(_distinct(values), value_tile)

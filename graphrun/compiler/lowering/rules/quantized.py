@@ -8,7 +8,9 @@ from graphrun.compiler.lowering.arrays import Array, apply, constant, empty
 from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
 from graphrun.compiler.lowering.guards import speculate
 from graphrun.compiler.lowering.images import channels_last, convolve, on_pixels, slide_channelwise
-from graphrun.compiler.lowering.integer_products import (
+from graphrun.compiler.lowering.launches import FLOAT, needs
+from graphrun.compiler.lowering.rules.convolution import with_bias
+from graphrun.compiler.lowering.rules.integer_products import (
     IntegerWeights,
     integer_product,
     integer_weights,
@@ -16,8 +18,6 @@ from graphrun.compiler.lowering.integer_products import (
     ones_like,
     write_unsigned,
 )
-from graphrun.compiler.lowering.launches import FLOAT, needs
-from graphrun.compiler.lowering.rules.convolution import with_bias
 from graphrun.compiler.lowering.rules.reductions import MAX, MIN, reduced
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.strides import Ints

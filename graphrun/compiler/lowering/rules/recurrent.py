@@ -8,11 +8,11 @@ import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, apply, constant, empty
 from graphrun.compiler.lowering.epilogues import Epilogue
-from graphrun.compiler.lowering.integer_products import integer_product, integer_weights
 from graphrun.compiler.lowering.launches import FLOAT, builder, launch, needs, needs_floats
 from graphrun.compiler.lowering.narrow import before_cast, float_product
 from graphrun.compiler.lowering.products import Panels, even_parts, panels_of, tile_for_weights
 from graphrun.compiler.lowering.rules.indexing import counting
+from graphrun.compiler.lowering.rules.integer_products import integer_product, integer_weights
 from graphrun.compiler.lowering.rules.quantized import dynamic_quantize
 from graphrun.compiler.lowering.rules.reductions import MAX, reduced
 from graphrun.compiler.lowering.rules.registry import rule
