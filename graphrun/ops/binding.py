@@ -48,6 +48,10 @@ class Body:
         return self.run({**self.captured, **dict(zip(names, inputs, strict=True))})
 
 
+# In a node's metadata: the condition that it checks. ONNX has no op for that.
+ASSERTS_KEY = "graphrun.asserts"
+
+
 class BoundOp:
     """A node's op, checked and ready to call. `attributes` includes the defaults."""
 
@@ -192,6 +196,8 @@ class BoundOp:
     def failure(self, error: Exception, inputs: Sequence[Value]) -> GraphrunError:
         """`error`, with the node and its inputs named."""
         kind = LimitError if isinstance(error, LimitError | MemoryError) else GraphrunError
+        if kind is GraphrunError and (message := failed_assertion(self.node)):
+            return kind(message)
         cause = (str(error) or type(error).__name__).strip().rstrip(".")
         given = ", ".join(
             f"{name!r} {describe(value)}"
@@ -199,6 +205,15 @@ class BoundOp:
             if name
         )
         return kind(f"{self.node} failed: {cause}." + (f" Its inputs: {given}." if given else ""))
+
+
+def failed_assertion(node: Node) -> str | None:
+    """The error of a node that is only there to fail when a condition is false, or else None."""
+    condition = node.source.notes.metadata.get(ASSERTS_KEY)
+    return condition and (
+        f"the model asserts {condition!r}, which is false for these inputs. "
+        "It could be wrong for them, so export it again without that assumption."
+    )
 
 
 def _count_if_new(result: Tensor, inputs: Sequence[Value]) -> None:

@@ -13,6 +13,8 @@ from graphrun.importers.pytorch import schema
 from graphrun.importers.pytorch.calls import leaves, op_name, value_of
 
 ASSERTIONS = ("aten._assert_scalar", "aten._assert_async")
+# An assertion's nodes are named after its condition, since any runtime's error names the node.
+ASSERTION_PREFIX = "assert "
 # PyTorch's upper bound for a size that has none.
 _UNBOUNDED = (1 << 63) - 2
 # A size of their result counts some of the elements of their input or mask.

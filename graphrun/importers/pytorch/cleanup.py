@@ -4,8 +4,10 @@ from collections import Counter
 from dataclasses import replace
 
 from graphrun.importers.pytorch import layers
+from graphrun.importers.pytorch.assertions import ASSERTION_PREFIX
 from graphrun.inference import Scope
-from graphrun.ir import Graph, Program
+from graphrun.ir import Graph, Node, Notes, Program
+from graphrun.ops.binding import ASSERTS_KEY
 from graphrun.passes.optimize import optimized
 from graphrun.rewrite import rewrite
 
@@ -23,8 +25,16 @@ def cleaned(program: Program) -> Program:
         for node in part.nodes:
             module = node.label.partition("/")[0]
             name = module if modules[module] == 1 else node.label
-            nodes.append(replace(node, name=name, origin=None))
+            nodes.append(replace(node, name=name, notes=_notes(node), origin=None))
         return replace(part, nodes=tuple(nodes))
 
     opset = max([program.opsets[""], *(node.opset for node in graph.all_nodes())])
     return replace(program, graph=graph.map_graphs(finished), opsets={"": opset})
+
+
+def _notes(node: Node) -> Notes:
+    """An assertion's last node says what it checks, so that its failure can be worded."""
+    if node.op != "Gather" or not node.label.startswith(ASSERTION_PREFIX):
+        return node.notes
+    condition = node.label.removeprefix(ASSERTION_PREFIX).split("/Gather")[0]
+    return Notes(metadata={ASSERTS_KEY: condition})

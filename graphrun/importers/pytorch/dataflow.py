@@ -19,7 +19,7 @@ from graphrun.errors import require
 from graphrun.formats.failures import damaged
 from graphrun.formats.onnx.reader import check_depth
 from graphrun.importers.pytorch import aliasing, schema
-from graphrun.importers.pytorch.assertions import ASSERTIONS, AssertionReader
+from graphrun.importers.pytorch.assertions import ASSERTION_PREFIX, ASSERTIONS, AssertionReader
 from graphrun.importers.pytorch.calls import AtenCall, Input, leaves, module_path, op_name, value_of
 from graphrun.importers.pytorch.ops import TABLE
 from graphrun.importers.pytorch.schema import SYSTEM
@@ -116,7 +116,9 @@ class AtenDataflow:
 
     def _add_assertion(self, condition: str, text: str) -> None:
         inputs, self._passed = [condition, *self._passed], [self._names.fresh("passed")]
-        self.nodes.append(SourceNode("graphrun.assert", f"assert {text}", inputs, self._passed))
+        self.nodes.append(
+            SourceNode("graphrun.assert", ASSERTION_PREFIX + text, inputs, self._passed)
+        )
 
     def read(self, variable: MutableValue | float) -> str:
         """The name of a variable's present value, or of a new constant for a number."""

@@ -19,6 +19,8 @@ from graphrun.ir.names import Names
 
 # A guard on how a tensor lies in memory says nothing about the arrays that a run is given.
 _ON_LAYOUT = re.compile(r"\.(stride|storage_offset)\(\)|IsNonOverlappingAndDense")
+# What is left of a guard that made two sizes one symbol.
+_TRIVIAL = re.compile(r"(\w+) == \1($| or )")
 _FUNCTION_NAMES = {"sym_float": "float", "_sym_sqrt": "sqrt"}
 
 
@@ -47,7 +49,7 @@ def required_sizes(archive: Archive) -> dict[str, InputSizes]:
     sources |= {path: terms.get(name, []) for path, name in paths}
     guards = (_translated(x, sources) for x in archive.guards if not _ON_LAYOUT.search(x))
     found = [*map(Condition, _bounds(free, archive.ranges)), *guards]
-    conditions = {x.text: x for x in found if x.names}.values()
+    conditions = {x.text: x for x in found if x.names and not _TRIVIAL.match(x.text)}.values()
 
     uses = Counter(term for each in terms.values() for term in each if term in free)
     guarded = {name for x in conditions for name in x.names} | {x for x in uses if uses[x] > 1}
