@@ -1,5 +1,6 @@
 """A formula over every element: as a kernel of its own, or as the last step of another."""
 
+import operator
 from collections.abc import Callable, Sequence
 
 from graphrun.kernels.formulas import Formula
@@ -12,6 +13,8 @@ from graphrun.kernels.language import (
     local_array,
     loop,
     spans,
+    when,
+    where,
 )
 from graphrun.kernels.task import Access, Matrix, Task
 from graphrun.kernels.transposing import copy_block
@@ -27,6 +30,23 @@ def elementwise(task: Task, *, formula: Formula) -> None:
     with loop(*task.rows) as row:
         for span in spans(*task.columns):
             out[row, span] = formula(*(matrix[row, span] for matrix in inputs))
+
+
+def check_elements(task: Task, *, is_bad: Formula, cause: str) -> None:
+    """Trap if `is_bad` holds for an element. Matrices: one that is unused, then its inputs."""
+    with loop(*task.rows) as row:
+        for span in spans(*task.columns):
+            inputs = [matrix[row, span] for matrix in task.matrices[1:]]
+            flags = span.padded(is_bad(*inputs), False)
+            with when(flags.fold(operator.or_)):
+                task.trap(cause, *[_first_where(flags, x) for x in inputs[: cause.count("{}")]])
+
+
+def _first_where(flags: Value, vector: Value) -> Value:
+    found = vector[vector.lanes - 1]
+    for lane in reversed(range(vector.lanes - 1)):
+        found = where(flags[lane], vector[lane], found)
+    return found
 
 
 def _staged(task: Task, matrix: Matrix) -> Matrix:

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from graphrun.kernels import maths
+from graphrun.kernels import maths, powers
 from graphrun.kernels.language import (
+    BOOL,
+    DOUBLE,
     FLOAT,
     INT,
     INT32,
@@ -81,6 +83,10 @@ def total(first: Value, *rest: Value) -> Value:
     return sum(rest, first)
 
 
+def mean(*values: Value) -> Value:
+    return total(*values) / len(values)
+
+
 def largest(*values: Value) -> Value:
     return reduce(maths.maximum, values)
 
@@ -95,6 +101,24 @@ def equal(a: Value, b: Value) -> Value:
 
 def is_nan(x: Value) -> Value:
     return x.is_nan()
+
+
+def is_inf(x: Value, *, detect_negative: int, detect_positive: int) -> Value:
+    below, above = x.equals(-math.inf), x.equals(math.inf)
+    return below & bool(detect_negative) | above & bool(detect_positive)
+
+
+def bit_cast(x: Value, *, dtype: np.dtype[Any], to: int) -> Value:
+    return x.to(dtype) if BOOL in (x.dtype, dtype) else x.bits_as(dtype)
+
+
+def bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
+    """Compute BitShift. An amount that is negative or too large shifts every bit out."""
+    last = 8 * x.dtype.itemsize - 1
+    fits = (amount >= 0) & (amount <= last)
+    if direction == "LEFT":
+        return where(fits, x << amount, 0)
+    return where(fits, x >> amount, x >> last >> 1)
 
 
 def square(x: Value) -> Value:
@@ -122,8 +146,10 @@ def sign(x: Value) -> Value:
     return where(x > 0, 1, where(x < 0, -1, x) if x.dtype.kind != "u" else x)
 
 
-def power(x: Value, _: Value, *, exponent: float) -> Value:
-    """Raise `x` to a constant exponent: a half, or a small whole number."""
+def power(x: Value, y: Value, *, exponent: float) -> Value:
+    """Raise `x` to a constant `y`, which equals `exponent`: a half, or a small whole number."""
+    if x.dtype.kind != "f" and exponent < 1:
+        return powers.power(x, y)
     if abs(exponent) == 0.5:  # Unlike a root, a power of -0 or -inf has no sign.
         product = where(x.equals(-math.inf), math.inf, abs(x.apply("sqrt")))
     else:
@@ -136,7 +162,18 @@ def affine(x: Value, scale: Value, shift: Value) -> Value:
 
 
 def scaled_sum(x: Value, y: Value | None = None, *, alpha: float, beta: float) -> Value:
-    return x * alpha if y is None else x * alpha + y * beta
+    """Finish a Gemm. Integers stay exact under whole factors, and else go by way of float64."""
+
+    def scaled(term: Value, factor: float) -> Value:
+        if term.dtype.kind == "f":
+            return term * factor
+        if not float(factor).is_integer():
+            return term.to(DOUBLE) * factor
+        return term * (int(factor) % 2 ** (8 * term.dtype.itemsize))
+
+    terms = [scaled(x, alpha), *([] if y is None else [scaled(y, beta)])]
+    common = np.result_type(*[term.dtype for term in terms])
+    return total(*[term.to(common) for term in terms]).to(x.dtype)
 
 
 def standardize(x: Value, mean: Value, scale: Value, shift: Value) -> Value:
@@ -146,6 +183,20 @@ def standardize(x: Value, mean: Value, scale: Value, shift: Value) -> Value:
 def inverse_deviation(variance: Value, scale: Value, epsilon: Value) -> Value:
     """Return a normalization's factor: `scale` over the standard deviation."""
     return scale / (variance + epsilon).apply("sqrt")
+
+
+def scaled_as(x: Value, scale: Value) -> Value:
+    """Multiply in the wider of the two dtypes, for a result in that of `scale`."""
+    wider = np.result_type(x.dtype, scale.dtype)
+    return (x.to(wider) * scale.to(wider)).to(scale.dtype)
+
+
+def over_norm(x: Value, norm: Value) -> Value:
+    return x / where(norm.equals(0), math.inf, norm)
+
+
+def z_score(x: Value, mean: Value, deviation: Value, *, epsilon: float) -> Value:
+    return (x - mean) / (deviation + epsilon)
 
 
 def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
@@ -170,6 +221,43 @@ def prelu(x: Value, slope: Value) -> Value:
 
 def leaky_relu(x: Value, *, alpha: float) -> Value:
     return where(x < 0, x * alpha, x)
+
+
+def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
+    return where(x > alpha, x, 0)
+
+
+def shrink(x: Value, *, bias: float, lambd: float) -> Value:
+    if x.dtype.kind == "f":
+        return where(x < -lambd, x + bias, where(x > lambd, x - bias, 0))
+    bound = math.floor(lambd)
+    below, above = _is_less(x, -bound), ~_is_less(x, bound + 1)
+    return where(below, _integer_plus(x, bias), where(above, _integer_plus(x, -bias), 0))
+
+
+def _is_less(x: Value, bound: int) -> Value:
+    """Compare integers with a number that their dtype may not hold."""
+    limits = np.iinfo(x.dtype)
+    return x < max(bound, limits.min) if bound <= limits.max else x.equals(x)
+
+
+def _integer_plus(x: Value, amount: float) -> Value:
+    """Add a float to integers, exactly, and then round toward zero."""
+    whole = math.floor(amount)
+    floored = x + whole % 2 ** (8 * x.dtype.itemsize)
+    return floored if whole == amount else floored + _is_less(x, -whole).to(x.dtype)
+
+
+def softsign(x: Value) -> Value:
+    return x / (1 + abs(x))
+
+
+def expm1(x: Value) -> Value:
+    return where(x > 40, maths.exp(x), maths.expm1(smaller(40.0, x))).apply("copysign", x)
+
+
+def celu(x: Value, *, alpha: float) -> Value:
+    return where(x < 0, expm1(x / alpha) * alpha, x)
 
 
 def elu(x: Value, *, alpha: float) -> Value:
@@ -202,6 +290,10 @@ def gelu(x: Value) -> Value:
 
 def gelu_tanh(x: Value) -> Value:
     return x * maths.sigmoid(x * fma(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi))
+
+
+def gated(gate: Value, value: Value, *, activation: Formula) -> Value:
+    return activation(gate) * value
 
 
 def quantize(
@@ -313,6 +405,14 @@ def quantized_binary(
 def trilu(x: Value, row: Value, column: Value, diagonal: Value, *, upper: bool) -> Value:
     """Keep the elements of one triangle, and zero the rest."""
     return where(column - row >= diagonal if upper else column - row <= diagonal, x, 0)
+
+
+def is_outside(index: Value, count: Value) -> Value:
+    return (index < 0) | (index >= count)
+
+
+def weighted_loss(log_probability: Value, weight: Value, is_ignored: Value) -> Value:
+    return where(is_ignored, 0.0, -log_probability * weight)
 
 
 def range_element(place: Value, start: Value, step: Value) -> Value:

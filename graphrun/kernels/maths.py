@@ -1,6 +1,6 @@
-"""Vector exp, log, tanh, erf, sin and cos, each within three units in the last place.
+"""Vector exp, log, tanh, erf, sin and cos, within three units in the last place.
 
-They take float32 or float64, and give the same dtype.
+They take float32 or float64, and give the same dtype. tan is within four units.
 """
 
 import math
@@ -19,6 +19,7 @@ from graphrun.kernels.language import (
     UINT,
     Value,
     Variable,
+    constant,
     constant_array,
     fma,
     larger,
@@ -37,7 +38,7 @@ class _Precision(NamedTuple):
     integer: DType
     mantissa_bits: int
     bias: int
-    # exp gives 0 at the first, a normal number from the second, and infinity at the third.
+    # exp is 0 at the first, and normal from the second. Even its half overflows at the third.
     exp_limits: tuple[float, float, float]
     # The largest angle that `quarter_turn` can reduce.
     largest_angle: float
@@ -56,11 +57,11 @@ class _Precision(NamedTuple):
 
 _PRECISIONS = {
     FLOAT: _Precision(
-        INT32, 23, 127, (-104.0, -85.0, 89.0), 2.0**13,
+        INT32, 23, 127, (-104.0, -85.0, 90.0), 2.0**13,
         fits.LN2, fits.QUARTER_TURN, fits.EXP, fits.LOG, fits.SIN, fits.COS,
     ),
     DOUBLE: _Precision(
-        INT, 52, 1023, (-746.0, -706.0, 710.0), 2.0**20,
+        INT, 52, 1023, (-746.0, -706.0, 711.0), 2.0**20,
         fits.LN2_64, fits.QUARTER_TURN_64, fits.EXP_64, fits.LOG_64, fits.SIN_64, fits.COS_64,
     ),
 }  # fmt: skip
@@ -100,24 +101,49 @@ def _power_of_two(exponent: Value) -> Value:
     return ((exponent + precision.bias) << precision.mantissa_bits).bits_as(dtype)
 
 
-def _reduce(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
-    """Return the floats n + rounder and p for which exp(x + tail) = 2**n * (1 + p)."""
-    precision = _PRECISIONS[x.dtype]
-    shifted = fma(x, 1 / math.log(2), precision.rounder)
-    n, (high, low) = shifted - precision.rounder, precision.ln2
-    rest = fma(n, -high, x)
-    rest = fma(n, -low, rest) if tail is None else rest + fma(n, -low, tail)
+def exact_sum(a: Value, b: Value) -> tuple[Value, Value]:
+    """Return a + b and its rounding error, where `a` is 0 or has the larger exponent."""
+    total = a + b
+    return total, b - (total - a)
+
+
+def _split(x: Value) -> tuple[Value, Value]:
+    """Return the floats n + rounder and n, for the whole n that is nearest to x / log(2)."""
+    rounder = _PRECISIONS[x.dtype].rounder
+    shifted = fma(x, 1 / math.log(2), rounder)
+    return shifted, shifted - rounder
+
+
+def _reduce(x: Value) -> tuple[Value, Value]:
+    """Return the floats n + rounder and p for which exp(x) = 2**n * (1 + p)."""
+    precision, (shifted, n) = _PRECISIONS[x.dtype], _split(x)
+    rest = fma(n, -precision.ln2[1], fma(n, -precision.ln2[0], x))
     return shifted, fma(rest * rest, polynomial(rest, precision.exp), rest)
 
 
-def exp(x: Value, tail: Value | None = None) -> Value:
-    """Compute exp(x + tail), where `tail` holds digits that are too small for `x`."""
+def _two_factors(exponent: Value) -> tuple[Value, Value]:
+    """Split 2**exponent in two, as it may be out of range where a product with it is not."""
+    return _power_of_two(exponent >> 1), _power_of_two(exponent - (exponent >> 1))
+
+
+def exp(x: Value, *, halved: bool = False) -> Value:
+    """Compute exp(x) or, if `halved`, half of it."""
     lowest, _, highest = _PRECISIONS[x.dtype].exp_limits
-    shifted, part = _reduce(clamp(x, lowest, highest), tail)
-    exponent = _bits(shifted)
-    # In two steps, as 2**n alone may be out of range where the result is not.
-    half = _power_of_two(exponent >> 1)
-    return fma(part, half, half) * _power_of_two(exponent - (exponent >> 1))
+    shifted, part = _reduce(clamp(x, lowest, highest))
+    first, second = _two_factors(_bits(shifted) - int(halved))
+    return fma(part, first, first) * second
+
+
+def precise_exp(x: Value, tail: Value) -> Value:
+    """Compute exp(x + tail) in float64, within little more than half a unit in the last place."""
+    lowest, _, highest = _PRECISIONS[DOUBLE].exp_limits
+    x = clamp(x, lowest, highest)
+    (shifted, n), (high, low) = _split(x), fits.LN2_64
+    rest, error = exact_sum(fma(n, -high, x), fma(n, -low, tail))
+    head, lost = exact_sum(constant(1, DOUBLE), rest)
+    small = fma(rest * rest, polynomial(rest, fits.EXP_64), fma(error, head, lost))
+    first, second = _two_factors(_bits(shifted))
+    return (head + small) * first * second
 
 
 def exp_of_negative(x: Value) -> Value:
@@ -160,10 +186,9 @@ def with_edges_of_log(x: Value, result: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """Compute log(1 + x), for finite x > -1."""
     rounded = 1 + x
-    # The second term puts back what rounding took from x.
-    return log(rounded) + (x - (rounded - 1)) / rounded
+    lost = (x - (rounded - 1)) / rounded  # What rounding took from x, or NaN at either end.
+    return (log(rounded) + where(lost.is_nan(), 0.0, lost)).apply("copysign", x)
 
 
 def softplus(x: Value) -> Value:

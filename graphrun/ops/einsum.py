@@ -3,8 +3,9 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import chain
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,23 +17,47 @@ from graphrun.ops.registry import Trait, op
 
 # One label for each axis: a letter, or `...1`, `...2` for those of an ellipsis, from its end.
 Subscripts: TypeAlias = list[str]
+# A NumPy array, or one of the compiler's.
+Operand = TypeVar("Operand", bound=Any)
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 @op("Einsum", Trait.SUMS, since=12, widen=True)
 def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return contracted(operands, equation, matmul, _arranged)
+
+
+def contracted(
+    operands: Sequence[Operand],
+    equation: str,
+    multiply: Callable[[Operand, Operand], Operand],
+    arranged: Callable[[Operand, Subscripts, Subscripts, Mapping[str, int]], Operand],
+) -> Operand:
+    """Compute Einsum by an engine's own MatMul, and its own form of `_arranged`."""
     terms, output = parse_equation(equation, [x.ndim for x in operands])
     sizes = _sizes(operands, terms)
-    reserve([sizes[label] for label in output], operands[0].itemsize)
+    reserve([sizes[label] for label in output], operands[0].dtype.itemsize)
+
+    def matrices(x: Operand, term: Subscripts, *groups: Subscripts) -> Operand:
+        shape = [math.prod(sizes[label] for label in group) for group in groups]
+        shape = shape if groups[0] else shape[1:]
+        return arranged(x, term, [*chain(*groups)], sizes).reshape(shape)
+
     pending = [_without_broadcasts(x, term, sizes) for x, term in zip(operands, terms, strict=True)]
     uses = Counter(output) + Counter(label for _, term in pending[1:] for label in term)
     y, labels = pending[0]
     for x, term in pending[1:]:
         check_deadline()
         uses -= Counter(term)
-        y, labels = _contract(y, labels, x, term, uses, sizes)
-    return _arranged(y, labels, output, sizes)
+        batch, rows, summed, columns = _roles(labels, term, uses)
+        left, right = (
+            matrices(y, labels, batch, rows, summed),
+            matrices(x, term, batch, summed, columns),
+        )
+        labels = batch + rows + columns
+        y = multiply(left, right).reshape([sizes[label] for label in labels])
+    return arranged(y, labels, output, sizes)
 
 
 def parse_equation(equation: str, ranks: Sequence[int]) -> tuple[list[Subscripts], Subscripts]:
@@ -69,33 +94,26 @@ def _labels(text: str, span: int) -> Subscripts:
     return [*head, *(f"...{at}" for at in range(span, 0, -1) if ellipsis), *tail]
 
 
-def _sizes(operands: Sequence[Tensor], terms: Sequence[Subscripts]) -> dict[str, int]:
+def _sizes(operands: Sequence[Operand], terms: Sequence[Subscripts]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for x, term in zip(operands, terms, strict=True):
         for label, size in zip(term, x.shape, strict=True):
             require(size == x.shape[term.index(label)], f"the diagonal {label!r} is not square")
-            known = sizes.get(label, 1)
-            require(1 in (known, size) or known == size, f"{label!r} is both {known} and {size}")
-            sizes[label] = size if known == 1 else known
+            if (known := sizes.setdefault(label, size)) != size:
+                require(1 in (known, size), f"{label!r} is both {known} and {size}")
+                sizes[label] = size if known == 1 else known
     return sizes
 
 
 def _without_broadcasts(
-    x: Tensor, term: Subscripts, sizes: Mapping[str, int]
-) -> tuple[Tensor, Subscripts]:
+    x: Operand, term: Subscripts, sizes: Mapping[str, int]
+) -> tuple[Operand, Subscripts]:
     labels = [label for label, size in zip(term, x.shape, strict=True) if size == sizes[label]]
     return x.reshape([sizes[label] for label in labels]), labels
 
 
-def _contract(
-    a: Tensor,
-    a_term: Subscripts,
-    b: Tensor,
-    b_term: Subscripts,
-    keep: Collection[str],
-    sizes: Mapping[str, int],
-) -> tuple[Tensor, Subscripts]:
-    """The product of two operands, summed over every label that is not in `keep`."""
+def _roles(a_term: Subscripts, b_term: Subscripts, keep: Collection[str]) -> list[Subscripts]:
+    """The labels of a product's batch, rows, summed axes and columns. Those in `keep` stay."""
     shared = [label for label in dict.fromkeys(a_term) if label in b_term]
     batch = [label for label in shared if label in keep]
     summed = [label for label in shared if label not in keep]
@@ -103,14 +121,7 @@ def _contract(
         [label for label in dict.fromkeys(term) if label in keep and label not in shared]
         for term in (a_term, b_term)
     )
-
-    def matrices(x: Tensor, term: Subscripts, first: Subscripts, second: Subscripts) -> Tensor:
-        shape = [math.prod(sizes[label] for label in group) for group in (batch, first, second)]
-        return _arranged(x, term, batch + first + second, sizes).reshape(shape)
-
-    product = matmul(matrices(a, a_term, rows, summed), matrices(b, b_term, summed, columns))
-    labels = batch + rows + columns
-    return product.reshape([sizes[label] for label in labels]), labels
+    return [batch, rows, summed, columns]
 
 
 def _arranged(x: Tensor, term: Subscripts, wanted: Subscripts, sizes: Mapping[str, int]) -> Tensor:

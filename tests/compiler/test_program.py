@@ -113,9 +113,8 @@ def test_the_arena_is_held_to_the_memory_limit():
 def test_only_the_step_that_fails_falls_back_and_says_why():
     nodes = [
         node("Neg", "x", "a"),
-        node("Atan", "a", "b"),
-        node("Cast", "b", "c", to=11),
-        node("Abs", "c"),
+        node("LogCumSumExp", "a", "b", opset=29, axis=0),
+        node("Cast", "b", to=17),
     ]
     compiled, _ = models(nodes, ["x"])
     timings = profile(compiled, {"x": noise(rng, 9)})
@@ -123,7 +122,7 @@ def test_only_the_step_that_fails_falls_back_and_says_why():
         ("elementwise", ""),
         ("numpy", "the op has no kernel"),
     ]
-    assert "float64" in timings[-1].reason
+    assert "float8" in timings[-1].reason
 
 
 def test_a_bad_index_is_reported_by_its_step_with_no_second_run():

@@ -89,6 +89,7 @@ STEPS = """
     @a = Shape<end=1>(#) @b = Squeeze(@a) @c, @ = Loop(@b, yes, #) <SCAN>
     @a = Shape<end=1>(x) @b = Squeeze(@a) @c, @d = Loop(@b, yes, #) <SCAN> @ = SIZES(@d)
     @ = If(yes) <BRANCHES>
+    @a, @ = Scan(#, b) <num_scan_inputs=1, DISTANCES>
     @ = Add(#, other)
     @a = Add(#, other) @ = SIZES(@a)
     @a = Concat<axis=1>(#, other) @ = SIZES(@a)
@@ -147,6 +148,8 @@ SCAN = """body = l (i, go, now) => (on, next, float[?, ?, ?] row) { on = Identit
     next = Neg(now) row = Relu(x) }"""
 PARTS = {
     "BRANCHES": BRANCHES,
+    "DISTANCES": """body = s (state, item) => (same, far) { same = Identity(state)
+        gap = Sub(state, item) far = ReduceSumSquare<keepdims=0>(gap, back) }""",
     "LOOP": LOOP,
     "SCAN": SCAN,
     "SCALED_BY_ROOT": "@d = Sqrt(@c) @e = Div(#, @d) @ = Mul(@e, b)",

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from graphrun.compiler.fusion import fused
 from graphrun.compiler.fusion.nodes import BoundOps, FusionContext, leaves
+from graphrun.compiler.fusion.scans import with_scans_vectorized
 from graphrun.compiler.lowering.rules import takes_epilogue
 from graphrun.export.repairs import repaired
 from graphrun.importers.pytorch import layers
@@ -53,7 +54,7 @@ def with_pytorch_layers(graph):
 
 
 PASSES = [optimized, cancelled, repaired, partial(widened, exact=True), fused_and_opened]
-PASSES += [with_pytorch_layers]
+PASSES += [with_scans_vectorized, with_pytorch_layers]
 
 
 def check_inference(graph, all_feeds):

@@ -1,4 +1,4 @@
-"""Elementwise nodes joined into chains, and chains into the kernels before them as epilogues."""
+"""Elementwise nodes joined into chains, and chains into the kernels before or after them."""
 
 from collections.abc import Container, Sequence
 
@@ -6,8 +6,15 @@ from graphrun.compiler.fusion.nodes import FusionContext, fused_node, parts
 from graphrun.compiler.fusion.pointwise import pointwise
 from graphrun.ir import Graph, Node
 from graphrun.ops import is_random
+from graphrun.passes.upgrade import is_upgraded
 
 _LONGEST_CHAIN = 32
+# A reduction's kernel holds its formula several times.
+_LONGEST_REDUCED_CHAIN = 8
+# The reductions that read their input once, and so can compute it as they do.
+FUSING_REDUCTIONS = frozenset(
+    f"Reduce{kind}" for kind in ("Sum", "Mean", "Prod", "Max", "Min", "SumSquare", "L1", "L2")
+)
 # From a few sizes, these make tensors that may be large.
 _SPREADING = ("ConstantOfShape", "Expand", "Range", "Tile")
 
@@ -16,7 +23,8 @@ def planned_chains(graph: Graph, context: FusionContext) -> dict[Node, Node]:
     """The fused node that takes the place of each chain's last one.
 
     From the end, an elementwise node joins the chain that all its readers are in. A kernel that
-    takes an epilogue joins likewise, one to a chain.
+    takes an epilogue joins likewise, one to a chain. A chain with no such kernel joins the
+    reduction that reads it.
     """
     nodes, outputs, readers = graph.nodes, set(graph.outputs), graph.consumers
     early = _known_early(nodes, context.constants)
@@ -43,7 +51,18 @@ def planned_chains(graph: Graph, context: FusionContext) -> dict[Node, Node]:
         elif is_link:
             last_of[node], chains[node] = node, [node]
     joined = (last for last, links in chains.items() if len(links) > 1 or last in anchors)
-    return {last: _chain(chains[last][::-1], anchors.get(last)) for last in joined}
+    plan = {last: _chain(chains[last][::-1], anchors.get(last)) for last in joined}
+    for last, links in chains.items():
+        reader, *others = readers.get(result := last.outputs[0]) or [last]
+        is_alone = not others and result not in outputs and last not in anchors
+        if is_alone and len(links) <= _LONGEST_REDUCED_CHAIN and _reduces(reader, result):
+            plan[reader] = fused_node("ReducedElementwise", (plan.pop(last, last), reader))
+    return plan
+
+
+def _reduces(node: Node, name: str) -> bool:
+    is_reduction = node.full_op in FUSING_REDUCTIONS and is_upgraded(node)
+    return is_reduction and node.inputs[0] == name and name not in node.inputs[1:]
 
 
 def _known_early(nodes: Sequence[Node], constants: Container[str]) -> set[Node]:

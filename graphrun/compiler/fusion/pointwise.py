@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphrun.compiler.program.recipes import normalizing_factor
-from graphrun.kernels import formulas, maths
+from graphrun.kernels import formulas, maths, powers, trigonometry
 from graphrun.kernels.language import Value, where
 from graphrun.ops import BoundOp
 from graphrun.passes.upgrade import is_upgraded
@@ -20,6 +20,13 @@ class Derived(NamedTuple):
     function: Callable[..., Any]
     constants: tuple[str, ...]
     arguments: tuple[Any, ...]
+
+
+class IntegerCheck(NamedTuple):
+    """The inputs that an op refuses if the first is of integers, and the error's cause."""
+
+    is_bad: Callable[..., Value]
+    cause: str
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ class Pointwise:
     axis: int | None = None
     is_costly: bool = False
     takes_dtype: bool = False
+    check: IntegerCheck | None = None
 
 
 def _costly(formula: Callable[..., Value]) -> Pointwise:
@@ -54,8 +62,8 @@ _BY_OP: dict[str, Pointwise] = {
     "Add": Pointwise(operator.add, _NUMBERS),
     "Sub": Pointwise(operator.sub, _NUMBERS),
     "Mul": Pointwise(operator.mul, _NUMBERS),
-    "Div": _costly(operator.truediv),
     "Sum": Pointwise(formulas.total),
+    "Mean": Pointwise(formulas.mean),
     "Max": Pointwise(formulas.largest, _NUMBERS),
     "Min": Pointwise(formulas.smallest, _NUMBERS),
     "Neg": Pointwise(operator.neg, _NUMBERS),
@@ -67,6 +75,13 @@ _BY_OP: dict[str, Pointwise] = {
     "Greater": Pointwise(operator.gt, _NUMBERS),
     "GreaterOrEqual": Pointwise(operator.ge, _NUMBERS),
     "IsNaN": Pointwise(formulas.is_nan),
+    "IsInf": Pointwise(formulas.is_inf),
+    "BitwiseAnd": Pointwise(operator.and_, "iu"),
+    "BitwiseOr": Pointwise(operator.or_, "iu"),
+    "BitwiseXor": Pointwise(operator.xor, "iu"),
+    "BitwiseNot": Pointwise(operator.invert, "iu"),
+    "BitCast": Pointwise(formulas.bit_cast, _ANY, takes_dtype=True),
+    "BitShift": Pointwise(formulas.bit_shift, "iu"),
     "And": Pointwise(operator.and_, "b"),
     "Or": Pointwise(operator.or_, "b"),
     "Xor": Pointwise(operator.xor, "b"),
@@ -81,6 +96,17 @@ _BY_OP: dict[str, Pointwise] = {
     "Log": _costly(maths.log),
     "Sin": _costly(maths.sin),
     "Cos": _costly(maths.cos),
+    "Tan": _costly(maths.tan),
+    "Asin": _costly(trigonometry.asin),
+    "Acos": _costly(trigonometry.acos),
+    "Atan": _costly(trigonometry.atan),
+    "Sinh": _costly(trigonometry.sinh),
+    "Cosh": _costly(trigonometry.cosh),
+    "Asinh": _costly(trigonometry.asinh),
+    "Acosh": _costly(trigonometry.acosh),
+    "Atanh": _costly(trigonometry.atanh),
+    "Expm1": _costly(formulas.expm1),
+    "Log1p": _costly(maths.log1p),
     "Erf": _costly(maths.erf),
     "Tanh": _costly(maths.tanh),
     "Sigmoid": _costly(maths.sigmoid),
@@ -89,10 +115,14 @@ _BY_OP: dict[str, Pointwise] = {
     "Swish": _costly(formulas.swish),
     "Elu": _costly(formulas.elu),
     "Selu": _costly(formulas.selu),
+    "Celu": _costly(formulas.celu),
+    "Softsign": _costly(formulas.softsign),
+    "Shrink": Pointwise(formulas.shrink, _NUMBERS),
+    "ThresholdedRelu": Pointwise(formulas.thresholded_relu),
     "Clip": Pointwise(formulas.clip, _NUMBERS),
     "Relu": Pointwise(formulas.relu, "fi"),
     "LeakyRelu": Pointwise(formulas.leaky_relu),
-    "PRelu": Pointwise(formulas.prelu),
+    "PRelu": Pointwise(formulas.prelu, _NUMBERS),
     "HardSigmoid": Pointwise(formulas.hard_sigmoid),
     "HardSwish": Pointwise(formulas.hard_swish),
 }
@@ -137,14 +167,27 @@ def _gelu(bound: BoundOp, _: Constants) -> Pointwise:
     )
 
 
+@_special("Div")
+@_special("Mod")
+def _division(bound: BoundOp, constants: Constants) -> Pointwise:
+    divisor = constants.get(bound.node.inputs[1])
+    is_safe = isinstance(divisor, np.ndarray) and divisor.dtype.kind in "iu" and divisor.all()
+    check = IntegerCheck(powers.is_zero_divisor, "it divides an integer by zero")
+    formula = powers.divide if bound.node.op == "Div" else powers.remainder
+    options = {} if bound.node.op == "Div" else {"fmod": bound.attributes["fmod"]}
+    return Pointwise(formula, _NUMBERS, options, is_costly=True, check=None if is_safe else check)
+
+
 @_special("Pow")
-def _power(bound: BoundOp, constants: Constants) -> Pointwise | None:
-    exponent = constants.get(bound.node.inputs[1])
-    if not isinstance(exponent, np.ndarray) or exponent.size != 1:
-        return None
-    if exponent.item() not in (-2, -1, -0.5, 0.5, 1, 2, 3, 4):
-        return None
-    return Pointwise(formulas.power, options={"exponent": float(exponent.item())})
+def _power(bound: BoundOp, constants: Constants) -> Pointwise:
+    given = constants.get(bound.node.inputs[1])
+    exponent = given.item() if isinstance(given, np.ndarray) and given.size == 1 else None
+    cause = "it raises the integer 0 to a negative power"
+    check = IntegerCheck(powers.is_zero_to_negative_power, cause)
+    if exponent not in (-2, -1, -0.5, 0.5, 1, 2, 3, 4):
+        return Pointwise(powers.power, _NUMBERS, is_costly=True, check=check)
+    options = {"exponent": float(exponent)}
+    return Pointwise(formulas.power, _NUMBERS, options, check=check if exponent < 0 else None)
 
 
 @_special("BatchNormalization")

@@ -6,6 +6,7 @@ from typing import Any
 
 from graphrun.compiler.fusion.nodes import BoundedCache, BoundOps, FusionContext
 from graphrun.compiler.fusion.pointwise import elementwise_ops
+from graphrun.compiler.fusion.scans import with_scans_vectorized
 from graphrun.compiler.lowering.examples import LiveRun
 from graphrun.compiler.lowering.rules import ops_with_rules, takes_epilogue
 from graphrun.compiler.lowering.schedule import Schedule
@@ -42,6 +43,7 @@ class Compiler:
         self.compile_pool = compile_pool or CompilePool(1)
         weights.check_unchanged()
         self.graph = simplified(widened(_in_few_ops(graph), target.exact), _should_fold)
+        self.graph = with_scans_vectorized(self.graph)
         self.outputs = dict.fromkeys(graph.outputs)
         bound, names = BoundOps(), Names(self.graph.all_names())
         self.context = FusionContext(

@@ -36,10 +36,11 @@ from graphrun.compiler.lowering.strides import (
 from graphrun.compiler.program import recipes
 from graphrun.compiler.program.weights import SMALL, Recipe, literal, viewed
 from graphrun.ir import Tensor
-from graphrun.ir.dtypes import STRING, DType, is_plain
+from graphrun.ir.dtypes import STRING, DType, dtype_name, is_plain
 from graphrun.ir.sizes import Size, all_surely_equal, maximum, minimum, surely_equal
 from graphrun.kernels.elementwise import STRIDED_BLOCK, elementwise
-from graphrun.kernels.formulas import Formula, identity
+from graphrun.kernels.formulas import Formula, cast, identity, with_options
+from graphrun.kernels.language.halves import HALVES
 from graphrun.limits import reserve
 from graphrun.ops.common import joint_shape
 from graphrun.ops.slicing import slice_range
@@ -125,6 +126,15 @@ class Array(Strided):
     def bits(self) -> Array:
         """The same bits, in a dtype that kernels can move."""
         return self if self.dtype in NATIVE else self.bits_as(np.dtype(f"i{self.dtype.itemsize}"))
+
+    def astype(self, dtype: DType) -> Array:
+        """Convert the elements, as Cast does."""
+        if dtype == self.dtype:
+            return self
+        needs(dtype in NATIVE | HALVES, f"it has no kernel for {dtype_name(dtype)}")
+        half = self.dtype if self.dtype in HALVES else None
+        formula = with_options(cast, 1, dtype=dtype, half=half)
+        return apply(formula, self if half is None else self.bits, dtype=dtype)
 
     def transpose(self, *order: Any) -> Array:
         axes = order[0] if len(order) == 1 and not isinstance(order[0], int) else order

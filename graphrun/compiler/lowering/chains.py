@@ -7,6 +7,7 @@ import numpy as np
 
 from graphrun.compiler.fusion.pointwise import Derived, Pointwise
 from graphrun.compiler.lowering.arrays import Array, apply, derived
+from graphrun.compiler.lowering.checks import refuse_any
 from graphrun.compiler.lowering.epilogues import Epilogue
 from graphrun.compiler.lowering.guards import Unsupported, speculate
 from graphrun.compiler.lowering.launches import NATIVE, Buffer, needs
@@ -57,8 +58,22 @@ class Elementwise:
 
     def __call__(self, inputs: Mapping[str, Array]) -> Array:
         values = {name: inputs[name] for name in self.inputs}
-        self._run(self._passes_for(values), values)
+        passes, (bound, pointwise) = self._passes_for(values), self.members[0]
+        if pointwise.check and values[bound.node.inputs[0]].dtype.kind != "f":
+            refuse_any(*pointwise.check, *[values[name] for name in bound.node.inputs])
+        self._run(passes, values)
         return values[self.output]
+
+    def unevaluated(self, inputs: Mapping[str, Array]) -> tuple[Chain, list[Array], DType]:
+        """The last formula, its inputs and its dtype, for a kernel that applies it as it reads."""
+        values = {name: inputs[name] for name in self.inputs}
+        *earlier, last = self._passes_for(values)
+        first = values[self.members[0].bound.node.inputs[0]]
+        needs(not self.members[0].pointwise.check or first.dtype.kind == "f")
+        if last.formula is None or last.dtype not in NATIVE:
+            raise Unsupported
+        self._run(earlier, values)
+        return last.formula, _operands(last, values), last.dtype
 
     def epilogue(self, inputs: Mapping[str, Array], shape: Ints, dtype: DType) -> Epilogue:
         assert self._anchor is not None
@@ -144,10 +159,11 @@ class _Splitter:
             is_taken = first in takes or (first in NATIVE and first.kind in pointwise.kinds)
             halves = HALVES.intersection(x.dtype for x in given if x is not None)
             is_taken &= halves <= takes
-            # A factor that is derived in float32 would lose a float64's digits.
-            is_taken &= first != np.float64 or not pointwise.operands
+            if pointwise.check and first.kind != "f" and (anchor or len(members) > 1):
+                raise GraphrunError("the inputs of one of its nodes must be checked")
             if not is_taken or result not in NATIVE | takes:
-                raise GraphrunError(f"it has no kernel for {dtype_name(first)}")
+                lacking = result if is_taken else first
+                raise GraphrunError(f"it has no kernel for {dtype_name(lacking)}")
 
     def passes(self, output: str) -> list[_ElementwisePass]:
         self._add_pass(output)

@@ -37,9 +37,9 @@ def needs(condition: object, reason: str = "no kernel takes inputs of these shap
         raise Unsupported(reason)
 
 
-def needs_floats(*arrays: Strided | None) -> None:
+def needs_floats(*arrays: Strided | None, or_double: bool = False) -> None:
     for array in filter(None, arrays):
-        if array.dtype != FLOAT:
+        if array.dtype != FLOAT and not (or_double and array.dtype == np.float64):
             raise Unsupported(f"it has no kernel for {dtype_name(array.dtype)}")
 
 

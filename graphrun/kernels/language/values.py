@@ -258,4 +258,4 @@ def high_product(a: Value, b: Value) -> Value:
 def fma(a: Number, b: Number, c: Number) -> Value:
     """Compute `a * b + c`, fused where the CPU can."""
     first, *rest = unify(a, b, c)
-    return first.apply("fmuladd", *rest)
+    return first.apply("fmuladd", *rest) if first.dtype.kind == "f" else first * rest[0] + rest[1]
