@@ -150,7 +150,9 @@ def engine_for(
         before, core, after = _split(coded)
         is_plain = coded.graph is graph and not after
         functions = {} if is_plain else _functions(graph, coded, [*before, *after], key)
-    except (GraphrunError, TypeError):  # A node is faulty, and the compiler says how.
+    except LimitError:
+        raise
+    except (GraphrunError, TypeError, LookupError):  # A node is faulty, and the compiler says how.
         is_plain = True
     if is_plain:
         return compiled(graph)
