@@ -3,8 +3,6 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 import graphrun
@@ -82,21 +80,21 @@ def test_a_small_file_cannot_decode_past_the_memory_limit():
         model.run(case.feeds)
 
 
-@given(
-    st.sampled_from(
-        [
-            *(r"[a-zA-Z0-9_]+", r"\b\w\w+\b", r"\w+", r"[^ ,]+", r"\d", " ", r"\.", r"[\w']+"),
-            *(r"\\", r"[\]a]", r"\s+", r"a|ab", r"[^\w\d]+", r"\w\w+\b"),
-        ]
-    ).flatmap(lambda first: st.sampled_from([[first], [first, ","], [r"\-+", first]])),
-    st.booleans(),
-    st.text("ab1_ ,.-'\\]\n\v\x1c", max_size=12) | st.text("a1 é٣", max_size=12),
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *(r"[a-zA-Z0-9_]+", r"\b\w\w+\b", r"\w+", r"[^ ,]+", r"\d", " ", r"\.", r"[\w']+"),
+        *(r"\\", r"[\]a]", r"\s+", r"a|ab", r"[^\w\d]+", r"\w\w+\b", r"\+"),
+    ],
 )
-def test_simple_patterns_cut_as_re2_does(patterns, is_token, text):
-    """RE2 gets any pattern that is in a group."""
+def test_simple_patterns_cut_as_re2_does(pattern):
+    rng = np.random.default_rng(0)
+    alphabets = ["ab1_ ,.+-'\\]\n\v\x1c", "a1 \u00e9\u0663"] * 20
+    texts = strings(*("".join(rng.choice(list(each), 12)) for each in alphabets))
 
-    def tokens(patterns):
-        how = {"tokenexp": patterns[-1]} if is_token else {"separators": patterns}
-        return tokenizer(strings(text), mark=0, mincharnum=1, pad_value="#", **how).tolist()
+    def tokens(form):
+        ways = [{"tokenexp": form.format(pattern)}]
+        ways += [{"separators": [form.format(x) for x in (r"\-+", pattern, ",")]}]
+        return [tokenizer(texts, mark=0, mincharnum=1, pad_value="#", **x).tolist() for x in ways]
 
-    assert tokens(patterns) == tokens([f"(?:{pattern})" for pattern in patterns])
+    assert tokens("{}") == tokens("(?:{})")  # RE2 gets any pattern that is in a group.
