@@ -15,12 +15,13 @@ from graphrun.formats.tables.named import with_columns
 from graphrun.importers.converter import Converter
 from graphrun.importers.request import Request
 from graphrun.importers.trees.booster import Booster, Tree
-from graphrun.importers.trees.linear_leaves import centres, with_coefficients
+from graphrun.importers.trees.linear_leaves import centres, in_two_parts, with_coefficients
 from graphrun.ir import Node, Program, Tensor, TensorType
 from graphrun.ir.builder import Builder, Var
+from graphrun.ir.dtypes import code_of_dtype
 from graphrun.limits import check_deadline
 
-_FLOAT = np.dtype(np.float32)
+_FLOAT, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 _INPUT = "input"
 _MODES = np.array(["BRANCH_LEQ", "BRANCH_EQ", "LEAF"], object)
 _AT_MOST, _EQUAL, _LEAF = range(3)
@@ -130,14 +131,16 @@ def _tree_attributes(tree: Tree, number: int) -> dict[str, Tensor]:
 
 
 def _linear_margin(b: Builder, booster: Booster, x: Var, target: int) -> Var:
-    """One target's margin, from trees with linear leaves."""
+    """One target's margin, from trees with linear leaves. Their terms are added in float64."""
     trees = [tree for tree in booster.trees if tree.target == target]
     features, centre = centres(trees)
-    trees = [with_coefficients(tree, features, centre) for tree in trees]
-    base = np.append(booster.base[target], np.zeros(len(features)))
-    constant, slopes = b.Split(
-        _ensemble(b, booster, x, trees, base), [1, len(features)], axis=1, outputs=2
-    )
+    trees = in_two_parts([with_coefficients(tree, features, centre) for tree in trees])
+    width = 1 + len(features)
+    sums = b.Cast(_ensemble(b, booster, x, trees, np.zeros(2 * width)), to=code_of_dtype(_DOUBLE))
+    coarse, fine = b.Split(sums, [width, width], axis=1, outputs=2)
+    constant, slopes = b.Split(coarse + fine, [1, len(features)], axis=1, outputs=2)
+    offsets = b.Cast(b.Gather(x, features, axis=1), to=code_of_dtype(_DOUBLE)) - centre
     # A feature that none of the row's leaves reads may be NaN or infinite.
-    terms = b.Where(b.Equal(slopes, 0), 0, slopes * (b.Gather(x, features, axis=1) - centre))
-    return constant + b.ReduceSum(terms, [1])
+    terms = b.Where(b.Equal(slopes, 0), 0, slopes * offsets)
+    margin = constant + float(booster.base[target]) + b.ReduceSum(terms, [1])
+    return b.Cast(margin, to=code_of_dtype(_FLOAT))

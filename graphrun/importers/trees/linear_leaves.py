@@ -16,13 +16,13 @@ from graphrun.limits import reserve
 def centres(trees: Sequence[Tree]) -> tuple[Tensor, Tensor]:
     """The features that leaves read, and a typical value of each: the median of its thresholds.
 
-    Measured from there, a feature such as a date keeps its precision in float32.
+    Measured from there, a feature such as a date keeps more of its digits.
     """
     features = np.unique(np.concatenate([x.linear.features for x in trees if x.linear] + [[0]]))
     split_on = np.concatenate([tree.feature for tree in trees])
     thresholds = np.concatenate([tree.threshold for tree in trees])
     usable = (thresholds[(split_on == at) & (abs(thresholds) < 1e30)] for at in features)
-    return features, np.array([np.median(each) if len(each) else 0 for each in usable], np.float32)
+    return features, np.array([np.median(each) if len(each) else 0 for each in usable], float)
 
 
 def with_coefficients(tree: Tree, features: Tensor, centre: Tensor) -> Tree:
@@ -64,3 +64,15 @@ def with_coefficients(tree: Tree, features: Tensor, centre: Tensor) -> Tree:
         target=0,
         linear=linear,
     )
+
+
+def in_two_parts(trees: Sequence[Tree]) -> list[Tree]:
+    """The trees with twice the targets: each value's coarse part, and then the rest of it.
+
+    ONNX's tree op rounds its sums to float32. The coarse parts lie on a grid on which any sum is
+    exact in float32, so together the two sums are about twice as precise.
+    """
+    bound = sum(abs(tree.values).max(0) for tree in trees)
+    grid = np.ldexp(1.0, np.frexp(bound)[1] - np.finfo(np.float32).nmant)
+    parts = ((tree, np.rint(tree.values / grid) * grid) for tree in trees)
+    return [replace(x, values=np.hstack([coarse, x.values - coarse])) for x, coarse in parts]
