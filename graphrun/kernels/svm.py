@@ -1,6 +1,9 @@
 """What support vector machines do with their dot products and distances, in float64."""
 
-from graphrun.kernels import formulas, maths
+import operator
+from functools import reduce
+
+from graphrun.kernels import maths, powers
 from graphrun.kernels.language import (
     DOUBLE,
     INT,
@@ -16,6 +19,8 @@ from graphrun.kernels.language import (
 )
 from graphrun.kernels.task import Task
 
+_MOST_FACTORS = 16
+
 
 def radial_basis(squared_distance: Value, gamma: Value, _: Value) -> Value:
     return maths.exp(-gamma * squared_distance)
@@ -26,7 +31,10 @@ def hyperbolic_tangent(product: Value, gamma: Value, coef0: Value) -> Value:
 
 
 def polynomial(product: Value, gamma: Value, coef0: Value, *, degree: float) -> Value:
-    return formulas.power(fma(gamma, product, coef0), gamma, exponent=degree)
+    base = fma(gamma, product, coef0)
+    if degree in range(1, _MOST_FACTORS + 1):
+        return reduce(operator.mul, [base] * int(degree))
+    return powers.power(base, constant(degree, DOUBLE))
 
 
 def side(total: Value, rho: Value) -> Value:

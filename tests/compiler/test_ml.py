@@ -102,7 +102,7 @@ def test_classes_with_equal_coefficients_tie_in_any_column():
 @pytest.mark.parametrize("counts", [[3, 4], [17, 1, 40, 0, 6]])
 @pytest.mark.parametrize(
     ("kernel", "degree"),
-    [("LINEAR", 0), ("RBF", 0), ("SIGMOID", 0), ("POLY", 3)],
+    [("LINEAR", 0), ("RBF", 0), ("SIGMOID", 0), ("POLY", 3), ("POLY", 0), ("POLY", 1.5)],
 )
 def test_svm_classifier(kernel, degree, counts, platt):
     rng = np.random.default_rng(0)

@@ -167,7 +167,6 @@ def _similarities(
         "POLY": with_options(svm.polynomial, 3, degree=degree),
     }
     needs(kernel_type in (*by_type, "LINEAR"))
-    needs(kernel_type != "POLY" or degree in range(1, 17), "its degree is not 1 to 16")
     add_term = add_squared_difference if kernel_type == "RBF" else add_product
     vectors = _matrix(support_vectors, count, rows.shape[1])
     out = _pairwise(add_term, rows, vectors, empty((rows.shape[0], count), DOUBLE))
