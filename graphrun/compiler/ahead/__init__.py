@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from graphrun.compiler.ahead.explorer import AheadBlock, Explorer
-from graphrun.compiler.ahead.inputs import InputSizes
+from graphrun.compiler.ahead.free_sizes import FreeSizes
 from graphrun.compiler.ahead.samples import Sample
 from graphrun.compiler.ahead.summary import only_checks
 from graphrun.compiler.ahead.terms import Interval
@@ -19,7 +19,7 @@ from graphrun.compiler.target import Target
 from graphrun.errors import GraphrunError
 from graphrun.ir import Graph
 from graphrun.kernels.compile_pool import CompilePool
-from graphrun.limits import collector_paused, usable_cpus
+from graphrun.limits import collector_paused
 
 # A step must have a kernel for sizes up to this rarity.
 _ORDINARY = 1.0
@@ -39,16 +39,17 @@ class AheadProgram(NamedTuple):
 
 
 def all_blocks(
-    graph: Graph, target: Target, weights: WeightStore, dims: Mapping[str, Interval]
+    graph: Graph,
+    target: Target,
+    weights: WeightStore,
+    dims: Mapping[str, Interval],
+    compile_pool: CompilePool | None = None,
 ) -> AheadProgram:
     """Compile a graph for all sizes, or those within `dims`. Raise if a step would need Python."""
-    inputs, pool = InputSizes(graph, dims), CompilePool(usable_cpus())
-    try:
-        with collector_paused():
-            explorer = Explorer(Compiler(graph, target, weights, pool), inputs)
-            _explore(explorer, inputs)
-    finally:
-        pool.stop()
+    inputs = FreeSizes(graph, dims)
+    with collector_paused():
+        explorer = Explorer(Compiler(graph, target, weights, compile_pool), inputs)
+        _explore(explorer, inputs)
     made = [each for _, blocks in sorted(explorer.blocks.items()) for each in blocks]
     finishing = [each for each in made if each.summary.target is None and not each.refusal]
     if not finishing:
@@ -62,7 +63,7 @@ def all_blocks(
     )
 
 
-def _explore(explorer: Explorer, inputs: InputSizes) -> None:
+def _explore(explorer: Explorer, inputs: FreeSizes) -> None:
     """Run the explorer. If a step cannot be compiled, look behind it too, and then raise."""
     while True:
         explorer.run()
@@ -72,13 +73,14 @@ def _explore(explorer: Explorer, inputs: InputSizes) -> None:
             for each in reversed(blocks)
             if each.refusal
             and not each.refusal.is_invalid
-            and (each.rarity <= _ORDINARY or each.refusal.position not in explorer.lowered)
+            and (_is_ordinary(each) or each.refusal.position not in explorer.lowered)
         }
-        behind = [state for refusal, state in explorer.blocked if refusal.position in refused]
+        behind = {x.position: state for x, state in explorer.blocked[::-1] if x.position in refused}
         explorer.blocked.clear()
         if not behind:
             break
-        explorer.reach(behind[0])
+        for state in behind.values():
+            explorer.reach(state)
     if reasons := [*inputs.refusals, *refused.values()]:
         if (more := len(reasons) - _MOST_LISTED) > 0:
             reasons[_MOST_LISTED:] = [f"and {more} more"]
@@ -87,6 +89,11 @@ def _explore(explorer: Explorer, inputs: InputSizes) -> None:
             + "".join(f"\n  {reason}" for reason in reasons)
             + "\nCut them off with --input-name or --output, or fix a size with --dim."
         )
+
+
+def _is_ordinary(made: AheadBlock) -> bool:
+    """Whether a block was made for sizes that must work. Data may not give all that were tried."""
+    return made.rarity <= _ORDINARY and min(made.sample.values(), default=1) > 0
 
 
 def _without_python(made: AheadBlock) -> Block:
@@ -101,16 +108,20 @@ def _without_python(made: AheadBlock) -> Block:
     return Block(made.block.position, only_checks(made.block.guards), tuple(emitter.body))
 
 
-def _examples(made: list[AheadBlock], inputs: InputSizes) -> list[dict[str, tuple[int, ...]]]:
+def _examples(made: list[AheadBlock], inputs: FreeSizes) -> list[dict[str, tuple[int, ...]]]:
     """Return the most usual shapes that blocks were made for, but none that always fail."""
     samples = [({name: each.sample[name] for name in inputs.usual()}, each) for each in made]
-    failing = [sizes for sizes, each in samples if each.refusal and each.sample == sizes]
+    failing = [sizes for sizes, each in samples if each.refusal and _reads_no_data(each)]
     distinct = {str(sizes): sizes for sizes, _ in samples if sizes not in failing}
     ordered = sorted(distinct.values(), key=inputs.rarity_of)
     return [inputs.shapes(sizes) for sizes in ordered[:_MOST_EXAMPLES]]
 
 
-def _gaps(made: list[AheadBlock], missed: list[Sample], inputs: InputSizes) -> list[str]:
+def _reads_no_data(made: AheadBlock) -> bool:
+    return made.block.position == 0 and not any(name.endswith("]") for name in made.sample)
+
+
+def _gaps(made: list[AheadBlock], missed: list[Sample], inputs: FreeSizes) -> list[str]:
     gaps = {
         each.refusal.position: f"{each.refusal.node} has no code for some sizes, such as "
         f"{inputs.described(each.sample) or 'some that come from data'}: {each.refusal.reason}"

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphrun.compiler.ahead.dry_runs import dry_run, is_numeric, on_empty_inputs
-from graphrun.compiler.ahead.inputs import InputSizes
+from graphrun.compiler.ahead.free_sizes import FreeSizes
 from graphrun.compiler.ahead.samples import Sample
 from graphrun.compiler.ahead.states import RunState
+from graphrun.compiler.ahead.summary import THREADS
 from graphrun.compiler.ahead.terms import ANY, Interval, overlap
 from graphrun.compiler.fusion.nodes import leaves, parts
 from graphrun.compiler.lowering import Compiler
@@ -24,10 +25,12 @@ from graphrun.compiler.lowering.rules.registry import InNumpy, Values
 from graphrun.compiler.lowering.schedule import Step
 from graphrun.compiler.lowering.walk import Walk, places_of
 from graphrun.compiler.program.blocks import Block, Placement
-from graphrun.errors import GraphrunError, LimitError
+from graphrun.errors import GraphrunError, LimitError, listing
+from graphrun.formats.inputs.size_guards import SizeGuards
 from graphrun.ir import Dim
 from graphrun.ir.dtypes import DType, dtype_name
 from graphrun.ir.sizes import INT32_MAX, Expression, written
+from graphrun.limits import MOST_THREADS
 
 _FIRST_ELEMENT = 16
 
@@ -39,7 +42,7 @@ class MadeUpExample:
     Elements that the block loads are added to `sample`, and the ranges of their dtypes to `loaded`.
     """
 
-    inputs: InputSizes
+    inputs: FreeSizes
     state: RunState
     sample: Sample
     is_general: bool
@@ -61,7 +64,10 @@ class MadeUpExample:
         )
 
     def number(self, symbol: str) -> tuple[int, int, int]:
-        value, low, high = with_range(2 if symbol == "$threads" else self.sample[symbol])
+        if symbol == THREADS:
+            self.loaded[symbol] = 1, MOST_THREADS
+            self.sample.setdefault(symbol, 2)
+        value, low, high = with_range(self.sample[symbol])
         return value, max(low, 0) if self.state.known.get(symbol, ANY)[0] >= 0 else low, high
 
     def element(self, symbol: str, name: str, place: int, dtype: DType) -> tuple[int, int, int]:
@@ -100,7 +106,7 @@ class AheadWalk(Walk):
 
     def __init__(self, compiler: Compiler, made_up: MadeUpExample) -> None:
         super().__init__(compiler, made_up.state.position, made_up)
-        self._sample = made_up.sample
+        self._sample, self._size_guards = made_up.sample, made_up.inputs.guards
         self.refusal: Refusal | None = None
         self.lowered: set[int] = set()
 
@@ -112,6 +118,29 @@ class AheadWalk(Walk):
         except GraphrunError as error:
             self.refusal = self.refusal or Refusal(self._start, "", str(error), is_invalid=True)
             return Block(self._start, tuple(self._emitter.guards), ())
+
+    def _walk(self) -> int | None:
+        if self._start == 0 and self._size_guards:
+            self._check_sizes(self._size_guards)
+        return super()._walk()
+
+    def _check_sizes(self, guards: SizeGuards) -> None:
+        """Take a guard for each requirement that the model's export has left on its inputs."""
+        arrays = {name: self._value(name) for name in guards.inputs if name in self._births}
+        try:
+            guards.check_shapes({n: x.shape or (x.elements.item(),) for n, x in arrays.items()})
+        except (TypeError, Unsupported) as error:
+            reason = "a guard on the inputs' sizes needs more than integer arithmetic"
+            self.refusal = Refusal(-1, "the export", reason, is_invalid=False)
+            raise GraphrunError(reason) from error
+
+    def _return(self) -> None:
+        names = self._compiler.graph.outputs
+        if others := [name for name in names if isinstance(self._value(name), Opaque)]:
+            node, reason = f"output {listing(others)}", "a library gives only numeric tensors"
+            self.refusal = Refusal(len(self._steps), node, reason, is_invalid=False)
+            raise GraphrunError(reason)
+        super()._return()
 
     def _attempt(self, step: Step, values: Values, is_first: bool) -> Any:
         result = super()._attempt(step, values, is_first)

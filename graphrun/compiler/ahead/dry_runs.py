@@ -9,16 +9,16 @@ import numpy as np
 
 from graphrun.compiler.ahead.samples import Sample
 from graphrun.compiler.lowering.arrays import Array, Opaque, constant, empty
-from graphrun.compiler.lowering.guards import example
+from graphrun.compiler.lowering.guards import example, is_fixed
 from graphrun.compiler.lowering.launches import builder
 from graphrun.errors import GraphrunError
 from graphrun.inference import Scope
 from graphrun.interpreter import Interpreter
-from graphrun.ir import Graph, Node, Tensor, TensorType, Type, Value
+from graphrun.ir import Graph, Node, TensorType, Type, Value
 from graphrun.ir.dtypes import is_plain
-from graphrun.ir.sizes import Size, bounds, evaluated, expression
+from graphrun.ir.sizes import bounds, evaluated, expression
 from graphrun.limits import reserve
-from graphrun.ops import is_random
+from graphrun.ops import Trait, has_trait, is_random
 from graphrun.ops.plugins import is_built_in
 from graphrun.ops.size_arithmetic import MOST_SIZES
 
@@ -57,7 +57,8 @@ def _stand_in(value: Array | Opaque, sample: Sample) -> Value:
 def on_empty_inputs(node: Node, values: Mapping[str, Any], sample: Sample) -> list[Any] | None:
     """Return the outputs of a node with an empty input, if they need no kernel.
 
-    That is so if they are empty too, or if no input is left on which they could depend.
+    That is so if they are empty too, if they are sums of no terms, or if no input is left on which
+    they could depend.
     """
     arrays = list(values.values())
     if Opaque in map(type, arrays) or all(example(x.size) for x in arrays):
@@ -69,10 +70,21 @@ def on_empty_inputs(node: Node, values: Mapping[str, Any], sample: Sample) -> li
         return None
     if all(x.is_constant or _is_surely_empty(x) for x in arrays) and not is_random(node):
         return [constant(results[name]) if name else None for name in node.outputs]
-    shapes = _shapes(node, values)
-    if not all(name in shapes and _is_empty_as(shapes[name], x) for name, x in results.items()):
-        return None
-    return [empty(shapes[name], results[name].dtype) if name else None for name in node.outputs]
+    shapes, outputs = _shapes(node, values), {}
+    is_sum = node.full_op == "MatMul" or has_trait(node, Trait.REDUCES)
+    for name, result in results.items():
+        if (shape := shapes.get(name)) is None or tuple(map(example, shape)) != result.shape:
+            return None
+        # These comparisons take the guards under which the same holds for other sizes.
+        if not all(size >= 0 for size in shape):
+            return None
+        if math.prod(shape) == 0:
+            outputs[name] = empty(shape, result.dtype)
+        elif is_sum and any(values[x].size == 0 for x in node.inputs[: 1 + (node.op == "MatMul")]):
+            outputs[name] = constant(result.flat[0], result.dtype).broadcast_to(shape)
+        else:
+            return None
+    return [outputs.get(name) for name in node.outputs]
 
 
 def _is_surely_empty(array: Array) -> bool:
@@ -80,23 +92,18 @@ def _is_surely_empty(array: Array) -> bool:
     return (0, 0) in ranges and all(low == high for low, high in ranges)
 
 
-def _is_empty_as(shape: tuple[Any, ...], result: Tensor) -> bool:
-    """Whether an inferred shape is the dry run's, and guard that it is an empty one."""
-    if result.size or tuple(map(example, shape)) != result.shape:
-        return False
-    return math.prod(shape) == 0 and all(size >= 0 for size in shape)
-
-
 def _shapes(node: Node, values: Mapping[str, Array]) -> dict[str, tuple[Any, ...]]:
     """Infer the shapes of a node's outputs in the block's own symbols, as far as is possible."""
     constants = {name: x.elements for name, x in values.items() if x.is_constant and x.is_known}
-    sizes, types = dict[str, Any](), dict[str, Type]()
-    for name in values.keys() - constants.keys():
-        dims = [f"s{len(sizes) + at}" for at in range(values[name].ndim)]
-        sizes |= dict(zip(dims, values[name].shape, strict=True))
-        shape = [dim if type(sizes[dim]) is Size else sizes[dim] for dim in dims]
-        types[name] = TensorType(values[name].dtype, tuple(shape))
-    scope, shapes = Scope().learn(Graph((node,), tuple(types), (), constants, types)), {}
+    names: dict[Any, str] = {}
+    types: dict[str, Type] = {}
+    for name in (name for name in values if name not in constants):
+        dims = [
+            x if is_fixed(x) else names.setdefault(x, f"s{len(names)}") for x in values[name].shape
+        ]
+        types[name] = TensorType(values[name].dtype, tuple(dims))
+    scope = Scope(nominal=True).learn(Graph((node,), tuple(types), (), constants, types))
+    sizes, shapes = {name: size for size, name in names.items()}, {}
     for name in filter(None, node.outputs):
         with suppress(KeyError):  # A size is unknown.
             if (inferred := scope.shape(name)) is not None:

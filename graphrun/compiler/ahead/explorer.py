@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphrun.compiler.ahead.attempts import AheadWalk, MadeUpExample, Refusal
-from graphrun.compiler.ahead.inputs import InputSizes
+from graphrun.compiler.ahead.free_sizes import FreeSizes
 from graphrun.compiler.ahead.samples import Sample, Samples, neighbours
 from graphrun.compiler.ahead.states import RunState
 from graphrun.compiler.ahead.summary import BlockSummary, Conditions, summary_of
@@ -21,10 +21,11 @@ from graphrun.compiler.program.blocks import Block
 from graphrun.errors import LimitError
 from graphrun.limits import check_deadline
 
-# Sizes up to this rarity get blocks that are tuned for them, but only so many at a position.
-_WORTH_TUNING, _MOST_TUNED = 2.2, 8
+# Sizes up to this rarity get blocks that are tuned for them, but at one position only so many,
+# unless they are short.
+_WORTH_TUNING, _MOST_TUNED, _FEW_INSTRUCTIONS = 2.2, 8, 1024
 # At one position. Rare sizes come last, so it is they that go without.
-_MOST_BLOCKS, _MOST_STATES = 96, 256
+_MOST_BLOCKS, _MOST_REFUSALS, _MOST_STATES = 128, 256, 256
 
 
 @dataclass(eq=False)
@@ -46,7 +47,7 @@ class Explorer:
     that some block computes, and `missed` are samples for which there was no room for a block.
     """
 
-    def __init__(self, compiler: Compiler, inputs: InputSizes) -> None:
+    def __init__(self, compiler: Compiler, inputs: FreeSizes) -> None:
         self.blocks: dict[int, list[AheadBlock]] = defaultdict(list)
         self.lowered: set[int] = set()
         self.missed: list[Sample] = []
@@ -120,7 +121,7 @@ class Explorer:
             left, rarities = samples.where(is_left), rarities[is_left]
             if not parts and left.count:
                 sample, rarity = left.row(int(rarities.argmin())), float(rarities.min())
-                if len(self.blocks[state.position]) >= _MOST_BLOCKS:
+                if self._is_full(state.position):
                     self.missed.append(sample)
                     return entered
                 if made := self._new_block(state, sample, rarity):
@@ -131,6 +132,10 @@ class Explorer:
             if not parts and not left.count:
                 return entered
             parts.append(left)
+
+    def _is_full(self, position: int) -> bool:
+        refusals = sum(each.refusal is not None for each in self.blocks[position])
+        return refusals >= _MOST_REFUSALS or len(self.blocks[position]) - refusals >= _MOST_BLOCKS
 
     def _possible(
         self, parts: list[Samples], state: RunState, blocks: list[AheadBlock]
@@ -146,7 +151,8 @@ class Explorer:
     def _new_block(self, state: RunState, sample: Sample, rarity: float) -> AheadBlock | None:
         """Make a block for a sample and add it to the program. Return None if that is too large."""
         blocks = self.blocks[state.position]
-        has_room = sum(not each.is_general for each in blocks) < _MOST_TUNED
+        tuned = [len(each.block.body) for each in blocks if not each.is_general]
+        has_room = len(tuned) < _MOST_TUNED or sum(tuned) < _FEW_INSTRUCTIONS
         try:
             made = self._attempt(state, sample, rarity, not (has_room and rarity <= _WORTH_TUNING))
             if made.refusal and not made.is_general:  # One block can fail for many sizes.

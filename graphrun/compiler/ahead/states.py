@@ -14,6 +14,7 @@ from graphrun.compiler.ahead.terms import (
     Intervals,
     Term,
     TermValues,
+    difference,
     overlap,
     symbols_of,
 )
@@ -54,21 +55,23 @@ class RunState:
         known = dict(self.known)
         for term, interval in block.conditions.ranges.items():
             known[term] = overlap(known.get(term, ANY), interval)
-        intervals, values = Intervals(known), TermValues(sample.items())
-        ranges: dict[Term, Interval] = {name: intervals[x] for name, x in block.assigns.items()}
-        sizes = [x for each in placements.values() if type(each) is InMemory for x in each.shape]
         needed = inputs.union(*map(_symbols_in, placements.values()))
         # An element that was loaded stays what it is, until its value is made anew.
         unchanged = placements.keys() - block.writes.keys()
         needed |= {x for x in sample if x.endswith("]") and x.rpartition("[")[0] in unchanged}
-        kept = needed - block.assigns.keys()
-        known = {x: interval for x, interval in known.items() if kept >= symbols_of(x)} | ranges
-        for size in sizes:
-            if isinstance(size, str) and size in needed:
+        assigns = {name: x for name, x in block.assigns.items() if x != name and name in needed}
+        kept, intervals = (needed & sample.keys()) - assigns.keys(), Intervals(known)
+        known = {x: interval for x, interval in known.items() if kept >= symbols_of(x)}
+        for name, term in assigns.items():
+            known[name] = intervals[term]
+            if symbols_of(term) and kept >= symbols_of(term):
+                known[difference(name, term)] = 0, 0
+        for size in (x for each in placements.values() for x in getattr(each, "shape", ())):
+            if size in kept or size in assigns:
                 known[size] = overlap(known.get(size, ANY), (0, FAR))
-        sample = sample | {name: int(values[term]) for name, term in block.assigns.items()}
-        sample = {name: value for name, value in sample.items() if name in needed}
-        known = {x: interval for x, interval in known.items() if sample.keys() >= symbols_of(x)}
+        values = TermValues(sample.items())
+        sample = {name: x for name, x in sample.items() if name in kept}
+        sample |= {name: int(values[term]) for name, term in assigns.items()}
         return RunState(block.target, placements, known, [sample])
 
     def absorb(self, other: RunState, *, widen: bool) -> bool:

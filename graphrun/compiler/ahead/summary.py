@@ -14,12 +14,15 @@ from graphrun.compiler.ahead.terms import (
     Term,
     TermValues,
     combined,
+    difference,
     overlap,
     symbols_of,
 )
 from graphrun.compiler.program.blocks import Block, Instruction, Placement, Position
 from graphrun.kernels.opcodes import Opcode
+from graphrun.limits import MOST_THREADS
 
+THREADS = "$threads"
 _PLACEMENT = ".placement"
 
 
@@ -80,12 +83,10 @@ def summary_of(block: Block, aliases: Mapping[str, Term]) -> BlockSummary:
         elif opcode == Opcode.WITHIN and isinstance(rest[0], int):
             conditions.narrow(term(first), (max(rest[0], -FAR), min(rest[1], FAR)))
         elif opcode == Opcode.WITHIN and term(first) != term(rest[0]):  # Two axes of one name.
-            negated = combined(Opcode.MULTIPLY, -1, term(rest[0]))
-            conditions.narrow(combined(Opcode.ADD, term(first), negated), (0, 0))
-    intervals = Intervals(dict(conditions.ranges))
+            conditions.narrow(difference(term(first), term(rest[0])), (0, 0))
+    intervals = Intervals({THREADS: (1, MOST_THREADS), **conditions.ranges})
     for divisor in divisors:
-        # The machine's own symbols, such as its number of threads, are always positive.
-        if intervals[divisor][0] < 1 and not any(x[0] == "$" for x in symbols_of(divisor)):
+        if intervals[divisor][0] < 1:
             conditions.narrow(divisor, (1, FAR))
     for opcode, *operands in block.body:
         if opcode == Opcode.JUMP and isinstance(operands[0], Position):

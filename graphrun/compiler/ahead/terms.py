@@ -57,6 +57,10 @@ def combined(opcode: Opcode, a: Term, b: Term) -> Term:
     return _operations.setdefault((opcode, a, b), Operation(opcode, a, b))
 
 
+def difference(a: Term, b: Term) -> Term:
+    return combined(Opcode.ADD, a, combined(Opcode.MULTIPLY, -1, b))
+
+
 def symbols_of(term: Term) -> frozenset[str]:
     if isinstance(term, Operation):
         return term.symbols

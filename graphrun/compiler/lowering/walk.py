@@ -21,7 +21,7 @@ from graphrun.compiler.lowering.launches import BlockBuilder, Buffer, Launch, Ne
 from graphrun.compiler.lowering.rules.registry import Goto, InNumpy, Values, lowered
 from graphrun.compiler.lowering.rules.views import FREE_OPS
 from graphrun.compiler.lowering.schedule import Step
-from graphrun.compiler.program.blocks import Block, Fallback, Position, Trap
+from graphrun.compiler.program.blocks import Block, Fallback, Position
 from graphrun.errors import GraphrunError, LimitError
 from graphrun.ir import Node, SparseTensor
 from graphrun.ir.sizes import surely_equal
@@ -159,8 +159,6 @@ class Walk:
             if type(launch := builder.actions[at]) is Launch and launch.may_trap:
                 check = trap_check(self._emitter, places_of(step), launch.nodes[0], values)
                 builder.actions.insert(at + 1, check)
-        if any(launch.may_trap for launch in launches):
-            self._handle_traps(step, values, () if isinstance(result, Goto) else result)
         return result
 
     def _known(self, step: Step, values: Values) -> Sequence[Any] | None:
@@ -195,21 +193,6 @@ class Walk:
         """The buffers that Python needs to see the values, and a function that describes them."""
         buffers = [x.buffer for x in values.values() if not _is_constant(x)]
         return buffers, lambda: {name: self._emitter.argument(x) for name, x in values.items()}
-
-    def _handle_traps(self, step: Step, values: Values, results: Sequence[Array]) -> None:
-        emitter, (buffers, arguments) = self._emitter, self._arguments(values)
-        pairs = zip(step.node.outputs, results, strict=False)
-        new = {
-            name: x for name, x in pairs if name and x.buffer.is_local and x.buffer not in buffers
-        }
-
-        def write() -> None:
-            views = {name: emitter.view(x) for name, x in new.items()}
-            emitter.request(
-                Trap(leaves(step.node), places_of(step), arguments(), views), "$trapped"
-            )
-
-        self._builder.actions.append(Action([*buffers, *(x.buffer for x in new.values())], write))
 
     def _fall_back(
         self, position: int, values: Mapping[str, Any], why: Unsupported | InNumpy

@@ -9,6 +9,7 @@ from graphrun.compiler.ahead.samples import Sample, Samples
 from graphrun.compiler.ahead.terms import Interval, Term
 from graphrun.compiler.program.blocks import InMemory, InPython, Placement
 from graphrun.errors import listing, require, suggestion
+from graphrun.formats.inputs.size_guards import size_guards
 from graphrun.ir import Graph, Tensor, TensorType
 from graphrun.ir.dtypes import is_plain
 from graphrun.ir.sizes import INT32_MAX
@@ -16,11 +17,11 @@ from graphrun.ir.sizes import INT32_MAX
 _USUAL_BATCH, _USUAL_LENGTH = 1, 128
 
 
-class InputSizes:
+class FreeSizes:
     """The free sizes of a graph's inputs. Axes of one name in different inputs are one size.
 
     `aliases` has each axis's symbol or fixed size, and `ranges` the bounds of each symbol.
-    `refusals` says which inputs cannot be compiled.
+    `refusals` says which inputs cannot be compiled. `guards` are what the export requires.
     """
 
     def __init__(self, graph: Graph, dims: Mapping[str, Interval]) -> None:
@@ -28,6 +29,7 @@ class InputSizes:
         self.aliases: dict[str, Term] = {}
         self.ranges: dict[Term, Interval] = {}
         self.refusals: list[str] = []
+        self.guards = size_guards(graph)
         self._shapes: dict[str, tuple[str, ...]] = {}
         # By symbol: its name in the model, and the rank and the axis of its first input.
         self._axes: dict[str, tuple[str, int, int]] = {}
@@ -68,23 +70,24 @@ class InputSizes:
         }
 
     def _usual(self, symbol: str) -> int:
-        is_batch = symbol in self._axes and self._axes[symbol][2] == 0
-        return _USUAL_BATCH if is_batch else _USUAL_LENGTH
+        return _USUAL_BATCH if self._axes[symbol][2] == 0 else _USUAL_LENGTH
 
     def rarity(self, samples: Samples) -> Tensor:
         """Score each sample, from 0 for the usual sizes. Empty and tiny ones score highest."""
         total = np.zeros(samples.count)
         for symbol, values in samples.columns.items():
-            doublings = np.log2(np.maximum(abs(values), 1) / self._usual(symbol))
+            if symbol not in self._axes:  # It comes from data, or counts a loop's iterations.
+                scores = 0.001 * abs(np.log2(np.maximum(values, 1) / _USUAL_LENGTH))
+                total += np.where(values > 0, scores, np.where(values < 0, 0.1, 0.01))
+                continue
+            doublings = np.log2(np.maximum(values, 1) / self._usual(symbol))
             if self._usual(symbol) == _USUAL_BATCH:
                 scores = np.where(values > 1, 0.3 + 0.1 * abs(doublings - 1.5), 0)
-            elif symbol in self._axes:
+            else:
                 # One token is usual, and one pixel is not.
                 one = 1.5 if self._axes[symbol][1] < 4 else 3
                 scores = np.where(values > 1, np.maximum(-0.3 * doublings, 0.15 * doublings), one)
-            else:
-                scores = 0.01 * abs(doublings)
-            total += np.where(values > 0, scores, np.where(values < 0, 9, 4))
+            total += np.where(values > 0, scores, 4)
         return total
 
     def rarity_of(self, sample: Sample) -> float:
