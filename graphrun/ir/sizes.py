@@ -143,6 +143,8 @@ class Symbols:
 
     # Whether sizes are taken to be ordinary ones, which gives plainer formulas to show to people.
     is_nominal = False
+    # Whether the sizes are those of a block that serves all of them, so that guards must be few.
+    is_general = False
 
     def __init__(self) -> None:
         # Symbols, and the operations that a polynomial cannot express.
@@ -270,6 +272,11 @@ def larger(a: Any, b: Any) -> Any:
         return max(a, b)
     except Undecided:
         return b if bounds(a)[1] <= -INT32_MAX else maximum(a, b)
+
+
+def is_general(size: Any) -> bool:
+    """Whether a longer formula is better for this size than a comparison."""
+    return type(size) is Size and size.symbols.is_general
 
 
 def total(sizes: Sequence[Any]) -> Any:

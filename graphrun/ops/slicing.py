@@ -9,8 +9,10 @@ from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.ir.sizes import (
     INT32_MAX,
+    Size,
     ceil_div,
     if_decidable,
+    is_general,
     larger,
     maximum,
     minimum,
@@ -81,14 +83,18 @@ def slice_range(part: slice, size: int) -> tuple[int, int, int]:
     sign = 1 if step > 0 else -1
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
+    # Fixed ends are cut short only by a tiny axis, which is not worth a block of its own.
+    is_crop = is_general(size) and Size not in (type(part.start), type(part.stop))
+    least, greatest = (minimum, maximum) if is_crop else (smaller, larger)
+
     def within(end: int | None, default: int) -> int:
         if end is None:
             return default
-        return size + larger(end, low - size) if end < 0 else smaller(end, high)
+        return size + greatest(end, low - size) if end < 0 else least(end, high)
 
     start = within(part.start, low if step > 0 else high)
     stop = within(part.stop, high if step > 0 else low)
-    reach = larger((stop - start) * sign, 0)
+    reach = greatest((stop - start) * sign, 0)
     if surely_equal(reach, 0):
         return 0, 0, 1
     with if_decidable:

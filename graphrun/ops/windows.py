@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from graphrun.errors import require
-from graphrun.ir.sizes import at_least, ceil_div, if_decidable, maximum, minimum
+from graphrun.ir.sizes import at_least, ceil_div, if_decidable, is_general, maximum, minimum
 from graphrun.ops.common import choose
 
 Sizes: TypeAlias = tuple[int, ...]
@@ -111,8 +111,12 @@ def sliding_window(
             elif at_least_one and stride > 1:
                 least = minimum(length, 1)
         with if_decidable:
+            # It fits if any of these is positive. To ask that at once takes one guard.
+            ways = count, 1 - length, least * (slack + stride)
             require(
-                count > 0 or length == 0 or (least and slack > -stride),
+                maximum(*ways) > 0
+                if at_least_one and is_general(length)
+                else any(way > 0 for way in ways),
                 f"its kernel spans {extent} along axis {at + 2}, but the padded input has only "
                 f"{length + before + after}. Give a larger input, or pad it",
             )

@@ -44,7 +44,7 @@ class Guards(Symbols):
         is_general: bool = False,
     ) -> None:
         super().__init__()
-        self._emit, self._pin, self._is_general = emit, pin, is_general
+        self._emit, self._pin, self.is_general = emit, pin, is_general
         self._ranges: dict[Size, tuple[int, int]] = {}
         self._excluded: set[tuple[Size, int]] = set()
         # Atoms that a guard has shown to equal something simpler, by their places.
@@ -118,7 +118,7 @@ class Guards(Symbols):
         return self._ranges.get(base) or (base.low, base.high)
 
     def _guard(self, opcode: Opcode, base: Size, *numbers: int) -> None:
-        if self._is_general and _is_speculating.get():
+        if self.is_general and _is_speculating.get():
             raise Undecided(base)
         self._emit(opcode, base, *numbers)
 

@@ -26,3 +26,13 @@ def axis_as_rows(axis: int, *arrays: Array) -> list[Array]:
         )
         for x, rest in zip(arrays, stacked(arrays, axes), strict=True)
     ]
+
+
+def flattened(x: Array, start: int, stop: int) -> Array:
+    """Join some axes into one, by a copy if need be. Unlike `reshape`, it compares no sizes."""
+    if len(runs := merged(x.shape, [x.strides], range(start, stop))) > 1:
+        return flattened(x.copy(), start, stop)
+    ((size, (step,)),) = runs or [(1, (1,))]
+    return x.view(
+        (*x.shape[:start], size, *x.shape[stop:]), (*x.strides[:start], step, *x.strides[stop:])
+    )

@@ -19,6 +19,7 @@ from graphrun.compiler.lowering.images import (
     slide_channelwise,
 )
 from graphrun.compiler.lowering.launches import FLOAT, launch, needs
+from graphrun.compiler.lowering.lines import flattened
 from graphrun.compiler.lowering.rules.copies import padded
 from graphrun.compiler.lowering.rules.planes import pooled_by_axes
 from graphrun.compiler.lowering.rules.reductions import MAX, SUM, Reduction, reduced
@@ -168,7 +169,7 @@ def _suits_lines(x: Array, window: SlidingWindow) -> bool:
 def _pooled_by_lines(x: Array, window: SlidingWindow, epilogue: Epilogue, how: Reduction) -> Array:
     out = empty(x.shape[:2] + window.output, epilogue.dtype)
     shape = (*x.shape[:2], math.prod(window.output[:-1]), window.output[-1])
-    inputs = epilogue.viewed(out.shape, lambda each: each.reshape(shape)).inputs
+    inputs = epilogue.viewed(out.shape, lambda each: flattened(each, 2, x.ndim - 1)).inputs
     width, step = maximum(minimum(shape[-1], 2048), 1), window.strides[-1]
     rows = minimum(4096 // width, 64)
     launch(

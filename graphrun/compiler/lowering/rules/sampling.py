@@ -8,6 +8,7 @@ from graphrun.compiler.lowering.arrays import Array, apply, constant, empty
 from graphrun.compiler.lowering.guards import typical
 from graphrun.compiler.lowering.images import FEW_CHANNELS, channels_last
 from graphrun.compiler.lowering.launches import launch, needs
+from graphrun.compiler.lowering.lines import flattened
 from graphrun.compiler.lowering.rules.convolution import conv
 from graphrun.compiler.lowering.rules.indexing import counting
 from graphrun.compiler.lowering.rules.registry import rule
@@ -44,7 +45,7 @@ def grid_sample(
     )
     order = (0, *range(2, x.ndim), 1) if along_channels else None
     out = empty((batch, channels, *space), image.dtype, order)
-    places = [grid[..., at].reshape(batch, 1, count) for at in reversed(range(rank))]
+    places = [flattened(grid[:, None, ..., at], 2, x.ndim) for at in reversed(range(rank))]
     rows = out.view((batch, channels, count), (*out.strides[:2], out.strides[-1]))
     how = SampleMode(mode, padding_mode, bool(align_corners))
     _sample(
