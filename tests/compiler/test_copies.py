@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.general import count_general_blocks
-from tests.compiler.support import node, noise
+from tests.compiler.support import blocks, models, node, noise
 
 SHAPES = [(9, 17), *np.ndindex(3, 4), (40, 2)]
 
@@ -33,3 +33,18 @@ def test_pads_from_data_take_one_block(each_cpu, mode):
 def test_copies_take_one_block_for_all_sizes(nodes, constants):
     rng = np.random.default_rng(0)
     assert count_general_blocks(nodes, [{"x": noise(rng, *s)} for s in SHAPES], constants) == 1
+
+
+@pytest.mark.parametrize(("start", "stop", "step"), [(1, -1, 1), (0, 4, 2), (-1, -(2**63), -3)])
+def test_a_crop_takes_one_block_for_all_sizes(start, stop, step):
+    constants = {"start": [start], "stop": [stop], "axes": [0], "step": [step]}
+    feeds = [{"x": np.arange(size)} for size in range(9)]
+    assert count_general_blocks([node("Slice", "x start stop axes step")], feeds, constants) == 1
+
+
+def test_integers_that_are_no_sizes_are_joined_without_a_block_of_their_own():
+    nodes = [node("Neg", "x", "n"), node("Concat", "first n", "c", axis=0), node("Neg", "c")]
+    feeds = {"x": np.array([2**63 - 1, 5])}
+    compiled, _ = models(nodes, feeds, {"first": [1]})
+    assert compiled.run(feeds)["y"].tolist() == [-1, 2**63 - 1, 5]
+    assert len(blocks(compiled, feeds)) == 1

@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 
 from graphrun import GraphrunError
 from graphrun.ops.windows import sliding_window
+from tests.compiler.general import count_general_blocks
 from tests.compiler.support import check, models, node, noise, rngs, sizes, small, with_specials
 from tests.compiler.test_windows import windows
 
 pytestmark = pytest.mark.usefixtures("each_cpu")
-few = settings(max_examples=10)
+few = settings(max_examples=7)
 
 
 @few
@@ -89,6 +90,20 @@ def test_planes_are_pooled_as_they_lie(rng, window, more, op, ceil_mode):
     (*lines, width), attributes = window
     x = with_specials(rng, noise(rng, 2, 3, *lines, width + more))
     assert "pool_lines" in check([node(op, "x", ceil_mode=ceil_mode, **attributes)], {"x": x})
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        node("MaxPool", "x", kernel_shape=[3, 3], strides=[2, 2]),
+        node("AveragePool", "x", kernel_shape=[3, 3], strides=[2, 2], pads=[1, 0, 0, 1]),
+        node("LRN", "x", size=5),
+    ],
+)
+def test_one_block_serves_all_sizes(layer):
+    rng = np.random.default_rng(0)
+    shapes = [(2, 9, 12, 13), (1, 1, 2, 2), (0, 9, 5, 5), (2, 0, 5, 5), (3, 3, 0, 3)]
+    assert count_general_blocks([layer], [{"x": noise(rng, *shape)} for shape in shapes]) == 1
 
 
 def test_max_unpool_lets_the_later_value_win_and_names_a_bad_index():

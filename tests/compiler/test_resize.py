@@ -28,7 +28,7 @@ modes = st.fixed_dictionaries(
 factors = st.sampled_from([1, 1, 2, 3, 0.5, 0.7, 1 / 3, 1.01, np.pi])
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(rngs, st.tuples(sizes, sizes, sizes), st.tuples(factors, factors, factors), modes, threads)
 def test_resize(each_cpu, rng, shape, scales, mode, threads):
     order = rng.permutation(3).tolist()

@@ -34,7 +34,8 @@ class BoundOps(BoundedCache[Node, BoundOp]):
 class FusionContext:
     """The state that fusion and lowering share. `constants` includes those of subgraphs.
 
-    `overwritable` names the values that their one reader may change in place.
+    `overwritable` names the values that their one reader may change in place, and
+    `size_operands` those that give another op its sizes.
     """
 
     constants: dict[str, Any]
@@ -42,6 +43,7 @@ class FusionContext:
     takes_epilogue: Callable[[Node], bool]
     bound: BoundOps = field(default_factory=BoundOps)
     overwritable: set[str] = field(default_factory=set)
+    size_operands: set[str] = field(default_factory=set)
 
 
 def fused_node(op: str, nodes: Sequence[Node], **attributes: Any) -> Node:

@@ -11,6 +11,7 @@ from graphrun.compiler.lowering.examples import LiveRun
 from graphrun.compiler.lowering.rules import ops_with_rules, takes_epilogue
 from graphrun.compiler.lowering.schedule import Schedule
 from graphrun.compiler.lowering.sensitivity import sensitive_nodes
+from graphrun.compiler.lowering.size_operands import size_operands
 from graphrun.compiler.lowering.walk import Walk
 from graphrun.compiler.program.blocks import Block
 from graphrun.compiler.program.weights import SMALL, WeightStore
@@ -49,6 +50,7 @@ class Compiler:
         self.context = FusionContext(
             dict(self.graph.constants), names, partial(takes_epilogue, bound), bound
         )
+        self.context.size_operands = size_operands(self.graph)
         with declined_rules() as self._near_misses:
             self.schedule = Schedule(self.graph, self.context)
         self.sensitive = sensitive_nodes(self.schedule.steps)

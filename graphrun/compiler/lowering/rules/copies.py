@@ -28,12 +28,11 @@ from graphrun.kernels.padding import fill_margins
 from graphrun.limits import reserve
 from graphrun.ops.common import ints, normal_axis, with_size
 from graphrun.ops.shape import joined_parts, split_shapes, tiled
+from graphrun.ops.size_arithmetic import MOST_SIZES
 from graphrun.ops.slicing import Margins, centered_margins, pad_margins, padded_shape
 
 # A growing cache gets a quarter more rows than it needs. A short one gets more, up to both bounds.
 _SPARE_ROWS, _SPARE_BYTES = 128, 256 << 10
-# A vector of integers that is no longer may well be a shape, or pads.
-_LONGEST_SHAPE = 10
 
 
 @dataclass(eq=False, slots=True)
@@ -69,10 +68,12 @@ def _are_alike(parts: Sequence[Array], axis: int) -> bool:
 
 
 def _is_partly_known_shape(parts: Sequence[Array]) -> bool:
-    """Whether the parts look like sizes or scales, of which some are known and some computed."""
+    """Whether the parts make up sizes or scales, of which some are known and some computed."""
+    if not any(node.outputs[0] in builder().context.size_operands for node in builder().nodes):
+        return False
     is_vector = all(x.ndim == 1 and x.dtype in (INT, FLOAT) and is_fixed(x.size) for x in parts)
-    is_short = is_vector and sum(x.size for x in parts) <= _LONGEST_SHAPE
-    return is_short and not builder().is_returned and any(x.size and x.is_known for x in parts)
+    is_short = is_vector and sum(x.size for x in parts) <= MOST_SIZES
+    return is_short and any(x.size and x.is_known for x in parts)
 
 
 def _joined_shape(parts: Sequence[Array]) -> Array:
@@ -122,7 +123,7 @@ def _capacity(past: Array, axis: int, length: int) -> int:
 def split(
     x: Array, lengths: Array | None = None, *, axis: int, output_count: int, **attributes: Any
 ) -> tuple[Array, ...]:
-    axis, given = normal_axis(axis, x.ndim), lengths and lengths.elements
+    axis, given = normal_axis(axis, x.ndim), lengths.elements if lengths else None
     shapes = split_shapes(x, given, axis=axis, output_count=output_count, **attributes)
     ends = running_totals([shape[axis] for shape in shapes])
     needs(ends[-1] == x.shape[axis])

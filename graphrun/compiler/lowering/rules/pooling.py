@@ -221,7 +221,7 @@ def _pooled_by_pixel(
 @rule("MaxUnpool")
 def max_unpool(x: Array, indices: Array, wanted: Array | None = None, **geometry: Any) -> Array:
     needs(indices.shape == x.shape)
-    out = _zeros(unpooled_shape(x, wanted and wanted.elements, **geometry), x.dtype)
+    out = _zeros(unpooled_shape(x, wanted.elements if wanted else None, **geometry), x.dtype)
     flat = [each.contiguous().view((1, x.size), (0, 1)) for each in (x.bits, indices)]
     # One task takes all values, so that of two for one place, the later wins.
     launch(

@@ -164,7 +164,7 @@ def _mode(
     extrapolation_value: float = 0.0,
 ) -> ResizeMode:
     transform = coordinate_transformation_mode
-    names = {"mode": mode, "nearest_mode": nearest_mode}
+    names: dict[str, Any] = {"mode": mode, "nearest_mode": nearest_mode}
     # This refuses an unknown name.
     resize_taps((1,), scales=np.ones(1), coordinate_transformation_mode=transform, **names)
     options = (
@@ -259,8 +259,11 @@ def _repeats(each: _ResizedAxis, mode: ResizeMode) -> int:
     if mode.radius or not count or not (mode.transform in _LOCAL_MODES or is_fixed(each.old)):
         return 0
     length = 3 if mode.transform in _LOCAL_MODES else each.old
-    names = {"coordinate_transformation_mode": mode.transform, "nearest_mode": mode.rounding}
-    (taps,) = resize_taps((length,), sizes=np.array([length * count]), **names)  # type: ignore[arg-type]
+    names: dict[str, Any] = {
+        "coordinate_transformation_mode": mode.transform,
+        "nearest_mode": mode.rounding,
+    }
+    (taps,) = resize_taps((length,), sizes=np.array([length * count]), **names)
     return count * np.array_equal(taps.indices[:, 0], np.arange(length).repeat(count))
 
 
