@@ -98,7 +98,7 @@ def sliding_window(
     for at, (length, stride) in enumerate(zip(size, strides, strict=True)):
         extent = (kernel[at] - 1) * dilations[at] + 1
         before, after = (pads[at], pads[rank + at]) if is_explicit else (0, 0)
-        least = 0
+        least = slack = 0
         if is_same:
             count = ceil_div(length, stride)
             before, after = _split((count - 1) * stride + extent - length, auto_pad)

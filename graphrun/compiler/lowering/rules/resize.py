@@ -167,13 +167,9 @@ def _mode(
     names: dict[str, Any] = {"mode": mode, "nearest_mode": nearest_mode}
     # This refuses an unknown name.
     resize_taps((1,), scales=np.ones(1), coordinate_transformation_mode=transform, **names)
-    options = (
-        cubic_coeff_a,
-        bool(exclude_outside),
-        bool(antialias and RADII[mode]),
-        extrapolation_value,
-    )
-    return ResizeMode(RADII[mode], transform, nearest_mode, *options)
+    radius = RADII[mode]
+    flags = bool(exclude_outside), bool(antialias and radius)
+    return ResizeMode(radius, transform, nearest_mode, cubic_coeff_a, *flags, extrapolation_value)
 
 
 def _bounds(roi: Array | None, count: int) -> list[Array | None]:
