@@ -3,9 +3,9 @@
 `Model.run` sets nothing here: a node with a `seed` then draws the same numbers in every run.
 """
 
+import hashlib
 import itertools
 import os
-import struct
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -32,6 +32,18 @@ _NO_SESSION = SessionRun()
 session_run: ContextVar[SessionRun] = ContextVar("session run", default=_NO_SESSION)
 
 
+def fresh_word(stream: SeedStream | None) -> int:
+    """Return an int64 to draw from: the next of a stream or, without one, the system's."""
+    if stream is None:
+        return int.from_bytes(os.urandom(8), signed=True)
+    digest = hashlib.blake2b(f"{stream.seed} {next(stream.draws)}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
+
+
 def run_words() -> tuple[int, ...]:
-    """Return the four int64 that a compiled program's random kernels start from, in this run."""
-    return *struct.unpack("2q", os.urandom(16)), session_run.get().number, 0
+    """Return the four int64 that a compiled program's random kernels start from, in this run.
+
+    They are for nodes with no seed, for such Dropouts, the number of the session's run, and 0.
+    """
+    run = session_run.get()
+    return fresh_word(run.others), fresh_word(run.dropout), run.number, 0

@@ -4,11 +4,12 @@ With a `seed`, a node draws the same numbers in every run, though others in each
 In a session, it draws others in each run too: see `graphrun/seeds.py`.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
-from graphrun.concurrency import fork_guard
 from graphrun.errors import require
 from graphrun.ir import Node, Tensor, Value
 from graphrun.ir.dtypes import FLOATS, DType, dtype_name, dtype_of_code
@@ -17,7 +18,11 @@ from graphrun.ops.cast import cast_to
 from graphrun.ops.common import Ints, scalar, sizes
 from graphrun.ops.control_flow import current_iterations
 from graphrun.ops.registry import Trait, has_trait, op
-from graphrun.seeds import session_run
+from graphrun.seeds import fresh_word, session_run
+
+_GOLDEN = 0x9E3779B97F4A7C15
+# Numbers are drawn this many at a time, which stay in the cache.
+_PIECE = 1 << 14
 
 
 def is_random(node: Node, constants: Mapping[str, Value] | None = None) -> bool:
@@ -43,25 +48,63 @@ def _may_train(dropout: Node, constants: Mapping[str, Value]) -> bool:
     return bool(mode and np.any(constants.get(mode, True)))
 
 
-def _generator(shape: Ints, seed: float | None, is_dropout: bool = False) -> "np.random.Generator":
-    """Return a generator from which to draw a float64 tensor of this shape."""
-    reserve(sizes("shape", shape), np.dtype(np.float64).itemsize)
-    with fork_guard():
-        from numpy.random import SeedSequence, default_rng
-
-    run = session_run.get()
-    if seed is not None:
-        entropy = int(np.float64(seed).view(np.uint64)) + (run.number << 64)
-        return default_rng(SeedSequence(entropy, spawn_key=current_iterations()))
-    if stream := run.dropout if is_dropout else run.others:
-        return default_rng(SeedSequence(stream.seed, spawn_key=(is_dropout, next(stream.draws))))
-    return default_rng()
+def seed_word(seed: float) -> int:
+    """A node's seed as an int64."""
+    return int(np.float64(seed).view(np.int64))
 
 
-def _float_dtype(code: int | None, like: Tensor | None = None) -> DType:
+def _mixed(words: Tensor) -> Tensor:
+    """SplitMix64's hash of each uint64. `kernels/random.py` has the same, for equal numbers."""
+    words = (words ^ words >> 30) * 0xBF58476D1CE4E5B9
+    words = (words ^ words >> 27) * 0x94D049BB133111EB
+    return words ^ words >> 31
+
+
+def _fractions(bits: Tensor) -> Tensor:
+    """Floats from 0 up to 1."""
+    return (bits >> 12) * 2.0**-52
+
+
+def _normals(bits: Tensor) -> Tensor:
+    """Floats from the standard normal distribution, by Box and Muller's transform."""
+    radius = np.sqrt(-2 * np.log(1 - _fractions(bits)))
+    return radius * np.cos(2 * np.pi * _fractions(_mixed(bits + _GOLDEN)))
+
+
+def _draws(
+    shape: Ints,
+    seed: float | None,
+    transform: Callable[[Tensor], Tensor] = _fractions,
+    is_dropout: bool = False,
+) -> Tensor:
+    """A float64 tensor in which each element is `transform` of a hash of a key and its index."""
+    dims, run, key = sizes("shape", shape), session_run.get(), np.zeros(1, np.uint64)
+    reserve(dims, np.dtype(np.float64).itemsize)
+    if seed is None:
+        words = [fresh_word(run.dropout if is_dropout else run.others), is_dropout]
+    else:
+        words = [seed_word(seed), run.number, *current_iterations()]
+    for word in words:
+        key = _mixed(key + _GOLDEN ^ word % 2**64)
+    draws = np.empty(math.prod(dims))
+    for start in range(0, len(draws), _PIECE):
+        indices = np.arange(start, min(start + _PIECE, len(draws)), dtype=np.uint64)
+        draws[start : start + _PIECE] = transform(_mixed(indices * _GOLDEN + key))
+    return draws.reshape(dims)
+
+
+def float_dtype(code: int | None, like: Any = None) -> DType:
+    """The dtype of the floats that a node draws."""
     dtype = like.dtype if code is None and like is not None else dtype_of_code(code or 0)
     require(dtype in FLOATS, f"it draws floats, so its dtype cannot be {dtype_name(dtype)}")
     return dtype
+
+
+def largest_draw(low: float, high: float, dtype: DType) -> Tensor:
+    """The last float before `high`, which rounding could reach but is no part of the range."""
+    require(low <= high, "its low cannot exceed its high")
+    require(math.isfinite(high - low), "its low and high must be finite")
+    return np.nextafter(*np.array([high, low], dtype))
 
 
 @op("RandomNormal", Trait.RANDOM)
@@ -76,8 +119,8 @@ def random_normal(
     seed: float | None,
 ) -> Tensor:
     shape = shape if like is None else like.shape
-    draws = _generator(shape, seed).standard_normal(shape)
-    return np.asarray(mean + scale * draws).astype(_float_dtype(dtype, like))
+    draws = _draws(shape, seed, _normals)
+    return np.asarray(mean + scale * draws).astype(float_dtype(dtype, like))
 
 
 @op("RandomUniform", Trait.RANDOM)
@@ -91,19 +134,16 @@ def random_uniform(
     high: float,
     seed: float | None,
 ) -> Tensor:
-    require(low <= high, "its low cannot exceed its high")
-    shape = shape if like is None else like.shape
-    draws = _generator(shape, seed).uniform(low, high, shape).astype(_float_dtype(dtype, like))
-    # Rounding can reach `high`, which is no part of the range.
-    top, bottom = np.array([high, low], draws.dtype)
-    return np.minimum(draws, np.nextafter(top, bottom))
+    top = largest_draw(low, high, float_dtype(dtype, like))
+    draws = _draws(shape if like is None else like.shape, seed)
+    return np.minimum(np.asarray(low + (high - low) * draws).astype(top.dtype), top)
 
 
 @op("Bernoulli", Trait.STEPWISE, Trait.RANDOM, since=15)
 def bernoulli(chances: Tensor, *, dtype: int | None, seed: float | None) -> Tensor:
     wide = chances.astype(np.float64)
     require(((wide >= 0) & (wide <= 1)).all(), "its probabilities must lie between 0 and 1")
-    hits = np.asarray(_generator(wide.shape, seed).random(wide.shape) < wide)
+    hits = np.asarray(_draws(wide.shape, seed) < wide)
     return cast_to(hits, chances.dtype if dtype is None else dtype_of_code(dtype))
 
 
@@ -113,8 +153,7 @@ def multinomial(logits: Tensor, *, dtype: int, sample_size: int, seed: float | N
     require(dtype_of_code(dtype) in (np.int32, np.int64), "its dtype must be int32 or int64")
     peaks = logits.max(1, keepdims=True)
     require(np.isfinite(peaks).all(), "each row's largest log-probability must be finite")
-    shape = len(logits), sample_size
-    draws = _generator(shape, seed).random(shape)
+    draws = _draws((len(logits), sample_size), seed)
     bounds = np.exp(logits - peaks).cumsum(1, dtype=np.float64)
     # Complex numbers sort by their real part first, so one search serves all the rows.
     rows = np.arange(len(logits))[:, None]
@@ -135,7 +174,7 @@ def dropout(
         return x, np.broadcast_to(True, x.shape)
     share = 0.5 if ratio is None else scalar("ratio", ratio)
     require(0 <= share < 1, f"its ratio must be at least 0 and below 1, not {share}")
-    kept = _generator(x.shape, seed, is_dropout=True).random(x.shape) >= share
+    kept = _draws(x.shape, seed, is_dropout=True) >= share
     return x * kept / (1 - share), kept
 
 

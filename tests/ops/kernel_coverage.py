@@ -8,7 +8,6 @@ from graphrun.compiler import kernel_ops, strings
 PARTLY_COVERED = {
     "Attention": "the scores as an output",
     "Cast": "targets that kernels cannot hold, such as float8 and strings",
-    "Dropout": "training, and the mask as an output",
     "GRU": "directions with different activations",
     "GroupNormalization": "a scale for each group",
     "LSTM": "directions with different activations",

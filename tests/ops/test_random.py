@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 from onnx import TensorProto, parser
+from scipy import stats
 
 import graphrun
 from graphrun.ir import Graph, Node
+from graphrun.model import profile
 from graphrun.ops import is_random
 from tests.ops.case import Case, f32, i64, run_op
 
@@ -56,6 +58,64 @@ def test_a_seeded_node_draws_anew_in_each_pass_of_a_loop(engine):
     )
     draws = run_op("Loop", i64(3), None, body=body, engine=engine)
     assert len(np.unique(draws)) == 6
+
+
+@pytest.mark.parametrize(("op", "law"), [("RandomNormal", "norm"), ("RandomUniform", "uniform")])
+def test_draws_follow_their_law_and_are_independent(op, law, engine):
+    a, b = (run_op(op, shape=[10 * COUNT], seed=seed, engine=engine) for seed in (1.0, 2.0))
+    assert stats.kstest(a, law).pvalue > 0.01
+    assert np.abs(np.corrcoef([a[1:], a[:-1], b[1:], b[:-1]]) - np.eye(4)).max() < 0.01
+
+
+NESTED = """<ir_version: 10, opset_import: ["": 21]>
+    g (float[3, 700] x, int64 n) => (double[n, n, 3, ?] y) <float half = {0.5}, bool on = {1}> {
+        y = Loop(n, on) <body = outer (int64 i, bool a) => (bool a, double[n, 3, ?] rows) {
+            rows = Loop(n, on) <body = inner (int64 j, bool b) => (bool b, double[3, ?] row) {
+                drawn = CALL
+                row = Cast<to = 11>(drawn)
+            }>
+        }>
+    }"""
+CALLS = [
+    "RandomNormalLike<SEED, mean = 2.0>(x)",
+    "RandomUniform<SEED, shape = [3, 5000], low = -3.0>()",
+    "Bernoulli<SEED>(x)",
+    "Multinomial<SEED, sample_size = 50>(x)",
+    "Dropout<SEED>(x, half, on)",
+]
+FEEDS = {"x": np.random.default_rng(0).random((3, 700), np.float32), "n": np.array(3)}
+
+
+def nested(call, engine):
+    return graphrun.load(parser.parse_model(NESTED.replace("CALL", call)), engine=engine)
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_with_a_seed_both_engines_draw_the_same_numbers_in_nested_loops(call):
+    call = call.replace("SEED", "seed = 5" if "Dropout" in call else "seed = -5.5")
+    compiled, reference = nested(call, "compiled"), nested(call, "numpy")
+    np.testing.assert_allclose(compiled.run(FEEDS)["y"], reference.run(FEEDS)["y"], 2e-7)
+    assert "numpy" not in [timing.runner for timing in profile(compiled, FEEDS)]
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_without_a_seed_each_run_and_iteration_draws_anew(call, engine):
+    model = nested(call.replace("<SEED>", "").replace("SEED, ", ""), engine)
+    rows = np.concatenate([model.run(FEEDS)["y"].reshape(9, -1) for _ in range(2)])
+    assert len(np.unique(rows, axis=0)) == 18
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "cause"),
+    [
+        ("Bernoulli", [f32([0.5, np.nan])], "its probabilities must lie between 0 and 1"),
+        ("Multinomial", [f32([[0, 1], [-np.inf] * 2])], "log-probability must be finite"),
+        ("Dropout", [f32([1]), f32(1.5), np.array(True)], "at least 0 and below 1, not 1.5"),
+    ],
+)
+def test_impossible_chances_are_refused(op, inputs, cause, engine):
+    with pytest.raises(graphrun.GraphrunError, match=cause):
+        run_op(op, *inputs, engine=engine)
 
 
 def branching(node):

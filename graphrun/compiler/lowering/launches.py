@@ -116,6 +116,8 @@ class BlockBuilder:
     random: Ints
     actions: list[Any] = field(default_factory=list)
     nodes: tuple[Node, ...] = ()
+    # For a random node, the number of the current iteration of each loop around it.
+    iterations: Ints = ()
     is_sensitive: bool = False
     is_returned: bool = False
 

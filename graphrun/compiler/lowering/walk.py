@@ -140,6 +140,7 @@ class Walk:
         builder.nodes, count = leaves(node), len(builder.actions)
         builder.is_sensitive = not self._compiler.sensitive.isdisjoint(builder.nodes)
         builder.is_returned = not self._compiler.returned.isdisjoint(node.outputs)
+        builder.iterations = self._iterations(step)
         try:
             result = self._known(step, values) or lowered(node, values)
         except (NeedsData, Unsupported, GraphrunError, ZeroDivisionError) as error:
@@ -160,6 +161,11 @@ class Walk:
                 check = trap_check(self._emitter, places_of(step), launch.nodes[0], values)
                 builder.actions.insert(at + 1, check)
         return result
+
+    def _iterations(self, step: Step) -> tuple[int, ...]:
+        """The counters of the loops around a random node, on which its numbers depend."""
+        counters = step.counters if step.counters and is_random(step.node) else ()
+        return tuple([self._value(name).elements.item() for name in counters])
 
     def _known(self, step: Step, values: Values) -> Sequence[Any] | None:
         """The outputs, if they follow from constants and symbols."""
@@ -203,7 +209,7 @@ class Walk:
             function, reason = why.function, why.reason
             values = {str(at): x for at, x in enumerate(why.inputs)}
             node = Node(node.op, (), node.outputs, domain=node.domain, name=node.label)
-        passes = [self._value(name).elements.item() for name in step.counters if is_random(node)]
+        passes = self._iterations(step)
         self._advance(position, step.following, dict.fromkeys(node.outputs, True))
         results = tuple(name for name in node.outputs if self._made.pop(name, None))
         buffers, arguments = self._arguments(values)

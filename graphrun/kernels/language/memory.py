@@ -43,7 +43,7 @@ class Span:
     @property
     def mask(self) -> Value:
         assert self.count is not None
-        return _lane_numbers(INT32) < self.count.to(INT32)
+        return lane_numbers(INT32) < self.count.to(INT32)
 
     def padded(self, value: Value, filler: Number) -> Value:
         """Return `value`, with `filler` in the lanes that do not exist."""
@@ -70,7 +70,8 @@ def spans(first: Number, stop: Number | None = None) -> Iterator[Span]:
         yield Span(stop - remainder, remainder)
 
 
-def _lane_numbers(dtype: DType) -> Value:
+def lane_numbers(dtype: DType) -> Value:
+    """Return the vector 0, 1, 2 and so on."""
     return vector([constant(lane, dtype, 1) for lane in range(cpu().lanes)])
 
 

@@ -20,6 +20,7 @@ from graphrun.compiler.lowering.rules import (  # noqa: F401
     normalization,
     pooling,
     quantized,
+    random,
     recurrent,
     reductions,
     resize,

@@ -39,9 +39,3 @@ def constant_of_shape(shape: Array, *, value: Tensor | None) -> Array:
     filler = constant(0, FLOAT) if value is None else constant(value)
     needs(is_plain(filler.dtype))
     return expand(filler.reshape(()), shape)
-
-
-@rule("Dropout")
-def dropout(x: Array, _: Array | None = None, training: Array | None = None, **__: Any) -> Array:
-    needs(training is None or (training.size == 1 and not training.value), "it is in training mode")
-    return x
