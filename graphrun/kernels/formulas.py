@@ -407,12 +407,21 @@ def trilu(x: Value, row: Value, column: Value, diagonal: Value, *, upper: bool) 
     return where(column - row >= diagonal if upper else column - row <= diagonal, x, 0)
 
 
-def is_outside(index: Value, count: Value) -> Value:
-    return (index < 0) | (index >= count)
-
-
 def weighted_loss(log_probability: Value, weight: Value, is_ignored: Value) -> Value:
     return where(is_ignored, 0.0, -log_probability * weight)
+
+
+def is_zero(x: Value) -> Value:
+    return x.equals(0)
+
+
+def is_endless(start: Value, limit: Value, step: Value) -> Value:
+    return ~((limit - start) / step < math.inf)
+
+
+def range_length(start: Value, limit: Value, step: Value) -> Value:
+    """Return the length of a Range of floats, capped at one that no memory holds."""
+    return maths.clamp((limit - start) / step, 0.0, 2.0**56).apply("ceil").to(INT)
 
 
 def range_element(place: Value, start: Value, step: Value) -> Value:

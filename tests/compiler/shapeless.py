@@ -11,7 +11,7 @@ import numpy as np
 from graphrun.ir import Graph, TensorType
 from tests.compiler.support import node
 
-FLOAT, INT32, BOOL, DOUBLE = 1, 6, 9, 11
+FLOAT, INT32, BOOL, FLOAT8 = 1, 6, 9, 17
 LAYERS, NESTING_LAYERS = [], []
 
 
@@ -288,8 +288,9 @@ def extreme(d, x):
 
 @layer
 def in_numpy(d, x):
-    """Kernels have no float64."""
-    return d.add("Cast", d.add("Neg", d.add("Cast", x, to=DOUBLE)), to=FLOAT)
+    """Kernels have no float8. The sign survives it, so no rounding differs between the engines."""
+    signs = d.add("Cast", d.add("Cast", d.add("Sign", x), to=FLOAT8), to=FLOAT)
+    return d.add("Mul", x, signs)
 
 
 @nesting_layer

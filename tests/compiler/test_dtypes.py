@@ -9,6 +9,7 @@ from onnx import TensorProto, parser
 import graphrun
 from graphrun.errors import GraphrunError
 from graphrun.model import profile
+from tests.compiler.general import count_general_blocks
 from tests.compiler.support import check, models, node, rngs, sizes, threads
 
 INTEGERS = [f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)]
@@ -166,3 +167,36 @@ def test_a_scan_still_refuses_an_axis_that_its_body_lacks():
     model = graphrun.load(scan_model(f"next = Identity(state) {SQUARES.replace('last', 'bad')}"))
     with pytest.raises(GraphrunError, match="axis 2"):
         model.run({"x": np.ones((7, 5)), "train": np.ones((30, 5))})
+
+
+def test_a_range_of_floats_is_counted_by_a_kernel():
+    nodes, start = [node("Range", "start limit delta")], {"start": np.float32(1)}
+
+    def feeds(limit, delta):
+        return {"limit": np.array(limit, "f4"), "delta": np.array(delta, "f4")}
+
+    cases = [feeds(*each) for each in [(9, 2), (1.7, 0.1), (-40, -0.3), (0, 1), (-np.inf, 1)]]
+    assert count_general_blocks(nodes, cases, start) <= 3
+    compiled, _ = models(nodes, cases[0], start)
+    causes = {(3, 0): "delta cannot be 0", (np.inf, 1): "no finite range", (1e30, 1): "memory"}
+    for bad, cause in causes.items():
+        with pytest.raises(GraphrunError, match=cause):
+            compiled.run(feeds(*bad))
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        node("MatMul", "x w"),
+        node("Einsum", "x w x", equation="ij,jk,ij->k"),
+        node("ReduceMax", "x"),
+        node("Softmax", "x"),
+        node("LayerNormalization", "x one"),
+    ],
+    ids=lambda last: last.op,
+)
+def test_few_blocks_serve_all_sizes_of_float64(guard_pages, last):
+    rng = np.random.default_rng(0)
+    shapes = [(30, 20), (1, 1), (0, 5), (5, 0), (200, 300), (7, 1)]
+    cases = [{"x": numbers(rng, "f8", n, k), "w": numbers(rng, "f8", k, n)} for n, k in shapes]
+    assert count_general_blocks([last], cases, {"one": [1.0]}, tolerance=1e-13) <= 2

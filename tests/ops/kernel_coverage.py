@@ -12,7 +12,6 @@ PARTLY_COVERED = {
     "GroupNormalization": "a scale for each group",
     "LSTM": "directions with different activations",
     "QuantizeLinear": "blocks, and targets of fewer than 8 bits",
-    "Range": "floats",
     "RNN": "directions with different activations",
     "com.microsoft.GroupQueryAttention": "a softmax with a sink",
     "com.microsoft.MatMulNBits": "weights that are not constant",

@@ -158,7 +158,9 @@ class Array(Strided):
 
     def squeeze(self, axes: Sequence[int] | None = None) -> Array:
         dropped = [a for a, size in enumerate(self.shape) if size == 1] if axes is None else axes
-        return self.reshape([size for axis, size in enumerate(self.shape) if axis not in dropped])
+        needs(all(self.shape[axis] == 1 for axis in dropped))
+        kept = [axis for axis in range(self.ndim) if axis not in dropped]
+        return self.transpose(kept) if kept else self.view((), ())
 
     def reshape(self, *dims: Any) -> Array:
         shape = tuple(dims[0] if dims and isinstance(dims[0], list | tuple) else dims)

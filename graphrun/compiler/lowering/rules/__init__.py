@@ -21,6 +21,7 @@ from graphrun.compiler.lowering.rules import (  # noqa: F401
     pooling,
     quantized,
     random,
+    ranges,
     recurrent,
     reductions,
     resize,

@@ -3,7 +3,7 @@
 import operator
 
 from graphrun.compiler.lowering.arrays import Array, apply, constant
-from graphrun.compiler.lowering.checks import refuse_any
+from graphrun.compiler.lowering.indexed import check_range
 from graphrun.compiler.lowering.launches import needs
 from graphrun.compiler.lowering.rules.indexing import gather, gather_elements
 from graphrun.compiler.lowering.rules.normalization import softmax_along
@@ -29,7 +29,7 @@ def negative_log_likelihood_loss(
         ignored = apply(formulas.equal, classes, constant(ignore_index, INT), dtype=BOOL)
         classes = apply(where, ignored, constant(0, INT), classes, dtype=INT)
     cause = "its target holds {}, outside the range [0, {})"
-    refuse_any(formulas.is_outside, cause, classes, constant(x.shape[1], INT))
+    check_range(classes, 0, x.shape[1], x.shape[1], cause)
     chosen = gather_elements(x, classes[:, None], axis=1)[:, 0]
     weights = constant(1, x.dtype) if weight is None else gather(weight, classes, axis=0)
     losses = apply(formulas.weighted_loss, chosen, weights, ignored)
