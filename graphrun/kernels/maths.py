@@ -140,7 +140,7 @@ def precise_exp(x: Value, tail: Value) -> Value:
     x = clamp(x, lowest, highest)
     (shifted, n), (high, low) = _split(x), fits.LN2_64
     rest, error = exact_sum(fma(n, -high, x), fma(n, -low, tail))
-    head, lost = exact_sum(constant(1, DOUBLE), rest)
+    head, lost = exact_sum(constant(1, DOUBLE, 1), rest)
     small = fma(rest * rest, polynomial(rest, fits.EXP_64), fma(error, head, lost))
     first, second = _two_factors(_bits(shifted))
     return (head + small) * first * second

@@ -57,7 +57,7 @@ def _precise_log(x: Value) -> tuple[Value, Value]:
     s_low = (f - 2 * s - product - error) / (f + 2)
     square, square_low = _exact_product(s, s)
     cube, cube_low = _exact_product(square, s)
-    third, third_low = _exact_product(cube, constant(_TWO_THIRDS[0], DOUBLE))
+    third, third_low = _exact_product(cube, constant(_TWO_THIRDS[0], DOUBLE, 1))
     third_low += fma(square_low, s, cube_low) * _TWO_THIRDS[0] + cube * _TWO_THIRDS[1]
     tail = fma(cube * square, maths.polynomial(square, _ATANH_TAIL), third_low)
     tail += 2 * s_low * fma(square, square + 1, 1.0)
@@ -78,7 +78,7 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     """Raise by repeated squaring, which wraps. Only 1 and -1 survive a negative exponent."""
     is_negative = exponent < 0
     left = Variable(where(is_negative, exponent & 1, exponent).to(UINT))
-    result, factor = Variable(constant(1, base.dtype)), Variable(base)
+    result, factor = Variable(constant(1, base.dtype, base.lanes)), Variable(base)
     with loop_while(lambda: (left > 0).fold(operator.or_)):
         result.set(where((left & 1) > 0, result * factor, result))
         factor.set(factor * factor)

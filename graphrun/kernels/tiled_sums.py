@@ -2,24 +2,28 @@
 
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from graphrun.kernels.elementwise import EpilogueStore
 from graphrun.kernels.formulas import Formula
 from graphrun.kernels.language import (
+    Number,
     Pointer,
     Span,
     Value,
     Variable,
+    choice,
     constant,
     cpu,
     fma,
+    larger,
     loop,
     smaller,
     spans,
     when,
     where,
 )
-from graphrun.kernels.task import Matrix, Range, Task
+from graphrun.kernels.task import Access, Matrix, Range, Task
 
 TILE_ROWS = 6
 # A panel has this many rows at most, so that it stays in the first-level cache.
@@ -37,57 +41,70 @@ def tiled_sums(
     """
     stored, lefts = task.matrices[:-count], list(task.matrices[-count:])
     right, epilogue = lefts.pop(place), EpilogueStore(stored, formula)
-    dtype, offsets = right.pointer.dtype, range(0, width, cpu().lanes)
-    packed = task.scratch.to(dtype)
+    packed = task.scratch.to(right.pointer.dtype)
     sums = packed + (PANEL_DEPTH - task.rows.start) * width
-    whole_tiles = task.rows.stop - task.rows.size % TILE_ROWS
+    lanes = cpu().lanes * 4 // max(4, packed.dtype.itemsize)
+    tiles = _Tiles(task.rows, lefts, term, place, sums, width, lanes)
     with loop(*task.columns, width) as first:
         columns = Range(first, smaller(first + width, task.columns.stop))
-        with loop(task.rows.start * width, task.rows.stop * width, cpu().lanes) as index:
-            sums[Span(index)] = constant(0, dtype)
         # Copying a panel pays if several tiles read it. It also fills up one that is too narrow.
         is_packed = (task.rows.size > 2 * TILE_ROWS) | (columns.size < width)
-        with loop(0, depth, PANEL_DEPTH) as top:
+        with loop(0, larger(depth, 1), PANEL_DEPTH) as top:
             steps = Range(top, smaller(top + PANEL_DEPTH, depth))
             source = right.pointer + top * right.row_stride + first
             with when(is_packed), loop(steps.size) as step:
-                for at in offsets:
+                for at in range(0, width, cpu().lanes):
                     span = Span(step * right.row_stride + at, columns.size - at)
                     packed[Span(step * width + at)] = source[span]
-            panel = Pointer.at(where(is_packed, packed.address, source.address), dtype)
+            panel = Pointer.at(where(is_packed, packed.address, source.address), packed.dtype)
             stride = where(is_packed, width, right.row_stride)
-            parts = (task.rows.start, whole_tiles, TILE_ROWS), (whole_tiles, task.rows.stop, 1)
-            for start, stop, height in parts:
-                with loop(start, stop, height) as row:
-                    tile = _Tile([row + at for at in range(height)], offsets, panel)
-                    with loop(steps.size) as step:
-                        tile.add(term, lefts, top + step, place, panel + step * stride)
-                    tile.add_to(sums, width)
+            with choice(columns.size > width - lanes) as (whole, narrow):
+                with whole:
+                    tiles.add(panel, stride, steps, range(0, width, lanes))
+                with narrow, loop(0, columns.size, lanes) as offset:
+                    tiles.add(panel, stride, steps, [offset])
         with loop(*task.rows) as row:
             for span in spans(*columns):
                 epilogue.for_columns(span)(row, sums[Span(row * width + span.start - first)])
 
 
-class _Tile:
-    """The sums of a few rows and a panel's columns, held in registers."""
+class _Tiles(NamedTuple):
+    """A task's rows, whose `sums` are worked out a few rows at a time, in registers of `lanes`."""
 
-    def __init__(self, rows: Sequence[Value], offsets: Sequence[int], panel: Pointer) -> None:
-        self._rows, self._offsets = rows, offsets
-        self._totals = [[Variable(constant(0, panel.dtype)) for _ in offsets] for _ in rows]
+    rows: Range
+    lefts: Sequence[Matrix]
+    term: Formula
+    place: int
+    sums: Pointer
+    width: int
+    lanes: int
 
-    def add(
-        self, term: Formula, lefts: Sequence[Matrix], step: Value, place: int, right: Pointer
+    def add(self, panel: Pointer, stride: Value, steps: Range, offsets: Sequence[Number]) -> None:
+        """Add a panel's terms, for a register's worth of columns at each offset."""
+        whole = self.rows.stop - self.rows.size % TILE_ROWS
+        zero = constant(0, panel.dtype, self.lanes)
+        for rows, height in ((self.rows.start, whole), TILE_ROWS), ((whole, self.rows.stop), 1):
+            with loop(*rows, height) as first:
+                totals = [[Variable(zero) for _ in offsets] for _ in range(height)]
+                with loop(steps.size) as step:
+                    vectors = [(panel + step * stride + at).read(self.lanes) for at in offsets]
+                    for at, row in enumerate(totals):
+                        self._add_step(row, first + at, steps.start + step, vectors)
+                for at, row in enumerate(totals):
+                    for offset, total in zip(offsets, row, strict=True):
+                        target = self.sums + (first + at) * self.width + offset
+                        target.write(total + where(steps.start > 0, target.read(self.lanes), zero))
+
+    def _add_step(
+        self, totals: Sequence[Variable], row: Value, step: Value, vectors: Sequence[Value]
     ) -> None:
-        """Add the terms of one step along the depth."""
-        vectors = [right[Span(at)] for at in self._offsets]
-        for row, totals in zip(self._rows, self._totals, strict=True):
-            scalars = [x.row(row)[step * x.column_stride].spread(cpu().lanes) for x in lefts]
-            for total, vector in zip(totals, vectors, strict=True):
-                inputs = [*scalars[:place], vector, *scalars[place:]]
-                is_product = term is operator.mul
-                total.set(fma(*inputs, total) if is_product else total + term(*inputs))  # type: ignore[call-arg]
+        scalars = [x.row(row)[step * _column_stride(x)].spread(self.lanes) for x in self.lefts]
+        for total, vector in zip(totals, vectors, strict=True):
+            if self.term is operator.mul:
+                total.set(fma(scalars[0], vector, total))
+            else:
+                total.set(total + self.term(*scalars[: self.place], vector, *scalars[self.place :]))
 
-    def add_to(self, sums: Pointer, width: int) -> None:
-        for row, totals in zip(self._rows, self._totals, strict=True):
-            for at, total in zip(self._offsets, totals, strict=True):
-                sums[Span(row * width + at)] += total
+
+def _column_stride(matrix: Matrix) -> Number:
+    return 1 if matrix.access in (Access.DENSE, Access.PER_COLUMN) else matrix.column_stride

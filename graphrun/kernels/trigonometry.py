@@ -30,7 +30,7 @@ def _other_leg(x: Value) -> Value:
 
 
 def atan(x: Value) -> Value:
-    return _angle(abs(x), constant(1, x.dtype)).apply("copysign", x)
+    return _angle(abs(x), constant(1, x.dtype, x.lanes)).apply("copysign", x)
 
 
 def asin(x: Value) -> Value:

@@ -199,4 +199,5 @@ def test_few_blocks_serve_all_sizes_of_float64(guard_pages, last):
     rng = np.random.default_rng(0)
     shapes = [(30, 20), (1, 1), (0, 5), (5, 0), (200, 300), (7, 1)]
     cases = [{"x": numbers(rng, "f8", n, k), "w": numbers(rng, "f8", k, n)} for n, k in shapes]
-    assert count_general_blocks([last], cases, {"one": [1.0]}, tolerance=1e-13) <= 2
+    count = count_general_blocks([last], cases, {"one": [1.0]}, tolerance=1e-13)
+    assert count <= (4 if last.op == "Einsum" else 2)  # Its reshapes tell 0 and 1 from the rest.

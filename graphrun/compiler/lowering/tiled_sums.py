@@ -5,14 +5,13 @@ from collections.abc import Sequence
 
 from graphrun.compiler.lowering.arrays import Array, empty
 from graphrun.compiler.lowering.epilogues import Epilogue
-from graphrun.compiler.lowering.guards import typical
 from graphrun.compiler.lowering.launches import launch, target
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.ir.sizes import ceil_div, maximum, minimum, round_up
 from graphrun.kernels import tiled_sums as kernels
 from graphrun.kernels.formulas import Formula
 
-_MOST_ROWS = 16 * kernels.TILE_ROWS
+_MOST_ROWS = 8 * kernels.TILE_ROWS
 # A task should sum about this many terms, so that starting it costs little.
 _TERMS_IN_A_TASK = 1 << 16
 
@@ -28,8 +27,7 @@ def tiled_sums(
     right, cpu = inputs[place].with_dense_rows(), target().cpu
     depth, size = right.shape[-2], right.dtype.itemsize
     # A tile's sums take three quarters of the registers.
-    vectors = cpu.registers // 2 // max(4, size) if typical(columns) > cpu.lanes else 1
-    width = min(vectors, 2) * cpu.lanes
+    width = cpu.registers // 2 // max(4, size) * cpu.lanes
     out = empty(shape, epilogue.dtype)
     operands = [
         right.broadcast_to((*outer, depth, columns))
