@@ -1,8 +1,13 @@
-"""Dot products and distances between each row of one matrix and each row of another."""
+"""Dot products and distances between each row of one matrix and each row of another.
 
-from collections.abc import Callable, Sequence
+Vectors run along the rows, so unlike `tiled_sums.py` it wastes nothing on a side with few of them.
+"""
+
+import operator
+from collections.abc import Sequence
 from itertools import zip_longest
 
+from graphrun.kernels.formulas import Formula
 from graphrun.kernels.language import (
     INT,
     Pointer,
@@ -14,22 +19,14 @@ from graphrun.kernels.language import (
     fma,
     loop,
     smaller,
-    spans,
     when,
 )
 from graphrun.kernels.reductions import summed_in_blocks
 from graphrun.kernels.task import Range, Task
 
-# Adds the term of two elements to a sum: `add_term(a, b, total)`.
-AddTerm = Callable[[Value, Value, Value], Value]
 
-
-def add_product(a: Value, b: Value, total: Value) -> Value:
-    return fma(a, b, total)
-
-
-def add_squared_difference(a: Value, b: Value, total: Value) -> Value:
-    return fma(a - b, a - b, total)
+def squared_difference(a: Value, b: Value) -> Value:
+    return (a - b) * (a - b)
 
 
 def pairwise_sums(
@@ -39,7 +36,7 @@ def pairwise_sums(
     strides: tuple[Value, Value],
     depth: Value,
     *,
-    add_term: AddTerm,
+    term: Formula,
     tile: tuple[int, int],
 ) -> None:
     """Sum the terms of each row of `left` with each of `right`, in the output's dtype.
@@ -58,7 +55,8 @@ def pairwise_sums(
             a = [(left + row * strides[0])[span].to(dtype) for row in rows]
             b = [(right + column * strides[1])[span].to(dtype) for column in columns]
             for at, total in enumerate(totals):
-                total.set(add_term(a[at // tile[1]], b[at % tile[1]], total.get()))
+                pair = a[at // tile[1]], b[at % tile[1]]
+                total.set(fma(*pair, total) if term is operator.mul else total + term(*pair))
 
         with summed_in_blocks(Range(constant(0, INT, 1), whole), lanes, totals) as block:
             with loop(*block, lanes) as start:
@@ -67,31 +65,6 @@ def pairwise_sums(
             add(Span(whole, depth - whole))
         for at, total in enumerate(_lane_sums(totals)):
             out.row(rows[at // tile[1]])[columns[at % tile[1]]] = total
-
-
-def short_pairwise_sums(
-    task: Task,
-    left: Pointer,
-    right: Pointer,
-    strides: tuple[Value, Value],
-    depth: Value,
-    *,
-    add_term: AddTerm,
-    tile: tuple[int, int],
-) -> None:
-    """Do what `pairwise_sums` does, for many short rows on the right, which come transposed."""
-    (out,) = task.matrices
-    dtype = out.pointer.dtype
-    with loop(*task.rows, tile[0]) as top:
-        rows = [smaller(top + at, task.rows.stop - 1) for at in range(tile[0])]
-        for span in spans(*task.columns):
-            totals = [Variable(constant(0, dtype)) for _ in rows]
-            with loop(depth) as at:
-                b = (right + at * strides[1])[span].to(dtype)
-                for row, total in zip(rows, totals, strict=True):
-                    total.set(add_term(left[row * strides[0] + at].to(dtype), b, total.get()))
-            for row, total in zip(rows, totals, strict=True):
-                out[row, span] = total.get()
 
 
 def _lane_sums(vectors: Sequence[Value]) -> list[Value]:

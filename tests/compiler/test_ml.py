@@ -48,7 +48,7 @@ def test_kernels_stay_inside_their_buffers(rows):
     rng = np.random.default_rng(rows)
     nodes = [
         ml("Normalizer", outputs="unit", norm="L2"),
-        svm_classifier(rng, 19, [5, 0, 18], "RBF", platt=True).renamed({"x": "unit"}),
+        svm_classifier(rng, 19, [5, 0, 28], "RBF", platt=True).renamed({"x": "unit"}),
         node("com.microsoft.CDist", "x x", "distances", opset=1),
         ml("OneHotEncoder", "label", "hot", cats_int64s=[2, 0]),
         node(
@@ -68,7 +68,7 @@ def test_kernels_stay_inside_their_buffers(rows):
     assert is_native(nodes, {"x": noise(rng, rows, 19)}, outputs=outputs, threads=3)
 
 
-@given(rngs, sizes, sizes, st.sampled_from([1, 2, 3, 9]), threads)
+@given(rngs, sizes, sizes, st.sampled_from([1, 2, 3, 9, 35]), threads)
 def test_linear_classifier(rng, rows, features, targets, threads):
     classifier = ml(
         "LinearClassifier",

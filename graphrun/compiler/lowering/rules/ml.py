@@ -1,5 +1,6 @@
 """Linear models, support vector machines and distances. The models add up in float64."""
 
+import operator
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -7,23 +8,19 @@ from typing import Any
 import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, apply, constant, empty
-from graphrun.compiler.lowering.guards import is_fixed, typical
+from graphrun.compiler.lowering.epilogues import Epilogue
+from graphrun.compiler.lowering.guards import speculate, typical
 from graphrun.compiler.lowering.launches import FLOAT, launch, needs, target
 from graphrun.compiler.lowering.products import even_parts, tasks_wanted
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.scores import feature_matrix, final_scores, label_table
+from graphrun.compiler.lowering.tiled_sums import tiled_sums
 from graphrun.ir import Tensor
 from graphrun.ir.sizes import maximum, minimum
 from graphrun.kernels import formulas, svm
 from graphrun.kernels.formulas import Formula, with_options
 from graphrun.kernels.language import DOUBLE, INT
-from graphrun.kernels.pairwise import (
-    AddTerm,
-    add_product,
-    add_squared_difference,
-    pairwise_sums,
-    short_pairwise_sums,
-)
+from graphrun.kernels.pairwise import pairwise_sums, squared_difference
 from graphrun.ops.microsoft.extras import METRICS
 from graphrun.ops.ml.scores import label_list
 from graphrun.ops.ml.svm import LEAST_PROBABILITY, MOST_ITERATIONS, TOLERANCE
@@ -32,8 +29,8 @@ Floats = Sequence[float] | None
 
 # The rows on the right that one task reads again and again stay in the second-level cache.
 _CACHE_BYTES = 256 << 10
-# With that many rows on the right, and none longer, adding up lanes would take most of the time.
-_MANY_ROWS, _SHORT_ROW = 12, 128
+# With this many rows on both sides, a tiled kernel repays the copies that it needs.
+_MANY_ROWS = 24
 
 
 @rule("ai.onnx.ml.LinearRegressor")
@@ -113,7 +110,8 @@ def svm_classifier(
     weights = _matrix(coefficients, classes - 1, similarities.shape[1])
     sums = empty((count, classes, classes - 1), DOUBLE)
     for at, (start, stop) in enumerate(pairwise(accumulate(vectors_per_class, initial=0))):
-        _pairwise(add_product, similarities[:, start:stop], weights[:, start:stop], sums[:, at])
+        own = similarities[:, start:stop], weights[:, start:stop]
+        sums[:, at] = _pairwise(operator.mul, *own, Epilogue(DOUBLE))
     columns = classes if has_platt else pairs
     totals, winners = empty((count, columns), DOUBLE), empty((count, 1), INT)
     launch(
@@ -135,8 +133,8 @@ def svm_classifier(
 @rule("com.microsoft.CDist")
 def distances(a: Array, b: Array, *, metric: str = "sqeuclidean") -> Array:
     needs(metric in METRICS and a.ndim == b.ndim == 2 and a.shape[1] == b.shape[1])
-    out = _pairwise(add_squared_difference, a, b, empty((a.shape[0], b.shape[0]), a.dtype))
-    return apply(formulas.sqrt, out, out=out) if METRICS[metric] else out
+    root = formulas.sqrt if METRICS[metric] else formulas.identity
+    return _pairwise(squared_difference, a, b, Epilogue(a.dtype, root))
 
 
 def _matrix(values: Floats, rows: int, columns: int) -> Array:
@@ -152,7 +150,7 @@ def _intercepts(values: Floats, targets: int) -> Tensor:
 
 def _products(rows: Array, coefficients: Floats, targets: int) -> Array:
     weights = _matrix(coefficients, targets, rows.shape[1])
-    return _pairwise(add_product, rows, weights, empty((rows.shape[0], targets), DOUBLE))
+    return _pairwise(operator.mul, rows, weights, Epilogue(DOUBLE))
 
 
 def _similarities(
@@ -167,35 +165,40 @@ def _similarities(
         "POLY": with_options(svm.polynomial, 3, degree=degree),
     }
     needs(kernel_type in (*by_type, "LINEAR"))
-    add_term = add_squared_difference if kernel_type == "RBF" else add_product
-    vectors = _matrix(support_vectors, count, rows.shape[1])
-    out = _pairwise(add_term, rows, vectors, empty((rows.shape[0], count), DOUBLE))
+    term = squared_difference if kernel_type == "RBF" else operator.mul
+    epilogue = Epilogue(DOUBLE)
     if formula := by_type.get(kernel_type):
-        apply(formula, out, constant(gamma, DOUBLE), constant(coef0, DOUBLE), out=out)
-    return out
+        epilogue = epilogue.after(formula, constant(gamma, DOUBLE), constant(coef0, DOUBLE))
+    return _pairwise(term, rows, _matrix(support_vectors, count, rows.shape[1]), epilogue)
 
 
-def _pairwise(add_term: AddTerm, left: Array, right: Array, out: Array) -> Array:
-    """Fill `out` with the sum of the terms of each row of `left` and each of `right`."""
-    (rows, columns), depth, lanes = out.shape, right.shape[1], target().cpu.lanes
+def _pairwise(term: Formula, left: Array, right: Array, epilogue: Epilogue) -> Array:
+    """Sum the terms of each row of `left` with each of `right`, in the epilogue's dtype."""
+    rows, (columns, depth), dtype = left.shape[0], right.shape, epilogue.dtype
+    enough = min(_MANY_ROWS, 2 + typical(depth) // 8)  # Short rows are cheap to copy.
+    if typical(columns) >= _MANY_ROWS and speculate(lambda: rows >= enough):
+        # The right side is widened in each run, as it would otherwise double the weights.
+        cast = with_options(formulas.cast, 1, dtype=dtype)
+        wide = [
+            left if left.dtype == dtype else apply(cast, left, dtype=dtype),
+            apply(cast, right.transpose(), out=empty((depth, columns), dtype)),
+        ]
+        return tiled_sums(term, wide, 1, (rows, columns), epilogue)
+    left, right, out = (
+        left.with_dense_rows(),
+        right.with_dense_rows(),
+        empty((rows, columns), dtype),
+    )
     # Half of the registers hold sums, and a vector of float64 takes two.
-    sums = 2 * target().cpu.registers // out.dtype.itemsize
-    cycles = depth * out.dtype.itemsize // (4 * lanes) + 1
-    if is_fixed(depth) and depth <= _SHORT_ROW and typical(columns) >= _MANY_ROWS:
-        kernel, right, height, width = short_pairwise_sums, right.transpose(), min(8, sums), lanes
-        if left.dtype != out.dtype:
-            left = apply(with_options(formulas.cast, 1, dtype=out.dtype), left, dtype=out.dtype)
-    else:
-        width = typical(columns) if typical(columns) in (1, 2) else 4
-        kernel, height, cycles = pairwise_sums, min(4, sums // width), cycles + 6
-    left, right = left.with_dense_rows(), right.with_dense_rows()
-    height, cycles = 1 if typical(rows) == 1 else height, rows * columns * cycles
+    width, cpu = typical(columns) if typical(columns) in (1, 2) else 4, target().cpu
+    height = 1 if typical(rows) == 1 else min(4, 2 * cpu.registers // dtype.itemsize // width)
+    cycles = rows * columns * (depth * dtype.itemsize // (4 * cpu.lanes) + 7)
     most = _CACHE_BYTES // maximum(1, depth * right.dtype.itemsize)
     tasks = tasks_wanted(cycles)
     block_rows = even_parts(rows, maximum(16, rows // tasks), height)
     block_columns = minimum(most, columns * maximum(1, rows // block_rows) // tasks)
     launch(
-        kernel,
+        pairwise_sums,
         [out],
         left,
         right,
@@ -203,7 +206,7 @@ def _pairwise(add_term: AddTerm, left: Array, right: Array, out: Array) -> Array
         depth,
         block=(block_rows, even_parts(columns, block_columns, width)),
         cycles=cycles,
-        add_term=add_term,
+        term=term,
         tile=(height, width),
     )
-    return out
+    return epilogue(out)
