@@ -88,7 +88,7 @@ class _Machine:
         self._next.set(registers[Register.ENTRY])
         registers[Register.FUEL] = registers[Register.FUEL_PER_TURN]
         registers[Register.ALLOWANCE] = registers[Register.MEMORY_LIMIT]
-        registers[Register.TRAPPED] = registers[Register.CAUSE] = registers[Register.HAS_SHARED] = 0
+        registers[Register.TRAPPED] = registers[Register.HAS_SHARED] = 0
 
     def _operand(self, place: Number) -> Value:
         return self._registers[self._code[self._at + 1 + place].to(INT)]
@@ -235,7 +235,7 @@ class _Machine:
             record[Output.ALLOCATION] = header[Header.ALLOCATION]
 
     def _return(self) -> None:
-        has_trapped = self._registers[Register.CAUSE].differs(0)
+        has_trapped = self._registers[Register.TRAPPED].differs(0)
         self._end(where(has_trapped, Status.TRAPPED, Status.DONE), self._operand(0))
 
     def _fail(self) -> None:

@@ -115,14 +115,11 @@ class Task:
     scratch: Pointer
     fault: Pointer
 
-    def trap(self, cause: str = "", *numbers: Number) -> None:
+    def trap(self, cause: str, *numbers: Number) -> None:
         """Make the run fail after this launch. Each `{}` in `cause` shows one of `numbers`.
 
         The kernel goes on, and must still end without touching memory that is not its own.
         """
-        if not cause:  # NumPy runs the step again.
-            self.fault[0] = 1
-            return
         values = [as_value(number) for number in numbers]
         assert len(values) <= Register.CAUSE_3 - Register.CAUSE
         marks = [FLOAT_MARK if value.dtype.kind == "f" else INTEGER_MARK for value in values]

@@ -9,6 +9,7 @@ from graphrun.compiler.program.blocks import Failure
 from graphrun.ir import Node
 from graphrun.ir.dtypes import dtype_name
 from graphrun.kernels.opcodes import CAUSE_MARK, INTEGER_MARK
+from graphrun.ops.binding import failed_assertion
 
 _MOST_INPUTS = 12
 
@@ -24,9 +25,11 @@ def trap_check(
     )
     message = " failed: ".join([*within, str(node), f"{CAUSE_MARK}."])
     message += f" Its inputs: {inputs}." if inputs else ""
+    if asserted := failed_assertion(node):
+        message, arrays = asserted, []
 
     def write() -> None:
         sizes = tuple([emitter.size(size) for _, x in arrays for size in x.shape])
-        emitter.fail(Failure(message, sizes), "$cause")
+        emitter.fail(Failure(message, sizes), "$trapped")
 
     return Action((), write)

@@ -156,12 +156,3 @@ class Failure(NamedTuple):
 
     message: str
     numbers: tuple[Operand, ...] = ()
-
-
-class Trap(NamedTuple):
-    """A request to run a step again in NumPy, because one of its kernels trapped."""
-
-    nodes: tuple[Node, ...]
-    within: tuple[str, ...]
-    arguments: Mapping[str, Argument]
-    results: Mapping[str, View]

@@ -16,7 +16,6 @@ from graphrun.compiler.program.blocks import (
     InWeights,
     Kernel,
     Position,
-    Trap,
 )
 from graphrun.compiler.program.weights import Recipe
 from graphrun.ir.dtypes import dtype_name
@@ -97,6 +96,4 @@ def _text(operand: Any) -> str:
             return f"fail: {message.partition(' failed: ' + CAUSE_MARK)[0]}".replace(
                 INTEGER_MARK, "?"
             )
-        case Trap(nodes):
-            return f"repeat {', '.join(node.label for node in nodes)} in NumPy"
     return str(operand)

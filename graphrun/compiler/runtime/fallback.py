@@ -15,24 +15,23 @@ from graphrun.ops.plugins import is_built_in
 
 
 class NumpyStep:
-    """Runs some nodes on the numpy engine. Its errors name the nodes that they lie `within`."""
+    """Runs a node on the numpy engine. Its errors name the nodes that it lies `within`."""
 
     def __init__(
         self,
-        nodes: tuple[Node, ...],
+        node: Node,
         arguments: Mapping[str, Argument],
         results: Collection[str],
         within: Sequence[str],
     ) -> None:
-        self._graph, self._within = Graph(nodes, tuple(arguments), tuple(results)), within
-        ops = [BoundOp(node) for node in nodes]
-        self._may_keep_inputs = any(map(_may_keep_inputs, ops))
-        # A single node with no subgraph is called directly, which is quicker.
-        is_single = len(nodes) == 1 and not nodes[0].subgraphs
-        self._interpreter = None if is_single else Interpreter(self._graph)
+        self._graph, self._within = Graph((node,), tuple(arguments), tuple(results)), within
+        self._op = BoundOp(node)
+        self._may_keep_inputs = _may_keep_inputs(self._op)
+        # A node with no subgraph is called directly, which is quicker.
+        self._interpreter = Interpreter(self._graph) if node.subgraphs else None
         places = {name: at for at, name in enumerate(arguments)}
-        self._op, self._sources = ops[0], [places.get(name) for name in nodes[0].inputs]
-        self._results = [nodes[0].outputs.index(name) for name in results] if is_single else []
+        self._sources = [places.get(name) for name in node.inputs]
+        self._results = [node.outputs.index(name) for name in results]
 
     def __call__(self, inputs: Sequence[Value]) -> Sequence[Value]:
         try:

@@ -19,7 +19,6 @@ from graphrun.compiler.program.blocks import (
     Fallback,
     HoldConstant,
     ObjectRef,
-    Trap,
     View,
 )
 from graphrun.compiler.program.weights import Recipe, WeightStore
@@ -28,7 +27,7 @@ from graphrun.compiler.runtime.blas import single_threaded_blas
 from graphrun.compiler.runtime.registers import Registers, ValueSlot
 from graphrun.concurrency import fork_guard
 from graphrun.errors import GraphrunError
-from graphrun.ir import Node, Value
+from graphrun.ir import Value
 from graphrun.kernels.opcodes import CAUSE_MARK, FLOAT_MARK, INTEGER_MARK, Register
 from graphrun.limits import COUNTED_BYTES, check_deadline
 
@@ -59,11 +58,9 @@ class RequestHandlers:
                 return self._fallback(request)
             case Failure():
                 return partial(self._fail, request)
-            case Trap():
-                return partial(self._trap, request)
         raise AssertionError(request)
 
-    def _getter(self, argument: Argument, keep: bool = True) -> Callable[[], Value]:
+    def _getter(self, argument: Argument) -> Callable[[], Value]:
         """Return a function that gives an argument's current value."""
         words, objects = self._words, self._objects
         match argument:
@@ -74,7 +71,7 @@ class RequestHandlers:
                 number = self._registers.number(owner)
                 return lambda: objects[words[number]]
             case Recipe():
-                return partial(self._weights.kept if keep else self._weights.value, argument)
+                return partial(self._weights.kept, argument)
         return lambda: None
 
     def _extender(self, cache: ExtendedCache) -> Handler:
@@ -130,7 +127,7 @@ class RequestHandlers:
                 return [outputs[at] for at in places]
 
             return finish
-        step, passes = _numpy_step((request.node,), request), self._registers.reader(request.passes)
+        step, passes = _numpy_step(request), self._registers.reader(request.passes)
         return (
             (lambda inputs: step.in_iterations(passes(self._words), inputs))
             if request.passes
@@ -146,14 +143,6 @@ class RequestHandlers:
             message = message.replace(CAUSE_MARK, _filled(cause, words[Register.CAUSE_0 :]))
         raise GraphrunError(message)
 
-    def _trap(self, request: Trap) -> None:
-        """Run a step again in NumPy, over the results of the kernel that trapped."""
-        self._words[Register.TRAPPED] = 0
-        step = _numpy_step(request.nodes, request)
-        results = step([self._getter(each, keep=False)() for each in request.arguments.values()])
-        for view, result in zip(request.results.values(), results, strict=True):
-            self._getter(view)()[...] = result
-
 
 def _filled(message: str, numbers: Iterable[int]) -> str:
     """Put numbers in place of a message's marks."""
@@ -166,11 +155,11 @@ def _filled(message: str, numbers: Iterable[int]) -> str:
     return re.sub(f"[{INTEGER_MARK}{FLOAT_MARK}]", text, message)
 
 
-def _numpy_step(nodes: tuple[Node, ...], request: Fallback | Trap) -> Any:
+def _numpy_step(request: Fallback) -> Any:
     with fork_guard():
         from graphrun.compiler.runtime.fallback import NumpyStep  # Most programs need no op.
 
-        return NumpyStep(nodes, request.arguments, request.results, request.within)
+        return NumpyStep(request.node, request.arguments, request.results, request.within)
 
 
 def _call_each(functions: Sequence[Callable[[], None]]) -> None:

@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from graphrun.compiler.memory import address_of
-from graphrun.compiler.program.blocks import Block, Fallback, Trap
+from graphrun.compiler.program.blocks import Block, Fallback
 from graphrun.compiler.program.linking import BlockLinker
 from graphrun.compiler.program.weights import Recipe, WeightStore
 from graphrun.compiler.runtime import outputs
@@ -125,8 +125,9 @@ class Workspace:
                 began = time.perf_counter()
                 handler = self._handlers.get(status)
                 handler() if handler else self._serve(status, blocks)
-                if timings is not None:
-                    timings += _numpy_timings(self._linker.requests[status], began)
+                if timings is not None and type(step := self._linker.requests[status]) is Fallback:
+                    seconds = time.perf_counter() - began
+                    timings.append(Timing((step.node,), "numpy", began, seconds, step.reason))
                 status = self._enter(Command.RESUME, results, timings)
             caches = self._python.caches
             if status == UNFINISHED and outputs.finish(
@@ -223,17 +224,6 @@ class Workspace:
         finally:
             self._weights.forget_recent()
         words[self._registers.number(request.pending)] = 0
-
-
-def _numpy_timings(request: object, began: float) -> list[Timing]:
-    """Return the timing of a request that has just been served, if it ran nodes in NumPy."""
-    seconds = time.perf_counter() - began
-    if isinstance(request, Trap):
-        reason = "its kernel met values that only NumPy handles"
-        return [Timing(request.nodes, "numpy", began, seconds, reason)]
-    if isinstance(request, Fallback):
-        return [Timing((request.node,), "numpy", began, seconds, request.reason)]
-    return []
 
 
 def _named_node(label: str, op: str) -> Node:
