@@ -20,10 +20,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# Outside CI, since it downloads a Python for each, and needs micromamba, qemu-user and Wine.
-platforms: | $(BIN)/pip
-	PYTHON=$(abspath $(BIN))/python tests/platforms/run aarch64 $(VENV)/aarch64
-	PYTHON=$(abspath $(BIN))/python tests/platforms/run windows $(VENV)/windows
+# Outside CI, since it downloads two Pythons, and needs micromamba, qemu-user and Wine.
+platforms: $(VENV)/.compile
+	for platform in aarch64 windows old-x86 macos; do \
+		PYTHON=$(abspath $(BIN))/python tests/platforms/run $$platform $(VENV)/$$platform || exit; \
+	done
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -32,6 +33,6 @@ $(VENV)/.base: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.test $(VENV)/.dev $(VENV)/.compile: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	@touch $@

@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -46,6 +47,18 @@ def graphrun_runner(path: Path, threads: int, engine: str) -> Runner:
     return lambda feeds: [*model.run(feeds).values()]
 
 
+def library_module(folder: Path) -> Any:
+    """Import what `graphrun compile` has written."""
+    spec = spec_from_file_location(folder.name, folder / "__init__.py")
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return module
+
+
+def library_runner(folder: Path, threads: int) -> Runner:
+    model = library_module(folder).load(threads=threads)
+    return lambda feeds: [*model.run(feeds).values()]
+
+
 def session_of(package: str, path: Path, threads: int) -> Any:
     """graphrun has onnxruntime's interface too."""
     runtime = import_module(package)
@@ -66,6 +79,7 @@ def reference_runner(path: Path, threads: int) -> Runner:
 
 RUNNERS: dict[str, Callable[[Path, int], Runner]] = {
     "graphrun": partial(graphrun_runner, engine="compiled"),
+    "library": library_runner,
     "onnxruntime": onnxruntime_runner,
     "numpy": partial(graphrun_runner, engine="numpy"),
     "onnx.reference": reference_runner,

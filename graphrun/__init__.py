@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from graphrun.compat.session import InferenceSession
     from graphrun.compat.values import OrtValue
     from graphrun.ir.builder import Builder, Var
+    from graphrun.library import compile
     from graphrun.limits import Limits
     from graphrun.model import Model, load
     from graphrun.model.differentiate import check_gradients, grad
@@ -50,6 +51,7 @@ __all__ = [
     "__version__",
     "backend",
     "check_gradients",
+    "compile",
     "disable_telemetry_events",
     "get_available_providers",
     "get_device",
@@ -73,6 +75,7 @@ _MODULES = {
     "Model": "model",
     "backend": "backend",
     "check_gradients": "model.differentiate",
+    "compile": "library",
     "grad": "model.differentiate",
     "load": "model",
     "load_plugin": "ops.plugins",

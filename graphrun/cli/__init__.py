@@ -14,6 +14,7 @@ from graphrun.version import __version__
 _COMMANDS = (
     "run",
     "convert",
+    "compile",
     "quantize",
     "validate",
     "inspect",

@@ -176,6 +176,12 @@ cut_option = click.option(
     multiple=True,
     help="Make this value an input, and drop the nodes that computed it.",
 )
+exact_option = click.option(
+    "--exact",
+    is_flag=True,
+    help="Round as the standard says after every node, and use no fast method "
+    "that rounds otherwise.",
+)
 _READING = (
     click.option(
         "--shape",
@@ -231,12 +237,7 @@ engine_options = gathered(
         help="Default: $GRAPHRUN_ENGINE, or else compiled.",
     ),
     click.option("--threads", **_POSITIVE, help="Default: one for each CPU that may be used."),
-    click.option(
-        "--exact",
-        is_flag=True,
-        help="Round as the standard says after every node, and use no fast method "
-        "that rounds otherwise.",
-    ),
+    exact_option,
     plugin_option,
     *_LIMITS,
 )

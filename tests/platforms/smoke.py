@@ -77,6 +77,15 @@ MODELS = {
 }
 
 
+def made_model(text, weights, rng):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g {text}')
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(rng.standard_normal(shape, np.float32) / 8, key)
+        for key, shape in weights.items()
+    )
+    return model
+
+
 def check(path, shapes, rng):
     """Gives the kernels that ran."""
     compiled, reference = graphrun.load(path, threads=3), graphrun.load(path, engine="numpy")
@@ -95,12 +104,7 @@ def main(start, folder):
     rng = np.random.default_rng(0)
     print(f"A {start} start on {platform.system()}, {platform.machine()}")
     for name, (text, weights, shapes) in MODELS.items():
-        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g {text}')
-        model.graph.initializer.extend(
-            onnx.numpy_helper.from_array(rng.standard_normal(shape, np.float32) / 8, key)
-            for key, shape in weights.items()
-        )
-        onnx.save(model, path := Path(folder, f"{name}.onnx"))
+        onnx.save(made_model(text, weights, rng), path := Path(folder, f"{name}.onnx"))
         print(f"  {name}: {', '.join(check(path, shapes, rng))}", flush=True)
     assert ("llvmlite.binding" in sys.modules) == (start == "cold")
 

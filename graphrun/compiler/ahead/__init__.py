@@ -87,7 +87,7 @@ def _explore(explorer: Explorer, inputs: FreeSizes) -> None:
         raise GraphrunError(
             "these parts cannot be compiled, since they need Python:"
             + "".join(f"\n  {reason}" for reason in reasons)
-            + "\nCut them off with --input-name or --output, or fix a size with --dim."
+            + "\nCut them off with --input or --output, or fix a size with --dim."
         )
 
 

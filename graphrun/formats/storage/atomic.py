@@ -25,13 +25,13 @@ def replacing(path: AnyPath, like: Path | None = None) -> Iterator[BinaryIO]:
     It gets the permissions of the file that it replaces, or else those of `like`.
     """
     check_writable(path)
-    with _write_errors(path), unwinding_on_termination():
+    with write_errors(path), unwinding_on_termination():
         if Path(path).exists() and not Path(path).is_file():  # A pipe or a device.
             with Path(path).open("wb") as stream:
                 yield stream
             return
         target = Path(os.path.realpath(path))
-        temporary = _temporary_path(target)
+        temporary = temporary_path(target)
         try:
             with _create(temporary, target if target.exists() else like) as file:
                 yield file
@@ -69,7 +69,7 @@ def write_text(path: AnyPath, text: str) -> None:
 
 
 def make_folder(path: AnyPath) -> None:
-    with _write_errors(path):
+    with write_errors(path):
         Path(path).mkdir(parents=True, exist_ok=True)
 
 
@@ -84,7 +84,7 @@ def write_with_weights(
     Returns the paths of both.
     """
     check_writable(path)
-    with _write_errors(path):
+    with write_errors(path):
         path = Path(os.path.realpath(path))
         names = (
             path.with_name(f"{path.stem}{f'-{count}' if count > 1 else ''}{suffix}")
@@ -129,7 +129,7 @@ def _replace(temporary: Path, target: Path) -> None:
         if sys.platform != "win32" or not os.access(target, os.W_OK):
             raise
         # Windows cannot replace a file that is mapped, but can move it out of the way.
-        aside = target.rename(_temporary_path(target))
+        aside = target.rename(temporary_path(target))
         try:
             temporary.replace(target)
         except BaseException:
@@ -142,7 +142,7 @@ def _replace(temporary: Path, target: Path) -> None:
 def _remove(path: Path) -> None:
     if sys.platform == "win32":
         # A mapped file cannot be deleted, but can be marked to go once it is closed.
-        os.close(os.open(path.rename(_temporary_path(path)), os.O_RDONLY | os.O_TEMPORARY))
+        os.close(os.open(path.rename(temporary_path(path)), os.O_RDONLY | os.O_TEMPORARY))
     else:
         path.unlink()
 
@@ -158,12 +158,14 @@ def _references(path: Path, name: str) -> bool:
         return False
 
 
-def _temporary_path(target: Path) -> Path:
+def temporary_path(target: Path) -> Path:
+    """Return a new, hidden path beside `target`."""
     return target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.partial")
 
 
 @contextmanager
-def _write_errors(path: AnyPath) -> Iterator[None]:
+def write_errors(path: AnyPath) -> Iterator[None]:
+    """Turn the system's errors into one that says why `path` cannot be written."""
     try:
         yield
     except BrokenPipeError:

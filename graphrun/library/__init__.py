@@ -1,0 +1,90 @@
+"""`graphrun.compile`: writes a model as a shared library that needs no Python."""
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from graphrun.arguments import as_instance, as_names, as_path
+from graphrun.concurrency import fork_guard
+from graphrun.errors import require
+from graphrun.formats import Source
+from graphrun.kernels.cpu import host_levels
+from graphrun.library.build import LibraryBuilder
+from graphrun.library.check import CheckResult, check_library
+from graphrun.library.folder import library_name, replacing_folder
+from graphrun.library.interface import Dims, LibraryInterface
+from graphrun.library.toolchain import Platform
+from graphrun.model import Model, loaded
+from graphrun.validation.given import Inputs, listed, model_for
+
+
+class BuiltLibrary(NamedTuple):
+    """What was written, for which platform and CPU levels, and how it was checked."""
+
+    files: list[Path]
+    platform: Platform
+    levels: list[str]
+    check: CheckResult
+
+
+def compile(
+    model: Model | Source,
+    folder: str | os.PathLike[str],
+    *,
+    dims: Dims | None = None,
+    cpu: str | Sequence[str] = (),
+    target: str | None = None,
+    inputs: Inputs = None,
+) -> None:
+    """Write a model into `folder` as a shared library, a C header and a NumPy module.
+
+    `dims` fixes free sizes, or bounds them by (low, high). `cpu` names the CPU levels, and `target`
+    another system, such as "aarch64-linux". The library is checked against the numpy engine, also
+    on any `inputs`, before the folder is put in place. See docs/compile.md.
+    """
+    built = build_library(model_for(model, inputs), folder, dims, cpu, target, inputs)
+    for gap in built.check.gaps:
+        warnings.warn(gap, RuntimeWarning, stacklevel=2)
+
+
+def build_library(
+    model: Model,
+    folder: str | os.PathLike[str],
+    dims: Dims | None,
+    cpu: str | Sequence[str],
+    target: str | None,
+    inputs: Inputs,
+    progress: Callable[[str, float], None] = lambda words, done: None,
+) -> BuiltLibrary:
+    """Do what `compile` does, and return a summary."""
+    require(as_path("folder", folder), "the folder's name is empty.")
+    name, folder = library_name(Path(os.path.abspath(folder))), Path(folder).resolve()  # noqa: PTH100
+    platform = Platform.host()
+    if target is not None:
+        platform = Platform.parse(
+            as_instance("target", target, str, "a triple such as x86_64-linux")
+        )
+    contents = loaded(model)
+    with replacing_folder(folder, name) as new, fork_guard(), contents.in_use():
+        interface = LibraryInterface.of(contents.graph, {} if dims is None else dims)
+        samples = [] if inputs is None else listed(inputs, contents.graph)
+        given = [sample.read(interface.graph) for sample in samples]
+        builder = LibraryBuilder(name, interface, model.exact, progress)
+        levels = platform.levels(as_names("cpu", cpu), interface.has_bytes)
+        examples, gaps = builder.build(new, platform, levels)
+        progress("Checking against the numpy engine", 0.8)
+        runnable = [level for level in levels if platform.is_host and level in host_levels()]
+        if unchecked := [level for level in levels if level not in runnable]:
+            gaps.append(f"Its {' and '.join(unchecked)} code for {platform} cannot be run here.")
+        if runnable:
+            check = check_library(new, runnable, interface, examples, given)
+        else:
+            gaps[-1] += " The same model was compiled for this machine, and that was checked."
+            with TemporaryDirectory() as twin:
+                builder.build(Path(twin), Platform.host(), best := host_levels()[-1:])
+                check = check_library(Path(twin), best, interface, examples, given)
+        files = [folder / path.name for path in new.iterdir()]
+    return BuiltLibrary(files, platform, levels, check._replace(gaps=gaps + check.gaps))

@@ -1,0 +1,132 @@
+"""Builds a library's files: compiles a program for each CPU level, embeds them, and links."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import xxhash
+
+from graphrun.compiler.ahead import AheadProgram, all_blocks
+from graphrun.compiler.program.linking import Image, link
+from graphrun.compiler.program.weights import Recipe, WeightStore
+from graphrun.compiler.target import Target
+from graphrun.kernels import jit, machine, python_call
+from graphrun.kernels.compile_pool import CompilePool
+from graphrun.kernels.cpu import Cpu
+from graphrun.library.check import Shapes, generated_feeds
+from graphrun.library.embedding import Embedder, is_stored
+from graphrun.library.folder import WEIGHTS
+from graphrun.library.interface import LibraryInterface
+from graphrun.library.sources import C_SOURCES, SourceWriter
+from graphrun.library.toolchain import Platform, Toolchain
+from graphrun.library.weights_file import CHUNK_BYTES, WeightsWriter
+from graphrun.limits import check_deadline, usable_cpus
+
+# The runtime uses no vectors, so one copy serves all levels.
+_BASE_LEVELS = {"x86_64": "sse", "aarch64": "neon"}
+_ROUTINES = dict(
+    zip(
+        ("MACHINE_OFFSET", "WORKER_OFFSET", "ENTER_OFFSET", "FREE_CAPSULE_OFFSET"),
+        (*machine.ROUTINES, *python_call.ROUTINES),
+        strict=True,
+    )
+)
+
+
+class LibraryBuilder:
+    """Builds the library `name`, for one platform or several."""
+
+    def __init__(
+        self,
+        name: str,
+        interface: LibraryInterface,
+        exact: bool,
+        progress: Callable[[str, float], None],
+    ) -> None:
+        self._name, self._interface, self._exact, self._progress = name, interface, exact, progress
+        self._weights = WeightStore(interface.graph)
+
+    def build(
+        self, folder: Path, platform: Platform, levels: Sequence[str]
+    ) -> tuple[Sequence[Shapes], list[str]]:
+        """Write all files into `folder`. `levels` has the fastest first.
+
+        Return shapes of inputs that reach different code, and a sentence on each gap in the sizes.
+        """
+        toolchain, interface = Toolchain(platform), self._interface
+        programs = self._programs(platform, levels)
+        types: Any = interface.graph.input_types
+        ranks = {name: (kind.dtype, len(kind.shape)) for name, kind in types.items()}
+        images = [link(program.blocks, ranks) for program in programs]
+
+        self._progress("Packing the weights", 0.6)
+        with (folder / WEIGHTS.format(self._name)).open("wb") as file:
+            stored = WeightsWriter(file)
+            state = {name: stored.add(value) for name, value in interface.state.items()}
+            offsets, cold_offset = self._store_constants(images, stored)
+            stored.finish()
+
+        self._progress("Linking", 0.7)
+        embedder, base = Embedder(platform.architecture), _BASE_LEVELS[platform.architecture]
+        cpu = Cpu.at_level(base, platform.system)
+        numbers = {x: embedder.machine_code.add(jit.code_of(y, cpu)) for x, y in _ROUTINES.items()}
+        embedded = [embedder.program(*pair, offsets) for pair in zip(levels, images, strict=True)]
+        checking = embedder.checking_program(-(-stored.size // CHUNK_BYTES))
+        numbers |= {
+            "WEIGHTS_BYTES": stored.size,
+            "COLD_OFFSET": cold_offset,
+            "CHECKSUMS_OFFSET": embedder.tables.add(stored.checksums),
+            "ZERO_BYTES": embedder.zero_bytes,
+        }
+        code, tables = embedder.machine_code.data, embedder.tables.data
+        edges = repr((types, interface.graph.outputs, interface.ranges, levels)).encode()
+        numbers["FINGERPRINT"] = xxhash.xxh3_64_intdigest(code + tables + edges) >> 1
+        results = [set().union(*each) for each in zip(*(x.outputs for x in images), strict=True)]
+        sources = SourceWriter(self._name, platform, interface, state, results)
+        examples = programs[0].examples
+        sources.write_public(
+            folder, numbers["FINGERPRINT"], generated_feeds(interface, examples[0], 0)
+        )
+        with TemporaryDirectory() as work:
+            Path(work, "machine_code.bin").write_bytes(code)
+            Path(work, "tables.bin").write_bytes(tables)
+            sources.write_private(Path(work), numbers, programs=embedded, checking_program=checking)
+            toolchain.link(C_SOURCES, Path(work), self._name, folder)
+        return examples, list(dict.fromkeys(gap for each in programs for gap in each.gaps))
+
+    def _programs(self, platform: Platform, levels: Sequence[str]) -> list[AheadProgram]:
+        """Compile for each level. All use the weights as the first packs them."""
+        graph, ranges, _ = self._interface
+        cpus, programs = [Cpu.at_level(level, platform.system) for level in levels], []
+        for at, (level, cpu) in enumerate(zip(levels, cpus, strict=True)):
+            self._progress(f"Compiling for {level}", 0.6 * at / len(levels))
+            target, pool = Target(cpu, self._exact, packed_for=cpus[0]), CompilePool(usable_cpus())
+            try:
+                programs.append(all_blocks(graph, target, self._weights, ranges, pool))
+            finally:
+                pool.stop()
+        return programs
+
+    def _store_constants(
+        self, images: Sequence[Image], stored: WeightsWriter
+    ) -> tuple[dict[Recipe, int], int]:
+        """Write the constants, and return their offsets, and where those start that are not packed.
+
+        A run reads only parts of these, such as some rows of a table of embeddings. So the library
+        gives their pages back once it has checked them.
+        """
+        recipes = dict.fromkeys(x for image in images for x in image.constants if is_stored(x))
+        offsets = {}
+
+        def store(is_raw: bool) -> None:
+            for recipe in recipes:
+                if (recipe.function is None) == is_raw:
+                    check_deadline()
+                    offsets[recipe] = stored.add(self._weights.value(recipe))
+
+        store(is_raw=False)
+        cold_offset = stored.size
+        store(is_raw=True)
+        self._weights.forget_recent()
+        return offsets, cold_offset

@@ -1,0 +1,142 @@
+"""Checks a new library against the numpy engine."""
+
+import io
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from graphrun.errors import GraphrunError, require
+from graphrun.formats.inputs.dimensions import free_dims
+from graphrun.formats.inputs.random_feeds import random_feeds
+from graphrun.ir import Value, describe
+from graphrun.library import trial
+from graphrun.library.folder import BINDING
+from graphrun.library.interface import LibraryInterface
+from graphrun.validation.case import Case
+from graphrun.validation.compare.distance import Tolerance, distance, form
+from graphrun.validation.compare.sensitivity import Judge
+from graphrun.validation.compare.verdict import in_fixed_order, is_minor, verdict_on
+
+Shapes = Mapping[str, Sequence[int]]
+_BUG = "This is a bug in graphrun, and nothing was written."
+
+
+class CheckResult(NamedTuple):
+    """The `levels` that agreed on so many `samples`, and a sentence on each thing left open."""
+
+    levels: Sequence[str]
+    samples: int
+    gaps: list[str]
+
+
+def check_library(
+    folder: Path,
+    levels: Sequence[str],
+    interface: LibraryInterface,
+    examples: Sequence[Shapes],
+    given: Sequence[Mapping[str, Value]],
+) -> CheckResult:
+    """Run the library in `folder` at each CPU level, and raise if an output is wrong.
+
+    The samples are those `given`, and generated ones with the shapes of `examples`.
+    """
+    cases, failure = _cases(interface, examples, given)
+    require(
+        cases,
+        f"{failure}\nThat was on generated inputs, so the library could not be checked, and "
+        "nothing was written. Give a sample of the inputs with -i.",
+    )
+    results = _library_results(folder, levels, [case.feeds for case in cases])
+    judges = [Judge(case, case.outputs, Tolerance()) for case in cases]
+    gaps: dict[str, None] = {}
+    for level in levels:
+        for judge in judges:
+            gaps |= dict.fromkeys(_compare(judge, next(results), level))
+    return CheckResult(levels, len(cases), list(gaps))
+
+
+def generated_feeds(interface: LibraryInterface, shapes: Shapes, seed: int) -> dict[str, Value]:
+    """Make up inputs of these shapes. State has its first value, if that has the shape."""
+    types, dims = dict[str, Any](interface.graph.types), dict[str, int]()
+    # Each free axis gets a name of its own, since those of one input may differ under one name.
+    for name, shape in shapes.items():
+        declared = list(types[name].shape)
+        for axis in free_dims(name, types[name]):
+            declared[axis] = dim = f"{declared[axis] or ''}:{len(dims)}"
+            dims[dim] = shape[axis]
+        types[name] = replace(types[name], shape=tuple(declared))
+    graph = replace(interface.graph, types=types)
+    state = {name: x for name, x in interface.state.items() if x.shape == tuple(shapes[name])}
+    return random_feeds(graph, state, seed=seed, dims=dims)
+
+
+def _cases(
+    interface: LibraryInterface, examples: Sequence[Shapes], given: Sequence[Mapping[str, Value]]
+) -> tuple[list[Case], GraphrunError | None]:
+    """Return the samples that the numpy engine can run, and why it refused a generated one."""
+    graph, failure = interface.graph, None
+    template, cases = Case(graph, {}), []
+
+    def add(feeds: Mapping[str, Value]) -> None:
+        case = Case(graph, feeds, template=template)
+        case.set_outputs(case.run())
+        cases.append(case)
+
+    for sample in given:
+        feeds = random_feeds(graph, {**interface.state, **sample})
+        for name, value in feeds.items():
+            require(
+                interface.takes(name, value.shape),
+                f"the sample's {name!r} is {describe(value)}, which the chosen sizes rule out.",
+            )
+        add(feeds)
+    for seed, shapes in enumerate(examples):
+        try:
+            add(generated_feeds(interface, shapes, seed))
+        except GraphrunError as error:
+            failure = failure or error
+    return cases, failure
+
+
+def _library_results(
+    folder: Path, levels: Sequence[str], samples: Sequence[Mapping[str, Value]]
+) -> Iterator[list[Value] | str]:
+    """Run the library in a child process, and return the outputs or the error of each run."""
+    done = subprocess.run(
+        [sys.executable, "-B", "-P", trial.__file__],
+        input=pickle.dumps((str(folder / BINDING), levels, samples)),
+        capture_output=True,
+    )
+    cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    require(
+        not done.returncode,
+        f"the new library failed, so nothing was written: {cause or f'status {done.returncode}.'}",
+    )
+    stream = io.BytesIO(done.stdout)
+    return (pickle.load(stream) for _ in range(len(levels) * len(samples)))
+
+
+def _compare(judge: Judge, result: list[Value] | str, level: str) -> Iterator[str]:
+    """Raise unless rounding explains each difference. Yield a sentence where none can tell."""
+    graph = judge.case.graph
+    inputs = ", ".join(f"{name!r} {describe(value)}" for name, value in judge.case.feeds.items())
+    place = f"on {inputs or 'no inputs'}, the new library's {level} code"
+    require(isinstance(result, list), f"{place} fails: {result} {_BUG}")
+    for at, (name, wanted, got) in enumerate(zip(graph.outputs, judge.ours, result, strict=True)):
+        ordered = [in_fixed_order(graph, at, value) for value in (wanted, got)]
+        if form(wanted) == form(got) and is_minor(*ordered):
+            continue
+        status, reason = verdict_on(judge, at, got)
+        if status == "differ":
+            how = f"is {describe(got)}, not {describe(wanted)}"
+            if form(wanted) == form(got):
+                how = f"is off by {distance(*ordered).largest:.2g} of its size"
+            raise GraphrunError(
+                f"{place} differs from the numpy engine: the output {name!r} {how}. {_BUG}"
+            )
+        if status == "unchecked":
+            yield f"The output {name!r} was not checked: {reason}."
