@@ -35,6 +35,8 @@ def case_of(name, module, *samples, free=False, core=False, names=None, **settin
     for sample in samples:
         with torch.no_grad():
             results = trees.tree_leaves(module(*(x.clone() for x in sample)))
+        if program.range_constraints and not free:  # A few of PyTorch's own bounds are wrong.
+            program.module()(*(x.clone() for x in sample))
         keys = names or [f"output_{at}" for at in range(len(results))]
         inputs = zip(program.graph_signature.user_inputs, sample, strict=True)
         pairs.append((_arrays(inputs), _arrays(zip(keys, results, strict=True))))

@@ -194,6 +194,20 @@ def noise(x):
     )
 
 
+def extremes_of_nan(x):
+    return (
+        *(x.max(), x.min(), x.amax(1), x.amin(0), *x.max(1), x.argmin()),
+        *(torch.linalg.vector_norm(x, order, 1) for order in (math.inf, -math.inf)),
+    )
+
+
+def assertions(x):
+    """test_guards.py has the runs that fail."""
+    torch._check(x[x > 0].shape[0] >= 1)
+    torch._assert_async((x < 9).all(keepdim=True, dim=(0, 1)), "it is below 9")
+    return x * 2, x.sum()
+
+
 def rare_spellings(x):
     labels, windows = (
         x.argmax(1),
@@ -318,3 +332,7 @@ def cases():
     yield case_of("compute_sizes", compute_sizes, (randn(4, 6),), large, free=True)
     yield case_of("write_through_other_views", write_through_other_views, small)
     yield case_of("noise", noise, small)
+    yield case_of("assertions", assertions, small)
+    spots = (torch.arange(4 * 37).view(4, 37) == at for at in (0, 42, 147))
+    samples = [(randn(4, 37).masked_fill(spot, math.nan),) for spot in spots]
+    yield case_of("extremes_of_nan", extremes_of_nan, *samples)

@@ -123,7 +123,7 @@ def _add_extreme(name: str, op: str) -> None:
         if other is not None:
             return b.emit(op, x, other)
         if dim is None:
-            return c.reduce(b, f"Reduce{op}", x, range(rank_of(x)))
+            return _with_nan(b, f"Reduce{op}", x, range(rank_of(x)), False)
         x, axis = x if x.rank else c.flat(b, x), c.axis_of(x, dim)
         return _with_nan(b, f"Reduce{op}", x, [axis], keepdim), place(b, x, axis, keepdim)
 
@@ -226,9 +226,9 @@ def p_norm(b: Builder, x: Var, p: float, axes: Sequence[int], keep: bool = False
     if p == 2 and x.rank:
         return c.reduce(b, "ReduceL2", x, axes, keep)
     if p == math.inf:  # The largest of nothing is 0 here.
-        return b.Relu(c.reduce(b, "ReduceMax", abs(x), axes, keep))
+        return b.Relu(_with_nan(b, "ReduceMax", abs(x), axes, keep))
     if p == -math.inf:
-        return c.reduce(b, "ReduceMin", abs(x), axes, keep)
+        return _with_nan(b, "ReduceMin", abs(x), axes, keep)
     if p in (0, 1):
         return c.total(b, abs(x) if p else c.truth(x).astype(c.dtype_of(x)), axes, keep)
     return c.total(b, abs(x) ** p, axes, keep) ** (1 / p)
