@@ -1,9 +1,11 @@
-"""The fast Fourier transform, of any length, in float64.
+"""The fast Fourier transform, of any length, in the dtype of its tables.
 
 A task transforms up to one vector's worth of signals, which lie interleaved in scratch space. Each
 of Stockham's passes then runs along whole vectors, and so do all but the first few for a single
 long signal. A real signal of even length is transformed as a complex one of half that. A length
 with a large prime factor becomes a convolution of a suitable length, by Bluestein's method.
+
+No multiply-add is fused, so the rounding is the same on every CPU.
 """
 
 from __future__ import annotations
@@ -24,7 +26,6 @@ from graphrun.kernels.language import (
     cases,
     constant,
     cpu,
-    fma,
     loop,
     loop_while,
     smaller,
@@ -62,13 +63,10 @@ class _Complex(NamedTuple):
 
     def times(self, other: _Complex) -> _Complex:
         (a, b), (c, d) = self, other
-        return _Complex(fma(a, c, -(b * d)), fma(a, d, b * c))
+        return _Complex(a * c - b * d, a * d + b * c)
 
     def scaled(self, factor: Number) -> _Complex:
         return _Complex(self.real * factor, self.imag * factor)
-
-    def plus_scaled(self, other: _Complex, factor: float) -> _Complex:
-        return _Complex(fma(other.real, factor, self.real), fma(other.imag, factor, self.imag))
 
     def conjugate(self) -> _Complex:
         return _Complex(self.real, -self.imag)
@@ -98,7 +96,7 @@ class _Plan:
     """A transform of `length` is a complex one of `points`, done by FFTs of `size`."""
 
     def __init__(self, length: Value, tables: Pointer, pitch: Value, kind: Transform) -> None:
-        self.length, self._tables = length, _Numbers(tables, pitch)
+        self.dtype, self.length, self._tables = tables.dtype, length, _Numbers(tables, pitch)
         self.halved = 1 - (length & 1) if kind.is_real else 0 * length
         self.size = self.points = length >> self.halved
         if kind.may_convolve:
@@ -118,12 +116,12 @@ class _Plan:
 class _Signals:
     """`width` interleaved signals in scratch space, and as much room for a pass to write to."""
 
-    def __init__(self, task: Task, size: Value, width: Value) -> None:
-        self._size, self.width, self._scratch = size, width, task.scratch.to(DOUBLE)
-        self._pitch = plane_size(size * width)
+    def __init__(self, task: Task, plan: _Plan, width: Value) -> None:
+        self._size, self.width, self._scratch = plan.size, width, task.scratch.to(plan.dtype)
+        self._pitch = plane_size(plan.size * width)
         self._start = Variable(0)
         with loop(0, 2 * self._pitch, cpu().lanes) as at:
-            self._scratch[Span(at)] = constant(0, DOUBLE)
+            self._scratch[Span(at)] = constant(0, plan.dtype)
 
     def row(self, position: Number) -> _Numbers:
         """Return where the signals' values at a position are."""
@@ -179,8 +177,8 @@ def _butterfly(x: Sequence[_Complex]) -> list[_Complex]:
         even, odd = x[0], pairs[0][1].scaled(math.sin(math.tau * bin_at / radix))
         for at, (total, difference) in enumerate(pairs, 1):
             angle = math.tau * (bin_at * at % radix) / radix
-            even = even.plus_scaled(total, math.cos(angle))
-            odd = odd.plus_scaled(difference, math.sin(angle)) if at > 1 else odd
+            even = even.plus(total.scaled(math.cos(angle)))
+            odd = odd.plus(difference.scaled(math.sin(angle))) if at > 1 else odd
         y[0], y[bin_at], y[-bin_at] = (
             y[0].plus(own),
             even.plus(odd.turned()),
@@ -202,13 +200,14 @@ def fourier_tables(task: Task, length: Value, *, kind: Transform) -> None:
             with when(is_chirp):
                 steps.set(steps * steps % period)
             angle = steps.to(DOUBLE) / period.to(DOUBLE) * -math.tau
-            plan.table(number)[Span(first)] = _Complex(maths.cos(angle), maths.sin(angle))
+            parts = (function(angle).to(plan.dtype) for function in (maths.cos, maths.sin))
+            plan.table(number)[Span(first)] = _Complex(*parts)
     if not kind.may_convolve:
         return
     with when(plan.convolves):
-        signal = _Signals(task, plan.size, constant(1, INT, 1))
+        signal = _Signals(task, plan, constant(1, INT, 1))
         with loop(plan.points) as at:
-            value = plan.table(_CHIRP)[at].scaled(1 / plan.size.to(DOUBLE))
+            value = plan.table(_CHIRP)[at].scaled(1 / plan.size.to(plan.dtype))
             signal.row(at)[0] = signal.row(where(at > 0, plan.size - at, 0))[0] = value
         signal.transform(plan.table(_ROOTS))
         for span in spans(plan.size):
@@ -233,7 +232,7 @@ def fourier_transform(
     angle for `_with_phase`, and the longest transform that gets it.
     """
     plan = _Plan(length, tables, pitch, kind)
-    signals = _Signals(task, plan.size, task.columns.size)
+    signals = _Signals(task, plan, task.columns.size)
     for span in spans(*task.columns):
         _load(signals, plan, task.matrices[outputs:], span, samples, window, kind, outputs == 1)
     if kind.may_convolve:
@@ -252,7 +251,7 @@ def fourier_transform(
         with loop(*task.rows) as at:
             value = _real_bin(signals, plan, at, own) if kind.is_real else signals.row(at)[own]
             if kind.is_inverse:
-                value = value.conjugate().scaled(1 / length.to(DOUBLE))
+                value = value.conjugate().scaled(1 / length.to(plan.dtype))
             elif tilt:
                 is_short = (length <= tilt[1]) & length.equals(samples)
                 value = _with_phase(value, level, tilt[0], is_short)
@@ -273,8 +272,8 @@ def _load(
     """Copy the input to scratch space. An inverse is a forward transform of the conjugates."""
     own, length = Span(0, span.count), plan.length
     with loop(smaller(samples, length // 2 + 1 if is_symmetric else length)) as at:
-        factors = [each[at].to(DOUBLE) for each in window]
-        values = [math.prod(factors, start=part[at, span].to(DOUBLE)) for part in parts]
+        factors = [each[at].to(plan.dtype) for each in window]
+        values = [math.prod(factors, start=part[at, span].to(plan.dtype)) for part in parts]
         if kind.is_real:
             row = signals.row(at >> plan.halved)
             (row.start + (at & plan.halved) * row.pitch)[own] = values[0]
@@ -308,5 +307,5 @@ def _with_phase(value: _Complex, level: _Complex, angle: float, is_short: Value)
     far less than float32 resolves. `level` is about the size of the first bin."""
     is_zero = value.real.equals(0) & value.imag.equals(0)
     real = where(is_zero, (abs(level.real) + abs(level.imag)) * 2.0**-60, value.real)
-    tilted = real, fma(real, -angle, value.imag)
+    tilted = real, value.imag - real * angle
     return _Complex(*(where(is_short, a, b) for a, b in zip(tilted, value, strict=True)))

@@ -54,6 +54,16 @@ def test_the_nearest_element_is_numpys_at_every_size(transform, rounding):
     assert count_general_blocks([resize], feeds) == 1
 
 
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("rounding", ["floor", "round_prefer_floor"])
+def test_whole_scales_repeat_pixels_only_where_the_mode_does(transform, rounding):
+    resize = node(
+        "Resize", "x _ s", coordinate_transformation_mode=transform, nearest_mode=rounding
+    )
+    feeds = [{"x": np.arange(size * 18).reshape(size, 2, 9)} for size in (9, 1, 2, 30)]
+    assert count_general_blocks([resize], feeds, {"s": np.float32([2, 3, 1])}) == 1
+
+
 @pytest.mark.parametrize("scale", [0.7, 1.01, 2, np.e])
 def test_a_scale_takes_one_block_for_all_sizes(scale):
     rng = np.random.default_rng(0)

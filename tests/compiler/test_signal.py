@@ -49,6 +49,12 @@ def test_any_axis_of_a_fixed_length(axis):
     assert "numpy" not in check([node("DFT", "x _ axis")], {"x": x}, {"axis": axis})
 
 
+def test_an_inverse_of_float32(each_cpu):
+    rng = np.random.default_rng(0)
+    feeds = [{"x": 99 * noise(rng, 19, bins, 2)} for bins in (201, 2, 98)]
+    assert count_general_blocks([node("DFT", "x", inverse=1, onesided=1)], feeds) == 1
+
+
 def test_frames_keep_their_nan_and_their_silence_to_themselves():
     x = noise(np.random.default_rng(0), 4, 20).copy()
     x[1, 3], x[2] = np.nan, 0

@@ -229,7 +229,8 @@ def _resized(x: Array, plan: Sequence[_ResizedAxis], mode: ResizeMode) -> Array:
     counts = {each.axis: _repeats(each, mode) for each in plan}
     if not (plan := [each for each in plan if counts[each.axis] != 1]):
         return x
-    if all(counts.values()):
+    # Along the fastest axis, to repeat would scatter the stores.
+    if all(counts.values()) and not any(surely_equal(x.strides[each.axis], 1) for each in plan):
         return _repeated(x, counts)
     y, flags = x if mode.radius else x.bits, []
     final, real = y.dtype, FLOAT if x.dtype == FLOAT or not mode.radius else DOUBLE

@@ -79,14 +79,17 @@ def _transformed(
     points = length // 2 if is_real and is_fixed(length) and length % 2 == 0 else length
     kind = Transform(is_real, inverse, may_convolve=not (is_fixed(points) and _is_smooth(points)))
     size = 3 * points if kind.may_convolve else points
-    tables = empty((2 * len(TABLES), maximum(size, length) + 16), DOUBLE)
+    # Models take the logarithm and the phase of a spectrum's quiet bins, so those need float64.
+    # An inverse is computed in its own dtype, as in the numpy engine.
+    dtype = x.dtype if inverse else DOUBLE
+    tables = empty((2 * len(TABLES), maximum(size, length) + 16), dtype)
     launch(
         fourier.fourier_tables,
         [tables],
         length,
         block=(tables.shape[0], tables.shape[1]),
         cycles=16 * size,
-        scratch=32 * plane_size(size) if kind.may_convolve else 0,
+        scratch=4 * dtype.itemsize * plane_size(size) if kind.may_convolve else 0,
         kind=kind,
     )
     bins, count = length // 2 + 1 if onesided and is_real else length, 2 - (onesided and inverse)
@@ -108,10 +111,10 @@ def _transformed(
         *window,
         block=(bins, width),
         cycles=out.size * (24 if kind.may_convolve else 6),
-        scratch=32 * plane_size(size * width),
+        scratch=4 * dtype.itemsize * plane_size(size * width),
         kind=kind,
         outputs=count,
-        tilt=(TILT, SHORT_FRAME) if x.dtype == FLOAT else None,
+        tilt=(TILT, SHORT_FRAME) if x.dtype == FLOAT and not inverse else None,
     )
     return out
 
