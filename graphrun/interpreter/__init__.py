@@ -124,4 +124,5 @@ class Interpreter:
     def _as_body(self, outer: Mapping[str, Value], visitor: Visitor) -> Body:
         """Wrap this graph for a control-flow op, with the values that it captures."""
         captured = {name: outer[name] for name in self.graph.captures}
-        return Body(self.graph, partial(self.run, visitor=visitor), captured)
+        is_watched = visitor is not Visit.outputs
+        return Body(self.graph, partial(self.run, visitor=visitor), captured, is_watched)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -71,7 +72,7 @@ def describe(value: Value) -> str:
     """A value's dtype and shape in a few words, such as `float32[2, 3]`."""
     if isinstance(value, np.ndarray):
         return str(TensorType(value.dtype, value.shape))
-    if isinstance(value, list):
+    if isinstance(value, Sequence):
         return f"sequence of {len(value)}"
     if isinstance(value, dict):
         return f"map of {len(value)}"

@@ -39,6 +39,8 @@ class Body:
     graph: Graph
     run: Callable[[dict[str, Value]], list[Value]]
     captured: Mapping[str, Value]
+    # Whether a visitor sees the values inside it.
+    is_watched: bool = False
 
     def __call__(self, *inputs: Value) -> list[Value]:
         names = self.graph.inputs

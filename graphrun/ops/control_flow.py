@@ -11,7 +11,9 @@ from graphrun.ir import Graph, Tensor, TensorType, Value, describe
 from graphrun.limits import COUNTED_BYTES, check_deadline, hold, reserve
 from graphrun.ops.binding import Body
 from graphrun.ops.common import filled, normal_axis, scalar, zero_of
-from graphrun.ops.registry import op
+from graphrun.ops.plugins import is_built_in
+from graphrun.ops.registry import find_op, op
+from graphrun.ops.sequence import ListPrefix
 from graphrun.ops.slicing import check_sequence_lengths
 
 _iterations: ContextVar[tuple[int, ...]] = ContextVar("iterations", default=())
@@ -131,7 +133,11 @@ def loop(
     stacks = _stacks(body, len(initial), output_count, leading=1)
     going = np.array(True) if condition is None else condition
     counter_shape, condition_shape = counter_shapes(body.graph)
+    # The outermost loop that carries a list turns it into a prefix, and back.
+    is_outermost = ListPrefix not in map(type, initial)
     state: Sequence[Value] = initial
+    if list in map(type, initial) and _is_private(body):
+        state = [ListPrefix(x.copy()) if isinstance(x, list) else x for x in initial]
 
     def inputs(number: int) -> tuple[Value, ...]:
         flag = going.reshape(condition_shape) if condition_shape else going
@@ -142,7 +148,15 @@ def loop(
         going, *values = _run_iteration(body, number, *inputs(number))
         state = _push(stacks, values)
         number += 1
+    if is_outermost:
+        state = [list(x) if isinstance(x, ListPrefix) else x for x in state]
     return (*state, *(stack.tensor(lambda: inputs(0)) for stack in stacks))
+
+
+def _is_private(body: Body) -> bool:
+    """Whether only our own ops see a body's values, and no visitor or plugin."""
+    definitions = map(find_op, body.graph.all_nodes())
+    return not body.is_watched and all(x is not None and is_built_in(x) for x in definitions)
 
 
 def counter_shapes(body: Graph) -> list[tuple[int, ...]]:
@@ -266,12 +280,12 @@ def _padded_batch(samples: Sequence[Tensor], length: int) -> Tensor:
 @op("SequenceMap", since=17)
 def sequence_map(sequence: list[Tensor], *others: Value, body: Body) -> tuple[list[Tensor], ...]:
     """A tensor among the other inputs goes whole to every iteration."""
-    lengths = {len(x) for x in (sequence, *others) if isinstance(x, list)}
+    lengths = {len(x) for x in (sequence, *others) if isinstance(x, Sequence)}
     require(len(lengths) == 1, "its sequences must have the same length")
     results: tuple[list[Tensor], ...] = tuple([] for _ in body.graph.outputs)
     held = 0
     for number, item in enumerate(sequence):
-        rest = (x[number] if isinstance(x, list) else x for x in others)
+        rest = (x[number] if isinstance(x, Sequence) else x for x in others)
         for result, value in zip(results, _run_iteration(body, number, item, *rest), strict=True):
             require(isinstance(value, np.ndarray), "its body must give tensors")
             result.append(value)

@@ -21,6 +21,9 @@ OLD_VERSIONS = {("Scan", 8), ("Tile", 1)}
 
 
 def has_kernel(op, version):
+    """A lone op's sequence is the model's own, so `compiler/test_sequences.py` covers those."""
+    if op.startswith("Sequence") or op in ("ConcatFromSequence", "SplitToSequence"):
+        return False
     return op in kernel_ops() and (op, version) not in OLD_VERSIONS
 
 

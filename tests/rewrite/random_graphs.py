@@ -124,6 +124,8 @@ STEPS = """
     @a = Unsqueeze(#, v1) @ = Transpose<perm=[0, 2, 1, 3]>(@a)
     @a = ReduceSum(#, v1) @ = Transpose<perm=[0, 2, 1]>(@a)
     @a = Shape(#) @b = ReduceSum(#, back) @ = Expand(@b, @a)
+    @a = SplitToSequence<axis=-1>(#) @b = SequenceErase(@a, i1) @ = ConcatFromSequence<axis=0>(@b)
+    @a = SequenceEmpty() @b = SequenceInsert(@a, #) @n = SequenceLength(@b) PICKED_BY_LENGTH
     @a = Flatten(#) @b = Shape(other) @ = Reshape<allowzero=1>(@a, @b)
     @q = Tile(#, wide) @n = Shape<end=1>(#) @l = Shape<start=1, end=2>(#) GROUPED_ATTENTION
     @a = Transpose<perm=[0, 2, 1]>(#) @b = Flatten(@a) @ = MatMul(@b, dense)
@@ -152,6 +154,7 @@ PARTS = {
         gap = Sub(state, item) far = ReduceSumSquare<keepdims=0>(gap, back) }""",
     "LOOP": LOOP,
     "SCAN": SCAN,
+    "PICKED_BY_LENGTH": "@c = SequenceInsert(@b, x, i0) @ = SequenceAt(@c, @n)",
     "SCALED_BY_ROOT": "@d = Sqrt(@c) @e = Div(#, @d) @ = Mul(@e, b)",
     "FLATTENED_PRODUCT": """@s = Shape<start=1>(@a) @b = Reshape<allowzero=1>(@a, @s)
         @u = Shape<start=1>(@t) @c = Reshape<allowzero=1>(@t, @u) @d = MatMul(@b, @c)

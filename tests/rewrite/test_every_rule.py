@@ -22,10 +22,12 @@ from graphrun.ir import sorted_graph
 from graphrun.ir.names import Names
 from graphrun.ir.sizes import bounds, evaluated, expression
 from graphrun.passes.optimize import optimized
+from graphrun.passes.sequences import STATIC_SEQUENCES
 from graphrun.passes.simplify import simplified
 from graphrun.passes.transposes import without_transposes
 from graphrun.passes.widen import widened
 from graphrun.rewrite import Rule, rewrite
+from graphrun.rewrite.basic import fold_rules
 from tests.export.support import assert_all_close
 from tests.rewrite.random_graphs import DECLARED, LINES, feeds_for, graph_with, run
 
@@ -55,6 +57,7 @@ def with_pytorch_layers(graph):
 
 PASSES = [optimized, cancelled, repaired, partial(widened, exact=True), fused_and_opened]
 PASSES += [with_scans_vectorized, with_pytorch_layers]
+PASSES += [partial(rewrite, rules=[*fold_rules(), *STATIC_SEQUENCES])]
 
 
 def check_inference(graph, all_feeds):

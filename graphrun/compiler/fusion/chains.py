@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Sequence
 
-from graphrun.compiler.fusion.nodes import FusionContext, fused_node, parts
+from graphrun.compiler.fusion.nodes import DOMAIN, FusionContext, fused_node, parts
 from graphrun.compiler.fusion.pointwise import pointwise
 from graphrun.ir import Graph, Node
 from graphrun.ops import is_random
@@ -38,7 +38,7 @@ def planned_chains(graph: Graph, context: FusionContext) -> dict[Node, Node]:
         is_inner = used == [*node.outputs[:1]] and outputs.isdisjoint(used)
         lasts = {last_of.get(reader) for name in used if is_inner for reader in readers[name]}
         last = lasts.pop() if len(lasts) == 1 else None
-        is_link = not parts(node) and pointwise(context.bound[node], context.constants)
+        is_link = node.domain != DOMAIN and pointwise(context.bound[node], context.constants)
         # A chain's second kernel does better to store bytes than floats.
         last = None if last in anchors and node.full_op == "QuantizeLinear" else last
         if is_link and last and len(chains[last]) < _LONGEST_CHAIN:

@@ -57,6 +57,12 @@ def parts(node: Node) -> tuple[Node, ...]:
     return node.attributes.get("parts", ()) if node.domain == DOMAIN else ()
 
 
+def is_internal(node: Node) -> bool:
+    """Whether the node is or holds an op of the compiler's own, which NumPy cannot run."""
+    inside = (each for body in node.subgraphs.values() for each in body.all_nodes())
+    return any(each.domain == DOMAIN and not parts(each) for each in (node, *inside))
+
+
 def leaves(node: Node) -> tuple[Node, ...]:
     """The graph's own nodes that a node stands for."""
     if node.domain != DOMAIN:

@@ -8,8 +8,9 @@ from graphrun.compiler.fusion.nodes import BoundedCache, BoundOps, FusionContext
 from graphrun.compiler.fusion.pointwise import elementwise_ops
 from graphrun.compiler.fusion.scans import with_scans_vectorized
 from graphrun.compiler.lowering.examples import LiveRun
+from graphrun.compiler.lowering.packing import PACKED_OPS, with_packed_sequences
 from graphrun.compiler.lowering.rules import ops_with_rules, takes_epilogue
-from graphrun.compiler.lowering.schedule import Schedule
+from graphrun.compiler.lowering.schedule import Schedule, with_unique_names
 from graphrun.compiler.lowering.sensitivity import sensitive_nodes
 from graphrun.compiler.lowering.size_operands import size_operands
 from graphrun.compiler.lowering.walk import Walk
@@ -43,8 +44,9 @@ class Compiler:
         self.target, self.weights = target, weights
         self.compile_pool = compile_pool or CompilePool(1)
         weights.check_unchanged()
-        self.graph = simplified(widened(_in_few_ops(graph), target.exact), _should_fold)
-        self.graph = with_scans_vectorized(self.graph)
+        simple = simplified(widened(_in_few_ops(graph), target.exact), _should_fold)
+        simple = with_unique_names(with_scans_vectorized(simple))
+        self.graph = with_packed_sequences(simple, _should_fold)
         self.outputs = dict.fromkeys(graph.outputs)
         bound, names = BoundOps(), Names(self.graph.all_names())
         self.context = FusionContext(
@@ -69,7 +71,7 @@ class Compiler:
 
 
 def native_ops() -> frozenset[str]:
-    return ops_with_rules() | elementwise_ops() | {"Constant", "Shape", "Size"}
+    return ops_with_rules() | elementwise_ops() | PACKED_OPS | {"Constant", "Shape", "Size"}
 
 
 def _in_few_ops(graph: Graph) -> Graph:

@@ -15,6 +15,7 @@ from graphrun.compiler.fusion.nodes import DOMAIN, FusionContext, parts
 from graphrun.compiler.lowering.in_place import scattered_again, scattered_each_pass
 from graphrun.compiler.lowering.rules.registry import PASSED_TO_FILL, without_unused_outputs
 from graphrun.ir import Graph, Node, pruned
+from graphrun.ir.names import Names
 from graphrun.ops.control_flow import counter_shapes
 
 _BRANCHES = ("then_branch", "else_branch")
@@ -42,16 +43,16 @@ class Step:
 
 
 class Schedule:
-    """A graph's steps. `births` has the first step that gives each value, or -1 for an input."""
+    """The steps of a graph `with_unique_names`.
+
+    `births` has the first step that gives each value, or -1 for an input.
+    """
 
     def __init__(self, graph: Graph, context: FusionContext) -> None:
         self.steps: list[Step] = []
         self._context, self._within, self._depth = context, tuple[str, ...](), 0
         self._counters: tuple[str, ...] = ()
         self._loops: list[tuple[int, int]] = []
-        bodies = list(graph.walk())[1:]
-        counts = Counter(name for part in (*bodies, graph) if bodies for name in part.defined)
-        self._repeated = {name for name, count in counts.items() if count > 1}
         self._add_graph(graph)
         self.births = dict.fromkeys(graph.inputs, -1)
         self._find_lifetimes(graph.outputs)
@@ -77,13 +78,18 @@ class Schedule:
             {*graph.outputs, *(x for node in graph.nodes for x in node.reads)},
             self._context.bound,
         )
-        nodes = [without_unused_outputs(bound[node], used) for node in graph.nodes]
+        nodes = [
+            node if node.domain == DOMAIN else without_unused_outputs(bound[node], used)
+            for node in graph.nodes
+        ]
         self._context.overwritable |= scattered_again(graph)
         for node in fused(nodes, graph.outputs, self._context):
             self._add_node(node)
 
     def _add_node(self, node: Node) -> None:
         step, outer = self._add(node), self._within
+        # Otherwise each insert would double the versions of its block, by whether it has room.
+        step.starts_block = node.full_op == f"{DOMAIN}.SequenceInsert"
         self._depth += 1
         if node.subgraphs:
             self._within = (*outer, str(node.source))
@@ -112,12 +118,8 @@ class Schedule:
         return [self._context.names.fresh(stem) for _ in range(count)]
 
     def _opened(self, body: Graph) -> Graph:
-        """Prepare a body for inlining: make its names unique, and register its constants."""
+        """Prepare a body for inlining: drop what it does not need, and register its constants."""
         body = pruned(body)
-        if clashes := sorted(body.defined & self._repeated):
-            body = _labelled(body).renamed(
-                {name: self._context.names.fresh(name) for name in clashes}
-            )
         self._context.constants |= {n: x for n, x in body.constants.items() if n not in body.inputs}
         return body
 
@@ -263,6 +265,22 @@ def _layouts(attributes: Any, side: str, count: int) -> list[tuple[int, int]] | 
     if not len(axes) == len(directions) == count or not set(directions) <= {0, 1}:
         return None
     return [(axis, 1 - 2 * backward) for axis, backward in zip(axes, directions, strict=True)]
+
+
+def with_unique_names(graph: Graph) -> Graph:
+    """Rename the values of subgraphs, so that no two in the whole graph share a name."""
+    bodies = list(graph.walk())[1:]
+    counts = Counter(name for part in (*bodies, graph) if bodies for name in part.defined)
+    if not (repeated := {name for name, count in counts.items() if count > 1}):
+        return graph
+    names = Names(graph.all_names())
+
+    def renamed(body: Graph) -> Graph:
+        clashes = {name: names.fresh(name) for name in sorted(body.defined & repeated)}
+        return _labelled(body).renamed(clashes) if clashes else body
+
+    nodes = (node.map_subgraphs(lambda body: body.map_graphs(renamed)) for node in graph.nodes)
+    return replace(graph, nodes=tuple(nodes))
 
 
 def _labelled(graph: Graph) -> Graph:

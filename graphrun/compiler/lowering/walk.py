@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphrun.compiler.fusion.nodes import DOMAIN, leaves, parts
+from graphrun.compiler.fusion.nodes import DOMAIN, is_internal, leaves, parts
 from graphrun.compiler.lowering import contents
 from graphrun.compiler.lowering.arrays import Array, Opaque, constant, made_by
 from graphrun.compiler.lowering.boundary import BlockInputs, is_heavy, leaving
@@ -147,7 +147,7 @@ class Walk:
             del builder.actions[count:]
             if isinstance(error, NeedsData) and not is_first:
                 raise
-            if isinstance(error, LimitError) or (node.domain == DOMAIN and not parts(node)):
+            if isinstance(error, LimitError) or is_internal(node):
                 places = (*step.within, *map(str, builder.nodes[:1]))
                 kind = type(error) if isinstance(error, GraphrunError) else GraphrunError
                 raise kind(" failed: ".join([*places, f"{error}".rstrip(".") + "."])) from None

@@ -28,6 +28,7 @@ from graphrun.compiler.lowering.rules import (  # noqa: F401
     sampling,
     scatter,
     selection,
+    sequences,
     signal,
     trees,
     views,

@@ -10,46 +10,79 @@ import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, Opaque, constant, empty
 from graphrun.compiler.lowering.boundary import Varying
+from graphrun.compiler.lowering.empty_stacks import empty_stacks
 from graphrun.compiler.lowering.guards import example, is_fixed
 from graphrun.compiler.lowering.launches import needs
-from graphrun.compiler.lowering.rules.registry import Goto, own_rule, rule
+from graphrun.compiler.lowering.rules.registry import Goto, Values, own_rule, rule
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.errors import GraphrunError, require
 from graphrun.ir import Graph, TensorType
 from graphrun.ir.sizes import maximum, minimum
 from graphrun.ops.common import normal_axis
+from graphrun.ops.control_flow import counter_shapes
 
 # A stack with no rows has no dtype yet either.
 _NO_ROWS = np.zeros(0, np.float32)
 _FIRST_CAPACITY = 16
 
 
-def _only(x: Any, kind: str) -> Any:
-    needs(isinstance(x, Array) and x.dtype.kind == kind and x.size == 1)
-    return x.elements.item()
+def _check_single(name: str, x: Any, kind: str) -> None:
+    if x is not None:
+        is_typed = isinstance(x, Array) and x.dtype.kind == kind
+        require(is_typed, f"its {name} must be {'a bool' if kind == 'b' else 'an integer'}")
+        if x.size != 1:
+            raise GraphrunError(f"its {name} must be one value, but has shape {_sizes(x.shape)}")
 
 
 @rule("If", outputs=None)
 def branch(condition: Array, **_: Any) -> Goto:
-    return Goto(otherwise=not _only(condition, "b"))
+    _check_single("cond", condition, "b")
+    return Goto(otherwise=not condition.elements.item())
 
 
 @rule("Loop", outputs=None, takes_objects=True)
-def loop(trips: Array | None, condition: Array | None, *initial: Any, body: Graph) -> Goto:
-    has_pass = trips is None or _only(trips, "i") > 0
-    has_pass &= condition is None or bool(_only(condition, "b"))
-    needs(has_pass or len(body.outputs) == 1 + len(initial), "it runs no iteration")
-    needs(all(value is not None for value in initial))
-    return Goto()
+def loop(
+    trips: Array | None, condition: Array | None, *initial: Any, body: Graph, captured: Values
+) -> Goto | tuple[Any, ...]:
+    _check_single("trip count", trips, "i")
+    _check_single("condition", condition, "b")
+    needs(all(value is not None for value in initial), "a value that it carries is left out")
+    # Only scan outputs need more than the usual way out of a loop that runs no iteration.
+    if not (names := body.outputs[1 + len(initial) :]):
+        return Goto()
+    if (not trips or trips.elements.item() > 0) and (not condition or condition.elements.item()):
+        return Goto()
+    counter_shape, condition_shape = counter_shapes(body)
+    going = condition or constant(True)
+    inputs = [
+        constant(np.zeros(counter_shape, np.int64)),
+        going.reshape(condition_shape or going.shape),
+        *initial,
+    ]
+    return *initial, *empty_stacks(body, names, inputs, captured)
 
 
 @rule("Scan", outputs=None)
-def scan(*inputs: Array, num_scan_inputs: int, scan_input_axes: Ints | None, **_: Any) -> Goto:
-    pairs = zip(inputs[-num_scan_inputs:], scan_input_axes or [0] * num_scan_inputs, strict=True)
-    first, *others = (x.shape[normal_axis(axis, x.ndim)] for x, axis in pairs)
-    needs(all(length == first for length in others))
-    needs(first, "it runs no iteration")
-    return Goto()
+def scan(
+    *inputs: Array,
+    body: Graph,
+    captured: Values,
+    num_scan_inputs: int,
+    scan_input_axes: Ints | None,
+    scan_output_axes: Ints | None,
+    **_: Any,
+) -> Goto | tuple[Array, ...]:
+    state, axes = inputs[:-num_scan_inputs], scan_input_axes or [0] * num_scan_inputs
+    pairs = zip(inputs[-num_scan_inputs:], axes, strict=True)
+    first, *others = sources = [x.moveaxis(normal_axis(axis, x.ndim), 0) for x, axis in pairs]
+    needs(all(x.shape[0] == first.shape[0] for x in others), "its scan inputs differ in length")
+    names = body.outputs[len(state) :]
+    if not names or first.shape[0]:
+        return Goto()
+    slices = [empty(x.shape[1:], x.dtype) for x in sources]
+    stacks = empty_stacks(body, names, [*state, *slices], captured)
+    pairs = zip(stacks, scan_output_axes or [0] * len(names), strict=True)
+    return *state, *(y.moveaxis(0, normal_axis(axis, y.ndim)) for y, axis in pairs)
 
 
 @own_rule("Move")

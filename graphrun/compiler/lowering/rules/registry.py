@@ -64,7 +64,8 @@ def rule(
     could not be upgraded, from the opset `since` on.
 
     Like an op, a rule takes inputs by position and attributes by keyword. It is not used for a
-    node that sets an attribute which it does not take. The keyword `bound` gets the node's BoundOp.
+    node that sets an attribute which it does not take. The keyword `bound` gets the node's BoundOp,
+    and `captured` all the values that a node with subgraphs reads.
     For the keyword `finish`, see `epilogues.py`.
     """
 
@@ -163,7 +164,7 @@ def _prepared(node: Node, context: FusionContext) -> Callable[..., Any] | str:
         dtypes = tuple([getattr(x, "dtype", None) for x in inputs])
         if not any(type(x) is Opaque for x in inputs):
             bound.check_dtypes(dtypes)
-        return bound_rule(*inputs, **keywords)
+        return bound_rule(*inputs, **keywords, **({"captured": values} if node.subgraphs else {}))
 
     return call
 
