@@ -6,6 +6,8 @@ Blocks are made as for a live run, but for examples that `explorer.py` makes up.
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from graphrun.compiler.ahead.explorer import AheadBlock, Explorer
 from graphrun.compiler.ahead.free_sizes import FreeSizes
 from graphrun.compiler.ahead.samples import Sample
@@ -21,7 +23,7 @@ from graphrun.ir import Graph
 from graphrun.kernels.compile_pool import CompilePool
 from graphrun.limits import collector_paused
 
-# A step must have a kernel for sizes up to this rarity.
+# A step must have a kernel for sizes up to this rarity, unless an input is empty.
 _ORDINARY = 1.0
 _MOST_EXAMPLES, _MOST_LISTED = 4, 20
 
@@ -30,12 +32,14 @@ class AheadProgram(NamedTuple):
     """A whole program. Its `blocks` are in the order in which a run tries them.
 
     `examples` are shapes of the inputs that reach different blocks, the most usual first. `gaps`
-    describes the rare sizes, if any, that are valid but that the program refuses.
+    describes the rare sizes, if any, that are valid but that the program refuses. `invalid` are
+    the blocks that refuse the inputs for their sizes alone.
     """
 
     blocks: list[Block]
     examples: list[dict[str, tuple[int, ...]]]
     gaps: list[str]
+    invalid: list[AheadBlock]
 
 
 def all_blocks(
@@ -44,13 +48,25 @@ def all_blocks(
     weights: WeightStore,
     dims: Mapping[str, Interval],
     compile_pool: CompilePool | None = None,
+    like: AheadProgram | None = None,
 ) -> AheadProgram:
-    """Compile a graph for all sizes, or those within `dims`. Raise if a step would need Python."""
+    """Compile a graph for all sizes, or those within `dims`. Raise if a step would need Python.
+
+    `like` is the same graph's program for another CPU. It saves finding the invalid sizes again.
+    """
     inputs = FreeSizes(graph, dims)
-    with collector_paused():
+    with collector_paused(), np.errstate(over="ignore"):
         explorer = Explorer(Compiler(graph, target, weights, compile_pool), inputs)
+        explorer.blocks[0] += like.invalid if like else []
         _explore(explorer, inputs)
-    made = [each for _, blocks in sorted(explorer.blocks.items()) for each in blocks]
+    made = [each for blocks in explorer.blocks.values() for each in blocks]
+    made.sort(key=lambda each: (each.block.position, each.refusal is not None))
+    invalid = [
+        each
+        for each in explorer.blocks[0]
+        if each.refusal and each.refusal.is_invalid
+        if inputs.ranges.keys() >= set(each.summary.conditions.symbols)
+    ]
     finishing = [each for each in made if each.summary.target is None and not each.refusal]
     if not finishing:
         last = max((each.refusal for each in made if each.refusal), default=None)
@@ -58,8 +74,9 @@ def all_blocks(
         raise GraphrunError(f"no sizes were found for which it runs.{cause} Try --dim NAME=N.")
     return AheadProgram(
         [_without_python(each) for each in made],
-        _examples(made, inputs),
+        _examples([each for each in made if not each.refusal], inputs),
         _gaps(made, explorer.missed, inputs),
+        invalid,
     )
 
 
@@ -68,12 +85,12 @@ def _explore(explorer: Explorer, inputs: FreeSizes) -> None:
     while True:
         explorer.run()
         refused = {
-            each.refusal.position: f"{each.refusal.node}: {each.refusal.reason}"
+            refusal.position: f"{refusal.node}: {refusal.reason}"
             for _, blocks in sorted(explorer.blocks.items())
             for each in reversed(blocks)
-            if each.refusal
-            and not each.refusal.is_invalid
-            and (_is_ordinary(each) or each.refusal.position not in explorer.lowered)
+            if (refusal := each.refusal) and not refusal.is_invalid
+            if refusal.position not in explorer.lowered
+            or (each.rarity <= _ORDINARY and not refusal.has_empty_input)
         }
         behind = {x.position: state for x, state in explorer.blocked[::-1] if x.position in refused}
         explorer.blocked.clear()
@@ -91,11 +108,6 @@ def _explore(explorer: Explorer, inputs: FreeSizes) -> None:
         )
 
 
-def _is_ordinary(made: AheadBlock) -> bool:
-    """Whether a block was made for sizes that must work. Data may not give all that were tried."""
-    return made.rarity <= _ORDINARY and min(made.sample.values(), default=1) > 0
-
-
 def _without_python(made: AheadBlock) -> Block:
     """Return a block as it is or, if one of its steps cannot run, as one that only fails."""
     if (refusal := made.refusal) is None:
@@ -109,16 +121,10 @@ def _without_python(made: AheadBlock) -> Block:
 
 
 def _examples(made: list[AheadBlock], inputs: FreeSizes) -> list[dict[str, tuple[int, ...]]]:
-    """Return the most usual shapes that blocks were made for, but none that always fail."""
-    samples = [({name: each.sample[name] for name in inputs.usual()}, each) for each in made]
-    failing = [sizes for sizes, each in samples if each.refusal and _reads_no_data(each)]
-    distinct = {str(sizes): sizes for sizes, _ in samples if sizes not in failing}
-    ordered = sorted(distinct.values(), key=inputs.rarity_of)
-    return [inputs.shapes(sizes) for sizes in ordered[:_MOST_EXAMPLES]]
-
-
-def _reads_no_data(made: AheadBlock) -> bool:
-    return made.block.position == 0 and not any(name.endswith("]") for name in made.sample)
+    """Return the most usual shapes that blocks were made for."""
+    samples = ({name: each.sample[name] for name in inputs.usual()} for each in made)
+    distinct = sorted({str(sample): sample for sample in samples}.values(), key=inputs.rarity_of)
+    return [inputs.shapes(sample) for sample in distinct[:_MOST_EXAMPLES]]
 
 
 def _gaps(made: list[AheadBlock], missed: list[Sample], inputs: FreeSizes) -> list[str]:

@@ -17,9 +17,9 @@ from graphrun.compiler.ahead.summary import THREADS
 from graphrun.compiler.ahead.terms import ANY, Interval, overlap
 from graphrun.compiler.fusion.nodes import leaves, parts
 from graphrun.compiler.lowering import Compiler
-from graphrun.compiler.lowering.arrays import Opaque, empty
+from graphrun.compiler.lowering.arrays import Array, Opaque, empty
 from graphrun.compiler.lowering.examples import MOST_VALUES, with_range
-from graphrun.compiler.lowering.guards import Unsupported
+from graphrun.compiler.lowering.guards import Unsupported, example
 from graphrun.compiler.lowering.launches import Buffer
 from graphrun.compiler.lowering.rules.registry import InNumpy, Values
 from graphrun.compiler.lowering.schedule import Step
@@ -95,6 +95,7 @@ class Refusal(NamedTuple):
     node: str
     reason: str
     is_invalid: bool
+    has_empty_input: bool = False
 
 
 class AheadWalk(Walk):
@@ -168,7 +169,8 @@ class AheadWalk(Walk):
         except GraphrunError:
             self.refusal = Refusal(position, node, reason, is_invalid=True)
             raise
-        self.refusal = Refusal(position, node, reason, is_invalid=False)
+        is_empty = any(isinstance(x, Array) and not example(x.size) for x in values.values())
+        self.refusal = Refusal(position, node, reason, is_invalid=False, has_empty_input=is_empty)
         outputs = {
             name: empty(x.shape, x.dtype) if is_numeric(x) else Opaque(Buffer(0))
             for name, x in results.items()

@@ -53,7 +53,7 @@ class Samples:
         return {name: int(column[place]) for name, column in self.columns.items()}
 
     def values(self) -> TermValues:
-        return TermValues(self.columns.items())
+        return TermValues(self.columns)
 
 
 def neighbours(
@@ -119,7 +119,7 @@ def _solved(
         for term, value in equations:
             names = sorted(symbols_of(term), reverse=True)
             for name in names:
-                is_wrong = TermValues((each, columns[each]) for each in names)[term] != value
+                is_wrong = TermValues(columns)[term] != value
                 rows = np.flatnonzero(is_wrong & is_open[name] & (may_undo | ~is_new[name]))
                 if len(rows):
                     others = {each: columns[each][rows] for each in names}
@@ -135,7 +135,7 @@ def _bisect(
     """Look for the values of one symbol that give a term its value, as if it rose or fell."""
 
     def excess(at: Tensor) -> Tensor:
-        return TermValues((columns | {name: at}).items())[term] - value
+        return TermValues(columns | {name: at})[term] - value
 
     low, high = (np.full(len(columns[name]), end) for end in interval)
     sign = np.where(excess(high) >= excess(low), 1, -1)

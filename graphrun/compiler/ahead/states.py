@@ -69,7 +69,7 @@ class RunState:
         for size in (x for each in placements.values() for x in getattr(each, "shape", ())):
             if size in kept or size in assigns:
                 known[size] = overlap(known.get(size, ANY), (0, FAR))
-        values = TermValues(sample.items())
+        values = TermValues(sample)
         sample = {name: x for name, x in sample.items() if name in kept}
         sample |= {name: int(values[term]) for name, term in assigns.items()}
         return RunState(block.target, placements, known, [sample])

@@ -40,10 +40,10 @@ class Conditions(NamedTuple):
     def hold(self, values: TermValues) -> Any:
         """Return whether all hold, for each of the samples."""
         holds: Any = True
-        for term, (low, high) in self.ranges.items():
-            holds = holds & (values[term] >= low) & (values[term] <= high)
+        for term, interval in self.ranges.items():
+            holds = holds & values.within(term, interval)
         for term, value in self.excluded:
-            holds = holds & (values[term] != value)
+            holds = holds & ~values.within(term, (value, value))
         return holds
 
     def narrow(self, term: Term, interval: Interval) -> None:

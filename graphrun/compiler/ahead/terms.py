@@ -70,12 +70,22 @@ def symbols_of(term: Term) -> frozenset[str]:
 class TermValues(dict[Term, Any]):
     """The values of terms, given those of their symbols: numbers, or arrays of them."""
 
+    def __init__(self, symbols: Mapping[str, Any]) -> None:
+        super().__init__(symbols.items())
+        self._masks: dict[tuple[Term, Interval], Any] = {}
+
+    def within(self, term: Term, interval: Interval) -> Any:
+        """Return whether each value of a term lies in a range. Many blocks ask the same."""
+        if (mask := self._masks.get((term, interval))) is None:
+            values = np.asarray(self[term])
+            mask = self._masks[term, interval] = (values >= interval[0]) & (values <= interval[1])
+        return mask
+
     def __missing__(self, term: Term) -> Any:
         if not isinstance(term, Operation):
             assert isinstance(term, int), term
             return term
-        with np.errstate(over="ignore"):
-            self[term] = value = OPERATIONS[term.opcode](self[term.a], self[term.b])
+        self[term] = value = OPERATIONS[term.opcode](self[term.a], self[term.b])
         return value
 
 
