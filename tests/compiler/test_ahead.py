@@ -171,13 +171,19 @@ def test_all_that_needs_python_is_refused_in_one_message():
     branch = Graph((node("Neg", "x", "minus"), node("Det", "minus", "hidden")), (), ("hidden",))
     other = Graph((node("ReduceSum", "x", "sum", keepdims=0),), (), ("sum",))
     nodes = [
+        node("StringConcat", "words words", "twice"),
+        node("Equal", "twice words", "same"),
+        node("Not", "same", "differs"),
         node("Det", "x", "first"),
         node("If", "flag", "picked", then_branch=other, else_branch=branch),
         node("Add", "first picked", "total"),
         node("Cast", "total", to=8),
     ]
     with pytest.raises(GraphrunError) as raised:
-        compiled(typed(nodes, {"x": (3, 3), "flag": (bool, ()), "words": (object, (2,))}))
+        inputs = {"x": (3, 3), "flag": (bool, ()), "words": (object, (2,))}
+        compiled(typed(nodes, inputs, outputs="y differs"))
+    assert "'same' (Equal)" in str(raised.value)
+    assert "'differs'" not in str(raised.value)
     for part in ("'first' (Det)", "'hidden' (Det)", "'y' (Cast)", "input 'words'", "output 'y'"):
         assert part in str(raised.value)
 

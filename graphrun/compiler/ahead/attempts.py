@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrun.compiler.ahead.dry_runs import dry_run, is_numeric, on_empty_inputs
+from graphrun.compiler.ahead.dry_runs import on_empty_inputs, outputs_like
 from graphrun.compiler.ahead.free_sizes import FreeSizes
 from graphrun.compiler.ahead.samples import Sample
 from graphrun.compiler.ahead.states import RunState
@@ -17,10 +17,9 @@ from graphrun.compiler.ahead.summary import THREADS
 from graphrun.compiler.ahead.terms import ANY, Interval, overlap
 from graphrun.compiler.fusion.nodes import leaves, parts
 from graphrun.compiler.lowering import Compiler
-from graphrun.compiler.lowering.arrays import Array, Opaque, empty
+from graphrun.compiler.lowering.arrays import Array, Opaque
 from graphrun.compiler.lowering.examples import MOST_VALUES, with_range
 from graphrun.compiler.lowering.guards import Unsupported, example
-from graphrun.compiler.lowering.launches import Buffer
 from graphrun.compiler.lowering.rules.registry import InNumpy, Values
 from graphrun.compiler.lowering.schedule import Step
 from graphrun.compiler.lowering.walk import Walk, places_of
@@ -163,7 +162,7 @@ class AheadWalk(Walk):
         node = " in ".join([str(leaves(step.node)[0]), *reversed(places_of(step))])
         reason = why.reason if isinstance(why, InNumpy) else str(why)
         try:
-            results = dry_run(step.node, values, self._sample)
+            outputs = outputs_like(step.node, values, self._sample, self._compiler.graph)
         except LimitError:
             raise
         except GraphrunError:
@@ -171,9 +170,5 @@ class AheadWalk(Walk):
             raise
         is_empty = any(isinstance(x, Array) and not example(x.size) for x in values.values())
         self.refusal = Refusal(position, node, reason, is_invalid=False, has_empty_input=is_empty)
-        outputs = {
-            name: empty(x.shape, x.dtype) if is_numeric(x) else Opaque(Buffer(0))
-            for name, x in results.items()
-        }
         self._advance(position, step.following, outputs)
         self._leave()

@@ -10,7 +10,7 @@ import numpy as np
 from graphrun.compiler.ahead.samples import Sample
 from graphrun.compiler.lowering.arrays import Array, Opaque, constant, empty
 from graphrun.compiler.lowering.guards import example, is_fixed
-from graphrun.compiler.lowering.launches import builder
+from graphrun.compiler.lowering.launches import Buffer, builder
 from graphrun.errors import GraphrunError
 from graphrun.inference import Scope
 from graphrun.interpreter import Interpreter
@@ -23,7 +23,30 @@ from graphrun.ops.plugins import is_built_in
 from graphrun.ops.size_arithmetic import MOST_SIZES
 
 
-def dry_run(node: Node, values: Mapping[str, Any], sample: Sample) -> dict[str, Value]:
+def outputs_like(
+    node: Node, values: Mapping[str, Any], sample: Sample, graph: Graph
+) -> dict[str, Array | Opaque]:
+    """Return values of the types that a node of `graph` would give, or raise the op's own error.
+
+    Strings and sequences have no stand-ins, so what follows from them is inferred.
+    """
+    if any(isinstance(x, Opaque) and not x.buffer.recipe for x in values.values()):
+        scope = Scope().learn(graph)
+        specs = {name: (scope.dtype(name), scope.shape(name)) for name in node.outputs if name}
+    else:
+        results = _dry_run(node, values, sample).items()
+        specs = {
+            name: (x.dtype, x.shape) if _is_numeric(x) else (None, None) for name, x in results
+        }
+    return {
+        name: empty(tuple(size if is_fixed(size) else 1 for size in shape), dtype)
+        if dtype is not None and is_plain(dtype) and shape is not None
+        else Opaque(Buffer(0))
+        for name, (dtype, shape) in specs.items()
+    }
+
+
+def _dry_run(node: Node, values: Mapping[str, Any], sample: Sample) -> dict[str, Value]:
     """Return the node's outputs for inputs of the sample's shapes, or raise the op's own error."""
     feeds = {name: _stand_in(value, sample) for name, value in values.items()}
     names = tuple(filter(None, node.outputs))
@@ -31,14 +54,15 @@ def dry_run(node: Node, values: Mapping[str, Any], sample: Sample) -> dict[str, 
     return dict(zip(names, results, strict=True))
 
 
-def is_numeric(value: Value) -> bool:
+def _is_numeric(value: Value) -> bool:
     return type(value) is np.ndarray and is_plain(value.dtype)
 
 
 def _stand_in(value: Array | Opaque, sample: Sample) -> Value:
     """Return a value with the sample's shape. Elements that are not known are 0."""
     if isinstance(value, Opaque):
-        return builder().weights.value(value.buffer.recipe) if value.buffer.recipe else None
+        assert value.buffer.recipe
+        return builder().weights.value(value.buffer.recipe)
     if value.is_constant:
         return value.elements
     if value.is_known:
@@ -65,8 +89,8 @@ def on_empty_inputs(node: Node, values: Mapping[str, Any], sample: Sample) -> li
         return None
     if not is_built_in(builder().context.bound[node].op):
         return None
-    results = dry_run(node, values, sample)
-    if not all(map(is_numeric, results.values())):
+    results = _dry_run(node, values, sample)
+    if not all(map(_is_numeric, results.values())):
         return None
     if all(x.is_constant or _is_surely_empty(x) for x in arrays) and not is_random(node):
         return [constant(results[name]) if name else None for name in node.outputs]
