@@ -72,12 +72,10 @@ def all_blocks(
         last = max((each.refusal for each in made if each.refusal), default=None)
         cause = f" {last.node or 'It'} fails: {last.reason.rstrip('.')}." if last else ""
         raise GraphrunError(f"no sizes were found for which it runs.{cause} Try --dim NAME=N.")
-    return AheadProgram(
-        [_without_python(each) for each in made],
-        _examples([each for each in made if not each.refusal], inputs),
-        _gaps(made, explorer.missed, inputs),
-        invalid,
-    )
+    gaps = _gaps(made, explorer.missed, inputs)
+    # Empty inputs may get through the first block, and then meet a gap.
+    sound = [x for x in made if not x.refusal and not (gaps and inputs.is_empty(x.sample))]
+    return AheadProgram(list(map(_without_python, made)), _examples(sound, inputs), gaps, invalid)
 
 
 def _explore(explorer: Explorer, inputs: FreeSizes) -> None:
