@@ -80,11 +80,11 @@ def build_library(
         if unchecked := [level for level in levels if level not in runnable]:
             gaps.append(f"Its {' and '.join(unchecked)} code for {platform} cannot be run here.")
         if runnable:
-            check = check_library(new, runnable, interface, examples, given)
+            check = check_library(new, runnable, interface, examples, given, model.exact)
         else:
             gaps[-1] += " The same model was compiled for this machine, and that was checked."
             with TemporaryDirectory() as twin:
                 builder.build(Path(twin), Platform.host(), best := host_levels()[-1:])
-                check = check_library(Path(twin), best, interface, examples, given)
+                check = check_library(Path(twin), best, interface, examples, given, model.exact)
         files = [folder / path.name for path in new.iterdir()]
     return BuiltLibrary(files, platform, levels, check._replace(gaps=gaps + check.gaps))

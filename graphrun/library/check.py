@@ -9,16 +9,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from graphrun.errors import GraphrunError, require
 from graphrun.formats.inputs.dimensions import free_dims
 from graphrun.formats.inputs.random_feeds import random_feeds
-from graphrun.ir import Value, describe
+from graphrun.interpreter import Visit
+from graphrun.ir import Node, Value, describe
 from graphrun.library import trial
 from graphrun.library.folder import BINDING
 from graphrun.library.interface import LibraryInterface
 from graphrun.validation.case import Case
-from graphrun.validation.compare.distance import Tolerance, distance, form
-from graphrun.validation.compare.sensitivity import Judge
+from graphrun.validation.compare.distance import INCOMPARABLE, Distance, Tolerance, distance, form
+from graphrun.validation.compare.sensitivity import MARGIN, Judge
 from graphrun.validation.compare.verdict import in_fixed_order, is_minor, verdict_on
 
 Shapes = Mapping[str, Sequence[int]]
@@ -39,6 +42,7 @@ def check_library(
     interface: LibraryInterface,
     examples: Sequence[Shapes],
     given: Sequence[Mapping[str, Value]],
+    exact: bool,
 ) -> CheckResult:
     """Run the library in `folder` at each CPU level, and raise if an output is wrong.
 
@@ -51,7 +55,7 @@ def check_library(
         "nothing was written. Give a sample of the inputs with -i.",
     )
     results = _library_results(folder, levels, [case.feeds for case in cases])
-    judges = [Judge(case, case.outputs, Tolerance()) for case in cases]
+    judges = [_judge(case, exact) for case in cases]
     gaps: dict[str, None] = {}
     for level in levels:
         for judge in judges:
@@ -100,6 +104,33 @@ def _cases(
         except GraphrunError as error:
             failure = failure or error
     return cases, failure
+
+
+def _judge(case: Case, exact: bool) -> Judge:
+    """Return a judge that also knows how far int8 activations move the outputs, if it has any."""
+    judge = Judge(case, case.outputs, Tolerance())
+    if not exact and any(map(_allows_int8, case.graph.all_nodes())):
+        moved = map(distance, case.outputs, case.run(_with_int8_activations))
+        # That is the very error to expect, so twice as much is margin enough for its mean.
+        judge.sensitivity = [
+            Distance(each.largest, each.rms * 2 / MARGIN) if each != INCOMPARABLE else Distance()
+            for each in moved
+        ]
+    return judge
+
+
+def _allows_int8(node: Node) -> bool:
+    return node.op == "MatMulNBits" and node.attributes.get("accuracy_level") == 4
+
+
+def _with_int8_activations(visit: Visit) -> Sequence[Value]:
+    """Return a node's outputs. If it allows that, round each block of its first input to int8."""
+    if _allows_int8(visit.node) and (x := visit.inputs[0]).size:
+        size, width = visit.node.attributes["block_size"], x.shape[-1]
+        peaks = np.maximum.reduceat(np.abs(x, dtype=np.float32), np.arange(0, width, size), -1)
+        steps = np.where(peaks > 0, peaks / 127, 1).repeat(size, -1)[..., :width]
+        visit.inputs = [(np.rint(x / steps) * steps).astype(x.dtype), *visit.inputs[1:]]
+    return visit.outputs()
 
 
 def _library_results(

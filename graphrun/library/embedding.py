@@ -15,7 +15,6 @@ from graphrun.kernels.opcodes import (
     RANDOM_REGISTERS,
     WORTH_SHARING,
     Opcode,
-    Register,
 )
 
 # Arm's code finds its constants by their places within pages.
@@ -25,20 +24,21 @@ _ENTROPY_REGISTERS = RANDOM_REGISTERS[:2]
 
 
 class Patch(IntEnum):
-    """What the C code puts into a register. The first four add an offset to that part's start."""
+    """What the C code puts into a register. The first three add an offset to that part's start."""
 
     CODE = 0
-    TABLE = 1
-    WEIGHTS = 2
-    ZEROS = 3
-    CHECK_CHUNK = 4
-    MODEL = 5
+    WEIGHTS = 1
+    ZEROS = 2
+    CHECK_CHUNK = 3
+    MODEL = 4
 
 
 class EmbeddedProgram(NamedTuple):
     """The fields of `struct program`, in program.h.jinja."""
 
     level: str
+    code: int
+    code_count: int
     registers: int
     register_count: int
     patches: int
@@ -103,7 +103,6 @@ class Embedder:
         self, level: str, image: Image, patches: Sequence[tuple[int, int, int]]
     ) -> EmbeddedProgram:
         add = self.tables.add
-        patches = [*patches, (Patch.TABLE, Register.CODE, add(image.code))]
         random = [image.names[name] for name in _ENTROPY_REGISTERS if name in image.names]
         errors = (
             (
@@ -114,6 +113,8 @@ class Embedder:
         )
         return EmbeddedProgram(
             level,
+            add(_varints(image.code)),
+            len(image.code),
             add(image.registers),
             len(image.registers),
             add(_joined("q", patches)),
@@ -127,6 +128,17 @@ class Embedder:
 def is_stored(recipe: Recipe) -> bool:
     """Whether a constant lies in the weights file, and is not memory that a kernel fills."""
     return recipe.function is not zeroed
+
+
+def _varints(words: Iterable[int]) -> bytes:
+    """Encode words as LEB128. A program with many blocks then takes under half the room."""
+    encoded = bytearray()
+    for word in words:
+        while word > 0x7F:
+            encoded.append(word & 0x7F | 0x80)
+            word >>= 7
+        encoded.append(word)
+    return bytes(encoded)
 
 
 def _joined(kind: str, rows: Iterable[Iterable[int]]) -> "array[int]":

@@ -1,5 +1,7 @@
 """`graphrun compile`: its options, its check, and what it does to the folder."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import onnx
 import pytest
@@ -182,3 +184,29 @@ def test_what_is_not_a_library_is_not_replaced(tmp_path, name):
     with pytest.raises(GraphrunError, match=r"it is a file|it holds other files"):
         write_library(tmp_path / "net", "new")
     assert contents(tmp_path) == {name: b"mine"}
+
+
+@pytest.mark.parametrize("factor", [1, 1.2])
+def test_int8_activations_pass_the_check_but_a_larger_error_does_not(tmp_path, monkeypatch, factor):
+    """Each block has an outlier that no weight uses, as a decoder's first token does."""
+    nibbles = np.random.default_rng(0).integers(256, size=(48, 2, 16), dtype=np.uint8)
+    nibbles[..., 0] = 0x88
+    proto = model(
+        """g (float[3, 64] x) => (float[3, 48] y) {
+            a = Mul(x, gains)
+            y = com.microsoft.MatMulNBits
+                <K = 64, N = 48, block_size = 32, accuracy_level = 4> (a, nibbles, scales)
+        }""",
+        domains=', "com.microsoft": 1',
+        gains=np.float32([20, *[1] * 31] * 2),
+        nibbles=nibbles,
+        scales=np.ones(96, np.float32),
+    )
+    add = WeightsWriter.add
+
+    def add_with_other_gains(writer, tensor):
+        return add(writer, tensor * factor if tensor.shape == (64,) else tensor)
+
+    monkeypatch.setattr(WeightsWriter, "add", add_with_other_gains)
+    with nullcontext() if factor == 1 else pytest.raises(GraphrunError, match="differs"):
+        graphrun.compile(proto, tmp_path / "net", cpu=LEVEL)

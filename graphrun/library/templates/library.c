@@ -47,6 +47,7 @@ struct workspace {
 struct API(model) {
     const struct program *program;
     int threads, is_damaged;
+    uint32_t *code; /* The program's, and then the checking program's. */
     char *weights, *zeros, *pool;
     word system[SYSTEM_WORKER + 1];
     struct workspace *workspaces; /* The list only grows, so it needs no lock. */
@@ -83,6 +84,7 @@ __attribute__((format(printf, 1, 2))) static void append(const char *format, ...
 }
 
 #define FAIL(code, ...) (message[0] = 0, append(__VA_ARGS__), CONSTANT(code))
+#define NO_MEMORY FAIL(OUT_OF_MEMORY, "there is no memory left.")
 
 static void append_type(const tensor *value) {
     int is_known = value->dtype > 0 && value->dtype < COUNT(DTYPE_NAMES);
@@ -137,7 +139,6 @@ static KERNEL void check_chunk(const word *arguments, word *fault, word chunk, v
 static word patched(model *self, const struct patch *patch) {
     switch (patch->kind) {
     case PATCH_CODE: return (word)(graphrun_machine_code + patch->operand);
-    case PATCH_TABLE: return (word)table_at(patch->operand);
     case PATCH_WEIGHTS: return (word)(self->weights + patch->operand);
     case PATCH_ZEROS: return (word)(self->zeros + patch->operand);
     case PATCH_CHECK_CHUNK: return (word)check_chunk;
@@ -147,7 +148,18 @@ static word patched(model *self, const struct patch *patch) {
 
 static char *aligned(char *start, word alignment) { return start + (-(word)start & (alignment - 1)); }
 
-static struct workspace *new_workspace(model *self, const struct program *program) {
+/* Decode a program's instructions, which are stored as LEB128. */
+static uint32_t *decoded(const struct program *program, uint32_t *code) {
+    const uint8_t *next = table_at(program->code);
+    for (uint32_t at = 0; at < program->code_count; at++) {
+        uint32_t value = *next & 0x7F;
+        for (int shift = 7; *next++ & 0x80; shift += 7) value |= (uint32_t)(*next & 0x7F) << shift;
+        code[at] = value;
+    }
+    return code;
+}
+
+static struct workspace *new_workspace(model *self, const struct program *program, uint32_t *code) {
     size_t bytes = program->register_count * sizeof(word);
     struct workspace *space = malloc(sizeof *space + bytes);
     if (!space) return NULL;
@@ -155,6 +167,7 @@ static struct workspace *new_workspace(model *self, const struct program *progra
     const struct patch *patches = table_at(program->patches);
     for (uint32_t at = 0; at < program->patch_count; at++)
         registers[patches[at].number] = patched(self, &patches[at]);
+    registers[REGISTER_CODE] = (word)code;
     registers[REGISTER_SYSTEM] = (word)self->system;
     registers[REGISTER_THREADS] = self->threads;
     registers[REGISTER_POOL] = (word)aligned(self->pool, 128);
@@ -174,7 +187,7 @@ static struct workspace *borrow_workspace(model *self) {
     struct workspace *space = __atomic_load_n(&self->workspaces, __ATOMIC_ACQUIRE);
     for (; space; space = space->next)
         if (!__atomic_exchange_n(&space->is_busy, 1, __ATOMIC_ACQUIRE)) return space;
-    if (!(space = new_workspace(self, self->program))) return NULL;
+    if (!(space = new_workspace(self, self->program, self->code))) return NULL;
     while (!__atomic_compare_exchange_n(&self->workspaces, &space->next, space, 0, __ATOMIC_ACQ_REL,
                                         __ATOMIC_ACQUIRE)) {}
     return space;
@@ -244,8 +257,9 @@ static status load_weights(model *self, const char *path) {
     if (cause) return FAIL(BAD_WEIGHTS, "cannot read the weights '%s': %s.", path, cause);
     if (self->weights) {
         /* This workspace stays in the list, and busy, so that closing always finds one. */
-        struct workspace *space = self->workspaces = new_workspace(self, &CHECKING_PROGRAM);
-        if (!space) return FAIL(OUT_OF_MEMORY, "there is no memory left.");
+        uint32_t *code = decoded(&CHECKING_PROGRAM, self->code + self->program->code_count);
+        struct workspace *space = self->workspaces = new_workspace(self, &CHECKING_PROGRAM, code);
+        if (!space) return NO_MEMORY;
         word result = command_machine(space->registers, COMMAND_START);
         if (!self->is_damaged) return explain(&CHECKING_PROGRAM, space->registers, result);
     }
@@ -276,8 +290,10 @@ static status allocate_model(model *self) {
     self->pool = calloc(1, 128 + POOL_BYTES + self->threads * WORKER_BYTES);
     if (ZERO_BYTES && (self->zeros = map_zeros(ZERO_BYTES)) && ZERO_BYTES >= HUGE_PAGE)
         advise_pages(self->zeros, ZERO_BYTES, HUGE_PAGE_ADVICE);
-    if (self->pool && (self->zeros || !ZERO_BYTES)) return CONSTANT(OK);
-    return FAIL(OUT_OF_MEMORY, "there is no memory left.");
+    self->code = malloc((self->program->code_count + CHECKING_PROGRAM.code_count) * sizeof(uint32_t));
+    if (!self->pool || !self->code || (ZERO_BYTES && !self->zeros)) return NO_MEMORY;
+    decoded(self->program, self->code);
+    return CONSTANT(OK);
 }
 
 static void free_model(model *self) {
@@ -286,6 +302,7 @@ static void free_model(model *self) {
         self->workspaces = space->next;
     if (self->weights) unmap_file(self->weights, WEIGHTS_BYTES);
     if (self->zeros) unmap_zeros(self->zeros, ZERO_BYTES);
+    free(self->code);
     free(self->pool);
     free(self);
 }
@@ -296,7 +313,7 @@ PUBLIC status API(open)(const char *weights_path, int threads, model **result) {
     if (threads < 0 || threads > MOST_THREADS)
         return FAIL(BAD_ARGUMENT, "threads must be from 0 to %d, not %d.", MOST_THREADS, threads);
     model *self = calloc(1, sizeof *self);
-    if (!self) return FAIL(OUT_OF_MEMORY, "there is no memory left.");
+    if (!self) return NO_MEMORY;
     self->threads = threads ? threads : usable_cpus();
     status failure = choose_program(self);
     if (!failure) failure = allocate_model(self);
@@ -381,7 +398,7 @@ PUBLIC status API(run)(model *self, const tensor *inputs, tensor *outputs) {
     else if (!inputs && INPUT_COUNT)
         failure = FAIL(BAD_ARGUMENT, "the array of inputs is NULL.");
     else if (!(space = borrow_workspace(self)))
-        failure = FAIL(OUT_OF_MEMORY, "there is no memory left.");
+        failure = NO_MEMORY;
     for (int at = 0; !failure && at < INPUT_COUNT; at++) failure = set_input(space, at, &inputs[at]);
     if (!failure) failure = run_workspace(space);
     if (failure) memset(outputs, 0, OUTPUT_COUNT * sizeof *outputs);
@@ -431,7 +448,7 @@ PUBLIC word API(python_library)(word routines[3]) {
 /* Lend a workspace until the model is closed. */
 PUBLIC status API(python_workspace)(model *self, word addresses[3]) {
     struct workspace *space = borrow_workspace(self);
-    if (!space) return FAIL(OUT_OF_MEMORY, "there is no memory left.");
+    if (!space) return NO_MEMORY;
     addresses[0] = (word)space->registers;
     addresses[1] = (word)table_at(self->program->inputs);
     addresses[2] = (word)self->weights;
