@@ -2,25 +2,31 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from graphrun.kernels.formulas import Formula
+from graphrun.kernels.formulas import Chain, Formula, Nested
 from graphrun.kernels.language import (
     INT,
     Number,
     Span,
     Value,
     constant,
+    cpu,
     local_array,
     loop,
     spans,
     when,
     where,
 )
+from graphrun.kernels.language.emitter import interleaved
+from graphrun.kernels.language.values import as_value
 from graphrun.kernels.task import Access, Matrix, Task
+from graphrun.kernels.tiles import CACHE_LINE
 from graphrun.kernels.transposing import copy_block
 
 # The largest block where an input is strided, so that all its cache lines are used before they go.
 STRIDED_BLOCK = 64, 80
+_LONG_FORMULA = 4
 
 
 def elementwise(task: Task, *, formula: Formula) -> None:
@@ -63,6 +69,12 @@ def _staged(task: Task, matrix: Matrix) -> Matrix:
     return staged
 
 
+def _length(formula: Formula) -> int:
+    if isinstance(formula, Nested):
+        return _length(formula.inner) + _length(formula.outer)
+    return len(formula.terms) if isinstance(formula, Chain) else 1
+
+
 class EpilogueStore:
     """Stores `formula(result, *inputs)`, while a kernel's result is still in registers."""
 
@@ -72,19 +84,48 @@ class EpilogueStore:
 
     def for_columns(self, span: Span) -> Callable[[Number, Value], None]:
         """Return a function that stores a result in a row, having loaded what rows share."""
-        shared = [m[0, span] if m.access == Access.PER_COLUMN else None for m in self._inputs]
+        inputs = self._reader(span)
 
         def store(row: Number, result: Value) -> None:
-            inputs = (
-                matrix[row, span] if value is None else value
-                for matrix, value in zip(self._inputs, shared, strict=True)
-            )
-            self._out[row, span] = self._formula(result, *inputs)
+            self._out[row, span] = self._formula(result, *inputs(row))
 
         return store
 
-    def prefetch(self, row: Number, column: Value) -> None:
-        """Prefetch the output and the dense inputs at one place."""
+    def _reader(self, span: Span) -> Callable[[Number], list[Value]]:
+        shared = [m[0, span] if m.access == Access.PER_COLUMN else None for m in self._inputs]
+        pairs = list(zip(self._inputs, shared, strict=True))
+        return lambda row: [matrix[row, span] if x is None else x for matrix, x in pairs]
+
+    def store_rows(
+        self,
+        first: Value,
+        count: Value,
+        span: Span,
+        result: Callable[[Value], Value],
+        usual: int,
+        step: Number = 1,
+    ) -> None:
+        """Store `result(at)` in `count` rows that lie `step` apart.
+
+        A long formula takes several rows at a time, which suits a multiple of the `usual` count.
+        """
+        store, grouped = self.for_columns(span), as_value(0)
+        group = usual // -(-usual // (cpu().registers // 5))
+        if span.count is None and _length(self._formula) >= _LONG_FORMULA:
+            grouped, inputs = count - count % group, self._reader(span)
+            with loop(0, grouped, group) as start:
+                rows = [start + at for at in range(group)]
+                steps = (
+                    partial(self._formula, result(at), *inputs(first + at * step)) for at in rows
+                )
+                for at, value in zip(rows, interleaved(list(steps)), strict=True):
+                    self._out[first + at * step, span] = value
+        with loop(grouped, count) as at:
+            store(first + at * step, result(at))
+
+    def prefetch(self, row: Number, first: Value, count: int) -> None:
+        """Prefetch `count` columns of one row, in the output and the dense inputs."""
         for matrix in (self._out, *self._inputs):
-            if matrix.access == Access.DENSE:
-                (matrix.row(row) + column).prefetch()
+            step = CACHE_LINE // matrix.pointer.dtype.itemsize
+            for column in range(0, count, step) if matrix.access == Access.DENSE else ():
+                (matrix.row(row) + first + column).prefetch()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from graphrun.kernels.elementwise import EpilogueStore
@@ -27,7 +28,6 @@ from graphrun.kernels.language import (
 from graphrun.kernels.language.values import DType
 from graphrun.kernels.task import Range, Task
 from graphrun.kernels.tiles import (
-    CACHE_LINE,
     STRIP_TILES,
     LeftRows,
     MultiplyStrip,
@@ -136,13 +136,15 @@ def store_tiles(
         with strips(tile, task.rows.size, tiles) as (first, height):
             top = task.rows.start + first
             with loop(top, top + height) as row:
-                for line in range(0, tile.columns, CACHE_LINE // 4):
-                    epilogue.prefetch(row, column + line)
+                epilogue.prefetch(row, column, tile.columns)
             multiply(sums, first, height)
             for span in spans(column, smaller(column + tile.columns, task.columns.stop)):
-                store = epilogue.for_columns(span)
-                with loop(height) as row:
-                    store(top + row, sums[Span(row * tile.columns + span.start - column)])
+                result = partial(_vector_in_row, sums + (span.start - column), tile.columns)
+                epilogue.store_rows(top, height, span, result, tile.rows)
+
+
+def _vector_in_row(start: Pointer, width: int, row: Value) -> Value:
+    return start[Span(row * width)]
 
 
 def pack_panels(task: Task, depth: Value, *, width: int) -> None:

@@ -29,3 +29,8 @@ def as_word(*quantized: Value) -> Value:
 def correct_for_weight_zero_point(total: Value, zero: Value, left_sum: Value) -> Value:
     """Subtract the weights' zero point's share from an integer product."""
     return total - signed(zero) * left_sum
+
+
+def centred_sum(total: Value, zero: Value, weight_sum: Value) -> Value:
+    """Return a float sum of products of bytes as an int32, less the share of their zero point."""
+    return total.to(INT32, fits=True) - zero.to(INT32) * weight_sum.to(INT32)

@@ -1,8 +1,8 @@
 """Windows that keep channels apart: depthwise convolution, and pooling.
 
-These take a run of RUN output pixels at a time, side by side, since their windows overlap: each
-input pixel is loaded once for all of them. So the task's rows count runs. The window that they are
-given has one tap for each of `Run.offsets`, on each line of the real window.
+These take a run of output pixels at a time, side by side, since their windows overlap: each input
+pixel is loaded once for all of them. So the task's rows count runs. The window that they are given
+has one tap for each line of the real window.
 """
 
 from collections.abc import Callable
@@ -13,39 +13,43 @@ from graphrun.kernels.elementwise import EpilogueStore
 from graphrun.kernels.formulas import Formula
 from graphrun.kernels.language import (
     FLOAT,
+    Pointer,
     Span,
     Value,
     Variable,
     constant,
     cpu,
     fma,
+    larger,
     local_array,
     loop,
     smaller,
     spans,
+    when,
 )
 from graphrun.kernels.reductions import Combine
 from graphrun.kernels.task import Task
-from graphrun.kernels.windows import Sliding, TapTable
+from graphrun.kernels.windows import Sliding, increment, table_height, unravel, write_addresses
 
-RUN = 8
 # With wider lines, the weights would not stay in registers.
 WIDEST_LINE = 7
 
 
 class Run(NamedTuple):
-    """The shape of a window's line: `width` adjacent taps, which move by `stride` within a run."""
+    """The shape of a run: `length` pixels, for each of which a line of `width` taps moves on by
+    `stride` taps."""
 
+    length: int
     width: int
     stride: int
 
     @property
-    def offsets(self) -> list[int]:
-        """The input pixels that a run reads on one line."""
-        return sorted({at * self.stride + tap for at in range(RUN) for tap in range(self.width)})
+    def reach(self) -> int:
+        """How many input pixels a run reads on one line."""
+        return (self.length - 1) * self.stride + self.width
 
 
-def depthwise_conv(task: Task, width: Value, *sliding: Any, run: Run, formula: Formula) -> None:
+def depthwise_conv(task: Task, *geometry: Any, run: Run, formula: Formula) -> None:
     """Convolve each channel with its own weights.
 
     Matrices: the output, the formula's other inputs, the image, and weights by tap.
@@ -56,59 +60,63 @@ def depthwise_conv(task: Task, width: Value, *sliding: Any, run: Run, formula: F
         weight = weights[tap, span]
         return lambda total, x: fma(x, weight, total)
 
-    window = Sliding(*sliding)
-    table = TapTable(task, image.pointer, window, FLOAT)
-    _slide(task, table, window, width, run, 0.0, for_tap, EpilogueStore(stored, formula))
+    _slide(task, image.pointer, run, 0.0, for_tap, EpilogueStore(stored, formula), *geometry)
 
 
 def pool(
-    task: Task,
-    width: Value,
-    *sliding: Any,
-    run: Run,
-    combine: Combine,
-    initial: float,
-    formula: Formula,
+    task: Task, *geometry: Any, run: Run, combine: Combine, initial: float, formula: Formula
 ) -> None:
     """Reduce each window. Matrices: the output, the formula's other inputs, the image."""
     *stored, image = task.matrices
-    window = Sliding(*sliding)
-    table = TapTable(task, image.pointer, window, FLOAT)
-    _slide(
-        task, table, window, width, run, initial, lambda *_: combine, EpilogueStore(stored, formula)
-    )
+    epilogue = EpilogueStore(stored, formula)
+    _slide(task, image.pointer, run, initial, lambda *_: combine, epilogue, *geometry)
 
 
 def _slide(
     task: Task,
-    table: TapTable,
-    window: Sliding,
-    width: Value,
+    image: Pointer,
     run: Run,
     initial: float,
     for_tap: Callable[[Value, Span], Combine],
     epilogue: EpilogueStore,
+    spacing: Value,
+    step: Value,
+    *sliding: Any,
 ) -> None:
-    """Fold each window of the task's runs, with the function that `for_tap` gives for each tap."""
-    lanes, offsets, runs_across = cpu().lanes, run.offsets, window.outputs[-1]
-    results = local_array(FLOAT, RUN * lanes)
-    with loop(*task.rows) as number:
-        left = number % runs_across * RUN
-        first = number // runs_across * width + left
+    """Fold each window of the task's runs, with the function that `for_tap` gives for each tap.
+
+    A run's pixels lie `spacing` apart, and the pixels that it reads `step` apart.
+    """
+    window, table, pitch = Sliding(*sliding), task.scratch, table_height(run.reach)
+    (*outer, width), lanes, covered = window.outputs, cpu().lanes, run.length * spacing
+    results = local_array(FLOAT, run.length * lanes)
+    counts = *outer, (width + covered - 1) // covered, spacing
+    indices = [Variable(index) for index in unravel(task.rows.start, counts)]
+    with loop(*task.rows):
+        *place, left = [*(x.get() for x in indices[:-2]), indices[-2] * covered + indices[-1]]
+        write_addresses(table, pitch, image, window, [*place, left], run.reach, step)
+        first = place[0]
+        for index, size in zip([*place[1:], left], window.outputs[1:], strict=True):
+            first = first * size + index
+        count = Variable(run.length)
+        with when(left + covered > width):
+            count.set(smaller(run.length, (larger(width - left, 0) + spacing - 1) // spacing))
         for span in spans(*task.columns):
-            totals = [Variable(constant(initial)) for _ in range(RUN)]
-            with loop(window.taps // len(offsets)) as line:
+            totals = [Variable(constant(initial)) for _ in range(run.length)]
+            with loop(window.taps) as line:
                 combines = [for_tap(line * run.width + tap, span) for tap in range(run.width)]
-                for place, offset in enumerate(offsets):
-                    x = table(line * len(offsets) + place, number - task.rows.start)[span]
+                for offset in range(run.reach):
+                    pixel = Pointer.at(table[line * pitch + offset], image.dtype)
+                    x = pixel[span].to(FLOAT)
                     for at, total in enumerate(totals):
                         if 0 <= (tap := offset - at * run.stride) < run.width:
                             total.set(combines[tap](total.get(), x))
             for at, total in enumerate(totals):
                 results[Span(at * lanes)] = total
-            store = epilogue.for_columns(span)
-            with loop(smaller(RUN, width - left)) as pixel:
-                store(first + pixel, results[Span(pixel * lanes)])
+            epilogue.store_rows(
+                first, count.get(), span, lambda at: results[Span(at * lanes)], run.length, spacing
+            )
+        increment(indices, counts)
 
 
 def magnitude_power(x: Value, *, exponent: float) -> Value:

@@ -42,6 +42,7 @@ from graphrun.kernels.language.special import (
     INT16,
     add_pair_products,
     add_small_byte_products,
+    finish_before_loading,
 )
 from graphrun.kernels.language.values import DType, as_value
 from graphrun.kernels.subroutines import call_shared
@@ -61,10 +62,9 @@ _STREAM_AHEAD = 4096
 _PART = 256
 
 # By the number of registers: a tile's rows, its vectors, and the share of the peak that it gets.
-# With 32, LLVM loads all rows ahead of their use, so a tile of 8 x 3 would not fit.
 _SHAPES = {
     16: ((6, 2, 1.0), (4, 3, 0.95), (8, 1, 0.75)),
-    32: ((6, 4, 1.0), (6, 3, 0.95), (8, 2, 0.9), (8, 1, 0.62)),
+    32: ((6, 4, 1.0), (5, 5, 0.97), (6, 3, 0.95), (8, 2, 0.9), (8, 1, 0.62)),
 }
 
 
@@ -75,7 +75,8 @@ def add_float_products(total: Value, a: Value, b: Value) -> Value:
 class Tile(NamedTuple):
     """A block of the result: `rows` by a panel's `columns`, of which `held` fit in registers.
 
-    With `narrow`, the panels hold that dtype in place of float32.
+    With `narrow`, the panels hold that dtype in place of float32. With `short_depth`, each tap
+    has just that many steps, which are unrolled.
     """
 
     rows: int
@@ -84,6 +85,7 @@ class Tile(NamedTuple):
     add_products: AddProducts = add_float_products
     is_deep: bool = False
     narrow: DType | None = None
+    short_depth: int | None = None
 
     @property
     def in_pairs(self) -> bool:
@@ -119,8 +121,9 @@ def best_tile(
         for rows, vectors, speed in _SHAPES[target.registers]
         if vectors % lanes_each == 0 == width % (held := vectors * target.lanes // lanes_each)
     )
-    if add_products is add_small_byte_products and rows == 6:
-        rows = 5  # It needs two more registers than the others.
+    is_tight = (rows + 1) * held // target.lanes > target.registers - 5
+    if add_products is add_small_byte_products and is_tight and rows > SHORT_TILE_ROWS:
+        rows -= 1  # It needs two more registers than the others.
     return Tile(rows, width, held, add_products)
 
 
@@ -319,7 +322,7 @@ class _Accumulators:
         self._sums = [[Variable(self._zero) for _ in range(count)] for _ in range(copies)]
 
     def accumulate(self, left: Taps, panel: Panel) -> None:
-        width, is_deep = self._tile.columns, self._tile.is_deep
+        width, is_deep, short = self._tile.columns, self._tile.is_deep, self._tile.short_depth
         pending = Variable(0)
         for place in self._places if is_deep else ():
             place[Span(0)] = self._zero
@@ -327,8 +330,14 @@ class _Accumulators:
             table = left.table + tap * left.stride
             word = self._tile.word
             rows = [Pointer.at(table[row], word) + left.skip for row in range(self._height)]
-            right = panel.start + tap * panel.depth * width
-            if is_deep:
+            right = panel.start + tap * (short or panel.depth) * width
+            if short:
+                for k in range(short):
+                    if self._fetch and k % _UNROLL == _UNROLL - 1:
+                        self._fetch()
+                    sums = self._sums[k % len(self._sums)]
+                    self._step([row + k for row in rows], right + k * width, sums)
+            elif is_deep:
                 part = _PART * (1 if self._fetch else _UNROLL)
                 with loop(0, panel.depth, part) as start:
                     stop = smaller(start + part, panel.depth)
@@ -363,6 +372,7 @@ class _Accumulators:
             for b in vectors:
                 total = next(totals)
                 total.set(self._tile.add_products(total.get(), a, b))
+        finish_before_loading(sums)
 
     def _vector(self, right: Pointer) -> Value:
         if self._tile.in_pairs:

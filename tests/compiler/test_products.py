@@ -28,8 +28,8 @@ def test_matmul(rng, stack, rows, depth, columns, is_constant, threads):
     a = with_specials(rng, noise(rng, *stack[0], rows, depth))
     given = split_weights(is_constant, {"a": a}, b=noise(rng, *stack[1], depth, columns))
     ran = check([node("MatMul", "a b")], *given, threads=threads, tolerance=1e-5)
-    is_dot = not stack[1] and columns == 1 and depth >= 32
-    assert ran[-1] in (("reduce_rows", "reduce_columns") if is_dot else ("matmul",))
+    is_dot = columns == 1 and (rows == 1 or (not stack[1] and depth >= 32))
+    assert "numpy" not in ran and (ran[-1] != "matmul") == (is_dot or depth == 1)
 
 
 @pytest.mark.parametrize("op", ["MatMul", "Gemm"])

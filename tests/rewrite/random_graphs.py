@@ -99,6 +99,9 @@ STEPS = """
     @a = Shape(x) @b = Sub(@a, ones) @c = Slice(@b, v1, v2) @d = Reshape(#, @c) @ = SIZES(@d)
     @a = Shape(x) @b = ReduceSum(@a) @c = ConstantOfShape(@b) @ = SIZES(@c)
     @a = Shape(x) @b = Gather(@a, i1) @c = Unsqueeze(@b, v0) @ = Cast<to=1>(@c)
+    @a = ROUNDED(#) @ = MaxPool<kernel_shape=[2]>(@a)
+    @a = Concat<axis=1>(#, x) @ = ROUNDED(@a)
+    @a = DequantizeLinear<axis=0>(levels, steps) @b = Transpose(@a) @ = MatMul(#, @b)
     @a = ArgMax(#) @b = Gather(table, @a) @c = Reshape(@b, rows) @ = Gemm<transB=1>(@c, table)
     @a = Shape(#) @b = Shape(x) @c = Mul(@a, @b) @ = Cast<to=1>(@c)
     @a = Transpose<perm=[0, 2, 1]>(#) @b = MaxPool<kernel_shape=[2], strides=[2]>(@a) @ = SIZES(@b)
@@ -167,6 +170,8 @@ PARTS = {
         <num_heads=2, kv_num_heads=2>(@q, @q, @q, , , @g, @t)""",
     "INTEGER_PRODUCT": "@c = DequantizeLinear<axis=1>(levels, steps) @ = MatMul(@b, @c)",
     r"@ = NORMALIZED\((@\w)\)": r"@ = BatchNormalization(\1, b, b, b, var)",
+    r"(@\w?) = ROUNDED\((\S+)\)": r"""@q = QuantizeLinear(\2, step, origin)
+        \1 = DequantizeLinear(@q, step, origin)""",
     r"@ = SIZES\((@\w)\)": r"@s = Shape(\1) @ = Cast<to=1>(@s)",
 }
 for pattern, text in PARTS.items():

@@ -44,7 +44,8 @@ def fused_and_opened(graph):
         dict(graph.constants), Names(graph.all_names()), partial(takes_epilogue, bound), bound
     )
     nodes = fused(graph.nodes, graph.outputs, context)
-    return replace(graph, nodes=tuple(leaf for node in nodes for leaf in leaves(node)))
+    opened = tuple(leaf for node in nodes for leaf in leaves(node))
+    return replace(graph, nodes=opened, constants=context.constants)
 
 
 def cancelled(graph):

@@ -6,7 +6,7 @@ rule declines the shapes or dtypes that turn up.
 
 from collections.abc import Sequence
 
-from graphrun.compiler.fusion import idioms
+from graphrun.compiler.fusion import idioms, quantization
 from graphrun.compiler.fusion.chains import planned_chains
 from graphrun.compiler.fusion.nodes import FusionContext
 from graphrun.ir import Graph, Node
@@ -22,6 +22,10 @@ def fused(nodes: Sequence[Node], outputs: Sequence[str], context: FusionContext)
     known = context.constants
     constants = {name: known[name] for node in nodes for name in node.inputs if name in known}
     graph = Graph(tuple(nodes), (), tuple(outputs), constants)
+    if any(node.op == "DequantizeLinear" for node in nodes):
+        graph = applied(graph, quantization.unsigned_activations(graph))
+        graph = applied(graph, *quantization.RULES)
+        known.update(graph.constants)
     gather = idioms.gather_from_packed.given(context=context, matrices=idioms.right_matrices(graph))
     graph = applied(graph, gather, *(rule.given(context=context) for rule in idioms.LAYERS))
     chains = planned_chains(graph, context)

@@ -1,6 +1,6 @@
 """Recognises and fuses the layers that exporters write as several nodes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
 
@@ -25,6 +25,9 @@ from graphrun.rewrite import Match, Op, Pattern, changed, only_if, rule
 _Op = partial(Op, where=is_upgraded)
 # The input of GroupQueryAttention that has each sample's last position.
 _LAST_POSITIONS = 5
+# The ops between a file's weights and the floats that a node reads, or the bytes.
+_DECODE_WEIGHTS = ("Cast", "DequantizeLinear", "Transpose")
+_MAKE_WEIGHTS = ("Cast", "QuantizeLinear", "Reshape", "Slice", "Split", "Transpose")
 
 
 def _divided_by_root_mean_square(x: Pattern) -> list[Op]:
@@ -85,7 +88,8 @@ def fuse_integer_product(b: Builder, m: Match, context: FusionContext) -> Node:
     """Fuse a product of dequantized operands into an exact integer product and a scaling."""
     x, w, product = m["x"], m["w"], m.root
     only_if(x is not w, "it multiplies a value by itself")
-    only_if(m.is_constant(m.weights), "its weights are not constant")
+    source, _ = _source(m.weights.name, m.producer, _MAKE_WEIGHTS)
+    only_if(m.is_constant(source), "its weights are not constant")
     only_if(m.is_read_once(w.outputs[0]), "its weights are shared")
     if not m.is_read_once(x.outputs[0]):  # The product takes in a copy of its own.
         x = replace(x, outputs=(b.fresh_name(x.outputs[0]),), name=x.label)
@@ -110,10 +114,12 @@ def add_extreme_lengths(b: Builder, m: Match, context: FusionContext) -> Node:
     return changed(node, *node.inputs, *extremes)
 
 
-def _source(name: str, producer: Callable[[str], Node | None]) -> tuple[str, set[str]]:
-    """Trace a value back through casts, transposes and dequantizing. Gives the ops met too."""
+def _source(
+    name: str, producer: Callable[[str], Node | None], through: Container[str] = _DECODE_WEIGHTS
+) -> tuple[str, set[str]]:
+    """Trace a value back through the first inputs of some ops. Gives the ops met too."""
     ops = set[str]()
-    while (node := producer(name)) and node.full_op in ("Cast", "DequantizeLinear", "Transpose"):
+    while (node := producer(name)) and node.full_op in through:
         name = node.inputs[0]
         ops.add(node.op)
     return name, ops

@@ -98,4 +98,6 @@ def _is_built_in(node: Node) -> bool:
 
 def _should_fold(node: Node, inputs: Sequence[Tensor]) -> bool:
     """Fold small inputs only. Work on weights becomes a recipe, which a program can name."""
+    if node.op == "DequantizeLinear" and inputs[0].ndim > 1:  # A product may take its integers.
+        return False
     return all(tensor.size <= SMALL for tensor in inputs) and _is_built_in(node)

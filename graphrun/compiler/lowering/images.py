@@ -9,8 +9,8 @@ import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, constant, empty
 from graphrun.compiler.lowering.epilogues import Epilogue
-from graphrun.compiler.lowering.guards import is_fixed
-from graphrun.compiler.lowering.launches import FLOAT, launch, needs
+from graphrun.compiler.lowering.guards import is_fixed, typical
+from graphrun.compiler.lowering.launches import FLOAT, launch, needs, target
 from graphrun.compiler.lowering.products import (
     Panels,
     even_parts,
@@ -20,9 +20,10 @@ from graphrun.compiler.lowering.products import (
 )
 from graphrun.compiler.lowering.strides import Ints, reshaped_strides
 from graphrun.ir import Tensor
+from graphrun.ir.dtypes import DType
 from graphrun.ir.sizes import all_surely_equal, ceil_div, maximum, minimum, surely_equal
 from graphrun.kernels import gemm
-from graphrun.kernels.pooling import RUN, WIDEST_LINE, Run
+from graphrun.kernels.pooling import WIDEST_LINE, Run
 from graphrun.kernels.windows import table_bytes
 from graphrun.limits import reserve
 from graphrun.ops.windows import SlidingWindow
@@ -87,9 +88,9 @@ def tap_shifts(kernel: Ints, dilations: Ints) -> Tensor:
     return taps * (1, *dilations)
 
 
-def filler_row(count: int, value: float = 0.0) -> Array:
+def filler_row(count: int, value: float = 0.0, dtype: DType = FLOAT) -> Array:
     """The row of values that a tap reads where it falls in the padding."""
-    return constant(value, FLOAT).broadcast_to((count,)).contiguous()
+    return constant(value, dtype).broadcast_to((count,)).contiguous()
 
 
 def convolve(
@@ -101,10 +102,10 @@ def convolve(
     filler: Array | None = None,
 ) -> None:
     """Launch a convolution. `panels` has a matrix per group, with a row per tap and channel."""
-    groups = panels.array.shape[0]
+    (image, window), groups = _without_unit_width(image, window), panels.array.shape[0]
     depth = image.shape[-1] // groups
     window = _with_runs_joined(window, image) if groups == 1 else window
-    taps, axes = window.taps, 1 + window.rank
+    taps = window.taps
     flat = math.prod(image.shape[:-1]), groups, depth
     is_pointwise = max(window.strides) == 1 and all_surely_equal(
         (*window.output, *window.before), (*window.input, *[0] * window.rank)
@@ -134,7 +135,7 @@ def convolve(
             outputs,
             *sliding(image, window, filler or filler_row(groups * panels.depth // taps)),
             taps=taps,
-            scratch=lambda rows: table_bytes(rows, taps, axes),
+            scratch=lambda rows: table_bytes(rows, taps),
         )
 
     as_rows(out, epilogue, compute)
@@ -162,37 +163,36 @@ def slide_channelwise(
     out: Array,
     epilogue: Epilogue,
     *weights: Array,
-    filler: float = 0.0,
+    filler: Array | None = None,
     **options: Any,
 ) -> None:
     """Launch one of `kernels.pooling`."""
     needs_small_sizes(window)
     image, window = _without_unit_width(image, window)
     channels, width = image.shape[-1], window.output[-1]
-    is_one_line = window.dilations[-1] == 1 and window.kernel[-1] <= WIDEST_LINE
-    run = Run(int(window.kernel[-1]) if is_one_line else 1, window.strides[-1])
-    outputs, steps = (
-        (*window.output[:-1], ceil_div(width, RUN)),
-        (*window.strides[:-1], RUN * run.stride),
+    run, spacing, step = _best_run(window)
+    lines = constant(tap_shifts(window.kernel, window.dilations)[:: run.width])
+    runs = (
+        image.shape[0]
+        * math.prod(window.output[:-1])
+        * ceil_div(width, run.length * spacing)
+        * spacing
     )
-    shifts = _run_shifts(window.kernel, window.dilations, run)
-    runs, taps = image.shape[0] * math.prod(outputs), shifts.shape[0]
-    arguments = sliding(
-        image, replace(window, output=outputs, strides=steps), filler_row(channels, filler), shifts
-    )
+    filler = filler or filler_row(channels, 0, image.dtype)
     cycles = out.size * (window.taps + 8) // 12
-    rows = even_parts(runs, minimum(24, 4096 // taps, runs // tasks_wanted(cycles)), 1)
+    rows = even_parts(runs, minimum(24, runs // tasks_wanted(cycles)), 1)
 
     def compute(stored: list[Array]) -> None:
         launch(
             kernel,
             [*stored, only_start(image, image.ndim, ()), *weights],
-            width,
-            *arguments,
+            spacing,
+            step,
+            *sliding(image, window, filler, lines),
             size=(runs, channels),
             block=(rows, maximum(channels, 1)),
             cycles=cycles,
-            scratch=table_bytes(rows, taps, 1 + window.rank),
+            scratch=table_bytes(run.reach, lines.shape[0]),
             run=run,
             formula=epilogue.formula,
             **options,
@@ -202,8 +202,8 @@ def slide_channelwise(
 
 
 def _without_unit_width(image: Array, window: SlidingWindow) -> tuple[Array, SlidingWindow]:
-    """Drop a last axis of width 1, in which sequences are often stored. It would fill only one
-    pixel of each run."""
+    """Drop a last axis of width 1, in which sequences are often stored. Kernels are fastest
+    along long lines."""
     last = window.input[-1], window.kernel[-1], window.output[-1], window.before[-1]
     if window.rank == 1 or not all_surely_equal(last, (1, 1, 1, 0)):
         return image, window
@@ -211,8 +211,15 @@ def _without_unit_width(image: Array, window: SlidingWindow) -> tuple[Array, Sli
     return _without_unit_width(image[..., 0, :], shorter)
 
 
-def _run_shifts(kernel: Ints, dilations: Ints, run: Run) -> Array:
-    lines = tap_shifts(kernel, dilations)[:: run.width]
-    shifts = lines.repeat(len(run.offsets), axis=0)
-    shifts[:, -1] += np.tile(run.offsets, len(lines))
-    return constant(shifts)
+def _best_run(window: SlidingWindow) -> tuple[Run, int, int]:
+    """The shape of a run, how far apart its pixels lie, and how far apart those that it reads."""
+    taps, stride, dilation = int(window.kernel[-1]), window.strides[-1], window.dilations[-1]
+    if taps > WIDEST_LINE or stride > taps or min(stride, dilation) > 1:
+        taps, stride, spacing, step = 1, 1, 1, stride
+    else:  # Windows that lie a dilation apart share their pixels.
+        spacing = step = dilation
+    across = ceil_div(typical(window.output[-1]), spacing)
+    longest = min(12, target().cpu.registers - 2 - taps)
+    # Starting a run costs about as much as three more pixels.
+    length = min(range(4, longest + 1), key=lambda each: ceil_div(across, each) * (each + 3))
+    return Run(length, taps, stride), spacing, step

@@ -25,6 +25,8 @@ from graphrun.ops.common import joint_shape
 
 # Sums of more terms than this are added up in parts.
 _DEEP = 1024
+# A tap of no more steps than this would spend much of its time on its loop.
+_SHORT_TAP = 9
 _LEAST_PART, _MOST_PARTS = 64, 32
 # What a block of the left matrix, or all of the right one, may take of the second-level cache.
 _CACHE_BYTES = 256 << 10
@@ -204,17 +206,21 @@ def multiply(
     """Launch a kernel like `gemm.matmul`. `stored` are the output and the formula's inputs."""
     *outer, rows, columns = stored[0].shape
     is_deep = panels.array.dtype != INT32 and not speculate(lambda: panels.depth <= _DEEP)
-    tile = panels.tile._replace(is_deep=is_deep)
+    tile, each = panels.tile._replace(is_deep=is_deep), panels.depth // taps
+    if taps > 1 and not is_deep and is_fixed(each) and each <= _SHORT_TAP:
+        tile = tile._replace(short_depth=each)
     # Below a few rows, the time goes into reading the panels.
     width, stacks = round_up(columns, tile.columns), math.prod(outer)
     depth = panels.depth * panels.steps
-    cycles = stacks * maximum(rows, 6) * width * (depth + 8) // (2 * target().cpu.lanes)
+    # Each tap and each of the formula's inputs costs about as much as a few more steps.
+    steps = depth + 2 * taps + 4 + 2 * len(stored)
+    cycles = stacks * maximum(rows, 6) * width * steps // (2 * target().cpu.lanes)
     block = _block(rows, width, depth, tile, stacks, tasks_wanted(cycles))
     matrices = [*stored, left, panels.stack(tuple(outer))]
     launch(
         kernel,
         matrices,
-        panels.depth // taps,
+        each,
         *arguments,
         block=block,
         cycles=cycles,
@@ -238,7 +244,9 @@ def _block(
     """A task's rows and columns. The rows stay in the cache while the panels stream past."""
     if typical(4 * depth * width) <= _CACHE_BYTES:
         # The panels stay too, so the output can go in order.
-        most = minimum(48, maximum(12, rows * stacks // tasks))
+        most = minimum(
+            max(48, 4096 // max(typical(width), 16)), maximum(12, rows * stacks // tasks)
+        )
     else:
         most = minimum(264, maximum(72, _CACHE_BYTES // (4 * maximum(depth, 1))))
     height = even_parts(rows, most, tile.rows)

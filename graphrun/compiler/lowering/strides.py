@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from graphrun.compiler.lowering.guards import example, speculate, typical
-from graphrun.ir.sizes import all_surely_equal, surely_equal
+from graphrun.ir.sizes import all_surely_equal, maximum, surely_equal
 
 Ints: TypeAlias = tuple[int, ...]
 # An axis that several arrays share: its size, and each array's stride.
@@ -45,20 +45,25 @@ def merged(shape: Sequence[int], strides: Sequence[Ints], order: Sequence[int]) 
 @lru_cache(maxsize=1024)
 def reshaped_strides(shape: Ints, strides: Ints, new_shape: Ints) -> Ints | None:
     """The strides that show the same elements in a new shape, if there are any."""
-    if 0 in shape:
+    if any(surely_equal(size, 0) for size in shape):
         return dense_strides(new_shape)
     runs = merged(shape, [strides], range(len(shape)))
     if len(runs) == 1:
         return tuple([stride * runs[0][1][0] for stride in dense_strides(new_shape)])
     result, left, step = [], 1, 1
     for size in reversed(new_shape):
-        while runs and not surely_equal(left % size, 0) and left == 1:
+        while runs and not surely_equal(left % size, 0) and _is_one(left):
             left, (step,) = runs.pop()
-        if not _divides(size, left):
+        divisor = size if surely_equal(left % size, 0) else maximum(size, 1)
+        if not _divides(divisor, left):
             return None
         result.append(step)
-        left, step = left // size, step * size
+        left, step = left // divisor, step * size
     return tuple(reversed(result))
+
+
+def _is_one(size: int) -> bool:
+    return speculate(lambda: size == 1)
 
 
 def _divides(size: int, whole: int) -> bool:

@@ -85,7 +85,7 @@ def convolve_by_patches(
             size=(patches, outputs),
             block=(rows, columns),
             cycles=patches * positions * inputs * outputs // (2 * target().cpu.lanes),
-            scratch=table_bytes(rows, positions, 3) + 4 * positions * floats,
+            scratch=table_bytes(rows, positions) + 4 * positions * floats,
             side=side,
             tile=tile,
             formula=epilogue.formula,
@@ -127,4 +127,4 @@ def _block(
     blocks = ceil_div(patches, rows)
     # With few blocks, the threads also share out the columns, unless the blocks come out even.
     is_uneven = minimum(blocks % threads, maximum(0, 4 * threads - blocks), 1)
-    return rows, even_parts(outputs, outputs // (1 + is_uneven * (threads - 1)), tile_columns)
+    return rows, even_parts(outputs, outputs // maximum(is_uneven * threads, 1), tile_columns)

@@ -123,7 +123,7 @@ def centred_range(quantized: Tensor, zeros: Tensor) -> tuple[int, int]:
     """Return the least and the greatest of `quantized - zeros`."""
     reserve(quantized.shape, 2)
     centred = quantized.astype(np.int16) - zeros
-    return int(centred.min()), int(centred.max())
+    return int(centred.min(initial=0)), int(centred.max(initial=0))
 
 
 def centred(quantized: Tensor, zeros: Tensor, dtype: DType) -> Tensor:

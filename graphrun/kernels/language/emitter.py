@@ -1,9 +1,10 @@
 """The function that is being written. The rest of the language adds instructions to it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from itertools import pairwise, zip_longest
+from typing import Any, TypeVar
 
 from llvmlite import ir
 
@@ -13,6 +14,8 @@ POINTER = ir.PointerType()
 WORD = ir.IntType(64)
 # Every function takes its arguments' words, the run's flag for faults, a task and scratch space.
 SIGNATURE = ir.FunctionType(ir.VoidType(), [POINTER, POINTER, WORD, POINTER])
+
+Result = TypeVar("Result")
 
 _current: ContextVar[tuple[Any, Cpu]] = ContextVar("emitter")
 
@@ -52,6 +55,22 @@ def system_convention() -> str:
     its functions may overwrite 32 bytes of their caller's stack.
     """
     return "win64cc" if cpu().system == "windows" and cpu().is_x86 else ""
+
+
+def interleaved(steps: Iterable[Callable[[], Result]]) -> list[Result]:
+    """Emit independent computations, with their instructions taking turns.
+
+    A CPU overlaps only a few long chains that follow each other, as it cannot look far ahead.
+    """
+    block, ends, results = emit().block, [len(emit().block.instructions)], []
+    for step in steps:
+        results.append(step())
+        ends.append(len(block.instructions))
+    if emit().block is block:  # Code with branches stays as it is.
+        chains = [block.instructions[start:stop] for start, stop in pairwise(ends)]
+        turns = (each for turn in zip_longest(*chains) for each in turn)
+        block.instructions[ends[0] :] = [each for each in turns if each is not None]
+    return results
 
 
 def stack_slot(kind: Any, count: int | None = None) -> Any:

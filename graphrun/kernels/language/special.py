@@ -1,5 +1,7 @@
 """Instructions that differ between CPUs, each with a form that runs on any."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from llvmlite import ir
 
@@ -40,6 +42,17 @@ def _optimization_barrier(vector: Value) -> Value:
     return Value(
         emit().asm(ir.FunctionType(kind, [kind]), "", "=v,0", [vector.ir], False), vector.dtype
     )
+
+
+def finish_before_loading(vectors: Sequence[Value]) -> None:
+    """Have LLVM compute `vectors` before any load that follows. It emits no instruction.
+
+    Otherwise it loads far ahead and runs out of registers, though x86 would look ahead by itself.
+    """
+    if cpu().is_x86:
+        operands = [vector.ir for vector in vectors]
+        kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+        emit().asm(kind, "", "v," * len(operands) + "~{memory}", operands, True)
 
 
 def add_byte_products(total: Value, a: Value, b: Value) -> Value:

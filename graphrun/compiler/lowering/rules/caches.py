@@ -184,6 +184,7 @@ def group_query_attention(
     needs(causal or local_window_size < 0)
     q, k, v = _split(query, key, value, num_heads, kv_num_heads)
     batch, count = q.shape[0], q.shape[2]
+    needs(batch and count)
     needs(
         last_places.size == batch and total_length.size == 1 and bool(past_key) == bool(past_value)
     )

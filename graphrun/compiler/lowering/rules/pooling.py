@@ -14,6 +14,7 @@ from graphrun.compiler.lowering.guards import speculate, typical
 from graphrun.compiler.lowering.images import (
     FEW_CHANNELS,
     channels_last,
+    filler_row,
     needs_small_sizes,
     on_pixels,
     slide_channelwise,
@@ -60,6 +61,8 @@ def max_pool(
     epilogue = finish(x.shape[:2] + window.output, x.dtype)
     if x.dtype.kind in "iu":  # Bytes, which floats hold exactly.
         epilogue = epilogue.after(with_options(cast, 1, dtype=x.dtype))
+        if _suits_channels(x, window) and not _suits_lines(x, window):
+            return _pooled_by_channels(x, window, epilogue, how)
         x = apply(with_options(cast, 1, dtype=FLOAT), x, dtype=FLOAT)
     return _pooled(x, window, epilogue, how)
 
@@ -149,13 +152,29 @@ def _pooled(x: Array, window: SlidingWindow, epilogue: Epilogue, how: Reduction)
         return _pooled_by_lines(x, window, epilogue, how)
     if x.dtype != FLOAT or surely_equal(x.size, 0):
         return epilogue(_pooled_by_pixel(x, window, how)[0])
-    needs_small_sizes(window)
-    if typical(x.shape[1]) < FEW_CHANNELS or window.taps > _MOST_TAPS:
+    if not _suits_channels(x, window):
+        needs_small_sizes(window)
         overhangs = map(operator.lt, map(typical, window.input), window.extents)
         return epilogue(pooled_by_axes(x, window.trimmed() if any(overhangs) else window, how))
+    return _pooled_by_channels(x, window, epilogue, how)
+
+
+def _suits_channels(x: Array, window: SlidingWindow) -> bool:
+    return typical(x.shape[1]) >= FEW_CHANNELS and window.taps <= _MOST_TAPS
+
+
+def _pooled_by_channels(
+    x: Array, window: SlidingWindow, epilogue: Epilogue, how: Reduction
+) -> Array:
     image, start = channels_last(x).with_dense_rows(), how.initial
     compute = partial(
-        slide_channelwise, pool, image, window, filler=start, combine=how.combine, initial=start
+        slide_channelwise,
+        pool,
+        image,
+        window,
+        filler=filler_row(x.shape[1], start, x.dtype),
+        combine=how.combine,
+        initial=start,
     )
     return on_pixels(x.shape[:2] + window.output, epilogue, compute)
 

@@ -4,10 +4,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from graphrun.compiler.lowering.arrays import Array, apply, constant, empty
+import numpy as np
+
+from graphrun.compiler.lowering.arrays import Array, ArraySpec, apply, constant, derived, empty
 from graphrun.compiler.lowering.epilogues import Epilogue, Finish, no_finish
 from graphrun.compiler.lowering.guards import speculate
-from graphrun.compiler.lowering.images import channels_last, convolve, on_pixels, slide_channelwise
+from graphrun.compiler.lowering.images import (
+    channels_last,
+    convolve,
+    filler_row,
+    on_pixels,
+    slide_channelwise,
+)
 from graphrun.compiler.lowering.launches import FLOAT, needs
 from graphrun.compiler.lowering.rules.convolution import with_bias
 from graphrun.compiler.lowering.rules.integer_products import (
@@ -18,9 +26,10 @@ from graphrun.compiler.lowering.rules.integer_products import (
     ones_like,
     write_unsigned,
 )
-from graphrun.compiler.lowering.rules.reductions import MAX, MIN, reduced
+from graphrun.compiler.lowering.rules.reductions import MAX, MIN, SUM, reduced
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.strides import Ints
+from graphrun.compiler.program import recipes
 from graphrun.ir.dtypes import DType
 from graphrun.ir.sizes import round_up
 from graphrun.kernels import formulas, integer_formulas
@@ -163,7 +172,7 @@ def _convolve(
     else:
         words = left_operand(image.reshape(*image.shape[:-1], groups, w.shape[1]), dtype)
         words = words.reshape(*image.shape[:-1], groups * words.shape[-1])
-    filler = write_unsigned(empty((4 * groups * weights.panels.depth,), dtype), zero)
+    filler = _filler(4 * groups * weights.panels.depth, zero, dtype)
 
     def compute(right: IntegerWeights, into: Array, finish: Epilogue) -> Array:
         finish = finish.after(formulas.correct_for_zero_point, zero, right.sums.reshape(-1))
@@ -179,6 +188,13 @@ def _convolve(
     compute(weights, out, epilogue)
 
 
+def _filler(count: int, zero: Array, dtype: DType) -> Array:
+    """The row of a left operand that stands for zeros."""
+    if zero.is_constant:
+        return filler_row(count, int(zero.value) - np.iinfo(zero.dtype).min, dtype)
+    return write_unsigned(empty((count,), dtype), zero)
+
+
 def _depthwise(
     image: Array,
     zero: Array,
@@ -188,12 +204,22 @@ def _depthwise(
     out: Array,
     epilogue: Epilogue,
 ) -> None:
-    centre = with_options(formulas.subtract_zero_point, 2, dtype=FLOAT)
-    by_tap = w.reshape(w.shape[0], -1).transpose()
-    weights = apply(centre, by_tap, w_zero or constant(0, w.dtype), out=empty(by_tap.shape))
-    centred = apply(centre, image, zero, out=empty(image.shape))
-    epilogue = epilogue.after(with_options(formulas.cast, 1, dtype=INT32))
-    slide_channelwise(depthwise_conv, centred, window, out, epilogue, weights)
+    """Convolve in floats, which hold these sums exactly. The image stays in bytes."""
+    by_tap, w_zero = w.reshape(w.shape[0], -1).transpose(), w_zero or constant(0, w.dtype)
+    if w.is_constant and w_zero.is_constant:
+        weights = derived(
+            recipes.centred, by_tap, w_zero, FLOAT, like=ArraySpec(FLOAT, by_tap.shape)
+        )
+        sums = derived(recipes.column_sums, weights[None], like=ArraySpec(INT32, w.shape[:1]))
+    else:
+        centre = with_options(formulas.subtract_zero_point, 2, dtype=FLOAT)
+        weights = apply(centre, by_tap, w_zero, out=empty(by_tap.shape))
+        sums = reduced(SUM, [0], weights)[0]
+    filler = zero.broadcast_to(w.shape[:1]).contiguous()
+    epilogue = epilogue.after(integer_formulas.centred_sum, zero, sums)
+    slide_channelwise(
+        depthwise_conv, image.with_dense_rows(), window, out, epilogue, weights, filler=filler
+    )
 
 
 @rule("QLinearConv")
