@@ -71,6 +71,11 @@ CASES = {
     "tied": (LOOKUP, {"v": noise(rng, 500, 40)}, IDS),
     "tied half": (HALF_LOOKUP, {"w": noise(rng, 500, 40).astype("f2")}, IDS),
     "tied int8": ([DEQUANTIZE, *LOOKUP], {"w": integers("i1", 500, 40), "s": noise(rng, 500)}, IDS),
+    "added half": (
+        [CAST, node("Add", "x v")],
+        {"w": noise(rng, 20_000).astype("f2")},
+        rows(20_000),
+    ),
     "lstm": (
         [node("LSTM", "x w r", hidden_size=32)],
         {"w": noise(rng, 1, 128, 20), "r": noise(rng, 1, 128, 32) / 32},

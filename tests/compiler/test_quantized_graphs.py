@@ -93,5 +93,7 @@ def test_weights_that_the_graph_quantizes_and_transposes_are_multiplied_as_integ
         node("MatMul", "a matrix"),
     ]
     scales = 2.0 ** rng.integers(-7, -4, 80).astype("f4")
-    runners = ran(nodes, big=noise(rng, 80, 16), scales=scales, zeros=np.zeros(80, "i1"))
+    big = noise(rng, 80, 16)
+    big[:3, 0] = np.nan, np.inf, -np.inf
+    runners = ran(nodes, big=big, scales=scales, zeros=rng.integers(-3, 3, 80, "i1"))
     assert runners[-1] == "matmul"

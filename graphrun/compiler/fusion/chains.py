@@ -2,6 +2,8 @@
 
 from collections.abc import Container, Sequence
 
+import numpy as np
+
 from graphrun.compiler.fusion.nodes import DOMAIN, FusionContext, fused_node, parts
 from graphrun.compiler.fusion.pointwise import pointwise
 from graphrun.ir import Graph, Node
@@ -9,6 +11,7 @@ from graphrun.ops import is_random
 from graphrun.passes.upgrade import is_upgraded
 
 _LONGEST_CHAIN = 32
+_MANY_WEIGHTS = 1 << 14
 # A reduction's kernel holds its formula several times.
 _LONGEST_REDUCED_CHAIN = 8
 # The reductions that read their input once, and so can compute it as they do.
@@ -32,7 +35,8 @@ def planned_chains(graph: Graph, context: FusionContext) -> dict[Node, Node]:
     chains: dict[Node, list[Node]] = {}
     anchors: dict[Node, Node] = {}
     for node in reversed(nodes):
-        if node in early:
+        # Narrow weights are best widened in the chain that reads them, and not stored twice.
+        if node in early and not _widens_weights(node, context):
             continue
         used = [name for name in node.outputs if name in readers or name in outputs]
         is_inner = used == [*node.outputs[:1]] and outputs.isdisjoint(used)
@@ -48,7 +52,7 @@ def planned_chains(graph: Graph, context: FusionContext) -> dict[Node, Node]:
             last and last not in anchors and len(node.outputs) == 1 and context.takes_epilogue(node)
         ):
             anchors[last] = node
-        elif is_link:
+        elif is_link and node not in early:
             last_of[node], chains[node] = node, [node]
     joined = (last for last, links in chains.items() if len(links) > 1 or last in anchors)
     plan = {last: _chain(chains[last][::-1], anchors.get(last)) for last in joined}
@@ -63,6 +67,12 @@ def planned_chains(graph: Graph, context: FusionContext) -> dict[Node, Node]:
 def _reduces(node: Node, name: str) -> bool:
     is_reduction = node.full_op in FUSING_REDUCTIONS and is_upgraded(node)
     return is_reduction and node.inputs[0] == name and name not in node.inputs[1:]
+
+
+def _widens_weights(node: Node, context: FusionContext) -> bool:
+    weights = context.constants.get(node.inputs[0]) if node.inputs else None
+    is_large = isinstance(weights, np.ndarray) and weights.size > _MANY_WEIGHTS
+    return is_large and node.full_op in ("Cast", "DequantizeLinear")
 
 
 def _known_early(nodes: Sequence[Node], constants: Container[str]) -> set[Node]:

@@ -16,6 +16,9 @@ from graphrun.ir.pickling import dumped
 from graphrun.ops import BoundOp
 from graphrun.ops.size_arithmetic import MOST_SIZES, SIZE_DTYPES, SizeTensor, on_sizes
 
+# A recipe that runs a node imports the ops at each start, which a bias is not worth.
+_LONGEST_VECTOR = 16 * SMALL
+
 
 def folded(bound: BoundOp, inputs: Sequence[Array | Opaque | None]) -> list[Array | Opaque | None]:
     """The outputs of a node whose inputs are all constants. Large ones are recipes."""
@@ -24,7 +27,7 @@ def folded(bound: BoundOp, inputs: Sequence[Array | Opaque | None]) -> list[Arra
     recipe = Recipe(recipes.outputs_of, (dumped(_anonymous(node)), *sources))
     outputs = [Recipe(recipes.output, (recipe, at)) for at in range(len(node.outputs))]
     values: Sequence[Tensor | None] | None = None
-    if all(x is None or (isinstance(x, Array) and x.size <= SMALL) for x in inputs):
+    if all(x is None or (isinstance(x, Array) and _is_short(x)) for x in inputs):
         pairs = zip(node.inputs, sources, strict=True)
         values = fold(node, {name: weights.value(x) for name, x in pairs if x}, lambda *_: True)
     return [
@@ -41,7 +44,11 @@ def _anonymous(node: Node) -> Node:
 
 
 def _is_small(value: Value) -> bool:
-    return type(value) is np.ndarray and value.size <= SMALL and is_plain(value.dtype)
+    return type(value) is np.ndarray and _is_short(value) and is_plain(value.dtype)
+
+
+def _is_short(x: Array | Tensor) -> bool:
+    return x.size <= (_LONGEST_VECTOR if x.ndim == 1 else SMALL)
 
 
 def of_sizes(bound: BoundOp, inputs: Sequence[Array]) -> Array | None:

@@ -3,11 +3,13 @@
 A program on disk names them, so this module imports no LLVM, and no ops until it needs one.
 """
 
+import math
 import pickle
 from collections.abc import Callable
 
 import numpy as np
 
+from graphrun.compiler.program.shortcuts import by_shortcut
 from graphrun.formats.storage.mapping import release
 from graphrun.ir import Tensor, Value
 from graphrun.ir.dtypes import DType
@@ -18,9 +20,12 @@ _PACKED_AT_ONCE, _CHECKED_AT_ONCE = 1 << 20, 1 << 16
 
 def outputs_of(node: bytes, *inputs: Value) -> tuple[Value, ...]:
     """Run a node on constants. `node` is pickled, so that equal nodes make equal recipes."""
+    loaded = pickle.loads(node)
+    if (result := by_shortcut(loaded, inputs)) is not None:
+        return (result,)
     from graphrun.ops import BoundOp
 
-    return BoundOp(pickle.loads(node))(inputs)
+    return BoundOp(loaded)(inputs)
 
 
 def output(outputs: tuple[Value, ...], place: int) -> Value:
@@ -101,10 +106,6 @@ def zeroed(size: int, owner: object, empty: Callable[..., Tensor]) -> Tensor:
     return memory
 
 
-# These take the allocator of a model's weights as their last argument.
-ALLOCATING = (packed, packed_filters, zeroed)
-
-
 def is_exact_in(weights: Tensor, dtype: DType) -> bool:
     """Whether rounding float32 weights to `dtype` changes no bit."""
     reserve(weights.shape, dtype.itemsize)
@@ -133,19 +134,33 @@ def centred(quantized: Tensor, zeros: Tensor, dtype: DType) -> Tensor:
     return np.subtract(quantized, zeros, dtype=dtype, casting="unsafe")
 
 
-def column_sums(quantized: Tensor) -> Tensor:
-    return quantized.sum((-3, -2), dtype=np.int32)
+def column_sums(quantized: Tensor, zeros: Tensor) -> Tensor:
+    """Add up each column of `quantized - zeros` [..., taps, channels, columns]."""
+    sums = quantized.sum((-3, -2), dtype=np.int32, keepdims=True)
+    sums -= zeros.astype(np.int32) * math.prod(quantized.shape[-3:-1])
+    return sums[..., 0, 0, :]
 
 
-def as_words(quantized: Tensor) -> Tensor:
-    """Pack int8 [..., taps, channels, columns] as [..., rows, columns], four channels a word."""
+def packed_bytes(
+    quantized: Tensor, zeros: Tensor, width: int, empty: Callable[..., Tensor]
+) -> Tensor:
+    """Pack `quantized - zeros` [..., taps, channels, columns] as `packed` does, in words that hold
+    four channels as int8."""
     *outer, taps, channels, columns = quantized.shape
-    rows = -(-channels // 4)
-    words = np.zeros((*outer, taps, rows, columns, 4), np.int8)
-    for place in range(4):
-        part = quantized[..., place::4, :]
-        words[..., : part.shape[-2], :, place] = part
-    return words.view(np.int32).reshape(*outer, taps * rows, columns)
+    signed, rows = centred(quantized, zeros, np.dtype(np.int8)), -(-channels // 4)
+    # Bytes move fastest along the axis on which they are closest.
+    if abs(signed.strides[-2]) < abs(signed.strides[-1]):
+        by_column = np.zeros((*outer, columns, taps, 4 * rows), np.int8)
+        for tap in range(taps):
+            by_column[..., tap, :channels] = signed[..., tap, :, :].mT
+        words = by_column.view(np.int32).reshape(*outer, columns, taps * rows).mT
+    else:
+        by_row = np.zeros((*outer, taps, rows, columns, 4), np.int8)
+        for place in range(4):
+            part = signed[..., place::4, :]
+            by_row[..., : part.shape[-2], :, place] = part
+        words = by_row.view(np.int32).reshape(*outer, taps * rows, columns)
+    return packed(words, width, words.dtype, empty)
 
 
 def pack_bits(quantized: Tensor, bits: int) -> Tensor:
@@ -184,3 +199,7 @@ def has_integer_channel(weights: Tensor) -> bool:
 
 def dtype_and_shape(value: Value) -> tuple[DType, tuple[int, ...]] | None:
     return (value.dtype, value.shape) if isinstance(value, np.ndarray) else None
+
+
+# These take the allocator of a model's weights as their last argument.
+ALLOCATING = (packed, packed_filters, packed_bytes, zeroed)

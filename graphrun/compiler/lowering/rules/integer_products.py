@@ -18,7 +18,7 @@ from graphrun.compiler.lowering.rules.reductions import Reduction, reduced
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.compiler.program import recipes
 from graphrun.ir.dtypes import DType
-from graphrun.ir.sizes import round_up, surely_equal
+from graphrun.ir.sizes import ceil_div, round_up, surely_equal
 from graphrun.kernels import formulas, integer_formulas
 from graphrun.kernels.language import INT32, special
 from graphrun.kernels.language.special import INT8, INT16, UINT8
@@ -50,32 +50,36 @@ def integer_weights(
 
     With `like`, they are multiplied in the same way as those, and so take the same left operand.
     """
-    (*outer, taps, channels, columns), largest = quantized.shape, 128
-    zero = zero or constant(0, quantized.dtype)
-    shape, residual = (*outer, taps * (round_up(channels, 4) // 4), columns), True
-    if quantized.is_constant:
-        shift = constant(128 * (quantized.dtype == UINT8), quantized.dtype)
-        if zero.is_constant:
-            low, high = quantized.fact(recipes.centred_range, zero.recipe)
-            if low >= -128 and high <= 127:
-                shift, residual, largest = zero, False, max(-low, high)
-        signed = derived(
-            recipes.centred, quantized, shift, INT8, like=ArraySpec(INT8, quantized.shape)
-        )
-        words = derived(recipes.as_words, signed, like=ArraySpec(INT32, shape))
-        sums = derived(recipes.column_sums, signed, like=ArraySpec(INT32, (*outer, columns)))
-    else:
-        words, sums = _as_words(quantized).reshape(shape), _column_sums(quantized)
+    *outer, taps, channels, columns = quantized.shape
+    zero, depth = zero or constant(0, quantized.dtype), taps * ceil_div(channels, 4)
+    shift, largest = _middle(quantized.dtype), 128
+    if quantized.is_constant and zero.is_constant:
+        low, high = quantized.fact(recipes.centred_range, zero.recipe)
+        if low >= -128 and high <= 127:
+            shift, largest = zero, max(-low, high)
     add_products = like.panels.tile.add_products if like else _best_products(largest)
-    panels = panels_of(words, tile_for_weights(typical(columns), add_products))
-    return IntegerWeights(panels, sums, zero if residual else None)
+    tile, left_over = (
+        tile_for_weights(typical(columns), add_products),
+        None if shift is zero else zero,
+    )
+    if not quantized.is_constant:
+        words = _as_words(quantized).reshape(*outer, depth, columns)
+        return IntegerWeights(panels_of(words, tile), _column_sums(quantized), left_over)
+    spec = ArraySpec(INT32, (*outer, ceil_div(columns, tile.columns), depth, tile.columns))
+    packed = derived(recipes.packed_bytes, quantized, shift, tile.columns, like=spec)
+    sums = derived(recipes.column_sums, quantized, shift, like=ArraySpec(INT32, (*outer, columns)))
+    return IntegerWeights(Panels(packed, tile), sums, left_over)
+
+
+def _middle(dtype: DType) -> Array:
+    """The byte that becomes 0 when it is made an int8."""
+    return constant(128 * (dtype == UINT8), dtype)
 
 
 def _as_words(quantized: Array) -> Array:
-    """Do what `recipes.as_words` does, in each run."""
+    """Pack four channels into each word, as `recipes.packed_bytes` does."""
     if not surely_equal(missing := -quantized.shape[-2] % 4, 0):
-        middle = constant(128 * (quantized.dtype == UINT8), quantized.dtype)
-        quantized = padded(quantized, {quantized.ndim - 2: (0, missing)}, middle)
+        quantized = padded(quantized, {quantized.ndim - 2: (0, missing)}, _middle(quantized.dtype))
     (*outer, channels, columns), (*steps, step, across) = quantized.shape, quantized.strides
     shape = *outer, channels // 4, columns
     places = (quantized.view(shape, (*steps, 4 * step, across), at * step) for at in range(4))

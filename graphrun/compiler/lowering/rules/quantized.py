@@ -210,7 +210,9 @@ def _depthwise(
         weights = derived(
             recipes.centred, by_tap, w_zero, FLOAT, like=ArraySpec(FLOAT, by_tap.shape)
         )
-        sums = derived(recipes.column_sums, weights[None], like=ArraySpec(INT32, w.shape[:1]))
+        sums = derived(
+            recipes.column_sums, by_tap[None], w_zero, like=ArraySpec(INT32, w.shape[:1])
+        )
     else:
         centre = with_options(formulas.subtract_zero_point, 2, dtype=FLOAT)
         weights = apply(centre, by_tap, w_zero, out=empty(by_tap.shape))
