@@ -44,9 +44,15 @@ def scale_into_rms_norm(b: Builder, m: Match) -> Node:
 
 
 @rule(Op("Pow", Op("Sqrt", _SUM_OF_SQUARES), "two"))
-def squared_magnitude(b: Builder, m: Match) -> Var | None:
+def squared_magnitude(b: Builder, m: Match) -> Var:
     """A power spectrum is written as `abs(z) ** 2`."""
-    return b.var(m["sum"].outputs[0]) if m.constant(m.two).tolist() == 2 else None
+    only_if(m.constant(m.two).tolist() == 2, "it does not square")
+    split = m.producer(m.x, "Split")
+    if split and split.outputs == (m.x.name, m.y.name) and len(split.inputs) == 1:
+        both = b.var(split.inputs[0])  # One product squares both parts.
+        real, imag = b.Split(both * both, **split.attributes, outputs=2, opset=split.opset)
+        return real + imag
+    return b.var(m["sum"].outputs[0])
 
 
 @rule(Op("Reshape", Op("Gemm MatMul", Op("Reshape", "x", name="rows"), "w", name="product")))

@@ -1,11 +1,16 @@
 """Each op gives what PyTorch gave. save_cases.py stores the cases."""
 
+import re
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 import graphrun
+from graphrun.importers.pytorch.archive import Archive
 from graphrun.importers.pytorch.ops import TABLE
+from graphrun.importers.pytorch.program import source_graph
+from graphrun.model import loaded
 from tests.importers.checks import check_case, compare, load, unchecked_ops
 from tests.importers.pytorch.files import BY_NAME, CASES
 
@@ -15,8 +20,29 @@ def test_the_import_gives_what_pytorch_gives(case):
     check_case(case)
 
 
+def single_outputs():
+    """Each case, cut down to those single outputs that bring in a new op.
+
+    A case is imported again for each op that is given a fault, so it pays to be small.
+    """
+    seen = set()
+    for case in (x for x in CASES if not x.stateful):
+        graph = source_graph(Archive(memoryview(case.model)))
+        for name in case.samples[0][1]:
+            nodes = graph.needed([name])
+            if not seen.issuperset(ops := {node.op for node in nodes}):
+                seen |= ops
+                read = {x for node in nodes for x in node.inputs}
+                samples = [
+                    ({key: x for key, x in inputs.items() if key in read}, {name: wanted[name]})
+                    for inputs, wanted in case.samples
+                ]
+                is_whole = len(graph.outputs) == 1
+                yield case if is_whole else replace(case, samples=samples, load={"outputs": [name]})
+
+
 def test_every_op_is_checked():
-    assert unchecked_ops(TABLE, CASES) == []
+    assert unchecked_ops(TABLE, [*single_outputs(), *CASES]) == []
 
 
 def test_the_compiled_engine_agrees():
@@ -46,6 +72,14 @@ def test_layers_become_onnxs_own_ops_and_are_named_after_their_modules():
 def test_core_atens_attention_is_put_together_again():
     ops = Counter(node.op_type for node in load(BY_NAME["attend_core"]).to_onnx().graph.node)
     assert ops["Attention"] >= 4
+
+
+def test_no_import_adds_with_scatter_nd():
+    """Where an index repeats, onnxruntime's threads race in that op, and lose updates."""
+    cases = [x for x in CASES if re.search("put|bag|spellings", x.name)]
+    assert len(cases) > 5
+    nodes = (node for case in cases for node in loaded(load(case)).graph.all_nodes())
+    assert not [x.name for x in nodes if x.op == "ScatterND" and x.attributes.get("reduction")]
 
 
 def test_a_recurrent_layer_is_one_node():

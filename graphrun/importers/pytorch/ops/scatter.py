@@ -159,10 +159,20 @@ def index_put(
     extra = rank_of(values) - len(made) - len(rest)
     values = c.unsqueeze(b, c.squeeze(b, values, range(extra)), range(-extra))
     values = c.moved(b, values, [chosen.place + at for at in range(len(made))], range(len(made)))
-    y = b.ScatterND(
-        x, coordinates, b.Expand(values, made + rest), reduction=["none", "add"][accumulate]
-    )
+    values = b.Expand(values, made + rest)
+    y = _added_at(b, x, coordinates, values) if accumulate else b.ScatterND(x, coordinates, values)
     return c.permute(b, y, c.inverse_order(chosen.order))
+
+
+def _added_at(b: Builder, x: Var, coordinates: Var, values: Var) -> Var:
+    """ScatterND with `add`. onnxruntime's own loses updates when its threads meet at an index."""
+    depth, sizes = c.fixed_size(coordinates, -1), c.shape(b, x)
+    if depth == 1 and coordinates.rank == 2:
+        return index_reduce(b, x, 0, coordinates, values, "sum")
+    numbers = c.reshape(b, c.count_to(b, c.product(sizes[:depth])), sizes[:depth])
+    rows, updates = b.Flatten(x, axis=depth), b.Flatten(values, axis=rank_of(coordinates) - 1)
+    y = index_reduce(b, rows, 0, b.GatherND(numbers, coordinates), updates, "sum")
+    return c.reshape(b, y, sizes)
 
 
 @aten("_unsafe_masked_index_put_accumulate")

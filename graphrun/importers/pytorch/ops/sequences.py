@@ -187,10 +187,7 @@ def _bags(
         bags = b.Where(b.Equal(int64(indices), padding_idx), -1, bags)
     count = c.size(b, offsets, 0) + (not include_last_offset)
     y = c.full(b, [count, c.size(b, weight, 1)], 0, rows.dtype)
-    if mode == 2:
-        y = index_reduce(b, y, 0, bags, rows, "amax", include_self=False)
-    else:
-        y = b.ScatterND(y, b.Unsqueeze(bags, [1]), rows, reduction="add")
+    y = index_reduce(b, y, 0, bags, rows, "amax" if mode == 2 else "sum", include_self=mode != 2)
     if mode == 1:
         ones = c.full(b, b.Shape(bags), 1, y.dtype)
         sizes = b.ScatterElements(c.full(b, [count], 0, y.dtype), bags, ones, reduction="add")
