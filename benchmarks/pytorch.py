@@ -30,9 +30,9 @@ ROUNDS = 3
 RATIOS = ("Conversion", "Nodes", "Run: eager", "Run: torch's export", "Both in onnxruntime")
 
 
-def timed(make: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return make(), time.perf_counter() - start
+def timed(make: Callable[[], Any], clock: Any = time.perf_counter) -> tuple[Any, float]:
+    start = clock()
+    return make(), clock() - start
 
 
 def median_time(run: Callable[[], Any], seconds: float) -> float:
@@ -67,8 +67,9 @@ def compare(path: Path, threads: int, seconds: float) -> list[float]:
     args, kwargs = structure.unflatten(map(torch.from_numpy, feeds.values()))
     eager = torch.no_grad()(partial(program.module(), *args, **kwargs))
 
-    ours, our_time = timed(lambda: graphrun.load(path).to_onnx())
-    theirs, their_time = timed(lambda: torch.onnx.export(program, verbose=False).model_proto)
+    ours, our_time = timed(lambda: graphrun.load(path).to_onnx(), time.process_time)
+    export = partial(torch.onnx.export, program, verbose=False)
+    theirs, their_time = timed(lambda: export().model_proto, time.process_time)
     models = (graphrun.load(source, threads=threads) for source in (path, theirs))
     runs = [eager, *(partial(model.run, feeds) for model in models)]
     runs += [in_onnxruntime(proto, feeds, threads) for proto in (ours, theirs)]
