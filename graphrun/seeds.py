@@ -3,9 +3,9 @@
 `Model.run` sets nothing here: a node with a `seed` then draws the same numbers in every run.
 """
 
-import hashlib
 import itertools
 import os
+from _blake2 import blake2b  # hashlib has the same, but first loads OpenSSL.
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -36,7 +36,7 @@ def fresh_word(stream: SeedStream | None) -> int:
     """Return an int64 to draw from: the next of a stream or, without one, the system's."""
     if stream is None:
         return int.from_bytes(os.urandom(8), signed=True)
-    digest = hashlib.blake2b(f"{stream.seed} {next(stream.draws)}".encode(), digest_size=8).digest()
+    digest = blake2b(f"{stream.seed} {next(stream.draws)}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, signed=True)
 
 

@@ -2,10 +2,9 @@
 
 import itertools
 import os
-import traceback
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import cache, partial
 from typing import Any, TypeAlias
@@ -153,8 +152,8 @@ class InferenceSession:
                 outputs, failure = [], cause_of(error)
             try:
                 callback(outputs, user_data, failure)
-            except Exception:  # Nobody would ask the future.
-                traceback.print_exc()
+            except Exception as error:  # Nobody would ask the future.
+                sys.excepthook(type(error), error, error.__traceback__)
 
         _background_threads(os.getpid()).submit(run_and_call, dict(input_feed))
 
@@ -269,6 +268,9 @@ def _provider_names(providers: _Providers) -> list[str]:
 
 
 @cache
-def _background_threads(process: int) -> ThreadPoolExecutor:
+def _background_threads(process: int) -> Any:
     """Return `run_async`'s pool. Each process has its own, as a fork loses threads."""
+    with fork_guard():
+        from concurrent.futures import ThreadPoolExecutor  # Slow to import.
+
     return ThreadPoolExecutor(max(2, os.cpu_count() or 1), "graphrun-async")

@@ -30,7 +30,7 @@ class CompiledModel:
             threads,
             exact,
         )
-        self._weights = WeightStore(graph)
+        self._weights = WeightStore(graph, store.program_key(self._digest))
 
     def engine(self, part: Graph) -> CompiledEngine | StringEngine | None:
         """Return an engine for `part` or, with a warning, None where machine code cannot run."""

@@ -11,7 +11,6 @@ from types import ModuleType
 
 from graphrun.errors import GraphrunError, require
 from graphrun.formats import Source, read_data, read_program
-from graphrun.formats.failures import explained
 from graphrun.formats.json.lookup import OpLookup
 from graphrun.formats.storage.files import file_data
 from graphrun.importers.request import ModelFile, Request
@@ -83,4 +82,6 @@ def _imported(package: str, file: ModelFile, request: Request) -> Program:
     except (GraphrunError, MemoryError, RecursionError, ImportError):
         raise
     except Exception as error:
+        from graphrun.formats.failures import explained  # It imports protobuf.
+
         raise explained(error, FORMATS[package]) from error

@@ -12,7 +12,6 @@ from graphrun.errors import GraphrunError, listing, require, suggestion
 from graphrun.formats.storage.notes import note, suppress_notes
 from graphrun.ir import Dim, Graph, Program, TensorType, Type, Value, pruned
 from graphrun.ir.types import MAX_RANK
-from graphrun.passes.inline import inlined
 from graphrun.passes.interface import check_names
 
 # Gives the user's inputs. It is handed a graph with no nodes, for the inputs' names and dtypes.
@@ -195,6 +194,7 @@ def _checked_shape(name: str, shape: Any) -> tuple[Dim, ...]:
 def _with_output_shapes(program: Program) -> Program:
     """Give the outputs the sizes that follow from the inputs' new shapes."""
     from graphrun.inference import inferred
+    from graphrun.passes.inline import inlined
 
     found, types = inferred(inlined(program)).types, dict(program.graph.types)
     for name in program.graph.outputs:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.ir.dtypes import DTYPES, STRING, DType, code_of_dtype, dtype_of_code
+from graphrun.ir.dtypes import STRING, DType, code_of_dtype, dtype_of_code, is_onnx_dtype
 from graphrun.ir.graph import Graph, Node, Program
 from graphrun.ir.types import Tensor
 
@@ -94,7 +94,7 @@ def dumped(thing: object, reduce: Callable[[Tensor], Any] = reduced_tensor) -> b
         def reducer_override(self, item: Any) -> Any:
             if isinstance(item, np.ndarray):
                 return reduce(item)
-            if isinstance(item, np.dtype) and item in DTYPES:
+            if isinstance(item, np.dtype) and is_onnx_dtype(item):
                 return dtype_of_code, (code_of_dtype(item),)
             return _without_caches(item)
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from graphrun.ir.dtypes import DType, dtype_name
 
@@ -15,7 +14,7 @@ from graphrun.ir.dtypes import DType, dtype_name
 MAX_RANK = 64
 
 # Strings are arrays of dtype object that hold `str`. A scalar is an array of rank 0.
-Tensor: TypeAlias = NDArray[Any]
+Tensor: TypeAlias = np.ndarray[tuple[Any, ...], np.dtype[Any]]
 # A tensor, a sequence (list), a map (dict) or an empty optional (None).
 Value: TypeAlias = Any
 # A fixed size, a symbolic name, or unknown.

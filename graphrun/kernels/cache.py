@@ -1,8 +1,8 @@
 """The disk cache of kernels, programs and checked models. If it fails, they are made anew."""
 
-import hashlib
 import os
 import stat
+from _blake2 import blake2b  # hashlib has the same, but first loads OpenSSL.
 from contextlib import suppress
 from functools import cache, partial
 from importlib.util import find_spec
@@ -20,7 +20,12 @@ _TRIMMING_KEYS, _TRIMMING_BYTES = "00", 1 << 20
 def kernel_key(*parts: object) -> str:
     """Return a cache key that changes with `parts`, and with the code that writes kernels."""
     identity = source_digest("kernels"), package_stamp("llvmlite"), os.name, parts
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    return secure_digest(repr(identity).encode())[:32]
+
+
+def secure_digest(data: bytes) -> str:
+    """Hash data that a model's author may have chosen, with no collision that can be forged."""
+    return blake2b(data, digest_size=32).hexdigest()
 
 
 @cache
@@ -44,17 +49,21 @@ def _digest_of_package(package: str) -> str:
     for folder, _, names in os.walk(Path(__file__).parents[1] / package):
         if not folder.endswith("__pycache__"):
             paths += [f"{folder}/{name}" for name in names if name.endswith((".py", ".pyc"))]
-    digest = hashlib.sha256()
-    for path in sorted(paths):
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123  It is on the path of each start.
-            digest.update(file.read())
+    digest = xxhash.xxh3_128()
+    for path in sorted(paths):  # Each start reads some hundred files, so no file object is made.
+        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        try:
+            while data := os.read(descriptor, 1 << 16):
+                digest.update(data)
+        finally:
+            os.close(descriptor)
     return digest.hexdigest()
 
 
 def read(key: str) -> bytes | None:
     """Return an entry, or None if it is missing or damaged."""
     try:
-        entry = (_folder() / f"{key}.kernel").read_bytes()
+        entry = (_checked(_folder()) / f"{key}.kernel").read_bytes()
     except (OSError, RuntimeError):
         return None
     digest, code = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
@@ -64,8 +73,8 @@ def read(key: str) -> bytes | None:
 def write(key: str, code: bytes) -> None:
     """Store an entry atomically, readable by this user alone. Errors are ignored."""
     with suppress(OSError, RuntimeError):
-        folder = _folder()
-        _make_private(folder)
+        (folder := _folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
+        _make_private(_checked(folder))
         temporary = folder / f"{key}.{os.urandom(8).hex()}.kernel"
         try:
             with open(temporary, "xb", opener=partial(os.open, mode=0o600)) as file:
@@ -84,12 +93,13 @@ def _digest(key: str, code: bytes) -> bytes:
 
 
 def _folder() -> Path:
-    """Create and return the cache's folder. Raise OSError if others could write to it."""
     if chosen := os.environ.get("GRAPHRUN_CACHE"):
-        folder = Path(chosen)
-    else:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "graphrun")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "graphrun")
+
+
+def _checked(folder: Path) -> Path:
+    """Return the cache's folder. Raise OSError if it is missing, or others could write to it."""
     status = folder.stat()
     # Whoever can write here can run code as this user.
     shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

@@ -12,7 +12,7 @@ import numpy as np
 # What `enter` returns besides the machine's statuses. With the first, nothing has run. With the
 # second, the run is done, but some outputs are Python's objects or may come back as caches.
 OTHER_INPUTS, UNFINISHED = -1, -2
-_METH_FASTCALL = 0x80
+_METH_FASTCALL, _MOST_DTYPES = 0x80, 64
 _NUMPY_SLOTS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182, "PyArray_SetBaseObject": 282}
 
 
@@ -84,7 +84,7 @@ def native_function(
             words.append(ctypes.c_size_t.from_address(numpy_table + 8 * slot).value)
         else:
             words.append(address_in(ctypes.pythonapi, entry.name))
-    table = np.array(words + [id(dtypes.get(code)) for code in range(max(dtypes) + 1)], np.int64)
+    table = np.array(words + [id(dtypes.get(code)) for code in range(_MOST_DTYPES)], np.int64)
     name = ctypes.create_string_buffer(b"enter")
     definition = (ctypes.c_size_t * 4)(ctypes.addressof(name), enter, _METH_FASTCALL, 0)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, definition, dtypes)))
@@ -93,6 +93,11 @@ def native_function(
         definition, table, None
     )
     return function
+
+
+def add_dtype(function: Any, code: int, dtype: np.dtype[Any]) -> None:
+    """Let a function from `native_function` make outputs of one more dtype, which must last."""
+    function.__self__[Api.DTYPES + code] = id(dtype)
 
 
 def address_in(library: Any, name: str) -> int:

@@ -12,7 +12,6 @@ from graphrun.formats.storage.mapping import MappedFile, mapped_file
 from graphrun.ir import Graph, Program, SparseTensor
 from graphrun.limits import Limits
 from graphrun.model import cache
-from graphrun.passes.inline import inlined
 
 
 class ModelContents:
@@ -35,6 +34,7 @@ class ModelContents:
 
     def _inlined_and_checked(self) -> Graph:
         from graphrun.ops.gradient import GRADIENT
+        from graphrun.passes.inline import inlined
 
         _check_ops(graph := inlined(self.program))
         if any(node.full_op == GRADIENT for node in graph.all_nodes()):

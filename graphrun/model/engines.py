@@ -12,6 +12,7 @@ from graphrun.concurrency import cached_property, fork_guard
 from graphrun.ir import Graph, Tensor, Value
 from graphrun.ir.ownership import owned, owners
 from graphrun.ir.timing import Timing
+from graphrun.limits import collector_paused
 from graphrun.model.contents import ModelContents
 from graphrun.passes.interface import specialized
 
@@ -53,7 +54,7 @@ class Engines:
     def __call__(self, outputs: tuple[str, ...], feeds: Mapping[str, Value]) -> Engine:
         key = outputs, frozenset(feeds)
         if (engine := self._engines.get(key)) is None:
-            with fork_guard():
+            with fork_guard(), collector_paused():
                 self._loaded.check_weights()
                 part = specialized(self._loaded.graph, *key)
                 engine = (self._compiles and self._compiled.engine(part)) or self._interpreted(part)

@@ -96,10 +96,10 @@ def test_a_file_that_is_written_over_is_read_again(tmp_path, folder, monkeypatch
             assert_close(result, FEEDS["x"] @ weights)
 
 
-def write(path, weights):
+def write(path, weights, body="y = MatMul(x, w)"):
     model = onnx.parser.parse_model(
         '<ir_version: 9, opset_import: ["": 19]> g (float[n, 40] x) => (float[n, 40] y) '
-        "{ y = MatMul(x, w) }"
+        f"{{ {body} }}"
     )
     model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
     onnx.save(model, path)
@@ -107,15 +107,28 @@ def write(path, weights):
 
 @pytest.mark.parametrize("start", ["load(PATH).run(x)", "InferenceSession(PATH).run(None, x)"])
 def test_a_warm_start_needs_no_llvm_and_no_onnx(tmp_path, start):
-    write(path := tmp_path / "model.onnx", noise(rng, 40, 40))
+    write(path := tmp_path / "model.onnx", noise(rng, 40, 40), "v = Abs(w) y = MatMul(x, v)")
+    slow = ["hashlib", "llvmlite.binding", "ml_dtypes", "onnx"]
     script = (
         "import sys, numpy, graphrun; x = {'x': numpy.ones((3, 40), 'f4')};"
         f"graphrun.{start.replace('PATH', repr(str(path)))};"
-        "print(sorted({'llvmlite.binding', 'onnx'} & sys.modules.keys()))"
+        f"print(*sorted({slow} & sys.modules.keys()))"
     )
     environment = {**os.environ, "GRAPHRUN_ENGINE": "compiled"}
     seen = [subprocess.check_output([sys.executable, "-c", script], env=environment) for _ in "12"]
-    assert [text.strip() for text in seen] == [b"['llvmlite.binding', 'onnx']", b"[]"]
+    assert b"llvmlite.binding ml_dtypes onnx" in seen[0] and seen[1].split() == []
+
+
+def test_a_folded_node_s_result_is_kept_for_its_own_model_and_inputs(folder, monkeypatch):
+    def pair(weights):
+        nodes = [node("Abs", "v", "a"), node("Abs", "w", "b"), node("MatMul", "x a", "c")]
+        return models([*nodes, node("MatMul", "c b")], ["x"], {"v": weights, "w": weights + 1})
+
+    weights = noise(rng, 40, 40)
+    assert is_right(pair(weights)) and is_right(pair(2 * weights))
+    expected = pair(weights)[1].run(FEEDS)["y"]
+    monkeypatch.setattr(graphrun.ops, "BoundOp", None)
+    assert_close(pair(weights)[0].run(FEEDS)["y"], expected)
 
 
 def test_the_dtypes_are_those_of_the_installed_onnx():

@@ -79,7 +79,8 @@ class BlockLinker:
     """Adds blocks to one program's code and registers.
 
     `kernels`, by key, and `constants` give the registers that need their addresses. `requests` has
-    what each status stands for, and `launches` the kernel at each place in the code.
+    what each status stands for, and `launches` the kernel at each place in the code. `outputs` has
+    the dtypes that each output can have, as ONNX's numbers, with their ranks.
     """
 
     def __init__(self, registers: RegisterFile) -> None:
@@ -88,6 +89,7 @@ class BlockLinker:
         self.constants: dict[Recipe, int] = {}
         self.requests: list[Any] = [_FAILURES.get(status) for status in Status]
         self.launches: dict[int, Kernel] = {}
+        self.outputs: dict[int, set[tuple[int, int]]] = {}
         self._failures: dict[Failure, int] = {}
         self._entries: dict[int, int] = {}
         self._most_arguments = 0
@@ -118,6 +120,8 @@ class BlockLinker:
                 self.launches[len(code)] = operands[0]
                 if len(operands) > self._most_arguments:
                     self._make_room(2 * len(operands))
+            elif opcode == Opcode.OUTPUT:
+                self.outputs.setdefault(operands[0], set()).add((operands[4], len(operands) - 5))
             code.append(opcode | 1 + len(operands) << LENGTH_SHIFT)
             # A start waits for this loop, which has tens of thousands of operands.
             code.extend([
@@ -170,7 +174,7 @@ class Image(NamedTuple):
     """A whole program that needs no Python, as data that can lie at any address.
 
     `names` has the registers that have one. `errors` has an entry for each status, which is empty
-    if that is no error. `outputs` has each one's dtypes, as ONNX's numbers, with their ranks.
+    if that is no error. The rest is as in `BlockLinker`.
     """
 
     code: "array[int]"
@@ -189,14 +193,11 @@ def link(blocks: Sequence[Block], inputs: Mapping[str, tuple[DType, int]]) -> Im
     The blocks of one position are tried in the order given. None may make a request of Python.
     """
     linker = BlockLinker(registers := RegisterFile())
-    outputs: dict[int, set[tuple[int, int]]] = {}
     for block in reversed(blocks):
         linker.add(block)
         for opcode, *operands in block.body:
             if opcode == Opcode.REQUEST or (opcode == Opcode.OUTPUT and not operands[4]):
                 raise ValueError(f"the block at step {block.position} needs Python")
-            if opcode == Opcode.OUTPUT:
-                outputs.setdefault(operands[0], set()).add((operands[4], len(operands) - 5))
     places = []
     for name, (dtype, rank) in inputs.items():
         shape = [f"{name}:{axis}" for axis in range(rank)]
@@ -207,7 +208,7 @@ def link(blocks: Sequence[Block], inputs: Mapping[str, tuple[DType, int]]) -> Im
     failures = (each or Failure("") for each in linker.requests)
     errors = [ErrorText(text, tuple(map(registers.number, numbers))) for text, numbers in failures]
     names = {name: at for name, at in registers.numbers.items() if isinstance(name, str)}
-    types = [outputs[number] for number in sorted(outputs)]
+    types = [each for _, each in sorted(linker.outputs.items())]
     return Image(
         linker.code, registers.words, linker.kernels, linker.constants, names, places, types, errors
     )

@@ -1,6 +1,5 @@
 """The program cache. Each program's key covers all that it depends on."""
 
-import hashlib
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +23,7 @@ _MOST_BYTES = 32 << 20
 
 def graph_digest(graph: Graph) -> str:
     """Hash a graph's nodes, its types and the contents of its tensors."""
-    return hashlib.sha256(dumped(graph, _summary)).hexdigest()
+    return cache.secure_digest(dumped(graph, _summary))
 
 
 def _summary(tensor: Tensor) -> Any:

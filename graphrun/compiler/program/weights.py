@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import math
+import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphrun.compiler.memory import Slabs
-from graphrun.compiler.program.recipes import ALLOCATING
+from graphrun.compiler.program.recipes import ALLOCATING, outputs_of
 from graphrun.concurrency import cached_property, compile_lock, fork_guard
 from graphrun.formats.storage.mapping import MappedFile, mapped_file, release, resident
 from graphrun.ir import Graph, Tensor
 from graphrun.ir.dtypes import DType
-from graphrun.ir.pickling import reduced_tensor
+from graphrun.ir.pickling import dumped, reduced_tensor
+from graphrun.kernels import cache
 
 # A tensor with more elements is a weight. Smaller ones are written into programs.
 SMALL = 1024
 _MOST_RECENT = 4
+_MOST_ON_DISK = 16 << 20
 
 
 class Recipe(NamedTuple):
@@ -31,10 +35,14 @@ class Recipe(NamedTuple):
 
 
 class WeightStore:
-    """Evaluates recipes on one graph's weights, and keeps the results for all its programs."""
+    """Evaluates recipes on one graph's weights, and keeps the results for all its programs.
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    Given a `key` that identifies the graph, the small results of folded nodes are kept on disk too.
+    To run one of those nodes again, a warm start would have to import the ops and onnx.
+    """
+
+    def __init__(self, graph: Graph, key: str | None = None) -> None:
+        self._graph, self._key, self._room_on_disk = graph, key, _MOST_ON_DISK
         self._kept: dict[Recipe, Any] = {}
         self._recent: dict[Recipe, Any] = {}
 
@@ -81,15 +89,34 @@ class WeightStore:
             return tensor
         with fork_guard(), compile_lock:
             if (value := self._recent.get(recipe)) is None:
-                given = [self.value(x) if type(x) is Recipe else x for x in recipe.arguments]
-                allocator = [self._slabs.empty] if recipe.function in ALLOCATING else []
-                with np.errstate(all="ignore"):
-                    value = recipe.function(*given, *allocator)
-                for tensor in given:
-                    if type(tensor) is np.ndarray:
-                        release(tensor)
+                is_folded = recipe.function is outputs_of and self._key is not None
+                value = self._folded(recipe) if is_folded else self._computed(recipe)
                 self._recent = dict([*self._recent.items(), (recipe, value)][-_MOST_RECENT:])
             return value
+
+    def _computed(self, recipe: Recipe) -> Any:
+        assert recipe.function
+        given = [self.value(x) if type(x) is Recipe else x for x in recipe.arguments]
+        allocator = [self._slabs.empty] if recipe.function in ALLOCATING else []
+        with np.errstate(all="ignore"):
+            value = recipe.function(*given, *allocator)
+        for tensor in given:
+            if type(tensor) is np.ndarray:
+                release(tensor)
+        return value
+
+    def _folded(self, recipe: Recipe) -> Any:
+        """Return a folded node's outputs from the disk cache, or compute and store them."""
+        key = cache.kernel_key(self._key, _spelled_out(recipe))
+        if (stored := cache.read(key)) is not None:
+            self._room_on_disk -= len(stored)
+            return pickle.loads(stored)
+        outputs = self._computed(recipe)
+        size = sum(getattr(each, "nbytes", math.inf) for each in outputs)
+        if size <= min(self._room_on_disk, _MOST_ON_DISK // 4):
+            self._room_on_disk -= int(size)
+            cache.write(key, dumped(outputs))
+        return outputs
 
     def kept(self, recipe: Recipe) -> Any:
         """Return a recipe's result, and keep it for as long as the model lives.
@@ -105,6 +132,13 @@ class WeightStore:
     def forget_recent(self) -> None:
         """Free the intermediate results that `value` has cached."""
         self._recent = {}
+
+
+def _spelled_out(part: Any) -> Any:
+    """Return a recipe in a form whose `repr` is the same in every process."""
+    if type(part) is not Recipe:
+        return part
+    return getattr(part.function, "__name__", None), [*map(_spelled_out, part.arguments)]
 
 
 def _owned(value: Any) -> Any:

@@ -18,7 +18,7 @@ from graphrun.compiler.runtime.registers import Registers, ValueSlot
 from graphrun.compiler.runtime.requests import Handler, RequestHandlers
 from graphrun.formats.inputs.feeds import accepted_shapes
 from graphrun.ir import Graph, Node, Value
-from graphrun.ir.dtypes import DTYPES, code_of_dtype
+from graphrun.ir.dtypes import NUMPY_DTYPES, dtype_of_code
 from graphrun.ir.timing import Timing
 from graphrun.kernels import loader
 from graphrun.kernels.cpu import Cpu
@@ -32,7 +32,7 @@ from graphrun.kernels.opcodes import (
     Register,
     Status,
 )
-from graphrun.kernels.python_api import UNFINISHED, ExpectedInput, binding
+from graphrun.kernels.python_api import UNFINISHED, ExpectedInput, add_dtype, binding
 from graphrun.limits import byte_size, check_deadline, may_be_stopped, memory_left, over_memory
 from graphrun.seeds import run_words
 
@@ -46,7 +46,7 @@ _CYCLES_BETWEEN_PAUSES = 30_000_000
 @cache
 def host_for(cpu: Cpu) -> Host:
     """Return this process's runtime for a CPU."""
-    return Host(cpu, {code_of_dtype(dtype): dtype for dtype in DTYPES})
+    return Host(cpu, NUMPY_DTYPES)
 
 
 class _LoadConstants(NamedTuple):
@@ -210,6 +210,8 @@ class Workspace:
         constants.registers.update(linker.add(block._replace(body=body)))
         for key, number in linker.kernels.items():
             registers.words[number] = loader.address(key) or 0
+        for code in {code for types in linker.outputs.values() for code, _ in types} - {0}:
+            add_dtype(self._host.enter, code, dtype_of_code(code))
         if not self._is_random and not registers.numbers.keys().isdisjoint(RANDOM_REGISTERS):
             self._is_random = True
             self._expect(None)

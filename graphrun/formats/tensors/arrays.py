@@ -3,12 +3,11 @@
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from graphrun.errors import GraphrunError, require
-from graphrun.ir import Tensor
-from graphrun.ir.dtypes import DTYPES, FLOATS, INTEGERS, STRING, DType, dtype_name, integer_bounds
+from graphrun.ir import Tensor, dtypes
+from graphrun.ir.dtypes import STRING, DType, dtype_name, float_info, integer_bounds, is_onnx_dtype
 from graphrun.limits import reserve
 
 # JSON has no such numbers, so it carries them as strings.
@@ -39,11 +38,13 @@ def as_array(value: Any, dtype: DType | None) -> Tensor:
         if dtype == STRING or (dtype is None and items and isinstance(items[0], str | bytes)):
             return np.array([_string(item) for item in items], STRING).reshape(array.shape)
         array = _numbers(items, dtype).reshape(array.shape)
-    elif dtype is not None and array.dtype == f"V{dtype.itemsize}" and array.dtype not in DTYPES:
+    elif (
+        dtype is not None and array.dtype == f"V{dtype.itemsize}" and not is_onnx_dtype(array.dtype)
+    ):
         array = array.view(dtype)  # How NumPy's own files hold bfloat16 and the like.
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    known = array.dtype in DTYPES or (dtype is not None and array.dtype.kind in "fc")
+    known = is_onnx_dtype(array.dtype) or (dtype is not None and array.dtype.kind in "fc")
     if not known:
         raise GraphrunError(f"ONNX has no element type {array.dtype}.")
     if dtype is not None and array.dtype != dtype:
@@ -62,7 +63,7 @@ def widened(array: Tensor) -> Tensor:
     """The same numbers in one of NumPy's own dtypes, if they were in one from ml_dtypes."""
     if array.dtype.type.__module__ != "ml_dtypes":
         return array
-    return array.astype(np.float32 if array.dtype in FLOATS else np.int8)
+    return array.astype(np.float32 if array.dtype in dtypes.FLOATS else np.int8)
 
 
 def _unconverted(value: Any) -> Tensor:
@@ -109,7 +110,7 @@ def _numbers(items: list[Any], dtype: DType | None) -> Tensor:
     if not set(map(type, items)) <= {bool, int, float}:
         items = [_number(item) for item in items]
     kinds = set(map(type, items))
-    if dtype is not None and dtype in INTEGERS and complex not in kinds:
+    if dtype is not None and dtype in dtypes.INTEGERS and complex not in kinds:
         least, greatest = integer_bounds(dtype)
         for item in items:
             if not (least <= item <= greatest and item == int(item)):
@@ -128,7 +129,7 @@ def _cast(array: Tensor, dtype: DType) -> Tensor:
         require(not array.size, f"it is {dtype_name(given)}, but must be {dtype_name(dtype)}.")
         return np.empty(array.shape, dtype)
     array = widened(array)  # Not every pair of the small types has a cast.
-    keeps = _keeps_size if dtype in FLOATS or dtype.kind == "c" else _keeps_value
+    keeps = _keeps_size if dtype in dtypes.FLOATS or dtype.kind == "c" else _keeps_value
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
         if dtype == np.float32 and not np.isinf(result).any():  # It can overflow in no other way.
@@ -161,7 +162,7 @@ def _keeps_size(source: Tensor, result: Tensor) -> Tensor:
     )
     if result.dtype.itemsize > 1:
         return same_kind
-    info = ml_dtypes.finfo(result.dtype)
+    info = float_info(result.dtype)
     too_large = np.abs(source.astype(np.float64)) > float(info.max) * (1 + float(info.eps) / 2)
     return same_kind & ~(too_large & np.isfinite(source))
 
@@ -171,6 +172,11 @@ def _range_error(number: Any, dtype: DType, lead: str = "") -> GraphrunError:
     shown = "a number" if isinstance(number, int) and number.bit_length() > 128 else number
     if dtype.kind == "b":
         return GraphrunError(f"{lead}{shown} is neither 0 nor 1, so it cannot be a bool.")
-    if dtype in INTEGERS and isinstance(number, float) and math.isfinite(number) and number % 1:
+    if (
+        dtype in dtypes.INTEGERS
+        and isinstance(number, float)
+        and math.isfinite(number)
+        and number % 1
+    ):
         return GraphrunError(f"{lead}{shown} is not a whole number, and {name} would cut it short.")
     return GraphrunError(f"{lead}{shown} is outside the range of {name}, and would overflow.")
