@@ -5,25 +5,33 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 
+import numpy as np
+
 from graphrun.kernels.language import (
     INT,
     Pointer,
+    Span,
     Value,
     Variable,
     choice,
     constant,
+    cpu,
     larger,
+    local_array,
     loop,
+    loop_while,
     spans,
     when,
     where,
 )
-from graphrun.kernels.task import Matrix, Task
+from graphrun.kernels.language.masks import count_true, lane_numbers
+from graphrun.kernels.task import Access, Matrix, Task
 
 OUT_OF_RANGE = "the index {} is out of range for an axis of length {}"
 
 Combine = Callable[[Value, Value], Value]
 _Axes = tuple[Value, ...]
+_DENSE = (Access.DENSE, Access.PER_COLUMN)
 
 
 @contextmanager
@@ -35,8 +43,8 @@ def _offset_of(
     The index has a coordinate for each of `sizes`, `step` apart. Negative ones count from the end.
     """
     given = [index[at * step].to(INT) for at in range(len(sizes))]
-    places = [where(x < 0, x + size, x) for x, size in zip(given, sizes, strict=True)]
-    are_bad = [(x < 0) | (x >= size) for x, size in zip(places, sizes, strict=True)]
+    places = list(map(_from_start, given, sizes))
+    are_bad = [_unsigned(x) >= _unsigned(size) for x, size in zip(places, sizes, strict=True)]
     with choice(~reduce(operator.or_, are_bad)) as (valid, invalid):
         with valid:
             yield reduce(operator.add, map(operator.mul, places, strides))
@@ -46,8 +54,19 @@ def _offset_of(
                     task.trap(OUT_OF_RANGE, x, size)
 
 
-def _at(matrix: Matrix, row: Value | int, column: Value) -> Pointer:
-    return matrix.row(row) + column * matrix.column_stride
+def _from_start(index: Value, size: Value) -> Value:
+    return where(index < 0, index + size, index)
+
+
+def _unsigned(x: Value) -> Value:
+    """Return an integer's bits as unsigned, so that one comparison also finds it below 0."""
+    return x.bits_as(np.dtype(np.uint64))
+
+
+def _along(matrix: Matrix, row: Value) -> Callable[[Value], Pointer]:
+    """Return a function that gives the address of each column of one row."""
+    start, is_dense = matrix.row(row), matrix.access in _DENSE
+    return lambda column: start + (column if is_dense else column * matrix.column_stride)
 
 
 def _moved(matrix: Matrix, offset: Value) -> Matrix:
@@ -67,20 +86,38 @@ def gather(task: Task, step: Value, sizes: _Axes, strides: _Axes, *, whole_rows:
                 for span in spans(*task.columns):
                     out[row, span] = source[row, span]
         else:
-            with loop(*task.columns) as column:
-                index = _at(indices, row, column)
-                with _offset_of(task, index, step, sizes, strides) as offset:
-                    _at(out, row, column)[0] = _at(x, row, column)[offset]
+            target, index, start = (_along(matrix, row) for matrix in task.matrices)
+            done = task.columns.start
+            if len(sizes) == 1 and indices.access in _DENSE:
+                done = _gather_vectors(task, row, sizes[0], strides[0])
+            with loop(done, task.columns.stop) as column:
+                with _offset_of(task, index(column), step, sizes, strides) as offset:
+                    target(column)[0] = start(column)[offset]
+
+
+def _gather_vectors(task: Task, row: Value, size: Value, stride: Value) -> Value:
+    """Gather a row by whole vectors of valid indices, and return the first column that is left."""
+    x, lanes = task.matrices[2], cpu().lanes
+    target, index, start = (_along(matrix, row) for matrix in task.matrices)
+    done, stop = Variable(task.columns.start), Variable(task.columns.stop)
+    offsets, steps = local_array(INT, lanes), lane_numbers(INT) * x.column_stride
+    with loop_while(lambda: done + lanes <= stop):
+        column = done.get()
+        places = _from_start(index(column)[Span(0)].to(INT), size)
+        with choice(count_true(_unsigned(places) >= _unsigned(size)) > 0) as (invalid, valid):
+            with invalid:
+                stop.set(column)
+            with valid:
+                offsets[Span(0)] = places * stride + steps
+                origin = start(column)
+                for lane in range(lanes):
+                    target(column + lane)[0] = origin[offsets[lane]]
+                done += lanes
+    return done.get()
 
 
 def scatter(
-    task: Task,
-    step: Value,
-    sizes: _Axes,
-    strides: _Axes,
-    *,
-    whole_rows: bool,
-    combine: Combine | None,
+    task: Task, step: Value, sizes: _Axes, strides: _Axes, *, combine: Combine | None
 ) -> None:
     """Write each update where its index says, or `combine` it with what is there, in order.
 
@@ -88,25 +125,42 @@ def scatter(
     """
     out, indices, updates = task.matrices
     with loop(*task.rows) as row:
-        if whole_rows:
-            with _offset_of(task, indices.row(row), step, sizes, strides) as offset:
-                target = out.row(row) + offset
-                for span in spans(*task.columns):
-                    new = updates[row, span]
-                    target[span] = combine(target[span], new) if combine else new
-        else:
-            with loop(*task.columns) as column:
-                index = _at(indices, row, column)
-                with _offset_of(task, index, step, sizes, strides) as offset:
-                    target, new = _at(out, row, column) + offset, _at(updates, row, column)[0]
-                    target[0] = combine(target[0], new) if combine else new
+        # An output counts as dense even where its columns all start at one place.
+        start, index, update = out.row(row), _along(indices, row), _along(updates, row)
+        with loop(*task.columns) as column:
+            with _offset_of(task, index(column), step, sizes, strides) as offset:
+                target, new = start + (column * out.column_stride + offset), update(column)[0]
+                target[0] = combine(target[0], new) if combine else new
+
+
+def scatter_rows(
+    task: Task,
+    step: Value,
+    sizes: _Axes,
+    strides: _Axes,
+    count: Value,
+    share: Value,
+    *,
+    combine: Combine | None,
+) -> None:
+    """Do as `scatter` does, for `count` rows that have one index each.
+
+    The task's row is the number of a `share` of the offsets. It skips the updates outside that.
+    """
+    out, indices, updates = task.matrices
+    with loop(count) as row, _offset_of(task, indices.row(row), step, sizes, strides) as offset:
+        with when(_unsigned(offset - task.rows.start * share) < _unsigned(share)):
+            target = out.pointer + offset
+            for span in spans(*task.columns):
+                new = updates[row, span]
+                target[span] = combine(target[span], new) if combine else new
 
 
 def check_range(task: Task, low: Value, high: Value, length: Value, *, cause: str) -> None:
     """Trap on an integer outside [low, high). `cause` shows that integer and `length`."""
     (x,) = task.matrices
     with loop(*task.columns) as column:
-        value = _at(x, 0, column)[0].to(INT)
+        value = x.pointer[column * x.column_stride].to(INT)
         with when((value < low) | (value >= high)):
             task.trap(cause, value, length)
 
@@ -120,13 +174,13 @@ def count(task: Task) -> None:
 
 def accumulate(task: Task, *, combine: Combine, initial: int, exclusive: bool) -> None:
     """Take running sums or products along whole rows. Matrices: the output, and the input."""
-    out, x = task.matrices
     with loop(*task.rows) as row:
-        total = Variable(constant(initial, out.pointer.dtype, 1))
+        out, x = (_along(matrix, row) for matrix in task.matrices)
+        total = Variable(constant(initial, task.matrices[0].pointer.dtype, 1))
         with loop(*task.columns) as column:
             before = total.get()
-            total.set(combine(before, _at(x, row, column)[0]))
-            _at(out, row, column)[0] = before if exclusive else total.get()
+            total.set(combine(before, x(column)[0]))
+            out(column)[0] = before if exclusive else total.get()
 
 
 def accumulate_rows(task: Task, *, combine: Combine, initial: int, exclusive: bool) -> None:

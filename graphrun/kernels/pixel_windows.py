@@ -172,19 +172,6 @@ def pool_pixels(
                 matrix[row, span] = where(found < 0, found, found + channels)
 
 
-def unpool(task: Task, size: Value) -> None:
-    """Store each value at its index. Matrices, of one row: an output with `size` elements, the
-    values, and the indices."""
-    out, x, indices = (matrix.pointer for matrix in task.matrices)
-    with loop(*task.columns) as at:
-        index = indices[at]
-        with choice((index >= 0) & (index < size)) as (then, otherwise):
-            with then:
-                out[index] = x[at]
-            with otherwise:
-                task.trap("its indices holds {}, outside the range [0, {})", index, size)
-
-
 def col2im(task: Task, window: Values, strides: Values, steps: Values) -> None:
     """Add the windows of each row to that row of the output, which is an image with `strides`.
 

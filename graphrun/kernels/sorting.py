@@ -22,12 +22,14 @@ from graphrun.kernels.language import (
     where,
 )
 from graphrun.kernels.language.masks import lane_numbers, true_lanes
-from graphrun.kernels.language.values import DType
+from graphrun.kernels.language.values import DType, as_value
 from graphrun.kernels.subroutines import call_shared
 from graphrun.kernels.task import Task
 
 # Up to so many vectors of keys, comparing all pairs is quicker than a radix sort.
 _FEW_VECTORS = 12
+# Up to so many vectors read, searching a row once for each winner is quicker than sorting.
+_LITTLE_WORK = 24
 _DIGITS = 256
 
 
@@ -66,9 +68,35 @@ class Sorter:
 
     def select(self, keys_at: Callable[[Span], Value], length: Value, wanted: Value) -> None:
         """Put the indices of the `wanted` least of a row's keys first, in order."""
+        is_little = wanted * (length + 4 * cpu().lanes) <= _LITTLE_WORK * cpu().lanes
+        with choice(is_little) as (little, much):
+            with little:
+                self._pick_in_turn(keys_at, length, wanted)
+            with much:
+                self._sort_candidates(keys_at, length, wanted)
+
+    def _pick_in_turn(self, keys_at: Callable[[Span], Value], length: Value, wanted: Value) -> None:
+        """Search the row once for each index, for the first pair that follows the one before."""
+        dtype, limits = self.keys.dtype, np.iinfo(self.keys.dtype)
+        last_key, last_place = (Variable(constant(x, dtype, 1)) for x in (limits.min, -1))
+        with loop(wanted) as rank:
+            least, first = (Variable(constant(limits.max, dtype)) for _ in range(2))
+            for span in spans(length):
+                keys, places = keys_at(span), lane_numbers(dtype) + as_value(span.start).to(dtype)
+                follows = (keys > last_key) | (keys.equals(last_key) & (places > last_place))
+                is_first = span.padded(follows, False) & ((keys < least) | first.equals(limits.max))
+                least.set(where(is_first, keys, least))
+                first.set(where(is_first, places, first))
+            last_key.set(least.fold(smaller))
+            last_place.set(where(least.equals(last_key), first, limits.max).fold(smaller))
+            self.indices[rank] = last_place.to(INT)
+
+    def _sort_candidates(
+        self, keys_at: Callable[[Span], Value], length: Value, wanted: Value
+    ) -> None:
         groups = (2 * wanted + cpu().lanes - 1) & -cpu().lanes
         count = Variable(length)
-        with choice((wanted > 0) & (2 * groups <= length)) as (few, most):
+        with choice(2 * groups <= length) as (few, most):
             with few:
                 bound = self._bound(keys_at, length, wanted, groups)
                 count.set(self._collect(keys_at, length, wanted, bound))

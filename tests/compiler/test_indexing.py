@@ -171,10 +171,22 @@ def test_a_bad_index_is_named(guard_pages, op, width, index_shape, bad):
     assert f"the index {bad} is out of range for an axis of length 5" in compiled
 
 
+def test_a_bad_index_among_many_is_named(each_cpu):
+    feeds = {"x": np.ones(5, np.float32), "i": np.where(np.arange(70) == 21, 5, 0)}
+    compiled, reference = refusals([node("Gather", "x i")], feeds)
+    assert compiled == reference
+
+
 def test_no_index_fits_an_empty_axis(guard_pages):
     feeds = {"x": np.ones(0, np.float32), "i": np.zeros(2, np.int64)}
     compiled, reference = refusals([node("Gather", "x i")], feeds)
     assert compiled == reference
+
+
+def test_reversing_by_one_length_for_all(guard_pages):
+    nodes = [node("Expand", "n batch", "lengths"), node("ReverseSequence", "x lengths")]
+    x = values(np.random.default_rng(0), (5, 700, 3))
+    exactly(nodes, {"x": x, "n": np.array([4])}, {"batch": [700]})
 
 
 @pytest.mark.parametrize("length", [-1, 4])

@@ -1,17 +1,17 @@
 """Launches the gather and the scatter kernel, which serve every op that takes indices."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphrun.compiler.lowering.arrays import Array, stacked
 from graphrun.compiler.lowering.guards import typical
-from graphrun.compiler.lowering.launches import launch, needs
+from graphrun.compiler.lowering.launches import builder, launch, needs
 from graphrun.compiler.lowering.strides import Ints, axis_order, merged
-from graphrun.ir.sizes import maximum, minimum, round_up, surely_equal
+from graphrun.ir.sizes import ceil_div, maximum, minimum, surely_equal
 from graphrun.kernels import indexing
 from graphrun.ops.common import with_size
 
-_ELEMENTS_IN_A_TASK = 8192
+_ELEMENTS_IN_A_TASK, _WIDE_ROW = 8192, 1024
 
 
 class Indexed(NamedTuple):
@@ -75,19 +75,23 @@ class Indexed(NamedTuple):
         """Scatter `updates` over the elements. One task takes all that may meet in one place, in
         their order, so the result does not depend on threads."""
         matrices, whole_rows, is_down = self._matrices(self.origin, updates, keeps_bits=not combine)
-        rows, columns = (maximum(1, size) for size in matrices[0].shape[-2:])
-        launch(
-            indexing.scatter,
-            matrices,
-            *self._coordinates,
-            block=(rows, round_up(maximum(64, columns // 8), 16))
-            if is_down
-            else (maximum(1, _ELEMENTS_IN_A_TASK // columns), columns),
-            cycles=_cycles(matrices[0], whole_rows),
-            may_trap=True,
-            whole_rows=whole_rows,
-            combine=combine,
-        )
+        rows, columns = matrices[0].shape[-2:]
+        common: Any = {
+            "cycles": _cycles(matrices[0], whole_rows),
+            "may_trap": True,
+            "combine": combine,
+        }
+        if not whole_rows:
+            height = rows if is_down else _ELEMENTS_IN_A_TASK // maximum(1, columns)
+            block = maximum(1, height), _WIDE_ROW if is_down else maximum(1, columns)
+            launch(indexing.scatter, matrices, *self._coordinates, block=block, **common)
+            return
+        # Threads that shared short rows by their columns would write to the same cache lines.
+        shares = ceil_div(builder().threads, maximum(1, columns // _WIDE_ROW))
+        end = 1 + sum((n - 1) * step for n, step in zip(self.sizes, self.strides, strict=True))
+        arguments = *self._coordinates, rows, ceil_div(end, shares)
+        size, block = (shares, columns), (1, _WIDE_ROW)
+        launch(indexing.scatter_rows, matrices, *arguments, size=size, block=block, **common)
 
     @property
     def _coordinates(self) -> tuple[int, Ints, Ints]:

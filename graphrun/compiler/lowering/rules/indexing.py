@@ -1,8 +1,7 @@
-"""Ops that pick elements by their positions, and ranges of those."""
+"""Ops that pick elements by their positions, and those that build on counting."""
 
 import math
 import operator
-from typing import Any
 
 import numpy as np
 
@@ -20,14 +19,13 @@ from graphrun.compiler.lowering.narrow import narrow_table
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.program.weights import SMALL
 from graphrun.ir.dtypes import DType, dtype_of_code, is_plain
-from graphrun.ir.sizes import all_surely_equal, maximum
+from graphrun.ir.sizes import maximum
 from graphrun.kernels import formulas, indexing
 from graphrun.kernels.formulas import with_options
 from graphrun.kernels.language import BOOL, INT
 from graphrun.kernels.language.halves import HALVES
 from graphrun.ops import BoundOp
 from graphrun.ops.common import along, normal_axis
-from graphrun.ops.constant import range_shape
 
 
 @rule("Gather")
@@ -95,21 +93,6 @@ def counting(count: int) -> Array:
     return out
 
 
-@rule("Range")
-def arange(start: Array, limit: Array, delta: Array, **_: Any) -> Array:
-    needs(start.size == limit.size == delta.size == 1)
-    needs(start.dtype.kind == "i", "the length of a range of floats depends on their rounding")
-    bounds = [each.elements for each in (start, limit, delta)]
-    first, step = bounds[0].item(), int(bounds[2].item())
-    needs(step)
-    places = counting(*range_shape(*bounds))
-    if start.dtype == places.dtype and all_surely_equal((first, step), (0, 1)):
-        return places
-    return apply(
-        formulas.range_element, places, start.reshape(()), delta.reshape(()), dtype=start.dtype
-    )
-
-
 @rule("Trilu")
 def trilu(x: Array, k: Array | None = None, *, upper: int) -> Array:
     needs(x.ndim >= 2 and (k is None or k.size == 1))
@@ -158,7 +141,9 @@ def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: in
         return x
     times = apply(formulas.reversed_index, counting(longest), lengths[:, None])
     spread = times[(..., *[None] * (x.ndim - 2))].broadcast_to(samples.shape)
-    return gather_elements(samples, spread, axis=1).moveaxis(0, batch_axis)
+    out = empty(x.shape, x.dtype, layout_of(x.shape, [x]))
+    Indexed.elements(samples, spread, 1).read_into(out.moveaxis(batch_axis, 0))
+    return out
 
 
 @rule("CumSum", "CumProd")

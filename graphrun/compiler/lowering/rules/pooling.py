@@ -19,6 +19,7 @@ from graphrun.compiler.lowering.images import (
     on_pixels,
     slide_channelwise,
 )
+from graphrun.compiler.lowering.indexed import Indexed, check_range
 from graphrun.compiler.lowering.launches import FLOAT, launch, needs
 from graphrun.compiler.lowering.lines import flattened
 from graphrun.compiler.lowering.rules.copies import padded
@@ -241,17 +242,8 @@ def _pooled_by_pixel(
 def max_unpool(x: Array, indices: Array, wanted: Array | None = None, **geometry: Any) -> Array:
     needs(indices.shape == x.shape)
     out = _zeros(unpooled_shape(x, wanted.elements if wanted else None, **geometry), x.dtype)
-    flat = [each.contiguous().view((1, x.size), (0, 1)) for each in (x.bits, indices)]
-    # One task takes all values, so that of two for one place, the later wins.
-    launch(
-        pixel_windows.unpool,
-        [out.bits.view((1, 2), (0, 1)), *flat],
-        out.size,
-        size=(1, x.size),
-        block=(1, maximum(x.size, 1)),
-        cycles=2 * x.size,
-        may_trap=True,
-    )
+    check_range(indices, 0, out.size, out.size, "its indices holds {}, outside the range [0, {})")
+    Indexed.elements(out.reshape(out.size), indices.reshape(x.size), 0).write(x.reshape(x.size))
     return out
 
 

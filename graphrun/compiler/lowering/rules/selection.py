@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 from graphrun.compiler.lowering.arrays import Array, constant, empty
-from graphrun.compiler.lowering.launches import FLOAT, launch, needs, needs_floats
+from graphrun.compiler.lowering.launches import FLOAT, builder, launch, needs, needs_floats
 from graphrun.compiler.lowering.rules.indexing import cast, computable, take
 from graphrun.compiler.lowering.rules.registry import Goto, fill_rule, rule
 from graphrun.ir.sizes import ceil_div, maximum, minimum
@@ -14,9 +14,6 @@ from graphrun.kernels.language import INT
 from graphrun.kernels.selection import BOX_FIELDS, CHUNK
 from graphrun.kernels.sorting import sort_words
 from graphrun.ops.common import normal_axis
-
-# Each task of TopK has its own memory to sort in, so they are few.
-_MOST_TASKS = 16
 
 
 @rule("TopK", outputs=2)
@@ -28,7 +25,8 @@ def top_k(x: Array, k: Array, *, axis: int, largest: int = 1, sorted: int = 1) -
     needs(0 <= count <= length)
     rows = math.prod(others)
     values, indices = empty((rows, count), source.dtype), empty((rows, count), INT)
-    each = maximum(1, ceil_div(rows, _MOST_TASKS))
+    # Each task has its own memory to sort in, so they are few.
+    each = maximum(1, ceil_div(rows, 4 * builder().threads))
     launch(
         sorting.top_k,
         [values, indices, source.reshape(rows, length).with_dense_rows()],
