@@ -252,6 +252,20 @@ def test_damaged_labels_are_not_dropped_in_silence():
         graphrun.load(with_labels().replace(b"cat", b"dog"))
 
 
+def test_a_file_that_is_cut_off_within_its_labels_is_refused():
+    data = with_labels()
+    for end in range(data.index(b"PK\3\4") + 4, len(data), 7):
+        with pytest.raises(GraphrunError, match="middle of its labels"):
+            graphrun.load(data[:end])
+
+
+def test_weights_may_look_like_the_start_of_an_archive():
+    weight = np.frombuffer(b"PK\3\4" * 2, np.float32)
+    model = graphrun.load(written(model_of(op("ADD", fed([0.0, 0.0], name="x"), constant(weight)))))
+    (y,) = model.run({"x": [0, 0]}).values()
+    assert y.tobytes() == weight.tobytes()
+
+
 def test_an_option_that_graphrun_does_not_know_is_refused(monkeypatch):
     spec = np.frombuffer(flexbuffers.Dumps({"spec": "cint2_fp32_int4_e8m0_drq"}), np.uint8)
     layer = op("FULLY_CONNECTED", x(1, 2), numbers(3, 2), kind="FullyConnected", quant_spec=spec)
