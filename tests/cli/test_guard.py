@@ -120,12 +120,6 @@ def test_new_weights_are_as_private_as_their_model(project):
     assert Path("private.safetensors").stat().st_mode & 0o777 == 0o600
 
 
-def test_onnx_text_keeps_a_doc_string_as_a_comment(project, caplog):
-    assert invoke("convert model.onnx model.onnxtxt").exit_code == 0
-    assert """# node 'y' (Neg), doc: "Flips\\nthe sign"\n""" in Path("model.onnxtxt").read_text()
-    assert "ends with 1 comment" in caplog.text
-
-
 def test_a_folder_of_outputs_holds_one_runs_results(project):
     command = "run model.json -i in.json --engine numpy -o results/"
     assert invoke(f"{command} --output h --output y").exit_code == invoke(command).exit_code == 0

@@ -252,3 +252,41 @@ def test_loading_onnx_imports_no_other_format(tmp_path):
         "graphrun.formats.storage.json_text",
         "graphrun.formats.tables.csv_file",
     }.isdisjoint(loaded)
+
+
+def annotated_model():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21, "my": 1]>
+        main (bool c, float[n, 2] x) => (float[n, 2] y) <float[2] w = {1, 2}, float[n, 2] h> {
+            h = my.Flip(x)
+            y = If(c) <then_branch = a () => (float[n, 2] t) { t = Add(h, w) },
+                       else_branch = b () => (float[n, 2] t) { t = Softmax<axis = 0>(h) }>
+        }
+        <domain: "my", opset_import: ["": 21]>
+        Flip (a) => (b) { b = Neg(a) }
+    """)
+    graph, (flip,) = model.graph, model.functions
+    inner = [branch.g.node[0] for branch in graph.node[1].attribute]
+    values = (*graph.input, *graph.output, *graph.value_info)
+    for at, part in enumerate((model, graph, *graph.node, *inner, *values, flip, *flip.node)):
+        part.doc_string = f'{at}: "bär"\n\\n'
+        part.metadata_props.add(key=f"key {at}.doc_string", value=str(at))
+    inner[1].attribute[0].doc_string = "down"
+    graph.input[1].type.denotation = "IMAGE"
+    graph.input[1].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
+    return model
+
+
+def test_onnx_text_keeps_the_docs_and_metadata_of_every_part(tmp_path):
+    program = read_program(annotated_model())
+    write_program(program, tmp_path / "direct.onnx")
+    write_program(program, tmp_path / "m.onnxtxt")
+    write_program(read_program(tmp_path / "m.onnxtxt"), tmp_path / "back.onnx")
+    assert onnx.load(tmp_path / "back.onnx") == onnx.load(tmp_path / "direct.onnx")
+
+
+def test_a_doc_stays_with_its_node_when_the_text_is_edited(tmp_path):
+    write_program(read_program(annotated_model()), path := tmp_path / "m.onnxtxt")
+    text = path.read_text("utf-8").replace("h = my.Flip (x)", "z = Abs (x) h = my.Flip (z)")
+    graph = read_program(text.encode()).graph
+    assert [node.notes.doc[:1] for node in graph.nodes] == ["", "2", "3"]

@@ -6,10 +6,10 @@ from typing import Any
 import onnx
 
 from graphrun.errors import GraphrunError, LimitError
+from graphrun.formats.onnx.text_notes import notes_of_parts, restore_notes
 
 # More than protobuf would accept in the result.
 _DEEPEST_TEXT = 200
-_OWN_KEYS = "graphrun."
 _BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|#[^\n]*|=>|[{(<>)}]', re.DOTALL)
 
 
@@ -56,21 +56,14 @@ def parse_onnx_text(text: str) -> onnx.ModelProto:
         cause = error.args[0] if error.args else ""
         cause = cause.decode(errors="replace") if isinstance(cause, bytes) else str(cause)
         raise GraphrunError(f"it is not valid ONNX text: {cause[:600]}") from None
-    inputs = {value.name: value for value in model.graph.input}
-    for entry in list(model.metadata_props):
-        key, _, name = entry.key.partition(" of ")
-        if key.startswith(_OWN_KEYS) and name in inputs:
-            inputs[name].metadata_props.add(key=key, value=entry.value)
-            model.metadata_props.remove(entry)
+    restore_notes(model)
     return model
 
 
 def printed_onnx_text(model: onnx.ModelProto) -> str:
-    """The syntax has no metadata for inputs, so what a run needs of it goes in the model's."""
     count = len(model.metadata_props)
-    for value in model.graph.input:
-        for entry in (x for x in value.metadata_props if x.key.startswith(_OWN_KEYS)):
-            model.metadata_props.add(key=f"{entry.key} of {value.name}", value=entry.value)
+    for key, value in notes_of_parts(model).items():
+        model.metadata_props.add(key=key, value=value)
     text = onnx.printer.to_text(model)
     del model.metadata_props[count:]
     return text
