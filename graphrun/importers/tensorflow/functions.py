@@ -9,6 +9,7 @@ from graphrun.errors import LimitError, require
 from graphrun.formats.failures import damaged
 from graphrun.formats.onnx.reader import check_depth
 from graphrun.importers.source import SourceGraph, SourceNode
+from graphrun.importers.tensorflow.assertions import GUARDS_ASSERT
 from graphrun.importers.tensorflow.dataflow import AFTER, Dataflow
 from graphrun.importers.tensorflow.declared_types import OUTPUT_SHAPES
 from graphrun.importers.tensorflow.ops import TABLE
@@ -88,6 +89,8 @@ class _NodeDefInliner:
             op = proto.op.removeprefix("Ref") if proto.op[3:] in _LEAST_INPUTS else proto.op
             if op == "Enter":  # Each call has its own loops.
                 attributes["frame_name"] = str(attributes.get("frame_name")), id(renamed)
+            if op == "If" and self._guards_assert(proto):
+                attributes[GUARDS_ASSERT] = True
             node = SourceNode(op, renamed[proto.name], inputs, (), attributes)
             if len(inputs) < _LEAST_INPUTS.get(op, 0):
                 raise damaged("TensorFlow", f"{node} lacks an input")
@@ -97,6 +100,15 @@ class _NodeDefInliner:
             else:
                 nodes.append(node)
         return nodes
+
+    def _guards_assert(self, branch: Any) -> bool:
+        """Whether an If's other branch asserts the If's own condition, and so always fails."""
+        otherwise = self._functions.get(branch.attr["else_branch"].func.name)
+        if otherwise is None:
+            return False
+        pairs = zip(otherwise.signature.input_arg, branch.input[1:], strict=False)
+        copies = {formal.name for formal, value in pairs if value == branch.input[0]}
+        return any(x.op == "Assert" and copies & {*x.input[:1]} for x in otherwise.node_def)
 
     def _call(self, call: SourceNode, called: str, names: Names, depth: int) -> list[SourceNode]:
         """Inline a function. The last node takes the call's place, and passes on the results."""

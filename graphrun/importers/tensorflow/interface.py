@@ -6,11 +6,13 @@ from typing import Any
 
 import ml_dtypes
 
-from graphrun.errors import GraphrunError, located, require, suggestion
+from graphrun.errors import GraphrunError, listing, located, require, suggestion, tolerating_failure
 from graphrun.formats.storage.external import ExternalFiles
+from graphrun.formats.storage.notes import note
 from graphrun.importers.converter import converted
 from graphrun.importers.request import Request
 from graphrun.importers.source import SourceGraph, SourceNode
+from graphrun.importers.tensorflow.assertions import asserted_conditions, with_assertions
 from graphrun.importers.tensorflow.dataflow import Dataflow, node_name
 from graphrun.importers.tensorflow.declared_types import declared_type
 from graphrun.importers.tensorflow.functions import value_name
@@ -86,9 +88,26 @@ class _Importer:
         self, wanted: Mapping[str, str], state: Mapping[str, str], request: Request
     ) -> Program:
         """Convert for the outputs `wanted`. Each of `state` adds an input and an output."""
+        conditions = asserted_conditions(self._nodes, wanted.values(), self._cuts.values())
+        if conditions:
+            with tolerating_failure():
+                return self._program(wanted, state, request, conditions)
+        result = self._program(wanted, state, request, {})
+        if conditions:  # A condition may need an op that the outputs do not.
+            note(f"its assertions cannot be imported, and are left out: {listing(conditions, 3)}.")
+        return result
+
+    def _program(
+        self,
+        wanted: Mapping[str, str],
+        state: Mapping[str, str],
+        request: Request,
+        conditions: Mapping[str, str],
+    ) -> Program:
         outputs = {**wanted, **{name + _NEXT: self._last[x] for name, x in state.items()}}
         types = _input_types(self._flow, self._inputs, request)
-        graph = SourceGraph(self._wired(outputs, state), types, list(outputs))
+        nodes = self._wired({**outputs, **{x: x for x in conditions.values()}}, state)
+        graph = SourceGraph(with_assertions(nodes, conditions, wanted), types, list(outputs))
         initial = {name: _initial_value(self._flow, x) for name, x in state.items()}
         if state:  # First, as an op that cannot be imported may write to something with no type.
             given = types | dict.fromkeys([*state, *self._cuts])

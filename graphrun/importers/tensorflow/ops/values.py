@@ -16,6 +16,7 @@ from graphrun.importers.tensorflow.schema import dtype_of
 from graphrun.ir import Tensor
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import STRING
+from graphrun.ops.portable import guarded
 
 
 @tf_op("Const", "HostConst")
@@ -27,9 +28,24 @@ def const(b: Builder, *, value: Callable[[], Tensor], dtype: int | None = None) 
 
 
 @tf_op("PlaceholderWithDefault", "Identity", "DeepCopy", "Snapshot")
-@tf_op("StopGradient", "PreventGradient", "CheckNumerics", "EnsureShape", "GuaranteeConst", "Print")
+@tf_op("StopGradient", "PreventGradient", "EnsureShape", "GuaranteeConst", "Print")
 def identity(b: Builder, x: Any, *_: Any) -> Any:
     return x
+
+
+@tf_op("CheckNumerics")
+def check_numerics(b: Builder, x: Var) -> Var:
+    return _stopping_if(b, b.IsNaN(x) | b.IsInf(x), x, "values must be finite")
+
+
+@tf_op("Assert")
+def assertion(b: Builder, condition: Var, x: Var) -> Var:
+    """Pass `x` on. It is not TensorFlow's second input, but one that `with_assertions` gives."""
+    return _stopping_if(b, ~condition, x, "condition must hold")
+
+
+def _stopping_if(b: Builder, flags: Var, x: Var, rule: str) -> Var:
+    return guarded(b, x, b.ReduceSum(flags.astype(np.int64), keepdims=0), rule)
 
 
 @tf_op("IdentityN")
