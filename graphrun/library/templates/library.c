@@ -256,6 +256,7 @@ static status load_weights(model *self, const char *path) {
     const char *cause = map_file(path, WEIGHTS_BYTES, &size, &self->weights);
     if (cause) return FAIL(BAD_WEIGHTS, "cannot read the weights '%s': %s.", path, cause);
     if (self->weights) {
+        if (COLD_OFFSET >= HUGE_PAGE) advise_pages(self->weights, COLD_OFFSET, HUGE_PAGE_ADVICE);
         /* This workspace stays in the list, and busy, so that closing always finds one. */
         uint32_t *code = decoded(&CHECKING_PROGRAM, self->code + self->program->code_count);
         struct workspace *space = self->workspaces = new_workspace(self, &CHECKING_PROGRAM, code);
