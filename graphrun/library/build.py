@@ -64,7 +64,7 @@ class LibraryBuilder:
         with (folder / WEIGHTS.format(self._name)).open("wb") as file:
             stored = WeightsWriter(file)
             state = {name: stored.add(value) for name, value in interface.state.items()}
-            offsets, cold_offset = self._store_constants(images, stored)
+            offsets = self._store_constants(images, stored)
             stored.finish()
 
         self._progress("Linking", 0.7)
@@ -75,7 +75,7 @@ class LibraryBuilder:
         checking = embedder.checking_program(-(-stored.size // CHUNK_BYTES))
         numbers |= {
             "WEIGHTS_BYTES": stored.size,
-            "COLD_OFFSET": cold_offset,
+            "COLD_OFFSET": stored.cold_offset,
             "CHECKSUMS_OFFSET": embedder.tables.add(stored.checksums),
             "ZERO_BYTES": embedder.zero_bytes,
         }
@@ -108,25 +108,16 @@ class LibraryBuilder:
                 pool.stop()
         return programs
 
-    def _store_constants(
-        self, images: Sequence[Image], stored: WeightsWriter
-    ) -> tuple[dict[Recipe, int], int]:
-        """Write the constants, and return their offsets, and where those start that are not packed.
-
-        A run reads only parts of these, such as some rows of a table of embeddings. So the library
-        gives their pages back once it has checked them.
-        """
+    def _store_constants(self, images: Sequence[Image], stored: WeightsWriter) -> dict[Recipe, int]:
+        """Write the constants, and return their offsets. Those that are not packed come last."""
         recipes = dict.fromkeys(x for image in images for x in image.constants if is_stored(x))
-        offsets = {}
 
-        def store(is_raw: bool) -> None:
-            for recipe in recipes:
-                if (recipe.function is None) == is_raw:
-                    check_deadline()
-                    offsets[recipe] = stored.add(self._weights.value(recipe))
+        def offset(recipe: Recipe) -> int:
+            check_deadline()
+            return stored.add(self._weights.value(recipe))
 
-        store(is_raw=False)
-        cold_offset = stored.size
-        store(is_raw=True)
+        offsets = {recipe: offset(recipe) for recipe in recipes if recipe.function}
+        stored.start_cold_part()
+        offsets |= {recipe: offset(recipe) for recipe in recipes if not recipe.function}
         self._weights.forget_recent()
-        return offsets, cold_offset
+        return offsets

@@ -10,18 +10,21 @@ import xxhash
 from graphrun.ir import Tensor
 from graphrun.kernels.opcodes import HEADER_BYTES, HUGE_PAGE
 
-# Each chunk is checked as four equal parts. Linux maps a chunk that was written whole as one page.
+# Each chunk is checked as four equal parts.
 CHUNK_BYTES, _PARTS = HUGE_PAGE, 4
+# Linux maps as one page what was written at once: a whole chunk, or in the cold part so much.
+_COLD_WRITE_BYTES = 64 << 10
 _MAGIC = b"graphrun weights"
 
 
 class WeightsWriter:
-    """Appends constants to a file. The library holds its `size` and its `checksums`."""
+    """Appends constants to a file. The library holds its `size`, `checksums` and `cold_offset`."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._pending = file, bytearray()
         self._offsets: dict[bytes, int] = {}
         self.size, self.checksums = 0, array("I")
+        self.cold_offset, self._write_bytes = 0, CHUNK_BYTES
         self._append(_MAGIC)
 
     def add(self, tensor: Tensor) -> int:
@@ -31,6 +34,13 @@ class WeightsWriter:
             self._offsets[digest] = self.size
             self._append(data)
         return self._offsets[digest]
+
+    def start_cold_part(self) -> None:
+        """Say that a run may read little of what follows, as of a table of embeddings.
+
+        The library gives those pages back once it has checked them.
+        """
+        self.cold_offset, self._write_bytes = self.size, _COLD_WRITE_BYTES
 
     def finish(self) -> None:
         """Write the last chunk."""
@@ -48,8 +58,9 @@ class WeightsWriter:
             self._pending += rest
 
     def _write_chunk(self) -> None:
-        chunk, part = self._pending, len(self._pending) // _PARTS
-        parts = (bytes(memoryview(chunk)[at * part :][:part]) for at in range(_PARTS))
+        chunk, part = memoryview(self._pending), len(self._pending) // _PARTS
+        parts = (bytes(chunk[at * part :][:part]) for at in range(_PARTS))
         self.checksums.extend(map(google_crc32c.value, parts))
-        self._file.write(chunk)
+        for start in range(0, len(chunk), self._write_bytes):
+            self._file.write(chunk[start : start + self._write_bytes])
         self._pending = bytearray()
