@@ -56,11 +56,12 @@ class LibraryInterface(NamedTuple):
 
     @property
     def has_bytes(self) -> bool:
-        """Whether it has weights or inputs that may be quantized."""
+        """Whether it may multiply quantized values."""
         values = [value for part in self.graph.walk() for value in part.constants.values()]
         values += [x for node in self.graph.all_nodes() for x in node.attributes.values()]
         dtypes = [getattr(x, "dtype", None) for x in (*values, *self.graph.input_types.values())]
-        return any(dtype.itemsize == 1 for dtype in INTEGERS.intersection(dtypes))
+        quantizes = any(node.op.endswith("QuantizeLinear") for node in self.graph.all_nodes())
+        return quantizes or any(dtype.itemsize == 1 for dtype in INTEGERS.intersection(dtypes))
 
     def bounds(self, name: str) -> list[tuple[int, int]]:
         """Return the least and the greatest size of each axis of an input."""
