@@ -103,7 +103,8 @@ class LibraryBuilder:
             self._progress(f"Compiling for {level}", 0.6 * at / len(levels))
             target, pool = Target(cpu, self._exact, packed_for=cpus[0]), CompilePool(usable_cpus())
             try:
-                programs.append(all_blocks(graph, target, self._weights, ranges, pool))
+                like = programs[0] if programs else None
+                programs.append(all_blocks(graph, target, self._weights, ranges, pool, like))
             finally:
                 pool.stop()
         return programs

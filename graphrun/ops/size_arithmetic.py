@@ -113,8 +113,10 @@ def on_sizes(bound: BoundOp, inputs: Sequence[SizeTensor | None]) -> SizeTensor 
     try:
         if op == "Cast" and (dtype := dtype_of_code(bound.attributes["to"])) in SIZE_DTYPES:
             results = _each(lambda a: _is_less(0, abs(a)) if dtype.kind == "b" else a, elements)
-        elif op in _REDUCTIONS and len(given) == 1 == elements[0].ndim and elements[0].size:
-            if bound.attributes.get("noop_with_empty_axes"):
+        elif op in _REDUCTIONS and elements[0].ndim == 1 and elements[0].size:
+            axes, dtype = [x for each in elements[1:] for x in each.flat], given[0].dtype
+            is_whole = len(axes) == 1 and type(axes[0]) is int and axes[0] in (0, -1)
+            if not is_whole and (axes or bound.attributes.get("noop_with_empty_axes")):
                 return None
             total = reduce(partial(_applied, _REDUCTIONS[op]), elements[0])
             results = np.array([total] if bound.attributes["keepdims"] else total, object)

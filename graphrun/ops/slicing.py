@@ -10,6 +10,7 @@ from graphrun.ir import Tensor
 from graphrun.ir.sizes import (
     INT32_MAX,
     Size,
+    bounds,
     ceil_div,
     if_decidable,
     is_general,
@@ -83,13 +84,19 @@ def slice_range(part: slice, size: int) -> tuple[int, int, int]:
     sign = 1 if step > 0 else -1
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
-    # Fixed ends are cut short only by a tiny axis, which is not worth a block of its own.
-    is_crop = is_general(size) and Size not in (type(part.start), type(part.stop))
-    least, greatest = (minimum, maximum) if is_crop else (smaller, larger)
+    # In a general block, neither a tiny axis nor ends from data are worth blocks of their own.
+    ends = [end for end in (part.start, part.stop) if end is not None]
+    is_crop = is_general(size) and Size not in map(type, ends)
+    is_data = any(is_general(end) and bounds(end)[0] < 0 for end in ends)
+    is_window = len(ends) == 2 and type(ends[1] - ends[0]) is int
+    is_formula = is_crop or (is_data and not is_window)
+    least, greatest = (minimum, maximum) if is_formula else (smaller, larger)
 
     def within(end: int | None, default: int) -> int:
         if end is None:
             return default
+        if is_formula and type(end) is Size:
+            return minimum(maximum(end + size * minimum(maximum(-end, 0), 1), low), high)
         return size + greatest(end, low - size) if end < 0 else least(end, high)
 
     start = within(part.start, low if step > 0 else high)

@@ -141,6 +141,15 @@ def test_a_count_from_data_may_be_zero():
     assert_right(graph, compiled(graph), runs)
 
 
+def test_slices_at_places_from_data_take_few_blocks():
+    inputs = {"x": ("n",), "start": (np.int64, (1,)), "stop": (np.int64, (1,))}
+    graph = typed([node("Slice", "x start stop")], inputs)
+    program, ends = compiled(graph), [np.array([end]) for end in (-9, -5, -1, 0, 2, 5, 9)]
+    runs = ({"x": noise(rng, n), "start": a, "stop": b} for n in (0, 5) for a in ends for b in ends)
+    assert_right(graph, program, runs)
+    assert len(program.blocks) < 20
+
+
 def test_invalid_sizes_fail_at_the_node():
     graph = typed([node("Add", "a b", "sum")], {"a": ("n",), "b": ("m",)}, outputs="sum")
     run = runner(graph, compiled(graph))

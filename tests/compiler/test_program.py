@@ -177,3 +177,23 @@ def test_the_listing_shows_fusions_near_misses_and_guards():
     assert "y = graphrun.WithEpilogue(weights, x)" in text
     assert "fuse_attention does not apply at 'y': 'weights' is needed elsewhere" in text
     assert "guard 2 <= x:0" in text and "launch softmax" in text
+
+
+def test_sizes_stay_known_through_the_idioms_of_exporters():
+    """PyTorch's pads are reordered by a Transpose, and TensorFlow's Tensordot uses ReduceProd."""
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Concat", "shape zeros", "pairs", axis=0),
+        node("Reshape", "pairs square", "matrix"),
+        node("Transpose", "matrix", "turned"),
+        node("Reshape", "turned flat", "pads"),
+        node("Pad", "x pads", "padded"),
+        node("Shape", "padded", "new"),
+        node("ReduceProd", "new first", "count"),
+        node("Reshape", "padded count"),
+    ]
+    constants = {"zeros": [0, 0], "square": [2, 2], "flat": [-1], "first": [0]}
+    compiled, reference = models(nodes, ["x"], constants)
+    feeds = {"x": noise(rng, 9, 11)}
+    assert_close(compiled.run(feeds)["y"], reference.run(feeds)["y"])
+    assert len(blocks(compiled, feeds)) == 1

@@ -19,7 +19,7 @@ from graphrun.compiler.fusion.nodes import leaves, parts
 from graphrun.compiler.lowering import Compiler
 from graphrun.compiler.lowering.arrays import Array, Opaque
 from graphrun.compiler.lowering.examples import MOST_VALUES, with_range
-from graphrun.compiler.lowering.guards import Unsupported, example
+from graphrun.compiler.lowering.guards import Unsupported, example, is_fixed
 from graphrun.compiler.lowering.rules.registry import InNumpy, Values
 from graphrun.compiler.lowering.schedule import Step
 from graphrun.compiler.lowering.walk import Walk, places_of
@@ -143,6 +143,10 @@ class AheadWalk(Walk):
         super()._return()
 
     def _attempt(self, step: Step, values: Values, is_first: bool) -> Any:
+        # Past this size, shapes are computed by kernels, and that would double the blocks.
+        sizes = (x.size for x in values.values() if isinstance(x, Array) and not is_fixed(x.size))
+        if max(map(example, sizes), default=0) > INT32_MAX:
+            raise LimitError(f"{step.node} would have over {INT32_MAX:,} elements.")
         result = super()._attempt(step, values, is_first)
         if isinstance(result, Unsupported) and not (parts(step.node) or step.node.subgraphs):
             with suppress(GraphrunError):

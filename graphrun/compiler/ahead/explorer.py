@@ -159,7 +159,7 @@ class Explorer:
                 made = self._attempt(state, sample, rarity, is_general=True)
         except LimitError:
             check_deadline()
-            if not blocks:
+            if state.position == 0 and not blocks:
                 raise
             return None
         if not made.summary.conditions.hold(Samples.repeating(made.sample).values()):

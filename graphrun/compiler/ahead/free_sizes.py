@@ -78,7 +78,7 @@ class FreeSizes:
         for symbol, values in samples.columns.items():
             if symbol not in self._axes:  # It comes from data, or counts a loop's iterations.
                 scores = 0.001 * abs(np.log2(np.maximum(values, 1) / _USUAL_LENGTH))
-                total += np.where(values > 0, scores, np.where(values < 0, 0.1, 0.01))
+                total += np.where(values > 0, scores, np.where(values < 0, 4, 0.01))
                 continue
             doublings = np.log2(np.maximum(values, 1) / self._usual(symbol))
             if self._usual(symbol) == _USUAL_BATCH:

@@ -60,6 +60,7 @@ def neighbours(
     sample: Sample, guards: Conditions, known: Mapping[Term, Interval], rng: np.random.Generator
 ) -> list[Samples]:
     """Return samples around one that passes `guards`, of which some will fail each guard."""
+    guards = guards.beyond(known)
     ranges = {name: overlap(known.get(name, ANY), (-_LARGEST, _LARGEST)) for name in sample}
     free = [name for name in guards.symbols if ranges[name][0] < ranges[name][1]]
     if not free:

@@ -46,6 +46,14 @@ class Conditions(NamedTuple):
             holds = holds & ~values.within(term, (value, value))
         return holds
 
+    def beyond(self, known: Mapping[Term, Interval]) -> Conditions:
+        """Return those that do not follow from some known ranges."""
+        bounds = Intervals(known)
+        return Conditions(
+            {x: ends for x, ends in self.ranges.items() if overlap(bounds[x], ends) != bounds[x]},
+            [(x, value) for x, value in self.excluded if bounds[x][0] <= value <= bounds[x][1]],
+        )
+
     def narrow(self, term: Term, interval: Interval) -> None:
         self.ranges[term] = overlap(self.ranges.get(term, interval), interval)
 

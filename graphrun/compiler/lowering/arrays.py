@@ -43,6 +43,7 @@ from graphrun.kernels.formulas import Formula, cast, identity, with_options
 from graphrun.kernels.language.halves import HALVES
 from graphrun.limits import reserve
 from graphrun.ops.common import joint_shape
+from graphrun.ops.size_arithmetic import MOST_SIZES
 from graphrun.ops.slicing import slice_range
 
 _ELEMENTS_IN_A_BLOCK = 8192
@@ -207,6 +208,8 @@ class Array(Strided):
             return self
         if self.is_constant:
             return derived(recipes.dense, self, like=self)
+        if self.is_known and self.size <= MOST_SIZES:  # Sizes stay known, as in exporters' pads.
+            return constant(self.elements, self.dtype)
         out = self.copy()
         out.buffer.source = out, identity, (self,)
         return out

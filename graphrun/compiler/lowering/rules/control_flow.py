@@ -99,7 +99,16 @@ def scanned(*inputs: Array, layouts: Sequence[tuple[int, int]]) -> tuple[Array, 
 
 @own_rule("Rows")
 def rows(counter: Array, *sources: Array) -> tuple[Array, ...]:
-    return tuple(x[counter.elements.item()] for x in sources)
+    return tuple(_row(x, counter.elements.item()) for x in sources)
+
+
+def _row(x: Array, place: int) -> Array:
+    """Return `x[place]` for a place that is known to exist. Indexing would take guards for that."""
+    return x.view(x.shape[1:], x.strides[1:], place * x.strides[0])
+
+
+def _first_rows(x: Array, count: int) -> Array:
+    return x.view((count, *x.shape[1:]), x.strides)
 
 
 @own_rule("Enter")
@@ -181,15 +190,18 @@ def append(stack: Array, row: Any, counter: Array, trips: Array | None, *, name:
         capacity = capacity if trips is None else minimum(capacity, trips.elements.item())
         grown = empty((capacity, *row.shape), row.dtype)
         if not stack.is_constant:
-            grown[:count] = stack[:count]
-    grown[count] = row
+            _first_rows(grown, count)[...] = _first_rows(stack, count)
+    _row(grown, count)[...] = row
     return grown
 
 
 @own_rule("Stacked")
 def stacked(stack: Array, counter: Array, *, layout: tuple[int, int]) -> Array:
     axis, step = layout
-    return stack[: counter.elements.item()][::step].moveaxis(0, normal_axis(axis, stack.ndim))
+    count, stride = counter.elements.item(), stack.strides[0]
+    first = 0 if step > 0 else (count - 1) * stride
+    rows = stack.view((count, *stack.shape[1:]), (step * stride, *stack.strides[1:]), first)
+    return rows.moveaxis(0, normal_axis(axis, stack.ndim))
 
 
 def _sizes(shape: Ints) -> list[int]:
