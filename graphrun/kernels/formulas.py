@@ -284,6 +284,10 @@ def mish(x: Value) -> Value:
     return x * maths.tanh(maths.softplus(x))
 
 
+def erf(x: Value) -> Value:
+    return maths.erf(x if x.dtype.kind == "f" else x.to(DOUBLE)).to(x.dtype)
+
+
 def gelu(x: Value) -> Value:
     return 0.5 * x * (1 + maths.erf(x * math.sqrt(0.5)))
 
@@ -303,14 +307,18 @@ def quantize(
 
     A `tame` scale is positive, and so near 1 that no product with it under- or overflows.
     """
-    return _round_to_integer(_in_units_of_scale(x, scale.to(FLOAT), zero, dtype, tame), zero, dtype)
+    if scale.dtype.kind != "f":  # Then the quotient is taken in float64.
+        steps = _clamped((x.to(DOUBLE) / scale.to(DOUBLE)).apply("rint").to(FLOAT), zero, dtype)
+    else:
+        steps = _in_units_of_scale(x.to(FLOAT), scale.to(FLOAT), zero, dtype, tame)
+    return _round_to_integer(steps, zero, dtype)
 
 
 def round_trip(
     x: Value, scale: Value, zero: Value | None = None, *, dtype: np.dtype[Any], tame: bool = False
 ) -> Value:
     """Quantize and dequantize with the same parameters, as fake quantization does."""
-    return (_in_units_of_scale(x, scale, zero, dtype, tame) + _ROUNDER - _ROUNDER) * scale
+    return (_in_units_of_scale(x.to(FLOAT), scale, zero, dtype, tame) + _ROUNDER - _ROUNDER) * scale
 
 
 def _in_units_of_scale(

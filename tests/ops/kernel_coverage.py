@@ -3,19 +3,22 @@
 import numpy as np
 
 from graphrun.compiler import kernel_ops, strings
+from graphrun.compiler.lowering.launches import NATIVE
 
-# The ops whose kernels take only some float32 nodes, and what they leave to NumPy.
+# The ops whose kernels take only some nodes, and what they leave to NumPy.
 PARTLY_COVERED = {
     "Attention": "the scores as an output",
-    "Cast": "targets that kernels cannot hold, such as float8 and strings",
     "GRU": "directions with different activations",
-    "GroupNormalization": "a scale for each group",
     "LSTM": "directions with different activations",
-    "QuantizeLinear": "blocks, and targets of fewer than 8 bits",
+    "MatMulInteger": "a vector as B, and zero points for each row",
+    "QuantizeLinear": "a stated precision for its division",
     "RNN": "directions with different activations",
+    "com.microsoft.GatherBlockQuantized": "weights that are not constant",
     "com.microsoft.GroupQueryAttention": "a softmax with a sink",
     "com.microsoft.MatMulNBits": "weights that are not constant",
 }
+# The ops that run in NumPy in float64.
+FLOAT32_ONLY = {"Conv", "ConvTranspose", "DeformConv"}
 # Versions whose meaning no later version can express.
 OLD_VERSIONS = {("Scan", 8), ("Tile", 1)}
 
@@ -27,15 +30,15 @@ def has_kernel(op, version):
     return op in kernel_ops() and (op, version) not in OLD_VERSIONS
 
 
-def needs_kernel(case):
-    """Whether its data is float32, with no input that is empty or of another kind of float."""
+def needs_kernel(case, outputs):
+    """Whether it has only integers, bools, float32 and float64, and no input that is empty."""
     inputs = [x for x in case.inputs if x is not None]
-    is_plain = all(
-        isinstance(x, np.ndarray) and x.size and (x.dtype == np.float32 or x.dtype.kind in "biu")
-        for x in inputs
-    )
-    has_floats = is_plain and any(x.dtype == np.float32 for x in inputs[:1])
-    return has_floats and case.op not in PARTLY_COVERED
+    if not all(isinstance(x, np.ndarray) and x.dtype in NATIVE for x in (*inputs, *outputs)):
+        return False
+    is_excused = case.op in FLOAT32_ONLY and any(x.dtype == np.float64 for x in inputs)
+    if case.op == "BatchNormalization":  # Later opsets cannot express these.
+        is_excused = case.outputs > 3 or case.attributes.get("spatial") == 0
+    return all(x.size for x in inputs) and not is_excused and case.op not in PARTLY_COVERED
 
 
 def is_numpy_step(timing):

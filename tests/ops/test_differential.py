@@ -52,7 +52,7 @@ def check_compiled(case, expected):
     if not has_kernel(case.op, case.opset):
         return False
     reasons = [each.reason for each in profile(model, case.feeds) if is_numpy_step(each)]
-    assert not (reasons and needs_kernel(case)), f"it ran in NumPy: {reasons}"
+    assert not (reasons and needs_kernel(case, expected)), f"it ran in NumPy: {reasons}"
     return not reasons and all(np.size(x) for x in expected if isinstance(x, np.ndarray))
 
 

@@ -107,7 +107,7 @@ _BY_OP: dict[str, Pointwise] = {
     "Atanh": _costly(trigonometry.atanh),
     "Expm1": _costly(formulas.expm1),
     "Log1p": _costly(maths.log1p),
-    "Erf": _costly(maths.erf),
+    "Erf": Pointwise(formulas.erf, _NUMBERS, is_costly=True),
     "Tanh": _costly(maths.tanh),
     "Sigmoid": _costly(maths.sigmoid),
     "Softplus": _costly(maths.softplus),
@@ -218,7 +218,7 @@ def _quantize(bound: BoundOp, constants: Constants) -> Pointwise | None:
         and scale.dtype == "f4"
         and bool(np.all((scale > 1e-15) & (scale < 1e15)))
     )
-    return Pointwise(formulas.quantize, options={"tame": is_tame}, axis=axis, takes_dtype=True)
+    return Pointwise(formulas.quantize, "fi", {"tame": is_tame}, axis=axis, takes_dtype=True)
 
 
 @_special("DequantizeLinear")

@@ -1,5 +1,7 @@
 """Linear quantization: real = (quantized - zero point) * scale."""
 
+from typing import Any
+
 import ml_dtypes
 import numpy as np
 
@@ -51,7 +53,7 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    dtype = _quantized_dtype(zero_point, output_dtype)
+    dtype = quantized_dtype(zero_point, output_dtype)
     division = dtype_of_code(precision) if precision else _division_dtype(scale)
     require(division in (*_REAL_DTYPES, _FLOAT64), f"it cannot divide in {dtype_name(division)}")
     scale, zero_point = _spread(x, scale, zero_point, axis, block_size)
@@ -98,7 +100,7 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return encoded(x / scale, zero_point, _UINT8), scale, zero_point
 
 
-def _quantized_dtype(zero_point: Tensor | None, output_dtype: int) -> DType:
+def quantized_dtype(zero_point: Any, output_dtype: int) -> DType:
     implied = _UINT8 if zero_point is None else zero_point.dtype
     dtype = dtype_of_code(output_dtype) if output_dtype else implied
     require(
