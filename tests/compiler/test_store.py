@@ -11,6 +11,7 @@ import pytest
 import graphrun
 from graphrun.compiler import lowering
 from graphrun.compiler.program import store
+from graphrun.formats.onnx import reader
 from graphrun.formats.storage import files
 from graphrun.ir import dtypes
 from graphrun.kernels import loader
@@ -94,6 +95,33 @@ def test_a_file_that_is_written_over_is_read_again(tmp_path, folder, monkeypatch
         results = [graphrun.load(path, engine="compiled").run(FEEDS)["y"] for _ in range(2)]
         for result in results:
             assert_close(result, FEEDS["x"] @ weights)
+
+
+@pytest.mark.parametrize("mapped_from", [0, 1 << 30])
+def test_external_data_is_found_and_checked_at_each_load(
+    tmp_path, folder, monkeypatch, mapped_from
+):
+    def save(weights):
+        write(path, weights)
+        data.unlink(missing_ok=True)
+        onnx.save(onnx.load(path), path, save_as_external_data=True, location=data.name)
+
+    monkeypatch.setattr(files, "MAP_FILES_FROM", mapped_from)
+    (tmp_path / "model").mkdir()
+    path, data = tmp_path / "model/model.onnx", tmp_path / "model/weights"
+    for weights in (noise(rng, 40, 40), noise(rng, 40, 40)):
+        save(weights)
+        assert_close(graphrun.load(path, engine="compiled").run(FEEDS)["y"], FEEDS["x"] @ weights)
+        with monkeypatch.context() as patch:
+            patch.setattr(reader, "read_binary", None)
+            warm = graphrun.load(path, engine="compiled")
+        assert_close(warm.run(FEEDS)["y"], FEEDS["x"] @ weights)
+    data.rename(outside := tmp_path / "weights")
+    with pytest.raises(graphrun.GraphrunError, match=r"'w'.*'weights' is missing"):
+        graphrun.load(path)
+    data.symlink_to(outside)
+    with pytest.raises(graphrun.GraphrunError, match="outside the model's folder"):
+        graphrun.load(path)
 
 
 def write(path, weights, body="y = MatMul(x, w)"):

@@ -11,6 +11,7 @@ from onnx import AttributeProto
 
 from graphrun.errors import GraphrunError, LimitError, located, require
 from graphrun.formats.onnx.wire import parse_without_weights
+from graphrun.formats.storage.external import ExternalFiles
 from graphrun.formats.storage.files import MAP_FILES_FROM, refuse_foreign
 from graphrun.formats.tensors.arrays import bytes_as_text
 from graphrun.formats.tensors.protos import TensorReader
@@ -49,7 +50,9 @@ _KINDS_BY_FIELD = {
 }
 
 
-def read_binary(data: memoryview, path: Path | None, weights: bool = True) -> Program:
+def read_binary(
+    data: memoryview, path: Path | ExternalFiles | None, weights: bool = True
+) -> Program:
     raw_data: Sequence[memoryview | None] = ()
     try:
         if len(data) < MAP_FILES_FROM:
@@ -68,13 +71,14 @@ def read_binary(data: memoryview, path: Path | None, weights: bool = True) -> Pr
 
 def from_proto(
     model: onnx.ModelProto,
-    path: Path | None = None,
+    path: Path | ExternalFiles | None = None,
     weights: bool = True,
     raw_data: Sequence[memoryview | None] = (),
 ) -> Program:
     """Convert a ModelProto to a program.
 
-    External data lies beside `path`, and `raw_data` is what `parse_without_weights` cut out.
+    External data lies beside `path`, or comes from those files. `raw_data` is what
+    `parse_without_weights` cut out.
     """
     require(model.HasField("graph"), "it holds no graph: it is cut short, or not an ONNX model.")
     opsets = _opsets(model.opset_import)

@@ -23,6 +23,11 @@ class ExternalFiles:
         self._data: dict[Path, memoryview] = {}
         self._taken: Counter[Path] = Counter()
 
+    @property
+    def locations(self) -> list[str]:
+        """The names of the files that have been asked for."""
+        return list(self._paths)
+
     def whole(self, location: str) -> memoryview:
         path = self._path(location)
         if path not in self._data:

@@ -21,11 +21,12 @@ _SMALL_ELEMENTS = 1024
 class TensorReader:
     """Converts tensor messages to arrays.
 
-    `path` is the file being read. Without `weights`, large tensors may be stand-in zeros.
+    `path` is the file being read, or its external data. Without `weights`, large tensors may be
+    stand-in zeros.
     """
 
-    def __init__(self, path: Path | None, weights: bool = True) -> None:
-        self._files = ExternalFiles(path)
+    def __init__(self, path: Path | ExternalFiles | None, weights: bool = True) -> None:
+        self._files = path if isinstance(path, ExternalFiles) else ExternalFiles(path)
         self._weights = weights
 
     def dense(self, proto: onnx.TensorProto, raw: memoryview | None = None) -> Tensor:
