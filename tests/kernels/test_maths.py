@@ -3,6 +3,11 @@ import numpy as np
 import pytest
 from scipy import special
 
+from graphrun.kernels import jit, maths, powers, random, trigonometry
+from graphrun.kernels.cpu import Cpu, target_cpu
+from graphrun.kernels.elementwise import elementwise
+from graphrun.kernels.formulas import with_options
+from graphrun.kernels.task import Access, Variant
 from graphrun.model import profile
 from tests.compiler.support import models, node
 
@@ -30,6 +35,15 @@ EXACT = {
 # A quotient adds to the error of these.
 UNITS = dict.fromkeys(EXACT, 3) | dict.fromkeys(["Tan", "Asin", "Acos"], 4)
 EDGES = [0, -0.0, np.inf, -np.inf, np.nan, 1, -1]
+
+
+@pytest.fixture(params=["", "sse"])
+def each_level(request, monkeypatch):
+    """SSE has no fused multiply-add."""
+    if request.param and not target_cpu().is_x86:
+        pytest.skip("the host cannot run this code")
+    if request.param:
+        monkeypatch.setenv("GRAPHRUN_CPU", request.param)
 
 
 def on_kernels(op, attributes=(), **feeds):
@@ -73,7 +87,7 @@ def test_float64_is_within_a_few_units_of_the_systems_library(op):
     assert_within_units(on_kernels(op, x=x), exact, UNITS[op], 3e-307 if op == "Sigmoid" else 0)
 
 
-def test_the_float64_that_is_nearest_to_a_multiple_of_a_quarter_turn_keeps_its_digits():
+def test_the_float64_that_is_nearest_to_a_multiple_of_a_quarter_turn_keeps_its_digits(each_level):
     x = 6381956970095103 * 2.0**797
     assert_within_units(on_kernels("Cos", x=np.array([x])), np.array([float(mpmath.cos(x))]), 3)
 
@@ -89,7 +103,7 @@ def pairs(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_powers_are_within_one_unit_up_to_overflow(dtype):
+def test_powers_are_within_one_unit_up_to_overflow(each_level, dtype):
     rng, top = np.random.default_rng(0), np.log(np.finfo(dtype).max)
     bases = np.exp(rng.standard_normal(50_000) * 10.0 ** rng.integers(-5, 2, 50_000))
     large = np.array([bases, rng.uniform(-top, top, 50_000) / np.log(bases)], dtype)
@@ -119,3 +133,23 @@ def test_remainders_of_floats_are_exact(dtype, fmod):
     with np.errstate(all="ignore"):
         exact = np.fmod(x, y) if fmod else np.mod(x, y)
     assert_within_units(on_kernels("Mod", {"fmod": fmod}, a=x, b=y), exact, 0)
+
+
+@pytest.mark.parametrize(
+    ("formula", "dtypes"),
+    [
+        (maths.tan, "f4 f4"),
+        (trigonometry.asinh, "f8 f8"),
+        (powers.power, "i8 i8 f8"),
+        (powers.divide, "u8 u8 u8"),
+        (with_options(powers.remainder, 2, fmod=0), "f8 f8 f8"),
+        (with_options(random.normal, 3, dtype=np.dtype("f2")), "f2 u8 f8 f8"),
+    ],
+)
+@pytest.mark.parametrize(
+    "target", [("aarch64", "generic", "+neon"), ("x86_64", "x86-64-v2", "+sse4.2")]
+)
+def test_no_cpu_needs_a_library_function(target, formula, dtypes):
+    matrices = tuple((np.dtype(name), Access.DENSE) for name in dtypes.split())
+    kernel = Variant(elementwise, (("formula", formula),), matrices)
+    assert jit.machine_code(kernel, Cpu.with_features(*target))  # The linker would refuse it.

@@ -60,6 +60,23 @@ MODELS = {
         {"w": (48, 40)},
         [(9, 48)],
     ),
+    "float64": (
+        """(float[N, 24] x) => (double[] y) {
+            wide = Cast <to = 11> (x)
+            weights = Cast <to = 11> (w)
+            product = MatMul(wide, weights)
+            noise = RandomNormalLike <seed = 1.0> (product)
+            huge = Constant <value = double {1e30}> ()
+            angles = Mul(wide, huge)
+            waves = Sin(angles)
+            sizes = Abs(noise)
+            powers = Pow(sizes, waves)
+            sum = Add(powers, product)
+            y = Softmax(sum)
+        }""",
+        {"w": (24, 24)},
+        [(15, 24)],
+    ),
     "a loop": (
         """(float[N, 24] x) => (float[] y, float[] rows) {
             trips = Constant <value = int64 {20}> ()
