@@ -151,4 +151,28 @@ def gather(b: Builder, x: Var, indices: Var, axis: int = 0, batch_dims: int = 0)
 def scatter_nd(b: Builder, indices: Var, updates: Var, shape: Var) -> Var:
     """Add `updates` into zeros of that `shape`. Those for the same place add up."""
     empty = b.ConstantOfShape(int64(shape), value=np.zeros(1, updates.dtype))
-    return b.ScatterND(empty, int64(indices), updates, reduction="add")
+    return scatter_into(b, empty, indices, updates, "add")
+
+
+def scatter_into(b: Builder, x: Var, indices: Var, updates: Var, reduction: str | None) -> Var:
+    """Do what ScatterND does.
+
+    With a reduction it uses ScatterElements, since onnxruntime's ScatterND loses updates when two
+    of its threads meet at an index.
+    """
+    indices = int64(indices)
+    if reduction is None:
+        return b.ScatterND(x, indices, updates)
+    shape, depth = b.Shape(x), b.Shape(indices, start=-1)
+    indexed = b.Slice(shape, [0], depth)
+    count, width = b.ReduceProd(indexed), b.ReduceProd(b.Slice(shape, depth, [FAR]))
+    if indices.shape and indices.shape[-1] == 1:
+        places = indices
+    else:
+        numbers = b.Reshape(b.Range(0, b.Squeeze(count), 1), indexed, allowzero=1)
+        places = b.GatherND(numbers, indices)
+    places = b.Reshape(places, [-1, 1])
+    rows = b.Reshape(x, [count, width], allowzero=1)
+    updates = b.Reshape(updates, [b.Shape(places, end=1), width], allowzero=1)
+    y = b.ScatterElements(rows, b.Expand(places, b.Shape(updates)), updates, reduction=reduction)
+    return b.Reshape(y, shape, allowzero=1)

@@ -183,3 +183,15 @@ def test_a_plain_convolution_of_tiles_is_a_dilated_one(stride, is_dilated):
     sums = x[:, :-2, :-2] + x[:, 2:, :-2] + x[:, :-2, 2:] + x[:, 2:, 2:]
     kept = range(6) if is_dilated else [0, 1, 4, 5]
     assert_array_equal(model.run({"x:0": x})["y:0"], sums[:, kept][:, :, kept])
+
+
+@pytest.mark.parametrize("op", ["UnsortedSegmentSum", "ScatterNd"])
+def test_onnxruntime_loses_no_update_of_a_converted_sum(op):
+    g, ones, ids = Graph(), np.ones((20_000, 64), np.float32), np.arange(20_000) % 2
+    x = g.input("x", [None, 64])
+    getattr(g, op)(*((ids[:, None], x, [2, 64]) if op == "ScatterNd" else (x, ids, 2)), name="y")
+    proto, options = g.load().to_onnx(), onnxruntime.SessionOptions()
+    assert "ScatterND" not in [node.op_type for node in proto.graph.node]  # Its threads race.
+    options.intra_op_num_threads = 4
+    session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    assert (session.run(None, {"x:0": ones})[0] == 10_000).all()

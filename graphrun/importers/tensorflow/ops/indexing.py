@@ -9,7 +9,7 @@ import numpy as np
 from graphrun.errors import require
 from graphrun.importers import arrays, slicing
 from graphrun.importers.converter import rank_of, sizes
-from graphrun.importers.slicing import axis_of, checked_count, int64, vector
+from graphrun.importers.slicing import axis_of, checked_count, int64, scatter_into, vector
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tensorflow.ops.table import DT_INT32, tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
@@ -74,8 +74,8 @@ def scatter_nd_into(
     if kind == "Sub":
         kind, updates = "Add", -updates
     if not _ignores_bad_indices(policy):
-        return b.ScatterND(x, int64(indices), updates, reduction=_REDUCTIONS[kind])
-    longer = b.ScatterND(*_with_spare_row(b, x, indices), updates, reduction=_REDUCTIONS[kind])
+        return scatter_into(b, x, indices, updates, _REDUCTIONS[kind])
+    longer = scatter_into(b, *_with_spare_row(b, x, indices), updates, _REDUCTIONS[kind])
     return b.Slice(longer, [0], [-1], [0])
 
 
@@ -103,7 +103,7 @@ def tensor_scatter(
 
 @tf_op("SparseTensorDenseAdd")
 def sparse_add(b: Builder, indices: Var, values: Var, shape: Var, x: Var) -> Var:
-    return b.ScatterND(x, int64(indices), values, reduction="add")
+    return scatter_into(b, x, indices, values, "add")
 
 
 @tf_op("SparseToDense")
@@ -194,7 +194,7 @@ def _segments(b: Builder, kind: str, x: Var, ids: Var, count: Any) -> Var:
     neutral = np.array([{"Sum": 0, "Prod": 1, "Max": least, "Min": most}[kind]], dtype)
     start = b.ConstantOfShape([count + 1, *sizes(b, rows)[1:]], value=neutral)
     places = b.Unsqueeze(b.Where(ids < 0, count, ids), [1])
-    return b.Slice(b.ScatterND(start, places, rows, reduction=_REDUCTIONS[kind]), [0], [-1], [0])
+    return b.Slice(scatter_into(b, start, places, rows, _REDUCTIONS[kind]), [0], [-1], [0])
 
 
 @tf_op(*(f"UnsortedSegment{kind}" for kind in ("Sum", "Prod", "Max", "Min")))

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphrun.importers import arrays
 from graphrun.importers.converter import rank_of
-from graphrun.importers.slicing import axis_of, int64, vector
+from graphrun.importers.slicing import axis_of, int64, scatter_into, vector
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tflite.ops.table import DeclaredTensors, tflite_op
 from graphrun.ir.builder import Builder, Var
@@ -81,4 +81,4 @@ def _segments(b: Builder, x: Var, ids: Var, count: Var, op: str) -> Var:
     count = vector(b, count)
     empty = b.ConstantOfShape([count + 1, b.Shape(x, start=rank_of(ids))], value=value)
     places = b.Unsqueeze(b.Max(int64(ids), -1), [-1])
-    return b.Slice(b.ScatterND(empty, places, x, reduction=how), [0], [-1], [0])
+    return b.Slice(scatter_into(b, empty, places, x, how), [0], [-1], [0])
