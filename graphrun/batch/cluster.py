@@ -45,7 +45,7 @@ class ClusterPool:
             self.close()
             raise GraphrunError(
                 f"the cluster at {address!r} cannot take the model: {error}. "
-                "Install this version of graphrun[dask] for its scheduler and its workers."
+                "Install this version of graphrun for its scheduler and its workers."
             ) from None
         self.width = min(max(2 * self.threads, _LEAST_WIDTH), _MOST_WIDTH)
 

@@ -35,16 +35,20 @@ if TYPE_CHECKING:
     "--workers",
     type=click.IntRange(min=1),
     metavar="N",
-    help="How many local processes share the CPUs. Default: one for each.",
+    help="How many local processes to use. Default: one for each usable CPU, or fewer if "
+    "--threads gives each several.",
 )
-@click.option("--scheduler", metavar="ADDRESS", help="Run on this dask.distributed cluster.")
+@click.option(
+    "--scheduler", metavar="ADDRESS", help="Run on this dask cluster, in place of local processes."
+)
 @click.option(
     "--format",
     "kind",
     type=click.Choice(
         ["npz", "safetensors", "json", "npy", "pb", "csv", "parquet"], case_sensitive=False
     ),
-    help="Of the results. Default: npz, or json if an output is not a tensor.",
+    help="The format of the results. npy and pb hold one output. "
+    "Default: npz, or json if an output is not a tensor.",
 )
 @cut_option
 @output_option
@@ -59,7 +63,11 @@ def command(
     kind: str | None,
     loader: Loader,
 ) -> None:
-    """Run a model on each input file in a folder. A rerun skips what is done."""
+    """Run a model on each input file in a folder. A rerun skips what is done.
+
+    --threads and the limits hold for each worker. By default, local workers share the CPUs equally,
+    and a cluster's use one thread for each input.
+    """
     from graphrun.batch.folder import first_input, open_batch
     from graphrun.batch.task import WorkerSetup
     from graphrun.formats.storage.termination import unwinding_on_termination
@@ -108,7 +116,7 @@ def _local_pool(setup: WorkerSetup, workers: int | None, threads: int | None, in
 
 
 def _cluster_pool(setup: WorkerSetup, address: str) -> Pool:
-    require(find_spec("distributed"), "--scheduler needs dask: pip install 'graphrun[dask]'")
+    require(find_spec("distributed"), "--scheduler needs dask: pip install distributed")
     from graphrun.batch.cluster import ClusterPool
 
     pool = ClusterPool(setup, address)

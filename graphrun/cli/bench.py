@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from graphrun.validation.benchmark import Baseline, Benchmark, Times
 
 _PERCENTILES = {"median": 50, "p10": 10, "p90": 90}
+_SECONDS = 2.0
 
 
 @click.command(
@@ -32,10 +33,14 @@ _PERCENTILES = {"median": 50, "p10": 10, "p90": 90}
     "--seconds",
     type=click.FloatRange(min=0),
     metavar="X",
-    default=2.0,
-    help="How long to time each of the two. Default: 2.",
+    default=_SECONDS,
+    help=f"How long to time each of the two. Default: {_SECONDS:g}.",
 )
-@click.option("--against", metavar="MODEL", help="Time this model in place of onnxruntime.")
+@click.option(
+    "--against",
+    metavar="MODEL",
+    help="Time this second model, also in graphrun, in place of onnxruntime.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @engine_options
 def command(

@@ -48,14 +48,19 @@ def _pairs(pattern: str, example: str) -> Callable[..., dict[str, str]]:
     "--opset",
     type=click.IntRange(min=1),
     metavar="N",
-    help="Convert to this version of ONNX's ops. Default: the source's own.",
+    help="Convert to this version of ONNX's ops, down to 11. Default: the source's own. But an "
+    "ONNX target that is below 7 becomes 13, and one above 28 becomes 28 if it can.",
 )
-@click.option("--optimize", is_flag=True, help="Fold constants and sizes, and drop needless nodes.")
+@click.option(
+    "--optimize",
+    is_flag=True,
+    help="Fold constants, merge nodes, and drop those that change nothing.",
+)
 @click.option(
     "--keep-onnxruntime-ops",
     "keeps_ops",
     is_flag=True,
-    help="Leave fused and quantized com.microsoft ops as they are, in place of standard ops.",
+    help="Keep onnxruntime's own com.microsoft ops. By default they become standard ops.",
 )
 @cut_option
 @output_option
@@ -65,7 +70,8 @@ def _pairs(pattern: str, example: str) -> Callable[..., dict[str, str]]:
     metavar="NAME=N",
     multiple=True,
     callback=_pairs(r"\d{1,18}|[^\W\d]\w*", "batch=4, or image:0=batch"),
-    help="Fix a dimension of the inputs, or free INPUT:AXIS by giving it a name for N.",
+    help="Fix a dimension of the inputs, as in batch=4. Or free an axis by giving it a name, as "
+    "in image:0=batch. Can be repeated.",
 )
 @click.option(
     "--rename",
@@ -73,14 +79,15 @@ def _pairs(pattern: str, example: str) -> Callable[..., dict[str, str]]:
     metavar="OLD=NEW",
     multiple=True,
     callback=_pairs("[^=]+", "input.1=image"),
-    help="Rename an input, an output or any other value. The other options use the old names.",
+    help="Rename an input, an output or any other value. The other options use the old names. "
+    "Can be repeated.",
 )
 @click.option(
     "--columns",
     metavar="INPUT=A,B,C",
     multiple=True,
     callback=_pairs(".+", "input=age,income,city"),
-    help="Name an input's columns, so that tables are matched to it by name.",
+    help="Name an input's columns, so that tables are matched to it by name. Can be repeated.",
 )
 @explain_option
 @limit_options
@@ -96,7 +103,8 @@ def command(
     """Convert a model to ONNX or JSON, or to another opset, and cut, resize or rename it.
 
     The suffix of TARGET picks the format: .onnx, .onnxtxt or .json. ONNX gets standard ops in
-    place of custom ones, and JSON keeps them. If anything fails, TARGET is left as it was.
+    place of custom ones, and JSON keeps them unless it is optimized. If anything fails, TARGET is
+    left as it was.
     """
     from graphrun.cli.changes import Summary, show_changes
     from graphrun.formats import model_suffix

@@ -38,12 +38,13 @@ class _GradCommand(click.Command):
     "--wrt",
     metavar="NAME...",
     multiple=True,
-    help="Inputs, weights or values in between. Default: the float inputs.",
+    help="Take the gradient with respect to these inputs, weights or inner values. "
+    "Default: the float inputs.",
 )
 @click.option(
     "--upstream",
     is_flag=True,
-    help="Weight the elements of --of by a new input, NAME_upstream, in place of summing them.",
+    help="Weight the elements of --of by a new input, OF_upstream, in place of summing them.",
 )
 @cut_option
 @limit_options

@@ -73,7 +73,8 @@ dim_option = click.option(
     type=_dimension,
     metavar="NAME=N",
     multiple=True,
-    help="The size of a dimension that varies. One with no name is called INPUT:AXIS.",
+    help="Use this size for a free dimension. One with no name is called INPUT:AXIS, and `batch` "
+    "stands for all that look like a batch. Can be repeated.",
 )
 
 
@@ -99,25 +100,30 @@ def reading_options(command: Command) -> Command:
         "--encoding",
         type=_encoding,
         metavar="NAME",
-        help="Of CSV and JSON inputs, such as cp1251, shift_jis or gbk. Default: Unicode.",
+        help="The encoding of CSV and JSON inputs, such as cp1251 or gbk. "
+        "Default: UTF-8, UTF-16 or UTF-32.",
     )
     @click.option(
         "--header/--no-header",
         default=None,
-        help="Whether a CSV file's first row names its columns, if the file does not show it.",
+        help="Whether a CSV file's first row names its columns. Default: detected.",
     )
     @click.option(
-        "--delimiter", type=_delimiter, metavar="MARK", help="What separates a CSV file's cells."
+        "--delimiter",
+        type=_delimiter,
+        metavar="MARK",
+        help="The character between a CSV file's cells, or the word tab. Default: detected.",
     )
     @click.option(
         "--decimal",
         type=click.Choice([".", ","]),
-        help="A CSV file's decimal mark, if all its numbers are like 250.000.",
+        help="A CSV file's decimal mark. Default: detected.",
     )
     @click.option(
         "--blank-lines",
         type=click.Choice(["skip", "missing"]),
-        help="Whether a CSV file's blank lines are skipped, or are rows of missing values.",
+        help="Whether a CSV file's blank lines are skipped, or are rows of missing values. "
+        "A file of one column needs this if it has any.",
     )
     @click.option(
         "--normalize",
@@ -130,7 +136,7 @@ def reading_options(command: Command) -> Command:
         metavar="R,G,B",
         help="Subtract this from each pixel, whose range is 0..1 unless --normalize gives another.",
     )
-    @click.option("--std", metavar="R,G,B", help="Then divide each pixel by this.")
+    @click.option("--std", metavar="R,G,B", help="After --mean, divide each pixel by this.")
     @functools.wraps(command)
     def with_options(**arguments: Any) -> None:
         from graphrun.formats.storage.options import PixelScaling, ReadOptions
@@ -156,7 +162,7 @@ def _cut_or_source_option(command: Command) -> Command:
         metavar="NAME",
         multiple=True,
         help="Make this value an input, and drop the nodes that computed it. "
-        "Given a file or NAME=FILE, it is the same as -i.",
+        "Given a file or NAME=FILE, it is the same as -i. Can be repeated.",
     )
     @functools.wraps(command)
     def with_option(cuts: tuple[str, ...], sources: tuple[str, ...], **arguments: Any) -> None:
@@ -176,12 +182,22 @@ _source_options = gathered(
         "sources",
         metavar="[NAME=]FILE",
         multiple=True,
-        help="All inputs, from .npz, .safetensors, .json, .csv, .parquet or a folder; or one, "
-        "also from .npy, .pb, .raw, an image or a folder of images, "
-        "or typed as JSON: x=[[1,2],[3,4]].",
+        help="Read inputs from a .npz, .safetensors, .json, .csv or .parquet file, or a folder. "
+        "One input can also be a .npy, .pb, .raw or image file, a folder of images, "
+        "or JSON, as in x=[[1,2],[3,4]]. Can be repeated.",
     ),
-    click.option("--random", is_flag=True, help="Generate the inputs that are not given."),
-    click.option("--seed", type=click.IntRange(min=0), metavar="N", default=0, help="Default: 0."),
+    click.option(
+        "--random",
+        is_flag=True,
+        help="Generate the inputs that are not given. `validate` and `bench` always do.",
+    ),
+    click.option(
+        "--seed",
+        type=click.IntRange(min=0),
+        metavar="N",
+        default=Inputs.seed,
+        help=f"The seed of generated inputs. Default: {Inputs.seed}.",
+    ),
     dim_option,
     reading_options,
 )

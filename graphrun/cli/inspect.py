@@ -17,16 +17,23 @@ from graphrun.errors import located
     )
 )
 @click.argument("path", metavar="MODEL")
-@click.option("--node", metavar="NAME", help="Show all about this node, and its neighbours.")
+@click.option(
+    "--node",
+    metavar="NAME",
+    help="Show this node in full, with its neighbours. A value's name works too.",
+)
 @click.option(
     "--filter",
     "patterns",
     metavar="TEXT",
     multiple=True,
-    help="List only the nodes of this op, or with this in their name. * stands for any text.",
+    help="List only the nodes of this op or, if there are none, those with this in their name. "
+    "Case is ignored, and * stands for any text. Can be repeated.",
 )
 @click.option("--all", "in_full", is_flag=True, help="List every node, however many there are.")
-@click.option("--json", "as_json", is_flag=True, help="Print the same facts as JSON.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print the same facts as JSON, with every node."
+)
 @click.option("--dot", "as_dot", is_flag=True, help="Print a drawing of the graph, for Graphviz.")
 @click.option("--brief", is_flag=True, help="Leave out the table of nodes.")
 @dim_option

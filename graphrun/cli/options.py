@@ -158,7 +158,7 @@ plugin_option = click.option(
     metavar="FILE.py",
     multiple=True,
     callback=_load_plugins,
-    help="Run this Python file first, for the ops that it adds.",
+    help="Run this Python file first, for the ops that it adds. Can be repeated.",
 )
 # Above `limit_options` or `engine_options`, it fills the loader's `outputs`.
 output_option = click.option(
@@ -166,7 +166,8 @@ output_option = click.option(
     "outputs",
     metavar="NAME",
     multiple=True,
-    help="Take this value, from anywhere in the graph, in place of the outputs.",
+    help="Use this value, from anywhere in the graph, in place of the model's outputs. "
+    "Can be repeated.",
 )
 # Likewise for `cuts`. A command that has -i gets its --input from `input_options`.
 cut_option = click.option(
@@ -174,13 +175,13 @@ cut_option = click.option(
     "cuts",
     metavar="NAME",
     multiple=True,
-    help="Make this value an input, and drop the nodes that computed it.",
+    help="Make this value an input, and drop the nodes that computed it. Can be repeated.",
 )
 exact_option = click.option(
     "--exact",
     is_flag=True,
-    help="Round as the standard says after every node, and use no fast method "
-    "that rounds otherwise.",
+    help="Round each node's result to its dtype, as the standard says, and take no shortcut that "
+    "changes the rounding. It can be slower.",
 )
 _READING = (
     click.option(
@@ -191,13 +192,13 @@ _READING = (
         multiple=True,
         callback=_each_input_once,
         help="Declare or fix an input's shape, such as image=1,3,224,224. "
-        "A name in place of a number leaves that size free.",
+        "A name in place of a number leaves that size free. Can be repeated.",
     ),
     click.option(
         "--weights",
         "weights_file",
         metavar="FILE",
-        help="The weights of a BigDL model that keeps them apart. Default: the .bin beside it.",
+        help="The separate weights file of a BigDL model. Default: the .bin of the same name.",
     ),
 )
 _LIMITS = (
@@ -205,13 +206,14 @@ _LIMITS = (
         "--max-memory",
         type=_byte_count,
         metavar="SIZE",
-        help="The most that tensors in use may take, such as 2GB. Default: all there is.",
+        help="The most memory that a run's tensors may take at once, such as 2GB. "
+        "Default: all that the machine or the container allows.",
     ),
     click.option(
         "--timeout",
         type=click.FloatRange(min=0, min_open=True),
         metavar="SECONDS",
-        help="Stop a load or a run that takes longer.",
+        help="Stop a load, run, conversion or validation that takes longer. Default: no limit.",
     ),
     click.option(
         "--max-depth",
@@ -234,9 +236,14 @@ engine_options = gathered(
     click.option(
         "--engine",
         type=click.Choice(["compiled", "numpy"], case_sensitive=False),
-        help="Default: $GRAPHRUN_ENGINE, or else compiled.",
+        help="Run the model as machine code, or node by node in NumPy. "
+        "Default: $GRAPHRUN_ENGINE, or else compiled.",
     ),
-    click.option("--threads", **_POSITIVE, help="Default: one for each CPU that may be used."),
+    click.option(
+        "--threads",
+        **_POSITIVE,
+        help="How many threads the compiled engine uses. Default: one for each usable CPU.",
+    ),
     exact_option,
     plugin_option,
     *_LIMITS,

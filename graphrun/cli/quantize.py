@@ -73,21 +73,23 @@ def _agreement(text: str) -> float:
     "--min-agreement",
     type=_agreement,
     metavar="X",
-    help="The share of predictions that must stay the same: 0.99 or 99%. "
-    "Default for a classifier: 99%, or 90% for int4.",
+    help="The share of predictions that must stay the same, such as 0.99 or 99%. "
+    "If no bound is given, a classifier gets 99% for float16, 99% for int8, 90% for int4.",
 )
 @click.option(
     "--max-error",
     type=_error,
     metavar="X",
-    help="The most that any output's RMS error may be, over its RMS: 0.03 or 3%. "
-    "Default: 1% for float16, 5% for int8, 25% for int4.",
+    help="The largest relative error of any output, such as 0.03 or 3%: the root mean square of "
+    "the error, over that of the output. Default: 1% for float16, 5% for int8, 25% for int4, but "
+    "none for the labels and scores that --min-agreement covers.",
 )
 @click.option(
     "--time-budget",
     type=click.FloatRange(min=0),
     metavar="SECONDS",
-    help="When the time is up, write the best model so far that meets the bounds.",
+    help="When the time is up, write the best model so far that meets the bounds. "
+    "Default: no limit.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @explain_option
@@ -107,7 +109,8 @@ def command(
     """Write the smallest model that keeps the predictions, or stays within an error.
 
     What matters most to the outputs keeps a higher precision. The result is checked on all samples,
-    in graphrun and in onnxruntime. If the bounds cannot be met, nothing is written.
+    in graphrun and in onnxruntime. If the bounds cannot be met, nothing is written. Give about 100
+    real samples with -i, as a folder of files or as one file with a batch.
     """
     from graphrun.cli.changes import Summary
     from graphrun.cli.quantize_text import show_report

@@ -40,15 +40,20 @@ from graphrun.errors import GraphrunError, printable
 )
 @output_option
 @click.option(
-    "--profile", "shows_profile", is_flag=True, help="Show the time by op type and by node."
+    "--profile",
+    "shows_profile",
+    is_flag=True,
+    help="Run once more, and show the time by op type and by node.",
 )
 @click.option(
     "--program",
     "shows_program",
     is_flag=True,
-    help="Show the fused graph, and the program that ran.",
+    help="Show the graph after fusion, and the compiled program that ran.",
 )
-@click.option("--trace", metavar="FILE", help="Write the profile as a trace that Perfetto opens.")
+@click.option(
+    "--trace", metavar="FILE", help="Save a profile as a JSON trace, which Perfetto opens."
+)
 @engine_options
 def command(
     path: str,

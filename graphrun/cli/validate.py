@@ -45,15 +45,21 @@ _BOUND = click.FloatRange(min=0)
 @click.option(
     "--expect",
     metavar="PATH",
-    help="What the model should compute: a file of named values, or a folder of tensors.",
+    help="Compare with these expected outputs or inner values, from a file or a folder.",
 )
-@click.option("--runtime", metavar="NAME", help="onnxruntime (default), openvino, litert or torch.")
+@click.option(
+    "--runtime",
+    metavar="NAME",
+    help="Compare with this runtime: onnxruntime, openvino, litert for a .tflite, or torch for "
+    "a .pt2. Default: onnxruntime, but none with --against.",
+)
 @click.option(
     "--provider",
     "providers",
     metavar="NAME",
     multiple=True,
-    help="An execution provider of onnxruntime, such as CUDAExecutionProvider.",
+    help="An execution provider of onnxruntime, such as CUDAExecutionProvider. "
+    "Can be repeated. Default: the CPU's.",
 )
 @click.option("--against", metavar="MODEL", help="Compare with this model, not with a runtime.")
 @click.option(
@@ -65,18 +71,33 @@ _BOUND = click.FloatRange(min=0)
     "--samples",
     type=click.IntRange(min=1),
     metavar="N",
-    help="How many inputs to generate. Default: 3 if their sizes can vary, else 1.",
+    help="How many sets of inputs to generate. Default: 3 if their sizes can vary, else 1.",
 )
-@click.option("--rtol", type=_BOUND, metavar="X", help="A relative tolerance of your own.")
-@click.option("--atol", type=_BOUND, metavar="X", help="An absolute tolerance of your own.")
+@click.option(
+    "--rtol",
+    type=_BOUND,
+    metavar="X",
+    help="Accept this relative error in floats, such as 0.02. Default: only rounding.",
+)
+@click.option(
+    "--atol",
+    type=_BOUND,
+    metavar="X",
+    help="Accept this absolute error in floats, plus --rtol times the expected value.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--html", metavar="FILE", help="Also write the report as one HTML page.")
-@click.option("--repro", metavar="DIR", help="Write the smallest graph that shows each finding.")
+@click.option(
+    "--repro",
+    metavar="DIR",
+    help="For each fault of the runtime, write the smallest graph that shows it, with a script.",
+)
 @click.option(
     "--patience",
     type=click.FloatRange(min=0, min_open=True),
     metavar="SECONDS",
-    help="When the runtime counts as hanging. Default: 120, and more for a large graph.",
+    help="How long to wait before the runtime counts as hanging. "
+    "Default: 120, plus 0.02 for each node.",
 )
 @output_option
 @engine_options

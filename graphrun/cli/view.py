@@ -23,21 +23,25 @@ _LOOPBACK = "127.0.0.1"
 )
 @click.argument("path", metavar="MODEL")
 @click.option(
-    "--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="Default: a free one."
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=0,
+    metavar="N",
+    help="The port to serve on. Default: any free one.",
 )
-@click.option("--no-browser", is_flag=True, help="Only print the address.")
+@click.option("--no-browser", is_flag=True, help="Print the address, but open no browser.")
 @cut_option
 @output_option
 @limit_options
 def command(path: str, port: int, no_browser: bool, loader: Loader) -> None:
     """Open a model in Netron, with its inferred types.
 
-    It is served to this machine only, until Ctrl-C. Needs `pip install 'graphrun[view]'`.
+    It is served to this machine only, until Ctrl-C. Needs `pip install netron`.
     """
     try:
         import netron
     except ImportError:
-        raise GraphrunError("view needs Netron. Run `pip install 'graphrun[view]'`.") from None
+        raise GraphrunError("view needs Netron. Run `pip install netron`.") from None
 
     logging.getLogger("netron").setLevel(logging.WARNING)
     # Netron serves every file of the model's folder, and puts the name in its page unescaped.

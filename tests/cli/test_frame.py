@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -6,7 +7,13 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+import graphrun
 from graphrun.cli import main, terminal
+from graphrun.export.opsets import OLDEST_TARGET
+from graphrun.quantizer.bounds import DEFAULT_AGREEMENTS, DEFAULT_ERRORS
+from graphrun.validation.references.deploy import _PATIENCE_PER_NODE
+from graphrun.validation.references.process import PATIENCE
+from graphrun.validation.samples import _SAMPLES_FOR_FREE_SIZES
 from tests.formats.support import node, saved
 
 COMMAND = [sys.executable, "-m", "graphrun"]
@@ -16,6 +23,30 @@ COMMAND = [sys.executable, "-m", "graphrun"]
 def test_each_command_has_an_example(name):
     text = CliRunner().invoke(main, [name, "--help"]).stdout
     assert f"  graphrun {name}" in text.partition("Example")[2]
+
+
+def option_help(command, flag):
+    return next(x.help for x in main.get_command(None, command).params if flag in x.opts)
+
+
+def test_help_gives_the_defaults_that_it_is_too_light_to_import():
+    for flag, shares in (("--max-error", DEFAULT_ERRORS), ("--min-agreement", DEFAULT_AGREEMENTS)):
+        listed = ", ".join(f"{share:.0%} for {to}" for to, share in shares.items())
+        assert listed in option_help("quantize", flag)
+    assert f"{PATIENCE}, plus {_PATIENCE_PER_NODE} for" in option_help("validate", "--patience")
+    assert f"Default: {_SAMPLES_FOR_FREE_SIZES} if" in option_help("validate", "--samples")
+
+
+@pytest.mark.parametrize("own", [6, 7, 28, 29])
+def test_help_gives_the_default_opset(own):
+    model = graphrun.load({"opset": own, "inputs": {"x": {"dtype": "float32", "shape": [1]}},
+                           "nodes": [node("Neg", "x", "y")], "outputs": ["y"]})  # fmt: skip
+    words = r"down to (\d+).*below (\d+) becomes (\d+).*above (\d+) becomes (\d+)"
+    oldest, low, up, high, down = map(int, re.findall(words, option_help("convert", "--opset"))[0])
+    assert model.to_onnx().opset_import[0].version == (
+        up if own < low else down if own > high else own
+    )
+    assert oldest == OLDEST_TARGET
 
 
 def test_help_imports_nothing_heavy():

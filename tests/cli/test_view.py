@@ -54,4 +54,4 @@ def test_a_port_in_use_is_named(tmp_path):
 def test_without_netron_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "netron", None)
     result = CliRunner().invoke(main, ["view", "model.onnx"])
-    assert result.exit_code == 2 and "graphrun[view]" in result.stderr
+    assert result.exit_code == 2 and "pip install netron" in result.stderr

@@ -9,7 +9,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 HEAD = """# Ops
 
 `graphrun ops` prints this table, and `graphrun ops NAME` explains one op.
-`python -m tests.ops.ops_page` writes this page.
+<!-- A script writes this page: see CONTRIBUTING.md. -->
 
 | Column | Meaning |
 |---|---|
