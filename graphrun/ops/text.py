@@ -11,7 +11,7 @@ import numpy as np
 from graphrun.concurrency import fork_guard
 from graphrun.errors import GraphrunError, require
 from graphrun.ir import Tensor
-from graphrun.ir.dtypes import STRING
+from graphrun.ir.dtypes import STRING, DType
 from graphrun.limits import check_deadline, reserve
 from graphrun.ops.caching import Cache, once
 from graphrun.ops.common import broadcast_shape, choose
@@ -40,13 +40,17 @@ def compiled_regex(pattern: str, *, longest_match: bool = False) -> Any:
         raise GraphrunError(f"the pattern {pattern[:200]!r} is not valid RE2: {reason}") from None
 
 
-def padded_rows(rows: Sequence[list[str]], shape: tuple[int, ...], padding: str) -> Tensor:
-    """A tensor of `shape` and one more axis, with a list of strings for each element."""
+def padded_rows(
+    rows: Sequence[list[Any]], shape: tuple[int, ...], padding: object, dtype: DType = STRING
+) -> Tensor:
+    """A tensor of `shape` and one more axis, with a list for each element."""
     width = max(map(len, rows), default=0)
-    reserve((len(rows), width), STRING.itemsize)
+    if len(rows) == 1:
+        return np.array(rows[0], dtype, ndmin=len(shape) + 1)
+    reserve((len(rows), width), dtype.itemsize)
     filler = [padding] * width
-    strings = chain.from_iterable(row + filler[len(row) :] for row in rows)
-    return np.fromiter(strings, STRING, len(rows) * width).reshape(*shape, width)
+    items = chain.from_iterable(row + filler[len(row) :] for row in rows)
+    return np.fromiter(items, dtype, len(rows) * width).reshape(*shape, width)
 
 
 def _characters(x: Tensor) -> int:

@@ -75,7 +75,8 @@ def test_a_pipeline_of_columns_needs_python_only_at_its_ends():
     assert python_steps(nodes, feeds, constants, "y maps scores") == (around, [])
 
 
-def test_text_is_cut_in_python_and_counted_in_a_kernel():
+@pytest.mark.parametrize(("outputs", "more"), [("y", []), ("y tokens", ["LabelEncoder"])])
+def test_text_is_cut_in_python_and_counted_in_a_kernel(outputs, more):
     nodes = [
         node("Reshape", "x flat", "texts"),
         node("StringNormalizer", "texts", "lower", case_change_action="LOWER"),
@@ -85,14 +86,14 @@ def test_text_is_cut_in_python_and_counted_in_a_kernel():
             "tokens",
             opset=1,
             tokenexp=r"\w+",
-            mark=0,
-            mincharnum=1,
+            mark=1,
+            mincharnum=2,
             pad_value="#",
         ),
         node(
             "TfIdfVectorizer",
             "tokens",
-            pool_strings=["cat", "#", "the", "cat"],
+            pool_strings=["\x03", "#", "the", "cat"],
             ngram_counts=[0, 2],
             ngram_indexes=[0, 1, 2],
             min_gram_length=1,
@@ -101,9 +102,9 @@ def test_text_is_cut_in_python_and_counted_in_a_kernel():
             mode="TF",
         ),
     ]
-    around = ["Reshape", "StringNormalizer", "Tokenizer", "LabelEncoder"]
+    around = ["Reshape", "StringNormalizer", "Tokenizer", *more]
     for x in (strings(["The cat, the CAT"], ["A dog"]), strings(["?"]), strings(["cat"])):
-        assert python_steps(nodes, {"x": x}, {"flat": [-1]}) == (around, [])
+        assert python_steps(nodes, {"x": x}, {"flat": [-1]}, outputs) == (around, [])
 
 
 STEPS = [

@@ -5,7 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from graphrun.errors import require
+from graphrun.ir import Tensor
+from graphrun.ir.dtypes import STRING
 from graphrun.limits import check_deadline
 from graphrun.ops.caching import Cache, once
 from graphrun.ops.microsoft.typed import Strings, microsoft_op
@@ -49,7 +53,7 @@ def _finder(token: re.Pattern[str]) -> Callable[[str], list[str]]:
     )
 
 
-def _cutter(*, separators: Sequence[str], tokenexp: str) -> Callable[[str], list[str]]:
+def _cutter(separators: Sequence[str], tokenexp: str) -> Callable[[str], list[str]]:
     """A function that gives a text's tokens, none of them empty."""
     if tokenexp == "." or tuple(separators) == ("",):
         return list
@@ -70,6 +74,44 @@ def _cutter(*, separators: Sequence[str], tokenexp: str) -> Callable[[str], list
     return tokens
 
 
+class TokenTable:
+    """Cuts texts into a padded table of tokens, as Tokenizer does.
+
+    With `encode`, which gives the integers for some tokens, the table holds those. That is quicker
+    than looking them up later, as each text's tokens are still in the cache.
+    """
+
+    def __init__(
+        self,
+        encode: Callable[[list[str]], list[int]] | None = None,
+        *,
+        mark: int,
+        mincharnum: int,
+        pad_value: str,
+        separators: Sequence[str] = (),
+        tokenexp: str = "",
+    ) -> None:
+        require(bool(separators) != bool(tokenexp), "it needs either separators or tokenexp")
+        require(mincharnum > 0, "its mincharnum must be positive")
+        self._cut = _cutter(separators, tokenexp)
+        self._encode, self._is_marked, self._shortest = encode, mark, mincharnum
+        self._dtype = np.dtype(np.int64) if encode else STRING
+        special: list[Any] = [_START_OF_TEXT, _END_OF_TEXT, pad_value]
+        self._start, self._end, self._padding = encode(special) if encode else special
+
+    def __call__(self, x: Tensor) -> Tensor:
+        require(x.ndim in (1, 2), f"its input must have rank 1 or 2, not {x.ndim}")
+        if not x.size:
+            return x.astype(self._dtype)
+        tokens: Iterable[list[Any]] = map(self._cut, x.ravel().tolist())
+        if self._shortest > 1:
+            tokens = ([part for part in row if len(part) >= self._shortest] for row in tokens)
+        rows = list(map(self._encode, tokens) if self._encode else tokens)
+        if self._is_marked and any(rows):  # With no token at all, the last axis is empty even so.
+            rows = [[self._start, *row, self._end] for row in rows]
+        return padded_rows(rows, x.shape, self._padding, self._dtype)
+
+
 @microsoft_op("Tokenizer")
 def tokenizer(
     x: Strings,
@@ -81,15 +123,5 @@ def tokenizer(
     tokenexp: str = "",
     cache: Cache | None = None,
 ) -> Strings:
-    require(x.ndim in (1, 2), f"its input must have rank 1 or 2, not {x.ndim}")
-    require(bool(separators) != bool(tokenexp), "it needs either separators or tokenexp")
-    require(mincharnum > 0, "its mincharnum must be positive")
-    if not x.size:
-        return x
-    cut = once(cache, _cutter, separators=separators, tokenexp=tokenexp)
-    rows = list(map(cut, x.ravel().tolist()))
-    if mincharnum > 1:
-        rows = [[part for part in row if len(part) >= mincharnum] for row in rows]
-    if mark and any(rows):  # With no token at all, the last axis is empty even so.
-        rows = [[_START_OF_TEXT, *row, _END_OF_TEXT] for row in rows]
-    return padded_rows(rows, x.shape, pad_value)
+    settings = {"separators": separators, "tokenexp": tokenexp, "mincharnum": mincharnum}
+    return once(cache, TokenTable, mark=mark, pad_value=pad_value, **settings)(x)

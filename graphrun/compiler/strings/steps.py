@@ -1,0 +1,138 @@
+"""Splits a graph on codes into a numeric core, and the steps that Python takes around it."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphrun.compiler.program import store
+from graphrun.compiler.strings.codes import ML, MOVERS, UNKNOWN, CodedGraph
+from graphrun.errors import require
+from graphrun.ir import Graph, Node, Tensor, TensorType, Type, Value, pruned
+from graphrun.ir.dtypes import STRING
+from graphrun.ir.pickling import dumped
+from graphrun.kernels import cache
+
+_INT64, _FLOAT = np.dtype(np.int64), np.dtype(np.float32)
+_TOKENIZER = "com.microsoft.Tokenizer"
+# The ops whose output is strings, if that is what they are given.
+_TEXT_OPS = {*MOVERS, "StringConcat", "StringNormalizer", _TOKENIZER}
+
+
+class PythonStep(NamedTuple):
+    """A node with one output, and a function that computes it but does not word its errors."""
+
+    node: Node
+    function: Callable[..., Value]
+
+
+def split(coded: CodedGraph) -> tuple[Sequence[Node], Graph, Sequence[Node]]:
+    """The nodes that lead from inputs to their codes, the core, and the nodes that end a run."""
+    graph, types = coded.graph, dict(coded.graph.types)
+    strings = {name for name in graph.inputs if _holds_strings(types.get(name))}
+    early, codes = list[Node](), list[str]()
+    for node in graph.nodes if coded.encoders else ():
+        varying = [
+            name for name in node.reads if not isinstance(graph.constants.get(name), np.ndarray)
+        ]
+        if node in coded.encoders and (node.inputs[0] in strings or node.inputs[0] in graph.inputs):
+            early.append(node)
+            codes += node.outputs
+            types[codes[-1]] = TensorType(_INT64, getattr(types.get(node.inputs[0]), "shape", None))
+        elif node.full_op in _TEXT_OPS and len(node.outputs) == 1 and strings >= {*varying} > set():
+            early.append(node)
+            strings.update(node.outputs)
+    before = pruned(replace(graph, nodes=tuple(early)), codes).nodes
+    after = [
+        node
+        for node in graph.nodes
+        if (node in coded.decoders or node.full_op == f"{ML}.ZipMap")
+        and graph.consumers.keys().isdisjoint(node.outputs)
+    ]
+    if not (before or after):
+        return (), graph, ()
+    made = {name for node in after for name in node.outputs}
+    outputs = [name for name in graph.outputs if name not in made]
+    outputs += [name for node in after for name in node.inputs if name not in outputs]
+    outside = {*before, *after}
+    nodes = tuple(node for node in graph.nodes if node not in outside)
+    core = pruned(replace(graph, nodes=nodes, inputs=(), types=types), outputs)
+    return _with_fused_tokenizers(before, coded), replace(core, inputs=core.captures), after
+
+
+def _with_fused_tokenizers(nodes: Sequence[Node], coded: CodedGraph) -> list[Node]:
+    """Have a Tokenizer give codes, if only its encoder reads its tokens."""
+    graph, absorbed, fused = coded.graph, set[Node](), []
+    for node in nodes:
+        if node.full_op == _TOKENIZER and node.outputs[0] not in graph.outputs:
+            reader, *others = graph.consumers[node.outputs[0]]
+            if reader in coded.encoders and not others:
+                absorbed.add(reader)
+                node = replace(node, outputs=reader.outputs, name=node.label)
+        fused.append(node)
+    return [node for node in fused if node not in absorbed]
+
+
+def _holds_strings(declared: Type | None) -> bool:
+    return isinstance(declared, TensorType) and declared.dtype == STRING
+
+
+def python_steps(
+    graph: Graph, coded: CodedGraph, nodes: Sequence[Node], key: str
+) -> list[PythonStep]:
+    """The steps for some of the coded graph's nodes. It raises if any node of `graph` is faulty."""
+    ops = [node for node in nodes if node not in coded.encoders and node not in coded.decoders]
+    # Binding needs onnx, which takes longer to import than all the rest of a start.
+    if (data := cache.read(key := store.program_key(key, "strings"))) is None:
+        cache.write(key, data := dumped(_keywords(graph, ops)))
+    pairs = zip(ops, pickle.loads(data), strict=True)
+    functions = {node: _op_function(node, keywords, coded) for node, keywords in pairs}
+    functions |= dict.fromkeys(coded.encoders, partial(_encoded, coded.vocabulary.get))
+    functions |= dict.fromkeys(coded.decoders, np.array([*coded.vocabulary], STRING).take)
+    return [PythonStep(node, functions[node]) for node in nodes]
+
+
+def _keywords(graph: Graph, ops: Sequence[Node]) -> list[dict[str, Any]]:
+    """Check all of the graph's nodes, and give the keywords that `ops` are called with."""
+    from graphrun.ops import BoundOp
+
+    for node in graph.nodes:
+        BoundOp(node)
+    bound = [BoundOp(node) for node in ops]
+    for each, node in zip(bound, ops, strict=True):
+        given = _FLOAT if node.op == "ZipMap" else STRING
+        each.check_dtypes(
+            tuple(getattr(graph.constants.get(x), "dtype", given) for x in node.inputs)
+        )
+    return [each.keywords(each.op.function) for each in bound]
+
+
+def _op_function(node: Node, keywords: dict[str, Any], coded: CodedGraph) -> Callable[..., Value]:
+    from graphrun.ops import find_op
+    from graphrun.ops.signature import CACHE, python_parameters
+
+    if node.full_op == _TOKENIZER and any(node.outputs == x.outputs for x in coded.encoders):
+        from graphrun.ops.microsoft.tokenizer import TokenTable
+
+        code_of = coded.vocabulary.get
+        return TokenTable(lambda tokens: list(map(code_of, tokens, repeat(UNKNOWN))), **keywords)
+    target = coded.graph.constants.get(node.inputs[-1])
+    if node.op == "Reshape" and isinstance(target, np.ndarray) and target.tolist() == [-1]:
+        return lambda x, _: x.ravel()  # How every converted text model begins.
+    definition = find_op(node)
+    assert definition is not None
+    if CACHE in python_parameters(definition.function):
+        keywords[CACHE] = {}
+    return partial(definition.function, **keywords)
+
+
+def _encoded(code_of: Callable[[str, int], int], x: Tensor) -> Tensor:
+    """Each string's code."""
+    require(x.dtype.hasobject, "its input must be strings")
+    if x.size == 1:
+        return np.array(code_of(x.item(), UNKNOWN), _INT64, ndmin=x.ndim)
+    return np.fromiter(map(code_of, x.flat, repeat(UNKNOWN)), _INT64, x.size).reshape(x.shape)
