@@ -95,9 +95,15 @@ def _search(keys: Pointer, start: Value, stop: Value, key: Value) -> tuple[Value
     at, left = Variable(start), Variable(stop - start)
     with loop_while(lambda: left > 1):
         half = left >> 1
-        at += where(keys[at + half] <= key, half, 0)
+        at += _without_branching(where(keys[at + half] <= key, half, 0))
         left.set(left - half)
     return at.get(), (left > 0) & keys[at].equals(key)
+
+
+def _without_branching(selected: Value) -> Value:
+    """Keep LLVM from turning a `where` into a branch, which would be mispredicted half the time."""
+    selected.ir.set_metadata("unpredictable", selected.ir.module.add_metadata([]))
+    return selected
 
 
 def count_ngrams(
