@@ -1,4 +1,4 @@
-"""The error for bounds that no smaller model meets, which says what can be had."""
+"""The error for bounds that no smaller model meets, which says how near one can come."""
 
 from graphrun.errors import GraphrunError
 from graphrun.quantizer.bounds import Bounds, percent

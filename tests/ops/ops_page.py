@@ -15,7 +15,7 @@ HEAD = """# Ops
 |---|---|
 | Versions | The opsets at which the op was added or changed. graphrun runs each of them. |
 | Lowering | Whether the op can be exported as standard ONNX ops. A `standard` op already is one. |
-| Kernel | Whether the compiled engine has machine code for it. If not, it runs in NumPy. |
+| Kernel | Whether the op has its own machine code. If not, it is split up, or runs in NumPy. |
 
 """
 
