@@ -8,8 +8,9 @@ from onnx import parser
 
 import graphrun
 from graphrun.errors import GraphrunError
-from graphrun.model import profile
+from graphrun.model import loaded, profile
 from graphrun.ops import sequence
+from tests.compiler import test_ahead
 from tests.compiler.support import noise, rngs
 
 CONSTANTS = """<int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64 last = {-1},
@@ -80,6 +81,22 @@ def test_a_loop_changes_a_sequence(guard_pages, body):
         agree(pair, n=np.array(passes), x=X)
 
 
+@pytest.mark.parametrize(("kind", "dtype"), [("float16", "f2"), ("int64", "i8"), ("bool", "?")])
+def test_items_of_other_dtypes(guard_pages, kind, dtype):
+    body = "h = SequenceAt(old, one) new = SequenceInsert(old, h)"
+    nodes = loop(body, "SplitToSequence<axis=1>(items)") + JOIN
+    pair = engines(f"int64 n, float[a, b] x, {kind}[a, b] items", nodes)
+    agree(pair, n=np.array(20), x=X, items=X.astype(dtype))
+
+
+@pytest.mark.parametrize("body", ["last item", "queue"])
+def test_sequences_compile_ahead_of_time(body):
+    model, _ = engines("int64 n, float[a, 2] x", loop(BODIES[body], "SequenceConstruct(x)") + JOIN)
+    graph = loaded(model).graph
+    runs = [{"n": np.array(n), "x": X[:rows]} for n in (0, 30) for rows in (0, 1, 3)]
+    test_ahead.assert_right(graph, test_ahead.compiled(graph), runs)
+
+
 def test_a_sequence_from_before_a_loop_stays_as_it_was():
     inside = "new = SequenceInsert(all, row)"
     nodes = loop(BODIES["append"]) + loop(inside, result="more") + JOIN
@@ -141,6 +158,31 @@ def test_split_and_join(each_cpu, rng, shape, stacks):
             pair[0].run(feeds)
     else:
         agree(pair, **feeds)
+
+
+@settings(max_examples=25)
+@given(rngs)
+def test_random_changes_disturb_no_other_sequence(guard_pages, rng):
+    """Each step reads any earlier sequence, so many are shared. Two go on to the next pass."""
+    names, lines = ["old", "other"], []
+    for at in range(rng.integers(2, 6)):
+        source, position = rng.choice(names), rng.choice(["", ", zero", ", last"])
+        inserted = f"SequenceInsert({source}, {rng.choice(['row', 'x', 'top'])}{position})"
+        steps = [
+            f"s{at} = {inserted}",
+            f"t{at} = {inserted} s{at} = SequenceErase(t{at}{rng.choice(['', ', zero'])})",
+            f"s{at} = " + branches("odd", f"r = {inserted}", f"r = Identity({rng.choice(names)})"),
+        ]
+        lines.append(rng.choice(steps))
+        names.append(f"s{at}")
+    nodes = f"""start = SequenceConstruct(x)
+        all, more = Loop(n, "", start, start)
+        <body = b (int64 i, bool go, old, other) => (on, p, q) {{
+            on = Identity(go) scale = Cast<to=1>(i) row = Mul(x, scale) top = Gather(row, first)
+            {IS_ODD} {" ".join(lines)}
+            p = Identity({names[-1]}) q = Identity({rng.choice(names)}) }}>
+        {JOIN} z = ConcatFromSequence<axis=0>(more)"""
+    agree(engines("int64 n, float[3, 2] x", nodes, "y, z"), n=np.array(12), x=X)
 
 
 def test_items_may_differ_in_rank(guard_pages):

@@ -1,20 +1,20 @@
 """Rules for optionals, and for the steps that `packing.py` makes of the ops on sequences."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, Opaque, constant, empty
-from graphrun.compiler.lowering.guards import example
-from graphrun.compiler.lowering.launches import Buffer, builder, launch
+from graphrun.compiler.lowering.guards import example, is_fixed
+from graphrun.compiler.lowering.launches import Buffer, launch
 from graphrun.compiler.lowering.rules.registry import InNumpy, own_rule, rule
 from graphrun.compiler.lowering.strides import Ints, dense_strides
 from graphrun.compiler.program.lists import no_items, unpacked_items
-from graphrun.compiler.program.weights import literal
+from graphrun.compiler.program.weights import Recipe
 from graphrun.errors import GraphrunError, require
-from graphrun.ir.dtypes import DType, dtype_name
+from graphrun.ir.dtypes import dtype_name
 from graphrun.ir.sizes import ceil_div, maximum, minimum, total
 from graphrun.kernels import sequences
 from graphrun.kernels.language import INT
@@ -22,8 +22,8 @@ from graphrun.kernels.sequences import OFFSET, RANK, SHAPE
 from graphrun.ops.common import normal_axis
 from graphrun.ops.size_arithmetic import MOST_OPERATIONS
 
-# In place of ranks, for an optional that holds no sequence.
-_ABSENT = (-1,)
+# The shapes that a sequence's items may have: one for each rank, with None for a size that varies.
+_Shapes = tuple[tuple[int | None, ...], ...]
 _SPARE_ITEMS = 8
 
 
@@ -47,7 +47,7 @@ class PackedSequence(NamedTuple):
 
     `data` has the items' elements, and `table` says where each lies. Both are only the first
     element of their buffers, so that a block serves any capacity. `numbers` are the `Counts`, and
-    `marker` is a constant with the ranks that the items may have.
+    `marker` is a constant with the items' `shapes`, which is None for an empty optional.
     """
 
     data: Array
@@ -56,8 +56,10 @@ class PackedSequence(NamedTuple):
     marker: Opaque
 
     @classmethod
-    def of(cls, data: Array, table: Array, counts: Counts, ranks: Ints) -> "PackedSequence":
-        marker = Opaque(Buffer(0, literal(np.array(sorted(set(ranks)), INT))))
+    def of(
+        cls, data: Array, table: Array, counts: Counts, shapes: _Shapes | None
+    ) -> "PackedSequence":
+        marker = Opaque(Buffer(0, Recipe(tuple, ((shapes,),))))
         numbers = constant(counts, INT)
         # Reading them from memory again cuts short the formulas that many steps build up.
         is_heavy = any(getattr(x, "weight", 0) > MOST_OPERATIONS for x in counts)
@@ -66,22 +68,27 @@ class PackedSequence(NamedTuple):
         )
 
     @property
-    def ranks(self) -> Ints:
+    def is_absent(self) -> bool:
+        return self._marked is None
+
+    @property
+    def shapes(self) -> _Shapes:
+        require(not self.is_absent, "its input is an empty optional, and not a sequence")
+        return self._marked
+
+    @property
+    def _marked(self) -> Any:
         assert self.marker.buffer.recipe
-        return tuple(builder().weights.value(self.marker.buffer.recipe).tolist())
+        return self.marker.buffer.recipe.arguments[0][0]
 
     @property
     def counts(self) -> Counts:
-        require(self.ranks != _ABSENT, "its input is an empty optional, and not a sequence")
-        return (
-            Counts(*(maximum(x, 0) for x in self.numbers.elements.tolist()))
-            if self.ranks
-            else Counts()
-        )
+        numbers = self.numbers.elements.tolist() if self.shapes else ()
+        return Counts(*(maximum(number, 0) for number in numbers))
 
     @property
     def width(self) -> int:
-        return SHAPE + max(self.ranks, default=0)
+        return _width(self.shapes)
 
     def rows(self, start: int, count: int) -> Array:
         """Some rows of the table."""
@@ -102,11 +109,30 @@ class PackedSequence(NamedTuple):
             **options,
         )
 
-    def shape_in(self, row: Array) -> Ints:
-        """The shape that a row of the table states, which an earlier block has written."""
-        words, (*others, last) = row.elements, self.ranks
-        rank = next((rank for rank in others if words[RANK] == rank), last)
-        return tuple([maximum(size, 0) for size in words[SHAPE : SHAPE + rank]])
+    def shape_in(self, row: Array, joined: int | None = None) -> Ints:
+        """The shape in a row of the table that an earlier block has written, for one item or for
+        all `joined` along an axis."""
+        require(self.shapes, "its sequence is empty")
+        words, (*others, last) = row.elements, self.shapes
+        shape = list(next((each for each in others if words[RANK] == len(each)), last))
+        if joined is not None:
+            shape[normal_axis(joined, len(shape))] = None
+        return tuple(
+            [maximum(words[SHAPE + at], 0) if n is None else n for at, n in enumerate(shape)]
+        )
+
+
+def _with_shapes(shapes: _Shapes, *new: Sequence[int | None]) -> _Shapes:
+    """Generalize the shapes of a sequence's items, so that they cover some more."""
+    by_rank = {len(shape): shape for shape in shapes}
+    for shape in new:
+        pairs = zip(by_rank.get(len(shape), shape), shape, strict=True)
+        by_rank[len(shape)] = tuple([a if is_fixed(a, b) and a == b else None for a, b in pairs])
+    return tuple([by_rank[rank] for rank in sorted(by_rank)])
+
+
+def _width(shapes: _Shapes) -> int:
+    return SHAPE + max(map(len, shapes), default=0)
 
 
 def _row(offset: int, shape: Ints, width: int) -> list[int]:
@@ -115,10 +141,6 @@ def _row(offset: int, shape: Ints, width: int) -> list[int]:
 
 def _dense_at(data: Array, offset: int, shape: Ints) -> Array:
     return data.view(shape, dense_strides(shape), offset)
-
-
-def _check_dtype(held: DType, new: DType) -> None:
-    require(held == new, f"a sequence of {dtype_name(held)} cannot hold {dtype_name(new)}")
 
 
 def _check_position(position: Array) -> None:
@@ -130,19 +152,20 @@ def _check_position(position: Array) -> None:
 @own_rule("SequenceEmpty")
 def sequence_empty(*, is_absent: bool = False, **_: Any) -> PackedSequence:
     nothing = constant(0, np.float32)
-    return PackedSequence.of(nothing, constant(0, INT), Counts(), _ABSENT if is_absent else ())
+    return PackedSequence.of(nothing, constant(0, INT), Counts(), None if is_absent else ())
 
 
 @own_rule("SequenceConstruct")
 def sequence_construct(*items: Array) -> PackedSequence:
-    ranks, size = tuple(item.ndim for item in items), total([item.size for item in items])
+    shapes = _with_shapes((), *(item.shape for item in items))
+    size = total([item.size for item in items])
     data, rows, offset = empty((size,), items[0].dtype), [], 0
     for item in items:
         _dense_at(data, offset, item.shape)[...] = item
-        rows.append(_row(offset, item.shape, SHAPE + max(ranks)))
+        rows.append(_row(offset, item.shape, _width(shapes)))
         offset += item.size
     counts = Counts(count=len(items), used=size, held=size)
-    return PackedSequence.of(data, constant(rows, INT).copy(), counts, ranks)
+    return PackedSequence.of(data, constant(rows, INT).copy(), counts, shapes)
 
 
 @own_rule("SequenceInsert")
@@ -151,8 +174,9 @@ def sequence_insert(
 ) -> PackedSequence:
     """Add an item after the data's end. Only one in the middle needs a new table."""
     old = PackedSequence(data, table, numbers, marker)
-    if old.ranks:
-        _check_dtype(data.dtype, item.dtype)
+    if old.shapes and data.dtype != item.dtype:
+        kind, new = dtype_name(data.dtype), dtype_name(item.dtype)
+        raise GraphrunError(f"a sequence of {kind} cannot hold {new}")
     if at:
         _check_position(at)
     is_front = at is not None and at.is_constant and at.value.item() == 0
@@ -167,21 +191,21 @@ def sequence_insert(
         old.launch(sequences.insert_item, at, row, table.view((), (), first * old.width))
     used, held = counts.used + item.size, counts.held + item.size
     counts = Counts(first, counts.count + 1, counts.rows, used, counts.room, held)
-    return PackedSequence.of(old.data, table, counts, old.ranks)
+    return PackedSequence.of(old.data, table, counts, _with_shapes(old.shapes, item.shape))
 
 
 def _with_room(old: PackedSequence, item: Array, is_front: bool) -> PackedSequence:
     """The sequence if it has room for the item, and else a copy with room for as many again."""
     first, count, rows, used, room, held = old.counts
     free_rows = minimum(first, rows) if is_front else rows - first - count
-    if item.ndim in old.ranks and minimum(free_rows - 1, room - used - item.size) >= 0:
+    if item.ndim in map(len, old.shapes) and minimum(free_rows - 1, room - used - item.size) >= 0:
         return old
     spare, room = count + _SPARE_ITEMS, 2 * (held + item.size)
-    ranks = (*old.ranks, item.ndim)
+    shapes = _with_shapes(old.shapes, item.shape)
     counts = Counts(spare, count, count + 2 * spare, held, room, held)
-    table = empty((counts.rows * (SHAPE + max(ranks)),), INT)
-    new = PackedSequence.of(empty((room,), item.dtype), table, counts, ranks)
-    if old.ranks:
+    table = empty((counts.rows * _width(shapes),), INT)
+    new = PackedSequence.of(empty((room,), item.dtype), table, counts, shapes)
+    if old.shapes:
         copies = new.width, new.rows(spare, 1), new.data.bits
         old.launch(sequences.compact_items, old.data.bits, *copies, cycles=held, may_trap=False)
     return new
@@ -205,7 +229,7 @@ def sequence_erase(
 def sequence_shared(*values: Any) -> PackedSequence:
     """The sequence with no room, so that each of several inserts into it makes its own copy."""
     old = PackedSequence(*values)
-    if old.ranks == _ABSENT:
+    if old.is_absent:
         return old
     return old._replace(numbers=constant(old.counts._replace(rows=0, room=0), INT))
 
@@ -228,7 +252,6 @@ def find_item(data: Array, table: Array, numbers: Array, marker: Opaque, at: Arr
 @own_rule("FillSequenceAt")
 def view_item(row: Array, *values: Any) -> Array:
     sequence, offset = PackedSequence(*values), maximum(row.elements[OFFSET], 0)
-    require(sequence.ranks, "its sequence is empty")
     return _dense_at(sequence.data, offset, sequence.shape_in(row))
 
 
@@ -244,8 +267,7 @@ def measure_joined(*values: Any, axis: int, new_axis: int) -> tuple[Array, Array
 @own_rule("FillConcatFromSequence")
 def join_items(row: Array, starts: Array, *values: Any, axis: int, new_axis: int) -> Array:
     sequence = PackedSequence(*values)
-    require(sequence.ranks, "its sequence is empty")
-    (first, count, *_), shape = sequence.counts, sequence.shape_in(row)
+    (first, count, *_), shape = sequence.counts, sequence.shape_in(row, None if new_axis else axis)
     axis = normal_axis(axis, len(shape) + bool(new_axis))
     out = empty((*shape[:axis], count, *shape[axis:]) if new_axis else shape, sequence.data.dtype)
     _copy_items(sequence.data, sequence.rows(first, count), starts, out, axis, joins=True)
@@ -273,7 +295,8 @@ def split_to_sequence(
     is_view = axis == 0 and whole.buffer.recipe is None and whole.buffer.elements is None
     data, table = whole if is_view else empty((x.size,), x.dtype), empty((count, width), INT)
     counts = Counts(count=count, used=x.size, held=x.size)
-    sequence = PackedSequence.of(data, table, counts, (len(shape),))
+    piece = (*x.shape[:axis], None if split else 1, *x.shape[axis + 1 :]) if keeps_axis else shape
+    sequence = PackedSequence.of(data, table, counts, _with_shapes((), piece))
     row = constant(_row(0, shape, width), INT)
     arguments = row, length, math.prod(others), lengths
     sequence.launch(sequences.list_pieces, *arguments, axis=axis, keeps_axis=keeps_axis)
@@ -305,7 +328,7 @@ def sequence_as_list(*values: Any) -> InNumpy:
     """The list of arrays that a model's caller gets."""
     sequence = PackedSequence(*values)
     reason = "a sequence that the model gives is a Python list"
-    if sequence.ranks == _ABSENT:
+    if sequence.is_absent:
         return InNumpy(no_items, (), reason)
     first, count, _, used, *_ = sequence.counts
     data = sequence.data.view((used,), (1,))
@@ -323,13 +346,13 @@ def common_length(first: Array, *others: Array) -> Array:
 @own_rule("OptionalGetElement")
 def get_sequence(*values: Any) -> PackedSequence:
     sequence = PackedSequence(*values)
-    require(sequence.ranks != _ABSENT, "its optional is empty")
+    require(not sequence.is_absent, "its optional is empty")
     return sequence
 
 
 @own_rule("OptionalHasElement")
 def has_sequence(*values: Any) -> Array:
-    return constant(PackedSequence(*values).ranks != _ABSENT)
+    return constant(not PackedSequence(*values).is_absent)
 
 
 @rule("Optional", "OptionalGetElement")
