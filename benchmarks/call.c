@@ -48,7 +48,8 @@ int main(int count, char **arguments) {
         inputs[at] = read_input(arguments[3 + at], timed_input_info(at)->dtype);
     require(!timed_open(NULL, atoi(arguments[1]), &model), timed_last_error());
     int calls = 0;
-    for (double end = now() + atof(arguments[2]); calls < 3 || (calls < MOST_CALLS && now() < end);) {
+    double end = now() + atof(arguments[2]);
+    while (calls < 3 || (calls < MOST_CALLS && now() < end)) {
         double start = now();
         require(!timed_run(model, inputs, outputs), timed_last_error());
         timed_release(outputs, TIMED_OUTPUT_COUNT);

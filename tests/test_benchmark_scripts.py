@@ -35,6 +35,16 @@ def test_each_model_gets_a_row_and_a_bar_and_a_wrong_one_fails_the_script(tmp_pa
     )
 
 
+def test_a_library_is_timed_from_python_and_from_c(tmp_path):
+    (folder := tmp_path / "neg").mkdir()
+    onnx.save(model("g (float[9] x) => (float[9] y) { y = Neg(x) }"), folder / "model.onnx")
+    np.savez(folder / "inputs.npz", x=np.ones(9, np.float32))
+    options = ["--threads=1", "--rounds=1", "--seconds=0"]
+    command = [sys.executable, COMPARE.with_name("libraries.py"), tmp_path, *options]
+    row = subprocess.check_output(command, text=True).splitlines()[-2]
+    assert row.startswith("| neg |") and row.endswith("| 0e+00 |") and row.count("|") == 11
+
+
 def test_the_kernels_hold_the_constants_that_the_script_derives():
     for name, derived in coefficients.constants().items():
         held = getattr(held_constants, name)

@@ -35,7 +35,7 @@ def compile(
     folder: str | os.PathLike[str],
     *,
     dims: Dims | None = None,
-    cpu: str | Sequence[str] = (),
+    cpu: str | Sequence[str] | None = None,
     target: str | None = None,
     inputs: Inputs = None,
 ) -> None:
@@ -54,7 +54,7 @@ def build_library(
     model: Model,
     folder: str | os.PathLike[str],
     dims: Dims | None,
-    cpu: str | Sequence[str],
+    cpu: str | Sequence[str] | None,
     target: str | None,
     inputs: Inputs,
     progress: Callable[[str, float], None] = lambda words, done: None,
@@ -64,16 +64,14 @@ def build_library(
     name, folder = library_name(Path(os.path.abspath(folder))), Path(folder).resolve()  # noqa: PTH100
     platform = Platform.host()
     if target is not None:
-        platform = Platform.parse(
-            as_instance("target", target, str, "a triple such as x86_64-linux")
-        )
+        platform = Platform.parse(as_instance("target", target, str, "a triple"))
     contents = loaded(model)
     with replacing_folder(folder, name) as new, fork_guard(), contents.in_use():
         interface = LibraryInterface.of(contents.graph, {} if dims is None else dims)
         samples = [] if inputs is None else listed(inputs, contents.graph)
         given = [sample.read(interface.graph) for sample in samples]
         builder = LibraryBuilder(name, interface, model.exact, progress)
-        levels = platform.levels(as_names("cpu", cpu), interface.has_bytes)
+        levels = platform.levels(() if cpu is None else as_names("cpu", cpu), interface.has_bytes)
         examples, gaps = builder.build(new, platform, levels)
         progress("Checking against the numpy engine", 0.8)
         runnable = [level for level in levels if platform.is_host and level in host_levels()]

@@ -111,15 +111,18 @@ class SourceWriter:
 
     def write_private(self, work: Path, numbers: Mapping[str, int], **programs: Any) -> None:
         """Write what `C_SOURCES` need. `numbers` become macros."""
+        functions = []
         for file in (*C_SOURCES, *_INCLUDED):
             text, *_ = _templates().loader.get_source(_templates(), file)  # type: ignore[union-attr]
             (work / file).write_text(text, "utf-8")
+            functions += re.findall(r"^PUBLIC .*\blibrary_(\w+)\(", text, re.MULTILINE)
         counts = {"INPUT_COUNT": len(self._inputs), "OUTPUT_COUNT": len(self._outputs)}
         constants = {**_runtime_constants(), **counts, **numbers}
         names = list(map(dtype_name, DTYPES))
-        program = self._rendered("program.h", constants=constants, dtype_names=names, **programs)
-        (work / "program.h").write_text(program, "utf-8")
-        (work / "public.h").write_text(self._rendered("header.h"), "utf-8")
+        values = {"functions": functions, "constants": constants, "dtype_names": names, **programs}
+        (work / "program.h").write_text(self._rendered("program.h", **values), "utf-8")
+        header = self._rendered("header.h", name="library", NAME="LIBRARY")
+        (work / "public.h").write_text(header, "utf-8")
 
     def write_public(self, folder: Path, fingerprint: int, sample: Mapping[str, Tensor]) -> None:
         """Write the header, the Python module, and an example that runs on inputs like `sample`."""
@@ -130,7 +133,7 @@ class SourceWriter:
         write_stamped(folder / BINDING, self._binding(fingerprint))
 
     def _rendered(self, template: str, **values: Any) -> str:
-        return _templates().get_template(f"{template}.jinja").render(**self._values, **values)
+        return _templates().get_template(f"{template}.jinja").render(self._values | values)
 
     def _build_lines(self) -> list[str]:
         if self._platform.system == "windows":

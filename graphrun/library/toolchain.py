@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 import shlex
 import shutil
 import subprocess
@@ -47,7 +46,7 @@ class Platform(NamedTuple):
     @classmethod
     def parse(cls, triple: str) -> "Platform":
         """Read a target triple, as GCC, LLVM, Rust or Zig spell it."""
-        first, *rest = re.split("-", triple.strip().lower())
+        first, *rest = triple.strip().lower().split("-")
         words = [word for word in rest if word not in _FILLERS]
         system = _SYSTEMS.get(words[0]) if words else None
         is_musl = system == "linux" and words[1:] == ["musl"]

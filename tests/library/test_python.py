@@ -183,6 +183,14 @@ def test_state_is_an_optional_input_and_other_optional_inputs_are_constants(tmp_
     assert (first["total.next"].tolist(), second["total.next"].tolist()) == ([11, 22], [12, 24])
 
 
+def test_random_numbers_are_new_in_each_run_and_the_check_says_that_it_cannot_tell(tmp_path):
+    proto = model("g () => (float[4] noise) { noise = RandomUniform <shape = [4]> () }")
+    with pytest.warns(RuntimeWarning, match="'noise' was not checked: it depends on the random"):
+        graphrun.compile(proto, tmp_path / "free", cpu=LEVEL)  # `free_model` is a name in C too.
+    models = [imported(tmp_path / "free").load() for _ in range(2)]
+    assert len({each.run()["noise"].tobytes() for each in models * 2}) == 4
+
+
 def test_a_branch_that_no_sample_takes_has_code_and_winograd_s_weights_are_not_stored(tmp_path):
     proto = model(
         """g (float[1, 64, 24, 24] x) => (float[1, 64, 24, 24] y) {

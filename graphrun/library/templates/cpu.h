@@ -11,7 +11,8 @@ struct level {
 
 #include <cpuid.h>
 
-enum { SSE = 1, AVX2 = 2 | SSE, AVX512 = 4 | AVX2, AVX2_VNNI = 8 | AVX2, AVX512_VNNI = 16 | AVX512 };
+enum { SSE = 1, AVX2 = 2 | SSE, AVX512 = 4 | AVX2 };
+enum { AVX2_VNNI = 8 | AVX2, AVX512_VNNI = 16 | AVX512 };
 
 static const struct level LEVELS[] = {
     {"sse", "SSE4.2", SSE},

@@ -26,11 +26,12 @@
 #define KERNEL
 #endif
 
+#define POOL_ALIGNMENT 128
 #define COUNT(array) (int)(sizeof(array) / sizeof *(array))
 
-typedef API(status) status;
-typedef API(tensor) tensor;
-typedef API(model) model;
+typedef library_status status;
+typedef library_tensor tensor;
+typedef library_model model;
 
 extern const char graphrun_machine_code[] __attribute__((visibility("hidden")));
 extern const char graphrun_tables[] __attribute__((visibility("hidden")));
@@ -44,7 +45,7 @@ struct workspace {
     word registers[];
 };
 
-struct API(model) {
+struct library_model {
     const struct program *program;
     int threads, is_damaged;
     uint32_t *code; /* The program's, and then the checking program's. */
@@ -83,16 +84,16 @@ __attribute__((format(printf, 1, 2))) static void append(const char *format, ...
     va_end(arguments);
 }
 
-#define FAIL(code, ...) (message[0] = 0, append(__VA_ARGS__), CONSTANT(code))
+#define FAIL(code, ...) (message[0] = 0, append(__VA_ARGS__), LIBRARY_##code)
 #define NO_MEMORY FAIL(OUT_OF_MEMORY, "there is no memory left.")
 
 static void append_type(const tensor *value) {
     int is_known = value->dtype > 0 && value->dtype < COUNT(DTYPE_NAMES);
     if (is_known) append("%s[", DTYPE_NAMES[value->dtype]);
     else append("dtype %d [", value->dtype);
-    for (int axis = 0; axis < value->rank && axis < CONSTANT(MAX_RANK); axis++)
+    for (int axis = 0; axis < value->rank && axis < LIBRARY_MAX_RANK; axis++)
         append("%s%lld", axis ? ", " : "", (long long)value->shape[axis]);
-    append("%s]", value->rank > CONSTANT(MAX_RANK) ? ", ..." : "");
+    append("%s]", value->rank > LIBRARY_MAX_RANK ? ", ..." : "");
 }
 
 /* Append a program's message, with the registers of `numbers` in place of its marks. */
@@ -116,20 +117,20 @@ static void append_marked(const char *text, const uint32_t *numbers, const word 
 
 /* Set the message for what the machine has returned, and return the public status. */
 static status explain(const struct program *program, const word *registers, word result) {
-    if (result == STATUS_DONE) return CONSTANT(OK);
+    if (result == STATUS_DONE) return LIBRARY_OK;
     const uint32_t *error = (const uint32_t *)table_at(program->errors) + 2 * result;
     message[0] = 0;
     append_marked(table_at(error[0]), table_at(error[1]), registers);
     if (result == STATUS_OUT_OF_MEMORY || result == STATUS_OVER_LIMIT)
-        return CONSTANT(OUT_OF_MEMORY);
-    if (result != STATUS_NO_BLOCK) return CONSTANT(RUN_FAILED);
+        return LIBRARY_OUT_OF_MEMORY;
+    if (result != STATUS_NO_BLOCK) return LIBRARY_RUN_FAILED;
     for (int at = 0; at < INPUT_COUNT; at++) {
         tensor input = input_in(program, registers, at);
         append("%s%s ", at ? ", " : " They are ", INPUT_RULES[at].quoted_name);
         append_type(&input);
     }
     append(".");
-    return CONSTANT(BAD_INPUT);
+    return LIBRARY_BAD_INPUT;
 }
 
 /* Workspaces */
@@ -145,8 +146,6 @@ static word patched(model *self, const struct patch *patch) {
     default: return (word)self;
     }
 }
-
-static char *aligned(char *start, word alignment) { return start + (-(word)start & (alignment - 1)); }
 
 /* Decode a program's instructions, which are stored as LEB128. */
 static uint32_t *decoded(const struct program *program, uint32_t *code) {
@@ -170,7 +169,7 @@ static struct workspace *new_workspace(model *self, const struct program *progra
     registers[REGISTER_CODE] = (word)code;
     registers[REGISTER_SYSTEM] = (word)self->system;
     registers[REGISTER_THREADS] = self->threads;
-    registers[REGISTER_POOL] = (word)aligned(self->pool, 128);
+    registers[REGISTER_POOL] = ((word)self->pool + POOL_ALIGNMENT - 1) & -POOL_ALIGNMENT;
     registers[REGISTER_OUTPUTS] = (word)space->records;
     space->next = NULL;
     space->owner = self;
@@ -204,12 +203,12 @@ static status choose_program(model *self) {
     const char *narrowed = getenv("GRAPHRUN_CPU");
     if (narrowed && *narrowed) {
         const struct level *level = level_called(narrowed);
-        if (!level) return FAIL(BAD_ARGUMENT, "the variable GRAPHRUN_CPU names no level of this CPU.");
+        if (!level) return FAIL(BAD_ARGUMENT, "the variable GRAPHRUN_CPU names no CPU level.");
         features &= level->features;
     }
     for (int at = 0; at < COUNT(PROGRAMS); at++) {
         self->program = &PROGRAMS[at];
-        if (HAS(features, level_called(PROGRAMS[at].level)->features)) return CONSTANT(OK);
+        if (HAS(features, level_called(PROGRAMS[at].level)->features)) return LIBRARY_OK;
     }
     const struct level *least = level_called(self->program->level);
     status failure = FAIL(UNSUPPORTED_CPU, "the library needs a CPU with %s", least->needs);
@@ -264,7 +263,8 @@ static status load_weights(model *self, const char *path) {
         word result = command_machine(space->registers, COMMAND_START);
         if (!self->is_damaged) return explain(&CHECKING_PROGRAM, space->registers, result);
     }
-    status failure = FAIL(BAD_WEIGHTS, "the weights '%s' are damaged, or are another library's: ", path);
+    status failure =
+        FAIL(BAD_WEIGHTS, "the weights '%s' are damaged, or are another library's: ", path);
     if (self->weights) append("their checksum differs.");
     else append("they have %lld bytes, not %lld.", (long long)size, (long long)WEIGHTS_BYTES);
     append(" Copy the library and its weights from one compiled folder.");
@@ -288,13 +288,14 @@ static status allocate_model(model *self) {
         [SYSTEM_WORKER] = (word)(graphrun_machine_code + WORKER_OFFSET),
     };
     memcpy(self->system, system, sizeof self->system);
-    self->pool = calloc(1, 128 + POOL_BYTES + self->threads * WORKER_BYTES);
+    self->pool = calloc(1, POOL_ALIGNMENT + POOL_BYTES + self->threads * WORKER_BYTES);
     if (ZERO_BYTES && (self->zeros = map_zeros(ZERO_BYTES)) && ZERO_BYTES >= HUGE_PAGE)
         advise_pages(self->zeros, ZERO_BYTES, HUGE_PAGE_ADVICE);
-    self->code = malloc((self->program->code_count + CHECKING_PROGRAM.code_count) * sizeof(uint32_t));
+    size_t words = self->program->code_count + CHECKING_PROGRAM.code_count;
+    self->code = malloc(words * sizeof *self->code);
     if (!self->pool || !self->code || (ZERO_BYTES && !self->zeros)) return NO_MEMORY;
     decoded(self->program, self->code);
-    return CONSTANT(OK);
+    return LIBRARY_OK;
 }
 
 static void free_model(model *self) {
@@ -308,7 +309,7 @@ static void free_model(model *self) {
     free(self);
 }
 
-PUBLIC status API(open)(const char *weights_path, int threads, model **result) {
+PUBLIC status library_open(const char *weights_path, int threads, model **result) {
     if (!result) return FAIL(BAD_ARGUMENT, "the place for the model is NULL.");
     *result = NULL;
     if (threads < 0 || threads > MOST_THREADS)
@@ -324,7 +325,7 @@ PUBLIC status API(open)(const char *weights_path, int threads, model **result) {
     return failure;
 }
 
-PUBLIC void API(close)(model *self) {
+PUBLIC void library_close(model *self) {
     if (self) free_model(self);
 }
 
@@ -340,16 +341,17 @@ static status check_input(int at, const tensor *input) {
         bytes *= input->shape[axis];
     }
     if (!fits) {
-        status failure = FAIL(BAD_INPUT, "input %s: it must be %s, but it is ", name, rule->description);
+        status failure =
+            FAIL(BAD_INPUT, "input %s: it must be %s, but it is ", name, rule->description);
         append_type(input);
         append(".");
         return failure;
     }
-    if (bytes > 0x1p56) return FAIL(BAD_INPUT, "input %s: its shape is too large for any memory.", name);
+    if (bytes > 0x1p56) return FAIL(BAD_INPUT, "input %s: its shape is too large.", name);
     if (bytes && !input->data) return FAIL(BAD_INPUT, "input %s: its data is NULL.", name);
     if (bytes && (word)input->data % rule->element_bytes)
         return FAIL(BAD_INPUT, "input %s: its data is not aligned to its elements' size.", name);
-    return CONSTANT(OK);
+    return LIBRARY_OK;
 }
 
 static status set_input(struct workspace *space, int at, const tensor *input) {
@@ -360,13 +362,13 @@ static status set_input(struct workspace *space, int at, const tensor *input) {
         data = space->owner->weights + rule->first;
         shape = rule->first_shape;
     } else if (check_input(at, input)) {
-        return CONSTANT(BAD_INPUT);
+        return LIBRARY_BAD_INPUT;
     }
     const uint32_t *numbers = registers_of(space->owner->program, at);
     space->registers[numbers[0]] = (word)data;
     for (int axis = 0; axis < INPUTS[at].rank; axis++)
         space->registers[numbers[1 + axis]] = shape[axis];
-    return CONSTANT(OK);
+    return LIBRARY_OK;
 }
 
 /* Run on the inputs that are in the registers. Unseeded random ops first get new bits, which are
@@ -390,17 +392,18 @@ static void take_output(const word *record, tensor *output) {
     memcpy(output->shape, record + OUTPUT_SIZES, output->rank * sizeof(word));
 }
 
-PUBLIC status API(run)(model *self, const tensor *inputs, tensor *outputs) {
+PUBLIC status library_run(model *self, const tensor *inputs, tensor *outputs) {
     if (!outputs) return FAIL(BAD_ARGUMENT, "the array of outputs is NULL.");
     struct workspace *space = NULL;
-    status failure = CONSTANT(OK);
+    status failure = LIBRARY_OK;
     if (!self)
         failure = FAIL(BAD_ARGUMENT, "the model is NULL.");
     else if (!inputs && INPUT_COUNT)
         failure = FAIL(BAD_ARGUMENT, "the array of inputs is NULL.");
     else if (!(space = borrow_workspace(self)))
         failure = NO_MEMORY;
-    for (int at = 0; !failure && at < INPUT_COUNT; at++) failure = set_input(space, at, &inputs[at]);
+    for (int at = 0; !failure && at < INPUT_COUNT; at++)
+        failure = set_input(space, at, &inputs[at]);
     if (!failure) failure = run_workspace(space);
     if (failure) memset(outputs, 0, OUTPUT_COUNT * sizeof *outputs);
     else for (int at = 0; at < OUTPUT_COUNT; at++) take_output(space->records[at], &outputs[at]);
@@ -408,24 +411,24 @@ PUBLIC status API(run)(model *self, const tensor *inputs, tensor *outputs) {
     return failure;
 }
 
-PUBLIC void API(release)(tensor *outputs, int count) {
+PUBLIC void library_release(tensor *outputs, int count) {
     for (int at = 0; outputs && at < count; at++) {
         free(outputs[at].allocation);
         outputs[at] = (tensor){0};
     }
 }
 
-PUBLIC const char *API(last_error)(void) { return message; }
+PUBLIC const char *library_last_error(void) { return message; }
 
-PUBLIC const API(value_info) *API(input_info)(int index) {
+PUBLIC const library_value_info *library_input_info(int index) {
     return index >= 0 && index < INPUT_COUNT ? &INPUTS[index] : NULL;
 }
 
-PUBLIC const API(value_info) *API(output_info)(int index) {
+PUBLIC const library_value_info *library_output_info(int index) {
     return index >= 0 && index < OUTPUT_COUNT ? &OUTPUTS[index] : NULL;
 }
 
-PUBLIC const char *API(cpu_level)(const model *self) { return self ? self->program->level : ""; }
+PUBLIC const char *library_cpu_level(const model *self) { return self ? self->program->level : ""; }
 
 /* What follows is for __init__.py alone. Its calls go through `kernels/python_call.py`, which puts
    the inputs into a workspace's registers, and takes the outputs from its records. */
@@ -434,12 +437,12 @@ static word run_for_python(word *registers) {
     struct workspace *space = (void *)((char *)registers - offsetof(struct workspace, registers));
     for (int at = 0; at < INPUT_COUNT; at++) {
         tensor input = input_in(space->owner->program, registers, at);
-        if (check_input(at, &input)) return CONSTANT(BAD_INPUT);
+        if (check_input(at, &input)) return LIBRARY_BAD_INPUT;
     }
     return run_workspace(space);
 }
 
-PUBLIC word API(python_library)(word routines[3]) {
+PUBLIC word library_python_library(word routines[3]) {
     routines[0] = (word)(graphrun_machine_code + ENTER_OFFSET);
     routines[1] = (word)(graphrun_machine_code + FREE_CAPSULE_OFFSET);
     routines[2] = (word)run_for_python;
@@ -447,11 +450,11 @@ PUBLIC word API(python_library)(word routines[3]) {
 }
 
 /* Lend a workspace until the model is closed. */
-PUBLIC status API(python_workspace)(model *self, word addresses[3]) {
+PUBLIC status library_python_workspace(model *self, word addresses[3]) {
     struct workspace *space = borrow_workspace(self);
     if (!space) return NO_MEMORY;
     addresses[0] = (word)space->registers;
     addresses[1] = (word)table_at(self->program->inputs);
     addresses[2] = (word)self->weights;
-    return CONSTANT(OK);
+    return LIBRARY_OK;
 }

@@ -42,7 +42,7 @@ static void *map_zeros(word bytes) {
 
 static void unmap_zeros(void *start, word bytes) { VirtualFree(start, 0, MEM_RELEASE); }
 
-/* Map a file, if it has the expected size. Set `*size`, and return why it cannot be read or NULL. */
+/* Set `*size`, and map the file if that is as expected. Return why it cannot be read, or NULL. */
 static const char *map_file(const char *path, word expected, word *size, char **start) {
     wchar_t wide[PATH_BYTES];
     if (!MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, wide, PATH_BYTES))
@@ -89,7 +89,8 @@ static int is_separator(char c) { return c == '/' || c == '\\'; }
 static int usable_cpus(void) {
     DWORD_PTR own, all;
     int is_known = GetProcessAffinityMask(GetCurrentProcess(), &own, &all) && own;
-    return is_known ? __builtin_popcountll(own) : (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
+    if (is_known) return __builtin_popcountll(own);
+    return (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
 }
 
 static uint64_t clock_ticks(void) {
@@ -176,7 +177,7 @@ static void *map_zeros(word bytes) {
 
 static void unmap_zeros(void *start, word bytes) { munmap(start, bytes); }
 
-/* Map a file, if it has the expected size. Set `*size`, and return why it cannot be read or NULL. */
+/* Set `*size`, and map the file if that is as expected. Return why it cannot be read, or NULL. */
 static const char *map_file(const char *path, word expected, word *size, char **start) {
     struct stat status;
     const char *failure = NULL;
