@@ -212,6 +212,15 @@ def test_a_run_after_a_good_one_is_checked_too(wrong, cause):
     assert model.run(good)["y"].tolist() == [[1]]
 
 
+@pytest.mark.parametrize("dtype", ["U1", "U2", ">U3"])
+def test_a_long_array_of_fixed_width_strings_is_looked_up_as_it_is(dtype):
+    x = np.array(["", "a", "ab", "b", "\xe9", "zz", "a\0b"] * 60, dtype)
+    encoder = ml("OneHotEncoder", cats_strings=["abc", "b\0", "\xe9", "a\0b", "ab", ""])
+    compiled, reference = engines([encoder], {"x": x.astype(object)})
+    for _ in range(2):
+        np.testing.assert_array_equal(compiled.run({"x": x})["y"], reference.run({"x": x})["y"])
+
+
 def test_a_second_start_imports_no_onnx(tmp_path):
     model, _ = engines([renaming("x", "y")], {"x": strings("a")})
     model.save(path := tmp_path / "model.onnx")

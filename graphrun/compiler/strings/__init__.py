@@ -19,13 +19,14 @@ from graphrun.compiler.strings.codes import on_codes
 from graphrun.compiler.strings.steps import PythonStep, python_steps, split
 from graphrun.concurrency import fork_guard
 from graphrun.errors import GraphrunError, LimitError
+from graphrun.formats.inputs.feeds import checked_feeds
 from graphrun.formats.tensors.arrays import plain_strings
 from graphrun.ir import Graph, Value
 from graphrun.ir.dtypes import STRING
 from graphrun.ir.timing import Timing
 
 REASON = "kernels hold no strings or maps"
-# An attempt that fails has encoded its strings in vain, so it takes no more of them.
+# An attempt that fails has encoded its strings in vain, so it takes no more as objects.
 _FEW = 32
 
 
@@ -54,19 +55,20 @@ class StringEngine:
         return self._engine.blocks
 
     def attempt(self, feeds: Any) -> list[Value] | Callable[[], list[Value]] | None:
-        """Do what `CompiledEngine.attempt` does, if the inputs hold only a few strings."""
+        """Do what `CompiledEngine.attempt` does, if strings need only be looked up."""
         if type(feeds) is not dict or len(feeds) != len(self._graph.inputs) or self._needs_strings:
             return None
-        strings, values = {}, feeds.copy()
+        values = feeds.copy()
         for node, encode in self._before:
-            x = values.pop(name := node.inputs[0], None)
-            if type(x) is not np.ndarray or x.size > _FEW or (x := plain_strings(x)) is None:
+            if type(x := values.pop(node.inputs[0], None)) is not np.ndarray:
                 return None
-            strings[name], values[node.outputs[0]] = x, encode(x)
+            if x.dtype.kind != "U" and (x.size > _FEW or plain_strings(x) is None):
+                return None
+            values[node.outputs[0]] = encode(x)
         if (outcome := self._engine.attempt(values)) is None:
             return None
         if not isinstance(outcome, list):
-            return partial(self._explained, feeds | strings, lambda: self._finished(outcome()))
+            return partial(self._explained, feeds.copy(), lambda: self._finished(outcome()))
         try:
             return self._finished(outcome)
         except GraphrunError:  # A whole run says where.
@@ -102,7 +104,7 @@ class StringEngine:
                 from graphrun.interpreter import Interpreter
 
                 interpreter = Interpreter(self._graph)
-            interpreter.run(dict(feeds))
+            interpreter.run(checked_feeds(self._graph, feeds))
             raise
 
     def profile(self, feeds: Mapping[str, Value]) -> list[Timing]:

@@ -1,5 +1,6 @@
 """Splits a graph on codes into a numeric core, and the steps that Python takes around it."""
 
+import math
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -91,7 +92,7 @@ def python_steps(
         cache.write(key, data := dumped(_keywords(graph, ops)))
     pairs = zip(ops, pickle.loads(data), strict=True)
     functions = {node: _op_function(node, keywords, coded) for node, keywords in pairs}
-    functions |= dict.fromkeys(coded.encoders, partial(_encoded, coded.vocabulary.get))
+    functions |= dict.fromkeys(coded.encoders, _Encoder(coded.vocabulary))
     functions |= dict.fromkeys(coded.decoders, np.array([*coded.vocabulary], STRING).take)
     return [PythonStep(node, functions[node]) for node in nodes]
 
@@ -130,9 +131,29 @@ def _op_function(node: Node, keywords: dict[str, Any], coded: CodedGraph) -> Cal
     return partial(definition.function, **keywords)
 
 
-def _encoded(code_of: Callable[[str, int], int], x: Tensor) -> Tensor:
-    """Each string's code."""
-    require(x.dtype.hasobject, "its input must be strings")
-    if x.size == 1:
-        return np.array(code_of(x.item(), UNKNOWN), _INT64, ndmin=x.ndim)
-    return np.fromiter(map(code_of, x.flat, repeat(UNKNOWN)), _INT64, x.size).reshape(x.shape)
+class _Encoder:
+    """Gives the code of each string in an array of objects, or of NumPy's fixed-width strings."""
+
+    def __init__(self, vocabulary: dict[str, int]) -> None:
+        self._vocabulary, self._code_of = vocabulary, vocabulary.get
+        # A search must repay sorting the vocabulary, and is no quicker in a large one.
+        self._least_searched = 200 + 10 * len(vocabulary) if len(vocabulary) <= 1000 else math.inf
+
+    def __call__(self, x: Tensor) -> Tensor:
+        is_fixed_width = x.dtype.kind == "U"
+        require(is_fixed_width or x.dtype.hasobject, "its input must be strings")
+        if x.size == 1:
+            return np.array(self._code_of(x.item(), UNKNOWN), _INT64, ndmin=x.ndim)
+        if is_fixed_width and self._least_searched <= x.size:
+            return self._searched(x)
+        codes = map(self._code_of, x.ravel().tolist(), repeat(UNKNOWN))
+        return np.fromiter(codes, _INT64, x.size).reshape(x.shape)
+
+    def _searched(self, x: Tensor) -> Tensor:
+        """A binary search, which takes half as long as making a Python string of each element."""
+        # Such an array holds no longer string, and none that ends with a zero.
+        keys = [key for key in self._vocabulary if 4 * len(key) <= x.itemsize and key[-1:] != "\0"]
+        table = np.array(sorted(keys) or [""], x.dtype)
+        codes = np.array([self._code_of(key, UNKNOWN) for key in table.tolist()], _INT64)
+        at = np.minimum(table.searchsorted(x), len(table) - 1)
+        return np.where(table[at] == x, codes[at], UNKNOWN)
