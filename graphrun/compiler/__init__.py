@@ -4,17 +4,22 @@
 that is on disk needs only the last two.
 """
 
+from __future__ import annotations
+
 import warnings
-from functools import cache
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from graphrun.compiler.engine import CompiledEngine
 from graphrun.compiler.program import store
 from graphrun.compiler.program.weights import WeightStore
-from graphrun.compiler.strings import StringEngine, engine_for
 from graphrun.compiler.target import Target
-from graphrun.ir import Graph
+from graphrun.ir import Graph, Node
 from graphrun.kernels.cpu import target_cpu
 from graphrun.limits import usable_cpus
+
+if TYPE_CHECKING:
+    from graphrun.compiler.strings import StringEngine
 
 
 class CompiledModel:
@@ -37,12 +42,25 @@ class CompiledModel:
         try:
             target, threads = Target(target_cpu(), self._exact), self._threads or usable_cpus()
             key = store.program_key(self._digest, part.inputs, part.outputs, target)
-            return engine_for(
-                part, key, lambda x: CompiledEngine(x, target, threads, self._weights, key)
+            compiled = partial(
+                CompiledEngine, target=target, threads=threads, weights=self._weights, key=key
             )
+            if not any(map(_may_use_strings, part.nodes)):
+                return compiled(part)
+            from graphrun.compiler.strings import engine_for  # Most starts can do without it.
+
+            return engine_for(part, key, compiled)
         except OSError as error:
             _warn_once(str(error))
             return None
+
+
+def _may_use_strings(node: Node) -> bool:
+    """Whether it may look up strings, or give labels or maps."""
+    if not node.domain and node.op != "TfIdfVectorizer":
+        return False
+    lists_strings = any(name.endswith("_strings") for name in node.attributes)
+    return lists_strings or node.op in ("LabelEncoder", "ZipMap")
 
 
 def kernel_ops() -> frozenset[str]:

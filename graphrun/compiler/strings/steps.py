@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -29,6 +30,14 @@ class PythonStep(NamedTuple):
 
     node: Node
     function: Callable[..., Value]
+
+
+class _OpCall(NamedTuple):
+    """Where an op is defined, and its keywords for one node."""
+
+    module: str
+    name: str
+    keywords: dict[str, Any]
 
 
 def split(coded: CodedGraph) -> tuple[Sequence[Node], Graph, Sequence[Node]]:
@@ -89,16 +98,16 @@ def python_steps(
     ops = [node for node in nodes if node not in coded.encoders and node not in coded.decoders]
     # Binding needs onnx, which takes longer to import than all the rest of a start.
     if (data := cache.read(key := store.program_key(key, "strings"))) is None:
-        cache.write(key, data := dumped(_keywords(graph, ops)))
+        cache.write(key, data := dumped(_calls(graph, ops)))
     pairs = zip(ops, pickle.loads(data), strict=True)
-    functions = {node: _op_function(node, keywords, coded) for node, keywords in pairs}
+    functions = {node: _op_function(node, call, coded) for node, call in pairs}
     functions |= dict.fromkeys(coded.encoders, _Encoder(coded.vocabulary))
     functions |= dict.fromkeys(coded.decoders, np.array([*coded.vocabulary], STRING).take)
     return [PythonStep(node, functions[node]) for node in nodes]
 
 
-def _keywords(graph: Graph, ops: Sequence[Node]) -> list[dict[str, Any]]:
-    """Check all of the graph's nodes, and give the keywords that `ops` are called with."""
+def _calls(graph: Graph, ops: Sequence[Node]) -> list[_OpCall]:
+    """Check all of the graph's nodes, and tell how to call `ops`."""
     from graphrun.ops import BoundOp
 
     for node in graph.nodes:
@@ -109,26 +118,24 @@ def _keywords(graph: Graph, ops: Sequence[Node]) -> list[dict[str, Any]]:
         each.check_dtypes(
             tuple(getattr(graph.constants.get(x), "dtype", given) for x in node.inputs)
         )
-    return [each.keywords(each.op.function) for each in bound]
+    functions = [each.op.function for each in bound]
+    return [
+        _OpCall(function.__module__, function.__name__, each.keywords(function, cache={}))
+        for each, function in zip(bound, functions, strict=True)
+    ]
 
 
-def _op_function(node: Node, keywords: dict[str, Any], coded: CodedGraph) -> Callable[..., Value]:
-    from graphrun.ops import find_op
-    from graphrun.ops.signature import CACHE, python_parameters
-
+def _op_function(node: Node, call: _OpCall, coded: CodedGraph) -> Callable[..., Value]:
     if node.full_op == _TOKENIZER and any(node.outputs == x.outputs for x in coded.encoders):
         from graphrun.ops.microsoft.tokenizer import TokenTable
 
-        code_of = coded.vocabulary.get
+        code_of, keywords = coded.vocabulary.get, call.keywords
+        del keywords["cache"]
         return TokenTable(lambda tokens: list(map(code_of, tokens, repeat(UNKNOWN))), **keywords)
     target = coded.graph.constants.get(node.inputs[-1])
     if node.op == "Reshape" and isinstance(target, np.ndarray) and target.tolist() == [-1]:
         return lambda x, _: x.ravel()  # How every converted text model begins.
-    definition = find_op(node)
-    assert definition is not None
-    if CACHE in python_parameters(definition.function):
-        keywords[CACHE] = {}
-    return partial(definition.function, **keywords)
+    return partial(getattr(import_module(call.module), call.name).function, **call.keywords)
 
 
 class _Encoder:
@@ -151,9 +158,8 @@ class _Encoder:
 
     def _searched(self, x: Tensor) -> Tensor:
         """A binary search, which takes half as long as making a Python string of each element."""
-        # Such an array holds no longer string, and none that ends with a zero.
-        keys = [key for key in self._vocabulary if 4 * len(key) <= x.itemsize and key[-1:] != "\0"]
-        table = np.array(sorted(keys) or [""], x.dtype)
+        # A key may be cut short here, and then gets the code of what is left of it.
+        table = np.sort(np.array([*self._vocabulary, ""], x.dtype))
         codes = np.array([self._code_of(key, UNKNOWN) for key in table.tolist()], _INT64)
         at = np.minimum(table.searchsorted(x), len(table) - 1)
         return np.where(table[at] == x, codes[at], UNKNOWN)
