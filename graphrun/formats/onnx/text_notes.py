@@ -16,7 +16,7 @@ _TEXT_FIELDS = ("doc_string", "denotation")
 
 def notes_of_parts(model: onnx.ModelProto) -> dict[str, str]:
     """The entries that the model's metadata needs so that `restore_notes` can put all back."""
-    notes = {}
+    notes: dict[str, str] = {}
     for place, part in _parts(model, _ROOT):
         notes |= {f"{place}.{x}": text for x in _TEXT_FIELDS if (text := getattr(part, x, ""))}
         notes |= {place + _METADATA + x.key: x.value for x in getattr(part, "metadata_props", ())}
