@@ -217,11 +217,7 @@ class InferenceSession:
 
     @cached_property
     def _output_types(self) -> dict[str, Type | None]:
-        with fork_guard(), loaded(self._model).in_use():
-            from graphrun.inference import inferred
-
-            found = inferred(self._graph).types
-        declared = self._graph.types
+        declared, found = self._graph.types, loaded(self._model).inferred_output_types()
         return {n: merged_type(declared.get(n), found.get(n)) for n in self._graph.outputs}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -23,6 +23,15 @@ _NAMES = (
     "int4 float4_e2m1fn float8_e8m0fnu uint2 int2 float6_e2m3fn float6_e3m2fn"
 )
 _NAMES_BY_CODE = dict(enumerate(_NAMES.split(), 1))
+_SCHEMA_NAMES = {
+    "float32": "float",
+    "float64": "double",
+    "object": "string",
+    "float4_e2m1fn": "float4e2m1",
+    "float6_e2m3fn": "float6e2m3",
+    "float6_e3m2fn": "float6e3m2",
+    "float8_e8m0fnu": "float8e8m0",
+}
 NUMPY_DTYPES: dict[int, DType] = {code: np.dtype(_NAMES_BY_CODE[code]) for code in range(1, 16)}
 _NUMPY_CODES = {dtype: code for code, dtype in NUMPY_DTYPES.items()}
 
@@ -102,12 +111,10 @@ def code_of_dtype(dtype: DType) -> int:
     return _NUMPY_CODES.get(dtype) or _all_codes()[dtype]
 
 
-@cache
 def schema_name(dtype: DType) -> str:
     """How ONNX's schemas and onnxruntime spell a dtype: `float`, `double`, `float8e5m2`."""
-    from onnx import TensorProto
-
-    return TensorProto.DataType.Name(code_of_dtype(dtype)).lower()
+    name = _NAMES_BY_CODE[code_of_dtype(dtype)]
+    return _SCHEMA_NAMES.get(name) or name.replace("_", "")
 
 
 def is_plain(dtype: DType) -> bool:

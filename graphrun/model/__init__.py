@@ -111,10 +111,7 @@ class Model:
         """The outputs, with their declared types or, where there are none, inferred ones."""
         types = self._graph.types
         if not all(name in types for name in self._graph.outputs):
-            with fork_guard(), self._loaded.in_use():
-                from graphrun.inference import inferred
-
-                types = {**inferred(self._graph).types, **types}
+            types = {**self._loaded.inferred_output_types(), **types}
         return {name: types.get(name) for name in self._graph.outputs}
 
     def run(

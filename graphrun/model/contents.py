@@ -1,15 +1,18 @@
 """What a model holds, whichever engine runs it. `model.loaded` gives it to the layers above."""
 
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 
-from graphrun.concurrency import cached_property
+from graphrun.concurrency import cached_property, fork_guard
 from graphrun.errors import GraphrunError, located
 from graphrun.formats.storage.mapping import MappedFile, mapped_file
-from graphrun.ir import Graph, Program, SparseTensor
+from graphrun.ir import Graph, Program, SparseTensor, Type
+from graphrun.ir.pickling import dumped
+from graphrun.kernels import cache as disk
 from graphrun.limits import Limits
 from graphrun.model import cache
 
@@ -57,6 +60,21 @@ class ModelContents:
             ):
                 cache.store(self.program)
         return entry.key if entry and entry.is_on_disk else None
+
+    def inferred_output_types(self) -> dict[str, Type]:
+        """Return what inference knows of the outputs. That is slow, so it is cached on disk."""
+        with fork_guard(), self.in_use():
+            if key := self.cache_key():
+                key = disk.kernel_key(key, disk.source_digest("inference", "passes", "rewrite"))
+                if stored := disk.read(key):
+                    return dict(pickle.loads(stored))
+            from graphrun.inference import inferred
+
+            found = inferred(self.graph).types
+            types = {name: found[name] for name in self.graph.outputs if name in found}
+            if key:
+                disk.write(key, dumped(types))
+            return types
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

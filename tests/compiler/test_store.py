@@ -133,13 +133,16 @@ def write(path, weights, body="y = MatMul(x, w)"):
     onnx.save(model, path)
 
 
-@pytest.mark.parametrize("start", ["load(PATH).run(x)", "InferenceSession(PATH).run(None, x)"])
+SESSION = "InferenceSession(PATH); s.get_inputs(); assert s.get_outputs()[0].shape == ['n', 40]"
+
+
+@pytest.mark.parametrize("start", ["load(PATH).run(x)", f"{SESSION}; s.run(None, x)"])
 def test_a_warm_start_needs_no_llvm_and_no_onnx(tmp_path, start):
     write(path := tmp_path / "model.onnx", noise(rng, 40, 40), "v = Abs(w) y = MatMul(x, v)")
     slow = ["hashlib", "llvmlite.binding", "ml_dtypes", "onnx"]
     script = (
         "import sys, numpy, graphrun; x = {'x': numpy.ones((3, 40), 'f4')};"
-        f"graphrun.{start.replace('PATH', repr(str(path)))};"
+        f"s = graphrun.{start.replace('PATH', repr(str(path)))};"
         f"print(*sorted({slow} & sys.modules.keys()))"
     )
     environment = {**os.environ, "GRAPHRUN_ENGINE": "compiled"}
@@ -162,3 +165,5 @@ def test_a_folded_node_s_result_is_kept_for_its_own_model_and_inputs(folder, mon
 def test_the_dtypes_are_those_of_the_installed_onnx():
     for code in set(onnx.TensorProto.DataType.values()) - {0}:
         assert dtypes.dtype_of_code(code) == onnx.helper.tensor_dtype_to_np_dtype(code)
+        name = onnx.TensorProto.DataType.Name(code).lower()
+        assert dtypes.schema_name(dtypes.dtype_of_code(code)) == name
