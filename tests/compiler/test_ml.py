@@ -214,3 +214,10 @@ def test_ngrams(rng, mode, skips, length, threads):
     )
     x = rng.integers(-1, 4, (rng.choice([1, 40]), length))
     assert is_native([vectorizer], {"x": x}, threads=threads)
+
+
+@pytest.mark.parametrize("op", ["Sum", "Mean", "Max", "Min"])
+def test_an_ensemble_of_many_models_is_combined_in_kernels(op):
+    rng = np.random.default_rng(0)
+    feeds = {f"x{at}": noise(rng, 5 if at else 1, 3) for at in range(20)}
+    assert is_native([node(op, " ".join(feeds))], feeds)

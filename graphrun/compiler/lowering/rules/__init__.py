@@ -31,6 +31,7 @@ from graphrun.compiler.lowering.rules import (  # noqa: F401
     sequences,
     signal,
     trees,
+    variadic,
     views,
 )
 from graphrun.compiler.lowering.rules.registry import ops_with_rules, takes_epilogue
