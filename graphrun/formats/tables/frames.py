@@ -82,7 +82,7 @@ def _parsing_parquet() -> Iterator[None]:
 
 
 def require_pyarrow() -> None:
-    require(find_spec("pyarrow"), "Parquet needs pyarrow: pip install 'graphrun[parquet]'")
+    require(find_spec("pyarrow"), "Parquet needs pyarrow: pip install pyarrow")
 
 
 def _choose_columns(
