@@ -44,6 +44,7 @@ def required_sizes(archive: Archive) -> dict[str, InputSizes]:
     }
     if not free:
         return {}
+    sources: dict[tuple[str, ...], list[int | str]]
     sources = {("flat_args", str(at)): terms.get(name, []) for at, name in enumerate(arguments)}
     paths = zip(argument_paths(module), arguments, strict=False)
     sources |= {path: terms.get(name, []) for path, name in paths}
