@@ -100,10 +100,9 @@ def command(
     say(f"Wrote {folder}, for {built.platform} with {' or '.join(built.levels)}.")
     sizes = ((path.name, f"{path.stat().st_size:,}") for path in sorted(built.files))
     table(("File", "Bytes"), sizes, right=[1])
-    check = built.check
     say(
-        f"On {counted(check.samples, 'sample')}, the code for {' and '.join(check.levels)} agrees "
-        "with the numpy engine."
+        f"On {counted(built.samples, 'sample')}, the code for {' and '.join(built.checked_levels)} "
+        "agrees with the numpy engine."
     )
-    for gap in check.gaps:
+    for gap in built.gaps:
         note(f"warning: {gap}")

@@ -13,21 +13,23 @@ from graphrun.errors import require
 from graphrun.formats import Source
 from graphrun.kernels.cpu import host_levels
 from graphrun.library.build import LibraryBuilder
-from graphrun.library.check import CheckResult, check_library
+from graphrun.library.check import check_library, sample_cases
 from graphrun.library.folder import library_name, replacing_folder
 from graphrun.library.interface import Dims, LibraryInterface
-from graphrun.library.toolchain import Platform
+from graphrun.library.toolchain import Platform, Toolchain
 from graphrun.model import Model, loaded
 from graphrun.validation.given import Inputs, listed, model_for
 
 
 class BuiltLibrary(NamedTuple):
-    """What was written, for which platform and CPU levels, and how it was checked."""
+    """What was written and how it was checked. `gaps` has a sentence on each thing left open."""
 
     files: list[Path]
     platform: Platform
     levels: list[str]
-    check: CheckResult
+    checked_levels: list[str]
+    samples: int
+    gaps: list[str]
 
 
 def compile(
@@ -46,7 +48,7 @@ def compile(
     on any `inputs`, before the folder is put in place. See docs/compile.md.
     """
     built = build_library(model_for(model, inputs), folder, dims, cpu, target, inputs)
-    for gap in built.check.gaps:
+    for gap in built.gaps:
         warnings.warn(gap, RuntimeWarning, stacklevel=2)
 
 
@@ -65,24 +67,30 @@ def build_library(
     platform = Platform.host()
     if target is not None:
         platform = Platform.parse(as_instance("target", target, str, "a triple"))
-    contents = loaded(model)
+    toolchain, contents = Toolchain(platform), loaded(model)
     with replacing_folder(folder, name) as new, fork_guard(), contents.in_use():
         interface = LibraryInterface.of(contents.graph, {} if dims is None else dims)
         samples = [] if inputs is None else listed(inputs, contents.graph)
         given = [sample.read(interface.graph) for sample in samples]
-        builder = LibraryBuilder(name, interface, model.exact, progress)
         levels = platform.levels(() if cpu is None else as_names("cpu", cpu), interface.has_bytes)
-        examples, gaps = builder.build(new, platform, levels)
+        builder = LibraryBuilder(name, interface, model.exact, progress)
+        programs = builder.programs(platform, levels)
+        cases = sample_cases(interface, programs[levels[0]].examples, given)
+        builder.write(new, toolchain, programs, cases[0].feeds)
+
         progress("Checking against the numpy engine", 0.8)
-        runnable = [level for level in levels if platform.is_host and level in host_levels()]
-        if unchecked := [level for level in levels if level not in runnable]:
-            gaps.append(f"Its {' and '.join(unchecked)} code for {platform} cannot be run here.")
-        if runnable:
-            check = check_library(new, runnable, interface, examples, given, model.exact)
+        gaps = list(dict.fromkeys(gap for each in programs.values() for gap in each.gaps))
+        checked = [level for level in levels if platform.is_host and level in host_levels()]
+        if others := [level for level in levels if level not in checked]:
+            gaps.append(f"Its {' and '.join(others)} code for {platform} cannot be run here.")
+        if checked:
+            gaps += check_library(new, checked, cases, model.exact)
         else:
             gaps[-1] += " The same model was compiled for this machine, and that was checked."
+            host, checked = Platform.host(), host_levels()[-1:]
             with TemporaryDirectory() as twin:
-                builder.build(Path(twin), Platform.host(), best := host_levels()[-1:])
-                check = check_library(Path(twin), best, interface, examples, given, model.exact)
+                programs = builder.programs(host, checked)
+                builder.write(Path(twin), Toolchain(host), programs, cases[0].feeds)
+                gaps += check_library(Path(twin), checked, cases, model.exact)
         files = [folder / path.name for path in new.iterdir()]
-    return BuiltLibrary(files, platform, levels, check._replace(gaps=gaps + check.gaps))
+    return BuiltLibrary(files, platform, levels, checked, len(cases), gaps)

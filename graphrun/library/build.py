@@ -1,6 +1,6 @@
 """Builds a library's files: compiles a program for each CPU level, embeds them, and links."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,10 +11,10 @@ from graphrun.compiler.ahead import AheadProgram, all_blocks
 from graphrun.compiler.program.linking import Image, link
 from graphrun.compiler.program.weights import Recipe, WeightStore
 from graphrun.compiler.target import Target
+from graphrun.ir import Tensor
 from graphrun.kernels import jit, machine, python_call
 from graphrun.kernels.compile_pool import CompilePool
 from graphrun.kernels.cpu import Cpu
-from graphrun.library.check import Shapes, generated_feeds
 from graphrun.library.embedding import Embedder, is_stored
 from graphrun.library.folder import WEIGHTS
 from graphrun.library.interface import LibraryInterface
@@ -47,18 +47,33 @@ class LibraryBuilder:
         self._name, self._interface, self._exact, self._progress = name, interface, exact, progress
         self._weights = WeightStore(interface.graph)
 
-    def build(
-        self, folder: Path, platform: Platform, levels: Sequence[str]
-    ) -> tuple[Sequence[Shapes], list[str]]:
-        """Write all files into `folder`. `levels` has the fastest first.
+    def programs(self, platform: Platform, levels: Sequence[str]) -> dict[str, AheadProgram]:
+        """Compile for each level, fastest first. All use the weights as the first packs them."""
+        graph, ranges, _ = self._interface
+        cpus = [Cpu.at_level(level, platform.system) for level in levels]
+        programs: dict[str, AheadProgram] = {}
+        for at, (level, cpu) in enumerate(zip(levels, cpus, strict=True)):
+            self._progress(f"Compiling for {level}", 0.6 * at / len(levels))
+            target, pool = Target(cpu, self._exact, packed_for=cpus[0]), CompilePool(usable_cpus())
+            try:
+                like = programs.get(levels[0])
+                programs[level] = all_blocks(graph, target, self._weights, ranges, pool, like)
+            finally:
+                pool.stop()
+        return programs
 
-        Return shapes of inputs that reach different code, and a sentence on each gap in the sizes.
-        """
-        toolchain, interface = Toolchain(platform), self._interface
-        programs = self._programs(platform, levels)
+    def write(
+        self,
+        folder: Path,
+        toolchain: Toolchain,
+        programs: Mapping[str, AheadProgram],
+        sample: Mapping[str, Tensor],
+    ) -> None:
+        """Write all files into `folder`. The C example runs on inputs like `sample`."""
+        platform, interface, levels = toolchain.platform, self._interface, list(programs)
         types: Any = interface.graph.input_types
         ranks = {name: (kind.dtype, len(kind.shape)) for name, kind in types.items()}
-        images = [link(program.blocks, ranks) for program in programs]
+        images = [link(program.blocks, ranks) for program in programs.values()]
 
         self._progress("Packing the weights", 0.6)
         with (folder / WEIGHTS.format(self._name)).open("wb") as file:
@@ -84,30 +99,12 @@ class LibraryBuilder:
         numbers["FINGERPRINT"] = xxhash.xxh3_64_intdigest(code + tables + edges) >> 1
         results = [set().union(*each) for each in zip(*(x.outputs for x in images), strict=True)]
         sources = SourceWriter(self._name, platform, interface, state, results)
-        examples = programs[0].examples
-        sources.write_public(
-            folder, numbers["FINGERPRINT"], generated_feeds(interface, examples[0], 0)
-        )
+        sources.write_public(folder, numbers["FINGERPRINT"], sample)
         with TemporaryDirectory() as work:
             Path(work, "machine_code.bin").write_bytes(code)
             Path(work, "tables.bin").write_bytes(tables)
             sources.write_private(Path(work), numbers, programs=embedded, checking_program=checking)
             toolchain.link(C_SOURCES, Path(work), self._name, folder)
-        return examples, list(dict.fromkeys(gap for each in programs for gap in each.gaps))
-
-    def _programs(self, platform: Platform, levels: Sequence[str]) -> list[AheadProgram]:
-        """Compile for each level. All use the weights as the first packs them."""
-        graph, ranges, _ = self._interface
-        cpus, programs = [Cpu.at_level(level, platform.system) for level in levels], []
-        for at, (level, cpu) in enumerate(zip(levels, cpus, strict=True)):
-            self._progress(f"Compiling for {level}", 0.6 * at / len(levels))
-            target, pool = Target(cpu, self._exact, packed_for=cpus[0]), CompilePool(usable_cpus())
-            try:
-                like = programs[0] if programs else None
-                programs.append(all_blocks(graph, target, self._weights, ranges, pool, like))
-            finally:
-                pool.stop()
-        return programs
 
     def _store_constants(self, images: Sequence[Image], stored: WeightsWriter) -> dict[Recipe, int]:
         """Write the constants, and return their offsets. Those that are not packed come last."""

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -28,42 +28,54 @@ Shapes = Mapping[str, Sequence[int]]
 _BUG = "This is a bug in graphrun, and nothing was written."
 
 
-class CheckResult(NamedTuple):
-    """The `levels` that agreed on so many `samples`, and a sentence on each thing left open."""
+def sample_cases(
+    interface: LibraryInterface, examples: Sequence[Shapes], given: Sequence[Mapping[str, Value]]
+) -> list[Case]:
+    """Return samples that the numpy engine has run: generated ones in the shapes of `examples`,
+    unless the model refuses them, and then those `given`."""
+    graph, failure = interface.graph, None
+    template, cases = Case(graph, {}), []
 
-    levels: Sequence[str]
-    samples: int
-    gaps: list[str]
+    def add(feeds: Mapping[str, Value]) -> None:
+        case = Case(graph, feeds, template=template)
+        case.set_outputs(case.run())
+        cases.append(case)
 
-
-def check_library(
-    folder: Path,
-    levels: Sequence[str],
-    interface: LibraryInterface,
-    examples: Sequence[Shapes],
-    given: Sequence[Mapping[str, Value]],
-    exact: bool,
-) -> CheckResult:
-    """Run the library in `folder` at each CPU level, and raise if an output is wrong.
-
-    The samples are those `given`, and generated ones with the shapes of `examples`.
-    """
-    cases, failure = _cases(interface, examples, given)
+    for seed, shapes in enumerate(examples):
+        try:
+            add(_generated_feeds(interface, shapes, seed))
+        except GraphrunError as error:
+            failure = failure or error
+    for sample in given:
+        feeds = random_feeds(graph, {**interface.state, **sample})
+        for name, value in feeds.items():
+            require(
+                interface.takes(name, value.shape),
+                f"the sample's {name!r} is {describe(value)}, which the chosen sizes rule out.",
+            )
+        add(feeds)
     require(
         cases,
         f"{failure}\nThat was on generated inputs, so the library could not be checked, and "
         "nothing was written. Give a sample of the inputs with -i.",
     )
+    return cases
+
+
+def check_library(
+    folder: Path, levels: Sequence[str], cases: Sequence[Case], exact: bool
+) -> list[str]:
+    """Run the library in `folder` at each CPU level, and raise if an output is wrong.
+
+    Return a sentence on each output that cannot be checked.
+    """
     results = _library_results(folder, levels, [case.feeds for case in cases])
     judges = [_judge(case, exact) for case in cases]
-    gaps: dict[str, None] = {}
-    for level in levels:
-        for judge in judges:
-            gaps |= dict.fromkeys(_compare(judge, next(results), level))
-    return CheckResult(levels, len(cases), list(gaps))
+    gaps = (gap for level in levels for x in judges for gap in _compare(x, next(results), level))
+    return list(dict.fromkeys(gaps))
 
 
-def generated_feeds(interface: LibraryInterface, shapes: Shapes, seed: int) -> dict[str, Value]:
+def _generated_feeds(interface: LibraryInterface, shapes: Shapes, seed: int) -> dict[str, Value]:
     """Make up inputs of these shapes. State has its first value, if that has the shape."""
     types, dims = dict[str, Any](interface.graph.types), dict[str, int]()
     # Each free axis gets a name of its own, since those of one input may differ under one name.
@@ -76,34 +88,6 @@ def generated_feeds(interface: LibraryInterface, shapes: Shapes, seed: int) -> d
     graph = replace(interface.graph, types=types)
     state = {name: x for name, x in interface.state.items() if x.shape == tuple(shapes[name])}
     return random_feeds(graph, state, seed=seed, dims=dims)
-
-
-def _cases(
-    interface: LibraryInterface, examples: Sequence[Shapes], given: Sequence[Mapping[str, Value]]
-) -> tuple[list[Case], GraphrunError | None]:
-    """Return the samples that the numpy engine can run, and why it refused a generated one."""
-    graph, failure = interface.graph, None
-    template, cases = Case(graph, {}), []
-
-    def add(feeds: Mapping[str, Value]) -> None:
-        case = Case(graph, feeds, template=template)
-        case.set_outputs(case.run())
-        cases.append(case)
-
-    for sample in given:
-        feeds = random_feeds(graph, {**interface.state, **sample})
-        for name, value in feeds.items():
-            require(
-                interface.takes(name, value.shape),
-                f"the sample's {name!r} is {describe(value)}, which the chosen sizes rule out.",
-            )
-        add(feeds)
-    for seed, shapes in enumerate(examples):
-        try:
-            add(generated_feeds(interface, shapes, seed))
-        except GraphrunError as error:
-            failure = failure or error
-    return cases, failure
 
 
 def _judge(case: Case, exact: bool) -> Judge:

@@ -81,7 +81,7 @@ class Toolchain:
     """
 
     def __init__(self, target: Platform) -> None:
-        self._target = target
+        self.platform = target
         own = shlex.split(os.environ.get("CC") or "cc")
         has_own = target.is_host and target.system != "windows" and own and shutil.which(own[0])
         if find_spec("ziglang") and (target.is_chosen or not has_own):
@@ -96,13 +96,13 @@ class Toolchain:
             )
 
     def _zig_triple(self) -> str:
-        architecture, system, is_musl, _ = self._target
+        architecture, system, is_musl, _ = self.platform
         suffixes = {"linux": "musl" if is_musl else "gnu.2.17", "windows": "gnu", "macos": "none"}
         return f"{architecture}-{system}-{suffixes[system]}"
 
     def link(self, sources: Sequence[str], work: Path, name: str, folder: Path) -> None:
         """Compile `sources`, which lie in `work`, into the shared library `name` in `folder`."""
-        system = self._target.system
+        system = self.platform.system
         file = LIBRARY_FILES[system].format(name)
         flags = {
             "linux": ["-fPIC", "-pthread", "-s", f"-Wl,-soname,{file}", "-ldl"],

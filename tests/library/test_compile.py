@@ -116,7 +116,7 @@ def test_code_for_another_system_is_never_loaded_and_a_twin_is_checked(tmp_path,
 
     def link_only_for_the_host(self, sources, work, name, folder):
         linked.append((work / "machine_code.bin").read_bytes())
-        if self._target.is_host:
+        if self.platform.is_host:
             link(self, sources, work, name, folder)
 
     monkeypatch.setattr(toolchain, "find_spec", lambda _: not linked)
