@@ -22,6 +22,7 @@ from graphrun.kernels.language import (
     where,
 )
 from graphrun.kernels.opcodes import (
+    ENDLESS,
     LENGTH_SHIFT,
     OUTPUT_WORDS,
     WORTH_SHARING,
@@ -93,8 +94,8 @@ class _Machine:
     def _operand(self, place: Number) -> Value:
         return self._registers[self._code[self._at + 1 + place].to(INT)]
 
-    def _set_result(self, result: Value) -> None:
-        self._registers[self._code[self._at + 1].to(INT)] = result
+    def _set_result(self, result: Value, place: int = 0) -> None:
+        self._registers[self._code[self._at + 1 + place].to(INT)] = result
 
     def _combine(self, operation: Callable[[Value, Value], Value]) -> None:
         self._set_result(operation(self._operand(1), self._operand(2)))
@@ -207,32 +208,68 @@ class _Machine:
         self._pool.run_tasks(kernel, tasks, words, cycles >= WORTH_SHARING)
         self._spend_fuel(cycles + _CYCLES_OF_A_JUMP)
 
+    def _extend(self) -> None:
+        """Give a buffer that starts with a growing cache's rows, in each of so many runs.
+
+        It is the cache's own, if that has room and no other run has claimed the rows after them.
+        """
+        past, past_rows, past_capacity, rows, capacity, runs, row_bytes, axis = map(
+            self._operand, range(2, 10)
+        )
+        claimed, address, owner = header_of(past) + Header.CLAIMED, Variable(0), Variable(0)
+        with when(capacity.equals(past_capacity) & claimed.atomic_read().equals(past_rows)):
+            address.set(where(claimed.atomic("max", rows).equals(past_rows), past, 0))
+        with when(address.equals(0)):
+            owner.set(self._new_output(runs * capacity * row_bytes, axis))
+            address.set(owner)
+            with when(owner.differs(0)):
+                header_of(owner)[Header.CLAIMED] = rows
+                with loop(runs) as run:
+                    source = past + run * past_capacity * row_bytes
+                    self._copy(owner + run * capacity * row_bytes, source, past_rows * row_bytes)
+        self._set_result(address.get())
+        self._set_result(owner.get(), 1)
+
     def _output(self) -> None:
         """Fill a record. Unless the output is all of a buffer that was made for it, copy it."""
-        number, owner, address, size, dtype = map(self._operand, range(5))
-        record = words_at(self._registers[Register.OUTPUTS]) + number * OUTPUT_WORDS
-        record[Output.ADDRESS], record[Output.ALLOCATION], record[Output.GROWS] = address, 0, -1
-        record[Output.OWNER], record[Output.DTYPE] = owner, dtype
-        record[Output.RANK] = rank = self._length - 6
-        with loop(rank) as axis:
-            record[Output.SIZES + axis] = self._operand(5 + axis)
-        kind, buffer = Variable(where(owner < 0, BufferKind.OBJECT, BufferKind.PLAIN)), Variable(0)
+        owner, address, size, dtype = map(self._operand, range(1, 5))
+        record, buffer = self._record(rows=-1), Variable(0)
+        kind = Variable(where(owner < 0, BufferKind.OBJECT, BufferKind.PLAIN))
         with when(owner > 0):
-            kind.set(header_of(owner)[Header.KIND])
-            is_whole = address.equals(owner) & with_header(size).equals(
-                header_of(owner)[Header.BYTES]
-            )
+            header = header_of(owner)
+            kind.set(header[Header.KIND])
+            is_whole = address.equals(owner) & with_header(size).equals(header[Header.BYTES])
             buffer.set(where(kind.equals(BufferKind.OUTPUT) & is_whole, owner, 0))
         with when(buffer.equals(0) & kind.differs(BufferKind.OBJECT) & dtype.differs(0)):
             buffer.set(self._new_output(size, -1))
-            with when(buffer.differs(0) & (size > 0)):
-                system = words_at(self._registers[Register.SYSTEM])
-                call_system(system[SystemFunction.COPY], buffer, address, size)
+            with when(buffer.differs(0)):
+                self._copy(buffer, address, size)
         with when(buffer.differs(0)):
-            header = header_of(buffer)
-            header[Header.KIND] = BufferKind.RETURNED
-            record[Output.ADDRESS], record[Output.GROWS] = buffer, header[Header.GROWS]
-            record[Output.ALLOCATION] = header[Header.ALLOCATION]
+            header_of(buffer)[Header.CLAIMED] = ENDLESS  # It is writable, so it is never shared.
+            _hand_over(record, buffer)
+
+    def _output_cache(self) -> None:
+        owner, address, rows = map(self._operand, range(1, 4))
+        record = self._record(rows)
+        record[Output.GROWS] = header_of(address)[Header.GROWS]
+        with when(owner > 0):
+            _hand_over(record, owner)
+
+    def _record(self, rows: Number) -> Pointer:
+        """Start the record of the output that this instruction describes."""
+        record = words_at(self._registers[Register.OUTPUTS]) + self._operand(0) * OUTPUT_WORDS
+        record[Output.OWNER], record[Output.ADDRESS] = self._operand(1), self._operand(2)
+        record[Output.ALLOCATION], record[Output.GROWS], record[Output.ROWS] = 0, -1, rows
+        record[Output.DTYPE] = self._operand(4)
+        record[Output.RANK] = rank = self._length - 6
+        with loop(rank) as axis:
+            record[Output.SIZES + axis] = self._operand(5 + axis)
+        return record
+
+    def _copy(self, target: Value, source: Value, size: Value) -> None:
+        system = words_at(self._registers[Register.SYSTEM])
+        with when(size > 0):
+            call_system(system[SystemFunction.COPY], target, source, size)
 
     def _return(self) -> None:
         has_trapped = self._registers[Register.TRAPPED].differs(0)
@@ -248,3 +285,11 @@ class _Machine:
 
     def _missing(self) -> None:
         self._leave(Status.NO_BLOCK, self._operand(0))
+
+
+def _hand_over(record: Pointer, buffer: Value) -> None:
+    """Make an output's buffer the caller's."""
+    header = header_of(buffer)
+    header[Header.KIND] = BufferKind.RETURNED
+    record[Output.ADDRESS], record[Output.GROWS] = buffer, header[Header.GROWS]
+    record[Output.ALLOCATION] = header[Header.ALLOCATION]

@@ -38,6 +38,11 @@ class Opcode(IntEnum):
     FAIL = 18  # condition, status. Unless the condition is 0, the run ends.
     REQUEST = 19  # condition, status. Unless the condition is 0, Python takes a turn.
     MISSING = 20  # position. It follows the last block that is tried there.
+    # These two are for growing caches. See `_Machine`.
+    EXTEND = (
+        21  # address, owner, past, its rows and capacity, rows, capacity, runs, row bytes, axis
+    )
+    OUTPUT_CACHE = 22  # number, owner, address, rows, dtype, and the sizes of the whole buffer
 
 
 class Register(IntEnum):
@@ -111,15 +116,16 @@ class SystemFunction(IntEnum):
 
 
 class Output(IntEnum):
-    """The words of an output's record. The output is dense, and shares memory with nothing."""
+    """The words of an output's record. A plain output is dense, and shares memory with nothing."""
 
     ADDRESS = 0
     ALLOCATION = 1  # What the caller must free. It is 0 if the output lies in a Python object.
     OWNER = 2  # That object's key.
     GROWS = 3  # The axis along which it continues an input, or -1.
     DTYPE = 4  # ONNX's number, or 0 if the Python object itself is the output.
-    RANK = 5
-    SIZES = 6
+    ROWS = 5  # For an extended cache, how far along that axis the output goes. Otherwise -1.
+    RANK = 6
+    SIZES = 7
 
 
 OUTPUT_WORDS = Output.SIZES + 64
@@ -139,6 +145,8 @@ class Header(IntEnum):
     ALLOCATION = 4  # What the host's ALLOCATE gave.
     FREE = 5  # The function that takes it back.
     GROWS = 6
+    CLAIMED = 7  # The rows of a growing cache that have been handed out.
+    ARRAY = NEXT  # Once it is returned, a growing cache has its NumPy array here.
 
 
 class BufferKind(IntEnum):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 # What `enter` returns besides the machine's statuses. With the first, nothing has run. With the
-# second, the run is done, but some outputs are Python's objects or may come back as caches.
+# second, the run is done, but some outputs are Python's objects or are new caches.
 OTHER_INPUTS, UNFINISHED = -1, -2
 _METH_FASTCALL, _MOST_DTYPES = 0x80, 64
 _NUMPY_SLOTS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182, "PyArray_SetBaseObject": 282}
@@ -21,33 +21,40 @@ class Api(IntEnum):
 
     RUN = 0
     FREE_CAPSULE = 1
-    NONE = 2
-    DICT_TYPE = 3
-    ARRAY_TYPE = 4
-    PyArray_EquivTypes = 5
-    PyArray_NewFromDescr = 6
-    PyArray_SetBaseObject = 7
-    PyCapsule_New = 8
-    PyDict_GetItem = 9
-    PyDict_Size = 10
-    PyEval_RestoreThread = 11
-    PyEval_SaveThread = 12
-    PyList_Append = 13
-    PyLong_AsSsize_t = 14
-    PyLong_FromSsize_t = 15
-    Py_DecRef = 16
-    Py_IncRef = 17
-    DTYPES = 18  # From here on, a dtype for each of ONNX's numbers.
+    CAPSULE_NAME = 2
+    NONE = 3
+    DICT_TYPE = 4
+    ARRAY_TYPE = 5
+    PyArray_EquivTypes = 6
+    PyArray_NewFromDescr = 7
+    PyArray_SetBaseObject = 8
+    PyCapsule_IsValid = 9
+    PyCapsule_New = 10
+    PyDict_GetItem = 11
+    PyDict_Size = 12
+    PyEval_RestoreThread = 13
+    PyEval_SaveThread = 14
+    PyList_Append = 15
+    PyLong_AsSsize_t = 16
+    PyLong_FromSsize_t = 17
+    Py_DecRef = 18
+    Py_IncRef = 19
+    DTYPES = 20  # From here on, a dtype for each of ONNX's numbers.
 
 
 class ExpectedInput(NamedTuple):
-    """A dense array that `enter` accepts, and its registers. A free size is None in `shape`."""
+    """An array that `enter` accepts, and its registers. A free size is None in `shape`.
+
+    It is dense, unless it is a cache that `grows` along an axis. Its capacity then goes to `room`.
+    """
 
     name: str
     dtype: np.dtype[Any]
     shape: Sequence[int | None]
     address: int
     sizes: Sequence[int]
+    grows: int = -1
+    room: int = 0
 
 
 def binding(
@@ -59,8 +66,8 @@ def binding(
     fill when one is, with their values.
     """
     words = [registers, -1 if inputs is None else len(inputs)]
-    for name, dtype, shape, address, sizes in inputs or ():
-        words += id(name), id(dtype), len(shape), address
+    for name, dtype, shape, address, sizes, grows, room in inputs or ():
+        words += id(name), id(dtype), len(shape), address, grows, room
         for register, size in zip(sizes, shape, strict=True):
             words += register, -1 if size is None else size
     pairs = [word for pair in presets for word in pair]
@@ -78,14 +85,15 @@ def native_function(
     capsule = import_module("numpy._core._multiarray_umath")._ARRAY_API
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_void_p)
     numpy_table = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
-    words = [run, free_capsule, id(None), id(dict), id(np.ndarray)]
+    # Its capsules have its name, which tells them from those of another copy of the runtime.
+    name = ctypes.create_string_buffer(b"enter_%x" % enter)
+    words = [run, free_capsule, ctypes.addressof(name), id(None), id(dict), id(np.ndarray)]
     for entry in list(Api)[len(words) : Api.DTYPES]:
         if slot := _NUMPY_SLOTS.get(entry.name):
             words.append(ctypes.c_size_t.from_address(numpy_table + 8 * slot).value)
         else:
             words.append(address_in(ctypes.pythonapi, entry.name))
     table = np.array(words + [id(dtypes.get(code)) for code in range(_MOST_DTYPES)], np.int64)
-    name = ctypes.create_string_buffer(b"enter")
     definition = (ctypes.c_size_t * 4)(ctypes.addressof(name), enter, _METH_FASTCALL, 0)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, definition, dtypes)))
     new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)

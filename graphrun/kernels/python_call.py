@@ -51,17 +51,19 @@ def enter(table: Value, arguments: Value, _: Value) -> Value:
     has_raised = Variable(0)
     with when(status.equals(Status.DONE)), loop(registers[Register.DETAIL]) as number:
         record = words_at(registers[Register.OUTPUTS]) + number * OUTPUT_WORDS
-        with choice(record[Output.ALLOCATION].differs(0)) as (native, in_python):
-            with native:
-                _append_array(api, results, record, has_raised)
-            with in_python:
-                _append(api, results, api[Api.NONE], has_raised)
-        with when(record[Output.ALLOCATION].equals(0) | (record[Output.GROWS] >= 0)):
-            status.set(UNFINISHED)
-    result = Variable(0)
+        result = _result(api, record, has_raised)
+        with when(result.differs(0)):
+            with when(has_raised.equals(0)):
+                has_raised.set(api.call(Api.PyList_Append, results, result).to(INT32).to(INT))
+            api.call(Api.Py_DecRef, result)
+        has_raised.set(where(result.equals(0), 1, has_raised))
+        # Python notes each new cache, and finds its own objects.
+        is_new, is_cache = record[Output.ALLOCATION].differs(0), record[Output.GROWS] >= 0
+        status.set(where(is_new.equals(is_cache), UNFINISHED, status))
+    number_object = Variable(0)
     with when(has_raised.equals(0)):
-        result.set(api.call(Api.PyLong_FromSsize_t, status))
-    return result
+        number_object.set(api.call(Api.PyLong_FromSsize_t, status))
+    return number_object
 
 
 def free_capsule(capsule: Value) -> Value:
@@ -99,56 +101,114 @@ def _bind(api: _Api, binding: Pointer, feeds: Value, registers: Pointer) -> Valu
     left, place = Variable(binding[0]), Variable(1)
     fits = Variable(api.call(Api.PyDict_Size, feeds).equals(left))
     with loop_while(lambda: fits & (left > 0)):
-        name, dtype, rank, address = (binding[place + at] for at in range(4))
+        name, dtype, rank, address, grows, room = (binding[place + at] for at in range(6))
         array = api.call(Api.PyDict_GetItem, feeds, name)
-        array = where(array.equals(0), api[Api.NONE], array)
-        fits.set(_fields(array)[_TYPE].equals(api[Api.ARRAY_TYPE]))
+        fits.set(_is_array(api, array))
         with when(fits):
-            flags = _int_field(array, _FLAGS) & _CONTIGUOUS_AND_ALIGNED
-            fits.set(_int_field(array, _RANK).equals(rank) & flags.equals(_CONTIGUOUS_AND_ALIGNED))
-        with when(fits):
+            fits.set(_int_field(array, _RANK).equals(rank))
             with when((actual := _fields(array)[_DTYPE]).differs(dtype)):
-                fits.set(api.call(Api.PyArray_EquivTypes, actual, dtype).to(np.dtype("u1")) > 0)
+                is_same = api.call(Api.PyArray_EquivTypes, actual, dtype).to(np.dtype("u1")) > 0
+                fits.set(fits & is_same)
+        with when(fits):
             registers[address] = _fields(array)[_DATA]
             with loop(rank) as axis:
-                register, fixed = (binding[place + 4 + 2 * axis + at] for at in range(2))
-                registers[register] = size = words_at(_fields(array)[_SHAPE])[axis]
+                register, fixed = (binding[place + 6 + 2 * axis + at] for at in range(2))
+                registers[register] = size = _axes(array, _SHAPE)[axis]
                 fits.set(fits & ((fixed < 0) | size.equals(fixed)))
-        place += 4 + 2 * rank
+            with choice(grows < 0) as (plain, cache):
+                with plain:
+                    fits.set(fits & _is_dense(array))
+                with cache:
+                    registers[room] = capacity = _capacity(api, array, grows)
+                    fits.set(fits & (capacity > 0))
+        place += 6 + 2 * rank
         left += -1
     with when(fits), loop(place + 1, place + 1 + 2 * binding[place], 2) as pair:
         registers[binding[pair]] = binding[pair + 1]
     return fits.get()
 
 
-def _append_array(api: _Api, results: Value, record: Pointer, has_raised: Variable) -> None:
-    """Append an array that owns an output's memory. After an exception, only free that memory."""
-    address, capsule, array = record[Output.ADDRESS], Variable(0), Variable(0)
-    with when(has_raised.equals(0)):
-        capsule.set(api.call(Api.PyCapsule_New, address, 0, api[Api.FREE_CAPSULE]))
-    with choice(capsule.differs(0)) as (wrapped, lost):
-        with wrapped:
-            dtype = api[Api.DTYPES + record[Output.DTYPE]]
-            api.call(Api.Py_IncRef, dtype)  # NumPy takes this reference, and later the capsule's.
-            shape = record[Output.RANK], (record + Output.SIZES).address
-            layout = dtype, *shape, 0, address, _WRITEABLE, 0
-            array.set(api.call(Api.PyArray_NewFromDescr, api[Api.ARRAY_TYPE], *layout))
-            with when(array.equals(0)):
-                api.call(Api.Py_DecRef, capsule)
-        with lost:
-            _free(address)
-    with choice(array.differs(0)) as (made, failed):
-        with made:
-            api.call(Api.PyArray_SetBaseObject, array, capsule)
-            _append(api, results, array, has_raised)
-            api.call(Api.Py_DecRef, array)
-        with failed:
-            has_raised.set(1)
+def _is_array(api: _Api, instance: Value) -> Value:
+    """Whether an object, which may be null, is an ndarray and no subclass."""
+    return _fields(where(instance.equals(0), api[Api.NONE], instance))[_TYPE].equals(
+        api[Api.ARRAY_TYPE]
+    )
 
 
-def _append(api: _Api, results: Value, item: Value, has_raised: Variable) -> None:
-    with when(has_raised.equals(0)):
-        has_raised.set(api.call(Api.PyList_Append, results, item).to(INT32).to(INT))
+def _is_dense(array: Value) -> Value:
+    return (_int_field(array, _FLAGS) & _CONTIGUOUS_AND_ALIGNED).equals(_CONTIGUOUS_AND_ALIGNED)
+
+
+def _axes(array: Value, field: int) -> Pointer:
+    return words_at(_fields(array)[field])
+
+
+def _capacity(api: _Api, array: Value, grows: Value) -> Value:
+    """If an array is the first rows of a cache that grows on that axis, return its rows, or 0."""
+    whole, capacity = _fields(array)[_BASE], Variable(0)
+    with when(_is_array(api, whole)):
+        capsule, rank = _fields(whole)[_BASE], _int_field(array, _RANK)
+        is_alike = (
+            api.call(Api.PyCapsule_IsValid, capsule, api[Api.CAPSULE_NAME]).to(INT32).differs(0)
+            & _is_dense(whole)
+            & _int_field(whole, _RANK).equals(rank)
+            & _fields(whole)[_DATA].equals(_fields(array)[_DATA])
+            & _fields(whole)[_DTYPE].equals(_fields(array)[_DTYPE])
+        )
+        with when(is_alike), when(header_of(_fields(whole)[_DATA])[Header.GROWS].equals(grows)):
+            capacity.set(_axes(whole, _SHAPE)[grows])
+            with loop(rank) as axis:
+                size, stride = (_axes(array, field)[axis] for field in (_SHAPE, _STRIDES))
+                is_whole = axis.equals(grows) | size.equals(_axes(whole, _SHAPE)[axis])
+                is_in_step = (size <= 1) | stride.equals(_axes(whole, _STRIDES)[axis])
+                capacity.set(where(is_whole & is_in_step, capacity, 0))
+    return capacity.get()
+
+
+def _result(api: _Api, record: Pointer, has_raised: Value) -> Value:
+    """Return a new reference to an output, to None if it lies in a Python object, or else null.
+
+    After an exception, this only frees the output's memory.
+    """
+    address, grows, rows = (record[each] for each in (Output.ADDRESS, Output.GROWS, Output.ROWS))
+    result = Variable(0)
+    with choice(record[Output.ALLOCATION].differs(0)) as (new, known):
+        with new:
+            capsule = Variable(0)
+            with when(has_raised.equals(0)):
+                name, destructor = api[Api.CAPSULE_NAME], api[Api.FREE_CAPSULE]
+                capsule.set(api.call(Api.PyCapsule_New, address, name, destructor))
+            with when(capsule.equals(0)):
+                _free(address)
+            result.set(_new_array(api, record, 0, where(rows < 0, _WRITEABLE, 0), capsule))
+            with when(result.differs(0)):
+                header_of(address)[Header.ARRAY] = result
+        with known:
+            result.set(api[Api.NONE])
+            with when(rows >= 0):
+                result.set(header_of(address)[Header.ARRAY])
+            api.call(Api.Py_IncRef, result)
+    with when((rows >= 0) & result.differs(0) & has_raised.equals(0)):
+        record[Output.SIZES + grows] = rows
+        result.set(_new_array(api, record, _fields(result)[_STRIDES], 0, result))
+    return result.get()
+
+
+def _new_array(api: _Api, record: Pointer, strides: Number, flags: Number, base: Value) -> Value:
+    """Return an array of a record's memory, or null. It takes the reference to `base`, if any."""
+    array = Variable(0)
+    with when(base.differs(0)):
+        dtype = api[Api.DTYPES + record[Output.DTYPE]]
+        api.call(Api.Py_IncRef, dtype)  # NumPy takes this reference too.
+        shape = record[Output.RANK], (record + Output.SIZES).address
+        layout = dtype, *shape, strides, record[Output.ADDRESS], flags, 0
+        array.set(api.call(Api.PyArray_NewFromDescr, api[Api.ARRAY_TYPE], *layout))
+        with choice(array.differs(0)) as (made, failed):
+            with made:
+                api.call(Api.PyArray_SetBaseObject, array, base)
+            with failed:
+                api.call(Api.Py_DecRef, base)
+    return array.get()
 
 
 def _free(buffer: Value) -> None:

@@ -1,6 +1,9 @@
 """Attention over a cache, and a cache that grows in place."""
 
 import itertools
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphrun import GraphrunError, Model
+from graphrun.compiler.memory import address_of, view_at
 from graphrun.ir import Graph, Program, TensorType
 from graphrun.model import profile
 from tests.compiler.support import assert_close, blocks, check, models, node, noise, rngs
@@ -88,6 +92,64 @@ def test_spare_room_follows_the_size_of_the_cache(axis):
     assert moves < 15 and past.all()
     start = compiled.run({"past": np.split(past, [2], axis)[0], "new": row})["y"]
     assert start.base.nbytes <= 1.5 * start.nbytes
+
+
+def test_a_cache_that_grows_in_place_takes_no_turn_of_python_s():
+    model, past, calls = appending(), noise(rng, 2, 3, 4, 8), []
+    for _ in range(4):
+        past = step(model, past)
+    feeds = {"past": past, "new": np.ones((2, 3, 1, 8), "f4")}
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    present = model.run(feeds)["present"]
+    sys.setprofile(None)
+    assert calls == ["run", "attempt"] and np.shares_memory(present, past)
+    whole = weakref.ref(present.base)
+    del past, feeds, present
+    assert whole() is None
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[:, :, ::2],
+        lambda x: x[:, :, 1:],
+        lambda x: x[:, :, :0],
+        lambda x: x.base,
+        lambda x: x.view("i4").view("f4"),
+        lambda x: x[:, ::-1],
+        lambda x: x.base.reshape(2, 3, 8, -1)[:, :, :5, :8],
+        lambda x: np.broadcast_to(x[:1], x.shape),
+    ],
+)
+def test_another_view_of_a_cache_s_buffer_is_not_taken_for_the_cache(view):
+    model, past = appending(), noise(rng, 2, 3, 4, 8)
+    for _ in range(4):
+        past = step(model, past)
+    unused = view_at(address_of(past), past.dtype, past.base.shape)[:, :, past.shape[2] :]
+    unused[...], copy = 7, past.copy()
+    step(model, view(past))
+    np.testing.assert_array_equal(step(model, past)[:, :, :-1], copy)
+
+
+def test_a_cache_that_is_wrapped_anew_still_grows_in_place():
+    model, past, moves = appending(), noise(rng, 2, 3, 4, 8), 0
+    for _ in range(20):
+        present = step(model, np.asarray(memoryview(past)))
+        moves, past = moves + (not np.shares_memory(present, past)), present
+    assert moves == 2
+
+
+def test_threads_that_extend_one_cache_at_once_each_get_their_own_rows():
+    model, past = appending(), noise(rng, 2, 3, 4, 8)
+
+    def extended(number):
+        return model.run({"past": past, "new": np.full((2, 3, 1, 8), number, "f4")})["present"]
+
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(50):
+            results = list(pool.map(extended, range(4)))
+            assert [set(each[:, :, -1].flat) for each in results] == [{0}, {1}, {2}, {3}]
+            past = next((x for x in results if np.shares_memory(x, past)), results[0])
 
 
 def test_a_cache_outlives_its_model_and_serves_another():

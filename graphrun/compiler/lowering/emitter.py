@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +10,6 @@ from graphrun.compiler.lowering.arrays import Array, Opaque
 from graphrun.compiler.lowering.launches import BlockBuilder, Buffer, Launch, Strided
 from graphrun.compiler.program.blocks import (
     Argument,
-    ExtendCaches,
-    ExtendedCache,
     Failure,
     HoldConstant,
     Instruction,
@@ -23,6 +22,7 @@ from graphrun.ir.dtypes import code_of_dtype
 from graphrun.ir.sizes import Size, maximum, round_up, surely_equal
 from graphrun.kernels.jit import compiled
 from graphrun.kernels.opcodes import HEADER_BYTES, Opcode
+from graphrun.ops.common import with_size
 
 _OPCODES = {
     "+": Opcode.ADD,
@@ -90,7 +90,10 @@ class Emitter:
     def return_outputs(self, outputs: Sequence[Array | Opaque]) -> None:
         """End the run with these outputs. Arrays must be contiguous, constant or growing caches."""
         for number, value in enumerate(outputs):
-            self.body.append((Opcode.OUTPUT, number, *self._output(value)))
+            if isinstance(value, Array) and _is_extended(value.buffer):
+                self.body.append((Opcode.OUTPUT_CACHE, number, *self._cache_output(value)))
+            else:
+                self.body.append((Opcode.OUTPUT, number, *self._output(value)))
         self.body.append((Opcode.RETURN, len(outputs)))
 
     def _output(self, value: Array | Opaque) -> tuple[Operand, ...]:
@@ -98,7 +101,7 @@ class Emitter:
         if isinstance(value, Opaque) and value.buffer.recipe:
             self.request(HoldConstant(value.buffer.recipe, owner := self.register()))
             return owner, 0, 0, 0
-        if isinstance(value, Opaque) or _is_extended(value.buffer):
+        if isinstance(value, Opaque):
             return self.owner(value.buffer), 0, 0, 0
         place = (
             (0, value.recipe)
@@ -107,6 +110,12 @@ class Emitter:
         )
         size = self.size(value.size * value.dtype.itemsize)
         return *place, size, code_of_dtype(value.dtype), *map(self.size, value.shape)
+
+    def _cache_output(self, cache: Array) -> tuple[Operand, ...]:
+        assert cache.buffer.continues
+        (address, owner), (_, axis, capacity) = self._places[cache.buffer], cache.buffer.continues
+        rows, shape = self.size(cache.shape[axis]), with_size(cache.shape, axis, capacity)
+        return owner, address, rows, code_of_dtype(cache.dtype), *map(self.size, shape)
 
     def address(self, array: Strided) -> Operand:
         start = self._places[array.buffer][0]
@@ -146,8 +155,6 @@ class Emitter:
                 )
             elif buffer.recipe is not None:
                 self._places[buffer] = buffer.recipe, 0
-        if caches := tuple(map(self._extended, filter(_is_extended, last_uses))):
-            self.request(ExtendCaches(caches))
         counted = {buffer for buffer in last_uses if buffer not in self._places}
         for buffer in taken:
             if buffer in last_uses:
@@ -165,18 +172,22 @@ class Emitter:
         for at, (action, buffers) in enumerate(actions):
             for buffer in buffers:
                 if buffer not in self._places:
-                    self._allocate(buffer)
+                    self._extend(buffer) if _is_extended(buffer) else self._allocate(buffer)
             self._launch(action, keys[action.variant]) if type(action) is Launch else action.write()
             ending = (each for each in buffers if last_uses[each] == at and each in counted)
             self.body += [(Opcode.RELEASE, self.owner(buffer)) for buffer in ending]
         self.body += [(Opcode.RELEASE, scratch_owner)] if scratch_owner else []
 
-    def _extended(self, buffer: Buffer) -> ExtendedCache:
+    def _extend(self, buffer: Buffer) -> None:
+        """Emit the claim on a growing cache's next rows, which copies it if that fails."""
         assert buffer.continues
         array, (past, axis, capacity) = buffer.whole, buffer.continues
         place = self._places[buffer] = self.register(), self.register()
-        shape, owner = tuple(map(self.size, array.shape)), self.copied(f"{past.name}.owner")
-        return ExtendedCache(array.dtype, shape, axis, self.size(capacity), owner, *place)
+        rows = past.whole.shape[axis], past.capacity, array.shape[axis], capacity
+        row = math.prod(array.shape[:axis]), array.strides[axis] * array.dtype.itemsize
+        self.size(math.prod(row) * capacity)  # It must not overflow.
+        start = self.copied(f"{past.name}.address")
+        self.body.append((Opcode.EXTEND, *place, start, *map(self.size, (*rows, *row)), axis))
 
     def _allocate(self, buffer: Buffer) -> None:
         address, size = self.register(), self.size(buffer.size)
@@ -211,7 +222,7 @@ class Emitter:
 
 
 def _is_extended(buffer: Buffer) -> bool:
-    """Whether it is a growing cache that has come back, whose memory Python provides."""
+    """Whether it is a growing cache that has come back."""
     return buffer.continues is not None and buffer.continues[2] is not None
 
 

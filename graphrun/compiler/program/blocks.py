@@ -107,27 +107,6 @@ class ObjectRef(NamedTuple):
 Argument: TypeAlias = View | ObjectRef | Recipe | None
 
 
-class ExtendedCache(NamedTuple):
-    """An output that starts with an input, which is the object whose owner is `past`.
-
-    It lies in a buffer of `capacity` rows along `axis`. See `runtime/growing_cache.py`.
-    """
-
-    dtype: DType
-    shape: tuple[Operand, ...]
-    axis: int
-    capacity: Operand
-    past: Operand
-    address: str
-    owner: str
-
-
-class ExtendCaches(NamedTuple):
-    """A request for the memory of growing caches."""
-
-    caches: tuple[ExtendedCache, ...]
-
-
 class HoldConstant(NamedTuple):
     """A request to make a constant one of the run's objects, and to put its key in `owner`."""
 

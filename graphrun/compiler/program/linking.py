@@ -120,7 +120,7 @@ class BlockLinker:
                 self.launches[len(code)] = operands[0]
                 if len(operands) > self._most_arguments:
                     self._make_room(2 * len(operands))
-            elif opcode == Opcode.OUTPUT:
+            elif opcode in (Opcode.OUTPUT, Opcode.OUTPUT_CACHE):
                 self.outputs.setdefault(operands[0], set()).add((operands[4], len(operands) - 5))
             code.append(opcode | 1 + len(operands) << LENGTH_SHIFT)
             # A start waits for this loop, which has tens of thousands of operands.

@@ -5,7 +5,6 @@ from typing import Any
 
 from graphrun.compiler.program.blocks import (
     Block,
-    ExtendCaches,
     Failure,
     Fallback,
     HoldConstant,
@@ -38,6 +37,8 @@ _FORMS = {
     Opcode.RETAIN: "retain {}",
     Opcode.RELEASE: "release {}",
     Opcode.OUTPUT: "output {0} is at {2}",
+    Opcode.EXTEND: "{0} = extend the cache at {2} from {3} to {5} rows",
+    Opcode.OUTPUT_CACHE: "output {0} is the cache at {2}",
     Opcode.RETURN: "return",
     Opcode.FAIL: "if {}: {}",
     Opcode.REQUEST: "if {}: {}",
@@ -86,8 +87,6 @@ def _text(operand: Any) -> str:
             return _text(recipe)
         case InPython():
             return "object"
-        case ExtendCaches(caches):
-            return f"{', '.join(cache.address for cache in caches)} = extended caches"
         case HoldConstant(recipe, owner):
             return f"{owner} = {_text(recipe)}"
         case Fallback(node, reason):

@@ -1,7 +1,7 @@
-"""The outputs that the native call cannot finish: Python's own objects, and growing caches."""
+"""The outputs that the native call cannot finish: Python's own objects, and new growing caches."""
 
 from array import array
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -12,34 +12,27 @@ from graphrun.ir.dtypes import dtype_of_code
 from graphrun.ir.ownership import owned, owners
 from graphrun.kernels.opcodes import OUTPUT_WORDS, Output
 
-_ADDRESS, _ALLOCATION, _OWNER, _GROWS, _DTYPE, _RANK, _SIZES = map(int, Output)
+_ADDRESS, _ALLOCATION, _OWNER, _GROWS, _DTYPE, _ROWS, _RANK, _SIZES = map(int, Output)
 
 
 def finish(
-    results: list[Value],
-    records: "array[int]",
-    objects: dict[int, Value],
-    caches: Container[int],
-    feeds: Iterable[Value],
+    results: list[Value], records: "array[int]", objects: dict[int, Value], feeds: Iterable[Value]
 ) -> bool:
-    """Complete `results` from their records, and return whether any may come back as a cache.
+    """Complete `results` from their records. Return whether any is the first of a growing cache.
 
-    `caches` has the keys of the `objects` that were extended in place. Any other object that shares
-    memory with an input, a weight or an earlier output is copied.
+    An object that shares memory with an input, a weight or an earlier output is copied.
     """
-    taken, may_return = None, False
+    taken, has_first = None, False
     for number, result in enumerate(results):
         at = number * OUTPUT_WORDS
-        if records[at + _ALLOCATION]:
-            if 0 <= (axis := records[at + _GROWS]) < result.ndim:
-                growing_cache.register_first(result, axis)
-                may_return = True
-        elif not records[at + _DTYPE] and records[at + _OWNER] in caches:
-            results[number], may_return = objects[records[at + _OWNER]], True
-        else:
+        is_new, axis, rows = records[at + _ALLOCATION], records[at + _GROWS], records[at + _ROWS]
+        if is_new and axis >= 0:
+            growing_cache.register(result if rows < 0 else result.base, axis)
+            has_first |= rows < 0
+        elif not is_new and axis < 0:
             taken = owners(feeds) if taken is None else taken
             results[number] = _from_object(records[at : at + OUTPUT_WORDS], objects, taken)
-    return may_return
+    return has_first
 
 
 def _from_object(record: "array[int]", objects: dict[int, Value], taken: set[int]) -> Value:

@@ -49,14 +49,20 @@ class ValueSlot:
             registers.number(f"{name}.{part}") for part in ("placement", "address", "owner")
         )
         self._known: dict[tuple[DType, int, int | None], tuple[int, list[int]]] = {}
+        # The key to `_known` of the last value, if the native call can recognize others like it.
+        self.kind: tuple[DType, int, int | None] | None = None
 
     def put(self, value: Value, owner: int, *, may_grow: bool = False) -> None:
         """Fill the registers from a value. With `may_grow`, a growing cache stays in place."""
-        words = self._registers.words
+        words, self.kind = self._registers.words, None
         if type(value) is np.ndarray:
-            address, sizes, grows = address_of(value), value.shape, None
-            if may_grow and (view := growing_cache.find_prefix_view(value, address)):
-                grows, sizes = view.axis, (*sizes, view.capacity)
+            address, sizes, grows, is_known = address_of(value), value.shape, None, True
+            if may_grow and (found := growing_cache.find_buffer(value, address)):
+                whole, grows = found
+                sizes, is_known = (
+                    (*sizes, whole.shape[grows]),
+                    value is whole or value.base is whole,
+                )
             elif not ((flags := value.flags).c_contiguous and flags.aligned):
                 value = dense(value)
                 address = address_of(value)
@@ -65,35 +71,33 @@ class ValueSlot:
             words[self._address] = address
             for symbol, size in zip(symbols, sizes, strict=False):
                 words[symbol] = size
+            self.kind = key if is_known and symbols else None
         else:
             words[self._placement] = self._registers.code(InPython())
         words[self.owner] = owner
         self._registers.objects[owner] = value
 
-    @property
-    def is_dense(self) -> bool:
-        """Whether it holds a dense tensor that kernels can read."""
-        placement = self._registers.placement(self._name)
-        return isinstance(placement, InMemory) and placement.grows is None
-
     def expected(self, shape: Sequence[int | None]) -> ExpectedInput:
-        """Describe the dense tensor that it holds to the native call, with any sizes of `shape`."""
-        dtype = self._registers.objects[self._registers.words[self.owner]].dtype
-        sizes = self._known[dtype, len(shape), None][1][:-1]
-        return ExpectedInput(self._name, dtype, shape, self._address, sizes)
+        """Describe tensors of its `kind` to the native call, with sizes as in `shape`."""
+        assert self.kind
+        (dtype, _, grows), (*sizes, room) = self.kind, self._known[self.kind][1]
+        axis = -1 if grows is None else grows
+        return ExpectedInput(self._name, dtype, shape, self._address, sizes, axis, room)
 
     def presets(self) -> list[tuple[int, int]]:
         """Return the other registers that such a tensor needs, with their values."""
-        return [(self._placement, self._registers.words[self._placement]), (self.owner, 0)]
+        assert self.kind
+        return [(self._placement, self._known[self.kind][0]), (self.owner, 0)]
 
     def _new_placement(self, dtype: DType, rank: int, grows: int | None) -> tuple[int, list[int]]:
         """Return the placement's code for such tensors, and the registers of their sizes."""
         shape = tuple(f"{self._name}:{axis}" for axis in range(rank))
         room = f"{self._name}:room"
         placement: Placement = InPython()
+        symbols = []
         if is_plain(dtype):
             placement = InMemory.dense(dtype, shape, None if grows is None else (grows, room))
-        symbols = [self._registers.number(name) for name in (*shape, room)]
+            symbols = [self._registers.number(name) for name in (*shape, room)]
         self._known[dtype, rank, grows] = known = self._registers.code(placement), symbols
         return known
 

@@ -1,4 +1,4 @@
-"""Serves a program's requests: extending caches, running nodes in NumPy, and wording errors."""
+"""Serves a program's requests: running nodes in NumPy, and wording errors."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ import numpy as np
 from graphrun.compiler import memory
 from graphrun.compiler.program.blocks import (
     Argument,
-    ExtendCaches,
-    ExtendedCache,
     Failure,
     Fallback,
     HoldConstant,
@@ -22,7 +20,6 @@ from graphrun.compiler.program.blocks import (
     View,
 )
 from graphrun.compiler.program.weights import Recipe, WeightStore
-from graphrun.compiler.runtime import growing_cache
 from graphrun.compiler.runtime.blas import single_threaded_blas
 from graphrun.compiler.runtime.registers import Registers, ValueSlot
 from graphrun.concurrency import fork_guard
@@ -37,21 +34,15 @@ _BLAS_THREADS_FROM = 4096
 
 
 class RequestHandlers:
-    """Makes the functions that serve requests, on one workspace's registers.
-
-    `caches` has the owners of the outputs that are extended in place.
-    """
+    """Makes the functions that serve requests, on one workspace's registers."""
 
     def __init__(self, registers: Registers, weights: WeightStore) -> None:
         self._registers, self._weights = registers, weights
         self._words, self._objects = registers.words, registers.objects
-        self.caches: set[int] = set()
 
     def handler(self, request: Any) -> Handler:
         """Return the function that serves `request`, each time that it is made."""
         match request:
-            case ExtendCaches(caches):
-                return partial(_call_each, [self._extender(cache) for cache in caches])
             case HoldConstant():
                 return partial(self._hold, request, self._registers.new_owner())
             case Fallback():
@@ -73,21 +64,6 @@ class RequestHandlers:
             case Recipe():
                 return partial(self._weights.kept, argument)
         return lambda: None
-
-    def _extender(self, cache: ExtendedCache) -> Handler:
-        """Return a function that extends a growing cache."""
-        registers, words, objects = self._registers, self._words, self._objects
-        dtype, axis, sizes = cache.dtype, cache.axis, registers.reader(cache.shape)
-        names = cache.past, cache.capacity, cache.address, cache.owner
-        past, capacity, address, owner = map(registers.number, names)
-        self.caches.add(key := registers.new_owner())
-
-        def extend() -> None:
-            view = growing_cache.prefix_view(dtype, tuple(sizes(words)), axis, words[capacity])
-            objects[key], words[address] = growing_cache.extended(objects[words[past]], view)
-            words[owner] = key
-
-        return extend
 
     def _hold(self, request: HoldConstant, key: int) -> None:
         self._objects[key] = self._weights.kept(request.recipe)
@@ -160,8 +136,3 @@ def _numpy_step(request: Fallback) -> Any:
         from graphrun.compiler.runtime.fallback import NumpyStep  # Most programs need no op.
 
         return NumpyStep(request.node, request.arguments, request.results, request.within)
-
-
-def _call_each(functions: Sequence[Callable[[], None]]) -> None:
-    for function in functions:
-        function()

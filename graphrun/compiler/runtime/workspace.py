@@ -78,9 +78,9 @@ class Workspace:
         # The number of blocks at each position, and by status the handlers that have been needed.
         self._counts: dict[int, int] = {}
         self._handlers: dict[int, Handler] = {}
-        # What `binding` accepts. Caches and random ops need Python at the start of each run.
+        # What `binding` accepts. Random ops need Python at the start of each run.
         self._expected: list[ExpectedInput] | None = None
-        self._has_caches = self._is_random = False
+        self._is_random = self._has_first_cache = False
         self.binding = binding(0, None)
         words = registers.words
         words[Register.SYSTEM], words[Register.POOL] = host.system, pool_for(threads)
@@ -102,11 +102,16 @@ class Workspace:
         try:
             for name, slot, owner in self._inputs:
                 slot.put(feeds[name], owner, may_grow=True)
-            self._expect(feeds if timings is None else None)
+            if timings is not None:
+                self._expect(None)
             self._draw_random_words()
             results: list[Value] = []
-            status = self._enter(Command.START, results, timings)
-            return self.finish(status, results, feeds, blocks, timings)
+            self.finish(
+                self._enter(Command.START, results, timings), results, feeds, blocks, timings
+            )
+            if timings is None and not (self._is_random or self._has_first_cache):
+                self._expect(feeds)
+            return results
         finally:
             self._registers.objects.clear()
 
@@ -129,11 +134,10 @@ class Workspace:
                     seconds = time.perf_counter() - began
                     timings.append(Timing((step.node,), "numpy", began, seconds, step.reason))
                 status = self._enter(Command.RESUME, results, timings)
-            caches = self._python.caches
-            if status == UNFINISHED and outputs.finish(
-                results, self._records, objects, caches, feeds.values()
-            ):
-                self._has_caches = True
+            self._has_first_cache = status == UNFINISHED and outputs.finish(
+                results, self._records, objects, feeds.values()
+            )
+            if self._has_first_cache:  # If it comes back, it must not pass for a plain input.
                 self._expect(None)
             return results
         finally:
@@ -158,11 +162,11 @@ class Workspace:
         return status
 
     def _expect(self, feeds: Mapping[str, Value] | None) -> None:
-        """Let `binding` accept inputs like `feeds`, which are in their slots, or else none."""
-        is_quick = not (self._has_caches or self._is_random)
-        shapes = accepted_shapes(self._graph, feeds) if is_quick and feeds is not None else None
+        """Let `binding` accept inputs like `feeds`, which have just run, or else none."""
         expected, presets = None, []
-        if shapes is not None and all(slot.is_dense for _, slot, _ in self._inputs):
+        is_known = all(slot.kind for _, slot, _ in self._inputs)
+        shapes = accepted_shapes(self._graph, feeds) if is_known and feeds is not None else None
+        if shapes is not None:
             expected = [slot.expected(shapes[name]) for name, slot, _ in self._inputs]
             presets = [pair for _, slot, _ in self._inputs for pair in slot.presets()]
         if expected != self._expected:

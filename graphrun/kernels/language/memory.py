@@ -146,7 +146,7 @@ class Pointer:
         return Value(emit().load_atomic(self.ir, "seq_cst", 8, typ=WORD), INT)
 
     def atomic(self, operation: str, operand: Number) -> Value:
-        """Apply `add` or `xchg` to a word that threads share, and give what it held before."""
+        """Apply `add`, `max` or `xchg` to a word that threads share, and give its old value."""
         return Value(emit().atomic_rmw(operation, self.ir, as_value(operand).ir, "seq_cst"), INT)
 
 
