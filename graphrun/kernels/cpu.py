@@ -71,8 +71,8 @@ class Cpu(NamedTuple):
 
     @property
     def is_intel(self) -> bool:
-        """Whether it is an x86-64 that is not known to be AMD's Zen."""
-        return self.is_x86 and not self.name.startswith("znver")
+        """Whether it is a named x86-64 other than AMD's Zen. A generic level may be either."""
+        return self.is_x86 and not self.name.startswith(("znver", "x86-64"))
 
     @property
     def triple(self) -> str:
