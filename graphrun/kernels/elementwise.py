@@ -87,9 +87,12 @@ class EpilogueStore:
         inputs = self._reader(span)
 
         def store(row: Number, result: Value) -> None:
-            self._out[row, span] = self._formula(result, *inputs(row))
+            self._out[row, span] = self._apply(result, inputs(row))
 
         return store
+
+    def _apply(self, result: Value, inputs: Sequence[Value]) -> Value:
+        return self._formula(result, *inputs)
 
     def _reader(self, span: Span) -> Callable[[Number], list[Value]]:
         shared = [m[0, span] if m.access == Access.PER_COLUMN else None for m in self._inputs]
@@ -115,9 +118,7 @@ class EpilogueStore:
             grouped, inputs = count - count % group, self._reader(span)
             with loop(0, grouped, group) as start:
                 rows = [start + at for at in range(group)]
-                steps = (
-                    partial(self._formula, result(at), *inputs(first + at * step)) for at in rows
-                )
+                steps = (partial(self._apply, result(at), inputs(first + at * step)) for at in rows)
                 for at, value in zip(rows, interleaved(list(steps)), strict=True):
                     self._out[first + at * step, span] = value
         with loop(grouped, count) as at:

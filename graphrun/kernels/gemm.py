@@ -7,6 +7,7 @@ from typing import Any
 
 from graphrun.kernels.elementwise import EpilogueStore
 from graphrun.kernels.formulas import Formula
+from graphrun.kernels.indexing import OUT_OF_RANGE
 from graphrun.kernels.language import (
     FLOAT,
     INT,
@@ -171,7 +172,7 @@ def checked_index(task: Task, index: Value, size: Value) -> Value:
     index = index.to(INT)
     is_valid = (index >= -size) & (index < size)
     with when(~is_valid):
-        task.trap("the index {} is out of range for an axis of length {}", index, size)
+        task.trap(OUT_OF_RANGE, index, size)
     return where(is_valid, where(index < 0, index + size, index), 0)
 
 

@@ -64,9 +64,9 @@ def test_bytes_are_pooled_as_they_are():
     assert between_products(ran(nodes)) == ["pool"]
 
 
-@pytest.mark.parametrize(("scale", "dilation"), [(-1 / 16, 1), (1 / 16, 9)])
-def test_a_pool_that_differs_on_bytes_takes_floats(scale, dilation):
-    geometry = {"dilations": [1, dilation], "pads": [0, 1, 0, dilation]}
+@pytest.mark.parametrize(("scale", "dilation", "pad"), [(-1 / 16, 1, 1), (1, 8, 1), (1, 1, 2)])
+def test_a_pool_that_differs_on_bytes_takes_floats(scale, dilation, pad):
+    geometry = {"dilations": [1, dilation], "pads": [0, pad, 0, 1]}
     pool = node("MaxPool", "a", kernel_shape=[2, 2], **geometry)
     ran([*rounded("x", "a"), pool], s=np.float32(scale))
 

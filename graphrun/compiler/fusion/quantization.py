@@ -12,7 +12,7 @@ from graphrun.passes.upgrade import is_upgraded
 from graphrun.rewrite import Match, Op, Rule, changed, only_if, rule
 
 _Op = partial(Op, where=is_upgraded)
-# What these give for int8 and for the uint8 that is 128 more differs by just that.
+# These only move or pick elements, so they work as well on values that are all 128 more.
 _MOVERS = "Flatten Identity MaxPool Reshape Slice Split Squeeze Transpose Unsqueeze"
 
 
@@ -22,11 +22,8 @@ def _is_per_tensor(m: Match, node: Node) -> bool:
         return False
     scale, zero = map(m.constant, node.inputs[1:])
     is_plain = scale.shape == zero.shape == () and not node.attributes.keys() - {"axis", "saturate"}
-    return (
-        is_plain
-        and (scale.dtype, zero.dtype.kind in "iu", zero.itemsize) == ("f4", True, 1)
-        and 0 < scale < np.inf
-    )
+    is_for_bytes = scale.dtype == np.float32 and zero.dtype in (np.int8, np.uint8)
+    return is_plain and is_for_bytes and 0 < scale.item() < np.inf
 
 
 @rule(_Op("MaxPool Split", _Op("DequantizeLinear", name="dequantize")))
@@ -38,15 +35,11 @@ def dequantize_later(b: Builder, m: Match) -> list[Var] | None:
     # A window that holds only padding gives the dtype's lowest value.
     pads, kernel = (node.attributes.get(name, ()) for name in ("pads", "kernel_shape"))
     is_dilated = max(node.attributes.get("dilations") or (1,)) > 1
-    only_if(
-        not is_dilated and max(pads, default=0) < min(kernel, default=1), "a window may be empty"
-    )
+    is_overpadded = max(pads, default=0) >= min(kernel, default=1)
+    only_if(not (is_dilated or is_overpadded), "a window may be empty")
+    inputs = dequantize.inputs[0], *node.inputs[1:]
     names = tuple(b.fresh_name(f"{name}/quantized") for name in node.outputs)
-    b.add(
-        replace(
-            node, inputs=(dequantize.inputs[0], *node.inputs[1:]), outputs=names, name=node.label
-        )
-    )
+    b.add(replace(node, inputs=inputs, outputs=names, name=node.label))
     return [_copy(b, dequantize, name) for name in names]
 
 
@@ -66,19 +59,14 @@ def transpose_before_dequantizing(b: Builder, m: Match) -> Node | None:
     dequantize = m["dequantize"]
     source = node.inputs[0] if (node := m.producer(m.weights, "QuantizeLinear")) else m.weights
     is_matrix = m.is_constant(source) and m.constant(source).ndim == 2
-    axis, is_swap = (
-        dequantize.attributes.get("axis", 1),
-        m.root.attributes.get("perm", (1, 0)) == (1, 0),
-    )
+    axis = dequantize.attributes.get("axis", 1)
+    is_swap = m.root.attributes.get("perm", (1, 0)) == (1, 0)
     if not (is_matrix and is_swap and -2 <= axis < 2 and m.is_read_once(dequantize.outputs[0])):
         return None
     only_if(not dequantize.attributes.get("block_size"), "it is quantized by blocks")
     inputs = b.Transpose(m.weights), *dequantize.inputs[1:]
-    return replace(
-        changed(dequantize, *inputs, axis=(axis + 1) % 2),
-        outputs=m.root.outputs,
-        name=dequantize.label,
-    )
+    swapped = changed(dequantize, *inputs, axis=(axis + 1) % 2)
+    return replace(swapped, outputs=m.root.outputs, name=dequantize.label)
 
 
 def _copy(b: Builder, node: Node, source: str) -> Var:
@@ -97,12 +85,10 @@ def unsigned_activations(graph: Graph) -> Rule:
     """
     planned = set[Node]()
     for node in graph.nodes:
-        if node.full_op == "QuantizeLinear" and _has_int8_zero(node, graph):
+        is_activation = node.full_op == "QuantizeLinear" and node.inputs[0] not in graph.constants
+        if is_activation and _has_int8_zero(node, graph):
             ends = list(_last_readers(node.outputs[0], graph))
-            if (
-                all(end and _has_int8_zero(end, graph) for end in ends)
-                and node.inputs[0] not in graph.constants
-            ):
+            if all(end and _has_int8_zero(end, graph) for end in ends):
                 planned.update(filter(None, ends), [node])
 
     def raise_zero_point(b: Builder, m: Match) -> Node:
