@@ -98,8 +98,9 @@ def test_sequences_compile_ahead_of_time(body):
 
 
 def test_a_sequence_from_before_a_loop_stays_as_it_was():
-    inside = "new = SequenceInsert(all, row)"
-    nodes = loop(BODIES["append"]) + loop(inside, result="more") + JOIN
+    inside = """t = SequenceInsert(all, row) back = Neg(two) h = SequenceAt(old, back)
+        new = SequenceInsert(t, h)"""
+    nodes = loop(BODIES["append"]) + loop(inside, "SequenceConstruct(x, x)", "more") + JOIN
     pair = engines(
         "int64 n, float[a, b] x", f"{nodes} z = ConcatFromSequence<axis=0>(more)", "y, z"
     )
