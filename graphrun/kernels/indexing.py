@@ -156,13 +156,9 @@ def scatter_rows(
                 target[span] = combine(target[span], new) if combine else new
 
 
-def check_range(task: Task, low: Value, high: Value, length: Value, *, cause: str) -> None:
-    """Trap on an integer outside [low, high). `cause` shows that integer and `length`."""
-    (x,) = task.matrices
-    with loop(*task.columns) as column:
-        value = x.pointer[column * x.column_stride].to(INT)
-        with when((value < low) | (value >= high)):
-            task.trap(cause, value, length)
+def is_outside(x: Value, _: Value, low: Value, high: Value) -> Value:
+    """Return whether an integer lies outside [low, high). The second is only for the message."""
+    return (x.to(INT) < low) | (x.to(INT) >= high)
 
 
 def count(task: Task) -> None:

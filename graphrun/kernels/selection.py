@@ -58,11 +58,9 @@ def list_nonzero(
             place += 1
 
 
-def check_overlap(task: Task) -> None:
-    """Trap unless the matrix's one element is a valid threshold for the intersection over union."""
-    overlap = task.matrices[0].pointer[0]
-    with when(~((overlap >= 0) & (overlap <= 1))):
-        task.trap("its iou_threshold {} must be between 0 and 1", overlap)
+def is_no_fraction(x: Value) -> Value:
+    """Return whether `x` is NaN or lies outside [0, 1]."""
+    return ~((x >= 0) & (x <= 1))
 
 
 def suppress_boxes(

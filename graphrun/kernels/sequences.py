@@ -1,4 +1,4 @@
-"""Kernels on a sequence's table, and those that join and split its items. See `lowering/packing`.
+"""Kernels on a sequence's table, and those that join and split its items.
 
 The table has a row for each item: its offset in the data, its size, its rank and then its shape.
 All but `copy_items` are one task, whose matrix is the table.

@@ -3,12 +3,14 @@
 import math
 from typing import Any, NamedTuple
 
-from graphrun.compiler.lowering.arrays import Array, stacked
+from graphrun.compiler.lowering.arrays import Array, constant, stacked
+from graphrun.compiler.lowering.checks import refuse_any
 from graphrun.compiler.lowering.guards import typical
 from graphrun.compiler.lowering.launches import builder, launch, needs
 from graphrun.compiler.lowering.strides import Ints, axis_order, merged
 from graphrun.ir.sizes import ceil_div, maximum, minimum, surely_equal
 from graphrun.kernels import indexing
+from graphrun.kernels.language import INT
 from graphrun.ops.common import with_size
 
 _ELEMENTS_IN_A_TASK, _WIDE_ROW = 8192, 1024
@@ -120,14 +122,4 @@ def _cycles(matrices: Array, whole_rows: bool) -> int:
 
 def check_range(x: Array, low: int, high: int, length: int, cause: str) -> None:
     """Make the run fail on an integer outside [low, high). `cause` shows it and `length`."""
-    launch(
-        indexing.check_range,
-        [x.reshape(1, x.size)],
-        low,
-        high,
-        length,
-        block=(1, _ELEMENTS_IN_A_TASK),
-        cycles=x.size,
-        may_trap=True,
-        cause=cause,
-    )
+    refuse_any(indexing.is_outside, cause, x, *(constant(n, INT) for n in (length, low, high)))

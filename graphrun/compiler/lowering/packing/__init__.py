@@ -1,7 +1,7 @@
 """Rewrites a graph so that its sequences need no Python.
 
 A sequence whose items are known disappears. Any other becomes four values, which `If` and `Loop`
-pass on like tensors: see `rules/sequences.py`. An insert writes past the end of what the old
+pass on like tensors: see `packed_sequence.py`. An insert writes past the end of what the old
 sequence can see, so filling one takes time in proportion to its length.
 """
 

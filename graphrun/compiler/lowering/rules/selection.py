@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 from graphrun.compiler.lowering.arrays import Array, constant, empty
+from graphrun.compiler.lowering.checks import refuse_any
 from graphrun.compiler.lowering.launches import FLOAT, builder, launch, needs, needs_floats
 from graphrun.compiler.lowering.rules.indexing import cast, computable, take
 from graphrun.compiler.lowering.rules.registry import Goto, fill_rule, rule
@@ -116,7 +117,7 @@ def non_max_suppression(
     needs(all(x is None or x.size == 1 for x in (most_per_class, overlap, lowest)))
     most = minimum(maximum(most_per_class.elements.item(), 0), length) if most_per_class else 0
     overlap = overlap or constant(0, FLOAT)
-    launch(selection.check_overlap, [overlap.reshape(1, 1)], block=(1, 1), cycles=1, may_trap=True)
+    refuse_any(selection.is_no_fraction, "its iou_threshold {} must be between 0 and 1", overlap)
     chosen, counts = empty((images, classes, most), INT), empty((images * classes + 1,), INT)
     launch(
         selection.suppress_boxes,

@@ -1,138 +1,31 @@
-"""Rules for optionals, and for the steps that `packing.py` makes of the ops on sequences."""
+"""Rules for optionals, and for the steps that `packing/` makes of the ops on sequences."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from graphrun.compiler.lowering.arrays import Array, Opaque, constant, empty
-from graphrun.compiler.lowering.guards import example, is_fixed
-from graphrun.compiler.lowering.launches import Buffer, launch
+from graphrun.compiler.lowering.guards import example
+from graphrun.compiler.lowering.launches import launch
+from graphrun.compiler.lowering.packed_sequence import (
+    Counts,
+    PackedSequence,
+    table_width,
+    with_shapes,
+)
 from graphrun.compiler.lowering.rules.registry import InNumpy, own_rule, rule
 from graphrun.compiler.lowering.strides import Ints, dense_strides
 from graphrun.compiler.program.lists import no_items, unpacked_items
-from graphrun.compiler.program.weights import Recipe
 from graphrun.errors import GraphrunError, require
 from graphrun.ir.dtypes import dtype_name
 from graphrun.ir.sizes import ceil_div, maximum, minimum, total
 from graphrun.kernels import sequences
 from graphrun.kernels.language import INT
-from graphrun.kernels.sequences import OFFSET, RANK, SHAPE
+from graphrun.kernels.sequences import OFFSET, SHAPE
 from graphrun.ops.common import normal_axis
-from graphrun.ops.size_arithmetic import MOST_OPERATIONS
 
-# The shapes that a sequence's items may have: one for each rank, with None for a size that varies.
-_Shapes = tuple[tuple[int | None, ...], ...]
 _SPARE_ITEMS = 8
-
-
-class Counts(NamedTuple):
-    """What varies about a sequence.
-
-    Its `count` items have the table's rows from `first` on, and it may write to all that table's
-    `rows`. It may write to the data from `used` up to `room`. Its items have `held` elements.
-    """
-
-    first: int = 0
-    count: int = 0  # type: ignore[assignment]
-    rows: int = 0
-    used: int = 0
-    room: int = 0
-    held: int = 0
-
-
-class PackedSequence(NamedTuple):
-    """A sequence as the four values that pass from step to step.
-
-    `data` has the items' elements, and `table` says where each lies. Both are only the first
-    element of their buffers, so that a block serves any capacity. `numbers` are the `Counts`, and
-    `marker` is a constant with the items' `shapes`, which is None for an empty optional.
-    """
-
-    data: Array
-    table: Array
-    numbers: Array
-    marker: Opaque
-
-    @classmethod
-    def of(
-        cls, data: Array, table: Array, counts: Counts, shapes: _Shapes | None
-    ) -> "PackedSequence":
-        marker = Opaque(Buffer(0, Recipe(tuple, ((shapes,),))))
-        numbers = constant(counts, INT)
-        # Reading them from memory again cuts short the formulas that many steps build up.
-        is_heavy = any(getattr(x, "weight", 0) > MOST_OPERATIONS for x in counts)
-        return cls(
-            data.view((), ()), table.view((), ()), numbers.copy() if is_heavy else numbers, marker
-        )
-
-    @property
-    def is_absent(self) -> bool:
-        return self._marked is None
-
-    @property
-    def shapes(self) -> _Shapes:
-        require(not self.is_absent, "its input is an empty optional, and not a sequence")
-        return self._marked
-
-    @property
-    def _marked(self) -> Any:
-        assert self.marker.buffer.recipe
-        return self.marker.buffer.recipe.arguments[0][0]
-
-    @property
-    def counts(self) -> Counts:
-        numbers = self.numbers.elements.tolist() if self.shapes else ()
-        return Counts(*(maximum(number, 0) for number in numbers))
-
-    @property
-    def width(self) -> int:
-        return _width(self.shapes)
-
-    def rows(self, start: int, count: int) -> Array:
-        """Some rows of the table."""
-        return self.table.view((count, self.width), (self.width, 1), start * self.width)
-
-    def launch(self, kernel: Callable[..., None], *arguments: Any, **options: Any) -> None:
-        """Run a kernel once on the table."""
-        first, count, *_ = self.counts
-        options = {"cycles": count, "may_trap": True, **options}
-        launch(
-            kernel,
-            [self.rows(first, 1)],
-            count,
-            self.width,
-            *arguments,
-            size=(1, 1),
-            block=(1, 1),
-            **options,
-        )
-
-    def shape_in(self, row: Array, joined: int | None = None) -> Ints:
-        """The shape in a row of the table that an earlier block has written, for one item or for
-        all `joined` along an axis."""
-        require(self.shapes, "its sequence is empty")
-        words, (*others, last) = row.elements, self.shapes
-        shape = list(next((each for each in others if words[RANK] == len(each)), last))
-        if joined is not None:
-            shape[normal_axis(joined, len(shape))] = None
-        return tuple(
-            [maximum(words[SHAPE + at], 0) if n is None else n for at, n in enumerate(shape)]
-        )
-
-
-def _with_shapes(shapes: _Shapes, *new: Sequence[int | None]) -> _Shapes:
-    """Generalize the shapes of a sequence's items, so that they cover some more."""
-    by_rank = {len(shape): shape for shape in shapes}
-    for shape in new:
-        pairs = zip(by_rank.get(len(shape), shape), shape, strict=True)
-        by_rank[len(shape)] = tuple([a if is_fixed(a, b) and a == b else None for a, b in pairs])
-    return tuple([by_rank[rank] for rank in sorted(by_rank)])
-
-
-def _width(shapes: _Shapes) -> int:
-    return SHAPE + max(map(len, shapes), default=0)
 
 
 def _row(offset: int, shape: Ints, width: int) -> list[int]:
@@ -157,14 +50,14 @@ def sequence_empty(*, is_absent: bool = False, **_: Any) -> PackedSequence:
 
 @own_rule("SequenceConstruct")
 def sequence_construct(*items: Array) -> PackedSequence:
-    shapes = _with_shapes((), *(item.shape for item in items))
+    shapes = with_shapes((), *(item.shape for item in items))
     size = total([item.size for item in items])
     data, rows, offset = empty((size,), items[0].dtype), [], 0
     for item in items:
         _dense_at(data, offset, item.shape)[...] = item
-        rows.append(_row(offset, item.shape, _width(shapes)))
+        rows.append(_row(offset, item.shape, table_width(shapes)))
         offset += item.size
-    counts = Counts(count=len(items), used=size, held=size)
+    counts = Counts(length=len(items), used=size, held=size)
     return PackedSequence.of(data, constant(rows, INT).copy(), counts, shapes)
 
 
@@ -185,13 +78,13 @@ def sequence_insert(
     _dense_at(old.data, counts.used, item.shape)[...] = item
     first, table = counts.first - is_front, old.table
     if at is None or is_front:
-        old.rows(first if is_front else first + counts.count, 1)[0] = row
+        old.rows(first if is_front else first + counts.length, 1)[0] = row
     else:
         table = empty((counts.rows * old.width,), INT)
         old.launch(sequences.insert_item, at, row, table.view((), (), first * old.width))
     used, held = counts.used + item.size, counts.held + item.size
-    counts = Counts(first, counts.count + 1, counts.rows, used, counts.room, held)
-    return PackedSequence.of(old.data, table, counts, _with_shapes(old.shapes, item.shape))
+    counts = Counts(first, counts.length + 1, counts.rows, used, counts.room, held)
+    return PackedSequence.of(old.data, table, counts, with_shapes(old.shapes, item.shape))
 
 
 def _with_room(old: PackedSequence, item: Array, is_front: bool) -> PackedSequence:
@@ -201,9 +94,9 @@ def _with_room(old: PackedSequence, item: Array, is_front: bool) -> PackedSequen
     if item.ndim in map(len, old.shapes) and minimum(free_rows - 1, room - used - item.size) >= 0:
         return old
     spare, room = count + _SPARE_ITEMS, 2 * (held + item.size)
-    shapes = _with_shapes(old.shapes, item.shape)
+    shapes = with_shapes(old.shapes, item.shape)
     counts = Counts(spare, count, count + 2 * spare, held, room, held)
-    table = empty((counts.rows * _width(shapes),), INT)
+    table = empty((counts.rows * table_width(shapes),), INT)
     new = PackedSequence.of(empty((room,), item.dtype), table, counts, shapes)
     if old.shapes:
         copies = new.width, new.rows(spare, 1), new.data.bits
@@ -216,10 +109,10 @@ def sequence_erase(
     data: Array, table: Array, numbers: Array, marker: Opaque, at: Array | None = None
 ) -> PackedSequence:
     old = PackedSequence(data, table, numbers, marker)
-    counts, at = old.counts, at or constant(old.counts.count - 1, INT)
+    counts, at = old.counts, at or constant(old.counts.length - 1, INT)
     _check_position(at)
-    table = empty(((counts.count + 1) * old.width,), INT)
-    counts = counts._replace(first=0, count=counts.count - 1, rows=counts.count + 1)
+    table = empty(((counts.length + 1) * old.width,), INT)
+    counts = counts._replace(first=0, length=counts.length - 1, rows=counts.length + 1)
     numbers = constant(counts, INT).copy()
     old.launch(sequences.erase_item, at, numbers[Counts._fields.index("held")], table)
     return PackedSequence(data, table.view((), ()), numbers, marker)
@@ -236,7 +129,7 @@ def sequence_shared(*values: Any) -> PackedSequence:
 
 @own_rule("SequenceLength")
 def sequence_length(*values: Any) -> Array:
-    return constant(PackedSequence(*values).counts.count, INT)
+    return constant(PackedSequence(*values).counts.length, INT)
 
 
 @own_rule("SequenceAt")
@@ -259,7 +152,7 @@ def view_item(row: Array, *values: Any) -> Array:
 def measure_joined(*values: Any, axis: int, new_axis: int) -> tuple[Array, Array]:
     """A row of the table for the result, and the sum of the sizes before each item."""
     sequence = PackedSequence(*values)
-    row, starts = empty((sequence.width,), INT), empty((sequence.counts.count,), INT)
+    row, starts = empty((sequence.width,), INT), empty((sequence.counts.length,), INT)
     sequence.launch(sequences.measure_joined, axis, row, starts, stacks=bool(new_axis))
     return row, starts
 
@@ -294,9 +187,9 @@ def split_to_sequence(
     # The pieces of the first axis lie in order already. A small constant may be kept in registers.
     is_view = axis == 0 and whole.buffer.recipe is None and whole.buffer.elements is None
     data, table = whole if is_view else empty((x.size,), x.dtype), empty((count, width), INT)
-    counts = Counts(count=count, used=x.size, held=x.size)
+    counts = Counts(length=count, used=x.size, held=x.size)
     piece = (*x.shape[:axis], None if split else 1, *x.shape[axis + 1 :]) if keeps_axis else shape
-    sequence = PackedSequence.of(data, table, counts, _with_shapes((), piece))
+    sequence = PackedSequence.of(data, table, counts, with_shapes((), piece))
     row = constant(_row(0, shape, width), INT)
     arguments = row, length, math.prod(others), lengths
     sequence.launch(sequences.list_pieces, *arguments, axis=axis, keeps_axis=keeps_axis)
