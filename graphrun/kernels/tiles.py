@@ -59,7 +59,7 @@ _UNROLL = 4
 # The bytes by which a stream of weights is asked for before it is read.
 _STREAM_AHEAD = 4096
 # Long sums are rounded less if they are added up in parts of about this many terms.
-_PART = 256
+_PART = 128
 
 # By the number of registers: a tile's rows, its vectors, and the share of the peak that it gets.
 _SHAPES = {
