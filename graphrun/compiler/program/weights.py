@@ -107,7 +107,7 @@ class WeightStore:
 
     def _folded(self, recipe: Recipe) -> Any:
         """Return a folded node's outputs from the disk cache, or compute and store them."""
-        key = cache.kernel_key(self._key, _spelled_out(recipe))
+        key = cache.kernel_key(self._key, _digest(recipe, {}))
         if (stored := cache.read(key)) is not None:
             self._room_on_disk -= len(stored)
             return pickle.loads(stored)
@@ -134,11 +134,13 @@ class WeightStore:
         self._recent = {}
 
 
-def _spelled_out(part: Any) -> Any:
-    """Return a recipe in a form whose `repr` is the same in every process."""
-    if type(part) is not Recipe:
-        return part
-    return getattr(part.function, "__name__", None), [*map(_spelled_out, part.arguments)]
+def _digest(recipe: Recipe, known: dict[int, str]) -> str:
+    """Hash a recipe, alike in every process. `known` keeps its shared parts from being repeated."""
+    if id(recipe) not in known:
+        parts = [_digest(x, known) if type(x) is Recipe else x for x in recipe.arguments]
+        name = getattr(recipe.function, "__name__", None)
+        known[id(recipe)] = cache.secure_digest(repr((name, parts)).encode())
+    return known[id(recipe)]
 
 
 def _owned(value: Any) -> Any:
