@@ -134,7 +134,8 @@ def test_a_loop_scatters_in_place_unless_the_old_value_is_needed(reader, copies)
             axes = Constant<value_ints = [0]>()
             index = Unsqueeze(i, axes)
             new = ScatterND<reduction = "add">(old, index, row)
-            seen = {reader}(old)
+            part = Gather(old, i)
+            seen = {reader}(part)
         }}>
     }}"""
     feeds = {"n": np.array(10), "x": np.zeros((10, 2), np.float32), "row": np.ones(2, np.float32)}

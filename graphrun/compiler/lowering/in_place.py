@@ -10,6 +10,7 @@ from graphrun.ir import Graph, Node
 from graphrun.ops import Trait, has_trait
 
 _SCATTERS = ("ScatterElements", "ScatterND")
+_MOST_SUBSCRIPTS = 8
 
 
 def scattered_again(graph: Graph) -> set[str]:
@@ -37,6 +38,15 @@ def _goes_only_to(graph: Graph, name: str, ops: tuple[str, ...] = _SCATTERS) -> 
     return readers[0].full_op in ops and name not in readers[0].inputs[1:]
 
 
-def _readers(graph: Graph, name: str) -> list[Node]:
-    """The nodes that read a value's elements."""
-    return [node for node in graph.consumers.get(name, ()) if not has_trait(node, Trait.SHAPE_ONLY)]
+def _readers(graph: Graph, name: str, depth: int = _MOST_SUBSCRIPTS) -> list[Node]:
+    """The nodes that need a value's elements."""
+
+    def is_only_measured(node: Node) -> bool:
+        """PyTorch writes `x[i] = y` with the Shape of `x[i]`."""
+        if not depth or node.full_op not in ("Gather", "Slice") or name in node.inputs[1:]:
+            return False
+        part = node.outputs[0]
+        return part not in graph.outputs and not _readers(graph, part, depth - 1)
+
+    readers = graph.consumers.get(name, ())
+    return [x for x in readers if not (has_trait(x, Trait.SHAPE_ONLY) or is_only_measured(x))]

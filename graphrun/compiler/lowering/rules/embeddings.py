@@ -12,15 +12,15 @@ from graphrun.compiler.lowering.rules.reductions import SUM, reduced
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.kernels import formulas
 from graphrun.kernels.formulas import with_options
-from graphrun.kernels.indexing import OUT_OF_RANGE
 
 _INT32 = np.dtype(np.int32)
 
 
-def rows_of(table: Array, ids: Array) -> Array:
+def rows_of(table: Array, ids: Array, name: str = "position_ids") -> Array:
     """Look up rows of a table. Unlike Gather, it refuses negative ids."""
     needs(table.ndim == 2)
-    check_range(ids, 0, table.shape[0], table.shape[0], OUT_OF_RANGE)
+    count = table.shape[0]
+    check_range(ids, 0, count, count, f"its {name} holds {{}}, outside the range [0, {{}})")
     return gather(table, ids, axis=0)
 
 
@@ -45,8 +45,12 @@ def embed_layer_normalization(
     places = (
         counting(ids.shape[1]) if position_ids is None else position_ids.broadcast_to(ids.shape)
     )
-    pairs = (words, ids), (positions, places), (segments, segment_ids)
-    rows = [rows_of(table, chosen) for table, chosen in pairs if table and chosen]
+    lookups = (
+        ("input_ids", words, ids),
+        ("position_ids", positions, places),
+        ("segment_ids", segments, segment_ids),
+    )
+    rows = [rows_of(table, chosen, name) for name, table, chosen in lookups if table and chosen]
     needs(all(each.shape[-1] == words.shape[1] for each in rows))
     total = apply(formulas.total, *rows)
     y = normalize_rows(
