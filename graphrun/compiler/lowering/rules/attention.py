@@ -123,7 +123,8 @@ def attention(
     )
     if key_counts:
         needs(key_counts.shape == queries.shape[:1])
-        lengths = rows_of(counting(length + 1)[:, None], key_counts).reshape(-1, 1, 1, 1)
+        checked = rows_of(counting(length + 1)[:, None], key_counts, "nonpad_kv_seqlen")
+        lengths = checked.reshape(-1, 1, 1, 1)
         starts = apply(formulas.add_indices, lengths, constant(-count, _INT64))
     epilogue = Epilogue(FLOAT)
     if key_counts or min(behind, ahead) < FAR:
