@@ -97,7 +97,9 @@ def test_sizes_that_must_agree_are_varied_together():
         for p in (0, 1, 699, 5000)
         for n in (1, 2, 300)
     ]
-    assert_right(graph, compiled(graph), runs)
+    assert_right(graph, program := compiled(graph), runs)
+    assert len(program.examples) > 2
+    assert all(x["mask"][1] in (1, x["past"][1] + x["x"][1]) for x in program.examples)
 
 
 def test_a_size_that_only_one_value_fits_is_found():

@@ -72,10 +72,8 @@ def all_blocks(
         last = max((each.refusal for each in made if each.refusal), default=None)
         cause = f" {last.node or 'It'} fails: {last.reason.rstrip('.')}." if last else ""
         raise GraphrunError(f"no sizes were found for which it runs.{cause} Try --dim NAME=N.")
-    gaps = _gaps(made, explorer.missed, inputs)
-    # Empty inputs may get through the first block, and then meet a gap.
-    sound = [x for x in made if not x.refusal and not (gaps and inputs.is_empty(x.sample))]
-    return AheadProgram(list(map(_without_python, made)), _examples(sound, inputs), gaps, invalid)
+    examples, gaps = _examples(finishing, inputs), _gaps(made, explorer.missed, inputs)
+    return AheadProgram(list(map(_without_python, made)), examples, gaps, invalid)
 
 
 def _explore(explorer: Explorer, inputs: FreeSizes) -> None:
@@ -118,11 +116,13 @@ def _without_python(made: AheadBlock) -> Block:
     return Block(made.block.position, only_checks(made.block.guards), tuple(emitter.body))
 
 
-def _examples(made: list[AheadBlock], inputs: FreeSizes) -> list[dict[str, tuple[int, ...]]]:
-    """Return the most usual shapes that blocks were made for."""
-    samples = ({name: each.sample[name] for name in inputs.usual()} for each in made)
+def _examples(finishing: list[AheadBlock], inputs: FreeSizes) -> list[dict[str, tuple[int, ...]]]:
+    """Return usual shapes at which a run ends well, each with its 0s and 1s in other places."""
+    samples = ({name: each.sample[name] for name in inputs.usual()} for each in finishing)
     distinct = sorted({str(sample): sample for sample in samples}.values(), key=inputs.rarity_of)
-    return [inputs.shapes(sample) for sample in distinct[:_MOST_EXAMPLES]]
+    kinds = [[min(size, 2) for size in sample.values()] for sample in distinct]
+    order = sorted(range(len(kinds)), key=lambda at: kinds[at] in kinds[:at])
+    return [inputs.shapes(distinct[at]) for at in order[:_MOST_EXAMPLES]]
 
 
 def _gaps(made: list[AheadBlock], missed: list[Sample], inputs: FreeSizes) -> list[str]:

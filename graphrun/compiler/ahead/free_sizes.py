@@ -93,10 +93,6 @@ class FreeSizes:
     def rarity_of(self, sample: Sample) -> float:
         return float(self.rarity(Samples.repeating(sample))[0])
 
-    def is_empty(self, sample: Sample) -> bool:
-        """Whether a free size that could be larger is 0."""
-        return any(sample[symbol] == 0 < self.ranges[symbol][1] for symbol in self._axes)
-
     def shapes(self, sample: Sample) -> dict[str, tuple[int, ...]]:
         """Return the inputs' shapes in a sample."""
         sizes = {
