@@ -95,7 +95,7 @@ def slice_range(part: slice, size: int) -> tuple[int, int, int]:
     def within(end: int | None, default: int) -> int:
         if end is None:
             return default
-        if is_formula and type(end) is Size:
+        if is_formula and is_general(end):
             return minimum(maximum(end + size * minimum(maximum(-end, 0), 1), low), high)
         return size + greatest(end, low - size) if end < 0 else least(end, high)
 

@@ -120,7 +120,7 @@ def _examples(finishing: list[AheadBlock], inputs: FreeSizes) -> list[dict[str, 
     """Return usual shapes at which a run ends well, each with its 0s and 1s in other places."""
     samples = ({name: each.sample[name] for name in inputs.usual()} for each in finishing)
     distinct = sorted({str(sample): sample for sample in samples}.values(), key=inputs.rarity_of)
-    kinds = [[min(size, 2) for size in sample.values()] for sample in distinct]
+    kinds = list(map(inputs.kind_of, distinct))
     order = sorted(range(len(kinds)), key=lambda at: kinds[at] in kinds[:at])
     return [inputs.shapes(distinct[at]) for at in order[:_MOST_EXAMPLES]]
 

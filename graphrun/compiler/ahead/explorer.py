@@ -21,9 +21,9 @@ from graphrun.compiler.program.blocks import Block
 from graphrun.errors import LimitError
 from graphrun.limits import check_deadline
 
-# Sizes up to this rarity get blocks that are tuned for them, but at one position only so many,
-# unless they are short.
-_WORTH_TUNING, _MOST_TUNED, _FEW_INSTRUCTIONS = 2.2, 8, 1024
+# Sizes up to this rarity get blocks that are tuned for them. A position has so many for each kind
+# of sizes, such as a decoder's single token, or more if they are short.
+_WORTH_TUNING, _MOST_TUNED, _FEW_INSTRUCTIONS = 2.2, 8, 512
 # At one position. Rare sizes come last, so it is they that go without.
 _MOST_BLOCKS, _MOST_REFUSALS, _MOST_STATES = 128, 256, 256
 
@@ -151,7 +151,9 @@ class Explorer:
     def _new_block(self, state: RunState, sample: Sample, rarity: float) -> AheadBlock | None:
         """Make a block for a sample and add it to the program. Return None if that is too large."""
         blocks = self.blocks[state.position]
-        tuned = [len(each.block.body) for each in blocks if not each.is_general]
+        kind = self._inputs.kind_of(sample)
+        alike = (each for each in blocks if self._inputs.kind_of(each.sample) == kind)
+        tuned = [len(each.block.body) for each in alike if not each.is_general]
         has_room = len(tuned) < _MOST_TUNED or sum(tuned) < _FEW_INSTRUCTIONS
         try:
             made = self._attempt(state, sample, rarity, not (has_room and rarity <= _WORTH_TUNING))

@@ -93,6 +93,10 @@ class FreeSizes:
     def rarity_of(self, sample: Sample) -> float:
         return float(self.rarity(Samples.repeating(sample))[0])
 
+    def kind_of(self, sample: Sample) -> list[int]:
+        """Return which free sizes are 0, which are 1, and which are larger."""
+        return [min(sample[symbol], 2) for symbol in self._axes]
+
     def shapes(self, sample: Sample) -> dict[str, tuple[int, ...]]:
         """Return the inputs' shapes in a sample."""
         sizes = {

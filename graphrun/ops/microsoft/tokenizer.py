@@ -97,7 +97,8 @@ class TokenTable:
         self._encode, self._is_marked, self._shortest = encode, mark, mincharnum
         self._dtype = np.dtype(np.int64) if encode else STRING
         special: list[Any] = [_START_OF_TEXT, _END_OF_TEXT, pad_value]
-        self._start, self._end, self._padding = encode(special) if encode else special
+        marks: Any = encode(special) if encode else special
+        self._start, self._end, self._padding = marks
 
     def __call__(self, x: Tensor) -> Tensor:
         require(x.ndim in (1, 2), f"its input must have rank 1 or 2, not {x.ndim}")

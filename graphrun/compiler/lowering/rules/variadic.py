@@ -7,7 +7,11 @@ from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.kernels import formulas
 from graphrun.ops import BoundOp
 
-_FORMULAS = {"Sum": formulas.total, "Max": formulas.largest, "Min": formulas.smallest}
+_FORMULAS: dict[str, formulas.Formula] = {
+    "Sum": formulas.total,
+    "Max": formulas.largest,
+    "Min": formulas.smallest,
+}
 _INPUTS_IN_A_PASS = 8
 
 
