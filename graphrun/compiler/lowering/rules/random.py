@@ -1,5 +1,6 @@
 """Ops that draw random numbers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import xxhash
@@ -14,7 +15,7 @@ from graphrun.ir.dtypes import DType, dtype_name, dtype_of_code
 from graphrun.ir.sizes import maximum
 from graphrun.kernels import random as kernels
 from graphrun.kernels.formulas import Formula, Nested, cast, with_options
-from graphrun.kernels.language import BOOL, DOUBLE, INT, INT32
+from graphrun.kernels.language import BOOL, DOUBLE, INT, INT32, Value
 from graphrun.kernels.language.halves import HALVES
 from graphrun.kernels.reductions import exp_below_peak
 from graphrun.ops import BoundOp
@@ -48,7 +49,11 @@ def _drawn(bound: BoundOp, formula: Formula, shape: Ints, dtype: DType, *inputs:
 
 
 def _floats(
-    bound: BoundOp, function: Formula, like: Array | None, dtype: DType, *numbers: float
+    bound: BoundOp,
+    function: Callable[..., Value],
+    like: Array | None,
+    dtype: DType,
+    *numbers: float,
 ) -> Array:
     shape = tuple(sizes("shape", bound.attributes["shape"])) if like is None else like.shape
     formula = with_options(function, 1 + len(numbers), dtype=dtype)
