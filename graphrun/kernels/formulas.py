@@ -440,8 +440,3 @@ def range_element(place: Value, start: Value, step: Value) -> Value:
 def reversed_index(time: Value, length: Value) -> Value:
     """Return the step that ReverseSequence reads. A negative length gives one out of range."""
     return where(length < 0, _OUT_OF_RANGE, where(time < length, length - 1 - time, time))
-
-
-def refuse_negative(index: Value) -> Value:
-    """Turn a negative index into one that is out of range, so that a gather traps."""
-    return where(index < 0, _OUT_OF_RANGE, index.to(INT))

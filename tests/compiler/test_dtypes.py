@@ -201,3 +201,18 @@ def test_few_blocks_serve_all_sizes_of_float64(guard_pages, last):
     cases = [{"x": numbers(rng, "f8", n, k), "w": numbers(rng, "f8", k, n)} for n, k in shapes]
     count = count_general_blocks([last], cases, {"one": [1.0]}, tolerance=1e-13)
     assert count <= (4 if last.op == "Einsum" else 2)  # Its reshapes tell 0 and 1 from the rest.
+
+
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        {"pads": [1, 0, 2, 3], "strides": [2, 3], "dilations": [2, 1]},
+        {"auto_pad": "SAME_LOWER", "strides": [4, 4]},
+    ],
+)
+def test_convolutions_of_float64(guard_pages, op, geometry):
+    rng = np.random.default_rng(0)
+    weights = {"w": numbers(rng, "f8", 4, 2, 3, 2), "b": numbers(rng, "f8", 4)}
+    cases = [{"x": numbers(rng, "f8", n, 4, size, 21)} for n, size in [(2, 9), (1, 16), (0, 7)]]
+    count_general_blocks([node(op, "x w b", group=2, **geometry)], cases, weights, tolerance=1e-14)

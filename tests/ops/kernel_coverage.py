@@ -17,8 +17,6 @@ PARTLY_COVERED = {
     "com.microsoft.GroupQueryAttention": "a softmax with a sink",
     "com.microsoft.MatMulNBits": "weights that are not constant",
 }
-# The ops that run in NumPy in float64.
-FLOAT32_ONLY = {"Conv", "ConvTranspose", "DeformConv"}
 # Versions whose meaning no later version can express.
 OLD_VERSIONS = {("Scan", 8), ("Tile", 1)}
 
@@ -35,10 +33,11 @@ def needs_kernel(case, outputs):
     inputs = [x for x in case.inputs if x is not None]
     if not all(isinstance(x, np.ndarray) and x.dtype in NATIVE for x in (*inputs, *outputs)):
         return False
-    is_excused = case.op in FLOAT32_ONLY and any(x.dtype == np.float64 for x in inputs)
-    if case.op == "BatchNormalization":  # Later opsets cannot express these.
-        is_excused = case.outputs > 3 or case.attributes.get("spatial") == 0
-    return all(x.size for x in inputs) and not is_excused and case.op not in PARTLY_COVERED
+    # Later opsets of BatchNormalization cannot express these.
+    is_old = case.op == "BatchNormalization" and (
+        case.outputs > 3 or case.attributes.get("spatial") == 0
+    )
+    return all(x.size for x in inputs) and not is_old and case.op not in PARTLY_COVERED
 
 
 def is_numpy_step(timing):

@@ -20,7 +20,7 @@ from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.ir.sizes import maximum, minimum, surely_equal
 from graphrun.kernels import attention_formulas as formulas
 from graphrun.kernels.attention import Zeroed
-from graphrun.kernels.formulas import cast, with_options
+from graphrun.kernels.formulas import with_options
 
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 # Further than any key lies, and yet an int32.
@@ -75,7 +75,7 @@ def window(
         return apply(formulas.key_bound, *places, constant(reach, _INT64), limit, dtype=_INT32)
 
     first = constant(0, _INT32) if behind >= FAR else bound(-behind, constant(FAR, _INT64))
-    keys = apply(with_options(cast, 1, dtype=_INT32), counting(shape[1]), dtype=_INT32)
+    keys = counting(shape[1]).astype(_INT32)
     formula = with_options(formulas.in_window, 4, adds=adds)
     return Epilogue(FLOAT, formula, (keys, first, bound(minimum(ahead, FAR), lengths)))
 

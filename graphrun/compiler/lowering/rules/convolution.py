@@ -19,12 +19,13 @@ from graphrun.compiler.lowering.images import (
     stays_within_rows,
     tap_shifts,
 )
-from graphrun.compiler.lowering.launches import FLOAT, launch, needs
+from graphrun.compiler.lowering.launches import FLOAT, launch, needs, needs_floats
 from graphrun.compiler.lowering.narrow import narrow_filters
 from graphrun.compiler.lowering.products import all_but_last_part, filter_panels, panels_of, product
 from graphrun.compiler.lowering.rules.copies import padded
 from graphrun.compiler.lowering.rules.planes import convolved_planes, overlapped, suits_planes
 from graphrun.compiler.lowering.rules.registry import rule
+from graphrun.compiler.lowering.rules.unfolded import folded_conv_transpose, unfolded_conv
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.compiler.lowering.winograd import best_side, convolve_by_patches
 from graphrun.compiler.program import recipes
@@ -64,11 +65,14 @@ def conv(
     finish: Finish = no_finish,
     **geometry: Any,
 ) -> Array:
-    needs(x.dtype == FLOAT and weights.size)
+    needs_floats(x, or_double=True)
+    needs(weights.size)
     window = conv_window(x.shape, weights.shape, group=group, **geometry)
     shape = (x.shape[0], weights.shape[0], *window.output)
     x = x.view(with_size(x.shape, 1, group * weights.shape[1]), x.strides)
-    epilogue = with_bias(finish(shape, FLOAT), bias, shape)
+    epilogue = with_bias(finish(shape, x.dtype), bias, shape)
+    if x.dtype != FLOAT:
+        return epilogue(unfolded_conv(x, window, weights, group))
     if suits_planes(window, weights.shape, group):
         return epilogue(convolved_planes(x, window, weights, group))
 
@@ -124,11 +128,15 @@ def conv_transpose(
     finish: Finish = no_finish,
     **geometry: Any,
 ) -> Array:
-    needs(x.dtype == FLOAT and weights.size)
+    needs_floats(x, or_double=True)
+    needs(weights.size)
     window = conv_transpose_window(x.shape, weights.shape, group=group, **geometry)
     shape = (x.shape[0], weights.shape[1] * group, *window.output)
-    epilogue = with_bias(finish(shape, FLOAT), bias, shape)
-    image = channels_last(x.view(with_size(x.shape, 1, weights.shape[0]), x.strides))
+    epilogue = with_bias(finish(shape, x.dtype), bias, shape)
+    x = x.view(with_size(x.shape, 1, weights.shape[0]), x.strides)
+    if x.dtype != FLOAT:
+        return epilogue(folded_conv_transpose(x, window, weights, group))
+    image = channels_last(x)
     if group == 1 and _suits_blocks(window, weights):
         return on_pixels(shape, epilogue, partial(_by_blocks, image, window, weights))
     is_finite = weights.is_constant and weights.fact(recipes.is_finite)

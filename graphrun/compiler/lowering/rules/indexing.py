@@ -18,7 +18,7 @@ from graphrun.compiler.lowering.launches import FEW_ROWS, FLOAT, launch, needs
 from graphrun.compiler.lowering.narrow import narrow_table
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.program.weights import SMALL
-from graphrun.ir.dtypes import DType, dtype_of_code, is_plain
+from graphrun.ir.dtypes import dtype_of_code, is_plain
 from graphrun.ir.sizes import maximum
 from graphrun.kernels import formulas, indexing
 from graphrun.kernels.formulas import with_options
@@ -37,7 +37,7 @@ def gather(x: Array, indices: Array, *, axis: int) -> Array:
         taken = x[along(axis, index)]
     else:
         table = narrow_table(x) if axis == 0 else x
-        taken = cast(take(table, indices.reshape(indices.size), axis), x.dtype)
+        taken = take(table, indices.reshape(indices.size), axis).astype(x.dtype)
     return taken.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 
@@ -70,18 +70,9 @@ def named_slices(x: Array, indices: Array, batch_dims: int = 0) -> Indexed:
     return Indexed.slices(x, listed, batch_dims)
 
 
-def cast(x: Array, dtype: DType) -> Array:
-    """`x` in `dtype`, copied only if it has another."""
-    if x.dtype == dtype:
-        return x
-    half = x.dtype if x.dtype in HALVES else None
-    formula = with_options(formulas.cast, 1, dtype=dtype, half=half)
-    return apply(formula, x.bits if half else x, dtype=dtype)
-
-
 def computable(x: Array) -> Array:
     """`x`, in float32 if it has 16-bit floats."""
-    return cast(x, FLOAT) if x.dtype in HALVES else x
+    return x.astype(FLOAT) if x.dtype in HALVES else x
 
 
 def counting(count: int) -> Array:
@@ -112,7 +103,7 @@ def eye_like(x: Array, *, dtype: int | None, k: int) -> Array:
         return empty(x.shape, wanted)
     rows, columns = map(counting, x.shape)
     ones = apply(indexing.is_on_diagonal, rows[:, None], columns, constant(k, INT), dtype=BOOL)
-    return cast(ones, wanted)
+    return ones.astype(wanted)
 
 
 @rule("OneHot")
@@ -166,4 +157,4 @@ def accumulate(x: Array, axis: Array, *, bound: BoundOp, exclusive: int, reverse
         initial=initial,
         exclusive=bool(exclusive),
     )
-    return cast(out, x.dtype)
+    return out.astype(x.dtype)

@@ -64,7 +64,7 @@ def max_pool(
         epilogue = epilogue.after(with_options(cast, 1, dtype=x.dtype))
         if _suits_channels(x, window) and not _suits_lines(x, window):
             return _pooled_by_channels(x, window, epilogue, how)
-        x = apply(with_options(cast, 1, dtype=FLOAT), x, dtype=FLOAT)
+        x = x.astype(FLOAT)
     return _pooled(x, window, epilogue, how)
 
 

@@ -15,7 +15,6 @@ from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.ir.sizes import maximum, round_up, surely_equal
 from graphrun.kernels import sampling
-from graphrun.kernels.formulas import cast, with_options
 from graphrun.kernels.language import DOUBLE, INT
 from graphrun.kernels.sampling import SampleMode
 from graphrun.ops.common import sizes, with_size
@@ -36,7 +35,7 @@ def grid_sample(
     needs(grid.shape[0] == batch and grid.shape[-1] == rank)
     needs((corners := _TAPS[mode] ** rank) <= _MOST_CORNERS, "it has too many axes")
     if grid.dtype != DOUBLE and (x.dtype == DOUBLE or (corners > 1 and x.dtype.kind in "biu")):
-        grid = apply(with_options(cast, 1, dtype=DOUBLE), grid, dtype=DOUBLE)
+        grid = grid.astype(DOUBLE)
     image, count = x if corners > 1 else x.bits, math.prod(space)
     # To transpose the image costs about as much as to gather all of it.
     is_worth_turning = corners * typical(count) >= typical(math.prod(x.shape[2:]))

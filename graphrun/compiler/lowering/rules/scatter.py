@@ -8,7 +8,7 @@ import numpy as np
 from graphrun.compiler.lowering.arrays import Array, apply, constant, empty, layout_of
 from graphrun.compiler.lowering.indexed import Indexed
 from graphrun.compiler.lowering.launches import builder, needs
-from graphrun.compiler.lowering.rules.indexing import cast, computable, named_slices
+from graphrun.compiler.lowering.rules.indexing import computable, named_slices
 from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.kernels import maths
@@ -73,7 +73,7 @@ def _scattered(
         out[...] = x
     out.buffer.source = None
     places(out).write(updates, combine)
-    return cast(out, x.dtype)
+    return out.astype(x.dtype)
 
 
 def _averaged(x: Array, places: _Places, updates: Array) -> Array:
@@ -85,14 +85,14 @@ def _averaged(x: Array, places: _Places, updates: Array) -> Array:
 
     needs(x.dtype != BOOL)
     wide = DOUBLE if computable(x).dtype.kind == "f" else np.dtype(f"{x.dtype.kind}8")
-    one, first, terms = constant(1, wide), cast(x, wide), cast(updates, wide)
+    one, first, terms = constant(1, wide), x.astype(wide), updates.astype(wide)
     counts = summed(one.broadcast_to(x.shape), one.broadcast_to(updates.shape))
     if wide == DOUBLE:
-        return cast(apply(operator.truediv, summed(first, terms), counts), x.dtype)
+        return apply(operator.truediv, summed(first, terms), counts).astype(x.dtype)
     # Dividing first, so that no sum overflows.
     divisors = places(counts).read_into(empty(updates.shape, wide))
     quotients, remainders = (
         summed(apply(part, first, counts), apply(part, terms, divisors))
         for part in (floor_quotient, floor_remainder)
     )
-    return cast(apply(operator.add, quotients, apply(floor_quotient, remainders, counts)), x.dtype)
+    return apply(operator.add, quotients, apply(floor_quotient, remainders, counts)).astype(x.dtype)

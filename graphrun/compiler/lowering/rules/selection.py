@@ -7,7 +7,7 @@ from typing import Any
 from graphrun.compiler.lowering.arrays import Array, constant, empty
 from graphrun.compiler.lowering.checks import refuse_any
 from graphrun.compiler.lowering.launches import FLOAT, builder, launch, needs, needs_floats
-from graphrun.compiler.lowering.rules.indexing import cast, computable, take
+from graphrun.compiler.lowering.rules.indexing import computable, take
 from graphrun.compiler.lowering.rules.registry import Goto, fill_rule, rule
 from graphrun.ir.sizes import ceil_div, maximum, minimum
 from graphrun.kernels import indexing, selection, sorting
@@ -39,7 +39,7 @@ def top_k(x: Array, k: Array, *, axis: int, largest: int = 1, sorted: int = 1) -
         largest=bool(largest),
     )
     return tuple(
-        y.reshape(*others, count).moveaxis(-1, axis) for y in (cast(values, x.dtype), indices)
+        y.reshape(*others, count).moveaxis(-1, axis) for y in (values.astype(x.dtype), indices)
     )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graphrun.compiler.lowering.arrays import Array, apply, empty
+from graphrun.compiler.lowering.arrays import Array, empty
 from graphrun.compiler.lowering.guards import is_fixed, typical
 from graphrun.compiler.lowering.launches import FLOAT, launch, needs, target
 from graphrun.compiler.lowering.lines import axis_as_rows
@@ -10,7 +10,6 @@ from graphrun.compiler.lowering.rules.registry import rule
 from graphrun.compiler.lowering.strides import axis_order
 from graphrun.ir.sizes import maximum, minimum
 from graphrun.kernels import filters, fourier
-from graphrun.kernels.formulas import cast, with_options
 from graphrun.kernels.fourier import RADICES, TABLES, Transform, plane_size
 from graphrun.kernels.language import DOUBLE
 from graphrun.ops import BoundOp
@@ -171,5 +170,5 @@ def _as_output(values: Array, output_datatype: int) -> Array:
     """Cast as `ops/signal.py` does: to integers by way of float32."""
     dtype = output_dtype(output_datatype)
     for step in [FLOAT, dtype] if dtype.kind in "iu" else [dtype]:
-        values = apply(with_options(cast, 1, dtype=step), values, dtype=step)
+        values = values.astype(step)
     return values
