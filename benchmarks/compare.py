@@ -1,6 +1,7 @@
 """Time graphrun beside onnxruntime on the models in a folder, and print a Markdown table.
 
     python benchmarks/compare.py zoo --chart chart.svg
+    python benchmarks/compare.py zoo/wide --brief
     python benchmarks/compare.py zoo minilm vad --threads 4 --also numpy onnx.reference
 
 benchmarks/README.md explains the columns.
@@ -10,6 +11,7 @@ import argparse
 import math
 import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
@@ -30,20 +32,32 @@ class Row:
     first_start: float
     error: float
 
+    @property
+    def is_right(self) -> bool:
+        return is_right(self.name, self.error)
+
 
 def on_threads(count: int) -> str:
     return "1 thread" if count == 1 else f"{count} threads"
 
 
+def difference(got: np.ndarray, wanted: np.ndarray) -> float:
+    """The largest one, as a share of the largest magnitude. Text must be equal."""
+    if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
+        return math.inf
+    if np.array_equal(got, wanted):
+        return 0
+    if wanted.dtype == object or not wanted.any():
+        return math.inf
+    got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+    return np.abs(got - wanted).max() / np.abs(wanted).max()
+
+
 def error_of(result: Trial, expected: Trial) -> float:
-    """The largest difference in any output, as a share of that output's largest magnitude."""
-    errors = [0.0]
-    for got, wanted in zip(result.outputs, expected.outputs, strict=True):
-        if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
-            return math.inf
-        gap = np.abs(np.float64(got) - np.float64(wanted)).max(initial=0)
-        errors.append(gap and gap / np.abs(wanted).max())
-    return float(np.max(errors))
+    """The largest `difference` in any output."""
+    if len(result.outputs) != len(expected.outputs):
+        return math.inf
+    return float(np.max([*map(difference, result.outputs, expected.outputs)], initial=0))
 
 
 def is_right(name: str, error: float) -> bool:
@@ -59,8 +73,8 @@ def verdict(name: str, error: float) -> str:
 def measure(folder: Path, args: argparse.Namespace) -> Row:
     feeds, most = dict(np.load(folder / "inputs.npz")), args.threads[0]
 
-    def once(runtime: str, threads: int) -> Trial:
-        return trial(runtime, folder / "model.onnx", feeds, threads, args.seconds)
+    def once(runtime: str, threads: int, seconds: float = args.seconds) -> Trial:
+        return trial(runtime, folder / "model.onnx", feeds, threads, seconds)
 
     def duel(threads: int) -> list[Trial]:
         rounds = [
@@ -69,8 +83,9 @@ def measure(folder: Path, args: argparse.Namespace) -> Row:
         return [best(side) for side in zip(*rounds, strict=True)]
 
     with tempfile.TemporaryDirectory() as cache:
-        os.environ["GRAPHRUN_CACHE"] = cache
-        first_start = once("graphrun", most).start
+        if not args.brief:
+            os.environ["GRAPHRUN_CACHE"] = cache
+        first_start = once("graphrun", most, seconds=0).start  # It fills the cache.
         duels = {threads: duel(threads) for threads in args.threads}
     ours, theirs = duels[most]
     ratios: dict[str, float | str] = {on_threads(n): a.run / b.run for n, (a, b) in duels.items()}
@@ -86,20 +101,29 @@ def measure(folder: Path, args: argparse.Namespace) -> Row:
     return Row(folder.name, ours.run, theirs.run, ratios, first_start, error)
 
 
-def show(row: Row) -> None:
-    times = (
-        f"{seconds * 1e3:.{1 if seconds > 0.01 else 3}f}" for seconds in (row.ours, row.theirs)
-    )
-    ratios = (x if isinstance(x, str) else f"{x:.2f}" for x in row.ratios.values())
-    print_row(row.name, *times, *ratios, f"{row.first_start:.1f}", verdict(row.name, row.error))
+def figure(value: float | str) -> str:
+    """With two decimals, or with more where they are needed for two digits."""
+    if isinstance(value, str):
+        return value
+    return f"{value:.2f}" if value >= 0.1 else f"{value:#.2g}"
 
 
-def mean_of(rows: list[Row], column: str) -> str:
-    ratios = [row.ratios[column] for row in rows if not isinstance(row.ratios[column], str)]
+def cells(row: Row, brief: bool) -> dict[str, str]:
+    """A model's row of the table, by column."""
+    ours = {"Model": row.name, "graphrun (ms)": figure(row.ours * 1e3)}
+    ratios = {column: figure(ratio) for column, ratio in row.ratios.items()}
+    if brief:
+        return ours | ratios | ({} if row.is_right else {"Model": f"{row.name} **wrong**"})
+    rest = {"First start (s)": f"{row.first_start:.1f}", "Error": verdict(row.name, row.error)}
+    return ours | {"onnxruntime (ms)": figure(row.theirs * 1e3)} | ratios | rest
+
+
+def summary(rows: list[Row], column: str, of: Callable[[list[float]], float]) -> str:
+    ratios = [x for row in rows if isinstance(x := row.ratios.get(column), float)]
     if not ratios:
         return ""
     share = "" if len(ratios) == len(rows) else f" ({len(ratios)} of {len(rows)})"
-    return f"**{geometric_mean(ratios):.2f}**{share}"
+    return f"**{figure(of(ratios))}**{share}"
 
 
 def chosen_models(parser: argparse.ArgumentParser, folder: Path, names: list[str]) -> list[str]:
@@ -117,30 +141,39 @@ def parsed_arguments() -> argparse.Namespace:
     parser.add_argument("names", nargs="*", metavar="name", help="default: all in the folder")
     parser.add_argument("--threads", type=int, nargs="+", help="default: all CPUs, and 1")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1, help="of timing in each round")
+    parser.add_argument("--seconds", type=float, help="of timing in each round; default: 1")
+    parser.add_argument(
+        "--brief",
+        action="store_true",
+        help="a narrow table, sooner: no empty cache, no pass on 1 thread, and rounds of 0.25 s",
+    )
     parser.add_argument("--also", nargs="+", choices=["numpy", "onnx.reference"], default=[])
     parser.add_argument("--chart", type=Path, help="draw the ratios of time in this SVG file")
     args = parser.parse_args()
     args.names = chosen_models(parser, args.folder, args.names)
-    args.threads = list(dict.fromkeys(args.threads or [usable_cpus(), 1]))
+    threads, seconds = ([usable_cpus()], 0.25) if args.brief else ([usable_cpus(), 1], 1)
+    args.threads = list(dict.fromkeys(args.threads or threads))
+    args.seconds = seconds if args.seconds is None else args.seconds
     return args
 
 
 def main() -> None:
     args = parsed_arguments()
     series = [on_threads(count) for count in args.threads]
-    columns = [*series, "Start", "Memory", *args.also]
     print(f"{machine()}.\n")
-    print_header("Model", "graphrun (ms)", "onnxruntime (ms)", *columns, "First start (s)", "Error")
     rows = []
     for name in args.names:
         rows.append(measure(args.folder / name, args))
-        show(rows[-1])
-    print_row("Geometric mean", "", "", *(mean_of(rows, column) for column in columns), "", "")
+        line = cells(rows[-1], args.brief)
+        if len(rows) == 1:
+            print_header(*line)
+        print_row(*line.values())
+    for title, of in {"Geometric mean": geometric_mean, "Worst": max}.items():
+        print_row(title, *(summary(rows, column, of) for column in [*line][1:]))
     if args.chart:
         bars = {row.name: [float(row.ratios[label]) for label in series] for row in rows}
         args.chart.write_text(bar_chart(bars, series, machine()), encoding="utf-8")
-    if not all(is_right(row.name, row.error) for row in rows):
+    if not all(row.is_right for row in rows):
         raise SystemExit("graphrun's outputs differ from onnxruntime's")
 
 

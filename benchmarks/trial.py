@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +20,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 Feeds = dict[str, np.ndarray]
-Runner = Callable[[Feeds], list[np.ndarray]]
+Runner = Callable[[Feeds], Any]  # The runtime's own method, with no wrapper to add to its time.
+
+SHORTEST_SAMPLE = 1e-3  # Seconds.
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,7 @@ def best(trials: Sequence[T]) -> T:
 def graphrun_runner(path: Path, threads: int, engine: str) -> Runner:
     import graphrun
 
-    model = graphrun.load(path, engine=engine, threads=threads)
-    return lambda feeds: [*model.run(feeds).values()]
+    return graphrun.load(path, engine=engine, threads=threads).run
 
 
 def library_module(folder: Path) -> Any:
@@ -55,8 +56,7 @@ def library_module(folder: Path) -> Any:
 
 
 def library_runner(folder: Path, threads: int) -> Runner:
-    model = library_module(folder).load(threads=threads)
-    return lambda feeds: [*model.run(feeds).values()]
+    return library_module(folder).load(threads=threads).run
 
 
 def session_of(package: str, path: Path, threads: int) -> Any:
@@ -107,12 +107,36 @@ def _measured(runtime: str, path: Path, feeds: Feeds, threads: int, seconds: flo
     launch = time.perf_counter()
     runner = RUNNERS[runtime](path, threads)
     runner(feeds)
-    moments = [time.perf_counter()]
-    while len(moments) < 2 or moments[-1] - moments[0] < seconds:
-        runner(feeds)
-        moments.append(time.perf_counter())
-    run = statistics.median(np.diff(moments))
-    return Trial(moments[0] - launch, run, peak_memory(), runner(feeds))
+    start = time.perf_counter() - launch
+    run = statistics.median(samples(runner, feeds, seconds))
+    memory, outputs = peak_memory(), runner(feeds)
+    unnamed = [*outputs.values()] if isinstance(outputs, Mapping) else outputs
+    return Trial(start, run, memory, arrays_in(unnamed))
+
+
+def samples(runner: Runner, feeds: Feeds, seconds: float) -> list[float]:
+    """Times of one run. Short runs are timed many at once, so that the clock and the list of
+    samples add nothing to their time or to the process's memory."""
+    times, count, end = [], 1, time.perf_counter() + seconds
+    while not times or time.perf_counter() < end:
+        began = time.perf_counter()
+        for _ in range(count):
+            runner(feeds)
+        if (took := time.perf_counter() - began) < SHORTEST_SAMPLE:
+            count *= 2
+        else:
+            times.append(took / count)
+    return times
+
+
+def arrays_in(value: Any) -> list[np.ndarray]:
+    """The tensors in a sequence, or a map's keys and values, as ZipMap gives. Text is objects."""
+    if isinstance(value, Mapping):
+        return arrays_in([np.array(part) for part in zip(*sorted(value.items()), strict=True)])
+    if isinstance(value, list | tuple):
+        return [array for item in value for array in arrays_in(item)]
+    array = np.asarray(value)
+    return [array.astype(object) if array.dtype.kind in "UT" else array]
 
 
 def peak_memory() -> int:
