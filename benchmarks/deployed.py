@@ -1,6 +1,7 @@
 """A float32 workload, after each of the tools that onnxruntime offers for deployment."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,7 +29,17 @@ def in_int4(source: Workload) -> Workload:
     return replace(source, model=tool.model.model.SerializeToString())
 
 
-def in_int8(source: Workload) -> Workload:
+def quantized(source: Workload, quantize: Callable[..., None], **options: object) -> Workload:
+    proto = onnx.load_from_string(source.model)
+    proto.graph.ClearField("value_info")  # It would be stale for the weights that get transposed.
+    with tempfile.TemporaryDirectory() as folder:
+        before, after = Path(folder, "model.onnx"), Path(folder, "int8.onnx")
+        onnx.save(proto, before)
+        quantize(before, after, **options)
+        return replace(source, model=after.read_bytes())
+
+
+def in_int8(source: Workload, op_types: list[str] | None = None) -> Workload:
     """QuantizeLinear and DequantizeLinear around each op, calibrated on the workload's input."""
     from onnxruntime import quantization
 
@@ -39,14 +50,21 @@ def in_int8(source: Workload) -> Workload:
         def get_next(self) -> Feeds | None:
             return self.left.pop()
 
-    with tempfile.TemporaryDirectory() as folder:
-        source.save(Path(folder))
-        before, after = Path(folder, "model.onnx"), Path(folder, "int8.onnx")
-        unsigned = quantization.QuantType.QUInt8
-        quantization.quantize_static(
-            before, after, Samples(), per_channel=True, activation_type=unsigned
-        )
-        return replace(source, model=after.read_bytes())
+    return quantized(
+        source,
+        quantization.quantize_static,
+        calibration_data_reader=Samples(),
+        op_types_to_quantize=op_types,
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+    )
+
+
+def in_dynamic_int8(source: Workload) -> Workload:
+    """Weights in int8, and activations scaled to uint8 in each run."""
+    from onnxruntime import quantization
+
+    return quantized(source, quantization.quantize_dynamic)
 
 
 def fused(source: Workload) -> Workload:

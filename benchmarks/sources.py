@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,8 +70,20 @@ def packaged_file(requirement: str, name: str) -> bytes:
         return zipfile.Path(io.BytesIO(wheel.read_bytes()), name).read_bytes()
 
 
-def exported(module: Any, feeds: Feeds, *, dynamo: bool, **settings: object) -> Workload:
-    """A PyTorch module's first output. Its two exporters write quite different graphs."""
+def exported(
+    module: Any,
+    feeds: Feeds,
+    *,
+    dynamo: bool,
+    free: Mapping[str, str] | None = None,
+    output: int | str = 0,
+    **settings: object,
+) -> Workload:
+    """A PyTorch module in ONNX. Its two exporters write quite different graphs.
+
+    `free` names the axes of an input that may vary, as in "batch _ height width". If the module
+    gives named outputs, as those of transformers do, only `output` is kept.
+    """
     import torch
 
     class Positional(torch.nn.Module):
@@ -78,9 +91,14 @@ def exported(module: Any, feeds: Feeds, *, dynamo: bool, **settings: object) -> 
             super().__init__()
             self.model = module
 
-        def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
-            named = dict(zip(feeds, tensors, strict=True))
-            return self.model(**named, **settings)[0]
+        def forward(self, *tensors: torch.Tensor) -> Any:
+            result = self.model(**dict(zip(feeds, tensors, strict=True)), **settings)
+            return result[output] if isinstance(result, Mapping) else result
+
+    labels = {name: (free or {}).get(name, "").split() for name in feeds}
+    axes = {name: {at: x for at, x in enumerate(labels[name]) if x != "_"} for name in feeds}
+    shapes = tuple(dict.fromkeys(each, torch.export.Dim.AUTO) for each in axes.values())
+    options = {"dynamic_shapes": (shapes,)} if dynamo else {"dynamic_axes": axes}
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
@@ -93,5 +111,6 @@ def exported(module: Any, feeds: Feeds, *, dynamo: bool, **settings: object) -> 
             dynamo=dynamo,
             external_data=False,
             verbose=False,
+            **options,
         )
         return Workload(path.read_bytes(), feeds)

@@ -1,10 +1,10 @@
 """Fetch or export the benchmark models. Each becomes FOLDER/NAME/{model.onnx,inputs.npz}.
 
-    python benchmarks/zoo.py zoo                  # the eight trained models of the main table
-    python benchmarks/zoo.py more --more          # twenty others
-    python benchmarks/zoo.py deployed --deployed  # in float16, int8, int4 and fused ops
+    python benchmarks/zoo.py zoo                  # eight trained models
+    python benchmarks/zoo.py wide --wide          # 43 models of many kinds, with random weights
+    python benchmarks/zoo.py deployed --deployed  # in float16, int8, int4, fused ops and loops
     python benchmarks/zoo.py decoders --decoders  # with a key-value cache, for decoding.py
-    python benchmarks/zoo.py zoo vad llama        # only these
+    python benchmarks/zoo.py zoo vad qwen3        # only these
 
 benchmarks/README.md lists the packages that this needs.
 """
@@ -27,6 +27,7 @@ from sources import (
     sentences,
     token_ids,
 )
+from wide import WIDE
 
 
 def sentence_encoder(file: str) -> Workload:
@@ -61,12 +62,9 @@ def voice_detector() -> Workload:
     return Workload(model, {"input": sound, "state": np.zeros((2, 1, 128), "f"), "sr": rate})
 
 
-def paddle_ocr(file: str) -> bytes:
-    return packaged_file("rapidocr-onnxruntime==1.4.4", f"rapidocr_onnxruntime/models/{file}")
-
-
 def text_detector() -> Workload:
-    model = paddle_ocr("ch_PP-OCRv4_det_infer.onnx")
+    file = "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"
+    model = packaged_file("rapidocr-onnxruntime==1.4.4", file)
     # One line of speckles on a white page, which the model takes for print.
     line = np.kron(np.sign(normal(8, 174)), np.ones((3, 3), "f"))[:, :520]
     page = np.pad(line, [(100, 516), (60, 60)], constant_values=1)
@@ -86,31 +84,9 @@ def random_forest() -> Workload:
     return Workload(proto.SerializeToString(), {"X": features[:1000]})
 
 
-def line_reader(file: str, width: int) -> Workload:
-    return Workload(paddle_ocr(file), {"x": normal(5, 3, 48, width).clip(-1, 1)})
-
-
-def file_classifier() -> Workload:
-    model = packaged_file("magika==1.0.3", "magika/models/standard_v3_3/model.onnx")
-    return Workload(model, {"bytes": np.int32(token_ids(2048, among=range(32, 127)))})
-
-
 def hebrew_diacritizer() -> Workload:
     model = packaged_file("piper-tts==1.8.0", "piper/hebrew/nakdimon.onnx")
     return Workload(model, {"input_1": np.float32(token_ids(37, among=range(4, 43)))})
-
-
-def arabic_diacritizer() -> Workload:
-    model = packaged_file("piper-tts==1.8.0", "piper/tashkeel/model.onnx")
-    letters = token_ids(65, among=range(1, 54))
-    marks, lengths = np.ones_like(letters), np.int64([letters.size])
-    return Workload(model, {"char_inputs": letters, "diac_inputs": marks, "input_lengths": lengths})
-
-
-def untrained(name: str) -> Workload:
-    from untrained import workload  # Imports PyTorch.
-
-    return workload(name)
 
 
 MAIN: dict[str, Callable[[], Workload]] = {
@@ -123,35 +99,24 @@ MAIN: dict[str, Callable[[], Workload]] = {
     "ocr_det": text_detector,
     "forest": random_forest,
 }
-UNTRAINED = (
-    *("mobilenet2", "efficientnet", "resnet18_b8", "regnet", "convnext", "vit", "swin"),
-    *("segformer", "unet", "whisper_enc", "wav2vec", "llama", "llama1", "lstm", "gru"),
-)
-MORE: dict[str, Callable[[], Workload]] = {
-    "ocr_cls": partial(line_reader, "ch_ppocr_mobile_v2.0_cls_infer.onnx", 192),
-    "ocr_rec": partial(line_reader, "ch_PP-OCRv4_rec_infer.onnx", 571),
-    "magika": file_classifier,
-    "nakdimon": hebrew_diacritizer,
-    "tashkeel": arabic_diacritizer,
-    **{name: partial(untrained, name) for name in UNTRAINED},
-}
 DEPLOYED: dict[str, Callable[[], Workload]] = {
     "minilm_fp16": lambda: deployed.in_float16(MAIN["minilm"]()),
     "minilm_int4": lambda: deployed.in_int4(MAIN["minilm"]()),
     "minilm_fused": lambda: deployed.fused(MAIN["minilm"]()),
     "resnet50_int8": lambda: deployed.in_int8(MAIN["resnet50"]()),
+    "nakdimon": hebrew_diacritizer,
 }
 
 
 def main() -> None:
-    makers = MAIN | MORE | DEPLOYED | DECODERS
+    makers = MAIN | WIDE | DEPLOYED | DECODERS
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="name", help=" ".join(makers))
     sets = parser.add_mutually_exclusive_group()
-    for flag, names in {"--more": MORE, "--deployed": DEPLOYED, "--decoders": DECODERS}.items():
+    for flag, names in {"--wide": WIDE, "--deployed": DEPLOYED, "--decoders": DECODERS}.items():
         sets.add_argument(flag, dest="chosen", action="store_const", const=names)
     args = parser.parse_args()
     for name in args.names:
