@@ -87,3 +87,34 @@ def test_mel_filters_from_data(each_cpu):
     assert count_general_blocks([mel], feeds) == 1
     with pytest.raises(GraphrunError, match="its edges must rise"):
         models([mel], faulty)[0].run(faulty)
+
+
+def fourier_filters(rng, length):
+    """A window times the cosines and the negated sines, as PyTorch's `stft` is imported."""
+    waves = np.fft.rfft(np.eye(length)).T
+    return np.concatenate([waves.real, waves.imag])[:, None].astype("f4") * noise(rng, length)
+
+
+@pytest.mark.parametrize("length", [400, 315])
+def test_a_conv_with_fourier_filters_runs_as_an_fft(length):
+    rng = np.random.default_rng(0)
+    conv, w = [node("Conv", "x w", strides=[70])], {"w": fourier_filters(rng, length)}
+    feeds = [{"x": noise(rng, *shape)} for shape in ((2, 1, 2000), (1, 1, length), (0, 1, 500))]
+    assert "fourier_transform" in " ".join(check(conv, feeds[0], w))
+    assert count_general_blocks(conv, feeds, w) == 1
+
+
+@pytest.mark.parametrize("change", ["weight", "order", "bias", "pads", "dilations", "auto_pad"])
+def test_a_conv_that_is_nearly_an_stft_stays_a_conv(change):
+    rng = np.random.default_rng(0)
+    constants = {"w": fourier_filters(rng, 400)}
+    if change == "weight":
+        constants["w"][-7, 0, 11] += 1e-5
+    elif change == "order":
+        constants["w"][201:] *= -1
+    elif change == "bias":
+        constants["bias"] = noise(rng, 402)
+    settings = {"pads": [0, 90], "dilations": [2], "auto_pad": "SAME_UPPER"}
+    given = {change: settings[change]} if change in settings else {}
+    conv = node("Conv", " ".join(["x", *constants]), strides=[70], **given)
+    assert "fourier" not in " ".join(check([conv], {"x": noise(rng, 1, 1, 900)}, constants))

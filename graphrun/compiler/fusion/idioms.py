@@ -14,6 +14,7 @@ from graphrun.compiler.fusion.nodes import (
     leaves,
     without_epilogue,
 )
+from graphrun.compiler.fusion.spectrograms import fuse_fourier_conv
 from graphrun.compiler.program.weights import SMALL
 from graphrun.ir import Graph, Node
 from graphrun.ir.builder import Builder
@@ -145,7 +146,13 @@ def gather_from_packed(
     return fused_node("PackedGather", [m.root], is_tied=source in matrices)
 
 
-LAYERS = (fuse_normalization, fuse_padding, fuse_integer_product, add_extreme_lengths)
+LAYERS = (
+    fuse_normalization,
+    fuse_fourier_conv,
+    fuse_padding,
+    fuse_integer_product,
+    add_extreme_lengths,
+)
 
 
 def _with_any_epilogue(op: str, *inputs: Pattern) -> Op:

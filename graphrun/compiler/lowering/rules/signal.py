@@ -1,13 +1,15 @@
 """Fourier transforms, windows and mel filters. A last axis of 2 holds a complex number."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from graphrun.compiler.lowering.arrays import Array, empty
 from graphrun.compiler.lowering.guards import is_fixed, typical
-from graphrun.compiler.lowering.launches import FLOAT, launch, needs, target
+from graphrun.compiler.lowering.launches import FLOAT, builder, launch, needs, target
 from graphrun.compiler.lowering.lines import axis_as_rows
-from graphrun.compiler.lowering.rules.registry import rule
+from graphrun.compiler.lowering.rules.registry import Values, own_rule, rule
 from graphrun.compiler.lowering.strides import axis_order
+from graphrun.ir import Node
 from graphrun.ir.sizes import maximum, minimum
 from graphrun.kernels import filters, fourier
 from graphrun.kernels.fourier import RADICES, TABLES, Transform, plane_size
@@ -20,6 +22,8 @@ from graphrun.ops.signal import SHORT_FRAME, TILT, cosine_weights, output_dtype
 _SAMPLES_IN_A_TASK = 1 << 16
 # Samples are numbered in 64 bits, even when squared.
 _LONGEST = (1 << 31) - 1
+# Up to this length, a Conv is about as fast as the FFT.
+_LONGEST_AS_CONV = 256
 
 
 def _count(value: Array, least: int = 1) -> Any:
@@ -56,22 +60,46 @@ def stft(
     onesided: int,
 ) -> Array:
     needs(x.ndim in (2, 3))
-    parts, step, (batch, samples) = (
-        [x] if x.ndim == 2 else _parts(x),
-        _count(frame_step),
-        x.shape[:2],
-    )
-    length = _count(frame_length) if frame_length else window.size if window else samples
-    needs((window is None or window.shape == (length,)) and 0 < length <= samples)
-    shape, (of_batch, of_sample) = (batch, (samples - length) // step + 1, length), x.strides[:2]
-    frames = [part.view(shape, (of_batch, of_sample * step, of_sample)) for part in parts]
+    parts, step = [x] if x.ndim == 2 else _parts(x), _count(frame_step)
+    length = _count(frame_length) if frame_length else window.size if window else x.shape[1]
+    needs(window is None or window.shape == (length,))
+    frames = [_frames(part, length, step) for part in parts]
     windows = [window.contiguous()] if window else []
     return _transformed(frames, 2, length, False, bool(onesided), *windows)
 
 
+@own_rule("FourierConv")
+def fourier_conv(values: Values, *, parts: Sequence[Node]) -> Array:
+    """A Conv whose channels are a spectrum's real parts, and then its imaginary ones."""
+    x, w = (values[name] for name in parts[0].inputs[:2])
+    given, length = builder().context.bound[parts[0]].attributes, w.shape[2]
+    needs(length > _LONGEST_AS_CONV and _is_smooth(length))
+    step, *others = given.get("strides") or (1,)
+    needs(step > 0 and not others and list(given.get("kernel_shape") or [length]) == [length])
+    needs(x.dtype == FLOAT and x.ndim == 3 and x.shape[1] == 1)
+    frames, window = _frames(x[:, 0], length, step), w[0, 0].contiguous()
+    y = _transformed([frames], 2, length, False, True, window, is_planar=True)
+    return y.transpose(0, 3, 2, 1).reshape(x.shape[0], w.shape[0], frames.shape[1])
+
+
+def _frames(x: Array, length: int, step: int) -> Array:
+    """A view of [batch, samples] as [batch, frames, length]."""
+    (batch, samples), (of_batch, of_sample) = x.shape, x.strides
+    needs(0 < length <= samples)
+    shape = batch, (samples - length) // step + 1, length
+    return x.view(shape, (of_batch, of_sample * step, of_sample))
+
+
 def _transformed(
-    parts: list[Array], axis: int, length: int, inverse: bool, onesided: bool, *window: Array
+    parts: list[Array],
+    axis: int,
+    length: int,
+    inverse: bool,
+    onesided: bool,
+    *window: Array,
+    is_planar: bool = False,
 ) -> Array:
+    """With `is_planar`, all real parts lie before all imaginary ones."""
     x, is_real = parts[0], len(parts) == 1
     needs(not onesided or is_real != inverse)
     # As in `fourier._Plan`, or else the most that it can be.
@@ -95,7 +123,8 @@ def _transformed(
     # The signals lie side by side, along an axis that can fill a vector.
     others = [each for each in axis_order(x.strides) if each != axis]
     others.sort(key=lambda each: min(typical(x.shape[each]), 16))
-    out = empty((*with_size(x.shape, axis, bins), count), x.dtype, (axis, x.ndim, *others))
+    order = (x.ndim, axis, *others) if is_planar else (axis, x.ndim, *others)
+    out = empty((*with_size(x.shape, axis, bins), count), x.dtype, order)
     matrices = axis_as_rows(axis, *(out[..., at] for at in range(count)), *parts)
     width = maximum(
         minimum(target().cpu.lanes, _SAMPLES_IN_A_TASK // size, matrices[0].shape[-1]), 1
