@@ -25,6 +25,7 @@ CONSTANTS = f"""<int64 i0 = {{0}}, int64 i1 = {{1}}, int64[1] v0 = {{0}}, int64[
     int8[4, 4] levels = {{1, -2, 3, 0, 5, 1, -7, 2, 0, 0, 4, -1, 6, 2, -3, 1}},
     float[4] steps = {{0.5, 0.25, 1, 2}}, int8 origin = {{0}},
     float lowest = {{-inf}}, int64[1] v3 = {{3}},
+    float[4, 1, 2] waves = {{1, 2, 1, -2, 0, 0, 0, 0}},
     float[257, 4] table = {{{numbers(257, 4)}}},
     int64[3] wide = {{1, 1, 8}}, int64[6] nothing = {{0, 0, 0, 0, 0, 0}}>"""
 
@@ -138,6 +139,8 @@ STEPS = """
     @a = Reshape(#, rows) @b = Gemm(@a, w, b) @c = Shape(#) @ = Reshape<allowzero=1>(@b, @c)
     @a = Unsqueeze(#, v0) @t = Transpose<perm=[0, 1, 3, 2]>(@a) FLATTENED_PRODUCT
     @q = Unsqueeze(#, v1) @k = Transpose<perm=[0, 1, 3, 2]>(@q) @s = MatMul(@q, @k) SAFE_MIX
+    @a = Unsqueeze(twice, v1) @b = Gather(#, twice) @ = ScatterND<reduction="add">(#, @a, @b)
+    @a = ReduceSum(#, v1) @ = Conv(@a, waves)
     @ = ReduceSum(#, twice)
     @, @a = Split<axis=-1>(#)
     @a = Unsqueeze(#, v0) @ = MeanVarianceNormalization(@a)

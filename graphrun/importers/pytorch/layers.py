@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from graphrun.importers.pytorch.ops import common as c
+from graphrun.importers.pytorch.repeats import sum_at_repeated_indices
 from graphrun.ir import Node
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.sizes import all_surely_equal
@@ -115,5 +116,6 @@ BEFORE_OPTIMIZING = (
     squared_magnitude,
     unflatten_linear,
     unflatten_batches,
+    sum_at_repeated_indices,
 )
 AFTER_OPTIMIZING = (spelled_out_attention,)

@@ -27,6 +27,7 @@ from graphrun.importers.pytorch.ops.table import (
     Size,
     aten,
 )
+from graphrun.importers.slicing import int64
 from graphrun.importers.source import SourceNode
 from graphrun.ir import TensorType
 from graphrun.ir.builder import Builder, Var
@@ -128,7 +129,10 @@ def index_reduce(
 def index_add(
     b: Builder, x: Precise, dim: Axis, index: Var, source: Precise, alpha: Number = 1
 ) -> Var:
-    return index_reduce(b, x, dim, index, times(b, source, alpha), "sum")
+    source = times(b, source, alpha)
+    if dim or not source.rank:
+        return index_reduce(b, x, dim, index, source, "sum")
+    return b.ScatterND(x, b.Unsqueeze(int64(c.flat(b, index)), [1]), source, reduction="add")
 
 
 @aten("index_copy")
@@ -160,19 +164,9 @@ def index_put(
     values = c.unsqueeze(b, c.squeeze(b, values, range(extra)), range(-extra))
     values = c.moved(b, values, [chosen.place + at for at in range(len(made))], range(len(made)))
     values = b.Expand(values, made + rest)
-    y = _added_at(b, x, coordinates, values) if accumulate else b.ScatterND(x, coordinates, values)
+    # repeats.py replaces a sum whose indices may repeat.
+    y = b.ScatterND(x, coordinates, values, reduction="add" if accumulate else None)
     return c.permute(b, y, c.inverse_order(chosen.order))
-
-
-def _added_at(b: Builder, x: Var, coordinates: Var, values: Var) -> Var:
-    """ScatterND with `add`. onnxruntime's own loses updates when its threads meet at an index."""
-    depth, sizes = c.fixed_size(coordinates, -1), c.shape(b, x)
-    if depth == 1 and coordinates.rank == 2:
-        return index_reduce(b, x, 0, coordinates, values, "sum")
-    numbers = c.reshape(b, c.count_to(b, c.product(sizes[:depth])), sizes[:depth])
-    rows, updates = b.Flatten(x, axis=depth), b.Flatten(values, axis=rank_of(coordinates) - 1)
-    y = index_reduce(b, rows, 0, b.GatherND(numbers, coordinates), updates, "sum")
-    return c.reshape(b, y, sizes)
 
 
 @aten("_unsafe_masked_index_put_accumulate")
