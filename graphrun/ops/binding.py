@@ -214,7 +214,7 @@ def failed_assertion(node: Node) -> str | None:
     condition = node.source.notes.metadata.get(ASSERTS_KEY)
     return condition and (
         f"the model asserts {condition!r}, which is false for these inputs. "
-        "It could be wrong for them, so export it again without that assumption."
+        "Change them, or export the model again without that check."
     )
 
 

@@ -12,7 +12,8 @@ from typing import Any
 from graphrun.importers.pytorch import schema
 from graphrun.importers.pytorch.calls import leaves, op_name, value_of
 
-ASSERTIONS = ("aten._assert_scalar", "aten._assert_async")
+CHECK_ERRORS = "aten._linalg_check_errors"
+ASSERTIONS = ("aten._assert_scalar", "aten._assert_async", CHECK_ERRORS)
 # An assertion's nodes are named after its condition, since any runtime's error names the node.
 ASSERTION_PREFIX = "assert "
 # PyTorch's upper bound for a size that has none.
@@ -46,6 +47,8 @@ class AssertionReader:
         condition, message, *_ = *_operands(assertion), None, None
         if op_name(assertion.target) == "aten._assert_async" and isinstance(message, str):
             return message[:200]
+        if op_name(assertion.target) == CHECK_ERRORS:
+            return f"{str(message)[:200]} succeeds"
         op, operands = self._source(condition)
         if sign := _SIGNS.get(op.removeprefix("operator.")):
             return f" {sign} ".join(map(self._spelled, operands))

@@ -19,7 +19,12 @@ from graphrun.errors import require
 from graphrun.formats.failures import damaged
 from graphrun.formats.onnx.reader import check_depth
 from graphrun.importers.pytorch import aliasing, schema
-from graphrun.importers.pytorch.assertions import ASSERTION_PREFIX, ASSERTIONS, AssertionReader
+from graphrun.importers.pytorch.assertions import (
+    ASSERTION_PREFIX,
+    ASSERTIONS,
+    CHECK_ERRORS,
+    AssertionReader,
+)
 from graphrun.importers.pytorch.calls import AtenCall, Input, leaves, module_path, op_name, value_of
 from graphrun.importers.pytorch.ops import TABLE
 from graphrun.importers.pytorch.schema import SYSTEM
@@ -29,10 +34,7 @@ from graphrun.ir.names import Names
 from graphrun.limits import check_deadline
 
 # Nodes that need no counterpart. The export also states each range as an assertion.
-_DROPPED = (
-    *("aten._assert_tensor_metadata", "aten.sym_constrain_range"),
-    *("aten._print", "aten._linalg_check_errors"),
-)
+_DROPPED = ("aten._assert_tensor_metadata", "aten.sym_constrain_range", "aten._print")
 # A block under `torch.no_grad()` or a disabled `autocast`, and how many settings precede its graph.
 _BLOCKS = {"higher_order.wrap_with_set_grad_enabled": 1, "higher_order.wrap_with_autocast": 4}
 
@@ -102,7 +104,7 @@ class AtenDataflow:
                 self._add_node(graph, node, outputs, scope)
             elif node.inputs and assertions().can_fail(node):
                 condition = value_of(node.inputs[0].arg, lambda name: _look_up(scope, name))
-                self._add_assertion(self.read(condition), assertions().described(node))
+                self._add_assertion(node, self.read(condition), assertions().described(node))
         return [value_of(x, lambda name: _look_up(scope, name)) for x in graph.outputs]
 
     def output(self, variable: MutableValue | float) -> str:
@@ -114,10 +116,11 @@ class AtenDataflow:
         self.nodes.append(SourceNode("graphrun.checked", "checked", [value, *self._passed], [name]))
         return name
 
-    def _add_assertion(self, condition: str, text: str) -> None:
+    def _add_assertion(self, node: schema.Node, condition: str, text: str) -> None:
         inputs, self._passed = [condition, *self._passed], [self._names.fresh("passed")]
+        settings = {"is_error_code": op_name(node.target) == CHECK_ERRORS}
         self.nodes.append(
-            SourceNode("graphrun.assert", ASSERTION_PREFIX + text, inputs, self._passed)
+            SourceNode("graphrun.assert", ASSERTION_PREFIX + text, inputs, self._passed, settings)
         )
 
     def read(self, variable: MutableValue | float) -> str:

@@ -197,6 +197,8 @@ def noise(x):
 def extremes_of_nan(x):
     return (
         *(x.max(), x.min(), x.amax(1), x.amin(0), *x.max(1), x.argmin()),
+        *(*x.min(1), *x.max(0), x.argmax(), x.argmin(1, True), x.double().argmax(1), *x.aminmax()),
+        *(x.half().argmin(1), x.topk(2)[0], *F.adaptive_max_pool1d(x, 3, return_indices=True)),
         *(torch.linalg.vector_norm(x, order, 1) for order in (math.inf, -math.inf)),
     )
 
@@ -335,4 +337,8 @@ def cases():
     yield case_of("assertions", assertions, small)
     spots = (torch.arange(4 * 37).view(4, 37) == at for at in (0, 42, 147))
     samples = [(randn(4, 37).masked_fill(spot, math.nan),) for spot in spots]
+    infinite = randn(4, 37)  # A NaN wins over infinities on either side of it.
+    infinite[:3, 2], infinite[:3, 4], infinite[1:3, 30] = math.inf, -math.inf, math.inf
+    infinite[1, 9], infinite[2, 0], infinite[2, 36] = math.nan, math.nan, math.nan
+    samples.append((infinite,))
     yield case_of("extremes_of_nan", extremes_of_nan, *samples)

@@ -140,15 +140,8 @@ def asserting(x):
 
 @pytest.mark.parametrize("form", ["compiled", "numpy", "onnxruntime"])
 def test_a_runtime_assertion_fails_by_name(form):
-    program = exported(asserting, torch.ones(5))
-    model = graphrun.load(program, engine="compiled" if form == "compiled" else "numpy")
-    session = onnxruntime.InferenceSession(model.to_onnx(optimize=True).SerializeToString())
-
-    def run(*values):
-        feeds = {"inputs_0": np.array(values, np.float32)}
-        return session.run(None, feeds) if form == "onnxruntime" else model.run(feeds).values()
-
-    assert [y.tolist() for y in run(2, 1, 1, 0)] == [[4, 2, 2, 0]]
+    run = runner(exported(asserting, torch.ones(5)), form)
+    assert [y.tolist() for y in run(torch.tensor([2.0, 1, 1, 0]))] == [[4, 2, 2, 0]]
     failures = {
         "item <= 3": (2, 1, 1, 1),
         r"index.shape\[0\] >= 1": (1, 1, 1, 0),
@@ -157,7 +150,7 @@ def test_a_runtime_assertion_fails_by_name(form):
     for message, values in failures.items():
         wording = "assert {}" if form == "onnxruntime" else "the model asserts '{}', which is false"
         with pytest.raises(Exception, match=wording.format(message)):
-            run(*values)
+            run(torch.tensor(values).float())
 
 
 @pytest.mark.parametrize("size", [None, Dim("n", max=9), Dim.AUTO])
@@ -177,3 +170,63 @@ def test_a_bound_below_what_the_op_guarantees_is_checked():
 
     program = exported(function, torch.ones(2, 2), shapes=(None,))
     check_refuses_as_pytorch_does(program, [(torch.eye(2),), (torch.ones(2, 2),)])
+
+
+def runner(program, form):
+    """Gives the outputs for one input, in an engine or after conversion."""
+    model = graphrun.load(program, engine="compiled" if form == "compiled" else "numpy")
+    if form != "onnxruntime":
+        return lambda x: list(model.run({"inputs_0": x.numpy()}).values())
+    session = onnxruntime.InferenceSession(model.to_onnx(optimize=True).SerializeToString())
+    return lambda x: session.run(None, {"inputs_0": x.numpy()})
+
+
+def checked_by_hand(x):
+    y, info = torch.linalg.inv_ex(x)
+    torch.ops.aten._linalg_check_errors(info, "linalg.inv", is_matrix=False)
+    return y
+
+
+SINGULAR = "the matrix is not singular"
+RAISING = {
+    "inv": (lambda x: torch.linalg.inv(x), SINGULAR),
+    "inv_ex": (lambda x: torch.linalg.inv_ex(x, check_errors=True)[1], SINGULAR),
+    "solve": (lambda x: torch.linalg.solve(x, x[0, 0]), SINGULAR),
+    "lu_factor": (lambda x: torch.linalg.lu_factor(x)[1], SINGULAR),
+    "tensorinv": (lambda x: torch.linalg.tensorinv(x[1], 1), SINGULAR),
+    "tensorsolve": (lambda x: torch.linalg.tensorsolve(x[1], x[0, 0]), SINGULAR),
+    "matrix_power": (lambda x: torch.linalg.matrix_power(x, -2), SINGULAR),
+    "cholesky_inverse": (lambda x: torch.cholesky_inverse(x), SINGULAR),
+    "cholesky": (lambda x: torch.linalg.cholesky(x), "the matrix is positive-definite"),
+    "by_hand": (checked_by_hand, "linalg.inv succeeds"),
+}
+
+
+@pytest.mark.parametrize("name", RAISING)
+def test_a_singular_matrix_fails_as_in_pytorch(name):
+    function, claim = RAISING[name]
+    good = torch.tensor([[[2.0, 1], [1, 3]], [[1e-6, 0], [0, 5e8]]])
+    bad = torch.stack([good[0], torch.tensor([[1.0, 0], [0, 0]])])
+    with pytest.raises(RuntimeError):
+        function(bad)
+    program = exported(function, good, shapes=(None,))
+    for form in ("numpy", "onnxruntime", *["compiled"] * (name == "inv")):
+        run = runner(program, form)
+        np.testing.assert_allclose(run(good)[0], function(good), 1e-5)
+        wording = f"assert {claim}" if form == "onnxruntime" else f"the model asserts '{claim}'"
+        with pytest.raises(Exception, match=wording):
+            run(bad)
+
+
+@pytest.mark.parametrize("form", ["numpy", "onnxruntime"])
+def test_an_op_that_returns_its_error_code_does_not_fail(form):
+    """float64's rounding leaves the first matrix with a last pivot of 1e-16."""
+
+    def codes(x):
+        linalg = torch.linalg
+        found = linalg.inv_ex(x), linalg.solve_ex(x, x), linalg.lu_factor_ex(x)
+        return [each[-1] for each in (*found, linalg.cholesky_ex(x))]
+
+    x = torch.stack([torch.arange(1.0, 10).view(3, 3), torch.eye(3)])
+    got = runner(exported(codes, x, shapes=(None,)), form)(x)
+    assert [y.tolist() for y in got] == [[3, 0], [3, 0], [3, 0], [2, 0]]

@@ -30,9 +30,18 @@ def _run(b: Converter, body: SourceGraph, *operands: Any) -> list[Var]:
 
 
 @TABLE("graphrun.assert")
-def assertion(b: Converter, condition: Var, passed: Var | None = None) -> Var:
-    """Give 0. ONNX has no assertion, so a false condition makes an index that is out of range."""
-    flag = c.squeeze(b, c.truth(condition), range(rank_of(condition)))
+def assertion(
+    b: Converter, condition: Var, passed: Var | None = None, *, is_error_code: bool = False
+) -> Var:
+    """Give 0. ONNX has no assertion, so a false condition makes an index that is out of range.
+
+    Error codes, such as LAPACK's `info`, pass if all are 0.
+    """
+    axes = range(rank_of(condition))
+    if is_error_code:
+        flag = b.Equal(c.total(b, abs(condition), axes), 0)
+    else:
+        flag = c.squeeze(b, c.truth(condition), axes)
     return b.Gather([0], b.Where(flag, b.constant(0) if passed is None else passed, 1))
 
 

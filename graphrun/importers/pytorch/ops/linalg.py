@@ -1,7 +1,4 @@
-"""Determinants, inverses and linear systems. ONNX has no such ops, so these are loops in float64.
-
-Where PyTorch raises an error for a singular matrix, the result holds infinities or NaN.
-"""
+"""Determinants, inverses and linear systems. ONNX has no such ops, so they are float64 loops."""
 
 from __future__ import annotations
 
@@ -11,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from graphrun.errors import require
-from graphrun.importers.converter import rank_of
+from graphrun.importers.converter import Converter, rank_of
+from graphrun.importers.pytorch.assertions import ASSERTION_PREFIX
 from graphrun.importers.pytorch.calls import AtenCall
 from graphrun.importers.pytorch.ops import common as c
+from graphrun.importers.pytorch.ops.control import checked
 from graphrun.importers.pytorch.ops.creation import eye
 from graphrun.importers.pytorch.ops.indexing import linalg_diagonal
 from graphrun.importers.pytorch.ops.reductions import p_norm
@@ -23,11 +22,15 @@ from graphrun.importers.pytorch.ops.table import (
     aten,
 )
 from graphrun.importers.slicing import int64
+from graphrun.importers.source import SourceNode
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import DType
 from graphrun.ops.portable import sliced, swapped
 
 _WIDE = np.dtype(np.float64)
+# A difference below this share of its terms is float64's rounding, and far below float32's.
+_CANCELLED = 1e-12
+_INVERTIBLE, _POSITIVE = "the matrix is not singular", "the matrix is positive-definite"
 
 
 def _outer(b: Builder, column: Var, row: Var) -> Var:
@@ -45,6 +48,25 @@ def _first_true(b: Builder, flags: Var) -> Var:
     return b.ArgMax(flags, axis=-1, keepdims=0)
 
 
+def _first_zero_on_diagonal(b: Builder, x: Var) -> Var:
+    return _first_true(b, b.Equal(linalg_diagonal(b, x, 0, -2, -1), 0))
+
+
+def _or_error(b: Converter, y: Var, info: Var, claim: str = _INVERTIBLE) -> Var:
+    """Give `y`, or fail the run if `info` reports a fault."""
+    node = SourceNode("graphrun.assert", ASSERTION_PREFIX + claim, [], [], {"is_error_code": True})
+    return checked(b, y, b.apply(node, info))
+
+
+def _reported(
+    b: Converter, results: tuple[Var, ...], call: AtenCall, claim: str = _INVERTIBLE
+) -> tuple[Var, ...]:
+    """`results` end in `info`. An op raises unless it returns that, as `linalg_inv_ex` does."""
+    if len(call.output_types) == len(results) and not call.arguments.get("check_errors"):
+        return results
+    return tuple(_or_error(b, y, results[-1], claim) for y in results)
+
+
 def _swapped_rows(b: Builder, rows: Var, first: Var, second: Var) -> Var:
     return b.Where(b.Equal(rows, first), second, b.Where(b.Equal(rows, second), first, rows))
 
@@ -54,7 +76,7 @@ def _rows(b: Builder, x: Var, order: Var) -> Var:
     return b.GatherElements(c.like(b, x, order), c.like(b, order, x), axis=-2)
 
 
-@aten("linalg_lu_factor linalg_lu_factor_ex _lu_with_info")
+@aten("_lu_with_info")
 def lu_factor(b: Builder, x: Var, pivot: bool = True) -> tuple[Var, Var, Var]:
     """Gaussian elimination, with LAPACK's choice of pivots."""
     require(pivot, "it is supported only with pivoting.")
@@ -67,13 +89,20 @@ def lu_factor(b: Builder, x: Var, pivot: bool = True) -> tuple[Var, Var, Var]:
         column = b.Gather(a, k, axis=-1)
         top = b.Gather(column, [k], axis=-1)
         factors = b.Where(rows > k, column / b.Where(b.Equal(top, 0), 1, top), 0)
-        a = a - _outer(b, factors, b.Where(columns > k, b.Gather(a, k, axis=-2), 0))
+        rest = a - _outer(b, factors, b.Where(columns > k, b.Gather(a, k, axis=-2), 0))
+        # Or the rounding would leave a singular matrix with a tiny pivot.
+        a = rest if x.dtype == _WIDE else b.Where(abs(rest) < _CANCELLED * abs(a), 0, rest)
         a = b.Where(b.Unsqueeze(rows > k, [1]) & b.Equal(columns, k), b.Unsqueeze(factors, [-1]), a)
         return [a, b.Where(b.Equal(c.count_to(b, count), k), best + 1, pivots)]
 
     start = [x.astype(_WIDE), c.full(b, [*batch, count], 0, c.INT64)]
     factored, pivots = c.for_loop(b, count, eliminate, start)
-    return factored, pivots, _first_true(b, b.Equal(linalg_diagonal(b, factored, 0, -2, -1), 0))
+    return factored, pivots, _first_zero_on_diagonal(b, factored)
+
+
+@aten("linalg_lu_factor linalg_lu_factor_ex")
+def linalg_lu_factor(b: Converter, x: Var, call: AtenCall, pivot: bool = True) -> tuple[Var, ...]:
+    return _reported(b, lu_factor(b, x, pivot), call)
 
 
 def _permutation(b: Builder, pivots: Var, height: Any) -> Var:
@@ -159,33 +188,38 @@ def lu_solve(b: Builder, x: Var, lu_data: Var, lu_pivots: Var) -> Var:
 
 
 @aten("linalg_solve linalg_solve_ex")
-def solve(b: Builder, x: Var, other: Var, call: AtenCall, left: bool = True) -> tuple[Var, Var]:
+def solve(b: Converter, x: Var, other: Var, call: AtenCall, left: bool = True) -> tuple[Var, ...]:
     first, second = (meta.sizes if meta else () for meta in call.input_metas)
     vector = [-1] * (len(second) == 1 or second == first[:-1])
     factored, pivots, info = lu_factor(b, x)
     y = linalg_lu_solve(b, factored, pivots, c.unsqueeze(b, other, vector), left)
-    return c.squeeze(b, y, vector), info
+    return _reported(b, (c.squeeze(b, y, vector), info), call)
 
 
-@aten("linalg_inv linalg_inv_ex inverse")
-def inverse(b: Builder, x: Var) -> tuple[Var, Var]:
+def _inverse(b: Builder, x: Var) -> tuple[Var, Var]:
     factored, pivots, info = lu_factor(b, x)
     return linalg_lu_solve(b, factored, pivots, _identity_like(b, x)), info
 
 
+@aten("linalg_inv linalg_inv_ex inverse")
+def inverse(b: Converter, x: Var, call: AtenCall) -> tuple[Var, ...]:
+    return _reported(b, _inverse(b, x), call)
+
+
 @aten("linalg_tensorinv")
-def tensorinv(b: Builder, x: Var, ind: int = 2) -> Var:
+def tensorinv(b: Converter, x: Var, ind: int = 2) -> Var:
     sizes = c.shape(b, x)
-    y, _ = inverse(b, c.reshape(b, x, [c.product(sizes[:ind])] * 2))
+    y = _or_error(b, *_inverse(b, c.reshape(b, x, [c.product(sizes[:ind])] * 2)))
     return c.reshape(b, y, sizes[ind:] + sizes[:ind])
 
 
 @aten("linalg_tensorsolve")
-def tensorsolve(b: Builder, x: Var, other: Var, dims: list[int] | None = None) -> Var:
+def tensorsolve(b: Converter, x: Var, other: Var, dims: list[int] | None = None) -> Var:
     x = c.moved(b, x, dims, range(-len(dims), 0)) if dims else x
     sizes = c.shape(b, x)[rank_of(other) :]
-    factored, pivots, _ = lu_factor(b, c.reshape(b, x, [c.product(sizes)] * 2))
-    return c.reshape(b, linalg_lu_solve(b, factored, pivots, b.Reshape(other, [-1, 1])), sizes)
+    factored, pivots, info = lu_factor(b, c.reshape(b, x, [c.product(sizes)] * 2))
+    y = linalg_lu_solve(b, factored, pivots, b.Reshape(other, [-1, 1]))
+    return c.reshape(b, _or_error(b, y, info), sizes)
 
 
 @aten("linalg_slogdet slogdet")
@@ -210,7 +244,7 @@ def logdet(b: Builder, x: Var) -> Var:
 
 
 @aten("linalg_cholesky linalg_cholesky_ex cholesky")
-def cholesky(b: Builder, x: Var, upper: bool = False) -> tuple[Var, Var]:
+def cholesky(b: Converter, x: Var, call: AtenCall, upper: bool = False) -> tuple[Var, ...]:
     rows = c.count_to(b, length := c.size(b, x, -1))
 
     def eliminate(k: Var, a: Var) -> list[Var]:
@@ -221,7 +255,7 @@ def cholesky(b: Builder, x: Var, upper: bool = False) -> tuple[Var, Var]:
 
     (lower,) = c.for_loop(b, length, eliminate, [(swapped(b, x) if upper else x).astype(_WIDE)])
     info = _first_true(b, ~(linalg_diagonal(b, lower, 0, -2, -1) > 0))
-    return swapped(b, lower) if upper else lower, info
+    return _reported(b, (swapped(b, lower) if upper else lower, info), call, _POSITIVE)
 
 
 @aten("cholesky_solve")
@@ -231,13 +265,14 @@ def cholesky_solve(b: Builder, x: Var, input2: Var, upper: bool = False) -> Var:
 
 
 @aten("cholesky_inverse")
-def cholesky_inverse(b: Builder, x: Var, upper: bool = False) -> Var:
-    return cholesky_solve(b, _identity_like(b, x), x, upper)
+def cholesky_inverse(b: Converter, x: Var, upper: bool = False) -> Var:
+    info = _first_zero_on_diagonal(b, x.astype(_WIDE))
+    return _or_error(b, cholesky_solve(b, _identity_like(b, x), x, upper), info)
 
 
 @aten("linalg_matrix_power matrix_power")
-def matrix_power(b: Builder, x: Precise, n: int) -> Var:
-    x = inverse(b, x)[0] if n < 0 else x
+def matrix_power(b: Converter, x: Precise, n: int) -> Var:
+    x = _or_error(b, *_inverse(b, x)) if n < 0 else x
     y = _identity_like(b, x)
     for bit in f"{abs(n):b}":
         y = y @ y @ x if bit == "1" else y @ y

@@ -12,6 +12,7 @@ from graphrun.errors import require
 from graphrun.importers import windows
 from graphrun.importers.converter import rank_of
 from graphrun.importers.pytorch.ops import common as c
+from graphrun.importers.pytorch.ops.reductions import amax, extreme_index
 from graphrun.importers.pytorch.ops.table import (
     Precise,
     Size,
@@ -129,8 +130,9 @@ def _add_pools(count: int) -> None:
         for back, size in enumerate(c.per_axis(output_size, count)[::-1], 1):
             axis, (places, _) = rank_of(x) - back, _adaptive_windows(b, sides[-back], size)
             x, numbers = (b.Gather(y, places, axis=axis) for y in (x, numbers))
-            numbers = b.GatherElements(numbers, b.ArgMax(x, axis=axis + 1), axis=axis + 1)
-            x, numbers = b.ReduceMax(x, [axis + 1], keepdims=0), b.Squeeze(numbers, [axis + 1])
+            best = extreme_index(b, "ArgMax", x, axis + 1, keep=True)
+            numbers = b.Squeeze(b.GatherElements(numbers, best, axis=axis + 1), [axis + 1])
+            x = amax(b, x, [axis + 1])
         return x, numbers
 
     @aten(f"max_unpool{count}d" * (count > 1))

@@ -104,13 +104,19 @@ def aminmax(b: Builder, x: Numeric, dim: Axes = (), keepdim: bool = False) -> tu
     return amin(b, x, dim, keepdim), amax(b, x, dim, keepdim)
 
 
+def extreme_index(b: Builder, op: str, x: Var, axis: int, keep: bool) -> Var:
+    """ArgMax or ArgMin, where the first NaN wins, even over an infinity. onnxruntime skips it."""
+    if c.is_float(x):
+        marks = b.Where(b.IsNaN(x), c.tensor(b, 1 if op == "ArgMax" else -1, x.dtype), 0)
+        x = b.Where(c.truth(c.total(b, marks, [axis], keep=True)), marks, x)
+    return b.emit(op, x, axis=axis, keepdims=keep)
+
+
 def _add_extreme(name: str, op: str) -> None:
     @aten(f"arg{name}")
     def place(b: Builder, x: Var, dim: Axis | None = None, keepdim: bool = False) -> Var:
         x = c.widened(x) if dim is not None else c.flat(b, c.widened(x))
-        if c.is_float(x):  # A NaN wins, but onnxruntime would skip it.
-            x = b.Where(b.IsNaN(x), math.inf if name == "max" else -math.inf, x)
-        return b.emit(f"Arg{op}", x, axis=dim or 0, keepdims=keepdim)
+        return extreme_index(b, f"Arg{op}", x, dim or 0, keepdim)
 
     @aten(name)
     def extreme(
