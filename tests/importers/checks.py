@@ -30,9 +30,9 @@ def check_import(case):
     return model
 
 
-def unchecked_ops(table, cases):
+def unchecked_ops(table, cases, among=None):
     """The ops of `table` whose function could give a wrong result with every case still passing."""
-    unchecked = set(table.functions)
+    unchecked = set(table.functions if among is None else among)
     for case in cases:
         called = {op for owner, op in _checked_import(case)[1] if owner is table}
         unchecked -= {op for op in unchecked & called if _notices_a_fault(case, table, op)}

@@ -24,7 +24,7 @@ def sampled_cases(wanted):
         samples = [x for x in opinfo.samples_of(op) if _is_worth_storing(x)]
         random.Random(name).shuffle(samples)
         if case := _first_that_imports(name, op, samples[:4]):
-            checked = wanted - set(checks.unchecked_ops(TABLE, [case]))
+            checked = wanted - set(checks.unchecked_ops(TABLE, [case], wanted))
             wanted -= checked
             yield from [case] * bool(checked)
 
@@ -50,10 +50,12 @@ def _first_that_imports(name, function, samples):
 
 def main():
     opinfo.quieten()
-    cases = [*sampled_cases(set(TABLE.functions)), *spellings.cases(), *programs.cases()]
+    torch.set_num_threads(1)
+    wanted = set(TABLE.functions)
+    cases = [*sampled_cases(wanted), *spellings.cases(), *programs.cases()]
     cases += (x for x in read_cases(ARCHIVE) if x.name == "torchvision")
     write_cases(ARCHIVE, cases)
-    print(f"{len(cases)} cases. Unchecked: {checks.unchecked_ops(TABLE, cases)}")
+    print(f"{len(cases)} cases. Unchecked: {checks.unchecked_ops(TABLE, cases, wanted)}")
 
 
 if __name__ == "__main__":
