@@ -6,14 +6,14 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
-from importlib.util import find_spec
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphrun.arguments import as_flag, as_number, as_path, bad_argument
-from graphrun.errors import GraphrunError, LimitError, listing, located, require
+from graphrun.errors import GraphrunError, LimitError, cause_of, listing, located, require
 from graphrun.formats import Source
 from graphrun.formats.storage.options import PerChannel, scaling_images
 from graphrun.ir import Graph, Program, describe
@@ -156,8 +156,12 @@ def _reproducer_folder(repro: object, uses_runtime: bool, outputs_only: bool) ->
 
 
 def _in_pytorch(given: object, origin: str) -> Expected:
-    require(find_spec("torch"), "this needs PyTorch. Install it with `pip install torch`.")
-    from graphrun.validation.references.pytorch.program import in_pytorch  # Imports torch.
+    try:
+        import_module("torch")
+    except (ImportError, OSError) as error:  # OSError is for a library that does not load.
+        advice = "Install it with `pip install torch`."
+        raise GraphrunError(f"this needs PyTorch ({cause_of(error)}). {advice}") from error
+    from graphrun.validation.references.pytorch.program import in_pytorch
 
     return in_pytorch(given, origin)
 

@@ -1,6 +1,7 @@
 """Files that are unusual, damaged or of another kind."""
 
 import json
+import sys
 import zipfile
 from collections import Counter
 
@@ -146,3 +147,16 @@ def test_damaged_graphs(name):
     for rng in map(np.random.default_rng, range(40)):
         tally[outcome(edited(name, lambda x, rng=rng: mutated(x, rng)), strict=True)] += 1
     assert set(tally) == {"ran", "refused"}
+
+
+@pytest.mark.parametrize("is_installed", [False, True], ids=["absent", "broken"])
+def test_validating_against_pytorch_without_it_says_what_to_install(
+    monkeypatch, tmp_path, is_installed
+):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    if is_installed:
+        del sys.modules["torch"]
+        (tmp_path / "torch.py").write_text("raise OSError('libtorch_cpu.so is missing')")
+        monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(graphrun.GraphrunError, match=r"needs PyTorch \(.+\)\. Install it with"):
+        graphrun.validate(BY_NAME["from_data"].model, runtime="torch")
