@@ -17,6 +17,7 @@ from graphrun.library.weights_file import CHUNK_BYTES
 from tests.library.support import (
     LEVEL,
     assert_close,
+    built,
     imported,
     lookup_feeds,
     lookup_model,
@@ -181,6 +182,8 @@ def test_state_is_an_optional_input_and_other_optional_inputs_are_constants(tmp_
     first = library.run({"x": [1, 1]})
     second = library.run({"x": [1, 1], "total": first["total.next"]})
     assert (first["total.next"].tolist(), second["total.next"].tolist()) == ([11, 22], [12, 24])
+    example = built(tmp_path / "counter", tmp_path / "counter/example.c", tmp_path / "example")
+    assert subprocess.check_output([example], text=True) == "total.next [2]: 10 20\n"
 
 
 def test_random_numbers_are_new_in_each_run_and_the_check_says_that_it_cannot_tell(tmp_path):
