@@ -122,6 +122,8 @@ def lowered(node: Node, values: Mapping[str, Any], **keywords: Any) -> Any:
         raise Unsupported(function)
     result = function(values, **keywords)
     results = result if isinstance(result, tuple) and type(result) is not Opaque else (result,)
+    if type(results) is tuple and node.domain != DOMAIN:
+        needs(not any(node.outputs[len(results) :]), "its kernel does not give all its outputs")
     for each in results:
         # No memory limit bounds the other sizes of an empty array, but NumPy does.
         if type(each) is Array and any(surely_equal(size, 0) for size in each.shape):
