@@ -90,7 +90,7 @@ INVALID = [
     (node("Resize", ones(2), None, f32(2), i64(4)), "not both"),
     (node("Resize", ones(2, 2), None, f32(2)), "vector of 2 entries"),
     (node("Resize", ones(2), None, f32(0)), "must be positive"),
-    (node("Resize", ones(2), None, f32(np.nan)), "must be finite"),
+    (node("Resize", ones(2), None, f32(np.nan)), "must be (positive and )?finite"),
     (node("Resize", ones(0), None, None, i64(2)), "empty axis"),
     (node("Resize", ones(2), None, f32(2), mode="area"), "mode is 'area'"),
     (node("Resize", np.array(["a"], object), None, f32(2), mode="linear"), "cannot interpolate"),
@@ -132,15 +132,16 @@ GREEDY = [
     node("MaxUnpool", ones(1, 1, 1), i64([[0]]), i64(1, 1, HUGE), kernel_shape=[2]),
     node("LayerNormalization", ones(HUGE, 0), ones(0), outputs=3),
     node("Resize", ones(2, 2), None, f32(1e6, 1e6)),
-    node("Resize", ones(2, 0), None, None, i64(HUGE, 0)),
     node("Upsample", ones(2), f32(1e30), opset=9),
     node("AffineGrid", ones(1, 2, 3), i64(1, 1, HUGE, 2)),
     node("RoiAlign", IMAGE, BOX, i64(0), output_height=HUGE),
-    node("RoiAlign", IMAGE, BOX, i64(0), sampling_ratio=1 << 20),
-    node("RoiAlign", IMAGE, BOX * 1e9, i64(0)),
     node("MaxRoiPool", IMAGE, f32([0, 0, 0, 1, 1]), pooled_shape=[HUGE, 1]),
     node("RNN", ones(HUGE, 1, 0), ones(1, 2, 0), ones(1, 2, 2)),
     node("Attention", *[ones(1, 1, 1 << 20, 0)] * 3),
+]
+ENDLESS = [
+    node("RoiAlign", IMAGE, BOX, i64(0), sampling_ratio=1 << 20),
+    node("RoiAlign", IMAGE, BOX * 1e9, i64(0)),
 ]
 
 
@@ -154,3 +155,18 @@ def test_an_invalid_node_is_refused_with_its_cause(case, cause, engine):
 def test_a_small_node_cannot_ask_for_a_terabyte(case, engine):
     with pytest.raises(LimitError, match="memory limit"):
         case.run(engine)
+
+
+@each("case", ENDLESS)
+def test_a_region_cannot_take_a_trillion_samples(case, engine):
+    """NumPy would hold them all. The kernel needs no memory for them, but would never end."""
+    cause = "memory limit" if engine == "numpy" else "too many samples"
+    with pytest.raises(GraphrunError, match=cause):
+        case.run(engine)
+
+
+def test_an_empty_resize_to_a_huge_size_makes_no_huge_table():
+    case = node("Resize", ones(2, 0), None, None, i64(HUGE, 0))
+    assert case.run("compiled")[0].shape == (HUGE, 0)
+    with pytest.raises(LimitError, match="memory limit"):
+        case.run("numpy")
