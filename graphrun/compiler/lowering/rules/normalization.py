@@ -39,6 +39,8 @@ def _by_rows(
     """Launch a kernel for which `axes` together make one row."""
     needs_floats(x, or_double=True)
     if surely_equal(x.size, 0):
+        for operand in epilogue.inputs:
+            operand.broadcast_to(x.shape)  # A scale that does not fit is still refused.
         return empty(x.shape, epilogue.dtype)
     others = [axis for axis in axis_order(x.strides) if axis not in axes]
     order, width = (*others, *axes), math.prod(x.shape[axis] for axis in axes)

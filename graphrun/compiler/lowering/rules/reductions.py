@@ -24,7 +24,7 @@ from graphrun.compiler.lowering.rules.registry import Values, chain, own_rule, r
 from graphrun.compiler.lowering.strides import merged
 from graphrun.compiler.lowering.tiled_sums import tiled_sums
 from graphrun.ir import Node
-from graphrun.ir.dtypes import DType
+from graphrun.ir.dtypes import DType, dtype_name
 from graphrun.ir.sizes import ceil_div, maximum, surely_equal
 from graphrun.kernels import formulas, maths
 from graphrun.kernels import reductions as kernels
@@ -164,6 +164,7 @@ def global_max_pool(x: Array) -> Array:
 def reduced(how: Reduction, axes: Sequence[int], x: Array, *others: Array) -> Array:
     """`how.each(x, *others)`, reduced along `axes` to size 1."""
     dtype = how.dtype or x.dtype
+    needs(dtype.kind in "fiub", f"it has no kernel for {dtype_name(dtype)}")
     if dtype.kind != "f":
         lowest, highest = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         how = how._replace(initial=min(max(how.initial, lowest), highest))
