@@ -27,9 +27,11 @@ def check_signed_indices(indices: Tensor, size: int) -> None:
 def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     axis = normal_axis(axis, x.ndim)
     check_signed_indices(indices, x.shape[axis])
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if indices.size > x.shape[axis]:
-        reserve((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.itemsize)
-    return x.take(indices, axis)
+        reserve(shape, x.itemsize)
+    # Asked for too many axes, `take` crashes the process, while `reshape` raises.
+    return x.take(indices.ravel(), axis).reshape(shape)
 
 
 @op("GatherElements", Trait.MOVES, since=11)

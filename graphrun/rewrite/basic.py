@@ -54,7 +54,7 @@ def merge_equal_constants(b: Builder, m: Match, weights_too: bool = False) -> Va
     value, name = m.root.attributes["value"], m.root.outputs[0]
     if value.dtype == object or (value.size > _MOST_COMPARED and not weights_too):
         return None
-    sample = value.flat[:: max(1, value.size // _SAMPLED_ELEMENTS)].tobytes()
+    sample = value.squeeze().flat[:: max(1, value.size // _SAMPLED_ELEMENTS)].tobytes()
     first, earlier = m.first((value.dtype, value.shape, sample), (name, value))
     is_equal = first != name and earlier.tobytes() == value.tobytes()
     for read in {name: value, first: earlier}.values():

@@ -184,3 +184,18 @@ def test_an_empty_result_with_vast_sizes_is_refused(op, is_constant):
             assert model.run(feeds | {"sizes": np.minimum(sizes, 2)})["y"].shape == (2, 2, 2, 0)
         with pytest.raises(GraphrunError):
             model.run(feeds)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "constants"),
+    [
+        ([node("Unsqueeze", "x axes")], {"axes": range(25)}),
+        ([node("Reshape", "x sizes")], {"sizes": [1] * 65}),
+        ([node("Gather", "x at", "a"), node("Squeeze", "a")], {"at": np.zeros([1] * 26, "i8")}),
+        ([node("Gather", "x at")], {"at": np.zeros([1] * 40, "i8")}),
+    ],
+)
+def test_a_result_with_more_axes_than_numpy_allows_is_refused(nodes, constants):
+    for model in models(nodes, ["x"], constants):
+        with pytest.raises(GraphrunError, match=nodes[0].op):
+            model.run({"x": np.ones([1] * 40, "f4")})

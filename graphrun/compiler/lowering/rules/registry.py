@@ -15,6 +15,7 @@ from graphrun.compiler.lowering.launches import builder, needs
 from graphrun.errors import GraphrunError
 from graphrun.ir import Node
 from graphrun.ir.sizes import maximum, surely_equal
+from graphrun.ir.types import MAX_RANK
 from graphrun.ops import BoundOp
 from graphrun.ops.signature import python_parameters
 from graphrun.passes.upgrade import is_upgraded
@@ -124,9 +125,11 @@ def lowered(node: Node, values: Mapping[str, Any], **keywords: Any) -> Any:
     results = result if isinstance(result, tuple) and type(result) is not Opaque else (result,)
     if type(results) is tuple and node.domain != DOMAIN:
         needs(not any(node.outputs[len(results) :]), "its kernel does not give all its outputs")
-    for each in results:
+    for each in (each for each in results if type(each) is Array):
+        # Neither NumPy nor an output's record has room for more.
+        needs(each.ndim <= MAX_RANK, "its result has too many axes")
         # No memory limit bounds the other sizes of an empty array, but NumPy does.
-        if type(each) is Array and any(surely_equal(size, 0) for size in each.shape):
+        if any(surely_equal(size, 0) for size in each.shape):
             others = math.prod([maximum(1, size) for size in each.shape])
             needs(others < _MOST_ELEMENTS, "its sizes are too large")
     return results
