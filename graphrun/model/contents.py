@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-import numpy as np
-
 from graphrun.concurrency import cached_property, fork_guard
 from graphrun.errors import GraphrunError, located
-from graphrun.formats.storage.mapping import MappedFile, mapped_file
-from graphrun.ir import Graph, Program, SparseTensor, Type
+from graphrun.formats.storage.mapping import MappedFile, mapped_files
+from graphrun.ir import Graph, Program, Type
 from graphrun.ir.pickling import dumped
 from graphrun.kernels import cache as disk
 from graphrun.limits import Limits
@@ -91,12 +89,7 @@ class ModelContents:
     @cached_property
     def files(self) -> list[MappedFile]:
         """The mapped files that the weights lie in."""
-        graph = self.graph
-        values = [value for part in graph.walk() for value in part.constants.values()]
-        values += [value for node in graph.all_nodes() for value in node.attributes.values()]
-        values += [x for v in values if isinstance(v, SparseTensor) for x in (v.values, v.indices)]
-        files = (mapped_file(value) for value in values if isinstance(value, np.ndarray))
-        return list({id(file): file for file in files if file is not None}.values())
+        return mapped_files(self.graph)
 
 
 def _check_ops(graph: Graph) -> None:

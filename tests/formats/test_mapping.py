@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import external_data_helper, numpy_helper
 
 import graphrun
 from graphrun.formats import read_program
@@ -117,3 +118,19 @@ def test_optimizing_leaves_the_weights_of_a_product_in_their_file(path):
     optimized(program.graph)
     maps = Path("/proc/self/smaps").read_text()
     assert re.findall(rf"{re.escape(str(path))}\n(?:.*\n)*?Rss: +(\d+)", maps) == ["0"]
+
+
+def test_a_new_shape_does_not_read_a_sparse_weight_from_a_file_that_was_written_over(path):
+    proto, data = adding(ones := np.ones(SIZE, np.float32)), path.with_name("values")
+    sparse = proto.graph.sparse_initializer.add(dims=[SIZE], values=proto.graph.initializer.pop())
+    sparse.indices.CopyFrom(numpy_helper.from_array(np.arange(SIZE)))
+    external_data_helper.set_external_data(sparse.values, data.name)
+    sparse.values.ClearField("raw_data")
+    data.write_bytes(ones.tobytes())
+    path.write_bytes(proto.SerializeToString())
+    model = graphrun.load(path, engine="compiled")
+    assert model.run(X)["y"][-1] == 1
+    data.write_bytes((2 * ones).tobytes())
+    os.utime(data, (1, 1))  # A file system's clock is coarse.
+    with pytest.raises(graphrun.GraphrunError, match="written over"):
+        model.run({"x": X["x"][:1]})

@@ -12,7 +12,13 @@ import numpy as np
 from graphrun.compiler.memory import Slabs
 from graphrun.compiler.program.recipes import ALLOCATING, outputs_of
 from graphrun.concurrency import cached_property, compile_lock, fork_guard
-from graphrun.formats.storage.mapping import MappedFile, mapped_file, release, resident
+from graphrun.formats.storage.mapping import (
+    MappedFile,
+    mapped_file,
+    mapped_files,
+    release,
+    resident,
+)
 from graphrun.ir import Graph, Tensor
 from graphrun.ir.dtypes import DType
 from graphrun.ir.pickling import dumped, reduced_tensor
@@ -47,14 +53,10 @@ class WeightStore:
         self._recent: dict[Recipe, Any] = {}
 
     @cached_property
-    def _tensors(self) -> list[Tensor]:
+    def _stored(self) -> list[Tensor]:
         values = [value for part in self._graph.walk() for value in part.constants.values()]
         values += [value for node in self._graph.all_nodes() for value in node.attributes.values()]
-        return [value for value in values if type(value) is np.ndarray]
-
-    @cached_property
-    def _stored(self) -> list[Tensor]:
-        return [tensor for tensor in self._tensors if tensor.size > SMALL]
+        return [value for value in values if type(value) is np.ndarray and value.size > SMALL]
 
     @cached_property
     def _places(self) -> dict[int, int]:
@@ -62,8 +64,7 @@ class WeightStore:
 
     @cached_property
     def _files(self) -> list[MappedFile]:
-        files = filter(None, map(mapped_file, self._tensors))
-        return list({id(file): file for file in files}.values())
+        return mapped_files(self._graph)
 
     @cached_property
     def _slabs(self) -> Slabs:

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from graphrun.errors import GraphrunError
-from graphrun.ir import Tensor
+from graphrun.ir import Graph, SparseTensor, Tensor
 from graphrun.limits import check_deadline, reserve
 
 _PIECE_BYTES = 4 << 20
@@ -126,6 +126,15 @@ def mapped_file(array: Tensor) -> MappedFile | None:
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     return owner if isinstance(owner, MappedFile) else None
+
+
+def mapped_files(graph: Graph) -> list[MappedFile]:
+    """The files that a graph's weights lie in."""
+    values = [value for part in graph.walk() for value in part.constants.values()]
+    values += [value for node in graph.all_nodes() for value in node.attributes.values()]
+    values += [x for v in values if isinstance(v, SparseTensor) for x in (v.values, v.indices)]
+    files = (mapped_file(value) for value in values if isinstance(value, np.ndarray))
+    return list({id(file): file for file in files if file is not None}.values())
 
 
 def release(array: Tensor) -> None:
