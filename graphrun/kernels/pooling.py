@@ -90,7 +90,7 @@ def _slide(
     window, table, pitch = Sliding(*sliding), task.scratch, table_height(run.reach)
     (*outer, width), lanes, covered = window.outputs, cpu().lanes, run.length * spacing
     results = local_array(FLOAT, run.length * lanes)
-    counts = *outer, (width + covered - 1) // covered, spacing
+    counts = *outer, (width + covered - 1) // covered, smaller(spacing, width)
     indices = [Variable(index) for index in unravel(task.rows.start, counts)]
     with loop(*task.rows):
         *place, left = [*(x.get() for x in indices[:-2]), indices[-2] * covered + indices[-1]]

@@ -57,7 +57,7 @@ def as_rows(out: Array, epilogue: Epilogue, compute: Callable[[list[Array]], Non
 
 
 def needs_small_sizes(window: SlidingWindow) -> None:
-    sizes = window.extents + window.strides + window.before + window.after
+    sizes = window.extents + window.dilations + window.strides + window.before + window.after
     needs(all(abs(size) < _FARTHEST for size in sizes if is_fixed(size)))
 
 
@@ -176,7 +176,7 @@ def slide_channelwise(
         image.shape[0]
         * math.prod(window.output[:-1])
         * ceil_div(width, run.length * spacing)
-        * spacing
+        * minimum(spacing, width)
     )
     filler = filler or filler_row(channels, 0, image.dtype)
     cycles = out.size * (window.taps + 8) // 12

@@ -111,6 +111,7 @@ def _is_inside(window: SlidingWindow, is_floor: bool) -> bool:
 
 def _described(window: SlidingWindow, batch: int | None = None) -> Ints:
     """The numbers of a `WindowAxis` for each axis. With `batch`, that is the first."""
+    needs_small_sizes(window)
     fields = window.input, window.output, window.kernel, window.strides, window.dilations
     first = () if batch is None else (batch, batch, 1, 1, 1, 0)
     return (*first, *(n for axis in zip(*fields, window.before, strict=True) for n in axis))
@@ -282,6 +283,7 @@ def col2im(x: Array, image_shape: Array, block_shape: Array, **geometry: Any) ->
         _described(window),
         out.strides[2:],
         (*steps[0], *steps[1]),
+        size=(channels * minimum(x.shape[2], 1), 2),  # Only windows bound the taps.
         block=(1, 2),
         cycles=x.size,
     )
