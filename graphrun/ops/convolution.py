@@ -10,6 +10,7 @@ from graphrun.ir import Tensor
 from graphrun.limits import check_deadline, reserve
 from graphrun.ops.activation import swish
 from graphrun.ops.common import Shape, Shaped, choose, ints, sizes
+from graphrun.ops.linalg import matmul
 from graphrun.ops.operands import check_rank, check_shape, per_channel
 from graphrun.ops.patches import overlap_add, padded, patches
 from graphrun.ops.registry import Trait, op, shape_function
@@ -93,7 +94,7 @@ def conv_transpose(
     shape = (batch, group * maps, *window.kernel, *window.input)
     reserve(shape, x.itemsize)
     weights = w.reshape(group, channels, maps * window.taps).mT
-    columns = weights @ x.reshape(batch, group, channels, math.prod(window.input))
+    columns = matmul(weights, x.reshape(batch, group, channels, math.prod(window.input)))
     return with_bias(overlap_add(columns.reshape(shape), window.transposed()), bias)
 
 

@@ -31,6 +31,8 @@ def matmul_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     shape = matmul_shape(a.shape, b.shape)
     reserve(shape, a.itemsize)
+    if 0 in shape:  # NumPy would still visit each matrix of the stack.
+        return np.zeros(shape, np.result_type(a, b))
     if a.ndim > 2 and b.ndim == 2:  # One large product is quicker than many small ones.
         return (a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) @ b).reshape(shape)
     return np.asarray(a @ b)

@@ -4,7 +4,7 @@ import numpy as np
 
 from graphrun.errors import require
 from graphrun.ir import Tensor
-from graphrun.ops.common import normal_axis, scalar
+from graphrun.ops.common import filled, normal_axis, scalar
 from graphrun.ops.registry import Trait, op
 
 _LONG_ROW = 64  # From here on, it pays to pick the winners first and sort only them.
@@ -65,5 +65,7 @@ def unique(x: Tensor, *, axis: int | None, sorted: int) -> tuple[Tensor, Tensor,
 
 def _ranks_of_slices(x: Tensor, axis: int) -> Tensor:
     """Numbers that compare as the slices do. NumPy cannot itself compare slices of strings."""
+    if not x.size:  # Its other axes may be too long to walk along.
+        return filled((x.shape[axis],), np.zeros((), np.int64))
     ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
     return np.unique(ranks, return_inverse=True, axis=axis)[1].reshape(-1)

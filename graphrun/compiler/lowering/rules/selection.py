@@ -166,7 +166,7 @@ def unique(x: Array, *, axis: int | None, sorted: int) -> Goto:
         [*(y[None] for y in results), slices.reshape(length, width)],
         empty((sort_words(length, slices.dtype),), INT),
         length,
-        width,
+        width * minimum(length, 1),  # Nothing bounds the width of no rows.
         total,
         size=(1, 1),
         block=(1, 1),
