@@ -18,6 +18,7 @@ from graphrun.compiler.program.blocks import (
     Operand,
     View,
 )
+from graphrun.errors import LimitError
 from graphrun.ir.dtypes import code_of_dtype
 from graphrun.ir.sizes import Size, maximum, round_up, surely_equal
 from graphrun.kernels.jit import compiled
@@ -58,6 +59,8 @@ class Emitter:
         """The operand that holds a size. It is computed among the guards, so that an overflow stops
         the block before it starts."""
         if type(size) is not Size:
+            if not -1 << 63 <= int(size) < 1 << 63:
+                raise LimitError("its sizes are too large to count in 64 bits.")
             return int(size)
         if isinstance(parts := size.parts, str):
             return parts

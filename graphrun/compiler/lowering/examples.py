@@ -10,13 +10,12 @@ from graphrun.compiler.program.blocks import Placement
 from graphrun.compiler.runtime.registers import Registers
 from graphrun.ir import Dim
 from graphrun.ir.dtypes import DType
-from graphrun.ir.sizes import INT32_MAX, Expression
+from graphrun.ir.sizes import INT32_MAX, LARGEST, Expression
 
 # A rule that needs a size's very value gets a block for each, but only for so many.
 MOST_VALUES = 8
 # An axis that is shorter, and has not yet varied, is more likely channels than a length.
 _SHORT = 8
-_FAR = 1 << 62
 
 
 class Example(Protocol):
@@ -90,8 +89,8 @@ class LiveRun:
 
 def with_range(number: int) -> tuple[int, int, int]:
     """Return a number, and a range around it in which a block's arithmetic does not overflow."""
-    if abs(number) > _FAR:
+    if abs(number) > LARGEST:
         return number, number, number
     if abs(number) <= INT32_MAX:
         return number, -INT32_MAX, INT32_MAX
-    return (number, INT32_MAX + 1, _FAR) if number > 0 else (number, -_FAR, -INT32_MAX - 1)
+    return (number, INT32_MAX + 1, LARGEST) if number > 0 else (number, -LARGEST, -INT32_MAX - 1)

@@ -13,6 +13,9 @@ from graphrun.kernels import formulas
 from graphrun.kernels.language import INT
 from graphrun.ops.constant import range_shape
 
+# The number of tasks is a quotient by a multiple of the step, which must not overflow.
+_LONGEST_STEP = 1 << 44
+
 
 @rule("Range")
 def arange(start: Array, limit: Array, delta: Array, **_: Any) -> Array | Goto:
@@ -28,7 +31,7 @@ def arange(start: Array, limit: Array, delta: Array, **_: Any) -> Array | Goto:
         return Goto(outputs=(start, delta, count))
     bounds = [each.elements for each in (start, limit, delta)]
     first, step = bounds[0].item(), int(bounds[2].item())
-    needs(step)
+    needs(0 < abs(step) <= _LONGEST_STEP, "its delta is 0 or huge")
     places = counting(*range_shape(*bounds))
     if start.dtype == places.dtype and all_surely_equal((first, step), (0, 1)):
         return places
