@@ -129,10 +129,9 @@ def scaled_lengths(
             task.trap("its scales must be at least 1. To shrink, use Resize")
         numerator, denominator = _simple_fraction(scale, limits)
         if mode.transform == CROP:
-            (a, b), (c, d) = (
-                _simple_fraction(roi[axis + side * task.rows.stop].to(DOUBLE), limits)
-                for side in (0, 1)
-            )
+            ends = roi[axis], roi[axis + task.rows.stop]
+            _check_roi(task, *ends)
+            (a, b), (c, d) = (_simple_fraction(end.to(DOUBLE), limits) for end in ends)
             new = (old.to(DOUBLE) * numerator * abs(c * b - a * d) / (denominator * b * d)).apply(
                 "floor"
             )
@@ -148,6 +147,11 @@ def scaled_lengths(
         is_changed += lengths.row(axis)[0].differs(old).to(INT)
     with when(is_changed.equals(0)), loop(*task.rows) as axis:
         fractions.row(axis)[0] = fractions.row(axis)[1] = 1.0
+
+
+def _check_roi(task: Task, start: Value, end: Value) -> None:
+    with when((start - start + (end - end)).is_nan()):
+        task.trap("its roi must be finite, but holds {} and {}", start, end)
 
 
 def _simple_fraction(number: Value, limits: ScaleLimits) -> tuple[Value, Value]:
@@ -183,8 +187,7 @@ def resize_taps(
     axis = _Axis(*(x.to(DOUBLE) for x in (*lengths, scale[0], scale[1], bounds[0], bounds[1])))
     is_unchanged, last = axis.is_unchanged(mode.transform), axis.old - 1
     if mode.transform == CROP:
-        with when((axis.start - axis.start + (axis.end - axis.end)).is_nan()):
-            task.trap("its roi must be finite, but holds {} and {}", bounds[0], bounds[1])
+        _check_roi(task, bounds[0], bounds[1])
     used[0] = where(is_unchanged, 1, task.rows.stop)
     for span in spans(*task.columns):
         at = axis.source(vector(span.indices()).to(DOUBLE), mode.transform)

@@ -35,6 +35,7 @@ HEADS = ones(1, 2, 3, 4)
 RNN = ones(3, 1, 2), ones(1, 2, 2), ones(1, 2, 2)
 TOKENS = ones(1, 3, 4), ones(1, 3, 4), ones(1, 3, 4)
 BOX = f32([0, 0, 1, 1])
+CROPPING = {"coordinate_transformation_mode": "tf_crop_and_resize"}
 
 INVALID = [
     (node("MatMul", ones(2, 3), ones(4, 2)), "rows of length 3 by columns of length 4"),
@@ -91,6 +92,7 @@ INVALID = [
     (node("Resize", ones(2, 2), None, f32(2)), "vector of 2 entries"),
     (node("Resize", ones(2), None, f32(0)), "must be positive"),
     (node("Resize", ones(2), None, f32(np.nan)), "must be (positive and )?finite"),
+    (node("Resize", ones(2), f32(0, np.nan), f32(2), **CROPPING), "roi .*must be finite"),
     (node("Resize", ones(0), None, None, i64(2)), "empty axis"),
     (node("Resize", ones(2), None, f32(2), mode="area"), "mode is 'area'"),
     (node("Resize", np.array(["a"], object), None, f32(2), mode="linear"), "cannot interpolate"),
