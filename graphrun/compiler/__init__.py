@@ -30,11 +30,8 @@ class CompiledModel:
 
     def __init__(self, graph: Graph, digest: str | None, threads: int | None, exact: bool) -> None:
         """`digest` identifies the whole graph. Without one, the graph is hashed."""
-        self._digest, self._threads, self._exact = (
-            digest or store.graph_digest(graph),
-            threads,
-            exact,
-        )
+        self._digest = digest or store.graph_digest(graph)
+        self._threads, self._exact = threads, exact
         self._weights = WeightStore(graph, store.program_key(self._digest))
 
     def engine(self, part: Graph) -> CompiledEngine | StringEngine | None:

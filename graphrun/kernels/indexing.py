@@ -24,7 +24,8 @@ from graphrun.kernels.language import (
     when,
     where,
 )
-from graphrun.kernels.language.masks import count_true, lane_numbers
+from graphrun.kernels.language.masks import count_true
+from graphrun.kernels.language.memory import lane_numbers
 from graphrun.kernels.task import Access, Matrix, Task
 
 OUT_OF_RANGE = "the index {} is out of range for an axis of length {}"

@@ -35,7 +35,7 @@ from graphrun.kernels.opcodes import (
     Status,
     SystemFunction,
 )
-from graphrun.kernels.scheduler import Pool, serve
+from graphrun.kernels.scheduler import ThreadPool, serve
 from graphrun.kernels.system import Routine, call_system, words_at
 
 _LARGEST_PRODUCT = float(1 << 58)
@@ -56,7 +56,11 @@ class _Machine:
     """Emits the dispatch loop. Each opcode is the method of its name."""
 
     def __init__(self, registers: Pointer) -> None:
-        self._registers, self._arena, self._pool = registers, Arena(registers), Pool(registers)
+        self._registers, self._arena, self._pool = (
+            registers,
+            Arena(registers),
+            ThreadPool(registers),
+        )
         self._code = Pointer.at(registers[Register.CODE], np.dtype(np.uint32))
         self._next, self._status = Variable(registers[Register.NEXT]), Variable(_RUNNING)
 
@@ -123,11 +127,8 @@ class _Machine:
 
     def _new_buffer(self, size: Value, allocate: Callable[[Value], Value]) -> Value:
         """Return a buffer from `allocate`, or else end the run and return 0."""
-        size, allowance, buffer = (
-            with_header(size),
-            self._registers[Register.ALLOWANCE],
-            Variable(0),
-        )
+        size, allowance = with_header(size), self._registers[Register.ALLOWANCE]
+        buffer = Variable(0)
         with choice(size <= allowance) as (allowed, too_large):
             with allowed:
                 buffer.set(allocate(size))

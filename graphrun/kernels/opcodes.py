@@ -38,10 +38,8 @@ class Opcode(IntEnum):
     FAIL = 18  # condition, status. Unless the condition is 0, the run ends.
     REQUEST = 19  # condition, status. Unless the condition is 0, Python takes a turn.
     MISSING = 20  # position. It follows the last block that is tried there.
-    # These two are for growing caches. See `_Machine`.
-    EXTEND = (
-        21  # address, owner, past, its rows and capacity, rows, capacity, runs, row bytes, axis
-    )
+    # These two are for growing caches. See `_Machine`. The bytes are those of one row.
+    EXTEND = 21  # address, owner, past, its rows, its capacity, rows, capacity, runs, bytes, axis
     OUTPUT_CACHE = 22  # number, owner, address, rows, dtype, and the sizes of the whole buffer
 
 

@@ -42,7 +42,7 @@ _SPINS_BEFORE_YIELD = 1024
 _CLAIMS_PER_THREAD = 32
 
 
-class Pool:
+class ThreadPool:
     """Emits the caller's side of the pool. While one run has claimed it, others run alone."""
 
     def __init__(self, registers: Pointer) -> None:

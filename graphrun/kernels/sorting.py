@@ -21,7 +21,8 @@ from graphrun.kernels.language import (
     when,
     where,
 )
-from graphrun.kernels.language.masks import lane_numbers, true_lanes
+from graphrun.kernels.language.masks import true_lanes
+from graphrun.kernels.language.memory import lane_numbers
 from graphrun.kernels.language.values import DType, as_value
 from graphrun.kernels.subroutines import call_shared
 from graphrun.kernels.task import Task

@@ -40,7 +40,7 @@ def no_attempt(_: object) -> None:
 class Engines:
     """Makes and caches a model's engines. Call it with the outputs and the inputs of a run.
 
-    `attempts` has, by outputs, the newest engine's way to run in machine code with no more ado.
+    `attempts` has, by outputs, the newest engine's way to check and run in machine code.
     """
 
     def __init__(

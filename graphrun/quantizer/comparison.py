@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphrun.ir import Tensor, Value
-from graphrun.quantizer.outputs import Output, are_probabilities, as_array
+from graphrun.quantizer.outputs import ComparedOutput, are_probabilities, as_array
 from graphrun.validation.compare.distance import SENTINEL, form, gaps
 
 # The expected share of changes is raised by so many standard errors, to be enough 9 times in 10.
@@ -36,7 +36,7 @@ class OutputDifference:
 
 
 def difference(
-    output: Output, expected: Value, actual: Value | None, samples: int
+    output: ComparedOutput, expected: Value, actual: Value | None, samples: int
 ) -> OutputDifference:
     """`actual` is None if the run failed. That, or another shape, changes every prediction."""
     is_comparable = form(expected, dtypes=False) == form(actual, dtypes=False)
@@ -60,7 +60,7 @@ def difference(
     return OutputDifference(errors, sizes, predictions, changed, headroom)
 
 
-def _repeats_one_row(output: Output, values: Tensor) -> bool:
+def _repeats_one_row(output: ComparedOutput, values: Tensor) -> bool:
     """Whether it is one sample, repeated to fill a batch of a fixed size."""
     has_rows = values.ndim > 1 and output.class_axis and not output.small_channels
     return bool(has_rows and (values == values[:1]).all())
@@ -73,7 +73,9 @@ def _sums(values: Tensor, samples: int) -> Tensor:
     return np.asarray(values.reshape(samples, values.size // samples).sum(1, dtype=np.float64))
 
 
-def _squares(output: Output, wanted: Tensor, got: Tensor, samples: int) -> tuple[Tensor, Tensor]:
+def _squares(
+    output: ComparedOutput, wanted: Tensor, got: Tensor, samples: int
+) -> tuple[Tensor, Tensor]:
     """Masks, NaNs and infinities add nothing to the size."""
     errors = np.square(gaps(wanted, got), dtype=np.float64)
     sizes = np.square(wanted.astype(np.float64))
@@ -124,12 +126,12 @@ def expected_change(headroom: Tensor, changed: float) -> float:
 class OutputComparison:
     """Each output's differences on a list of batches, in one runtime."""
 
-    differences: Mapping[Output, Sequence[OutputDifference]]
+    differences: Mapping[ComparedOutput, Sequence[OutputDifference]]
 
     @classmethod
     def of(
         cls,
-        outputs: Sequence[Output],
+        outputs: Sequence[ComparedOutput],
         expected: Sequence[Mapping[str, Value]],
         actual: Sequence[Mapping[str, Value]],
         sizes: Sequence[int],
@@ -143,7 +145,7 @@ class OutputComparison:
             }
         )
 
-    def error(self, output: Output, is_pooled: bool) -> float:
+    def error(self, output: ComparedOutput, is_pooled: bool) -> float:
         """The relative error over all batches together, or else in the worst batch."""
         each = self.differences[output]
         errors, sizes = (
@@ -161,21 +163,21 @@ class OutputComparison:
             if not x.is_internal
         )
 
-    def sample_errors(self, output: Output) -> Tensor:
+    def sample_errors(self, output: ComparedOutput) -> Tensor:
         return np.concatenate(
             [_relative(x.errors, x.sizes).max(0) for x in self.differences[output]]
         )
 
-    def sample_counts(self, output: Output) -> tuple[Tensor, Tensor]:
+    def sample_counts(self, output: ComparedOutput) -> tuple[Tensor, Tensor]:
         """For each sample, the number of predictions and the number that changed."""
         each = self.differences[output]
         return np.hstack([x.predictions for x in each]), np.hstack([x.changed for x in each])
 
-    def changed_share(self, output: Output) -> float:
+    def changed_share(self, output: ComparedOutput) -> float:
         predictions, changed = self.sample_counts(output)
         return float(changed.sum() / max(predictions.sum(), 1))
 
-    def loads(self, part_of: int | None = None) -> dict[Output, float]:
+    def loads(self, part_of: int | None = None) -> dict[ComparedOutput, float]:
         """The load of each output's bounds.
 
         In a search, these samples are `part_of` a larger number, and must also foretell new ones.
@@ -194,12 +196,12 @@ class OutputComparison:
         )
         return [int(at) for at in np.lexsort((-errors, -changed))]
 
-    def _error_load(self, output: Output) -> float:
+    def _error_load(self, output: ComparedOutput) -> float:
         if output.max_error is None:
             return 0.0
         return load_of(self.error(output, output.is_pooled), output.max_error)
 
-    def _change_load(self, output: Output, part_of: int | None) -> float:
+    def _change_load(self, output: ComparedOutput, part_of: int | None) -> float:
         if output.max_changed is None:
             return 0.0
         predictions, changed = self.sample_counts(output)

@@ -33,7 +33,7 @@ class Channels:
 
 
 @dataclass(frozen=True, eq=False)
-class Output:
+class ComparedOutput:
     """A value that is compared between the source and a quantized model, with its bounds.
 
     Labels are predictions, and so is the best of the scores along `class_axis`. `max_changed` is
@@ -71,8 +71,8 @@ def scores_behind_labels(graph: Graph) -> dict[str, int]:
 
 def describe_outputs(
     graph: Graph, values: Mapping[str, Sequence[Value]], bounds: Bounds
-) -> list[Output]:
-    """An Output for each of `values`, which holds what the source gives for each batch."""
+) -> list[ComparedOutput]:
+    """A ComparedOutput for each of `values`, which holds what the source gives for each batch."""
     arrays = {name: [as_array(x) for x in each] for name, each in values.items()}
     floats = {name: each for name, each in arrays.items() if any(map(is_continuous, each))}
     labels = [name for name in graph.outputs if name not in floats]
@@ -84,7 +84,9 @@ def describe_outputs(
     )
     outputs = []
     for name in values:
-        output = Output(name, name in labels, axes.get(name), is_internal=name not in graph.outputs)
+        output = ComparedOutput(
+            name, name in labels, axes.get(name), is_internal=name not in graph.outputs
+        )
         if output.is_internal and name not in axes:
             continue
         output = _with_bounds(output, bounds)
@@ -101,7 +103,7 @@ def as_array(value: Value) -> Tensor:
     return flat(value)
 
 
-def _with_bounds(output: Output, bounds: Bounds) -> Output:
+def _with_bounds(output: ComparedOutput, bounds: Bounds) -> ComparedOutput:
     max_error, agreement = bounds.max_error, bounds.min_agreement
     if bounds.are_defaults:
         agreement = DEFAULT_AGREEMENTS[bounds.target]

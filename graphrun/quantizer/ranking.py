@@ -9,14 +9,14 @@ import numpy as np
 
 from graphrun.ir import Graph
 from graphrun.quantizer.comparison import OutputComparison
-from graphrun.quantizer.outputs import Output
+from graphrun.quantizer.outputs import ComparedOutput
 from graphrun.quantizer.samples import SampleBatch
 from graphrun.validation.case import Case
 from graphrun.validation.compare.effects import variant_outputs
 
 Site = TypeVar("Site")
 # Each output's relative error when one site alone is lowered.
-Errors: TypeAlias = Mapping[Output, float]
+Errors: TypeAlias = Mapping[ComparedOutput, float]
 
 # A probe reruns the model from its first change on. All of them together may take about this many
 # FLOPs, and a node counts for what Python spends on it.
@@ -39,7 +39,7 @@ def probe_plan(sites: int, flops: float, nodes: int, most_runs: float) -> tuple[
 def probe(
     graph: Graph,
     batches: Sequence[SampleBatch],
-    outputs: Sequence[Output],
+    outputs: Sequence[ComparedOutput],
     groups: Sequence[Mapping[Site, float]],
     variant: Callable[[Sequence[Site]], Graph],
     may_go_on: Callable[[float], bool],
@@ -87,7 +87,9 @@ def grouped(
 
 
 def site_loads(
-    losses: Mapping[Site, float], errors: Mapping[Site, Errors], added: Mapping[Output, float]
+    losses: Mapping[Site, float],
+    errors: Mapping[Site, Errors],
+    added: Mapping[ComparedOutput, float],
 ) -> dict[Site, float]:
     """Divide the load that all sites together have `added` to each output among them.
 

@@ -10,7 +10,7 @@ import numpy as np
 from graphrun.ir import Node
 from graphrun.quantizer.bounds import Bounds, percent
 from graphrun.quantizer.formats import FLOAT32
-from graphrun.quantizer.outputs import Output
+from graphrun.quantizer.outputs import ComparedOutput
 from graphrun.quantizer.ranking import Errors
 from graphrun.quantizer.samples import Samples
 from graphrun.quantizer.trials import Trial, Trials
@@ -156,7 +156,7 @@ def _figures(check: Trial, samples: Samples, numbers: Sequence[int]) -> Figures:
     return Figures(len(numbers), median, worst, worst_sample, agreement, names)
 
 
-def _bounds_of(output: Output) -> OutputBounds:
+def _bounds_of(output: ComparedOutput) -> OutputBounds:
     agreement = None if output.max_changed is None else round(1 - output.max_changed, 12)
     return OutputBounds(
         output.max_error, "all samples" if output.is_pooled else "each file", agreement

@@ -18,7 +18,7 @@ from graphrun.ir import Graph, Program, Value
 from graphrun.model import Model, loaded
 from graphrun.quantizer.bounds import Metric
 from graphrun.quantizer.comparison import OutputComparison
-from graphrun.quantizer.outputs import Output, scores_behind_labels
+from graphrun.quantizer.outputs import ComparedOutput, scores_behind_labels
 from graphrun.quantizer.preparing import seeded
 from graphrun.quantizer.samples import SampleBatch
 from graphrun.validation.references import Failure
@@ -71,7 +71,11 @@ class Runtimes:
         return [self._references[is_ours, id(batch.feeds)][1] for batch in batches]
 
     def compare(
-        self, model: Model, runtime: str, batches: Sequence[SampleBatch], outputs: Sequence[Output]
+        self,
+        model: Model,
+        runtime: str,
+        batches: Sequence[SampleBatch],
+        outputs: Sequence[ComparedOutput],
     ) -> OutputComparison:
         """Run `model` on the batches, and compare those outputs that the runtime can give."""
         if runtime == ONNXRUNTIME:

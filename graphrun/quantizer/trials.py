@@ -11,7 +11,7 @@ from graphrun.ir import Graph
 from graphrun.quantizer.bounds import Bounds
 from graphrun.quantizer.clock import Clock
 from graphrun.quantizer.comparison import OutputComparison, load_of
-from graphrun.quantizer.outputs import Output
+from graphrun.quantizer.outputs import ComparedOutput
 from graphrun.quantizer.runtimes import EXACT, Runtimes, score
 from graphrun.quantizer.samples import SampleBatch, Samples
 
@@ -24,7 +24,7 @@ class Trial:
     """
 
     comparisons: Mapping[str, OutputComparison]
-    loads: Mapping[Output, float]
+    loads: Mapping[ComparedOutput, float]
     score: float | None
 
     @property
@@ -42,7 +42,7 @@ class Trials:
         self,
         runtimes: Runtimes,
         samples: Samples,
-        outputs: Sequence[Output],
+        outputs: Sequence[ComparedOutput],
         bounds: Bounds,
         clock: Clock,
     ) -> None:

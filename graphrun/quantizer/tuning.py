@@ -13,7 +13,7 @@ from graphrun.quantizer.clock import Clock
 from graphrun.quantizer.float16 import Float16Arithmetic
 from graphrun.quantizer.formats import Format
 from graphrun.quantizer.int8 import Int8Arithmetic
-from graphrun.quantizer.outputs import Output
+from graphrun.quantizer.outputs import ComparedOutput
 from graphrun.quantizer.preparing import Prepared
 from graphrun.quantizer.ranking import Errors, grouped, probe, probe_plan, site_loads
 from graphrun.quantizer.search import Choice, Level, search
@@ -181,7 +181,7 @@ class Tuner:
         return "the weights have used up the bounds" if trial.load > _MOST_SPENT * share else ""
 
     @property
-    def _scores(self) -> list[Output]:
+    def _scores(self) -> list[ComparedOutput]:
         """The outputs whose agreement is estimated from their scores."""
         outputs = self._trials.outputs
         return [x for x in outputs if x.max_changed is not None and x.class_axis is not None]

@@ -9,7 +9,7 @@ from graphrun import GraphrunError, quantize
 from graphrun.model import loaded
 from graphrun.quantizer.bounds import Bounds
 from graphrun.quantizer.comparison import difference, expected_change
-from graphrun.quantizer.outputs import Output, describe_outputs
+from graphrun.quantizer.outputs import ComparedOutput, describe_outputs
 from graphrun.quantizer.report import least_agreement
 from tests.quantizer.models import model_of, noise, ops, stored_dtypes
 
@@ -130,7 +130,7 @@ def test_classifiers_are_told_from_other_models(body, weights, axis):
 
 @pytest.mark.parametrize("classes", [2, 50])
 def test_a_hundred_samples_foretell_a_rare_change(classes):
-    output, scores = Output("y", False, class_axis=1), noise(40_000, classes)
+    output, scores = ComparedOutput("y", False, class_axis=1), noise(40_000, classes)
     found = difference(output, scores, scores + noise(40_000, classes, seed=2) * 0.01, 40_000)
     share, parts = (
         found.changed.mean(),

@@ -15,7 +15,7 @@ from graphrun.compiler.ahead.summary import only_checks
 from graphrun.compiler.ahead.terms import Interval
 from graphrun.compiler.lowering import Compiler
 from graphrun.compiler.lowering.emitter import Emitter
-from graphrun.compiler.program.blocks import Block, Failure
+from graphrun.compiler.program.blocks import Block, RunFailure
 from graphrun.compiler.program.weights import WeightStore
 from graphrun.compiler.target import Target
 from graphrun.errors import GraphrunError
@@ -112,7 +112,7 @@ def _without_python(made: AheadBlock) -> Block:
         message = f"{refusal.node} does not take inputs of these sizes." if refusal.node else ""
     else:
         message = f"{refusal.node} has no compiled code for these sizes: {refusal.reason}."
-    (emitter := Emitter()).fail(Failure(message or refusal.reason))
+    (emitter := Emitter()).fail(RunFailure(message or refusal.reason))
     return Block(made.block.position, only_checks(made.block.guards), tuple(emitter.body))
 
 

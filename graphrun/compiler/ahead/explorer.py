@@ -12,7 +12,7 @@ import numpy as np
 
 from graphrun.compiler.ahead.attempts import AheadWalk, MadeUpExample, Refusal
 from graphrun.compiler.ahead.free_sizes import FreeSizes
-from graphrun.compiler.ahead.samples import Sample, Samples, neighbours
+from graphrun.compiler.ahead.samples import Sample, SampleTable, neighbours
 from graphrun.compiler.ahead.states import RunState
 from graphrun.compiler.ahead.summary import BlockSummary, Conditions, summary_of
 from graphrun.compiler.ahead.terms import Interval, Term
@@ -106,7 +106,7 @@ class Explorer:
         """Make the blocks that a state lacks, and return a sample for each that it can enter."""
         blocks = [each for each in self.blocks[state.position] if state.suits(each.summary)]
         entered: dict[AheadBlock, Sample] = {}
-        parts = [Samples.repeating(sample) for sample in state.samples]
+        parts = [SampleTable.repeating(sample) for sample in state.samples]
         while True:
             check_deadline()
             samples, known = self._possible(parts, state, blocks)
@@ -126,9 +126,9 @@ class Explorer:
                     return entered
                 if made := self._new_block(state, sample, rarity):
                     blocks.append(made)
-                    parts.append(Samples.repeating(made.sample))
+                    parts.append(SampleTable.repeating(made.sample))
                 else:
-                    left = left.where(_bulk(left) < _bulk(Samples.repeating(sample)))
+                    left = left.where(_bulk(left) < _bulk(SampleTable.repeating(sample)))
             if not parts and not left.count:
                 return entered
             parts.append(left)
@@ -138,14 +138,14 @@ class Explorer:
         return refusals >= _MOST_REFUSALS or len(self.blocks[position]) - refusals >= _MOST_BLOCKS
 
     def _possible(
-        self, parts: list[Samples], state: RunState, blocks: list[AheadBlock]
-    ) -> tuple[Samples, dict[Term, Interval]]:
+        self, parts: list[SampleTable], state: RunState, blocks: list[AheadBlock]
+    ) -> tuple[SampleTable, dict[Term, Interval]]:
         """Join samples, with a value for all that the blocks load, and drop the impossible ones."""
         defaults = {name: x for sample in state.samples for name, x in sample.items()}
         loads = [x for each in blocks for x in each.summary.conditions.symbols if x in self._loaded]
         defaults = {name: self._defaults[name] for name in loads} | defaults
         known = {name: x for name, x in self._loaded.items() if name in defaults} | state.known
-        samples = Samples.joined(parts, defaults)
+        samples = SampleTable.joined(parts, defaults)
         return samples.where(Conditions(known, []).hold(samples.values())), known
 
     def _new_block(self, state: RunState, sample: Sample, rarity: float) -> AheadBlock | None:
@@ -164,7 +164,7 @@ class Explorer:
             if state.position == 0 and not blocks:
                 raise
             return None
-        if not made.summary.conditions.hold(Samples.repeating(made.sample).values()):
+        if not made.summary.conditions.hold(SampleTable.repeating(made.sample).values()):
             return None  # Its sizes overflow.
         blocks.append(made)
         return made
@@ -182,6 +182,6 @@ class Explorer:
         return AheadBlock(block, summary, example.sample, rarity, is_general, walk.refusal)
 
 
-def _bulk(samples: Samples) -> Any:
+def _bulk(samples: SampleTable) -> Any:
     """Return the logarithm of each sample's product."""
     return sum(np.log2(np.maximum(abs(column), 1)) for column in samples.columns.values())

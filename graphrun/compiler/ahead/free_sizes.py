@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from graphrun.compiler.ahead.samples import Sample, Samples
+from graphrun.compiler.ahead.samples import Sample, SampleTable
 from graphrun.compiler.ahead.terms import Interval, Term
 from graphrun.compiler.program.blocks import InMemory, InPython, Placement
 from graphrun.errors import listing, require, suggestion
@@ -72,7 +72,7 @@ class FreeSizes:
     def _usual(self, symbol: str) -> int:
         return _USUAL_BATCH if self._axes[symbol][2] == 0 else _USUAL_LENGTH
 
-    def rarity(self, samples: Samples) -> Tensor:
+    def rarity(self, samples: SampleTable) -> Tensor:
         """Score each sample, from 0 for the usual sizes. Empty and tiny ones score highest."""
         total = np.zeros(samples.count)
         for symbol, values in samples.columns.items():
@@ -91,7 +91,7 @@ class FreeSizes:
         return total
 
     def rarity_of(self, sample: Sample) -> float:
-        return float(self.rarity(Samples.repeating(sample))[0])
+        return float(self.rarity(SampleTable.repeating(sample))[0])
 
     def kind_of(self, sample: Sample) -> list[int]:
         """Return which free sizes are 0, which are 1, and which are larger."""

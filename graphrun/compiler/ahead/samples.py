@@ -24,18 +24,18 @@ _TRIED = np.concatenate([_SMALL, np.arange(130, 520), np.arange(520, 2048, 8), _
 _DRAWS, _MOST_ON_LINES = 512, 8192
 
 
-class Samples:
+class SampleTable:
     """A table with a column of values for each symbol."""
 
     def __init__(self, columns: dict[str, Tensor], count: int) -> None:
         self.columns, self.count = columns, count
 
     @classmethod
-    def repeating(cls, sample: Sample, count: int = 1) -> Samples:
+    def repeating(cls, sample: Sample, count: int = 1) -> SampleTable:
         return cls({name: np.full(count, value) for name, value in sample.items()}, count)
 
     @classmethod
-    def joined(cls, parts: Sequence[Samples], defaults: Sample) -> Samples:
+    def joined(cls, parts: Sequence[SampleTable], defaults: Sample) -> SampleTable:
         """Stack tables. They get a column for each symbol of `defaults`, and no other."""
         columns = {
             name: np.concatenate(
@@ -45,9 +45,9 @@ class Samples:
         }
         return cls(columns, sum(part.count for part in parts))
 
-    def where(self, chosen: Any) -> Samples:
+    def where(self, chosen: Any) -> SampleTable:
         chosen = np.broadcast_to(chosen, self.count)
-        return Samples({name: x[chosen] for name, x in self.columns.items()}, int(chosen.sum()))
+        return SampleTable({name: x[chosen] for name, x in self.columns.items()}, int(chosen.sum()))
 
     def row(self, place: int) -> Sample:
         return {name: int(column[place]) for name, column in self.columns.items()}
@@ -58,7 +58,7 @@ class Samples:
 
 def neighbours(
     sample: Sample, guards: Conditions, known: Mapping[Term, Interval], rng: np.random.Generator
-) -> list[Samples]:
+) -> list[SampleTable]:
     """Return samples around one that passes `guards`, of which some will fail each guard."""
     guards = guards.beyond(known)
     ranges = {name: overlap(known.get(name, ANY), (-_LARGEST, _LARGEST)) for name in sample}
@@ -66,12 +66,12 @@ def neighbours(
     if not free:
         return []
     tried = {name: _values_to_try(name, guards, ranges[name]) for name in free}
-    drawn = Samples.repeating(sample, _DRAWS)
+    drawn = SampleTable.repeating(sample, _DRAWS)
     for name, values in tried.items():
         small = values[np.argsort(abs(values), kind="stable")[:4]]
         choices = [drawn.columns[name], rng.choice(values, _DRAWS), rng.choice(small, _DRAWS)]
         drawn.columns[name] = np.choose(rng.integers(3, size=_DRAWS), choices)
-    lines = Samples.joined(list(_lines(sample, tried, rng)), sample)
+    lines = SampleTable.joined(list(_lines(tried, rng)), sample)
     equations = [(x, low) for x, (low, high) in {**known, **guards.ranges}.items() if low == high]
     equations = [(term, value) for term, value in equations if len(symbols_of(term)) > 1]
     found = [lines, drawn]
@@ -92,22 +92,20 @@ def _values_to_try(name: str, guards: Conditions, interval: Interval) -> Tensor:
     return values[(interval[0] <= values) & (values <= interval[1])]
 
 
-def _lines(
-    sample: Sample, tried: Mapping[str, Tensor], rng: np.random.Generator
-) -> Iterator[Samples]:
+def _lines(tried: Mapping[str, Tensor], rng: np.random.Generator) -> Iterator[SampleTable]:
     """Vary each symbol alone. With many symbols, each gets only some of its larger values."""
     share = _MOST_ON_LINES / len(tried) / len(_TRIED)
     for name, values in tried.items():
         values = values[(abs(values) < 4) | (rng.random(len(values)) < share)]
-        yield Samples({name: values}, len(values))
+        yield SampleTable({name: values}, len(values))
 
 
 def _solved(
-    samples: Samples,
+    samples: SampleTable,
     origin: Sample | None,
     equations: Sequence[tuple[Term, int]],
     ranges: Mapping[str, Interval],
-) -> Samples:
+) -> SampleTable:
     """Change samples so that equations hold, preferring the symbols that are still as in `origin`.
 
     Each symbol is changed at most once. Samples with no solution stay as they were.
@@ -127,7 +125,7 @@ def _solved(
                     roots, is_root = _bisect(term, value, name, others, ranges[name])
                     columns[name][rows[is_root]] = roots[is_root]
                     is_open[name][rows[is_root]] = False
-    return Samples(columns, samples.count)
+    return SampleTable(columns, samples.count)
 
 
 def _bisect(

@@ -32,7 +32,7 @@ _ON_ENDS: dict[Opcode, Any] = {
 }
 
 
-class Operation:
+class CompoundTerm:
     """An arithmetic instruction on two terms. Make it with `combined`, so equal ones are one."""
 
     __slots__ = ("__weakref__", "a", "b", "opcode", "symbols")
@@ -43,9 +43,9 @@ class Operation:
 
 
 # A number, a symbol's name, or an operation.
-Term: TypeAlias = int | str | Operation
+Term: TypeAlias = int | str | CompoundTerm
 
-_operations: WeakValueDictionary[object, Operation] = WeakValueDictionary()
+_operations: WeakValueDictionary[object, CompoundTerm] = WeakValueDictionary()
 
 
 def combined(opcode: Opcode, a: Term, b: Term) -> Term:
@@ -54,7 +54,7 @@ def combined(opcode: Opcode, a: Term, b: Term) -> Term:
         return a
     if isinstance(a, int) and isinstance(b, int):
         return int(_ON_ENDS[opcode](a, b))
-    return _operations.setdefault((opcode, a, b), Operation(opcode, a, b))
+    return _operations.setdefault((opcode, a, b), CompoundTerm(opcode, a, b))
 
 
 def difference(a: Term, b: Term) -> Term:
@@ -62,7 +62,7 @@ def difference(a: Term, b: Term) -> Term:
 
 
 def symbols_of(term: Term) -> frozenset[str]:
-    if isinstance(term, Operation):
+    if isinstance(term, CompoundTerm):
         return term.symbols
     return frozenset([term] if isinstance(term, str) else [])
 
@@ -82,7 +82,7 @@ class TermValues(dict[Term, Any]):
         return mask
 
     def __missing__(self, term: Term) -> Any:
-        if not isinstance(term, Operation):
+        if not isinstance(term, CompoundTerm):
             assert isinstance(term, int), term
             return term
         self[term] = value = OPERATIONS[term.opcode](self[term.a], self[term.b])
@@ -99,7 +99,7 @@ class Intervals(dict[Term, Interval]):
         if isinstance(term, int):
             return term, term
         found = ANY
-        if isinstance(term, Operation):
+        if isinstance(term, CompoundTerm):
             ends = [_ON_ENDS[term.opcode](a, b) for a in self[term.a] for b in self[term.b]]
             found = overlap(ANY, (min(ends), max(ends)))
         self[term] = found = overlap(found, self._known.get(term, ANY))

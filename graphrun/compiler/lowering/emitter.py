@@ -10,12 +10,12 @@ from graphrun.compiler.lowering.arrays import Array, Opaque
 from graphrun.compiler.lowering.launches import BlockBuilder, Buffer, Launch, Strided
 from graphrun.compiler.program.blocks import (
     Argument,
-    Failure,
     HoldConstant,
     Instruction,
     Kernel,
     ObjectRef,
     Operand,
+    RunFailure,
     View,
 )
 from graphrun.errors import LimitError
@@ -86,7 +86,7 @@ class Emitter:
     def request(self, request: Any, condition: Operand = 1) -> None:
         self.body.append((Opcode.REQUEST, condition, request))
 
-    def fail(self, failure: Failure, condition: Operand = 1) -> None:
+    def fail(self, failure: RunFailure, condition: Operand = 1) -> None:
         """End the run with an error, unless `condition` is 0."""
         self.body.append((Opcode.FAIL, condition, failure))
 

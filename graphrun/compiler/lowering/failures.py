@@ -5,7 +5,7 @@ from typing import Any
 
 from graphrun.compiler.lowering.arrays import Array
 from graphrun.compiler.lowering.emitter import Action, Emitter
-from graphrun.compiler.program.blocks import Failure
+from graphrun.compiler.program.blocks import RunFailure
 from graphrun.ir import Node
 from graphrun.ir.dtypes import dtype_name
 from graphrun.kernels.opcodes import CAUSE_MARK, INTEGER_MARK
@@ -30,6 +30,6 @@ def trap_check(
 
     def write() -> None:
         sizes = tuple([emitter.size(size) for _, x in arrays for size in x.shape])
-        emitter.fail(Failure(message, sizes), "$trapped")
+        emitter.fail(RunFailure(message, sizes), "$trapped")
 
     return Action((), write)

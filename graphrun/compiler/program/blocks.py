@@ -130,7 +130,7 @@ class Fallback(NamedTuple):
     function: Callable[..., Any] | None = None
 
 
-class Failure(NamedTuple):
+class RunFailure(NamedTuple):
     """An error that ends the run. `kernels/opcodes.py` has the marks that `message` may hold."""
 
     message: str

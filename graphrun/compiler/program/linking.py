@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from graphrun.compiler.program.blocks import (
     Block,
-    Failure,
     InMemory,
     Instruction,
     Kernel,
     Operand,
     Placement,
     Position,
+    RunFailure,
 )
 from graphrun.compiler.program.weights import Recipe
 from graphrun.ir.dtypes import DType
@@ -31,10 +31,12 @@ from graphrun.kernels.opcodes import (
 
 _DETAIL = ("$detail",)
 _FAILURES = {
-    Status.OUT_OF_MEMORY: Failure(f"there is no memory left for {INTEGER_MARK} bytes.", _DETAIL),
-    Status.OVER_LIMIT: Failure(f"it needs {INTEGER_MARK} bytes, over the memory limit.", _DETAIL),
-    Status.NO_BLOCK: Failure("the program has no code for inputs of these sizes."),
-    Status.TRAPPED: Failure(f"{CAUSE_MARK}."),
+    Status.OUT_OF_MEMORY: RunFailure(f"there is no memory left for {INTEGER_MARK} bytes.", _DETAIL),
+    Status.OVER_LIMIT: RunFailure(
+        f"it needs {INTEGER_MARK} bytes, over the memory limit.", _DETAIL
+    ),
+    Status.NO_BLOCK: RunFailure("the program has no code for inputs of these sizes."),
+    Status.TRAPPED: RunFailure(f"{CAUSE_MARK}."),
 }
 
 
@@ -90,7 +92,7 @@ class BlockLinker:
         self.requests: list[Any] = [_FAILURES.get(status) for status in Status]
         self.launches: dict[int, Kernel] = {}
         self.outputs: dict[int, set[tuple[int, int]]] = {}
-        self._failures: dict[Failure, int] = {}
+        self._failures: dict[RunFailure, int] = {}
         self._entries: dict[int, int] = {}
         self._most_arguments = 0
         self.entry(0)
@@ -150,7 +152,7 @@ class BlockLinker:
         if isinstance(operand, Placement):
             return registers.number(registers.code(operand))
         status = len(self.requests)
-        if isinstance(operand, Failure):
+        if isinstance(operand, RunFailure):
             status = self._failures.setdefault(operand, status)
         self.requests += [operand] * (status == len(self.requests))
         return registers.number(status)
@@ -164,7 +166,7 @@ class InputRegisters(NamedTuple):
 
 
 class ErrorText(NamedTuple):
-    """A `Failure`, with the registers that hold its numbers."""
+    """A `RunFailure`, with the registers that hold its numbers."""
 
     message: str
     registers: tuple[int, ...]
@@ -205,7 +207,7 @@ def link(blocks: Sequence[Block], inputs: Mapping[str, tuple[DType, int]]) -> Im
         registers.words[placement] = registers.code(InMemory.dense(dtype, shape))
         address, *sizes = map(registers.number, [f"{name}.address", *shape])
         places.append(InputRegisters(address, tuple(sizes)))
-    failures = (each or Failure("") for each in linker.requests)
+    failures = (each or RunFailure("") for each in linker.requests)
     errors = [ErrorText(text, tuple(map(registers.number, numbers))) for text, numbers in failures]
     names = {name: at for name, at in registers.numbers.items() if isinstance(name, str)}
     types = [each for _, each in sorted(linker.outputs.items())]

@@ -5,7 +5,6 @@ from typing import Any
 
 from graphrun.compiler.program.blocks import (
     Block,
-    Failure,
     Fallback,
     HoldConstant,
     InMemory,
@@ -15,6 +14,7 @@ from graphrun.compiler.program.blocks import (
     InWeights,
     Kernel,
     Position,
+    RunFailure,
 )
 from graphrun.compiler.program.weights import Recipe
 from graphrun.ir.dtypes import dtype_name
@@ -91,8 +91,7 @@ def _text(operand: Any) -> str:
             return f"{owner} = {_text(recipe)}"
         case Fallback(node, reason):
             return f"run {node} in NumPy: {reason}"
-        case Failure(message):
-            return f"fail: {message.partition(' failed: ' + CAUSE_MARK)[0]}".replace(
-                INTEGER_MARK, "?"
-            )
+        case RunFailure(message):
+            before_cause = message.partition(f" failed: {CAUSE_MARK}")[0]
+            return f"fail: {before_cause.replace(INTEGER_MARK, '?')}"
     return str(operand)

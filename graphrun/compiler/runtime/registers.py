@@ -12,7 +12,7 @@ from graphrun.compiler.memory import address_of
 from graphrun.compiler.program.blocks import InMemory, InPython, Placement
 from graphrun.compiler.program.linking import RegisterFile
 from graphrun.compiler.runtime import growing_cache
-from graphrun.ir import Tensor, Value
+from graphrun.ir import Value
 from graphrun.ir.dtypes import DType, is_plain
 from graphrun.kernels.python_api import ExpectedInput
 
@@ -59,12 +59,10 @@ class ValueSlot:
             address, sizes, grows, is_known = address_of(value), value.shape, None, True
             if may_grow and (found := growing_cache.find_buffer(value, address)):
                 whole, grows = found
-                sizes, is_known = (
-                    (*sizes, whole.shape[grows]),
-                    value is whole or value.base is whole,
-                )
+                sizes = *sizes, whole.shape[grows]
+                is_known = value is whole or value.base is whole
             elif not ((flags := value.flags).c_contiguous and flags.aligned):
-                value = dense(value)
+                value = value.copy()
                 address = address_of(value)
             key = value.dtype, value.ndim, grows
             words[self._placement], symbols = self._known.get(key) or self._new_placement(*key)
@@ -100,8 +98,3 @@ class ValueSlot:
             symbols = [self._registers.number(name) for name in (*shape, room)]
         self._known[dtype, rank, grows] = known = self._registers.code(placement), symbols
         return known
-
-
-def dense(tensor: Tensor) -> Tensor:
-    """Copy a tensor into aligned memory in C order."""
-    return tensor.copy()

@@ -13,10 +13,10 @@ import numpy as np
 from graphrun.compiler import memory
 from graphrun.compiler.program.blocks import (
     Argument,
-    Failure,
     Fallback,
     HoldConstant,
     ObjectRef,
+    RunFailure,
     View,
 )
 from graphrun.compiler.program.weights import Recipe, WeightStore
@@ -47,7 +47,7 @@ class RequestHandlers:
                 return partial(self._hold, request, self._registers.new_owner())
             case Fallback():
                 return self._fallback(request)
-            case Failure():
+            case RunFailure():
                 return partial(self._fail, request)
         raise AssertionError(request)
 
@@ -110,7 +110,7 @@ class RequestHandlers:
             else step
         )
 
-    def _fail(self, failure: Failure) -> None:
+    def _fail(self, failure: RunFailure) -> None:
         """Raise a failure's error, with the numbers that the registers hold."""
         words = self._words
         message = _filled(failure.message, [self._registers[each] for each in failure.numbers])

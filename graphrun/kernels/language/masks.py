@@ -6,13 +6,8 @@ from contextlib import contextmanager
 from llvmlite import ir
 
 from graphrun.kernels.language.control import loop_while
-from graphrun.kernels.language.emitter import WORD, cpu, emit, intrinsic
-from graphrun.kernels.language.values import INT, DType, Value, Variable, constant, vector
-
-
-def lane_numbers(dtype: DType) -> Value:
-    """Return the vector 0, 1, 2 and so on."""
-    return vector([constant(lane, dtype, 1) for lane in range(cpu().lanes)])
+from graphrun.kernels.language.emitter import WORD, emit, intrinsic
+from graphrun.kernels.language.values import INT, Value, Variable
 
 
 def count_true(mask: Value) -> Value:

@@ -33,7 +33,7 @@ def with_packed_sequences(graph: Graph, should_fold: FoldPolicy) -> Graph:
     if not all(_is_jumps(node) for node in graph.all_nodes() if node.subgraphs):
         return graph
     graph = with_loops_for_maps(graph)
-    return _Packer(graph).packed()
+    return _SequencePacker(graph).packed()
 
 
 def _is_jumps(node: Node) -> bool:
@@ -48,7 +48,7 @@ def _is_jumps(node: Node) -> bool:
     return is_known and len(bodies[0].inputs) == inputs and len(bodies[0].outputs) >= outputs
 
 
-class _Packer:
+class _SequencePacker:
     """Replaces each packable sequence by its parts, and the ops on it by internal ones."""
 
     def __init__(self, graph: Graph) -> None:

@@ -15,7 +15,7 @@ from graphrun.ops.portable import size_of
 _CUBIC_STEPS = 1024
 
 
-class _ResizedAxis(NamedTuple):
+class _ScaledAxis(NamedTuple):
     """One axis of a resize, from `old` pixels to `new`.
 
     `outputs` is a column of the numbers below `new`, and `pixels` a row of those below `old`.
@@ -49,7 +49,7 @@ def resize_bicubic(
     """Resize by matrix products, since TensorFlow rounds each position to a table's step."""
     a = -0.5 if half_pixel_centers else -0.75
 
-    def weights(axis: _ResizedAxis) -> Var:
+    def weights(axis: _ScaledAxis) -> Var:
         scale, last = _step(b, axis, align_corners), axis.old - 1
         at = (axis.outputs + 0.5) * scale - 0.5 if half_pixel_centers else axis.outputs * scale
         total = b.constant(0.0)
@@ -65,7 +65,7 @@ def resize_bicubic(
 
 @tf_op("ResizeArea")
 def resize_area(b: Builder, x: Var, size: Var, *, align_corners: bool = False) -> Var:
-    def weights(axis: _ResizedAxis) -> Var:
+    def weights(axis: _ScaledAxis) -> Var:
         outputs, pixels, scale = axis.outputs, axis.pixels, _step(b, axis, align_corners)
         ends = b.Where(pixels < axis.old - 1, pixels + 1, np.inf)  # The last pixel repeats.
         return b.Relu(b.Min(ends, (outputs + 1) * scale) - b.Max(pixels, outputs * scale)) / scale
@@ -86,7 +86,7 @@ def scale_and_translate(
 ) -> Var:
     """Resize as `tf.image.resize` does with antialiasing, or with one of the rarer kernels."""
 
-    def weights(axis: _ResizedAxis) -> Var:
+    def weights(axis: _ScaledAxis) -> Var:
         step = b.Reciprocal(b.Gather(scales, axis.number))
         at = (axis.outputs + 0.5) * step - step * b.Gather(shifts, axis.number)
         distance = abs(axis.pixels + 0.5 - at)
@@ -127,13 +127,13 @@ def _keys_cubic(d: Var, a: float) -> tuple[Var, Var]:
     return ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
 
 
-def _step(b: Builder, axis: _ResizedAxis, align_corners: bool) -> Var:
+def _step(b: Builder, axis: _ScaledAxis, align_corners: bool) -> Var:
     """How many old pixels lie between two new ones."""
     old, new = axis.old, axis.new
     return b.Where(new > 1, (old - 1) / (new - 1), old / new) if align_corners else old / new
 
 
-def _resampled(b: Builder, x: Var, size: Var, weights: Callable[[_ResizedAxis], Var]) -> Var:
+def _resampled(b: Builder, x: Var, size: Var, weights: Callable[[_ScaledAxis], Var]) -> Var:
     """Resize the rows and then the columns, each by a matrix product.
 
     `weights` gives a matrix, with a row for each output pixel and a column for each input's.
@@ -143,7 +143,7 @@ def _resampled(b: Builder, x: Var, size: Var, weights: Callable[[_ResizedAxis], 
         old, new = (
             n.astype(np.float32) for n in (size_of(b, x, number + 1), b.Gather(size, number))
         )
-        axis = _ResizedAxis(
+        axis = _ScaledAxis(
             number, old, new, b.Unsqueeze(b.Range(0, new, 1), [1]), b.Range(0, old, 1)
         )
         x = b.Einsum(weights(axis), x, equation=equation)
