@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx import external_data_helper, numpy_helper
+from onnx import external_data_helper, numpy_helper, parser, save_model
 
 import graphrun
 from graphrun.formats import read_program
@@ -134,3 +134,18 @@ def test_a_new_shape_does_not_read_a_sparse_weight_from_a_file_that_was_written_
     os.utime(data, (1, 1))  # A file system's clock is coarse.
     with pytest.raises(graphrun.GraphrunError, match="written over"):
         model.run({"x": X["x"][:1]})
+
+
+def test_a_warm_model_goes_on_with_the_indices_that_pick_its_strings(path, engine):
+    proto = parser.parse_model("""<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 4]>
+        pick (string[2] x) => (int64[1] y) {
+            picked = Gather(x, at)
+            lower = StringNormalizer<case_change_action = "LOWER">(picked)
+            y = ai.onnx.ml.LabelEncoder<keys_strings = ["a", "b"], values_int64s = [5, 6]>(lower)
+        }""")
+    proto.graph.initializer.append(numpy_helper.from_array(np.array([0]), "at"))
+    save_model(proto, path, save_as_external_data=True, location="at", size_threshold=0)
+    model, feeds = graphrun.load(path, engine=engine), {"x": np.array(["A", "B"])}
+    assert model.run(feeds)["y"] == [5]
+    path.with_name("at").write_bytes(np.array([1]).tobytes())
+    assert model.run(feeds)["y"] == [5]

@@ -20,6 +20,7 @@ from graphrun.compiler.strings.steps import PythonStep, python_steps, split
 from graphrun.concurrency import fork_guard
 from graphrun.errors import GraphrunError, LimitError
 from graphrun.formats.inputs.feeds import checked_feeds
+from graphrun.formats.storage.mapping import resident
 from graphrun.formats.tensors.arrays import plain_strings
 from graphrun.ir import Graph, Value
 from graphrun.ir.dtypes import STRING
@@ -44,7 +45,11 @@ class StringEngine:
         self._graph, self._core, self._engine = graph, core, engine
         self._before, self._after = before, after
         read = {name for step in self._before for name in step.node.reads}
-        self._constants = {name: graph.constants[name] for name in read & graph.constants.keys()}
+        self._constants = {
+            name: resident(value)
+            for name in read
+            if isinstance(value := graph.constants.get(name), np.ndarray)
+        }
         # Whether anything but an input's encoder reads strings.
         self._needs_strings = not read.isdisjoint(core.inputs) or any(
             step.node.op != "LabelEncoder" for step in before
