@@ -25,6 +25,8 @@ from graphrun.validation.compare.sensitivity import MARGIN, Judge
 from graphrun.validation.compare.verdict import in_fixed_order, is_minor, verdict_on
 
 Shapes = Mapping[str, Sequence[int]]
+# Tried in turn, since an integer input may be an index into a table that is not known.
+_LARGEST_INTEGERS = (None, 1, 0)
 _BUG = "This is a bug in graphrun, and nothing was written."
 
 
@@ -42,10 +44,12 @@ def sample_cases(
         cases.append(case)
 
     for seed, shapes in enumerate(examples):
-        try:
-            add(_generated_feeds(interface, shapes, seed))
-        except GraphrunError as error:
-            failure = failure or error
+        for most in _LARGEST_INTEGERS:
+            try:
+                add(_with_integers_up_to(most, _generated_feeds(interface, shapes, seed)))
+                break
+            except GraphrunError as error:
+                failure = failure or error
     for sample in given:
         feeds = random_feeds(graph, {**interface.state, **sample})
         for name, value in feeds.items():
@@ -88,6 +92,13 @@ def _generated_feeds(interface: LibraryInterface, shapes: Shapes, seed: int) -> 
     graph = replace(interface.graph, types=types)
     state = {name: x for name, x in interface.state.items() if x.shape == tuple(shapes[name])}
     return random_feeds(graph, state, seed=seed, dims=dims)
+
+
+def _with_integers_up_to(most: int | None, feeds: Mapping[str, Value]) -> dict[str, Value]:
+    return {
+        name: x if most is None or x.dtype.kind not in "iu" else np.asarray(np.minimum(x, most))
+        for name, x in feeds.items()
+    }
 
 
 def _judge(case: Case, exact: bool) -> Judge:

@@ -102,6 +102,12 @@ def test_a_library_that_crashes_is_caught(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_generated_integers_shrink_until_the_model_takes_them(tmp_path):
+    text = "g (int64[40] ids) => (float[40] y) { at = Mul(ids, step) \n y = Gather(table, at) }"
+    graphrun.compile(model(text, step=np.int64(70), table=normal(71)), tmp_path / "net", cpu=LEVEL)
+    assert (tmp_path / "net/net.h").exists()
+
+
 def test_a_model_that_refuses_generated_inputs_needs_a_sample(tmp_path):
     text = "g (int64[4] ids) => (float[4] y) { at = Sub(ids, first) \n y = Gather(table, at) }"
     proto = model(text, first=np.int64(5000), table=normal(3))
