@@ -11,7 +11,7 @@ import numpy as np
 from graphrun.compiler.ahead.explorer import AheadBlock, Explorer
 from graphrun.compiler.ahead.free_sizes import FreeSizes
 from graphrun.compiler.ahead.samples import Sample
-from graphrun.compiler.ahead.summary import only_checks
+from graphrun.compiler.ahead.summary import split_guards
 from graphrun.compiler.ahead.terms import Interval
 from graphrun.compiler.lowering import Compiler
 from graphrun.compiler.lowering.emitter import Emitter
@@ -73,7 +73,7 @@ def all_blocks(
         cause = f" {last.node or 'It'} fails: {last.reason.rstrip('.')}." if last else ""
         raise GraphrunError(f"no sizes were found for which it runs.{cause} Try --dim NAME=N.")
     examples, gaps = _examples(finishing, inputs), _gaps(made, explorer.missed, inputs)
-    return AheadProgram(list(map(_without_python, made)), examples, gaps, invalid)
+    return AheadProgram(list(map(_finished, made)), examples, gaps, invalid)
 
 
 def _explore(explorer: Explorer, inputs: FreeSizes) -> None:
@@ -104,16 +104,20 @@ def _explore(explorer: Explorer, inputs: FreeSizes) -> None:
         )
 
 
-def _without_python(made: AheadBlock) -> Block:
-    """Return a block as it is or, if one of its steps cannot run, as one that only fails."""
+def _finished(made: AheadBlock) -> Block:
+    """Return a block to ship: if one of its steps cannot run, as one that only fails.
+
+    A run may try many blocks, so each does its checks before it computes other sizes.
+    """
+    checks, others = split_guards(made.block.guards)
     if (refusal := made.refusal) is None:
-        return made.block
+        return made.block._replace(guards=(*checks, *others))
     if refusal.is_invalid:
         message = f"{refusal.node} does not take inputs of these sizes." if refusal.node else ""
     else:
         message = f"{refusal.node} has no compiled code for these sizes: {refusal.reason}."
     (emitter := Emitter()).fail(RunFailure(message or refusal.reason))
-    return Block(made.block.position, only_checks(made.block.guards), tuple(emitter.body))
+    return Block(made.block.position, tuple(checks), tuple(emitter.body))
 
 
 def _examples(finishing: list[AheadBlock], inputs: FreeSizes) -> list[dict[str, tuple[int, ...]]]:

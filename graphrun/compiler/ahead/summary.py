@@ -110,12 +110,14 @@ def _is_symbol(register: str) -> bool:
     return not register.endswith((".address", ".owner"))
 
 
-def only_checks(guards: Sequence[Instruction]) -> tuple[Instruction, ...]:
-    """Drop the instructions that compute sizes which no guard looks at."""
-    kept, needed = list[Instruction](), set[str]()
+def split_guards(guards: Sequence[Instruction]) -> tuple[list[Instruction], list[Instruction]]:
+    """Return the checks with the sizes that they look at, and the other sizes, both in order."""
+    checks, others, needed = list[Instruction](), list[Instruction](), set[str]()
     for instruction in reversed(guards):
         opcode, *operands = instruction
         if opcode in (Opcode.WITHIN, Opcode.UNLIKE) or operands[0] in needed:
-            kept.append(instruction)
+            checks.append(instruction)
             needed.update(each for each in operands if isinstance(each, str))
-    return tuple(reversed(kept))
+        else:
+            others.append(instruction)
+    return checks[::-1], others[::-1]
