@@ -1,4 +1,4 @@
-"""Small cases for aliases, and for the ops that only Core ATen or a direct call brings."""
+"""Small cases for aliases, ops with only large samples, and ops that only Core ATen brings."""
 
 import torch
 import torch.nn.functional as F
@@ -45,6 +45,22 @@ CALLS = [
 ]
 
 
+def only_large_samples(x):
+    signed, wide = x * 2 - 1, (x * 10 - 5).round(decimals=1)
+    special = torch.cat([wide[0], torch.tensor([torch.nan, torch.inf, -torch.inf, 0])])
+    smooth = "asin asinh atan atanh deg2rad erf erfinv expm1 log1p rad2deg sinh tan"
+    grid = torch.stack([signed, signed.t()], -1)[None]
+    return (
+        *(getattr(aten, op)(signed) for op in smooth.split()),
+        *(getattr(aten, op)(wide) for op in ("ceil", "frac", "sgn", "sign", "signbit", "trunc")),
+        *(getattr(aten, op)(special) for op in ("isinf", "isnan", "isneginf", "isposinf")),
+        *(aten.cartesian_prod([x[0], x[1, :2]]), x.new_ones(2, 4)),
+        aten.adaptive_avg_pool3d(x[None, None], [1, 2, 2]),
+        aten.channel_shuffle(x.flatten()[:6].view(1, 6, 1), 2),
+        aten.grid_sampler_2d(x[None, None], grid, 0, 0, False),
+    )
+
+
 def extremes_with_nan(x):
     y = x.masked_fill(torch.eye(3, dtype=torch.bool), torch.nan)
     return y.amax(1), y.amin(1), y.argmax(1), y.argmin(1), *y.max(0)
@@ -68,6 +84,7 @@ def cases():
         calls = CALLS[at : at + 8]
         yield case_of(f"spellings_{at}", lambda x, calls=calls: [call(x) for call in calls], (x,))
     yield case_of("extremes_with_nan", extremes_with_nan, (x,))
+    yield case_of("only_large_samples", only_large_samples, (x,))
     yield case_of("from_data", from_data, (x,))
     case = case_of("unwritten", unwritten, (x,))
     for result in case.samples[0][1].values():
