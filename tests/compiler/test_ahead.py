@@ -199,6 +199,13 @@ def test_all_that_needs_python_is_refused_in_one_message():
         assert part in str(raised.value)
 
 
+def test_a_node_is_not_blamed_for_the_unknown_rank_of_its_input():
+    nodes = [node("Cast", "words", "numbers", to=1), node("Relu", "numbers")]
+    with pytest.raises(GraphrunError, match=r"'numbers' \(Cast\)") as raised:
+        compiled(typed(nodes, {"words": (object, None)}))
+    assert "(Relu)" not in str(raised.value)
+
+
 def test_a_model_that_runs_at_no_size_is_refused():
     graph = typed([node("MatMul", "x w")], {"x": ("n", 3)}, {"w": noise(rng, 4, 5)})
     with pytest.raises(GraphrunError, match=r"no sizes were found.*'y' \(MatMul\)"):

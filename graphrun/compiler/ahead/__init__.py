@@ -81,7 +81,7 @@ def _explore(explorer: Explorer, inputs: FreeSizes) -> None:
     while True:
         explorer.run()
         refused = {
-            refusal.position: f"{refusal.node}: {refusal.reason}"
+            refusal.position: refusal.reason and f"{refusal.node}: {refusal.reason}"
             for _, blocks in sorted(explorer.blocks.items())
             for each in reversed(blocks)
             if (refusal := each.refusal) and not refusal.is_invalid
@@ -94,7 +94,7 @@ def _explore(explorer: Explorer, inputs: FreeSizes) -> None:
             break
         for state in behind.values():
             explorer.reach(state)
-    if reasons := [*inputs.refusals, *refused.values()]:
+    if reasons := [*inputs.refusals, *filter(None, refused.values())]:
         if (more := len(reasons) - _MOST_LISTED) > 0:
             reasons[_MOST_LISTED:] = [f"and {more} more"]
         raise GraphrunError(

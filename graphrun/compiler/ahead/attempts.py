@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrun.compiler.ahead.dry_runs import on_empty_inputs, outputs_like
+from graphrun.compiler.ahead.dry_runs import lacks_only_shapes, on_empty_inputs, outputs_like
 from graphrun.compiler.ahead.free_sizes import FreeSizes
 from graphrun.compiler.ahead.samples import Sample
 from graphrun.compiler.ahead.states import RunState
@@ -88,6 +88,7 @@ class Refusal(NamedTuple):
     """Why the step at a position cannot run in a block.
 
     If it `is_invalid`, the op itself refuses such inputs. Otherwise only a kernel is missing.
+    There is no `reason` if an earlier step is to blame.
     """
 
     position: int
@@ -172,6 +173,8 @@ class AheadWalk(Walk):
         except GraphrunError:
             self.refusal = Refusal(position, node, reason, is_invalid=True)
             raise
+        if lacks_only_shapes(values, self._compiler.graph):
+            reason = ""
         is_empty = any(isinstance(x, Array) and not example(x.size) for x in values.values())
         self.refusal = Refusal(position, node, reason, is_invalid=False, has_empty_input=is_empty)
         self._advance(position, step.following, outputs)

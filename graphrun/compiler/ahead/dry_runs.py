@@ -46,6 +46,13 @@ def outputs_like(
     }
 
 
+def lacks_only_shapes(values: Mapping[str, Any], graph: Graph) -> bool:
+    """Whether the inputs that kernels cannot hold are all numbers, of a rank that is not known."""
+    unknown = [name for name, x in values.items() if isinstance(x, Opaque)]
+    dtypes = list(map(Scope().learn(graph).dtype, unknown)) if unknown else []
+    return bool(dtypes) and all(dtype is not None and is_plain(dtype) for dtype in dtypes)
+
+
 def _dry_run(node: Node, values: Mapping[str, Any], sample: Sample) -> dict[str, Value]:
     """Return the node's outputs for inputs of the sample's shapes, or raise the op's own error."""
     feeds = {name: _stand_in(value, sample) for name, value in values.items()}
