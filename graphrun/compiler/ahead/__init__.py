@@ -32,7 +32,7 @@ class AheadProgram(NamedTuple):
     """A whole program. Its `blocks` are in the order in which a run tries them.
 
     `examples` are shapes of the inputs that reach different blocks, the most usual first. `gaps`
-    describes the rare sizes, if any, that are valid but that the program refuses. `invalid` are
+    describes the sizes, if any, that are valid but that the program refuses. `invalid` are
     the blocks that refuse the inputs for their sizes alone.
     """
 
@@ -136,5 +136,9 @@ def _gaps(made: list[AheadBlock], missed: list[Sample], inputs: FreeSizes) -> li
         for each in reversed(made)
         if each.refusal and not each.refusal.is_invalid
     }
-    crowded = [f"some rare sizes have no code, such as {inputs.described(x)}" for x in missed[:1]]
+    crowded = [
+        f"it needs too many variants, so some sizes have no code, such as {inputs.described(x)}. "
+        "Fix or bound the sizes with --dim"
+        for x in missed[:1]
+    ]
     return [*gaps.values(), *crowded]
