@@ -34,7 +34,7 @@ static timed_tensor read_input(const char *path, int32_t dtype) {
     rewind(file);
     require(words && fread(words, 1, bytes, file) == bytes, path);
     fclose(file);
-    timed_tensor input = {words + 1 + words[0], dtype, (int32_t)words[0], {0}, NULL};
+    timed_tensor input = {words + 1 + words[0], dtype, (int32_t)words[0], {0}, NULL, 0, 0};
     for (int axis = 0; axis < input.rank; axis++) input.shape[axis] = words[1 + axis];
     return input;
 }

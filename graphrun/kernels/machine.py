@@ -213,12 +213,14 @@ class _Machine:
         """Give a buffer that starts with a growing cache's rows, in each of so many runs.
 
         It is the cache's own, if that has room and no other run has claimed the rows after them.
+        A plain input has a capacity of 0, and no header.
         """
         past, past_rows, past_capacity, rows, capacity, runs, row_bytes, axis = map(
             self._operand, range(2, 10)
         )
         claimed, address, owner = header_of(past) + Header.CLAIMED, Variable(0), Variable(0)
-        with when(capacity.equals(past_capacity) & claimed.atomic_read().equals(past_rows)):
+        has_room = capacity.equals(past_capacity) & (past_capacity > past_rows)
+        with when(has_room), when(claimed.atomic_read().equals(past_rows)):
             address.set(where(claimed.atomic("max", rows).equals(past_rows), past, 0))
         with when(address.equals(0)):
             owner.set(self._new_output(runs * capacity * row_bytes, axis))
@@ -226,7 +228,7 @@ class _Machine:
             with when(owner.differs(0)):
                 header_of(owner)[Header.CLAIMED] = rows
                 with loop(runs) as run:
-                    source = past + run * past_capacity * row_bytes
+                    source = past + run * larger(past_capacity, past_rows) * row_bytes
                     self._copy(owner + run * capacity * row_bytes, source, past_rows * row_bytes)
         self._set_result(address.get())
         self._set_result(owner.get(), 1)
@@ -251,10 +253,12 @@ class _Machine:
 
     def _output_cache(self) -> None:
         owner, address, rows = map(self._operand, range(1, 4))
-        record = self._record(rows)
-        record[Output.GROWS] = header_of(address)[Header.GROWS]
+        record, header = self._record(rows), header_of(address)
+        record[Output.GROWS] = axis = header[Header.GROWS]
         with when(owner > 0):
             _hand_over(record, owner)
+            with when(rows.equals(record[Output.SIZES + axis])):  # With no room, it is plain.
+                record[Output.ROWS], header[Header.CLAIMED] = -1, ENDLESS
 
     def _record(self, rows: Number) -> Pointer:
         """Start the record of the output that this instruction describes."""

@@ -46,6 +46,7 @@ class ExpectedInput(NamedTuple):
     """An array that `enter` accepts, and its registers. A free size is None in `shape`.
 
     It is dense, unless it is a cache that `grows` along an axis. Its capacity then goes to `room`.
+    If such a cache `may_be_plain`, a dense array is accepted too, with a capacity of 0.
     """
 
     name: str
@@ -55,6 +56,7 @@ class ExpectedInput(NamedTuple):
     sizes: Sequence[int]
     grows: int = -1
     room: int = 0
+    may_be_plain: bool = False
 
 
 def binding(
@@ -66,8 +68,8 @@ def binding(
     fill when one is, with their values.
     """
     words = [registers, -1 if inputs is None else len(inputs)]
-    for name, dtype, shape, address, sizes, grows, room in inputs or ():
-        words += id(name), id(dtype), len(shape), address, grows, room
+    for name, dtype, shape, address, sizes, grows, room, may_be_plain in inputs or ():
+        words += id(name), id(dtype), len(shape), address, grows, room, may_be_plain
         for register, size in zip(sizes, shape, strict=True):
             words += register, -1 if size is None else size
     pairs = [word for pair in presets for word in pair]

@@ -31,6 +31,8 @@ _TYPE = -1
 # The fields of NumPy's arrays. Those of a capsule start with its pointer.
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(7)
 _CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
+# In a binding, the words for each input, before those for its axes.
+_INPUT_WORDS = 7
 
 
 def enter(table: Value, arguments: Value, _: Value) -> Value:
@@ -101,7 +103,10 @@ def _bind(api: _Api, binding: Pointer, feeds: Value, registers: Pointer) -> Valu
     left, place = Variable(binding[0]), Variable(1)
     fits = Variable(api.call(Api.PyDict_Size, feeds).equals(left))
     with loop_while(lambda: fits & (left > 0)):
-        name, dtype, rank, address, grows, room = (binding[place + at] for at in range(6))
+        name, dtype, rank, address, grows, room, may_be_plain = (
+            binding[place + at] for at in range(_INPUT_WORDS)
+        )
+        place += _INPUT_WORDS
         array = api.call(Api.PyDict_GetItem, feeds, name)
         fits.set(_is_array(api, array))
         with when(fits):
@@ -112,7 +117,7 @@ def _bind(api: _Api, binding: Pointer, feeds: Value, registers: Pointer) -> Valu
         with when(fits):
             registers[address] = _fields(array)[_DATA]
             with loop(rank) as axis:
-                register, fixed = (binding[place + 6 + 2 * axis + at] for at in range(2))
+                register, fixed = (binding[place + 2 * axis + at] for at in range(2))
                 registers[register] = size = _axes(array, _SHAPE)[axis]
                 fits.set(fits & ((fixed < 0) | size.equals(fixed)))
             with choice(grows < 0) as (plain, cache):
@@ -120,8 +125,8 @@ def _bind(api: _Api, binding: Pointer, feeds: Value, registers: Pointer) -> Valu
                     fits.set(fits & _is_dense(array))
                 with cache:
                     registers[room] = capacity = _capacity(api, array, grows)
-                    fits.set(fits & (capacity > 0))
-        place += 6 + 2 * rank
+                    fits.set(fits & ((capacity > 0) | (may_be_plain > 0) & _is_dense(array)))
+        place += 2 * rank
         left += -1
     with when(fits), loop(place + 1, place + 1 + 2 * binding[place], 2) as pair:
         registers[binding[pair]] = binding[pair + 1]
@@ -144,24 +149,24 @@ def _axes(array: Value, field: int) -> Pointer:
 
 
 def _capacity(api: _Api, array: Value, grows: Value) -> Value:
-    """If an array is the first rows of a cache that grows on that axis, return its rows, or 0."""
-    whole, capacity = _fields(array)[_BASE], Variable(0)
-    with when(_is_array(api, whole)):
-        capsule, rank = _fields(whole)[_BASE], _int_field(array, _RANK)
-        is_alike = (
-            api.call(Api.PyCapsule_IsValid, capsule, api[Api.CAPSULE_NAME]).to(INT32).differs(0)
-            & _is_dense(whole)
-            & _int_field(whole, _RANK).equals(rank)
-            & _fields(whole)[_DATA].equals(_fields(array)[_DATA])
-            & _fields(whole)[_DTYPE].equals(_fields(array)[_DTYPE])
-        )
-        with when(is_alike), when(header_of(_fields(whole)[_DATA])[Header.GROWS].equals(grows)):
-            capacity.set(_axes(whole, _SHAPE)[grows])
-            with loop(rank) as axis:
-                size, stride = (_axes(array, field)[axis] for field in (_SHAPE, _STRIDES))
-                is_whole = axis.equals(grows) | size.equals(_axes(whole, _SHAPE)[axis])
-                is_in_step = (size <= 1) | stride.equals(_axes(whole, _STRIDES)[axis])
-                capacity.set(where(is_whole & is_in_step, capacity, 0))
+    """If an array is a cache that grows on that axis, or its first rows, return its rows, or 0."""
+    base, capacity = _fields(array)[_BASE], Variable(0)
+    whole = where(_is_array(api, base), base, array)
+    capsule, rank = _fields(whole)[_BASE], _int_field(array, _RANK)
+    is_alike = (
+        api.call(Api.PyCapsule_IsValid, capsule, api[Api.CAPSULE_NAME]).to(INT32).differs(0)
+        & _is_dense(whole)
+        & _int_field(whole, _RANK).equals(rank)
+        & _fields(whole)[_DATA].equals(_fields(array)[_DATA])
+        & _fields(whole)[_DTYPE].equals(_fields(array)[_DTYPE])
+    )
+    with when(is_alike), when(header_of(_fields(whole)[_DATA])[Header.GROWS].equals(grows)):
+        capacity.set(_axes(whole, _SHAPE)[grows])
+        with loop(rank) as axis:
+            size, stride = (_axes(array, field)[axis] for field in (_SHAPE, _STRIDES))
+            is_whole = axis.equals(grows) | size.equals(_axes(whole, _SHAPE)[axis])
+            is_in_step = (size <= 1) | stride.equals(_axes(whole, _STRIDES)[axis])
+            capacity.set(where(is_whole & is_in_step, capacity, 0))
     return capacity.get()
 
 

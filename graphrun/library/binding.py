@@ -7,7 +7,7 @@ outputs = model.run({"name": array})
 import ctypes
 import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple, Self
@@ -75,7 +75,11 @@ class LibraryModel:
             is_dict = type(inputs) is dict
             status = self._enter(workspace[0], inputs.copy(), results) if is_dict else OTHER_INPUTS  # type: ignore[union-attr]
             if status == OTHER_INPUTS:
-                status = self._enter(workspace[0], self._converted(inputs), results)
+                status = self._enter(
+                    workspace[0], self._converted(inputs, _MODEL["caches"]), results
+                )
+            if status == OTHER_INPUTS:  # A cache needs converting too.
+                status = self._enter(workspace[0], self._converted(inputs, ()), results)
         finally:
             idle.append(workspace)
             del idle, workspace  # Or a traceback would keep a closed model's memory.
@@ -99,20 +103,21 @@ class LibraryModel:
             raise Error("the model is closed.", _BAD_ARGUMENT)
         self._library.call("python_workspace", handle.model, addresses := (ctypes.c_size_t * 3)())
         registers, table, weights = addresses
-        count = sum(1 + len(shape) for *_, shape in _MODEL["inputs"])
+        count = sum(2 + len(shape) for *_, shape in _MODEL["inputs"])
         numbers, expected = iter((ctypes.c_uint32 * count).from_address(table)), []
         for name, code, shape in _MODEL["inputs"]:
-            dtype, address = self._library.dtypes[code], next(numbers)
-            sizes = [next(numbers) for _ in shape]
-            expected.append(ExpectedInput(name, dtype, [None] * len(shape), address, sizes))
+            dtype, address, room = self._library.dtypes[code], next(numbers), next(numbers)
+            sizes, grows = [next(numbers) for _ in shape], _MODEL["caches"].get(name, -1)
+            free = [None] * len(shape)
+            expected.append(ExpectedInput(name, dtype, free, address, sizes, grows, room, True))
             if name in _MODEL["state"] and name not in self._state:
                 offset, size, first_shape = _MODEL["state"][name]
                 data = ctypes.string_at(weights + offset, size)
                 self._state[name] = np.frombuffer(data, dtype).reshape(first_shape)
         return binding(registers, expected), expected, handle
 
-    def _converted(self, inputs: Mapping[str, Any] | None) -> dict[str, Any]:
-        """Return each input as a dense array of its dtype and rank."""
+    def _converted(self, inputs: Mapping[str, Any] | None, kept: Container[str]) -> dict[str, Any]:
+        """Return each input as a dense array of its dtype and rank, except for those `kept`."""
         names = ", ".join(map(repr, self.inputs)) or "none"
         if not isinstance(inputs, Mapping | None):
             raise Error(f"the inputs must be a dict of arrays, with the keys {names}.")
@@ -121,7 +126,10 @@ class LibraryModel:
             raise Error(f"there is no input {unknown[0]!r}; the inputs are {names}.")
         if missing := [name for name in self.inputs if name not in given]:
             raise Error(f"these inputs are missing: {', '.join(map(repr, missing))}.")
-        return {name: _as_array(name, given[name], info) for name, info in self.inputs.items()}
+        return {
+            name: given[name] if name in kept else _as_array(name, given[name], info)
+            for name, info in self.inputs.items()
+        }
 
 
 def _as_array(name: str, value: Any, info: ValueInfo) -> Any:

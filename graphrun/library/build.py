@@ -8,6 +8,7 @@ from typing import Any
 import xxhash
 
 from graphrun.compiler.ahead import AheadProgram, all_blocks
+from graphrun.compiler.ahead.free_sizes import NewCaches
 from graphrun.compiler.program.linking import Image, link
 from graphrun.compiler.program.weights import Recipe, WeightStore
 from graphrun.compiler.target import Target
@@ -35,7 +36,10 @@ _ROUTINES = dict(
 
 
 class LibraryBuilder:
-    """Builds the library `name`, for one platform or several."""
+    """Builds the library `name`, for one platform or several.
+
+    `caches` has the inputs that outputs continue, as a decoder's do, with the axes that grow.
+    """
 
     def __init__(
         self,
@@ -46,9 +50,17 @@ class LibraryBuilder:
     ) -> None:
         self._name, self._interface, self._exact, self._progress = name, interface, exact, progress
         self._weights = WeightStore(interface.graph)
+        self.caches: dict[str, int] = {}
 
     def programs(self, platform: Platform, levels: Sequence[str]) -> dict[str, AheadProgram]:
         """Compile for each level, fastest first. All use the weights as the first packs them."""
+        while True:
+            try:
+                return self._programs(platform, levels)
+            except NewCaches as found:  # The first block that ends a run shows them.
+                self.caches = found.axes
+
+    def _programs(self, platform: Platform, levels: Sequence[str]) -> dict[str, AheadProgram]:
         graph, ranges, _ = self._interface
         cpus = [Cpu.at_level(level, platform.system) for level in levels]
         programs: dict[str, AheadProgram] = {}
@@ -57,7 +69,9 @@ class LibraryBuilder:
             target, pool = Target(cpu, self._exact, packed_for=cpus[0]), CompilePool(usable_cpus())
             try:
                 like = programs.get(levels[0])
-                programs[level] = all_blocks(graph, target, self._weights, ranges, pool, like)
+                programs[level] = all_blocks(
+                    graph, target, self._weights, ranges, pool, like, self.caches
+                )
             finally:
                 pool.stop()
         return programs
@@ -73,7 +87,7 @@ class LibraryBuilder:
         platform, interface, levels = toolchain.platform, self._interface, list(programs)
         types: Any = interface.graph.input_types
         ranks = {name: (kind.dtype, len(kind.shape)) for name, kind in types.items()}
-        images = [link(program.blocks, ranks) for program in programs.values()]
+        images = [link(program.blocks, ranks, self.caches) for program in programs.values()]
 
         self._progress("Packing the weights", 0.6)
         with (folder / WEIGHTS.format(self._name)).open("wb") as file:
@@ -98,7 +112,7 @@ class LibraryBuilder:
         edges = repr((types, interface.graph.outputs, interface.ranges, levels)).encode()
         numbers["FINGERPRINT"] = xxhash.xxh3_64_intdigest(code + tables + edges) >> 1
         results = [set().union(*each) for each in zip(*(x.outputs for x in images), strict=True)]
-        sources = SourceWriter(self._name, platform, interface, state, results)
+        sources = SourceWriter(self._name, platform, interface, state, self.caches, results)
         sources.write_public(folder, numbers["FINGERPRINT"], sample)
         with TemporaryDirectory() as work:
             Path(work, "machine_code.bin").write_bytes(code)

@@ -119,7 +119,7 @@ class Embedder:
             len(image.registers),
             add(_joined("q", patches)),
             len(patches),
-            add(_joined("I", ((each.address, *each.sizes) for each in image.inputs))),
+            add(_joined("I", ((x.address, x.room, *x.sizes) for x in image.inputs))),
             add(array("I", [*random, 0])),
             add(_joined("I", errors)),
         )

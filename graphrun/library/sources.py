@@ -61,6 +61,7 @@ class Edge(NamedTuple):
     registers: int = 0
     low: Sequence[int] = ()
     high: Sequence[int] = ()
+    grows: int = -1
     first: int = -1
     first_shape: tuple[int, ...] = ()
 
@@ -80,8 +81,8 @@ class Edge(NamedTuple):
 class SourceWriter:
     """Writes the source files of the library `name`.
 
-    `state` has the offsets of the states' first values, and `results` the dtypes and the ranks
-    that each output has in some block.
+    `state` has the offsets of the states' first values, `caches` the axes along which inputs grow,
+    and `results` the dtypes and the ranks that each output has in some block.
     """
 
     def __init__(
@@ -90,10 +91,12 @@ class SourceWriter:
         platform: Platform,
         interface: LibraryInterface,
         state: Mapping[str, int],
+        caches: Mapping[str, int],
         results: Sequence[set[tuple[int, int]]],
     ) -> None:
         self._name, self._platform, self._interface = name, platform, interface
-        self._inputs, self._outputs = _inputs(interface, state), _outputs(interface, results)
+        self._inputs = _inputs(interface, state, caches)
+        self._outputs = _outputs(interface, results)
         codes, ranks = zip(*set().union(*results), strict=True)
         output_dtypes = [CType.of(dtype_of_code(code)) for code in sorted(set(codes))]
         self._dtypes = {*output_dtypes, *(each.dtype for each in self._inputs)}
@@ -153,6 +156,7 @@ class SourceWriter:
             "dtypes": {each.code: each.name for each in sorted(self._dtypes)},
             "inputs": [(x.name, x.dtype.code, x.dims) for x in self._inputs],
             "outputs": [(x.name, x.dtype.code, x.dims) for x in self._outputs],
+            "caches": {x.name: x.grows for x in self._inputs if x.grows >= 0},
             "state": {
                 x.name: (x.first, state[x.name].nbytes, x.first_shape)
                 for x in self._inputs
@@ -166,7 +170,9 @@ class SourceWriter:
         return source.replace("_MODEL: dict[str, Any] = {}", f"_MODEL = {{\n{lines}}}")
 
 
-def _inputs(interface: LibraryInterface, state: Mapping[str, int]) -> list[Edge]:
+def _inputs(
+    interface: LibraryInterface, state: Mapping[str, int], caches: Mapping[str, int]
+) -> list[Edge]:
     edges, registers = [], 0
     for name in interface.graph.inputs:
         kind: Any = interface.graph.types[name]
@@ -179,8 +185,8 @@ def _inputs(interface: LibraryInterface, state: Mapping[str, int]) -> list[Edge]
         edge = Edge(name, CType.of(kind.dtype), kind.shape, description, registers, *limits)
         if name in state:
             edge = edge._replace(first=state[name], first_shape=interface.state[name].shape)
-        edges.append(edge)
-        registers += 1 + len(bounds)
+        edges.append(edge._replace(grows=caches.get(name, -1)))
+        registers += 2 + len(bounds)
     return edges
 
 
@@ -224,6 +230,7 @@ def _runtime_constants() -> dict[str, int]:
         "STATUS": opcodes.Status,
         "SYSTEM": opcodes.SystemFunction,
         "OUTPUT": opcodes.Output,
+        "HEADER": opcodes.Header,
         "PATCH": Patch,
     }
     numbers = ("OUTPUT_WORDS", "POOL_BYTES", "WORKER_BYTES", "HUGE_PAGE")
@@ -232,6 +239,7 @@ def _runtime_constants() -> dict[str, int]:
         **{f"{prefix}_{x.name}": x.value for prefix, enum in enums.items() for x in enum},
         **{name: getattr(opcodes, name) for name in numbers},
         **{name: ord(getattr(opcodes, name)) for name in marks},
+        "BUFFER_HEADER_BYTES": opcodes.HEADER_BYTES,
         "MOST_THREADS": MOST_THREADS,
         "CHUNK_BYTES": CHUNK_BYTES,
         "HUGE_PAGE_ADVICE": _HUGE_PAGE_ADVICE,

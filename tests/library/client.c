@@ -20,9 +20,9 @@ struct call {
 static void prepare(struct call *call) {
     for (int at = 0; at < LENGTH; at++) call->ids[at] = 700 * at;
     call->count = 3;
-    call->inputs[0] = (lookup_tensor){call->ids, LOOKUP_INT64, 2, {1, LENGTH}, NULL};
-    call->inputs[1] = (lookup_tensor){bias, LOOKUP_FLOAT32, 3, {1, 1, 48}, NULL};
-    call->inputs[2] = (lookup_tensor){&call->count, LOOKUP_INT64, 1, {1}, NULL};
+    call->inputs[0] = (lookup_tensor){call->ids, LOOKUP_INT64, 2, {1, LENGTH}, NULL, 0, 0};
+    call->inputs[1] = (lookup_tensor){bias, LOOKUP_FLOAT32, 3, {1, 1, 48}, NULL, 0, 0};
+    call->inputs[2] = (lookup_tensor){&call->count, LOOKUP_INT64, 1, {1}, NULL, 0, 0};
     memset(call->outputs, 0xFF, sizeof call->outputs);
 }
 

@@ -1,5 +1,6 @@
 """Small models, and ways to use a compiled folder as its users do."""
 
+import shutil
 import subprocess
 from importlib.util import module_from_spec, spec_from_file_location
 
@@ -11,6 +12,10 @@ from tests.validation.graphs import model, normal
 # One level is enough for most tests. Valgrind runs no AVX-512.
 LEVEL = "avx2" if "avx2" in host_levels() else host_levels()[0]
 ROWS = 30_000
+VALGRIND = [
+    *("valgrind", "--quiet", "--error-exitcode=9", "--fair-sched=yes"),
+    *("--leak-check=full", "--show-leak-kinds=all", "--errors-for-leak-kinds=all"),
+]
 
 
 def lookup_model():
@@ -40,6 +45,25 @@ def scaling_model(factor=2.0):
     return model("g (float[n] x) => (float[n] y) { y = Mul(x, k) }", k=np.float32(factor))
 
 
+def decoder_model():
+    """Attention over two caches, whose rows differ in length."""
+    return model(
+        """g (float[batch, 2, count, 8] x, float[batch, 2, past, 8] keys,
+              float[batch, 2, past, 3] values)
+                => (float[batch, 2, count, 3] y, float[batch, 2, ?, 8] all_keys,
+                    float[batch, 2, ?, 3] all_values) {
+            all_keys = Concat <axis = 2> (keys, x)
+            new_values = MatMul(x, w)
+            all_values = Concat <axis = 2> (values, new_values)
+            across = Transpose <perm = [0, 1, 3, 2]> (all_keys)
+            scores = MatMul(x, across)
+            shares = Softmax(scores)
+            y = MatMul(shares, all_values)
+        }""",
+        w=normal(8, 3),
+    )
+
+
 def imported(folder):
     spec = spec_from_file_location(folder.name, folder / "__init__.py")
     spec.loader.exec_module(module := module_from_spec(spec))
@@ -53,6 +77,16 @@ def built(folder, source, program, *flags):
     linking = [f"-I{folder}", f"-L{folder}", f"-l{name}", f"-Wl,-rpath,{folder}", "-pthread"]
     subprocess.run(["cc", *warnings, *flags, source, *linking, "-o", program], check=True)
     return program
+
+
+def checked_output(folder, source, tmp_path):
+    """Build and run a program under valgrind or, where there is none, AddressSanitizer."""
+    checker = VALGRIND if shutil.which("valgrind") else []
+    program = built(folder, source, tmp_path / "program", *["-fsanitize=address"] * (not checker))
+    environment = {"ASAN_OPTIONS": "allocator_may_return_null=1"} if not checker else None
+    done = subprocess.run([*checker, program], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def assert_close(actual, expected):

@@ -1,7 +1,6 @@
 """A compiled library, from C."""
 
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,23 +10,9 @@ import pytest
 from onnx import TensorProto, helper
 
 import graphrun
-from tests.library.support import LEVEL, built, imported
+from tests.library.support import LEVEL, built, checked_output, imported
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's tools")
-VALGRIND = [
-    *("valgrind", "--quiet", "--error-exitcode=9", "--fair-sched=yes"),
-    *("--leak-check=full", "--show-leak-kinds=all", "--errors-for-leak-kinds=all"),
-]
-
-
-def checked_output(folder, source, tmp_path):
-    """Build and run a program under valgrind or, where there is none, AddressSanitizer."""
-    checker = VALGRIND if shutil.which("valgrind") else []
-    program = built(folder, source, tmp_path / "program", *["-fsanitize=address"] * (not checker))
-    environment = {"ASAN_OPTIONS": "allocator_may_return_null=1"} if not checker else None
-    done = subprocess.run([*checker, program], capture_output=True, text=True, env=environment)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_the_example_prints_what_python_gets_and_leaks_nothing(lookup, tmp_path):

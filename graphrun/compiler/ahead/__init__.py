@@ -49,12 +49,14 @@ def all_blocks(
     dims: Mapping[str, Interval],
     compile_pool: CompilePool | None = None,
     like: AheadProgram | None = None,
+    caches: Mapping[str, int] | None = None,
 ) -> AheadProgram:
     """Compile a graph for all sizes, or those within `dims`. Raise if a step would need Python.
 
     `like` is the same graph's program for another CPU. It saves finding the invalid sizes again.
+    Given `caches`, which are as in `FreeSizes`, it raises `NewCaches` on finding others.
     """
-    inputs = FreeSizes(graph, dims)
+    inputs = FreeSizes(graph, dims, caches)
     with collector_paused(), np.errstate(over="ignore"):
         explorer = Explorer(Compiler(graph, target, weights, compile_pool), inputs)
         explorer.blocks[0] += like.invalid if like else []

@@ -51,6 +51,9 @@ class MadeUpExample:
         return self.state.placements[name]
 
     def axis(self, symbol: str, declared: Dim) -> tuple[int, int, int]:
+        if symbol.endswith(":room"):  # Examples that differ keep a guard from tying two together.
+            self.loaded[symbol] = 0, INT32_MAX
+            return self.sample.setdefault(symbol, 1024 + len(self.sample)), 0, INT32_MAX
         if isinstance(alias := self.inputs.aliases.get(symbol, symbol), int):
             return alias, alias, alias
         size = self.sample[str(alias)]
@@ -108,6 +111,7 @@ class AheadWalk(Walk):
     def __init__(self, compiler: Compiler, made_up: MadeUpExample) -> None:
         super().__init__(compiler, made_up.state.position, made_up)
         self._sample, self._size_guards = made_up.sample, made_up.inputs.guards
+        self._check_caches = made_up.inputs.check_caches
         self.refusal: Refusal | None = None
         self.lowered: set[int] = set()
 
@@ -141,6 +145,8 @@ class AheadWalk(Walk):
             node, reason = f"output {listing(others)}", "a library gives only numeric tensors"
             self.refusal = Refusal(len(self._steps), node, reason, is_invalid=False)
             raise GraphrunError(reason)
+        continued = filter(None, (self._value(name).buffer.continues for name in names))
+        self._check_caches({past.name: axis for past, axis, _ in continued})
         super()._return()
 
     def _attempt(self, step: Step, values: Values, is_first: bool) -> Any:

@@ -17,14 +17,25 @@ from graphrun.ir.sizes import INT32_MAX
 _USUAL_BATCH, _USUAL_LENGTH = 1, 128
 
 
+class NewCaches(Exception):
+    """More inputs are growing caches than was assumed. `axes` has the axis of each."""
+
+    def __init__(self, axes: dict[str, int]) -> None:
+        self.axes = axes
+
+
 class FreeSizes:
     """The free sizes of a graph's inputs. Axes of one name in different inputs are one size.
 
     `aliases` has each axis's symbol or fixed size, and `ranges` the bounds of each symbol.
     `refusals` says which inputs cannot be compiled. `guards` are what the export requires.
+    `caches` has the inputs that may come as growing caches, with their axes. With None, none may.
     """
 
-    def __init__(self, graph: Graph, dims: Mapping[str, Interval]) -> None:
+    def __init__(
+        self, graph: Graph, dims: Mapping[str, Interval], caches: Mapping[str, int] | None = None
+    ) -> None:
+        self._caches = caches
         self.placements: dict[str, Placement] = {}
         self.aliases: dict[str, Term] = {}
         self.ranges: dict[Term, Interval] = {}
@@ -53,7 +64,8 @@ class FreeSizes:
             self.refusals.append(f"input {name!r} has no declared rank or dtype: give it --shape")
         else:
             self._shapes[name] = axes = tuple(f"{name}:{at}" for at in range(len(kind.shape)))
-            self.placements[name], seen = InMemory.dense(kind.dtype, axes), Counter[str]()
+            grows, seen = (self._caches or {}).get(name), Counter[str]()
+            self.placements[name] = InMemory.of_input(name, kind.dtype, len(axes), grows)
             for at, (axis, dim) in enumerate(zip(axes, kind.shape, strict=True)):
                 if isinstance(dim, int):
                     self.aliases[axis] = dim
@@ -62,6 +74,13 @@ class FreeSizes:
                 seen[label := dim or axis] += 1
                 self.aliases[axis] = symbol = self._symbols.setdefault((label, seen[label]), axis)
                 self._axes.setdefault(symbol, (label, len(axes), at))
+
+    def check_caches(self, continued: Mapping[str, int]) -> None:
+        """Raise `NewCaches` if an output continues a plain input along an axis that is free."""
+        if self._caches is not None:
+            free = {x: at for x, at in continued.items() if self.aliases[f"{x}:{at}"] in self._axes}
+            if free.keys() - self._caches.keys():
+                raise NewCaches({**free, **self._caches})
 
     def usual(self) -> Sample:
         """Return the sizes to start from."""

@@ -56,7 +56,7 @@ class InMemory(NamedTuple):
 
     @classmethod
     def dense(
-        cls, dtype: DType, shape: Sequence[Expression], room: tuple[int, str] | None = None
+        cls, dtype: DType, shape: Sequence[Expression], room: tuple[int, Expression] | None = None
     ) -> "InMemory":
         """Lay a tensor out in C order. `room` is its growing axis, and that axis's capacity."""
         grows, capacity = room or (None, "")
@@ -64,6 +64,13 @@ class InMemory(NamedTuple):
         for axis in reversed(range(len(shape))):
             strides.insert(0, ("*", strides[0], capacity if axis == grows else shape[axis]))
         return cls(dtype, tuple(shape), tuple(strides[1:]), grows)
+
+    @classmethod
+    def of_input(cls, name: str, dtype: DType, rank: int, grows: int | None = None) -> "InMemory":
+        """Lay out a library's input. One that `grows` is dense too if its `NAME:room` is 0."""
+        shape = [f"{name}:{axis}" for axis in range(rank)]
+        room = None if grows is None else (grows, ("max", shape[grows], f"{name}:room"))
+        return cls.dense(dtype, shape, room)
 
 
 class InRegisters(NamedTuple):

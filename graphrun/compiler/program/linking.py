@@ -159,9 +159,10 @@ class BlockLinker:
 
 
 class InputRegisters(NamedTuple):
-    """Where a host writes an input's address, and the size of each of its axes."""
+    """Where a host writes an input's address, a growing cache's capacity, and the axes' sizes."""
 
     address: int
+    room: int
     sizes: tuple[int, ...]
 
 
@@ -189,8 +190,12 @@ class Image(NamedTuple):
     errors: Sequence[ErrorText]
 
 
-def link(blocks: Sequence[Block], inputs: Mapping[str, tuple[DType, int]]) -> Image:
-    """Link a program whose inputs are dense, with these dtypes and ranks.
+def link(
+    blocks: Sequence[Block],
+    inputs: Mapping[str, tuple[DType, int]],
+    caches: Mapping[str, int] | None = None,
+) -> Image:
+    """Link a program for inputs of these dtypes and ranks. `caches` grow along the axes given.
 
     The blocks of one position are tried in the order given. None may make a request of Python.
     """
@@ -203,10 +208,11 @@ def link(blocks: Sequence[Block], inputs: Mapping[str, tuple[DType, int]]) -> Im
     places = []
     for name, (dtype, rank) in inputs.items():
         shape = [f"{name}:{axis}" for axis in range(rank)]
+        layout = InMemory.of_input(name, dtype, rank, (caches or {}).get(name))
         placement = registers.number(f"{name}.placement")
-        registers.words[placement] = registers.code(InMemory.dense(dtype, shape))
-        address, *sizes = map(registers.number, [f"{name}.address", *shape])
-        places.append(InputRegisters(address, tuple(sizes)))
+        registers.words[placement] = registers.code(layout)
+        address, room, *sizes = map(registers.number, [f"{name}.address", f"{name}:room", *shape])
+        places.append(InputRegisters(address, room, tuple(sizes)))
     failures = (each or RunFailure("") for each in linker.requests)
     errors = [ErrorText(text, tuple(map(registers.number, numbers))) for text, numbers in failures]
     names = {name: at for name, at in registers.numbers.items() if isinstance(name, str)}

@@ -60,15 +60,19 @@ static word command_machine(word *registers, word command) {
 
 static const void *table_at(word offset) { return graphrun_tables + offset; }
 
-/* Return the registers of an input: that of its address, and then those of its sizes. */
+static word *header_of(const void *buffer) { return (word *)((word)buffer - BUFFER_HEADER_BYTES); }
+
+/* Return the registers of an input, in this order. */
+enum { OF_ADDRESS, OF_ROOM, OF_SIZES };
 static const uint32_t *registers_of(const struct program *program, int input) {
     return (const uint32_t *)table_at(program->inputs) + INPUT_RULES[input].registers;
 }
 
 static tensor input_in(const struct program *program, const word *registers, int at) {
     const uint32_t *numbers = registers_of(program, at);
-    tensor input = {(const void *)registers[numbers[0]], INPUTS[at].dtype, INPUTS[at].rank};
-    for (int axis = 0; axis < input.rank; axis++) input.shape[axis] = registers[numbers[1 + axis]];
+    tensor input = {(const void *)registers[numbers[OF_ADDRESS]], INPUTS[at].dtype, INPUTS[at].rank};
+    for (int axis = 0; axis < input.rank; axis++)
+        input.shape[axis] = registers[numbers[OF_SIZES + axis]];
     return input;
 }
 
@@ -354,20 +358,43 @@ static status check_input(int at, const tensor *input) {
     return LIBRARY_OK;
 }
 
-static status set_input(struct workspace *space, int at, const tensor *input) {
+/* Check an input that has a capacity: it must be an output, unchanged but for fewer rows. */
+static status check_cache(int at, const tensor *input, int may_grow) {
+    const struct input_rule *rule = &INPUT_RULES[at];
+    if (!may_grow || rule->grows < 0 || input->axis != rule->grows)
+        return FAIL(BAD_INPUT, "input %s: it must be dense here, with a capacity of 0. A growing "
+                    "cache goes back to run_growing, as the input that it continues.",
+                    rule->quoted_name);
+    double bytes = rule->element_bytes;
+    for (int axis = 0; axis < input->rank; axis++)
+        bytes *= axis == input->axis ? input->capacity : input->shape[axis];
+    if (input->data && input->data == input->allocation) {
+        word *header = header_of(input->data);
+        double padding = header[HEADER_BYTES] - BUFFER_HEADER_BYTES - bytes;
+        word rows = __atomic_load_n(&header[HEADER_CLAIMED], __ATOMIC_RELAXED);
+        if (padding >= 0 && padding < BUFFER_HEADER_BYTES && input->shape[input->axis] <= rows)
+            return LIBRARY_OK;
+    }
+    return FAIL(BAD_INPUT, "input %s: it has a capacity, but is not as a run gave it.",
+                rule->quoted_name);
+}
+
+static status set_input(struct workspace *space, int at, const tensor *input, int may_grow) {
     const struct input_rule *rule = &INPUT_RULES[at];
     const void *data = input->data;
     const word *shape = input->shape;
     if (rule->first >= 0 && !input->dtype && !data) {
         data = space->owner->weights + rule->first;
         shape = rule->first_shape;
-    } else if (check_input(at, input)) {
+    } else if (check_input(at, input) || (input->capacity && check_cache(at, input, may_grow))) {
         return LIBRARY_BAD_INPUT;
     }
     const uint32_t *numbers = registers_of(space->owner->program, at);
-    space->registers[numbers[0]] = (word)data;
+    word room = may_grow && rule->grows >= 0 ? shape[rule->grows] : 0;
+    space->registers[numbers[OF_ADDRESS]] = (word)data;
+    space->registers[numbers[OF_ROOM]] = input->data && input->capacity ? input->capacity : room;
     for (int axis = 0; axis < INPUTS[at].rank; axis++)
-        space->registers[numbers[1 + axis]] = shape[axis];
+        space->registers[numbers[OF_SIZES + axis]] = shape[axis];
     return LIBRARY_OK;
 }
 
@@ -386,13 +413,22 @@ static status run_workspace(struct workspace *space) {
     return explain(program, registers, command_machine(registers, COMMAND_START));
 }
 
+/* From here on, a buffer's references are the tensors that the caller has yet to release. */
 static void take_output(const word *record, tensor *output) {
-    *output = (tensor){(const void *)record[OUTPUT_ADDRESS], (int32_t)record[OUTPUT_DTYPE],
-                       (int32_t)record[OUTPUT_RANK], {0}, (void *)record[OUTPUT_ALLOCATION]};
+    void *buffer = (void *)record[OUTPUT_ADDRESS];
+    *output = (tensor){buffer, (int32_t)record[OUTPUT_DTYPE], (int32_t)record[OUTPUT_RANK]};
+    output->allocation = buffer;
     memcpy(output->shape, record + OUTPUT_SIZES, output->rank * sizeof(word));
+    if (record[OUTPUT_ROWS] >= 0) {
+        output->axis = record[OUTPUT_GROWS];
+        output->capacity = output->shape[output->axis];
+        output->shape[output->axis] = record[OUTPUT_ROWS];
+    }
+    if (record[OUTPUT_ALLOCATION]) header_of(buffer)[HEADER_REFERENCES] = 1;
+    else __atomic_add_fetch(&header_of(buffer)[HEADER_REFERENCES], 1, __ATOMIC_RELAXED);
 }
 
-PUBLIC status library_run(model *self, const tensor *inputs, tensor *outputs) {
+static status run(model *self, const tensor *inputs, tensor *outputs, int may_grow) {
     if (!outputs) return FAIL(BAD_ARGUMENT, "the array of outputs is NULL.");
     struct workspace *space = NULL;
     status failure = LIBRARY_OK;
@@ -403,7 +439,7 @@ PUBLIC status library_run(model *self, const tensor *inputs, tensor *outputs) {
     else if (!(space = borrow_workspace(self)))
         failure = NO_MEMORY;
     for (int at = 0; !failure && at < INPUT_COUNT; at++)
-        failure = set_input(space, at, &inputs[at]);
+        failure = set_input(space, at, &inputs[at], may_grow);
     if (!failure) failure = run_workspace(space);
     if (failure) memset(outputs, 0, OUTPUT_COUNT * sizeof *outputs);
     else for (int at = 0; at < OUTPUT_COUNT; at++) take_output(space->records[at], &outputs[at]);
@@ -411,9 +447,19 @@ PUBLIC status library_run(model *self, const tensor *inputs, tensor *outputs) {
     return failure;
 }
 
+PUBLIC status library_run(model *self, const tensor *inputs, tensor *outputs) {
+    return run(self, inputs, outputs, 0);
+}
+
+PUBLIC status library_run_growing(model *self, const tensor *inputs, tensor *outputs) {
+    return run(self, inputs, outputs, 1);
+}
+
 PUBLIC void library_release(tensor *outputs, int count) {
     for (int at = 0; outputs && at < count; at++) {
-        free(outputs[at].allocation);
+        word *header = outputs[at].allocation ? header_of(outputs[at].allocation) : NULL;
+        if (header && !__atomic_sub_fetch(&header[HEADER_REFERENCES], 1, __ATOMIC_ACQ_REL))
+            free((void *)header[HEADER_ALLOCATION]);
         outputs[at] = (tensor){0};
     }
 }

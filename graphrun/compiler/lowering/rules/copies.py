@@ -109,13 +109,15 @@ def continuation(past: Array, axis: int, length: int, order: Ints | None = None)
 
 
 def _capacity(past: Array, axis: int, length: int) -> int:
-    """The rows to allocate: those that `past` has room for if they suffice, or else some spare.
+    """The rows to allocate: those that `past` has room for if one is left over, or else more.
 
-    It is arithmetic with no comparison, so that one block serves both cases.
+    A plain input, whose capacity is 0, gives a plain output with none to spare. It is arithmetic
+    with no comparison, so that one block serves all cases.
     """
     row_bytes = maximum(1, math.prod(with_size(past.shape, axis, 1)) * past.dtype.itemsize)
-    ample = length + maximum(ceil_div(length, 4), minimum(_SPARE_ROWS, _SPARE_BYTES // row_bytes))
-    is_full = minimum(maximum(length - past.buffer.capacity, 0), 1)
+    spare = maximum(ceil_div(length, 4), minimum(_SPARE_ROWS, _SPARE_BYTES // row_bytes))
+    ample = length + minimum(past.buffer.capacity, 1) * spare
+    is_full = minimum(maximum(length + 1 - past.buffer.capacity, 0), 1)
     return minimum(ample, maximum(past.buffer.capacity, is_full * ample))
 
 
