@@ -221,6 +221,13 @@ def test_a_long_table_keeps_its_rows_and_line_numbers(tmp_path):
 @pytest.mark.parametrize(
     ("text", "dtype", "flag", "options", "expected"),
     [
+        (
+            "Tell us about your stay\nFine.",
+            "string",
+            "--header",
+            {"header": True},
+            [["Fine."]],
+        ),
         ("review\ngreat film", "string", "--header", {"header": True}, [["great film"]]),
         (
             "a,x;y\nb,p;q",

@@ -3,10 +3,11 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TypeAlias
+from weakref import ref
 
 from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, listing, require, suggestion
@@ -21,12 +22,13 @@ ColumnsByInput: TypeAlias = Mapping[str, list[int]]
 class TableInputs:
     """The inputs that a table may give. Those in `needed` it must give.
 
-    An input in `columns` takes the columns of those names.
+    An input in `columns` takes the columns of those names. `graph` gives their graph, if any.
     """
 
     types: Mapping[str, TensorType]
     needed: tuple[str, ...]
     columns: Mapping[str, Columns] = field(default_factory=dict)
+    graph: Callable[[], Graph | None] = field(default=lambda: None, compare=False)
     # The columns of the last frame that was one matrix as it stood. A server's are always the same.
     last_whole: list[object] = field(default_factory=list, init=False, compare=False)
 
@@ -39,7 +41,7 @@ class TableInputs:
     def one(cls, graph: Graph, name: str) -> "TableInputs":
         """A single input of a graph."""
         named = {key: columns for key, columns in columns_of(graph).items() if key == name}
-        return cls({name: _tensor_type(graph.types.get(name))}, (name,), named)
+        return cls({name: _tensor_type(graph.types.get(name))}, (name,), named, ref(graph))
 
     @classmethod
     def by(cls, graph: Graph, given: Iterable[str] = ()) -> "TableInputs":
@@ -51,7 +53,8 @@ class TableInputs:
         used = {*graph.consumers, *graph.outputs} if graph.outputs else set(names)
         needed = (used & set(graph.required_inputs)) - set(given)
         types = {name: _tensor_type(kind) for name, kind in graph.input_types.items()}
-        return cls(types, tuple(name for name in names if name in needed), columns_of(graph))
+        in_order = tuple(name for name in names if name in needed)
+        return cls(types, in_order, columns_of(graph), ref(graph))
 
     @cached_property
     def only(self) -> tuple[str, TensorType] | None:

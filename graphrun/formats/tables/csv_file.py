@@ -15,6 +15,7 @@ from graphrun.formats.storage.files import is_decoded, require_decoded
 from graphrun.formats.storage.notes import note
 from graphrun.formats.storage.options import read_options
 from graphrun.formats.tables import numbers
+from graphrun.formats.tables.categories import with_known_spellings
 from graphrun.formats.tables.columns import TableInputs
 from graphrun.formats.tables.layout import TableLayout, find_layout
 from graphrun.formats.tables.rows import NO_DELIMITER, Row, is_blank, read_rows
@@ -25,6 +26,7 @@ from graphrun.limits import collector_paused
 _CELLS_AT_ONCE = 1 << 13
 # Among the first cells of rows, each after a newline: one that may start a comment or be blank.
 _MAY_BE_NO_DATA = re.compile(r"\n(?:[#`=|:]|--|[^\S\n]+\n)")
+_TOTAL = re.compile(r"\s*((grand )?total[es]?|sum(me)?|gesamt|итого|合计|合計|총계):?\s*", re.I)
 
 
 def read_csv(text: str, wanted: TableInputs) -> dict[str, Tensor]:
@@ -35,6 +37,9 @@ def read_csv(text: str, wanted: TableInputs) -> dict[str, Tensor]:
     layout = find_layout(text, wanted, delimiter)
     with collector_paused():
         tables = _CsvReader(_without_empty_end(text, layout.delimiter), layout, wanted).read()
+    for name, table in tables.items():
+        if wanted.types[name].dtype == STRING and (graph := wanted.graph()):
+            tables[name] = with_known_spellings(graph, name, table)
     return {name: wanted.shaped(name, table, layout.is_by_name) for name, table in tables.items()}
 
 
@@ -75,7 +80,9 @@ class _CsvReader:
         texts: dict[int, list[str]] = {
             choice[name][at]: [] for name, places in self._categorical.items() for at in places
         }
+        last_row = Row(0, [])
         for lines, rows in self._chunks():
+            last_row = Row(lines[-1], rows[-1])
             for name, columns in plain.items():
                 values = self._values(lines, rows, columns, self._dtypes[name]) if columns else ()
                 parts[name].append(np.reshape(values, (len(rows), len(columns))))
@@ -83,6 +90,10 @@ class _CsvReader:
                 cells += map(sys.intern, map(itemgetter(column), rows))
         require(all(parts.values()), "it holds no values.")
         tables = {name: np.concatenate(arrays) for name, arrays in parts.items()}
+        if self._holds_totals(last_row, tables):
+            note(f"skipped line {last_row.line}, which holds the totals of the rows above it.")
+            tables = {name: table[:-1] for name, table in tables.items()}
+            texts = {column: cells[:-1] for column, cells in texts.items()}
         for name, places in self._categorical.items():
             codes = []
             for at, label in places.items():
@@ -92,6 +103,17 @@ class _CsvReader:
                 before = [at - count for count, at in enumerate(places)]
                 tables[name] = np.insert(tables[name], before, np.stack(codes, 1), axis=1)
         return tables
+
+    def _holds_totals(self, last_row: Row, tables: dict[str, Tensor]) -> bool:
+        """Whether the last row is called a total, and one of its numbers is its column's sum."""
+        if not any(map(_TOTAL.fullmatch, last_row.cells)):
+            return False
+        numeric = (x.astype(float) for name, x in tables.items() if self._dtypes[name] != STRING)
+        return any(  # A spreadsheet saves numbers as rounded as it shows them.
+            (np.isclose(np.nansum(x[:-1], 0), x[-1], rtol=1e-2, atol=0) & (x[-1] != 0)).any()
+            for x in numeric
+            if len(x) > 2
+        )
 
     def _chunks(self) -> Iterator[tuple[Sequence[int], list[list[str]]]]:
         """The rows of data and their line numbers. Only an irregular chunk is checked by row."""

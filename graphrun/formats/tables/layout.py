@@ -18,8 +18,8 @@ from graphrun.ir import TensorType
 from graphrun.ir.dtypes import STRING
 
 _HEADER_WITHIN_ROWS = 20
-# What a column of text may be called: nothing, a few words that are no sentence, or a question.
-_COLUMN_NAME = re.compile(r"|\S*[^\s.,!;]( \S*[^\s.,!;]){0,3}|.*[?:]")
+# What a column of text may be called: nothing, words that are no sentence, or a question.
+_COLUMN_NAME = re.compile(r"|\S*[^\s.,!;]( \S*[^\s.,!;])*|.*[?:]")
 
 
 @dataclass(frozen=True)

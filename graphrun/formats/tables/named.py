@@ -13,6 +13,7 @@ import numpy as np
 from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, listing, require, suggestion
 from graphrun.formats.storage.notes import note
+from graphrun.formats.tables.categories import as_it_looks
 from graphrun.ir import Graph, Notes, Tensor
 
 # None stands for a category whose name is not known.
@@ -96,7 +97,7 @@ def _plain(cell: Any) -> float | str | None:
 
     if isinstance(cell, int | float | np.number | np.bool_) or is_missing(cell):
         return None if is_missing(cell) else cell
-    text = (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
+    text = as_it_looks(cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell))
     for point in ".,":
         with suppress(GraphrunError):
             return _plain(number(text, point, None))
