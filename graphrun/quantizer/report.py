@@ -182,6 +182,8 @@ def _kept_weights(tuned: Tuned, probed: Probed, target: str) -> Iterator[Kept]:
         effect = None if form == smallest else _effect(probed.get(weight))
         if form != smallest:
             reason = _because(smallest.name, effect)
+        elif weight.is_idle and target != "float16":
+            reason = "the samples used for calibration never reach it"
         elif form == FLOAT32:
             reason = f"its values reach {weight.peak:.2g}, which is outside float16's range"
         else:

@@ -98,11 +98,11 @@ class _QuantizationRun:
         )
         tuner.start(self._trials.samples.tunable())
         tuned, check = self._search()
-        if idle := tuner.idle_weights:
+        if target != "float16" and (idle := [x for x in tuner.weights if x.is_idle]):
             self._warnings.append(
                 f"the samples used for calibration never reach {counted(len(idle), 'weight')}, "
-                f"such as {idle[0].name!r}, so their rounding may be unchecked. Add samples that "
-                "take the other branches."
+                f"such as {idle[0].name!r}, so those stay floats. For a smaller model, add "
+                "samples that take the other branches."
             )
         if self._clock.has_cut_short:
             self._warnings.append(

@@ -120,11 +120,6 @@ class Tuner:
         self._trials.tune_on(numbers)
 
     @property
-    def idle_weights(self) -> list[Weight]:
-        """The weights that no node has read during calibration."""
-        return [weight for weight in self.weights if weight.name not in self._calibration.ranges]
-
-    @property
     def source_size(self) -> int:
         """The bytes of the weights in the source."""
         return sum(w.byte_count(w.formats(self._target)[-1]) for w in self.weights)

@@ -70,6 +70,11 @@ class Weight:
     def activations(self) -> Activations | None:
         return self.calibration.activations.get(self.name)
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether calibration has run, and no node has read this weight."""
+        return bool(self.calibration.dtypes) and self.name not in self.calibration.ranges
+
     def formats(self, target: str) -> list[Format]:
         """The formats that it can take, from the smallest to the first that loses nothing."""
         if self.peak > FLOAT16_MAX:  # Such as a mask.
@@ -81,7 +86,8 @@ class Weight:
             and self._columns % INT8_BLOCKS.block == 0
             and self._columns > INT8_BLOCKS.block
         )
-        integers = [] if target == "float16" else blocks or [INT8, *[INT8_BLOCKS] * has_blocks]
+        is_float_only = target == "float16" or self.is_idle  # No trial would show the harm.
+        integers = [] if is_float_only else blocks or [INT8, *[INT8_BLOCKS] * has_blocks]
         halves = [] if 0 < self.peak <= LARGEST_FLOOR else [FLOAT16]
         last = FLOAT16 if self._was_float16 else FLOAT32
         ladder = [last]

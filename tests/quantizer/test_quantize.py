@@ -89,12 +89,24 @@ def test_a_bound_that_cannot_be_met_gets_one_that_can():
     assert "in float16, at 0.50" in str(caught.value)
 
 
+@pytest.mark.parametrize("target", ["int8", "int4"])
+def test_a_branch_that_no_sample_takes_is_not_rounded_unchecked(target):
+    text = """g (float[20, 64] x, bool flag) => (float[20, 64] y) {
+        y = If(flag) <
+            then_branch = t () => (float[20, 64] r) { r = MatMul(x, used) },
+            else_branch = e () => (float[20, 64] r) { r = MatMul(x, idle) }>
+    }"""
+    source, feeds = model_of(text, used=(64, 64), idle=(64, 64)), {"x": noise(20, 64)}
+    with pytest.warns(UserWarning, match="never reach 1 weight, such as 'idle'"):
+        small = quantize(source, feeds | {"flag": True}, to=target)
+    assert error(source, small, feeds | {"flag": np.array(False)}) < 1e-3
+    assert error(source, small, feeds | {"flag": np.array(True)}) > 1e-3
+
+
 def test_it_warns_of_what_it_could_not_check(monkeypatch):
     source, feeds = models.branching()
     with pytest.warns(UserWarning, match="'x' had to be generated"):
         quantize(touchy(), to="float16", random=True)
-    with pytest.warns(UserWarning, match="never reach 1 weight, such as 'own'"):
-        quantize(source, feeds | {"flag": True}, to="int8")
     monkeypatch.setattr(runtimes, "run_in_onnxruntime", lambda *_: [Failure("crashes")])
     with pytest.warns(UserWarning, match="not checked in onnxruntime, .* crashes"):
         quantize(source, feeds, to="int8")
