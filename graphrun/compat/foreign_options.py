@@ -1,16 +1,18 @@
-"""What was added to onnxruntime's own `SessionOptions`, which has no way to read it back.
+"""What was added to onnxruntime's own options, which have no way to read it back.
 
 So onnxruntime is given a model with no nodes, whose inputs are the real model's and whose
 initializers are empty. What it changes in that model is what the options hold.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, SessionOptions
 
-from graphrun.compat.options import Overrides
+from graphrun.compat.options import NO_ADAPTERS, Overrides
 from graphrun.errors import GraphrunError, cause_of
 from graphrun.ir import Dim, Graph, TensorType
 
@@ -50,6 +52,21 @@ def overrides_in(options: Any, graph: Graph) -> Overrides:
         elif isinstance(size, int):
             found.sizes_by_denotation[denotation.lower()] = size
     return found
+
+
+def refuse_adapters(run_options: Any) -> None:
+    """Raise an error if onnxruntime's `RunOptions` holds an adapter, whose weights are inputs."""
+    try:
+        _session_without_weights().run(None, {"\t0": np.zeros(1, np.float32)}, run_options)
+    except InvalidArgument:
+        raise GraphrunError(NO_ADAPTERS) from None
+
+
+@cache
+def _session_without_weights() -> Any:
+    options = SessionOptions()
+    options.intra_op_num_threads = 1  # It starts no threads.
+    return InferenceSession(_probe([(None, "")], {}), options, ["CPUExecutionProvider"])
 
 
 def _free_dims(graph: Graph) -> list[tuple[Dim, str]]:

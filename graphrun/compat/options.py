@@ -14,6 +14,8 @@ from graphrun.compat.values import plain_value
 from graphrun.errors import GraphrunError
 from graphrun.ir import Tensor
 
+NO_ADAPTERS = "graphrun cannot read onnxruntime's LoRA adapters. Give their weights as inputs."
+
 
 class GraphOptimizationLevel(IntEnum):
     ORT_DISABLE_ALL = 0
@@ -149,6 +151,4 @@ class RunOptions:
         return self._entries[_text("key", key)]
 
     def add_active_adapter(self, adapter: Any) -> None:
-        raise GraphrunError(
-            "graphrun cannot read onnxruntime's LoRA adapters. Give their weights as inputs."
-        )
+        raise GraphrunError(NO_ADAPTERS)

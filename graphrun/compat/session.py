@@ -112,6 +112,12 @@ class InferenceSession:
         if not hasattr(options, "terminate"):
             raise wrong_type("run_options", options, "a RunOptions")
         require(not options.terminate, "no run starts while `terminate` is set.")
+        has_defaults = len(self._graph.inputs) > len(self._graph.required_inputs)
+        if has_defaults and type(options).__module__.startswith("onnxruntime."):
+            with fork_guard():
+                from graphrun.compat.foreign_options import refuse_adapters
+
+                refuse_adapters(options)
         with stopped_when(lambda: options.terminate):
             return finish()
 

@@ -108,3 +108,20 @@ def test_the_optimized_model_may_have_any_name_but_ort(tmp_path):
     graphrun.InferenceSession(model_bytes("g (float[1] x) => (float[1] y) { y = Neg(x) }"), options)
     (path,) = tmp_path.iterdir()
     assert onnxruntime.InferenceSession(path).run(None, {"x": np.float32([2])}) == [-2]
+
+
+def test_an_adapter_in_onnxruntimes_run_options_is_refused_and_not_ignored(tmp_path):
+    model = model_bytes(
+        "g (float[1] x, float[1] lora) => (float[1] y) <float[1] lora = {0}> { y = Add(x, lora) }"
+    )
+    given, options = {"x": np.float32([1])}, onnxruntime.RunOptions()
+    session = graphrun.InferenceSession(model)
+    assert session.run(None, given, options) == [1]
+    written, adapter = onnxruntime.AdapterFormat(), onnxruntime.LoraAdapter()
+    written.set_parameters({"lora": onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([5]))})
+    written.export_adapter(str(tmp_path / "a.onnx_adapter"))
+    adapter.Load(str(tmp_path / "a.onnx_adapter"))
+    options.add_active_adapter(adapter)
+    assert onnxruntime.InferenceSession(model).run(None, given, options) == [6]
+    with pytest.raises(graphrun.GraphrunError, match="LoRA adapters"):
+        session.run(None, given, options)
