@@ -78,7 +78,9 @@ def _opened(source: Source) -> ModelFile | None:
 
 def _imported(package: str, file: ModelFile, request: Request) -> Program:
     try:
-        return request.cut(_importer(package).read(file, request))
+        program = _importer(package).read(file, request)
+        # TensorFlow's importer makes the cut itself, as a name there may be that of an assertion.
+        return program if package == "tensorflow" else request.cut(program)
     except (GraphrunError, MemoryError, RecursionError, ImportError):
         raise
     except Exception as error:

@@ -138,14 +138,16 @@ class Converter(Builder):
         self.prefix, self._depth = f"{node.name}/", self._depth + 1
         try:
             result = self._table.call(self, node, inputs)
-        except (LimitError, InternalError, MemoryError, RecursionError, _NodeError):
+        except (LimitError, InternalError, MemoryError, RecursionError, NodeError):
             raise
         except Exception as error:
             kinds = ", ".join(str(x.type or "?") for x in inputs[:12] if isinstance(x, Var))
             given = f" Its inputs: {kinds}." if kinds else ""
             cause = explained(error, self._table.system)
-            kind = InternalError if isinstance(cause, InternalError) else _NodeError
-            raise kind(f"{node} cannot be imported: {str(cause).rstrip('.')}.{given}") from error
+            message = f"{node} cannot be imported: {str(cause).rstrip('.')}.{given}"
+            if isinstance(cause, InternalError):
+                raise InternalError(message) from error
+            raise NodeError(message, node.name) from error
         finally:
             self.prefix, self._depth = outer, self._depth - 1
         self._name_node(self.nodes[start:], node.name)
@@ -196,8 +198,12 @@ class Converter(Builder):
         return pruned(graph.renamed(renames), tuple(outputs))
 
 
-class _NodeError(GraphrunError):
+class NodeError(GraphrunError):
     """An error whose message already names the innermost node."""
+
+    def __init__(self, message: str, node_name: str = "") -> None:
+        super().__init__(message)
+        self.node_name = node_name
 
 
 def _should_fold(node: Node, _: Sequence[Tensor]) -> bool:

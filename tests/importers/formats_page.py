@@ -17,7 +17,8 @@ TABLES = (
 
 
 def section(table):
-    ops = sorted([*table.functions, *getattr(table, "aliases", ())], key=str.lower)
+    names = [*table.functions, *getattr(table, "aliases", ())]
+    ops = sorted((name for name in names if not name.startswith("graphrun.")), key=str.lower)
     rows = (
         f"| {letter} | {' '.join(f'`{op}`' for op in members)} |\n"
         for letter, members in groupby(ops, lambda op: op[0].upper())

@@ -30,6 +30,7 @@ from graphrun.ir import Dim
 from graphrun.ir.dtypes import DType, dtype_name
 from graphrun.ir.sizes import INT32_MAX, Expression, written
 from graphrun.limits import MOST_THREADS
+from graphrun.ops.binding import failed_assertion
 
 _FIRST_ELEMENT = 16
 
@@ -177,6 +178,8 @@ class AheadWalk(Walk):
         except LimitError:
             raise
         except GraphrunError:
+            if asserted := failed_assertion(leaves(step.node)[0]):
+                node, reason = "", asserted
             self.refusal = Refusal(position, node, reason, is_invalid=True)
             raise
         if lacks_only_shapes(values, self._compiler.graph):

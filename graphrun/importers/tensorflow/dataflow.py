@@ -1,5 +1,6 @@
 """What leads to what in a flat list of TensorFlow's nodes, through data and control edges."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from graphrun.importers.source import SourceNode
@@ -71,6 +72,19 @@ class Dataflow:
                     seen.add(name)
                     stack.append((node, waited_for(node)))
         return order
+
+    def downstream(self, names: Iterable[str]) -> set[str]:
+        """These names, and those of all the nodes that wait for them."""
+        readers: defaultdict[str, list[str]] = defaultdict(list)
+        for node in self.nodes.values():
+            for name in waited_for(node):
+                readers[name].append(node.name)
+        found: set[str] = set()
+        reached = set(names)
+        while reached:
+            found |= reached
+            reached = {reader for name in reached for reader in readers[name]} - found
+        return found
 
     def constant(self, value: str) -> Tensor | None:
         """The contents of `value`, if it is a Const node's output or a copy of that."""

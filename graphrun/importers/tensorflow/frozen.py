@@ -66,21 +66,14 @@ def _is_input(flow: Dataflow, node: SourceNode, request: Request) -> bool:
 
 def _unread_values(flow: Dataflow, cuts: Sequence[str]) -> list[str]:
     """The values that nothing reads. If some depend on an input, only those."""
-    readers: dict[str, list[str]] = {name: [] for name in flow.nodes}
-    for node in flow.nodes.values():
-        for name in waited_for(node):
-            readers.get(name, []).append(node.name)
-    live: set[str] = set()
-    reached = {node.name for node in flow.nodes.values() if node.op.startswith("Placeholder")}
-    reached |= readers.keys() & set(map(node_name, cuts))
-    while reached:
-        live |= reached
-        reached = {reader for name in reached for reader in readers[name]} - live
+    read = {name for node in flow.nodes.values() for name in waited_for(node)}
+    inputs = [node.name for node in flow.nodes.values() if node.op.startswith("Placeholder")]
+    live = flow.downstream([*inputs, *map(node_name, cuts)])
     branches = guards(flow)
     ends = [
         node
         for name, node in flow.nodes.items()
-        if not (readers[name] or branches[name] or _NO_RESULT.match(node.op))
+        if not (name in read or branches[name] or _NO_RESULT.match(node.op))
     ]
     ends = [node for node in ends if node.name in live] or ends
     ends = [node for node in ends if node.op != "Exit"] or ends

@@ -16,7 +16,7 @@ from graphrun.importers.tensorflow.ops import TABLE
 from graphrun.importers.tensorflow.ports import OUTPUT_ARGUMENTS, first_ports
 from graphrun.importers.tensorflow.schema import shape_of, tensor_of
 from graphrun.importers.tensorflow.switches import structured
-from graphrun.importers.tensorflow.variables import StatefulBody, without_writes
+from graphrun.importers.tensorflow.variables import StatefulBody, without_effects
 from graphrun.ir import Tensor
 from graphrun.ir.names import Names
 from graphrun.limits import check_deadline, current_limits
@@ -154,12 +154,18 @@ class _NodeDefInliner:
             call = SourceNode(name, names.fresh(name), inputs, (), {AFTER: []})
             nodes = self._call(call, name, names, depth + 1)
             results = list(nodes[-1].inputs)
-            nodes, writes = without_writes(nodes, [call.name])
+            nodes, writes, token = without_effects(nodes, [call.name])
+            writes |= dict([token] if token else [])
             makers = map(Dataflow(nodes).producer, writes)
             own = {value: node for value, node in zip(writes, makers, strict=True) if node}
             needed = structured(nodes, [*results, *writes.values()])
             self._bodies[name] = StatefulBody(
-                needed, dict.fromkeys(inputs), results, writes=writes, own=own
+                needed,
+                dict.fromkeys(inputs),
+                results,
+                writes=writes,
+                own=own,
+                token=token and token[0],
             )
         return self._bodies[name]
 

@@ -1,18 +1,25 @@
 """From flat nodes to a program: which values are its inputs, outputs and state, and their names."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
 
-from graphrun.errors import GraphrunError, listing, located, require, suggestion, tolerating_failure
+from graphrun.errors import GraphrunError, counted, listing, located, require, suggestion
 from graphrun.formats.storage.external import ExternalFiles
-from graphrun.formats.storage.notes import note
-from graphrun.importers.converter import converted
+from graphrun.importers.converter import NodeError, converted
 from graphrun.importers.request import Request
-from graphrun.importers.source import SourceGraph, SourceNode
-from graphrun.importers.tensorflow.assertions import asserted_conditions, with_assertions
+from graphrun.importers.source import SourceGraph, SourceNode, with_nested
+from graphrun.importers.tensorflow.assertions import (
+    assertions_among,
+    assertions_to_blame,
+    behind_removed_inputs,
+    with_checked_outputs,
+    with_worded_failures,
+    without_assertions,
+)
 from graphrun.importers.tensorflow.dataflow import Dataflow, node_name
 from graphrun.importers.tensorflow.declared_types import declared_type
 from graphrun.importers.tensorflow.functions import value_name
@@ -20,7 +27,7 @@ from graphrun.importers.tensorflow.ops import TABLE
 from graphrun.importers.tensorflow.schema import dtype_of
 from graphrun.importers.tensorflow.switches import structured
 from graphrun.importers.tensorflow.tables import with_filled_tables
-from graphrun.importers.tensorflow.variables import without_writes
+from graphrun.importers.tensorflow.variables import Effects, without_effects
 from graphrun.ir import Program, SequenceType, Tensor, TensorType, Type
 from graphrun.ir.names import Names
 
@@ -40,10 +47,17 @@ def program(
     asked = list(request.outputs or outputs)
     next_names = [name for name in asked if name.endswith(_NEXT) and name not in known]
     wanted = {name: _value(flow, known, name) for name in asked if name not in next_names}
-    cuts = {name: _value(flow, known, name) for name in request.inputs}
     roots = [*wanted.values(), *(outputs.values() if next_names else ())]
-    nodes, last = without_writes(nodes, map(node_name, roots), map(node_name, cuts.values()))
-    importer = _Importer(with_filled_tables(nodes, files), inputs, cuts, last)
+    # An assertion has no value to feed, so a cut there only removes it.
+    removed = assertions_among(set(request.inputs) - {*inputs, *outputs}, nodes)
+    request = replace(request, inputs=tuple(x for x in request.inputs if x not in removed))
+    cuts = {name: _value(flow, known, name) for name in request.inputs}
+    unchecked = behind_removed_inputs(nodes, roots, cuts.values(), TABLE.functions)
+    effects = without_effects(
+        nodes, map(node_name, roots), map(node_name, cuts.values()), unchecked
+    )
+    effects = effects._replace(nodes=with_filled_tables(effects.nodes, files))
+    importer, last = _Importer(effects, inputs, cuts, removed), effects.last
     names = Names([*inputs, *outputs, *cuts])
     state = {names.fresh(node_name(x)): x for x in last if x not in cuts.values()}
     if state:
@@ -51,9 +65,9 @@ def program(
         # One that is assigned only in a branch that is never taken, as for training, is a constant.
         changing = {name: x for name, x in state.items() if not _is_unchanged(result, name)}
         if changing == state and not request.outputs:
-            return result
+            return request.cut(result)
         state = changing
-    return importer.program(wanted, state, request)
+    return request.cut(importer.program(wanted, state, request))
 
 
 def _value(flow: Dataflow, known: Mapping[str, str], name: str) -> str:
@@ -72,53 +86,53 @@ def _is_unchanged(result: Program, name: str) -> bool:
 
 
 class _Importer:
-    """Converts the nodes. `last` has the final value of each variable that they assign."""
+    """Converts the nodes, without the assertions that are named in `removed`."""
 
     def __init__(
         self,
-        nodes: Sequence[SourceNode],
+        effects: Effects,
         inputs: Mapping[str, str],
         cuts: Mapping[str, str],
-        last: Mapping[str, str],
+        removed: set[str],
     ) -> None:
-        self._nodes, self._flow, self._last = nodes, Dataflow(nodes), last
-        self._inputs, self._cuts = inputs, cuts
+        self._nodes, self._last, self._token = effects
+        self._flow = Dataflow(self._nodes)
+        self._inputs, self._cuts, self._removed = inputs, cuts, removed
 
     def program(
         self, wanted: Mapping[str, str], state: Mapping[str, str], request: Request
     ) -> Program:
         """Convert for the outputs `wanted`. Each of `state` adds an input and an output."""
-        conditions = asserted_conditions(self._nodes, wanted.values(), self._cuts.values())
-        if conditions:
-            with tolerating_failure():
-                return self._program(wanted, state, request, conditions)
-        result = self._program(wanted, state, request, {})
-        if conditions:  # A condition may need an op that the outputs do not.
-            note(f"its assertions cannot be imported, and are left out: {listing(conditions, 3)}.")
-        return result
-
-    def _program(
-        self,
-        wanted: Mapping[str, str],
-        state: Mapping[str, str],
-        request: Request,
-        conditions: Mapping[str, str],
-    ) -> Program:
         outputs = {**wanted, **{name + _NEXT: self._last[x] for name, x in state.items()}}
         types = _input_types(self._flow, self._inputs, request)
-        nodes = self._wired({**outputs, **{x: x for x in conditions.values()}}, state)
-        graph = SourceGraph(with_assertions(nodes, conditions, wanted), types, list(outputs))
+        if self._token:
+            token = self._token[1]
+            nodes = with_checked_outputs(
+                self._wired({**outputs, token: token}, state), token, wanted
+            )
+        else:
+            nodes = self._wired(outputs, state)
+        graph = without_assertions(SourceGraph(nodes, types, list(outputs)), self._removed)
+        whole = replace(graph, inputs=types | dict.fromkeys([*state, *self._cuts]))
+        _refuse_unknown_ops_of_assertions(whole)
         initial = {name: _initial_value(self._flow, x) for name, x in state.items()}
         if state:  # First, as an op that cannot be imported may write to something with no type.
-            given = types | dict.fromkeys([*state, *self._cuts])
-            TABLE.check(replace(graph, inputs=given).needed(outputs))
+            TABLE.check(whole.needed(outputs))
         for name, value in state.items():
             types[name] = _state_type(self._flow.nodes[node_name(value)], initial[name])
         defaults = {name: value for name, value in initial.items() if value is not None}
-        result = converted(replace(graph, constants=defaults, declared=self._type), TABLE, request)
+        try:
+            result = converted(
+                replace(graph, constants=defaults, declared=self._type), TABLE, request
+            )
+        except NodeError as error:
+            failed = error.node_name
+            if blamed := assertions_to_blame(whole, lambda node: node.name == failed):
+                raise GraphrunError(f"{error} {_way_out(blamed)}") from error
+            raise
         for name in result.graph.outputs:
             _check_output(name, result.graph.types.get(name))
-        return result
+        return replace(result, graph=result.graph.map_graphs(with_worded_failures))
 
     def _wired(self, outputs: Mapping[str, str], state: Mapping[str, str]) -> list[SourceNode]:
         """The nodes that `outputs` need, with the model's own names on the values at its edges."""
@@ -141,6 +155,23 @@ class _Importer:
 
     def _type(self, name: str) -> Type | None:
         return declared_type(self._flow, self._cuts.get(name, name))
+
+
+def _refuse_unknown_ops_of_assertions(graph: SourceGraph) -> None:
+    """Refuse ops that cannot be imported, if only assertions need them."""
+    needed = with_nested(graph.needed(graph.outputs))
+    if unknown := {node.op for node in needed} - TABLE.functions.keys():
+        blamed = assertions_to_blame(graph, lambda node: node.op in unknown)
+        require(
+            not blamed,
+            f"it uses {counted(len(unknown), 'TensorFlow op')} that graphrun cannot import: "
+            f"{listing(sorted(unknown))}. {_way_out(blamed)}",
+        )
+
+
+def _way_out(assertions: Sequence[str]) -> str:
+    flags = shlex.join(part for name in assertions for part in ("--input", name))
+    return f"Only assertions need that. To import the model without them, cut them off: {flags!r}."
 
 
 def _as_input(node: SourceNode, name: str) -> SourceNode:

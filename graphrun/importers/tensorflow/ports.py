@@ -15,6 +15,7 @@ OUTPUT_ARGUMENTS = {
         "CTCGreedyDecoder": "decoded_indices decoded_values decoded_shape log_probability",
         "CombinedNonMaxSuppression": "nmsed_boxes nmsed_scores nmsed_classes valid_detections",
         "DecodeWav": "audio sample_rate",
+        "DenseToDenseSetOperation": "result_indices result_values result_shape",
         "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3": "y batch_mean batch_variance "
         "reserve_space_1 reserve_space_2 reserve_space_3",
         "GRUBlockCell": "r u c h",

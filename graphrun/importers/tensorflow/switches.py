@@ -36,10 +36,34 @@ def guards(flow: Dataflow) -> dict[str, frozenset[SwitchBranch]]:
     for node in flow.upstream(flow.nodes):
         each = [_value_guards(flow, found, value) for value in node.inputs]
         if node.op == "Merge" and each and _frame(flow, node) is None:
+            # A Merge runs if any input has a value, even if it waits for a branch not taken.
             each = [frozenset.intersection(*each)]
-        each += [found[name] for name in node.attributes.get(AFTER, ()) if name in found]
+        else:
+            each += [found[name] for name in node.attributes.get(AFTER, ()) if name in found]
         found[node.name] = frozenset().union(*each)
     return found
+
+
+def merges_by_predicate(
+    flow: Dataflow, found: dict[str, frozenset[SwitchBranch]]
+) -> defaultdict[str | None, list[SourceNode]]:
+    """The Merge nodes that end each predicate's conditionals. `found` has the nodes' guards."""
+    merges = defaultdict(list)
+    for node in flow.nodes.values():
+        if node.op == "Merge":
+            merges[_predicate(flow, found, node)].append(node)
+    return merges
+
+
+def _predicate(
+    flow: Dataflow, found: dict[str, frozenset[SwitchBranch]], merge: SourceNode
+) -> str | None:
+    """The predicate of the conditional that `merge` ends, with an input on each side."""
+    if len(merge.inputs) < 2:
+        return None
+    each = [dict(_value_guards(flow, found, value)) for value in merge.inputs]
+    sides = set(range(len(each)))
+    return min((name for name in each[0] if {g.get(name) for g in each} == sides), default=None)
 
 
 def _value_guards(
@@ -151,12 +175,8 @@ class _Structure:
         return _value_guards(self._flow, self._guards, value)
 
     def _predicate(self, merge: SourceNode) -> str | None:
-        """The predicate of the conditional that `merge` ends, with an input on each side."""
-        if len(merge.inputs) < 2 or 1 in self._ports[merge.name]:
-            return None
-        each = [dict(self._guards_of(value)) for value in merge.inputs]
-        sides = set(range(len(each)))
-        return min((name for name in each[0] if {g.get(name) for g in each} == sides), default=None)
+        """As `_predicate`, but None if the Merge's second output, the side taken, is read."""
+        return None if 1 in self._ports[merge.name] else _predicate(self._flow, self._guards, merge)
 
     def _branch(self, merges: Sequence[SourceNode], guard: SwitchBranch) -> SourceGraph:
         outputs = [x for merge in merges for x in merge.inputs if guard in self._guards_of(x)]

@@ -24,8 +24,7 @@ def test_the_import_gives_what_tensorflow_gives(case):
 
 
 def test_every_op_is_checked():
-    # An Assert computes no number. test_assertions.py checks when it stops a run.
-    assert unchecked_ops(TABLE, CASES) == ["Assert", *NEVER_IMPORTED]
+    assert unchecked_ops(TABLE, CASES) == NEVER_IMPORTED
 
 
 def test_every_op_on_complex_values_is_checked():

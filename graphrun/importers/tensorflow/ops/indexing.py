@@ -141,6 +141,30 @@ def list_diff(b: Builder, x: Var, y: Var, *, out_idx: int = DT_INT32) -> tuple[V
     return b.Gather(x, places), places.astype(dtype_of(out_idx))
 
 
+@tf_op("DenseToDenseSetOperation")
+def set_operation(b: Builder, x: Var, y: Var, *, set_operation: str) -> tuple[Var, Var, Var]:
+    """Combine the sets along the last axis, into a sparse tensor whose rows are sorted.
+
+    TensorFlow's losses and metrics use this to assert that their weights can be broadcast.
+    """
+    require(x.dtype in INTEGERS, "it is supported only for integers.")
+    sets, last = [int64(x), int64(y)], rank_of(x) - 1
+    both = b.Concat(*sets, axis=-1)
+    items, _ = b.TopK(both, b.Shape(both, start=-1), largest=0, outputs=2)
+    column = b.Unsqueeze(items, [-1])
+    in_x, in_y = (_count(b, b.Equal(column, b.Unsqueeze(each, [-2]))) > 0 for each in sets)
+    chosen = {"a-b": ~in_y, "b-a": ~in_x, "intersection": in_x & in_y, "union": in_x | in_y}
+    require(set_operation in chosen, f"its operation {set_operation!r} is unknown.")
+    smaller = int64(_count(b, b.Unsqueeze(items, [-2]) < column))
+    kept = chosen[set_operation] & b.Equal(smaller, b.Range(0, size_of(b, items, last), 1))
+    found = where(b, kept)
+    places = b.GatherND(b.CumSum(int64(kept), last, exclusive=1), found)
+    indices = b.Concat(b.Slice(found, [0], [-1], [1]), b.Unsqueeze(places, [1]), axis=1)
+    longest = b.ReduceMax(b.Concat(places + 1, [0], axis=0))
+    shape = b.Concat(b.Shape(items, end=-1), longest, axis=0)
+    return indices, b.GatherND(items, found).astype(x.dtype), shape
+
+
 @tf_op("Bucketize")
 def bucketize(b: Builder, x: Var, *, boundaries: Sequence[float] = ()) -> Var:
     x = x if x.dtype == np.float64 else x.astype(np.float32)

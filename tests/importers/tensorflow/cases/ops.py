@@ -525,6 +525,14 @@ OPS = {
             tf.math.bincount(tf.stack([ids, ids // 2]), axis=-1, binary_output=True),
         ],
     ),
+    "sets": (
+        "i:n,h,3 i:n,h,2",
+        lambda x, y: [
+            op("DenseToDenseSetOperation", x, y, set_operation=kind)
+            for kind in ("a-b", "b-a", "intersection", "union")
+        ],
+    ),
+    "weighted loss": (CUBE, lambda x: v1.losses.mean_squared_error(x, x * x, x[:, :1])),
     "unique": (
         "i:w f:w",
         lambda ids, x: [tf.unique_with_counts(ids), tf.unique(tf.round(x), tf.int64)],
