@@ -261,7 +261,8 @@ DIFFERENCES = [
     ),
     Difference(
         "SplitToSequence",
-        "`keepdims` is ignored if `split` is given. With a split of 1, onnxruntime obeys it.",
+        "`keepdims` is ignored if `split` is given. With a split of 1, onnxruntime obeys it. "
+        "PyTorch's exports rely on that, so graphrun reads their nodes as having no `split`.",
         lambda case: (
             case.attributes.get("keepdims") == 0
             and len(case.inputs) == 2
@@ -318,6 +319,14 @@ DIFFERENCES = [
         [1],
     ),
     # Neural networks
+    Difference(
+        "GlobalMaxPool MaxPool",
+        "The standard is silent on NaN. In graphrun it wins, as in PyTorch. onnxruntime skips it "
+        "in most positions of a window.",
+        lambda case: np.isnan(case.inputs[0]).any(),
+        Case("MaxPool", 22, (f32([[[1, np.nan, 2]]]),), {"kernel_shape": [3]}),
+        [[[np.nan]]],
+    ),
     Difference(
         "AveragePool LpPool MaxPool",
         "With `auto_pad` set to `VALID`, the standard's sizes are the same in either `ceil_mode`. "
