@@ -52,7 +52,7 @@ class Fact:
     def key(self) -> Hashable:
         """A cache key, equal for facts from which the same types follow."""
         if self.sizes:
-            return self.type, tuple(self.sizes.elements.flat)
+            return self.type, tuple(self.sizes.elements.ravel())
         return self.type, None if (value := self.small_value) is None else value.tobytes()
 
 

@@ -44,7 +44,7 @@ class _InferredInput:
         if not self.fact.is_small:
             raise Undecided
         elements = self.fact.sizes.elements if self.fact.sizes else np.full(self.shape, None)
-        return (self.invent() if x is None else x for x in elements.flat)
+        return (self.invent() if x is None else x for x in elements.ravel())
 
 
 def output_shapes(node: Node, inputs: Sequence[Fact], symbols: NamedSymbols) -> list[Any] | None:

@@ -76,7 +76,7 @@ class _Unpacker(pickle.Unpickler):
 
 def reduced_tensor(tensor: Tensor) -> Any:
     """A `__reduce__` result for a tensor, which unpickles as read-only."""
-    data = tuple(tensor.flat) if tensor.dtype == STRING else tensor.tobytes()
+    data = tuple(tensor.ravel()) if tensor.dtype == STRING else tensor.tobytes()
     return tensor_from, (tensor.dtype, tensor.shape, data)
 
 

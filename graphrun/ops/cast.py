@@ -139,7 +139,7 @@ def _power_of_two(x: Tensor, saturate: int, rounds_up_from: float) -> Tensor:
 def _formatted(x: Tensor) -> Tensor:
     """Format numbers as strings: no exponent, and the fewest digits that read back the same."""
     reserve(x.shape, _BYTES_PER_STRING)
-    return np.array([_text(number) for number in _native(x).flat], STRING).reshape(x.shape)
+    return np.array([_text(number) for number in _native(x).ravel()], STRING).reshape(x.shape)
 
 
 def _text(number: Any) -> str:
@@ -153,7 +153,7 @@ def _text(number: Any) -> str:
 def _parsed(texts: Tensor, dtype: DType) -> Tensor:
     parse, wide = (_wrapped_integer, np.uint64) if dtype in INTEGERS else (float, np.float64)
     numbers = []
-    for text in texts.flat:
+    for text in texts.ravel():
         check_deadline()
         try:
             numbers.append(parse(text))

@@ -1,5 +1,8 @@
 """Ops on the boxes of object detectors."""
 
+from collections.abc import Iterator
+from functools import reduce
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,8 @@ from graphrun.ops.registry import Trait, op
 # How many values RoiAlign gathers at a time, and how many boxes are compared at a time.
 _VALUES_AT_ONCE = 1 << 18
 _BOXES_AT_ONCE = 128
+# Places along one axis, and their weights.
+_Taps = tuple[Tensor, Tensor]
 
 
 @op("RoiAlign", since=10, widen=True)
@@ -29,7 +34,8 @@ def roi_align(
     spatial_scale: float,
     coordinate_transformation_mode: str = "output_half_pixel",  # The only way before opset 16.
 ) -> Tensor:
-    pool = choose("mode", mode, {"avg": _weighted_mean, "max": _weighted_max})
+    modes = {"avg": (_weighted_sum, np.add), "max": (_weighted_max, np.maximum)}
+    pool, combine = choose("mode", mode, modes)
     shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0}
     shift = choose("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
     require(sampling_ratio >= 0, f"its sampling_ratio {sampling_ratio} cannot be negative")
@@ -47,22 +53,34 @@ def roi_align(
         alike = np.flatnonzero((grids == grid).all(axis=1))
         at_once = max(1, _VALUES_AT_ONCE // max(1, 4 * int(grid.prod()) * y[0].size))
         for some in np.split(alike, range(at_once, len(alike), at_once)):
-            check_deadline()
-            (rows, row_weights), (columns, column_weights) = (
+            rows, columns = (
                 _bin_taps(starts[some, a], steps[some, a], bins[a], int(grid[a]), x.shape[2 + a])
                 for a in (0, 1)
             )
-            images = batch_indices[some].reshape(-1, 1, 1, 1, 1)
-            values = pixels[images, rows[:, :, None, :, None], columns[:, None, :, None]]
-            weights = row_weights[:, :, None, :, None] * column_weights[:, None, :, None]
-            weights = weights.reshape(len(some), *bins, -1)
-            y[some] = pool(values.reshape(*weights.shape, x.shape[1]), weights)
+            parts = starmap(pool, _gathered(pixels, batch_indices[some], rows, columns))
+            y[some] = reduce(combine, parts) / (int(grid.prod()) if mode == "avg" else 1)
     return np.ascontiguousarray(y.transpose(0, 3, 1, 2))
 
 
-def _bin_taps(
-    starts: Tensor, steps: Tensor, bins: int, samples: int, size: int
-) -> tuple[Tensor, Tensor]:
+def _gathered(
+    pixels: Tensor, images: Tensor, rows: _Taps, columns: _Taps
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The pixels that each bin samples and their weights, in parts if a region has very many."""
+    per_tap = len(images) * rows[0].shape[1] * columns[0].shape[1] * max(pixels.shape[-1], 1)
+    width = max(1, _VALUES_AT_ONCE // per_tap)
+    height = max(1, width // columns[0].shape[2])
+    images = images.reshape(-1, 1, 1, 1, 1)
+    for top in range(0, rows[0].shape[2], height):
+        down, row_weights = (each[:, :, None, top : top + height, None] for each in rows)
+        for left in range(0, columns[0].shape[2], width):
+            check_deadline()
+            across, weights = (each[:, None, :, None, left : left + width] for each in columns)
+            weights = row_weights * weights
+            weights = weights.reshape(*weights.shape[:3], -1)
+            yield pixels[images, down, across].reshape(*weights.shape, pixels.shape[-1]), weights
+
+
+def _bin_taps(starts: Tensor, steps: Tensor, bins: int, samples: int, size: int) -> _Taps:
     """Along one axis, the two neighbours of each sample and their weights: [roi, bin, tap]."""
     start, step = starts[:, None, None], steps[:, None, None]
     bin_at, sample_at = np.indices((bins, samples), starts.dtype, sparse=True)
@@ -74,8 +92,8 @@ def _bin_taps(
     return indices, np.concatenate([(1 - (at - below)) * inside, (at - below) * inside], axis=2)
 
 
-def _weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
-    return (weights[..., None, :] @ values)[..., 0, :] / (weights.shape[-1] // 4)
+def _weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
+    return (weights[..., None, :] @ values)[..., 0, :]
 
 
 def _weighted_max(values: Tensor, weights: Tensor) -> Tensor:
@@ -163,6 +181,7 @@ def non_max_suppression(
     corners = np.ascontiguousarray(corners)
     selected = [np.empty((0, 3), np.int64)]
     for image, kind in np.argwhere(eligible.any(axis=2)) if eligible.size else ():
+        check_deadline()
         candidates = np.flatnonzero(eligible[image, kind])
         ranked = candidates[np.argsort(-scores[image, kind, candidates], kind="stable")]
         kept = _unsuppressed(corners[image], ranked, most, overlap)

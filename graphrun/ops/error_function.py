@@ -9,6 +9,7 @@ import numpy as np
 
 from graphrun.concurrency import fork_guard
 from graphrun.ir import Tensor
+from graphrun.limits import check_deadline
 
 # Both are minimax fits for relative error, with the highest power first.
 # fmt: off
@@ -69,5 +70,6 @@ def _in_blocks(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     flat = x.reshape(-1)
     result = np.empty_like(flat)
     for start in range(0, flat.size, _BLOCK):
+        check_deadline()
         result[start : start + _BLOCK] = function(flat[start : start + _BLOCK])
     return result.reshape(x.shape)

@@ -16,6 +16,9 @@ from graphrun.ops.patches import padded, patches
 from graphrun.ops.registry import Trait, op, shape_function
 from graphrun.ops.windows import Sizes, SlidingWindow, sliding_window, transposed_window
 
+# How many elements of wide windows are combined between two looks at the deadline.
+_TAPS_AT_ONCE = 1 << 26
+
 
 def _window(x: Shaped, kernel_shape: Sizes, geometry: Mapping[str, Any]) -> SlidingWindow:
     return sliding_window(x.shape[2:], kernel_shape, at_least_one=True, **geometry)
@@ -39,7 +42,12 @@ def _combine_taps(taps: Tensor, combine: np.ufunc) -> Tensor:
     """Reduce the last axis. NumPy does that slowly when the axis is short."""
     count = taps.shape[-1]
     if count == 1 or count > 32:
-        return combine.reduce(taps, axis=-1)
+        step = max(1, _TAPS_AT_ONCE // max(taps[..., 0].size, 1))
+        result = combine.reduce(taps[..., :step], axis=-1)
+        for start in range(step, count, step):
+            check_deadline()
+            combine(result, combine.reduce(taps[..., start : start + step], axis=-1), out=result)
+        return result
     result = combine(taps[..., 0], taps[..., 1])
     for tap in range(2, count):
         check_deadline()

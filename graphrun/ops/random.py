@@ -13,7 +13,7 @@ import numpy as np
 from graphrun.errors import require
 from graphrun.ir import Node, Tensor, Value
 from graphrun.ir.dtypes import FLOATS, DType, dtype_name, dtype_of_code
-from graphrun.limits import reserve
+from graphrun.limits import check_deadline, reserve
 from graphrun.ops.cast import cast_to
 from graphrun.ops.common import Ints, scalar, sizes
 from graphrun.ops.control_flow import current_iterations
@@ -88,6 +88,7 @@ def _draws(
         key = _mixed(key + _GOLDEN ^ word % 2**64)
     draws = np.empty(math.prod(dims))
     for start in range(0, len(draws), _PIECE):
+        check_deadline()
         indices = np.arange(start, min(start + _PIECE, len(draws)), dtype=np.uint64)
         draws[start : start + _PIECE] = transform(_mixed(indices * _GOLDEN + key))
     return draws.reshape(dims)

@@ -9,7 +9,7 @@ import numpy as np
 from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.ir.sizes import if_decidable
-from graphrun.limits import reserve
+from graphrun.limits import check_deadline, reserve
 from graphrun.ops.common import Ints, Shape, Shaped, along, distinct_axes, ints, normal_axis, scalar
 from graphrun.ops.operands import accurate_sum
 from graphrun.ops.registry import Trait, op, shape_function
@@ -147,6 +147,7 @@ def _accumulate(ufunc: np.ufunc, source: Tensor, target: Tensor) -> None:
         return
     target[0] = source[0]
     for step in range(1, len(source)):
+        check_deadline()
         ufunc(target[step - 1], source[step], out=target[step])
 
 

@@ -17,6 +17,7 @@ from graphrun.ir import Node, Tensor
 from graphrun.ir.dtypes import DType, dtype_of_code
 from graphrun.ir.sizes import INT32_MAX, Size, if_decidable, maximum, minimum
 from graphrun.ops.binding import BoundOp
+from graphrun.ops.common import broadcast_shape
 
 # Shapes, axes, pads and scales are no longer than this.
 MOST_SIZES = 64
@@ -39,7 +40,7 @@ class SizeTensor(NamedTuple):
     @property
     def constant(self) -> Tensor | None:
         """The tensor itself, if every element is a number."""
-        is_known = all(isinstance(element, int) for element in self.elements.flat)
+        is_known = all(isinstance(element, int) for element in self.elements.ravel())
         return self.elements.astype(self.dtype) if is_known else None
 
 
@@ -114,7 +115,7 @@ def on_sizes(bound: BoundOp, inputs: Sequence[SizeTensor | None]) -> SizeTensor 
         if op == "Cast" and (dtype := dtype_of_code(bound.attributes["to"])) in SIZE_DTYPES:
             results = _each(lambda a: _is_less(0, abs(a)) if dtype.kind == "b" else a, elements)
         elif op in _REDUCTIONS and elements[0].ndim == 1 and elements[0].size:
-            axes, dtype = [x for each in elements[1:] for x in each.flat], given[0].dtype
+            axes, dtype = [x for each in elements[1:] for x in each.ravel()], given[0].dtype
             is_whole = len(axes) == 1 and type(axes[0]) is int and axes[0] in (0, -1)
             if not is_whole and (axes or bound.attributes.get("noop_with_empty_axes")):
                 return None
@@ -150,9 +151,10 @@ def _moved(bound: BoundOp, inputs: Sequence[Any]) -> SizeTensor | None:
 
 
 def _each(function: Callable[..., Any], operands: Sequence[Tensor]) -> Tensor:
-    spread = np.broadcast_arrays(*operands)
-    results = [_applied(function, *items) for items in zip(*(x.flat for x in spread), strict=True)]
-    return np.array(results, object).reshape(spread[0].shape)
+    shape = broadcast_shape(*operands)
+    spread = (np.broadcast_to(x, shape).ravel() for x in operands)
+    results = [_applied(function, *items) for items in zip(*spread, strict=True)]
+    return np.array(results, object).reshape(shape)
 
 
 def _applied(function: Callable[..., Any], *operands: Any) -> Any:

@@ -73,7 +73,7 @@ def _stand_in(value: Array | Opaque, sample: Sample) -> Value:
     if value.is_constant:
         return value.elements
     if value.is_known:
-        elements = [example(each) for each in value.elements.flat]
+        elements = [example(each) for each in value.elements.ravel()]
         return np.array(elements, value.dtype).reshape(value.shape)
     shape = tuple(map(example, value.shape))
     if min(shape, default=0) < 0:
@@ -81,7 +81,7 @@ def _stand_in(value: Array | Opaque, sample: Sample) -> Value:
     reserve(shape, value.dtype.itemsize)
     zeros = np.zeros(shape, value.dtype)
     for place in range(min(zeros.size, MOST_SIZES)):
-        zeros.flat[place] = sample.get(f"{value.buffer.name}[{place}]", 0)
+        zeros.reshape(-1)[place] = sample.get(f"{value.buffer.name}[{place}]", 0)
     return zeros
 
 
@@ -112,7 +112,7 @@ def on_empty_inputs(node: Node, values: Mapping[str, Any], sample: Sample) -> li
         if math.prod(shape) == 0:
             outputs[name] = empty(shape, result.dtype)
         elif is_sum and any(values[x].size == 0 for x in node.inputs[: 1 + (node.op == "MatMul")]):
-            outputs[name] = constant(result.flat[0], result.dtype).broadcast_to(shape)
+            outputs[name] = constant(result.ravel()[0], result.dtype).broadcast_to(shape)
         else:
             return None
     return [outputs.get(name) for name in node.outputs]

@@ -235,7 +235,7 @@ def constant(value: Any, dtype: Any = None) -> Array:
     """An array of the given numbers. Integers among them may be `Size`s."""
     if dtype is not None and getattr(value, "dtype", STRING) == STRING:
         elements = np.array(value, object)
-        if any(type(element) is Size for element in elements.flat):
+        if any(type(element) is Size for element in elements.ravel()):
             return _dense(Buffer(0, elements=elements.ravel()), np.dtype(dtype), elements.shape)
     tensor = np.asarray(value, dtype)
     return _dense(Buffer(0, literal(tensor)), tensor.dtype, tensor.shape)

@@ -165,7 +165,7 @@ def _placed(
             and array.size <= _MOST_IN_REGISTERS
             and not axes
         ):
-            elements = [named(f"{name}[{at}]", x) for at, x in enumerate(array.elements.flat)]
+            elements = [named(f"{name}[{at}]", x) for at, x in enumerate(array.elements.ravel())]
             return InRegisters(array.dtype, array.shape, tuple(elements)), None
         shape = [
             named(f"{name}:{axis}", size) if axis in axes else expression(size)
@@ -178,7 +178,7 @@ def _placed(
         return InWeights(value.buffer.recipe, view), None
     if value.is_known:
         return InRegisters(
-            value.dtype, value.shape, tuple(map(expression, value.elements.flat))
+            value.dtype, value.shape, tuple(map(expression, value.elements.ravel()))
         ), None
     strides = dense_strides(value.shape) if value.is_contiguous else value.strides
     shape_and_strides = (tuple(map(expression, sizes)) for sizes in (value.shape, strides))

@@ -187,7 +187,7 @@ class _Coder:
                     del attributes[f"{side}_tensor"]
                     attributes[f"{side}_strings"] = (
                         *attributes.get(f"{side}_strings", ()),
-                        *tensor.flat,
+                        *tensor.ravel(),
                     )
             default = attributes.get("default_tensor")
             if default is not None and attributes.get("values_strings"):

@@ -93,7 +93,7 @@ def _restore(nodes: dict[str, SourceNode], restore: str, checkpoint: Checkpoint)
         keys = flow.constant(reader.inputs[1]) if reader and reader.op == "RestoreV2" else None
         if keys is not None and port(value) >= keys.size:
             raise damaged("TensorFlow", f"{reader} reads more values than it has keys")
-        return None if keys is None else partial(checkpoint.tensor, str(keys.flat[port(value)]))
+        return None if keys is None else partial(checkpoint.tensor, str(keys.ravel()[port(value)]))
 
     for node in flow.upstream([node_name(restore)]):
         if node.op in ("Assign", "AssignVariableOp") and (load := stored(node.inputs[1])):

@@ -106,7 +106,7 @@ def inverse(x: Real) -> Real:
 @microsoft_op("MurmurHash3")
 def murmur_hash(x: Hashable, *, positive: int = 1, seed: int = 0) -> Tensor:
     """MurmurHash3_x86_32 of each element's bytes. Strings are taken as UTF-8."""
-    keys = (item.encode() if isinstance(item, str) else item.tobytes() for item in x.flat)
+    keys = (item.encode() if isinstance(item, str) else item.tobytes() for item in x.ravel())
     hashes = np.fromiter((_murmur(key, seed % 2**32) for key in keys), np.uint32, x.size)
     return hashes.reshape(x.shape).view(np.uint32 if positive else np.int32)
 

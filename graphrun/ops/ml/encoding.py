@@ -9,7 +9,7 @@ import numpy as np
 from graphrun.errors import GraphrunError, listing, require
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import STRING, dtype_name
-from graphrun.limits import reserve
+from graphrun.limits import check_deadline, reserve
 from graphrun.ops.caching import Cache, once
 from graphrun.ops.common import choose
 from graphrun.ops.key_index import ABSENT, KeyIndex
@@ -138,6 +138,7 @@ def zip_map(
         return [dict(zip(labels, *x.tolist(), strict=False))]
     maps: list[dict[Any, float]] = [{} for _ in range(len(x))]
     for label, column in zip(labels, x.T.tolist(), strict=True):  # Twice as quick as by rows.
+        check_deadline()
         for row, score in zip(maps, column, strict=True):
             row[label] = score
     return maps

@@ -11,6 +11,7 @@ import numpy as np
 from graphrun.errors import require
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import FLOATS, DType
+from graphrun.limits import check_deadline
 from graphrun.ops.common import Shape, Shaped
 from graphrun.ops.convolution import conv, conv_shape, with_bias
 from graphrun.ops.linalg import matmul, matmul_shape, product_shape
@@ -87,6 +88,7 @@ def matmul_integer(
     )
 
     def partial_sums(start: int) -> Tensor:
+        check_deadline()
         part = slice(start, start + step)
         rows = right[part] if right.ndim == 1 else right[..., part, :]
         return matmul(left[..., part], rows).astype(np.int32)

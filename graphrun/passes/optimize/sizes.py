@@ -19,7 +19,7 @@ def reuse_known_sizes(b: Builder, m: Match) -> Var | None:
     name = m.output.name
     if (sizes := m.scope.sizes(name)) is None:
         return None
-    formulas = tuple(sizes.elements.flat)
+    formulas = tuple(sizes.elements.ravel())
     if any(size is None for size in formulas):
         return None
     first = m.first((sizes.dtype, sizes.elements.shape, formulas), name)
@@ -39,9 +39,9 @@ def gather_sizes_at_once(b: Builder, m: Match) -> Node | None:
     if m.root.op == "Concat" and not all(m.producer(name, "Gather") for name in m.root.inputs):
         return None
     places = {size: at for at, size in enumerate(whole.elements) if size is not None}
-    only_if(all(size in places for size in sizes.elements.flat), "they come from several shapes")
+    only_if(all(size in places for size in sizes.elements.ravel()), "they come from several shapes")
     axes = int64s(
-        b, "axes", np.reshape([places[n] for n in sizes.elements.flat], sizes.elements.shape)
+        b, "axes", np.reshape([places[n] for n in sizes.elements.ravel()], sizes.elements.shape)
     )
     return replace(changed(m["picked"], m.source, axes), name=m.root.name)
 
