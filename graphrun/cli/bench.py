@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from graphrun.cli.inputs import Inputs, input_options
-from graphrun.cli.options import Loader, engine_options, examples
+from graphrun.cli.options import Loader, engine_options, examples, output_option
 from graphrun.cli.terminal import say, say_json, table
 from graphrun.errors import counted, listing, require
 
@@ -42,6 +42,7 @@ _SECONDS = 2.0
     help="Time this second model, also in graphrun, in place of onnxruntime.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+@output_option
 @engine_options
 def command(
     path: str, inputs: Inputs, seconds: float, against: str | None, as_json: bool, loader: Loader

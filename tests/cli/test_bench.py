@@ -36,6 +36,11 @@ def test_a_graph_with_custom_ops_is_exported_and_compared(engine):
     assert agreement.startswith("The outputs agree")
 
 
+def test_output_cuts_the_model_for_both_runtimes(saved):
+    text = "g (float[9] x) => (float[9] z) { y = Neg(x) z = RandomNormalLike(y) }"
+    assert "The outputs agree exactly." in bench(saved(text), "--output", "y").stdout
+
+
 def test_only_the_outputs_that_differ_are_named(saved):
     text = "g (float[9] x) => (float[9] y, float[9] z) { y = Neg(x) z = RandomNormalLike(x) }"
     result = bench(saved(text))
