@@ -79,4 +79,4 @@ def _discard_output() -> None:
 )
 @click.version_option(__version__, prog_name="graphrun", message="%(prog)s %(version)s")
 def main() -> None:
-    """Run, convert and validate saved op graphs: ONNX, JSON, TFLite, TensorFlow and others."""
+    """Run, convert and validate saved models: ONNX, PyTorch, TensorFlow, Keras and others."""

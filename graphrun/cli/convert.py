@@ -100,7 +100,9 @@ def command(
     loader: Loader,
     **edits: Any,
 ) -> None:
-    """Convert a model to ONNX or JSON, or to another opset, and cut, resize or rename it.
+    """Convert a model to ONNX or JSON, and edit it.
+
+    It can change the opset, and cut, resize, rename or optimize the model.
 
     The suffix of TARGET picks the format: .onnx, .onnxtxt or .json. ONNX gets standard ops in
     place of custom ones, and JSON keeps them unless it is optimized. If anything fails, TARGET is

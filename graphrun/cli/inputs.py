@@ -74,7 +74,7 @@ dim_option = click.option(
     metavar="NAME=N",
     multiple=True,
     help="Use this size for a free dimension. One with no name is called INPUT:AXIS, and `batch` "
-    "stands for all that look like a batch. Can be repeated.",
+    "stands for any batch axis. Can be repeated.",
 )
 
 

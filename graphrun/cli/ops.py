@@ -13,7 +13,8 @@ def command(name: str | None, plugins: tuple[str, ...]) -> None:
     """List every op, or explain the op NAME.
 
     The list gives the opsets at which each op changed, whether it has a lowering to standard ONNX
-    ops, and whether the compiled engine has a kernel for it.
+    ops, and whether it has a kernel of its own. An op with none is split into others, or runs in
+    NumPy.
     """
     from graphrun.cli import catalog
 

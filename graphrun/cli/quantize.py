@@ -106,7 +106,7 @@ def command(
     as_json: bool,
     loader: Loader,
 ) -> None:
-    """Write the smallest model that keeps the predictions, or stays within an error.
+    """Write a smaller model that keeps the predictions.
 
     What matters most to the outputs keeps a higher precision. The result is checked on all samples,
     in graphrun and in onnxruntime. If the bounds cannot be met, nothing is written. Give about 100

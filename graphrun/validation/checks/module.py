@@ -25,7 +25,7 @@ from graphrun.validation.compare.verdict import (
 from graphrun.validation.diagnose.exports.alignment import are_paired
 from graphrun.validation.diagnose.exports.diagnosis import ExportDiagnosis
 from graphrun.validation.references.expected import no_value_in
-from graphrun.validation.report.results import Note
+from graphrun.validation.report.results import Note, NoteKind
 from graphrun.validation.report.words import amount
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ class ModuleCheck(Check):
                     "module was run without it. Ignore or mask those positions.",
                 )
 
-    def _note(self, kind: str, message: str) -> None:
+    def _note(self, kind: NoteKind, message: str) -> None:
         self._notes.setdefault(kind, Note(kind, message))
 
 

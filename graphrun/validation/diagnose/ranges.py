@@ -10,11 +10,15 @@ from graphrun.errors import counted
 from graphrun.ir import Graph, Node, Value
 from graphrun.ops import Trait, has_trait
 from graphrun.validation.compare.distance import is_continuous, magnitudes, wide
-from graphrun.validation.report.results import Note
+from graphrun.validation.report.results import Note, NoteKind
 from graphrun.validation.report.words import joined
 
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 _NAMED = 5
+_NOT_FINITE: dict[NoteKind, tuple[str, np.ufunc]] = {
+    "nan": ("NaN", np.isnan),
+    "infinity": ("infinity", np.isinf),
+}
 
 
 class RangeMonitor:
@@ -60,7 +64,7 @@ class RangeMonitor:
         if any(np.isnan(x).any() for x in given):
             return
         source = "finite inputs" if all(np.isfinite(x).all() for x in given) else "an infinity"
-        for kind, word, found in (("nan", "NaN", np.isnan), ("infinity", "infinity", np.isinf)):
+        for kind, (word, found) in _NOT_FINITE.items():
             count = int(np.count_nonzero(found(value)))
             if count and kind not in self._first and (kind == "nan" or source == "finite inputs"):
                 message = (

@@ -1,4 +1,4 @@
-"""What a validation found, as plain data. docs/validate.md describes each field."""
+"""What a validation found, as plain data. docs/validate-reference.md describes each field."""
 
 from __future__ import annotations
 
@@ -12,6 +12,11 @@ Verdict: TypeAlias = Literal["agree", "differ", "incomplete"]
 Kind: TypeAlias = Literal[
     "node", "optimizer", "model", "engine", "accuracy", "expected", "interface"
 ]
+NoteKind: TypeAlias = Literal[
+    "sensitivity", "nan", "infinity", "float16", "opset", "not run", "off the standard", "changes",
+    "interface", "unpaired", "unmatched", "layout", "runtime", "precision", "arguments",
+    "fast path", "failure", "search",
+]  # fmt: skip
 
 
 def severity(status: Status) -> int:
@@ -127,7 +132,7 @@ class Finding:
 class Note:
     """Something to know that does not change the verdict."""
 
-    kind: str
+    kind: NoteKind
     message: str
     nodes: list[str] = field(default_factory=list)
 
