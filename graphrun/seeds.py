@@ -11,6 +11,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+# `passes/seeding.py` gives these out. float32 holds them exactly, and no model is likely to.
+LENT_SEEDS = range(13_579_000, 13_679_000)
+
 
 @dataclass(frozen=True)
 class SeedStream:
@@ -43,7 +46,8 @@ def fresh_word(stream: SeedStream | None) -> int:
 def run_words() -> tuple[int, ...]:
     """Return the four int64 that a compiled program's random kernels start from, in this run.
 
-    They are for nodes with no seed, for such Dropouts, the number of the session's run, and 0.
+    They are for nodes with no seed, for such Dropouts, the number of the session's run, and what
+    stands for that number with one of `LENT_SEEDS`. A compiled library puts fresh bits in the last.
     """
     run = session_run.get()
-    return fresh_word(run.others), fresh_word(run.dropout), run.number, 0
+    return fresh_word(run.others), fresh_word(run.dropout), run.number, run.number

@@ -101,8 +101,11 @@ def command(
     sizes = ((path.name, f"{path.stat().st_size:,}") for path in sorted(built.files))
     table(("File", "Bytes"), sizes, right=[1])
     say(
-        f"On {counted(built.samples, 'sample')}, the code for {' and '.join(built.checked_levels)} "
-        "agrees with the numpy engine."
+        f"On {counted(built.check.samples, 'sample')}, the code for "
+        f"{' and '.join(built.checked_levels)} agrees with the numpy engine."
     )
+    if built.check.sizes:
+        rows = ((dim, ", ".join(map(str, values))) for dim, values in built.check.sizes.items())
+        table(("Free size", "Checked at"), rows)
     for gap in built.gaps:
         note(f"warning: {gap}")

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -13,9 +14,10 @@ from graphrun.errors import require
 from graphrun.formats import Source
 from graphrun.kernels.cpu import host_levels
 from graphrun.library.build import LibraryBuilder
-from graphrun.library.check import check_library, sample_cases
+from graphrun.library.check import CheckResult, check_library
 from graphrun.library.folder import library_name, replacing_folder
 from graphrun.library.interface import Dims, LibraryInterface
+from graphrun.library.samples import SampleFinder
 from graphrun.library.toolchain import Platform, Toolchain
 from graphrun.model import Model, loaded
 from graphrun.validation.given import Inputs, listed, model_for
@@ -28,7 +30,7 @@ class BuiltLibrary(NamedTuple):
     platform: Platform
     levels: list[str]
     checked_levels: list[str]
-    samples: int
+    check: CheckResult
     gaps: list[str]
 
 
@@ -70,27 +72,29 @@ def build_library(
     toolchain, contents = Toolchain(platform), loaded(model)
     with replacing_folder(folder, name) as new, fork_guard(), contents.in_use():
         interface = LibraryInterface.of(contents.graph, {} if dims is None else dims)
-        samples = [] if inputs is None else listed(inputs, contents.graph)
-        given = [sample.read(interface.graph) for sample in samples]
+        sources = [] if inputs is None else listed(inputs, contents.graph)
+        given = [source.read(interface.graph) for source in sources]
         levels = platform.levels(() if cpu is None else as_names("cpu", cpu), interface.has_bytes)
         builder = LibraryBuilder(name, interface, model.exact, progress)
         programs = builder.programs(platform, levels)
-        cases = sample_cases(interface, programs[levels[0]].examples, given)
-        builder.write(new, toolchain, programs, cases[0].feeds)
+        samples = SampleFinder(interface, builder.caches)
+        samples.find(programs[levels[0]].examples, given)
+        builder.write(new, toolchain, programs, samples.cases[0].feeds)
 
         progress("Checking against the numpy engine", 0.8)
         gaps = list(dict.fromkeys(gap for each in programs.values() for gap in each.gaps))
+        run_check = partial(check_library, samples=samples, exact=model.exact, has_gaps=bool(gaps))
         checked = [level for level in levels if platform.is_host and level in host_levels()]
         if others := [level for level in levels if level not in checked]:
             gaps.append(f"Its {' and '.join(others)} code for {platform} cannot be run here.")
         if checked:
-            gaps += check_library(new, checked, cases, model.exact)
+            check = run_check(new, checked)
         else:
             gaps[-1] += " The same model was compiled for this machine, and that was checked."
             host, checked = Platform.host(), host_levels()[-1:]
             with TemporaryDirectory() as twin:
                 programs = builder.programs(host, checked)
-                builder.write(Path(twin), Toolchain(host), programs, cases[0].feeds)
-                gaps += check_library(Path(twin), checked, cases, model.exact)
+                builder.write(Path(twin), Toolchain(host), programs, samples.cases[0].feeds)
+                check = run_check(Path(twin), checked)
         files = [folder / path.name for path in new.iterdir()]
-    return BuiltLibrary(files, platform, levels, checked, len(cases), gaps)
+    return BuiltLibrary(files, platform, levels, checked, check, gaps + check.gaps)

@@ -2,103 +2,68 @@
 
 import io
 import pickle
+import re
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from graphrun.errors import GraphrunError, require
-from graphrun.formats.inputs.dimensions import free_dims
-from graphrun.formats.inputs.random_feeds import random_feeds
 from graphrun.interpreter import Visit
 from graphrun.ir import Node, Value, describe
 from graphrun.library import trial
 from graphrun.library.folder import BINDING
-from graphrun.library.interface import LibraryInterface
-from graphrun.validation.case import Case
+from graphrun.library.samples import SampleFinder
+from graphrun.ops import Trait, has_trait, leaves_order_open
+from graphrun.validation.case import Case, downstream
 from graphrun.validation.compare.distance import INCOMPARABLE, Distance, Tolerance, distance, form
 from graphrun.validation.compare.sensitivity import MARGIN, Judge
 from graphrun.validation.compare.verdict import in_fixed_order, is_minor, verdict_on
 
-Shapes = Mapping[str, Sequence[int]]
-# Tried in turn, since an integer input may be an index into a table that is not known.
-_LARGEST_INTEGERS = (None, 1, 0)
 _BUG = "This is a bug in graphrun, and nothing was written."
+# What a run says of sizes that `compile` has warned of.
+_NO_CODE = re.compile("has no (compiled )?code for")
+_MOST_LISTED = 6
 
 
-def sample_cases(
-    interface: LibraryInterface, examples: Sequence[Shapes], given: Sequence[Mapping[str, Value]]
-) -> list[Case]:
-    """Return samples that the numpy engine has run: generated ones in the shapes of `examples`,
-    unless the model refuses them, and then those `given`."""
-    graph, failure = interface.graph, None
-    template, cases = Case(graph, {}), []
+class CheckResult(NamedTuple):
+    """The count of the `samples` that were compared, their free `sizes`, and a sentence on each of
+    the `gaps` that they leave."""
 
-    def add(feeds: Mapping[str, Value]) -> None:
-        case = Case(graph, feeds, template=template)
-        case.set_outputs(case.run())
-        cases.append(case)
-
-    for seed, shapes in enumerate(examples):
-        for most in _LARGEST_INTEGERS:
-            try:
-                add(_with_integers_up_to(most, _generated_feeds(interface, shapes, seed)))
-                break
-            except GraphrunError as error:
-                failure = failure or error
-    for sample in given:
-        feeds = random_feeds(graph, {**interface.state, **sample})
-        for name, value in feeds.items():
-            require(
-                interface.takes(name, value.shape),
-                f"the sample's {name!r} is {describe(value)}, which the chosen sizes rule out.",
-            )
-        add(feeds)
-    require(
-        cases,
-        f"{failure}\nThat was on generated inputs, so the library could not be checked, and "
-        "nothing was written. Give a sample of the inputs with -i.",
-    )
-    return cases
+    samples: int
+    sizes: dict[str, list[int]]
+    gaps: list[str]
 
 
 def check_library(
-    folder: Path, levels: Sequence[str], cases: Sequence[Case], exact: bool
-) -> list[str]:
+    folder: Path, levels: Sequence[str], samples: SampleFinder, exact: bool, has_gaps: bool
+) -> CheckResult:
     """Run the library in `folder` at each CPU level, and raise if an output is wrong.
 
-    Return a sentence on each output that cannot be checked.
+    If it `has_gaps`, it may lack code for the samples that are not required.
     """
-    results = _library_results(folder, levels, [case.feeds for case in cases])
-    judges = [_judge(case, exact) for case in cases]
-    gaps = (gap for level in levels for x in judges for gap in _compare(x, next(results), level))
-    return list(dict.fromkeys(gaps))
-
-
-def _generated_feeds(interface: LibraryInterface, shapes: Shapes, seed: int) -> dict[str, Value]:
-    """Make up inputs of these shapes. State has its first value, if that has the shape."""
-    types, dims = dict[str, Any](interface.graph.types), dict[str, int]()
-    # Each free axis gets a name of its own, since those of one input may differ under one name.
-    for name, shape in shapes.items():
-        declared = list(types[name].shape)
-        for axis in free_dims(name, types[name]):
-            declared[axis] = dim = f"{declared[axis] or ''}:{len(dims)}"
-            dims[dim] = shape[axis]
-        types[name] = replace(types[name], shape=tuple(declared))
-    graph = replace(interface.graph, types=types)
-    state = {name: x for name, x in interface.state.items() if x.shape == tuple(shapes[name])}
-    return random_feeds(graph, state, seed=seed, dims=dims)
-
-
-def _with_integers_up_to(most: int | None, feeds: Mapping[str, Value]) -> dict[str, Value]:
-    return {
-        name: x if most is None or x.dtype.kind not in "iu" else np.asarray(np.minimum(x, most))
-        for name, x in feeds.items()
-    }
+    results = _library_results(folder, levels, [case.feeds for case in samples.cases])
+    judges, gaps, skipped = [_judge(case, exact) for case in samples.cases], [], set()
+    for level, (at, judge) in product(levels, enumerate(judges)):
+        result, is_optional = next(results), has_gaps and at >= samples.required > 0
+        if is_optional and isinstance(result, str) and _NO_CODE.search(result):
+            skipped.add(at)
+            gaps.append(f"It has no code for {_inputs_of(judge.case)}.")
+        else:
+            gaps += _compare(judge, result, level)
+    cases = [case for at, case in enumerate(samples.cases) if at not in skipped]
+    for at, name in enumerate(cases[0].graph.outputs):
+        if not any(np.isfinite(case.outputs[at]).any() for case in cases):
+            gaps.append(
+                f"The values of {name!r} were not checked, as no sample gave it a finite one. "
+                "Add a sample with -i."
+            )
+    gaps += samples.gaps(cases)
+    return CheckResult(len(cases), samples.sizes(cases), list(dict.fromkeys(gaps)))
 
 
 def _judge(case: Case, exact: bool) -> Judge:
@@ -146,17 +111,31 @@ def _library_results(
     return (pickle.load(stream) for _ in range(len(levels) * len(samples)))
 
 
+def _inputs_of(case: Case) -> str:
+    inputs = [f"{name!r} {describe(value)}" for name, value in case.feeds.items()]
+    if (more := len(inputs) - _MOST_LISTED) > 0:
+        inputs[_MOST_LISTED:] = [f"and {more} more"]
+    return ", ".join(inputs) or "no inputs"
+
+
+def _is_undetermined(node: Node) -> bool:
+    has_no_seed = has_trait(node, Trait.RANDOM) and node.attributes.get("seed") is None
+    return has_no_seed or leaves_order_open(node)
+
+
 def _compare(judge: Judge, result: list[Value] | str, level: str) -> Iterator[str]:
     """Raise unless rounding explains each difference. Yield a sentence where none can tell."""
     graph = judge.case.graph
-    inputs = ", ".join(f"{name!r} {describe(value)}" for name, value in judge.case.feeds.items())
-    place = f"on {inputs or 'no inputs'}, the new library's {level} code"
+    place = f"on {_inputs_of(judge.case)}, the new library's {level} code"
     require(isinstance(result, list), f"{place} fails: {result} {_BUG}")
     for at, (name, wanted, got) in enumerate(zip(graph.outputs, judge.ours, result, strict=True)):
         ordered = [in_fixed_order(graph, at, value) for value in (wanted, got)]
         if form(wanted) == form(got) and is_minor(*ordered):
             continue
         status, reason = verdict_on(judge, at, got)
+        if status == "unchecked" and name not in downstream(graph, _is_undetermined):
+            # With their seeds, the judge's runs draw the numbers that the library did.
+            status = "agree" if judge.accepts(at, got, [wanted]) else "differ"
         if status == "differ":
             how = f"is {describe(got)}, not {describe(wanted)}"
             if form(wanted) == form(got):

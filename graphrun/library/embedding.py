@@ -19,8 +19,8 @@ from graphrun.kernels.opcodes import (
 
 # Arm's code finds its constants by their places within pages.
 _CODE_ALIGNMENT = {"x86_64": 64, "aarch64": 4096}
-# The others hold the number of a session's run, and stay 0.
-_ENTROPY_REGISTERS = RANDOM_REGISTERS[:2]
+# The other holds the number of a session's run, and stays 0.
+_ENTROPY_REGISTERS = *RANDOM_REGISTERS[:2], RANDOM_REGISTERS[3]
 
 
 class Patch(IntEnum):

@@ -14,6 +14,7 @@ from graphrun.ir.dtypes import INTEGERS
 from graphrun.ir.sizes import INT32_MAX
 from graphrun.passes.editing import shapes_with, with_dims
 from graphrun.passes.interface import specialized
+from graphrun.passes.seeding import seeded
 
 Dims = Mapping[str, int | tuple[int, int]]
 
@@ -21,6 +22,7 @@ Dims = Mapping[str, int | tuple[int, int]]
 class LibraryInterface(NamedTuple):
     """A graph whose inputs are exactly the library's.
 
+    Its random nodes all have seeds, for the check. Outside that, those that had none draw afresh.
     `ranges` bounds free sizes, by name. `state` has the first value of each input that is state.
     """
 
@@ -40,7 +42,7 @@ class LibraryInterface(NamedTuple):
         }
         types = {name: TensorType(x.dtype, x.shape) for name, x in state.items()}
         inputs = (*graph.required_inputs, *state)
-        graph = replace(specialized(graph, graph.outputs, inputs), inputs=inputs)
+        graph = replace(seeded(specialized(graph, graph.outputs, inputs)), inputs=inputs)
         graph = replace(graph, types={**types, **graph.types})
         bounds = _checked(dims)
         ranges = {dim: bounds[name] for name in bounds for dim in _dims_called(graph, name)}

@@ -13,20 +13,18 @@ from graphrun.interpreter import loaded_constant
 from graphrun.ir import Graph, Node, Program, Tensor
 from graphrun.ir.builder import Builder
 from graphrun.ir.dtypes import FLOATS
-from graphrun.ops import Trait, has_trait
 from graphrun.passes.inline import inlined
 from graphrun.passes.optimize import folds_into_a_file, optimized
 from graphrun.passes.scopes import with_hoisted_constants
+from graphrun.passes.seeding import seeded
 from graphrun.passes.widen import widened
-from graphrun.rewrite import Match, Op, changed, node_rule, rewrite, rule
+from graphrun.rewrite import Match, Op, changed, rewrite, rule
 
 _16_BIT_FLOATS = frozenset(dtype for dtype in FLOATS if dtype.itemsize == 2)
 # The first with scales by channel.
 _OPSET_FOR_INT8 = 13
 # An input with a larger default is a weight that the exporter listed.
 _LARGEST_DEFAULT = 1024
-# The seeds that `seeded` gives out. float32 holds them exactly, and no model is likely to use them.
-_SEEDS = range(13_579_000, 13_679_000)
 
 
 @dataclass(frozen=True)
@@ -57,30 +55,6 @@ def prepared(program: Program, target: str, given: Container[str]) -> Prepared:
     graph = with_hoisted_constants(program.graph).map_graphs(_without_inner_types)
     constants = {name: loaded_constant(value) for name, value in graph.constants.items()}
     return Prepared(replace(program, graph=replace(graph, constants=constants)), is_16_bit)
-
-
-def seeded(graph: Graph) -> Graph:
-    """The graph with a seed on each random node, so that its copies draw the same numbers."""
-    seeds = iter(_SEEDS)
-
-    def lacks_seed(node: Node) -> bool:
-        takes_one = node.is_standard and (node.op != "Dropout" or node.opset >= 12)
-        return takes_one and has_trait(node, Trait.RANDOM) and "seed" not in node.attributes
-
-    def add_seed(_: Builder, node: Node) -> Node:
-        return changed(node, seed=next(seeds) if node.op == "Dropout" else float(next(seeds)))
-
-    return rewrite(graph, [node_rule(lacks_seed, add_seed)], keep_values=True)
-
-
-def unseeded(graph: Graph) -> Graph:
-    """The graph without the seeds that `seeded` gave it."""
-
-    def has_our_seed(node: Node) -> bool:
-        return has_trait(node, Trait.RANDOM) and int(node.attributes.get("seed", 0)) in _SEEDS
-
-    remove_seed = node_rule(has_our_seed, lambda _, node: changed(node, seed=None))
-    return rewrite(graph, [remove_seed], keep_values=True)
 
 
 @rule(Op("Cast", "x"))

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 
 from graphrun.errors import counted, listing, require
 from graphrun.model import Model, loaded
+from graphrun.passes.seeding import unseeded
 from graphrun.quantizer.bounds import Bounds
 from graphrun.quantizer.clock import Clock
 from graphrun.quantizer.formats import FLOAT16
 from graphrun.quantizer.outputs import describe_outputs
-from graphrun.quantizer.preparing import prepared, unseeded
+from graphrun.quantizer.preparing import prepared
 from graphrun.quantizer.refusal import refusal
 from graphrun.quantizer.report import HeldOut, QuantizationReport, held_out_figures, report_of
 from graphrun.quantizer.runtimes import NOT_INSTALLED, ONNXRUNTIME, Runtimes

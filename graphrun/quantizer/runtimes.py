@@ -16,10 +16,10 @@ from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, LimitError, located, require
 from graphrun.ir import Graph, Program, Value
 from graphrun.model import Model, loaded
+from graphrun.passes.seeding import seeded
 from graphrun.quantizer.bounds import Metric
 from graphrun.quantizer.comparison import OutputComparison
 from graphrun.quantizer.outputs import ComparedOutput, scores_behind_labels
-from graphrun.quantizer.preparing import seeded
 from graphrun.quantizer.samples import SampleBatch
 from graphrun.validation.references import Failure
 from graphrun.validation.references.deploy import run_in_onnxruntime

@@ -1,8 +1,5 @@
-"""`graphrun compile`: its options, its check, and what it does to the folder."""
+"""`graphrun compile`: its options, and what it does to the folder."""
 
-from contextlib import nullcontext
-
-import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
@@ -92,31 +89,6 @@ def test_a_wrong_library_is_caught_and_the_old_one_stays(tmp_path, monkeypatch):
     assert contents(tmp_path) == before
 
 
-def test_a_library_that_crashes_is_caught(tmp_path, monkeypatch):
-    illegal = b"\x0f\x0b\0\0" if LEVEL == "avx2" else bytes(4)
-    monkeypatch.setattr(
-        "graphrun.library.embedding.loader", type("", (), {"code": lambda _: illegal})
-    )
-    with pytest.raises(GraphrunError, match="the new library failed, so nothing was written"):
-        graphrun.compile(scaling_model(), tmp_path / "net", cpu=LEVEL)
-    assert not list(tmp_path.iterdir())
-
-
-def test_generated_integers_shrink_until_the_model_takes_them(tmp_path):
-    text = "g (int64[40] ids) => (float[40] y) { at = Mul(ids, step) \n y = Gather(table, at) }"
-    graphrun.compile(model(text, step=np.int64(70), table=normal(71)), tmp_path / "net", cpu=LEVEL)
-    assert (tmp_path / "net/net.h").exists()
-
-
-def test_a_model_that_refuses_generated_inputs_needs_a_sample(tmp_path):
-    text = "g (int64[4] ids) => (float[4] y) { at = Sub(ids, first) \n y = Gather(table, at) }"
-    proto = model(text, first=np.int64(5000), table=normal(3))
-    with pytest.raises(GraphrunError, match=r"could not be checked.*-i"):
-        graphrun.compile(proto, tmp_path / "net", cpu=LEVEL)
-    graphrun.compile(proto, tmp_path / "net", cpu=LEVEL, inputs={"ids": [5000, 5002, 5001, 5000]})
-    assert (tmp_path / "net/net.h").exists()
-
-
 def test_code_for_another_system_is_never_loaded_and_a_twin_is_checked(tmp_path, monkeypatch):
     linked, link = [], Toolchain.link
 
@@ -190,29 +162,3 @@ def test_what_is_not_a_library_is_not_replaced(tmp_path, name):
     with pytest.raises(GraphrunError, match=r"it is a file|it holds other files"):
         write_library(tmp_path / "net", "new")
     assert contents(tmp_path) == {name: b"mine"}
-
-
-@pytest.mark.parametrize("factor", [1, 1.2])
-def test_int8_activations_pass_the_check_but_a_larger_error_does_not(tmp_path, monkeypatch, factor):
-    """Each block has an outlier that no weight uses, as a decoder's first token does."""
-    nibbles = np.random.default_rng(0).integers(256, size=(48, 2, 16), dtype=np.uint8)
-    nibbles[..., 0] = 0x88
-    proto = model(
-        """g (float[3, 64] x) => (float[3, 48] y) {
-            a = Mul(x, gains)
-            y = com.microsoft.MatMulNBits
-                <K = 64, N = 48, block_size = 32, accuracy_level = 4> (a, nibbles, scales)
-        }""",
-        domains=', "com.microsoft": 1',
-        gains=np.float32([20, *[1] * 31] * 2),
-        nibbles=nibbles,
-        scales=np.ones(96, np.float32),
-    )
-    add = WeightsWriter.add
-
-    def add_with_other_gains(writer, tensor):
-        return add(writer, tensor * factor if tensor.shape == (64,) else tensor)
-
-    monkeypatch.setattr(WeightsWriter, "add", add_with_other_gains)
-    with nullcontext() if factor == 1 else pytest.raises(GraphrunError, match="differs"):
-        graphrun.compile(proto, tmp_path / "net", cpu=LEVEL)

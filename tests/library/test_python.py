@@ -186,12 +186,16 @@ def test_state_is_an_optional_input_and_other_optional_inputs_are_constants(tmp_
     assert subprocess.check_output([example], text=True) == "total.next [2]: 10 20\n"
 
 
-def test_random_numbers_are_new_in_each_run_and_the_check_says_that_it_cannot_tell(tmp_path):
-    proto = model("g () => (float[4] noise) { noise = RandomUniform <shape = [4]> () }")
-    with pytest.warns(RuntimeWarning, match="'noise' was not checked: it depends on the random"):
-        graphrun.compile(proto, tmp_path / "free", cpu=LEVEL)  # `free_model` is a name in C too.
-    models = [imported(tmp_path / "free").load() for _ in range(2)]
-    assert len({each.run()["noise"].tobytes() for each in models * 2}) == 4
+def test_random_numbers_are_new_in_each_run_unless_their_node_has_a_seed(tmp_path):
+    proto = model("""g () => (float[4] first, float[4] second, float[4] seeded) {
+        first = RandomUniform <shape = [4]> ()
+        second = RandomUniform <shape = [4]> ()
+        seeded = RandomUniform <shape = [4], seed = 3.0> ()
+    }""")
+    graphrun.compile(proto, tmp_path / "free", cpu=LEVEL)  # `free_model` is a name in C too.
+    runs = [each.run() for each in [imported(tmp_path / "free").load() for _ in range(2)] * 2]
+    assert len({each[name].tobytes() for each in runs for name in ("first", "second")}) == 8
+    assert len({each["seeded"].tobytes() for each in runs}) == 1
 
 
 def test_a_branch_that_no_sample_takes_has_code_and_winograd_s_weights_are_not_stored(tmp_path):

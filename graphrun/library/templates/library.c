@@ -47,7 +47,7 @@ struct workspace {
 
 struct library_model {
     const struct program *program;
-    int threads, is_damaged;
+    int threads, is_damaged, has_fixed_seeds;
     uint32_t *code; /* The program's, and then the checking program's. */
     char *weights, *zeros, *pool;
     word system[SYSTEM_WORKER + 1];
@@ -403,7 +403,8 @@ static status set_input(struct workspace *space, int at, const tensor *input, in
 static status run_workspace(struct workspace *space) {
     const struct program *program = space->owner->program;
     word *registers = space->registers;
-    for (const uint32_t *number = table_at(program->random); *number; number++) {
+    const uint32_t *number = table_at(program->random);
+    for (; *number && !space->owner->has_fixed_seeds; number++) {
         uint64_t bits = (clock_ticks() ^ (uint64_t)process_id() << 40) + (word)&registers[*number];
         bits += (uint64_t)registers[*number] * UINT64_C(0x9E3779B97F4A7C15);
         bits = (bits ^ bits >> 30) * UINT64_C(0xBF58476D1CE4E5B9);
@@ -494,6 +495,9 @@ PUBLIC word library_python_library(word routines[3]) {
     routines[2] = (word)run_for_python;
     return FINGERPRINT;
 }
+
+/* For the check of a new library, before any run: draw the numbers that the numpy engine does. */
+PUBLIC void library_python_fix_seeds(model *self) { self->has_fixed_seeds = 1; }
 
 /* Lend a workspace until the model is closed. */
 PUBLIC status library_python_workspace(model *self, word addresses[3]) {

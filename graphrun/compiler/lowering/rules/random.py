@@ -21,13 +21,15 @@ from graphrun.kernels.reductions import exp_below_peak
 from graphrun.ops import BoundOp
 from graphrun.ops.common import sizes
 from graphrun.ops.random import float_dtype, largest_draw, seed_word
+from graphrun.seeds import LENT_SEEDS
 
 
 def _key_words(bound: BoundOp) -> Ints:
     """The words that this node's key is mixed from. With a seed, they are the numpy engine's."""
-    entropy, dropout_entropy, run_number, _ = builder().random
+    entropy, dropout_entropy, run_number, lent_number = builder().random
     if (seed := bound.attributes.get("seed")) is not None:
-        return seed_word(seed), run_number, *builder().iterations
+        number = lent_number if LENT_SEEDS.start <= seed < LENT_SEEDS.stop else run_number
+        return seed_word(seed), number, *builder().iterations
     own = xxhash.xxh3_64_intdigest(repr(bound.node.outputs).encode()) >> 1
     return dropout_entropy if bound.node.op == "Dropout" else entropy, own, *builder().iterations
 
