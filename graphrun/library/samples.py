@@ -1,7 +1,7 @@
 """Chooses the inputs on which a new library is checked, and says what they leave untried."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +27,11 @@ _TOKEN_COUNTS = (5, 1, 1)
 # Of the free sizes that stay at one value, so many are also varied alone.
 _MOST_VARIED = 4
 # An odd size is the best test, but many models take only multiples of some power of two.
-_CHANGES = (lambda n: n // 2 + 3), (lambda n: n - n // 4), (lambda n: 2 * n)
+_CHANGES: list[Callable[[int, int], int]] = [
+    lambda size, least: max(size // 2 + 3, least) | 1,
+    lambda size, least: size - size // 4,
+    lambda size, least: 2 * size,
+]
 _ADVICE = "Add a sample with -i"
 
 
@@ -43,9 +47,7 @@ class SampleFinder:
         self.required = 0
         self._template = Case(self._graph, {})
         self._failure: GraphrunError | None = None
-        # The largest value that each integer input can have, where the model has refused others.
-        self._largest: dict[str, int] = {}
-        self._decoded = 0
+        self._has_decoded = False
         self._axes: dict[FreeSize, list[tuple[str, int]]] = defaultdict(list)
         for name, kind in self._graph.input_types.items():
             seen = Counter[str]()
@@ -73,7 +75,9 @@ class SampleFinder:
             f"{self._failure}\nThat was on generated inputs, so the library could not be checked, "
             "and nothing was written. Give a sample of the inputs with -i.",
         )
-        self._vary(self._unvaried(self.cases))
+        values = self._values(self.cases)
+        never_odd = [x for x in values if not any(n > 1 and n % 2 for n in values[x])]
+        self._vary([*never_odd, *self._unvaried(self.cases)])
         for size in self._unvaried(self.cases)[:_MOST_VARIED]:
             self._vary([size])
 
@@ -89,9 +93,12 @@ class SampleFinder:
         if unvaried := self._unvaried(cases):
             names = listing(dict.fromkeys(dim for dim, _ in unvaried))
             yield f"It was checked at only one size of {names}. {_ADVICE}, or fix it with --dim."
-        if zeros := [x for x in self._graph.required_inputs if _are_zeros(x, cases)]:
+        inputs = {
+            name: [case.feeds[name] for case in cases] for name in self._graph.required_inputs
+        }
+        if zeros := [name for name, values in inputs.items() if _are_zeros(values)]:
             yield f"It was checked with only zeros in {listing(zeros)}. {_ADVICE}."
-        if self._caches and self._decoded < len(_TOKEN_COUNTS):
+        if self._caches and not self._has_decoded:
             yield f"Appending to {listing(self._caches, 2)} in place was not checked."
 
     def _sizes_in(self, shapes: Shapes) -> Sizes:
@@ -118,7 +125,9 @@ class SampleFinder:
         """Add a case in which some sizes differ from those of the first, if the model takes one."""
         first = self._sizes_in(_shapes_of(self.cases[0]))
         for change in _CHANGES:
-            sizes = first | {size: self._within(size, change(first[size])) for size in varied}
+            sizes = first | {
+                x: self._within(x, change(first[x], self._within(x, 0))) for x in varied
+            }
             if sizes != first and self._try(self._generated(sizes)):
                 return
 
@@ -134,10 +143,17 @@ class SampleFinder:
             count = max((sizes[x] for x in others if not self._is_total(x)), default=count)
             sizes |= {x: self._within(x, past + count) for x in others if self._is_total(x)}
             feeds = self._generated(sizes)
-            if not self._try(feeds | {x: np.ones_like(feeds[x]) for x in feeds if _is_mask(x)}):
+            # A flag picks the branch that uses the cache. Padding would make the op copy that.
+            flags = (name for name, x in feeds.items() if x.dtype == bool and x.size == 1)
+            feeds |= {name: np.full_like(feeds[name], past > 0) for name in flags}
+            feeds |= {name: np.ones_like(x) for name, x in feeds.items() if _is_mask(name)}
+            if not self._try(feeds):
                 return
-            self._decoded += 1
-            sizes |= {size: self._within(size, self._grown(size, sizes[size])) for size in pasts}
+            grown = {size: self._within(size, self._grown(size, sizes[size])) for size in pasts}
+            if grown.items() <= sizes.items():
+                return
+            sizes |= grown
+        self._has_decoded = True
 
     def _grown(self, size: FreeSize, rows: int) -> int:
         """Return the rows of the output that continues a cache, in the last case."""
@@ -159,17 +175,15 @@ class SampleFinder:
         """Add a case, unless the model refuses it even with small integers."""
         integers = [name for name, value in feeds.items() if value.dtype.kind in "iu"]
         limits = [dict.fromkeys(integers, most) for most in _LARGEST_INTEGERS if integers]
-        for largest in (self._largest, *limits):
+        for largest in ({}, *limits):
             if case := self._accepted(feeds, largest):
                 break
         else:
             return False
-        if largest is not self._largest:  # One input's small table should not hold back the others.
-            for name in integers if len(integers) > 1 else ():
-                wider = {other: most for other, most in largest.items() if other != name}
-                if better := self._accepted(feeds, wider):
-                    case, largest = better, wider
-            self._largest = largest
+        for name in list(largest):  # One input's small table should not hold back the others.
+            wider = {other: most for other, most in largest.items() if other != name}
+            if wider and (better := self._accepted(feeds, wider)):
+                case, largest = better, wider
         self.cases.append(case)
         return True
 
@@ -190,7 +204,10 @@ class SampleFinder:
     def _generated(self, sizes: Sizes) -> dict[str, Value]:
         """Make up inputs of these sizes. State has its first value, if that has the shape."""
         types: dict[str, Any] = dict(self._graph.types)
-        shapes, dims = {name: list(types[name].shape) for name in self._graph.inputs}, {}
+        shapes, dims = (
+            {name: list(types[name].shape) for name in self._graph.inputs},
+            dict[str, int](),
+        )
         named = {name: list(shape) for name, shape in shapes.items()}
         # Each free size gets a name of its own, since those of one input may differ under one name.
         for size, axes in self._axes.items():
@@ -200,7 +217,13 @@ class SampleFinder:
         types |= {name: replace(types[name], shape=tuple(shape)) for name, shape in named.items()}
         state = {n: x for n, x in self._interface.state.items() if list(x.shape) == shapes[n]}
         graph = replace(self._graph, types=types)
-        return random_feeds(graph, state, seed=len(self.cases), dims=dims)
+        feeds = random_feeds(graph, state, seed=len(self.cases), dims=dims)
+        # An index is made all zeros if its table's size is not known. `_try` will find a bound.
+        rng = np.random.default_rng(0)
+        zeros = {name: x for name, x in feeds.items() if name not in state and _are_zeros([x])}
+        return feeds | {
+            name: rng.integers(8, size=x.shape).astype(x.dtype) for name, x in zeros.items()
+        }
 
 
 def _is_mask(name: str) -> bool:
@@ -211,8 +234,7 @@ def _shapes_of(case: Case) -> Shapes:
     return {name: value.shape for name, value in case.feeds.items()}
 
 
-def _are_zeros(name: str, cases: Sequence[Case]) -> bool:
-    """Whether an input of several integers is all zeros in each case."""
-    values = [case.feeds[name] for case in cases]
+def _are_zeros(values: Sequence[Value]) -> bool:
+    """Whether the values of an input of several integers are all zeros."""
     has_integers = any(x.dtype.kind in "iu" and x.size > 1 for x in values)
     return has_integers and not any(x.any() for x in values)

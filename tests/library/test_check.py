@@ -109,7 +109,13 @@ def test_each_free_size_is_checked_at_several_values(tmp_path):
     text = "g (float[n, height, width] x) => (float[n, height, width] y) { y = Relu(x) }"
     check = check_of(model(text), tmp_path, {"n": (2, 9), "height": (100, 200)})
     assert list(check.sizes) == ["n", "height", "width"] and not check.gaps
-    assert all(len(set(values) - {0}) > 1 for values in check.sizes.values())
+    for values in check.sizes.values():
+        assert len(set(values) - {0}) > 1 and any(size > 1 and size % 2 for size in values)
+
+
+def test_an_index_into_a_table_of_unknown_size_is_not_left_at_zero(tmp_path):
+    text = "g (float[9] x, int64[9] ids) => (float[9] y) { t = Relu(x) \n y = Gather(t, ids) }"
+    assert not check_of(model(text), tmp_path).gaps
 
 
 @pytest.mark.parametrize(
@@ -118,10 +124,15 @@ def test_each_free_size_is_checked_at_several_values(tmp_path):
         ("(float[n] x) => (float[] y) { y = MatMul(x, w) }", "at only one size of 'n'"),
         ("(int64[9] x) => (float[] y) { at = Mul(x, far) \n y = Gather(w, at) }", "zeros in 'x'"),
         ("(float[9] x) => (float[] y) { y = Div(x, zero) }", "values of 'y' were not checked"),
+        (
+            "(float[n] x) => (float[] y) { y = Concat <axis = 0> (x, none) }",
+            "Appending to 'x' in place was not checked",
+        ),
     ],
 )
 def test_what_the_samples_leave_out_gets_a_warning(tmp_path, text, gap):
-    proto = model(f"g {text}", w=normal(20, 4), far=np.int64(99), zero=np.float32(0))
+    constants = {"far": np.int64(99), "zero": np.float32(0), "none": normal(0)}
+    proto = model(f"g {text}", w=normal(20, 4), **constants)
     with pytest.warns(RuntimeWarning, match=gap):
         graphrun.compile(proto, tmp_path / "net", cpu=LEVEL)
 
