@@ -38,7 +38,7 @@ class Archive:
         require("archive_format" in members, f"it is in an older layout of .pt2. {_SAVE_AGAIN}.")
         name = self._program_name()
         text = bytes(self._member(f"models/{name}.json"))
-        header = schema.parsed(text, schema.Header)
+        header = schema.parsed(text, schema.ProgramHeader)
         version = header.schema_version
         require(
             version.major == schema.MAJOR_VERSION,

@@ -29,11 +29,13 @@ _SIGNS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<", "eq": "==", "ne": "!="}
 class AssertionReader:
     """Follows an assertion's condition back through one graph."""
 
-    def __init__(self, graph: schema.Graph, ranges: Mapping[str, schema.Range]) -> None:
+    def __init__(
+        self, graph: schema.ExportedGraph, ranges: Mapping[str, schema.RangeConstraint]
+    ) -> None:
         self._graph, self._ranges = graph, ranges
         self._producers = {x.name: node for node in graph.nodes for x in _values(node.outputs)}
 
-    def can_fail(self, assertion: schema.Node) -> bool:
+    def can_fail(self, assertion: schema.ExportedNode) -> bool:
         condition, *_ = *_operands(assertion), None
         match self._source(condition):
             case "operator.ge", [size, int(least)] if self._source(size)[0] == "aten.sym_size":
@@ -42,7 +44,7 @@ class AssertionReader:
                 return most < self._most(size)
         return condition is not True
 
-    def described(self, assertion: schema.Node) -> str:
+    def described(self, assertion: schema.ExportedNode) -> str:
         """What is asserted, in the graph's names, or else in the author's message."""
         condition, message, *_ = *_operands(assertion), None, None
         if op_name(assertion.target) == "aten._assert_async" and isinstance(message, str):
@@ -87,11 +89,11 @@ class AssertionReader:
     def _high(self, size: schema.SymInt) -> int:
         high = size.as_int if size.as_expr is None else None
         if isinstance(size.dim, str):
-            high = self._ranges.get(size.dim, schema.Range()).max_val
+            high = self._ranges.get(size.dim, schema.RangeConstraint()).max_val
         return _UNBOUNDED if high is None else high
 
 
-def _operands(node: schema.Node) -> list[Any]:
+def _operands(node: schema.ExportedNode) -> list[Any]:
     return [value_of(x.arg, schema.Named) for x in node.inputs]
 
 

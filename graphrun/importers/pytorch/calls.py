@@ -8,7 +8,7 @@ from typing import Any
 
 from graphrun.formats.failures import damaged
 from graphrun.importers.pytorch import schema
-from graphrun.importers.pytorch.schema import SYSTEM, Argument, Named, Reference, TensorMeta
+from graphrun.importers.pytorch.schema import SYSTEM, Argument, Named, TensorMeta, ValueReference
 from graphrun.ir import TensorType
 
 _NOT_FINITE = ("Infinity", "-Infinity", "NaN")
@@ -54,7 +54,7 @@ def op_name(target: str) -> str:
     return target.removeprefix("_")
 
 
-def module_path(node: schema.Node) -> str:
+def module_path(node: schema.ExportedNode) -> str:
     """The innermost module that made the node, such as `encoder.layers.0.fc`."""
     innermost = node.metadata.nn_module_stack.rpartition(";")[2].split(",")
     return innermost[1] if len(innermost) > 2 and "empty_nn_module" not in innermost[1] else ""
@@ -68,7 +68,7 @@ def value_of(argument: Argument, refer: Callable[[str], Any]) -> Any:
             return list(map(item, x))
         if isinstance(x, Named):
             return refer(x.name)
-        if not isinstance(x, Reference):
+        if not isinstance(x, ValueReference):
             return x
         if x.as_name is not None:
             return refer(x.as_name)

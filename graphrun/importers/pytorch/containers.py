@@ -5,7 +5,7 @@ from typing import Any
 
 from graphrun.formats.failures import damaged
 from graphrun.importers.pytorch import schema
-from graphrun.importers.pytorch.schema import SYSTEM, Tree
+from graphrun.importers.pytorch.schema import SYSTEM, TreeSpec
 
 # A step into a container: a key or a field, or else a position.
 _Path = tuple[str | int, ...]
@@ -16,7 +16,7 @@ def output_names(module: schema.GraphModule, count: int) -> list[str]:
     signature = module.module_call_graph[0].signature if module.module_call_graph else None
     if signature is None:
         return [f"output_{at}" for at in range(count)]
-    _, tree = schema.parsed(signature.out_spec, tuple[int, Tree])
+    _, tree = schema.parsed(signature.out_spec, tuple[int, TreeSpec])
     paths = list(_paths(tree, module.treespec_namedtuple_fields))
     if len(paths) != count:
         raise damaged(SYSTEM, f"it has {count} outputs, but a structure for {len(paths)}")
@@ -28,7 +28,7 @@ def argument_paths(module: schema.GraphModule) -> Iterator[tuple[str, ...]]:
     signature = module.module_call_graph[0].signature if module.module_call_graph else None
     if signature is None:
         return
-    _, tree = schema.parsed(signature.in_spec, tuple[int, Tree])
+    _, tree = schema.parsed(signature.in_spec, tuple[int, TreeSpec])
     names: dict[str | int, str] = dict(enumerate(signature.forward_arg_names or ()))
     # The first step chooses between the positional arguments and the keywords.
     for path in _paths(tree, module.treespec_namedtuple_fields):
@@ -41,7 +41,7 @@ def _name(path: _Path, at: int) -> str:
     return "output_" * isinstance(path[0], int) + ".".join(map(str, path))
 
 
-def _paths(tree: Tree, fields: Mapping[str, schema.Fields]) -> Iterator[_Path]:
+def _paths(tree: TreeSpec, fields: Mapping[str, schema.Fields]) -> Iterator[_Path]:
     if tree.type is None:
         yield ()
     keys = _keys(tree, fields)
@@ -51,7 +51,7 @@ def _paths(tree: Tree, fields: Mapping[str, schema.Fields]) -> Iterator[_Path]:
         yield from ((step, *path) for path in _paths(child, fields))
 
 
-def _keys(tree: Tree, fields: Mapping[str, schema.Fields]) -> Any:
+def _keys(tree: TreeSpec, fields: Mapping[str, schema.Fields]) -> Any:
     """Each kind of container keeps its keys in its own way."""
     context = tree.context
     if isinstance(context, dict):  # A defaultdict.

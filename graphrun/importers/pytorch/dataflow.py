@@ -75,7 +75,11 @@ class AtenDataflow:
     """Collects the nodes of one graph."""
 
     def __init__(
-        self, names: Names, taken: set[str], ranges: Mapping[str, schema.Range], depth: int = 0
+        self,
+        names: Names,
+        taken: set[str],
+        ranges: Mapping[str, schema.RangeConstraint],
+        depth: int = 0,
     ) -> None:
         """`taken` has the names that the file's values cannot keep, and grows with those."""
         check_depth(depth)
@@ -90,7 +94,9 @@ class AtenDataflow:
     def is_written(self, variable: MutableValue) -> bool:
         return self._writes[variable.root] > 0
 
-    def add_graph(self, graph: schema.Graph, inputs: Sequence[MutableValue | None]) -> list[Any]:
+    def add_graph(
+        self, graph: schema.ExportedGraph, inputs: Sequence[MutableValue | None]
+    ) -> list[Any]:
         """Add the nodes of `graph`, and give its outputs: each a tensor, a number or None."""
         if len(inputs) != len(graph.inputs):
             raise damaged(SYSTEM, "a graph is given the wrong number of inputs")
@@ -116,7 +122,7 @@ class AtenDataflow:
         self.nodes.append(SourceNode("graphrun.checked", "checked", [value, *self._passed], [name]))
         return name
 
-    def _add_assertion(self, node: schema.Node, condition: str, text: str) -> None:
+    def _add_assertion(self, node: schema.ExportedNode, condition: str, text: str) -> None:
         inputs, self._passed = [condition, *self._passed], [self._names.fresh("passed")]
         settings = {"is_error_code": op_name(node.target) == CHECK_ERRORS}
         self.nodes.append(
@@ -167,8 +173,8 @@ class AtenDataflow:
 
     def _add_node(
         self,
-        graph: schema.Graph,
-        node: schema.Node,
+        graph: schema.ExportedGraph,
+        node: schema.ExportedNode,
         outputs: list[str],
         scope: dict[str, MutableValue],
     ) -> None:
@@ -192,7 +198,7 @@ class AtenDataflow:
             }
             return
         bodies = {
-            k: self._body(x.graph) for k, x in arguments.items() if type(x) is schema.Subgraph
+            k: self._body(x.graph) for k, x in arguments.items() if type(x) is schema.GraphArgument
         }
         op, writes = aliasing.functional_op(op)
         target = arguments.pop("out", Input(0) if writes else None)
@@ -246,7 +252,7 @@ class AtenDataflow:
         if len(running) == 2 and arguments.get(aliasing.TRAINING_FLAGS.get(node.op, "")):
             self._add_side_effect(replace(node, op="graphrun.running_statistics"), running)
 
-    def _body(self, graph: schema.Graph) -> SourceGraph:
+    def _body(self, graph: schema.ExportedGraph) -> SourceGraph:
         """A branch or a loop's body, which gets all that it reads as inputs."""
         flow = AtenDataflow(self._names, self._taken, self._ranges, self._depth + 1)
         inputs = [MutableValue(self._name_for(name or "input")) for name in input_names(graph)]
@@ -259,12 +265,12 @@ class AtenDataflow:
         return SourceGraph(flow.nodes, types, outputs, flow.constants)
 
 
-def input_names(graph: schema.Graph) -> list[str]:
+def input_names(graph: schema.ExportedGraph) -> list[str]:
     """With an empty name for an input that the export fixed, such as a flag."""
     return [name for x in graph.inputs for name in _named(x)[:1]]
 
 
-def _made_by(node: schema.Node) -> list[str]:
+def _made_by(node: schema.ExportedNode) -> list[str]:
     return [name for x in node.outputs for name in _named(x)]
 
 
@@ -280,8 +286,8 @@ def _look_up(scope: Mapping[str, MutableValue], name: str) -> MutableValue:
     return scope[name]
 
 
-def _plain_block(op: str, arguments: Mapping[str, Any]) -> schema.Graph | None:
+def _plain_block(op: str, arguments: Mapping[str, Any]) -> schema.ExportedGraph | None:
     """The graph of a block that changes no result. An enabled `autocast` changes dtypes."""
     body = arguments.get(str(_BLOCKS[op]))
     is_casting = op.endswith("autocast") and arguments.get("2")
-    return body.graph if isinstance(body, schema.Subgraph) and not is_casting else None
+    return body.graph if isinstance(body, schema.GraphArgument) and not is_casting else None

@@ -73,7 +73,9 @@ def with_pinned_sizes(kind: TensorType, required: InputSizes) -> TensorType:
     return replace(kind, shape=tuple(pinned.get(name or "", dim) for name, dim in pairs))
 
 
-def _bounds(free: Mapping[str, schema.SymInt], ranges: Mapping[str, schema.Range]) -> Iterator[str]:
+def _bounds(
+    free: Mapping[str, schema.SymInt], ranges: Mapping[str, schema.RangeConstraint]
+) -> Iterator[str]:
     """The conditions that the sizes' ranges and formulas stand for.
 
     A `Dim` may be derived from another as `a * dim + b`. Any other formula has a guard.
@@ -90,7 +92,7 @@ def _bounds(free: Mapping[str, schema.SymInt], ranges: Mapping[str, schema.Range
             yield from [f"{term} % {factor} == {offset % factor}"] * (factor != 1)
         elif term != symbol:
             yield f"{term} == {scale}{roots[symbol]}{shift}"
-        ends = ranges.get(f"{scale.replace(' ', '')}{symbol}{shift}", schema.Range())
+        ends = ranges.get(f"{scale.replace(' ', '')}{symbol}{shift}", schema.RangeConstraint())
         # The export assumes that every size is at least 2, yet PyTorch lets 0 and 1 run.
         yield from [f"{term} >= {ends.min_val}"] * ((ends.min_val or 0) > 2)
         yield from [f"{term} <= {ends.max_val}"] * (ends.max_val is not None)

@@ -109,7 +109,7 @@ def _guarded(graph: Graph, required: Mapping[str, InputSizes]) -> Graph:
     return graph
 
 
-def _roles(specs: Iterable[Mapping[str, schema.Role]]) -> list[tuple[str, str]]:
+def _roles(specs: Iterable[Mapping[str, schema.SignatureEntry]]) -> list[tuple[str, str]]:
     """The kind of each input or output, and the full name of the tensor that it stands for."""
     return [(kind, role.name) for spec in specs for kind, role in spec.items()]
 

@@ -150,7 +150,7 @@ class Named(Struct):
     name: str
 
 
-class Reference(Struct):
+class ValueReference(Struct):
     """An item of a list: the name of a value, a number, or nothing."""
 
     as_name: str | None = None
@@ -160,8 +160,8 @@ class Reference(Struct):
     as_float: float | str | None = None
 
 
-class Subgraph(Struct):
-    graph: Graph
+class GraphArgument(Struct):
+    graph: ExportedGraph
 
 
 class ComplexNumber(Struct):
@@ -173,8 +173,8 @@ class Argument(Struct):
     as_none: bool | None = None
     as_tensor: Named | None = None
     as_tensors: list[Named] | None = None
-    as_optional_tensor: Reference | None = None
-    as_optional_tensors: list[Reference] | None = None
+    as_optional_tensor: ValueReference | None = None
+    as_optional_tensors: list[ValueReference] | None = None
     as_int: int | None = None
     as_ints: list[int] | None = None
     as_bool: bool | None = None
@@ -184,17 +184,17 @@ class Argument(Struct):
     as_floats: list[float | str] | None = None
     as_complex: ComplexNumber | None = None
     as_string: str | None = None
-    as_sym_int: Reference | None = None
-    as_sym_ints: list[Reference] | None = None
-    as_sym_bool: Reference | None = None
-    as_sym_bools: list[Reference] | None = None
-    as_sym_float: Reference | None = None
-    as_sym_floats: list[Reference] | None = None
+    as_sym_int: ValueReference | None = None
+    as_sym_ints: list[ValueReference] | None = None
+    as_sym_bool: ValueReference | None = None
+    as_sym_bools: list[ValueReference] | None = None
+    as_sym_float: ValueReference | None = None
+    as_sym_floats: list[ValueReference] | None = None
     as_scalar_type: int | None = None
     as_layout: int | None = None
     as_memory_format: int | None = None
     as_device: Device | None = None
-    as_graph: Subgraph | None = None
+    as_graph: GraphArgument | None = None
 
 
 class NamedArgument(Struct):
@@ -206,7 +206,7 @@ class Metadata(Struct):
     nn_module_stack: str = ""
 
 
-class Node(Struct):
+class ExportedNode(Struct):
     target: str
     inputs: list[NamedArgument]
     outputs: list[Argument]
@@ -214,10 +214,10 @@ class Node(Struct):
     name: str | None = None
 
 
-class Graph(Struct):
+class ExportedGraph(Struct):
     inputs: list[Argument]
     outputs: list[Argument]
-    nodes: list[Node]
+    nodes: list[ExportedNode]
     tensor_values: dict[str, TensorMeta]
     sym_int_values: dict[str, dict[str, Expression | int]] = {}
     sym_bool_values: dict[str, Any] = {}
@@ -241,7 +241,7 @@ class Graph(Struct):
         return (SymInt(as_expr=formula),) if isinstance(formula, Expression) else ()
 
 
-class Role(Struct):
+class SignatureEntry(Struct):
     """What a graph's input or output stands for. At most one of the names is there."""
 
     parameter_name: str = ""
@@ -255,10 +255,10 @@ class Role(Struct):
         return stored or self.user_input_name
 
 
-Spec = Annotated[dict[str, Role], msgspec.Meta(min_length=1, max_length=1)]
+Spec = Annotated[dict[str, SignatureEntry], msgspec.Meta(min_length=1, max_length=1)]
 
 
-class Signature(Struct):
+class GraphSignature(Struct):
     input_specs: list[Spec]
     output_specs: list[Spec]
 
@@ -278,18 +278,18 @@ class Fields(Struct):
 
 
 class GraphModule(Struct):
-    graph: Graph
-    signature: Signature
+    graph: ExportedGraph
+    signature: GraphSignature
     module_call_graph: list[ModuleCall]
     treespec_namedtuple_fields: dict[str, Fields] = {}
 
 
-class Tree(Struct):
+class TreeSpec(Struct):
     """The containers that a module's arguments or results come in. A leaf has no type."""
 
     type: str | None
     context: Any
-    children_spec: list[Tree]
+    children_spec: list[TreeSpec]
 
 
 class Version(Struct):
@@ -297,19 +297,19 @@ class Version(Struct):
     minor: int
 
 
-class Header(Struct):
+class ProgramHeader(Struct):
     schema_version: Version
     torch_version: str = ""
 
 
-class Range(Struct):
+class RangeConstraint(Struct):
     min_val: int | None = None
     max_val: int | None = None
 
 
 class ExportedProgram(Struct):
     graph_module: GraphModule
-    range_constraints: dict[str, Range]
+    range_constraints: dict[str, RangeConstraint]
     guards_code: list[str] = []
 
 

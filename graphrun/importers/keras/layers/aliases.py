@@ -1,4 +1,4 @@
-"""Other names for the ops of `ops.py`, mostly those of TensorFlow's functions in Keras 2."""
+"""Other names for the ops in `ops/`, mostly those of TensorFlow's functions in Keras 2."""
 
 from graphrun.importers.keras.layers.table import layer
 
