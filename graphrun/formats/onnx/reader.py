@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto
 
 from graphrun.errors import GraphrunError, LimitError, located, require
+from graphrun.formats.onnx.unbind import with_standard_unbinds
 from graphrun.formats.onnx.wire import parse_without_weights
 from graphrun.formats.storage.external import ExternalFiles
 from graphrun.formats.storage.files import MAP_FILES_FROM, refuse_foreign
@@ -85,7 +86,7 @@ def from_proto(
     if not opsets and model.ir_version in (1, 2):  # From before there were opsets.
         opsets = {"": 1}
     reader = _OnnxReader(TensorReader(path, weights))
-    return Program(
+    program = Program(
         graph=sorted_graph(reader.graph(model.graph, opsets, raw_data)),
         opsets=opsets,
         functions=tuple(reader.function(function, opsets) for function in model.functions),
@@ -96,6 +97,7 @@ def from_proto(
         model_version=model.model_version,
         notes=_notes(model, _preserved_fields(model, "training_info", "configuration")),
     )
+    return with_standard_unbinds(program)
 
 
 def check_depth(depth: int) -> None:
