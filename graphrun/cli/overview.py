@@ -99,7 +99,7 @@ def _weights(tensors: Iterable[Tensor]) -> Facts:
         by_dtype[dtype_name(tensor.dtype)] += tensor.size
         count += 1
         is_text = tensor.dtype == STRING
-        size += sum(map(len, tensor.flat)) if is_text else raw_size(tensor.dtype, tensor.shape)
+        size += sum(map(len, tensor.ravel())) if is_text else raw_size(tensor.dtype, tensor.shape)
     dtypes = dict(by_dtype.most_common())
     return {"tensors": count, "parameters": by_dtype.total(), "bytes": size, "by_dtype": dtypes}
 

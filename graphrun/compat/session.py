@@ -250,9 +250,9 @@ def _as_text(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_as_text(x) if isinstance(x, _ROWS) else _text_of(x) for x in value]
     is_objects = isinstance(value, np.ndarray) and value.dtype == object
-    if not is_objects or {str}.issuperset(map(type, value.flat)):
+    if not is_objects or {str}.issuperset(map(type, value.ravel())):
         return value
-    return np.array([_text_of(item) for item in value.flat], object).reshape(value.shape)
+    return np.array([_text_of(item) for item in value.ravel()], object).reshape(value.shape)
 
 
 def _text_of(item: object) -> str | bytes:

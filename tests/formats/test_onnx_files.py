@@ -290,3 +290,10 @@ def test_a_doc_stays_with_its_node_when_the_text_is_edited(tmp_path):
     text = path.read_text("utf-8").replace("h = my.Flip (x)", "z = Abs (x) h = my.Flip (z)")
     graph = read_program(text.encode()).graph
     assert [node.notes.doc[:1] for node in graph.nodes] == ["", "2", "3"]
+
+
+def test_strings_with_more_axes_than_numpy_iterates_over_are_saved():
+    shape = [1] * 39 + [2]
+    text = {"dtype": "string", "shape": shape, "data": ["a", "b"]}
+    proto = graphrun.load({"constants": {"c": text}, "nodes": [], "outputs": ["c"]}).to_onnx()
+    assert graphrun.load(proto, engine="numpy").run({})["c"].ravel().tolist() == ["a", "b"]

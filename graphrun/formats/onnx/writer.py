@@ -258,6 +258,6 @@ class _OnnxWriter:
         proto.data_type = code_of_dtype(array.dtype)
         proto.dims.extend(array.shape)
         if array.dtype == STRING:
-            proto.string_data.extend(x if type(x) is bytes else _bytes(x) for x in array.flat)
+            proto.string_data.extend(x if type(x) is bytes else _bytes(x) for x in array.ravel())
         elif not (self._store and self._store(proto, array)):
             proto.raw_data = raw_data(array)

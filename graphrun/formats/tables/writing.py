@@ -27,7 +27,10 @@ def write_csv(file: BinaryIO, values: Mapping[str, Value]) -> None:
     """Write outputs as CSV. A lone tensor gets no header, so that it reads back as it is."""
     header, blocks = _side_by_side(values)
     is_lone = len(values) == 1 and all(isinstance(x, np.ndarray) for x in values.values())
-    texts = [*header, *(text for block in blocks if block.dtype == STRING for text in block.flat)]
+    texts = [
+        *header,
+        *(text for block in blocks if block.dtype == STRING for text in block.ravel()),
+    ]
     quoting: Any = csv.QUOTE_NONNUMERIC if _BREAK.search("".join(texts)) else csv.QUOTE_MINIMAL
     if is_lone:
         quoting = csv.QUOTE_ALL if blocks[0].dtype == STRING else csv.QUOTE_MINIMAL
@@ -94,7 +97,7 @@ def _matrix(name: str, value: Value) -> tuple[list[Any] | None, Tensor]:
 
 
 def _cells(block: Tensor) -> Tensor:
-    items = map(_escape_formula, block.flat) if block.dtype == STRING else flat_data(block)
+    items = map(_escape_formula, block.ravel()) if block.dtype == STRING else flat_data(block)
     return np.fromiter(items, object, block.size).reshape(block.shape)
 
 

@@ -55,7 +55,7 @@ def as_array(value: Any, dtype: DType | None) -> Tensor:
 def plain_strings(array: Tensor) -> Tensor | None:
     """The array as strings in C order, or None if it holds anything to decode or refuse."""
     kind = array.dtype.kind
-    is_plain = kind == "U" or (kind == "O" and _ONLY_STR.issuperset(map(type, array.flat)))
+    is_plain = kind == "U" or (kind == "O" and _ONLY_STR.issuperset(map(type, array.ravel())))
     return np.asarray(array, STRING, order="C") if is_plain else None
 
 
@@ -137,7 +137,7 @@ def _cast(array: Tensor, dtype: DType) -> Tensor:
         kept = keeps(array, result)
     if not kept.all():
         lead = f"it is {dtype_name(given)}, and must be {dtype_name(dtype)}: "
-        raise _range_error(array[~kept].flat[0].item(), dtype, lead)
+        raise _range_error(array[~kept].ravel()[0].item(), dtype, lead)
     return result
 
 

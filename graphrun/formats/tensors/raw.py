@@ -66,7 +66,7 @@ def raw_chunks(array: Tensor) -> Iterator[bytes]:
         yield from (array[at : at + step].tobytes() for at in range(0, len(array), step))
         release(array)
         return
-    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.squeeze().flat
     for start in range(0, array.size, _ELEMENTS_PER_CHUNK):
         chunk = flat[start : start + _ELEMENTS_PER_CHUNK]
         packed = array.dtype in PACKED_BITS

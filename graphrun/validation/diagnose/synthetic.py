@@ -153,7 +153,7 @@ class _Generator:
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         if tensor.dtype.kind in "OU":
-            return np.array([*map(self._string, tensor.flat)], object).reshape(tensor.shape)
+            return np.array([*map(self._string, tensor.ravel())], object).reshape(tensor.shape)
         key = (tensor.dtype, tensor.shape, hash(tensor.tobytes()))
         if tensor.size and key not in self._tensors:
             numbers = tensor.real.astype(np.float64).ravel()

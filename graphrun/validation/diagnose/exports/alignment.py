@@ -197,7 +197,7 @@ def rough_error(right: Tensor, other: Tensor) -> float:
 
 
 def _probed(tensor: Tensor) -> Tensor:
-    return tensor.flat[_places(tensor.size)].astype(np.float64)
+    return tensor.squeeze().flat[_places(tensor.size)].astype(np.float64)
 
 
 @lru_cache(maxsize=256)
