@@ -82,10 +82,11 @@ def command(
     sources: tuple[str, ...],
     loader: Loader,
 ) -> None:
-    """Write a model as a shared library, with a C header and a module that needs only NumPy.
+    """Write a model as a shared library that needs no Python.
 
-    The library is checked against the numpy engine before FOLDER is put in place. If anything
-    fails, FOLDER is left as it was.
+    It comes with a C header, and with a Python module that needs only NumPy. The library is checked
+    against the numpy engine before FOLDER is put in place. If anything fails, FOLDER is left as it
+    was.
     """
     from graphrun.library import build_library
     from graphrun.model import loaded

@@ -96,5 +96,5 @@ def build_library(
                 programs = builder.programs(host, checked)
                 builder.write(Path(twin), Toolchain(host), programs, samples.cases[0].feeds)
                 check = run_check(Path(twin), checked)
-        files = [folder / path.name for path in new.iterdir()]
+        files = [folder / path.name for path in new.iterdir() if path.is_file()]
     return BuiltLibrary(files, platform, levels, checked, check, gaps + check.gaps)

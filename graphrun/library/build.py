@@ -18,11 +18,12 @@ from graphrun.kernels.compile_pool import CompilePool
 from graphrun.kernels.cpu import Cpu
 from graphrun.library.embedding import Embedder, is_stored
 from graphrun.library.folder import WEIGHTS
-from graphrun.library.interface import LibraryInterface
+from graphrun.library.interface import LibraryInterface, is_lowered_plugin
 from graphrun.library.sources import C_SOURCES, SourceWriter
 from graphrun.library.toolchain import Platform, Toolchain
 from graphrun.library.weights_file import CHUNK_BYTES, WeightsWriter
 from graphrun.limits import check_deadline, usable_cpus
+from graphrun.passes.decompose import decomposed
 
 # The runtime uses no vectors, so one copy serves all levels.
 _BASE_LEVELS = {"x86_64": "sse", "aarch64": "neon"}
@@ -49,7 +50,10 @@ class LibraryBuilder:
         progress: Callable[[str, float], None],
     ) -> None:
         self._name, self._interface, self._exact, self._progress = name, interface, exact, progress
-        self._weights = WeightStore(interface.graph)
+        self._graph = interface.graph
+        if any(map(is_lowered_plugin, self._graph.all_nodes())):
+            self._graph = decomposed(self._graph, is_lowered_plugin, strict=True)
+        self._weights = WeightStore(self._graph)
         self.caches: dict[str, int] = {}
 
     def programs(self, platform: Platform, levels: Sequence[str]) -> dict[str, AheadProgram]:
@@ -61,7 +65,7 @@ class LibraryBuilder:
                 self.caches = found.axes
 
     def _programs(self, platform: Platform, levels: Sequence[str]) -> dict[str, AheadProgram]:
-        graph, ranges, _ = self._interface
+        graph, ranges = self._graph, self._interface.ranges
         cpus = [Cpu.at_level(level, platform.system) for level in levels]
         programs: dict[str, AheadProgram] = {}
         for at, (level, cpu) in enumerate(zip(levels, cpus, strict=True)):

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphrun.errors import GraphrunError, require
+from graphrun.errors import GraphrunError, listing, require
 from graphrun.interpreter import Visit
-from graphrun.ir import Node, Value, describe
+from graphrun.ir import Graph, Node, Value, describe
 from graphrun.library import trial
 from graphrun.library.folder import BINDING
+from graphrun.library.interface import is_lowered_plugin
 from graphrun.library.samples import SampleFinder
 from graphrun.ops import Trait, has_trait, leaves_order_open
 from graphrun.validation.case import Case, downstream
@@ -24,7 +25,6 @@ from graphrun.validation.compare.distance import INCOMPARABLE, Distance, Toleran
 from graphrun.validation.compare.sensitivity import MARGIN, Judge
 from graphrun.validation.compare.verdict import in_fixed_order, is_minor, verdict_on
 
-_BUG = "This is a bug in graphrun, and nothing was written."
 # What a run says of sizes that `compile` has warned of.
 _NO_CODE = re.compile("has no (compiled )?code for")
 _MOST_LISTED = 6
@@ -118,6 +118,15 @@ def _inputs_of(case: Case) -> str:
     return ", ".join(inputs) or "no inputs"
 
 
+def _blame(graph: Graph) -> str:
+    if ops := {node.full_op: None for node in graph.all_nodes() if is_lowered_plugin(node)}:
+        return (
+            "Nothing was written. Run `graphrun validate` to see whether the lowering of "
+            f"{listing(ops)} agrees with its function."
+        )
+    return "This is a bug in graphrun, and nothing was written."
+
+
 def _is_undetermined(node: Node) -> bool:
     has_no_seed = has_trait(node, Trait.RANDOM) and node.attributes.get("seed") is None
     return has_no_seed or leaves_order_open(node)
@@ -127,7 +136,8 @@ def _compare(judge: Judge, result: list[Value] | str, level: str) -> Iterator[st
     """Raise unless rounding explains each difference. Yield a sentence where none can tell."""
     graph = judge.case.graph
     place = f"on {_inputs_of(judge.case)}, the new library's {level} code"
-    require(isinstance(result, list), f"{place} fails: {result} {_BUG}")
+    if isinstance(result, str):
+        raise GraphrunError(f"{place} fails: {result} {_blame(graph)}")
     for at, (name, wanted, got) in enumerate(zip(graph.outputs, judge.ours, result, strict=True)):
         ordered = [in_fixed_order(graph, at, value) for value in (wanted, got)]
         if form(wanted) == form(got) and is_minor(*ordered):
@@ -141,7 +151,8 @@ def _compare(judge: Judge, result: list[Value] | str, level: str) -> Iterator[st
             if form(wanted) == form(got):
                 how = f"is off by {distance(*ordered).largest:.2g} of its size"
             raise GraphrunError(
-                f"{place} differs from the numpy engine: the output {name!r} {how}. {_BUG}"
+                f"{place} differs from the numpy engine: the output {name!r} {how}. "
+                + _blame(graph)
             )
         if status == "unchecked":
             yield f"The output {name!r} was not checked: {reason}."

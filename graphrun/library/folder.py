@@ -17,6 +17,7 @@ from graphrun.formats.storage.termination import unwinding_on_termination
 from graphrun.library.toolchain import IMPORT_LIBRARY, LIBRARY_FILES
 
 BINDING, EXAMPLE, HEADER, WEIGHTS = "__init__.py", "example.c", "{}.h", "{}.weights"
+BYTECODE = "__pycache__"
 _FILES = (BINDING, EXAMPLE, HEADER, WEIGHTS, IMPORT_LIBRARY, *LIBRARY_FILES.values())
 _STAMP = "Written by graphrun compile, with the checksum "
 # With a library of such a name in the folder, the linker would take it for the system's.
@@ -60,7 +61,7 @@ def replacing_folder(folder: Path, name: str) -> Iterator[Path]:
                 written = new.stat()
                 yield new
                 _check_replaceable(folder, generated)  # It may have changed meanwhile.
-                for path in new.iterdir():
+                for path in filter(Path.is_file, new.rglob("*")):
                     with path.open("rb+") as file:
                         os.fsync(file.fileno())
                 if folder.exists():
@@ -119,7 +120,7 @@ def _exchange(first: Path, second: Path) -> None:
 def _empty_into(old: Path, folder: Path, generated: list[str]) -> None:
     """Move what the user added from a replaced folder to the new one, and delete the rest."""
     for path in list(old.iterdir()):
-        if path.name == "__pycache__":
+        if path.name == BYTECODE:
             shutil.rmtree(path)
         elif path.name not in generated:
             path.rename(folder / path.name)

@@ -9,9 +9,12 @@ import numpy as np
 from graphrun.arguments import as_instance, as_integer, bad_argument
 from graphrun.errors import require
 from graphrun.formats.inputs.dimensions import free_dims
-from graphrun.ir import Graph, Tensor, TensorType
+from graphrun.ir import Graph, Node, Tensor, TensorType
 from graphrun.ir.dtypes import INTEGERS
 from graphrun.ir.sizes import INT32_MAX
+from graphrun.ops import find_op
+from graphrun.ops.lowering import has_lowering
+from graphrun.ops.plugins import is_built_in
 from graphrun.passes.editing import shapes_with, with_dims
 from graphrun.passes.interface import specialized
 from graphrun.passes.seeding import seeded
@@ -79,6 +82,12 @@ class LibraryInterface(NamedTuple):
         bounds = self.bounds(name)
         pairs = zip(shape, bounds, strict=False)
         return len(shape) == len(bounds) and all(low <= n <= high for n, (low, high) in pairs)
+
+
+def is_lowered_plugin(node: Node) -> bool:
+    """Whether a node is a user's op that has a lowering, which a library holds in its place."""
+    definition = find_op(node)
+    return definition is not None and not is_built_in(definition) and has_lowering(node)
 
 
 def _checked(dims: Dims) -> dict[str, tuple[int, int]]:

@@ -5,7 +5,9 @@ Names come from a model's file, so each passes through a function that keeps it 
 
 import ast
 import inspect
+import py_compile
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -21,7 +23,7 @@ from graphrun.ir.dtypes import DTYPES, DType, code_of_dtype, dtype_name, dtype_o
 from graphrun.kernels import opcodes, python_api
 from graphrun.library import binding
 from graphrun.library.embedding import Patch
-from graphrun.library.folder import BINDING, EXAMPLE, HEADER, WEIGHTS, write_stamped
+from graphrun.library.folder import BINDING, BYTECODE, EXAMPLE, HEADER, WEIGHTS, write_stamped
 from graphrun.library.interface import LibraryInterface
 from graphrun.library.toolchain import IMPORT_LIBRARY, LIBRARY_FILES, Platform
 from graphrun.library.weights_file import CHUNK_BYTES
@@ -133,7 +135,11 @@ class SourceWriter:
         example = self._rendered("example.c", samples=samples, build_lines=self._build_lines())
         write_stamped(folder / HEADER.format(self._name), self._rendered("header.h"))
         write_stamped(folder / EXAMPLE, example)
-        write_stamped(folder / BINDING, self._binding(fingerprint))
+        write_stamped(module := folder / BINDING, self._binding(fingerprint))
+        # In a read-only folder, Python would compile it at each start. That takes 3 ms.
+        bytecode = folder / BYTECODE / f"{module.stem}.{sys.implementation.cache_tag}.pyc"
+        by_hash = py_compile.PycInvalidationMode.CHECKED_HASH
+        py_compile.compile(str(module), str(bytecode), BINDING, True, 0, by_hash)
 
     def _rendered(self, template: str, **values: Any) -> str:
         return _templates().get_template(f"{template}.jinja").render(self._values | values)

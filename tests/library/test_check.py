@@ -10,6 +10,7 @@ from graphrun import GraphrunError
 from graphrun.compiler.lowering.emitter import Emitter
 from graphrun.library import build_library
 from graphrun.library.weights_file import WeightsWriter
+from graphrun.ops.registry import registered_ops
 from tests.library.support import LEVEL, scaling_model
 from tests.validation.graphs import model, normal
 
@@ -157,3 +158,21 @@ def test_a_decoder_is_checked_as_it_appends_in_place(tmp_path, monkeypatch):
     monkeypatch.setattr(Emitter, "_extend", extend_as_if_full)
     with pytest.raises(GraphrunError, match=r"'cache' float32\[2, 6, 4\].* differs"):
         check_of(proto, tmp_path, {"count": (1, 500)})
+
+
+@pytest.mark.parametrize(
+    ("factor", "refusal"),
+    [(0.5, None), (0.51, "differs.*lowering of 'mine.Halve'"), (None, r"need Python:\n.*Halve")],
+)
+def test_a_plugin_s_lowering_is_checked_against_its_function(
+    tmp_path, factor, refusal
+):
+    halve = graphrun.op("mine.Halve")(lambda x: x / 2)
+    try:
+        if factor:
+            halve.lowering(lambda b, x: x * factor)
+        proto = model("g (float[5] x) => (float[5] y) { y = mine.Halve(x) }", domains=', "mine": 1')
+        with pytest.raises(GraphrunError, match=refusal) if refusal else nullcontext():
+            graphrun.compile(proto, tmp_path / "net", cpu=LEVEL)
+    finally:
+        del registered_ops()["mine.Halve"]

@@ -218,3 +218,14 @@ def test_a_branch_that_no_sample_takes_has_code_and_winograd_s_weights_are_not_s
     expected = graphrun.load(proto, engine="numpy").run(feeds)
     assert_close(imported(tmp_path / "branches").load().run(feeds), expected)
     assert (tmp_path / "branches/branches.weights").stat().st_size < 1.1 * weights.nbytes
+
+
+def test_the_module_comes_with_bytecode_that_an_edit_overrides(lookup, tmp_path):
+    def import_log():
+        command = [sys.executable, "-Bvc", "import lookup"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+
+    module = shutil.copytree(lookup, tmp_path / "lookup", copy_function=shutil.copy) / "__init__.py"
+    assert f"code object from {module}" not in import_log()
+    module.write_text(f"{module.read_text()}\n")
+    assert f"code object from {module}" in import_log()
