@@ -124,3 +124,13 @@ def test_a_frozen_graphs_vocabulary_lies_beside_it(tmp_path, path):
 def test_a_faulty_vocabulary_is_explained(tmp_path, text, settings, message):
     with pytest.raises(GraphrunError, match=message):
         with_vocabulary(tmp_path, text, **settings)
+
+
+@pytest.mark.parametrize(("index", "total"), [(0, 1), (1, 3), (2, 1), (7, 1)])
+def test_a_variable_is_assigned_only_in_its_branch_of_a_lowered_case(index, total):
+    g = Graph()
+    variable = g.VarHandleOp(name="v", dtype=np.float32, shape={"shape": {}})
+    sides = g._SwitchN(g.input("x", []), g.input("at", [], np.int32), num_outs=3)
+    write = g.AssignAddVariableOp(variable, f"{sides}:1")
+    g.Merge(sides, g.Neg(f"{sides}:1", f"^{write}"), f"{sides}:2", name="y")
+    assert g.load().run({"x:0": 2, "at:0": index, "v": 1})["v.next"] == total

@@ -1,4 +1,4 @@
-"""Special functions, which ONNX lacks. They are worked out in float64, to float32's precision."""
+"""Special functions, which ONNX lacks. They are worked out in float64, to at least 8 digits."""
 
 from __future__ import annotations
 
