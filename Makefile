@@ -4,7 +4,9 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 DIGITS = models/digits/model.json -i models/digits/samples.npz
 
-.PHONY: demo test lint platforms
+PLATFORMS = aarch64 windows old-x86 macos
+
+.PHONY: demo test lint platforms $(PLATFORMS)
 
 demo: $(VENV)/.base
 	$(BIN)/graphrun validate $(DIGITS)
@@ -21,10 +23,10 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-logo
 
 # Outside CI, since it downloads two Pythons, and needs micromamba, qemu-user and Wine.
-platforms: $(VENV)/.compile
-	for platform in aarch64 windows old-x86 macos; do \
-		PYTHON=$(abspath $(BIN))/python tests/platforms/run $$platform $(VENV)/$$platform || exit; \
-	done
+platforms: $(PLATFORMS)
+
+$(PLATFORMS): $(VENV)/.compile
+	PYTHON=$(abspath $(BIN))/python tests/platforms/run $@ $(VENV)/$@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
