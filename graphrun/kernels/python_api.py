@@ -84,7 +84,8 @@ def native_function(
     `feeds` is a dict, which no other thread may change, or else a command for the machine. The
     function returns a status. If the run is done, it has appended the outputs to `results`.
     """
-    capsule = import_module("numpy._core._multiarray_umath")._ARRAY_API
+    core = "core" if np.__version__.startswith("1.") else "_core"  # A library runs on either.
+    capsule = import_module(f"numpy.{core}._multiarray_umath")._ARRAY_API
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_void_p)
     numpy_table = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
     # Its capsules have its name, which tells them from those of another copy of the runtime.

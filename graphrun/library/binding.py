@@ -1,4 +1,4 @@
-"""Runs the compiled model in this folder. It needs only NumPy.
+"""Runs the compiled model in this folder. It needs only NumPy, and Python 3.10 or newer.
 
 model = load(threads=None)
 outputs = model.run({"name": array})
@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Container, Mapping
 from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -91,7 +91,7 @@ class LibraryModel:
         """Give back the model's memory and threads, as soon as no run is under way."""
         self._handle, self._idle = None, []
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "LibraryModel":
         return self
 
     def __exit__(self, *_: object) -> None:
