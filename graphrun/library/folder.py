@@ -48,23 +48,27 @@ def replacing_folder(folder: Path, name: str) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `folder` if the enclosed code succeeds.
 
     Only an empty folder or an earlier library is replaced. Files that were added to it are kept.
+    A folder that has to stay where it is gets its new files one by one.
     """
     generated = [pattern.format(name) for pattern in _FILES]
     with write_errors(folder):
         _check_replaceable(folder, generated)
         folder.parent.mkdir(parents=True, exist_ok=True)
-    new, written = temporary_path(folder), None
+        stays = folder.exists() and _has_to_stay(folder)
+    new, written = temporary_path(folder / name if stays else folder), None
     with unwinding_on_termination():
         try:
             with write_errors(folder):
                 new.mkdir()
                 written = new.stat()
                 yield new
-                _check_replaceable(folder, generated)  # It may have changed meanwhile.
+                _check_replaceable(folder, generated, new)  # It may have changed meanwhile.
                 for path in filter(Path.is_file, new.rglob("*")):
                     with path.open("rb+") as file:
                         os.fsync(file.fileno())
-                if folder.exists():
+                if stays:
+                    _move_files(new, folder, generated)
+                elif folder.exists():
                     shutil.copymode(folder, new)
                     _exchange(new, folder)
                 else:
@@ -77,14 +81,29 @@ def replacing_folder(folder: Path, name: str) -> Iterator[Path]:
                     _empty_into(new, folder, generated)
 
 
-def _check_replaceable(folder: Path, generated: list[str]) -> None:
+def _has_to_stay(folder: Path) -> bool:
+    """Whether a folder is a mount point, cannot be renamed, or is where the user's shell is."""
+    return os.path.ismount(folder) or not os.access(folder.parent, os.W_OK) or folder.samefile(".")
+
+
+def _move_files(new: Path, folder: Path, generated: list[str]) -> None:
+    """Put the files of `new` in place of an earlier library's. Opening refuses a mix of the two."""
+    outdated = [folder / name for name in generated if not (new / name).exists()]
+    shutil.rmtree(folder / BYTECODE, ignore_errors=True)
+    for path in list(new.iterdir()):
+        path.replace(folder / path.name)
+    for path in outdated:
+        path.unlink(missing_ok=True)
+
+
+def _check_replaceable(folder: Path, generated: list[str], new: Path | None = None) -> None:
     if not folder.exists():
         return
     refusal = f"cannot write {str(folder)!r}"
     require(folder.is_dir(), f"{refusal}: it is a file. Name a folder.")
     present = [folder / name for name in generated if os.path.lexists(folder / name)]
     sources = {path: _read_stamped(path) for path in present if path.suffix in (".py", ".c", ".h")}
-    if any(folder.iterdir()) and not any(stamp for _, stamp in sources.values()):
+    if {*folder.iterdir()} - {new} and not any(stamp for _, stamp in sources.values()):
         raise GraphrunError(
             f"{refusal}: it holds other files, and no compiled library. Name a new folder."
         )

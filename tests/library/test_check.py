@@ -164,9 +164,7 @@ def test_a_decoder_is_checked_as_it_appends_in_place(tmp_path, monkeypatch):
     ("factor", "refusal"),
     [(0.5, None), (0.51, "differs.*lowering of 'mine.Halve'"), (None, r"need Python:\n.*Halve")],
 )
-def test_a_plugin_s_lowering_is_checked_against_its_function(
-    tmp_path, factor, refusal
-):
+def test_a_plugin_s_lowering_is_checked_against_its_function(tmp_path, factor, refusal):
     halve = graphrun.op("mine.Halve")(lambda x: x / 2)
     try:
         if factor:

@@ -1,5 +1,7 @@
 """`graphrun compile`: its options, and what it does to the folder."""
 
+import os
+
 import onnx
 import pytest
 from click.testing import CliRunner
@@ -143,6 +145,26 @@ def test_files_that_were_added_to_a_library_outlast_the_next_compile(tmp_path):
     after = contents(tmp_path)
     assert after.pop("net/example.c").startswith(b"new")
     assert after == {"net/a.out": b"kept", "net/data/notes.txt": b"kept", "net/net.weights": b"new"}
+
+
+@pytest.mark.parametrize("is_mounted", [False, True])
+def test_the_current_folder_and_a_volume_stay_where_they_are(tmp_path, monkeypatch, is_mounted):
+    (folder := tmp_path / "net").mkdir()
+    before = folder.stat()
+    if is_mounted:
+        monkeypatch.setattr(os.path, "ismount", lambda path: path == folder)
+    else:
+        monkeypatch.chdir(folder)
+    write_library(folder, "old")
+    (folder / "notes.txt").write_text("kept")
+    (folder / "net.dll").write_text("outdated")
+    write_library(folder, "new")
+    with pytest.raises(KeyError), replacing_folder(folder, "net") as new:
+        (new / "net.weights").write_text("unchecked")
+        raise KeyError
+    assert os.path.samestat(before, folder.stat())
+    assert sorted(x.name for x in folder.iterdir()) == ["example.c", "net.weights", "notes.txt"]
+    assert (folder / "net.weights").read_text() == "new"
 
 
 @pytest.mark.parametrize("edit", [lambda text: f"int x;\n{text}", lambda text: f"{text}int x;\n"])
