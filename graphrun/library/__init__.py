@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -83,18 +82,17 @@ def build_library(
 
         progress("Checking against the numpy engine", 0.8)
         gaps = list(dict.fromkeys(gap for each in programs.values() for gap in each.gaps))
-        run_check = partial(check_library, samples=samples, exact=model.exact, has_gaps=bool(gaps))
         checked = [level for level in levels if platform.is_host and level in host_levels()]
         if others := [level for level in levels if level not in checked]:
             gaps.append(f"Its {' and '.join(others)} code for {platform} cannot be run here.")
         if checked:
-            check = run_check(new, checked)
+            check = check_library(new, checked, samples, model.exact)
         else:
             gaps[-1] += " The same model was compiled for this machine, and that was checked."
             host, checked = Platform.host(), host_levels()[-1:]
             with TemporaryDirectory() as twin:
                 programs = builder.programs(host, checked)
                 builder.write(Path(twin), Toolchain(host), programs, samples.cases[0].feeds)
-                check = run_check(Path(twin), checked)
+                check = check_library(Path(twin), checked, samples, model.exact)
         files = [folder / path.name for path in new.iterdir() if path.is_file()]
     return BuiltLibrary(files, platform, levels, checked, check, gaps + check.gaps)

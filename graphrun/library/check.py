@@ -25,7 +25,6 @@ from graphrun.validation.compare.distance import INCOMPARABLE, Distance, Toleran
 from graphrun.validation.compare.sensitivity import MARGIN, Judge
 from graphrun.validation.compare.verdict import in_fixed_order, is_minor, verdict_on
 
-# What a run says of sizes that `compile` has warned of.
 _NO_CODE = re.compile("has no (compiled )?code for")
 _MOST_LISTED = 6
 
@@ -40,16 +39,16 @@ class CheckResult(NamedTuple):
 
 
 def check_library(
-    folder: Path, levels: Sequence[str], samples: SampleFinder, exact: bool, has_gaps: bool
+    folder: Path, levels: Sequence[str], samples: SampleFinder, exact: bool
 ) -> CheckResult:
     """Run the library in `folder` at each CPU level, and raise if an output is wrong.
 
-    If it `has_gaps`, it may lack code for the samples that are not required.
+    To lack code for a sample that is not required is only a gap.
     """
     results = _library_results(folder, levels, [case.feeds for case in samples.cases])
     judges, gaps, skipped = [_judge(case, exact) for case in samples.cases], [], set()
     for level, (at, judge) in product(levels, enumerate(judges)):
-        result, is_optional = next(results), has_gaps and at >= samples.required > 0
+        result, is_optional = next(results), at >= samples.required > 0
         if is_optional and isinstance(result, str) and _NO_CODE.search(result):
             skipped.add(at)
             gaps.append(f"It has no code for {_inputs_of(judge.case)}.")

@@ -9,6 +9,7 @@ import numpy as np
 
 from graphrun.errors import GraphrunError, listing, require
 from graphrun.formats.inputs.dimensions import free_dims, is_batch
+from graphrun.formats.inputs.feeds import checked_feeds
 from graphrun.formats.inputs.random_feeds import random_feeds
 from graphrun.ir import Value, describe
 from graphrun.library.interface import LibraryInterface
@@ -190,7 +191,7 @@ class SampleFinder:
     def _accepted(self, feeds: Mapping[str, Value], largest: Mapping[str, int]) -> Case | None:
         clipped = {name: np.asarray(np.minimum(feeds[name], x)) for name, x in largest.items()}
         try:
-            return self._case({**feeds, **clipped})
+            return self._case(checked_feeds(self._graph, {**feeds, **clipped}))
         except GraphrunError as error:
             check_deadline()
             self._failure = self._failure or error
@@ -204,11 +205,8 @@ class SampleFinder:
     def _generated(self, sizes: Sizes) -> dict[str, Value]:
         """Make up inputs of these sizes. State has its first value, if that has the shape."""
         types: dict[str, Any] = dict(self._graph.types)
-        shapes, dims = (
-            {name: list(types[name].shape) for name in self._graph.inputs},
-            dict[str, int](),
-        )
-        named = {name: list(shape) for name, shape in shapes.items()}
+        shapes = {name: list(types[name].shape) for name in self._graph.inputs}
+        named, dims = {name: list(shape) for name, shape in shapes.items()}, dict[str, int]()
         # Each free size gets a name of its own, since those of one input may differ under one name.
         for size, axes in self._axes.items():
             for name, axis in axes:

@@ -7,8 +7,9 @@ import pytest
 
 import graphrun
 from graphrun import GraphrunError
+from graphrun.compiler.ahead import all_blocks
 from graphrun.compiler.lowering.emitter import Emitter
-from graphrun.library import build_library
+from graphrun.library import build, build_library
 from graphrun.library.weights_file import WeightsWriter
 from graphrun.ops.registry import registered_ops
 from tests.library.support import LEVEL, scaling_model
@@ -112,6 +113,24 @@ def test_each_free_size_is_checked_at_several_values(tmp_path):
     assert list(check.sizes) == ["n", "height", "width"] and not check.gaps
     for values in check.sizes.values():
         assert len(set(values) - {0}) > 1 and any(size > 1 and size % 2 for size in values)
+
+
+def test_the_sizes_meet_the_guards_of_the_model_s_export(tmp_path):
+    proto = model("g (float[1, n] x) => (float[1, n] y) { y = Neg(x) }")
+    guards = '{"names": [null, "n"], "conditions": ["n % 8 == 0"]}'
+    proto.graph.input[0].metadata_props.add(key="graphrun.sizes", value=guards)
+    check = check_of(proto, tmp_path)
+    assert {96, 128} <= set(check.sizes["n"]) and not check.gaps
+
+
+def test_a_size_with_no_code_is_a_gap_and_does_not_count_as_checked(tmp_path, monkeypatch):
+    def for_long_inputs(graph, target, weights, _, *others):
+        return all_blocks(graph, target, weights, {"n": (100, 1000)}, *others)
+
+    monkeypatch.setattr(build, "all_blocks", for_long_inputs)
+    check = check_of(model("g (float[1, n] x) => (float[1, n] y) { y = Neg(x) }"), tmp_path)
+    assert check.sizes == {"n": [128]}
+    assert "no code for 'x' float32[1, 67]" in check.gaps[0] and "only one size" in check.gaps[1]
 
 
 def test_an_index_into_a_table_of_unknown_size_is_not_left_at_zero(tmp_path):
