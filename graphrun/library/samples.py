@@ -24,7 +24,7 @@ Sizes = dict[FreeSize, int]
 # Tried in turn, since an integer input may be an index into a table that is not known.
 _LARGEST_INTEGERS = (1, 0)
 # The tokens of a decoder's runs. The third is the first to append in place.
-_TOKEN_COUNTS = (5, 1, 1)
+_TOKEN_COUNTS = (37, 1, 1)
 # Of the free sizes that stay at one value, so many are also varied alone.
 _MOST_VARIED = 4
 # An odd size is the best test, but many models take only multiples of some power of two.

@@ -164,7 +164,7 @@ def test_a_decoder_is_checked_as_it_appends_in_place(tmp_path, monkeypatch):
         y = MatMul(mask, present)
     }"""
     check = check_of(proto := model(text), tmp_path, {"count": (1, 500)})
-    assert {5, 6, 7} <= set(check.sizes["total"]) and not check.gaps
+    assert {37, 38, 39} <= set(check.sizes["total"]) and not check.gaps
 
     # Only a cache that already has spare room is read with the wrong stride.
     extend = Emitter._extend
@@ -175,7 +175,7 @@ def test_a_decoder_is_checked_as_it_appends_in_place(tmp_path, monkeypatch):
         extend(emitter, buffer)
 
     monkeypatch.setattr(Emitter, "_extend", extend_as_if_full)
-    with pytest.raises(GraphrunError, match=r"'cache' float32\[2, 6, 4\].* differs"):
+    with pytest.raises(GraphrunError, match=r"'cache' float32\[2, 38, 4\].* differs"):
         check_of(proto, tmp_path, {"count": (1, 500)})
 
 
