@@ -16,6 +16,8 @@ from graphrun.ir.dtypes import STRING, DType, code_of_dtype, dtype_of_code, is_o
 from graphrun.ir.graph import Graph, Node, Program
 from graphrun.ir.types import Tensor
 
+_MOST_PICKLED_AXES = 32
+
 
 @dataclass(frozen=True, eq=False)
 class PackedProgram:
@@ -43,11 +45,15 @@ class _Packer(pickle.Pickler):
         super().__init__(stream, protocol=5)
         self.tensors: list[Tensor] = []
 
-    def persistent_id(self, item: Any) -> tuple[int, int | None] | None:
-        """Replace a dtype by its code, and a tensor by that and its index in `tensors`."""
+    def persistent_id(self, item: Any) -> tuple[Any, ...] | None:
+        """Replace a dtype by its code, and a tensor by that and its index in `tensors`.
+
+        A tensor of more axes than NumPy can pickle is flattened, and its sizes follow.
+        """
         if isinstance(item, np.ndarray):
-            self.tensors.append(item)
-            return code_of_dtype(item.dtype), len(self.tensors) - 1
+            sizes = item.shape if item.ndim > _MOST_PICKLED_AXES else ()
+            self.tensors.append(item.ravel() if sizes else item)
+            return code_of_dtype(item.dtype), len(self.tensors) - 1, *sizes
         return (code_of_dtype(item), None) if isinstance(item, np.dtype) else None
 
     def reducer_override(self, item: Any) -> Any:
@@ -65,13 +71,13 @@ class _Unpacker(pickle.Unpickler):
         super().__init__(io.BytesIO(packed.structure))
         self._tensors = packed.tensors
 
-    def persistent_load(self, key: tuple[int, int | None]) -> Any:
-        code, place = key
+    def persistent_load(self, key: tuple[Any, ...]) -> Any:
+        code, place, *sizes = key
         if place is None:
             return dtype_of_code(code)
         tensor = self._tensors[place].view(dtype_of_code(code))
         tensor.flags.writeable = False
-        return tensor
+        return tensor.reshape(sizes) if sizes else tensor
 
 
 def reduced_tensor(tensor: Tensor) -> Any:

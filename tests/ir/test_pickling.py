@@ -60,3 +60,15 @@ def test_what_a_graph_has_cached_is_left_out():
     before = PackedProgram.of(program).structure
     assert program.graph.consumers
     assert PackedProgram.of(program).structure == before
+
+
+@pytest.mark.parametrize("rank", [33, 64])
+def test_strings_may_have_more_axes_than_numpy_pickles(rank):
+    shape = [1] * (rank - 2) + [2, 1]
+    words = {"dtype": "string", "shape": shape, "data": ["a", "b"]}
+    model = graphrun.load(
+        GRAPH | {"constants": GRAPH["constants"] | {"words": words}}, engine="numpy"
+    )
+    for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        result = twin.run(FEEDS)["words"]
+        assert (list(result.shape), result.ravel().tolist()) == (shape, ["a", "b"])
