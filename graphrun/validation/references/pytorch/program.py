@@ -62,7 +62,7 @@ def _values(program: Any, outputs: list[str], case: Case) -> dict[str, Tensor]:
             require(hasattr(spec.arg, "value"), f"PyTorch needs the input {name!r}, which was cut.")
             inputs[name] = spec.arg.value
 
-    class Recorder(torch.fx.Interpreter):  # type: ignore[misc]
+    class RecordingInterpreter(torch.fx.Interpreter):  # type: ignore[misc]
         def run_node(self, node: Any) -> Any:
             result = super().run_node(node)
             if torch.is_tensor(result) and node.name in case.graph.producers:
@@ -71,7 +71,7 @@ def _values(program: Any, outputs: list[str], case: Case) -> dict[str, Tensor]:
 
     try:
         with torch.no_grad():
-            results = Recorder(program.graph_module).run(*inputs.values())
+            results = RecordingInterpreter(program.graph_module).run(*inputs.values())
     except Exception as error:
         raise GraphrunError(f"PyTorch fails on it: {cause_of(error).splitlines()[0]}") from error
     # An input that was written to in place now holds its next value.
