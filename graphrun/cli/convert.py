@@ -119,9 +119,10 @@ def command(
         program = original = loader.read(source)
     if is_in_place:
         _refuse_loss(Path(source), program, loader, edits["dims"])
-    if loader.shapes or loader.outputs or loader.cuts:
+    if loader.shapes or loader.dtypes or loader.outputs or loader.cuts:
         with tolerating_failure():  # It may need them to be imported at all.
-            original = replace(loader, shapes=(), outputs=(), cuts=()).read(source, weights=False)
+            whole = replace(loader, shapes=(), dtypes=(), outputs=(), cuts=())
+            original = whole.read(source, weights=False)
     before = Summary.of(original, files)
     with located(source), loader.limits.enforced():
         program = _edited(program, **edits)

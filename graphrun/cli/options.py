@@ -47,6 +47,7 @@ class Loader:
     """Loads models as the command line asks."""
 
     shapes: tuple[tuple[str, tuple[Dim, ...]], ...] = ()
+    dtypes: tuple[tuple[str, str], ...] = ()
     outputs: tuple[str, ...] = ()
     cuts: tuple[str, ...] = ()
     weights_file: str | None = None
@@ -87,8 +88,8 @@ class Loader:
         from graphrun.importers.request import Request
 
         sample = None if sources is None else functools.partial(read_sources, sources)
-        outputs = self.outputs or None
-        return Request.of(dict(self.shapes), outputs, self.weights_file, sample, self.cuts)
+        shapes, dtypes, outputs = dict(self.shapes), dict(self.dtypes), self.outputs or None
+        return Request.of(shapes, outputs, self.weights_file, sample, self.cuts, dtypes)
 
 
 def _named_shape(text: str) -> tuple[str, tuple[Dim, ...]]:
@@ -105,12 +106,19 @@ def _named_shape(text: str) -> tuple[str, tuple[Dim, ...]]:
     return name.strip(), tuple(int(w) if w.isdecimal() else None if w in free else w for w in words)
 
 
-def _each_input_once(_context: click.Context, _option: object, shapes: Any) -> Any:
-    names = [name for name, _ in shapes]
+def _named_dtype(text: str) -> tuple[str, str]:
+    name, _, dtype = (part.strip() for part in text.rpartition("="))
+    if not name or not dtype:
+        raise click.BadParameter(f"{text!r} is not a name and a dtype, such as ids=int64.")
+    return name, dtype
+
+
+def _each_input_once(_context: click.Context, _option: object, pairs: Any) -> Any:
+    names = [name for name, _ in pairs]
     for name in names:
         if names.count(name) > 1:
             raise click.BadParameter(f"{name!r} is given twice. Leave one out.")
-    return shapes
+    return pairs
 
 
 def _byte_count(text: str) -> int:
@@ -193,6 +201,16 @@ _READING = (
         callback=_each_input_once,
         help="Declare or fix an input's shape, such as image=1,3,224,224. "
         "A name in place of a number leaves that size free. Can be repeated.",
+    ),
+    click.option(
+        "--dtype",
+        "dtypes",
+        type=_named_dtype,
+        metavar="NAME=DTYPE",
+        multiple=True,
+        callback=_each_input_once,
+        help="Give an input's dtype where the file leaves it open, such as ids=int64. "
+        "A LightGBM model also takes input=float64. Can be repeated.",
     ),
     click.option(
         "--weights",

@@ -39,10 +39,12 @@ def read_model(
         "only a BigDL model has its weights in a file that must be named. Leave out --weights.",
     )
     if file and package:
-        return _imported(package, file, request)
-    if file and not file.is_folder:
-        return request.applied(read_data(file.data, file.path, ops, weights))
-    return request.applied(read_program(source, ops, weights=weights))
+        program = _imported(package, file, request)
+    elif file and not file.is_folder:
+        program = request.applied(read_data(file.data, file.path, ops, weights))
+    else:
+        program = request.applied(read_program(source, ops, weights=weights))
+    return request.with_dtypes(program)
 
 
 def format_of(file: ModelFile) -> str | None:
@@ -79,8 +81,8 @@ def _opened(source: Source) -> ModelFile | None:
 def _imported(package: str, file: ModelFile, request: Request) -> Program:
     try:
         program = _importer(package).read(file, request)
-        # TensorFlow's importer makes the cut itself, as a name there may be that of an assertion.
-        return program if package == "tensorflow" else request.cut(program)
+        # These make the cut themselves, as a name there may be that of an assertion.
+        return program if package in ("tensorflow", "tflite", "samediff") else request.cut(program)
     except (GraphrunError, MemoryError, RecursionError, ImportError):
         raise
     except Exception as error:

@@ -13,7 +13,7 @@ from graphrun.formats.failures import InternalError, explained
 from graphrun.formats.onnx.reader import check_depth
 from graphrun.formats.storage.mapping import mapped_file
 from graphrun.importers.complex_values import Complex
-from graphrun.importers.request import Request, with_dtype
+from graphrun.importers.request import Request
 from graphrun.importers.source import SourceGraph, SourceNode, with_nested
 from graphrun.importers.table import OpTable
 from graphrun.inference import Scope, inferred
@@ -84,7 +84,7 @@ def _cut_type(graph: SourceGraph, table: OpTable, request: Request, name: str) -
     if isinstance(found, TensorType) and isinstance(declared, TensorType):
         shape = declared.shape if found.shape is None else found.shape
         found = TensorType(declared.dtype if found.dtype is None else found.dtype, shape)
-    return with_dtype(name, found or declared)
+    return request.cut_type(name, found or declared)
 
 
 class Converter(Builder):

@@ -1,5 +1,6 @@
 """What is to be loaded: the file, and the shapes, inputs and outputs that the caller asks for."""
 
+import shlex
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
@@ -8,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from graphrun.errors import GraphrunError, listing, require, suggestion
-from graphrun.formats.storage.notes import note, suppress_notes
+from graphrun.errors import GraphrunError, listing, located, require, suggestion
+from graphrun.formats.storage.notes import suppress_notes
 from graphrun.ir import Dim, Graph, Program, TensorType, Type, Value, pruned
+from graphrun.ir.dtypes import DType, dtype_name, dtype_named
 from graphrun.ir.types import MAX_RANK
 from graphrun.passes.interface import check_names
 
@@ -37,6 +39,7 @@ class Request:
     sample: Sample | None = None
     # Values that become inputs, so that the nodes that computed them are dropped.
     inputs: tuple[str, ...] = ()
+    dtypes: Mapping[str, DType] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -46,6 +49,7 @@ class Request:
         weights: Any,
         sample: Sample | None = None,
         inputs: Any = None,
+        dtypes: Any = None,
     ) -> "Request":
         """Check the keywords as a user gave them, and make a request of them."""
         require(
@@ -57,7 +61,8 @@ class Request:
             require(outputs, "outputs is empty. Name a value, or leave it out.")
         checked = {name: _checked_shape(name, shape) for name, shape in (shapes or {}).items()}
         cuts = () if inputs is None else _checked_names("inputs", inputs)
-        return cls(checked, outputs, None if weights is None else Path(weights), sample, cuts)
+        path = None if weights is None else Path(weights)
+        return cls(checked, outputs, path, sample, cuts, _checked_dtypes(dtypes))
 
     @property
     def keeps_inputs(self) -> bool:
@@ -115,10 +120,41 @@ class Request:
         from graphrun.passes.editing import cut_at
 
         program = cut_at(program, self.inputs)
-        types = {name: with_dtype(name, program.graph.types[name]) for name in self.inputs}
+        types = {name: self.cut_type(name, program.graph.types[name]) for name in self.inputs}
         graph = replace(program.graph, types={**program.graph.types, **types})
         shapes = {name: shape for name, shape in self.shapes.items() if name in self.inputs}
         return Request(shapes).applied(replace(program, graph=graph))
+
+    def cut_type(self, name: str, known: Type) -> Type:
+        """The type of a value that becomes an input. What an unknown op made needs `dtypes`."""
+        if not isinstance(known, TensorType) or known.dtype is not None:
+            return known
+        require(
+            name in self.dtypes,
+            f"the dtype of {name!r} cannot be inferred. Give it, as in "
+            f"--dtype {shlex.quote(f'{name}=float32')} or, in Python, "
+            f"dtypes={{{name!r}: 'float32'}}.",
+        )
+        return replace(known, dtype=self.dtypes[name])
+
+    def with_dtypes(self, program: Program) -> Program:
+        """Give `dtypes` to the inputs that have none. Any others must have them already."""
+        if not self.dtypes:
+            return program
+        inputs, types = program.graph.inputs, dict(program.graph.types)
+        for name, dtype in self.dtypes.items():
+            require(
+                name in inputs,
+                f"a dtype is given for {name!r}, but the inputs are {listing(inputs)}."
+                + suggestion(str(name), inputs),
+            )
+            kind = types[name] = self.cut_type(name, types.get(name) or TensorType(None))
+            require(
+                isinstance(kind, TensorType) and kind.dtype == dtype,
+                f"the input {name!r} is {kind}, and cannot be made {dtype_name(dtype)}. "
+                "Leave out --dtype.",
+            )
+        return replace(program, graph=replace(program.graph, types=types))
 
     def _with_shapes(self, declared: Mapping[str, Type | None]) -> dict[str, Type | None]:
         types = dict(declared)
@@ -140,14 +176,6 @@ class Request:
             )
             types[name] = replace(kind, shape=tuple(shape))
         return types
-
-
-def with_dtype(name: str, kind: Type) -> Type:
-    """The type of a value that becomes an input. Nothing is known of what an unknown op made."""
-    if not isinstance(kind, TensorType) or kind.dtype is not None:
-        return kind
-    note(f"the dtype of {name!r} cannot be inferred. It is taken to be float32.")
-    return replace(kind, dtype=np.dtype(np.float32))
 
 
 def choice_of_signature(outputs: Mapping[str, Collection[str]]) -> str:
@@ -174,6 +202,19 @@ def _checked_names(keyword: str, names: Any) -> tuple[str, ...]:
         f"{keyword} must be a list of the names of values.",
     )
     return tuple(dict.fromkeys(listed))
+
+
+def _checked_dtypes(dtypes: Any) -> dict[str, DType]:
+    require(
+        isinstance(dtypes, Mapping | None),
+        "dtypes must be a dict by input name, such as {'ids': 'int64'}.",
+    )
+    checked = {}
+    for name, dtype in (dtypes or {}).items():
+        with located(f"the dtype of {name!r}"):
+            text = np.dtype(dtype).name if isinstance(dtype, np.dtype | type) else str(dtype)
+            checked[name] = dtype_named(text)
+    return checked
 
 
 def _checked_shape(name: str, shape: Any) -> tuple[Dim, ...]:

@@ -217,6 +217,12 @@ class Graph:
             for subgraph in node.subgraphs.values():
                 yield from subgraph.walk()
 
+    def with_metadata(self, name: str, key: str, text: str) -> Graph:
+        """A copy with one more entry in the metadata of the value `name`."""
+        notes = self.value_notes.get(name, NO_NOTES)
+        notes = replace(notes, metadata={**notes.metadata, key: text})
+        return replace(self, value_notes={**self.value_notes, name: notes})
+
     def map_graphs(self, change: Callable[[Graph], Graph]) -> Graph:
         """`change` applied to the subgraphs at every depth, innermost first, and then to this."""
         if not any(node.subgraphs for node in self.nodes):

@@ -25,6 +25,7 @@ from graphrun.passes.interface import specialized
 
 if TYPE_CHECKING:
     import onnx
+    from numpy.typing import DTypeLike
 
     from graphrun.interpreter.stepping import Stepper
     from graphrun.model.display import Display
@@ -36,6 +37,7 @@ def load(
     source: Source,
     *,
     shapes: Mapping[str, Sequence[Dim]] | None = None,
+    dtypes: Mapping[str, DTypeLike] | None = None,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     weights: str | os.PathLike[str] | None = None,
@@ -49,6 +51,7 @@ def load(
     The content tells the format; see docs/formats.md. `shapes` declares or fixes the shapes of
     inputs, where a name leaves a size free. The values in `inputs` and `outputs` become the model's
     inputs and outputs, and the nodes outside them are dropped, even ones that cannot be imported.
+    `dtypes` gives those of inputs whose file leaves them open, or float64 for a LightGBM model's.
     `weights` is the separate weights file of a BigDL model.
 
     `engine` is "compiled" or "numpy"; the variable GRAPHRUN_ENGINE changes the default.
@@ -58,7 +61,7 @@ def load(
     inputs = None if inputs is None else as_names("inputs", inputs)
     outputs = None if outputs is None else as_names("outputs", outputs)
     weights = None if weights is None else as_path("weights", weights)
-    request = Request.of(shapes, outputs, weights, inputs=inputs)
+    request = Request.of(shapes, outputs, weights, inputs=inputs, dtypes=dtypes)
     return load_requested(source, request, limits, engine=engine, threads=threads, exact=exact)
 
 

@@ -7,6 +7,7 @@ longer than a small model takes to load.
 import os
 import pickle
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from io import BytesIO
 from pathlib import Path
@@ -47,7 +48,7 @@ entry_of = _entries.get
 
 def read(source: Source, request: Request) -> Program:
     """Read a model as `importers.read_model` does, but from the cache if it is there."""
-    is_whole = not (request.shapes or request.inputs or request.outputs or request.weights)
+    is_whole = replace(request, sample=None) == Request()
     path = Path(source) if is_whole and isinstance(source, str | os.PathLike) else None
     # Path.is_file raises for some bad names.
     if not (path and os.path.isfile(path) and is_plain_onnx(data := file_data(path))):  # noqa: PTH113

@@ -54,11 +54,25 @@ def test_a_node_stays_for_its_other_output(convert):
     np.testing.assert_array_equal(result, [[30, 400]])
 
 
-def test_a_cut_leaves_unknown_ops_behind(convert, caplog):
+def test_a_cut_leaves_unknown_ops_behind(convert):
     nodes = [node("my.Before", "x", "a"), node("Neg", "a", "b"), node("my.After", "b", "y")]
-    options = "--input", "a", "--output", "b", "--shape", "a=3"
+    options = "--input", "a", "--output", "b", "--shape", "a=3", "--dtype", "a=int64"
     model, _ = convert(*options, graph=CHAIN | {"nodes": nodes})
-    assert types(model.inputs) == {"a": "float32[3]"} and "taken to be float32" in caplog.text
+    assert types(model.inputs) == {"a": "int64[3]"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "'a' cannot be inferred. Give it, as in --dtype a=float32"),
+        ("--dtype int64", "not a name and a dtype"),
+        ("--dtype a=long", "the dtype of 'a': unknown dtype"),
+        ("--dtype a=int64 --dtype c=int64", "a dtype is given for 'c', but the inputs are 'a'"),
+    ],
+)
+def test_the_dtype_behind_an_unknown_op_is_never_guessed(convert, options, message):
+    graph = CHAIN | {"nodes": [node("my.Before", "x", "a"), node("Div", "a a", "y")]}
+    assert message in convert("--input", "a", *options.split(), graph=graph, status=2)[1]
 
 
 @pytest.mark.parametrize("option", ["--dim=batch=5", "--dim=x:0=5", "--shape=x=5,4"])

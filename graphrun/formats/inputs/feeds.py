@@ -11,6 +11,7 @@ import numpy as np
 from graphrun.errors import GraphrunError, listing, located, require, suggestion
 from graphrun.formats.inputs.size_guards import size_guards
 from graphrun.formats.tables.named import columns_of
+from graphrun.formats.tables.thresholds import has_thresholds, thresholds_of
 from graphrun.formats.tensors.arrays import as_array, plain_strings
 from graphrun.ir import (
     Dim,
@@ -113,7 +114,18 @@ def _features() -> Any:
 def _converted(graph: Graph, name: str, value: Any) -> Value:
     check_input_name(graph, name)
     with located(f"input {name!r}"):
+        return as_input(graph, name, value)
+
+
+def as_input(graph: Graph, name: str, value: Any) -> Value:
+    """`value` as the graph's input `name` takes it. No rounding crosses a tree's threshold."""
+    # LightGBM itself rounds an array of integers to the nearest float32.
+    is_narrow = isinstance(value, np.ndarray) and value.dtype.char not in "dO"
+    if is_narrow or not has_thresholds(graph, name):
         return as_value(value, graph.types.get(name) or _type_of_default(graph, name))
+    declared: Any = graph.types[name]
+    rows = _shaped(as_array(value, np.dtype(np.float64)), declared)
+    return thresholds_of(graph, name).rounded(rows)
 
 
 def _expected_tensors(graph: Graph) -> dict[str, _DeclaredTensor]:

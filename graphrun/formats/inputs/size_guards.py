@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -127,9 +127,7 @@ def example_sizes(graph: Graph) -> dict[tuple[str, int], int]:
 
 def with_size_guards(graph: Graph, inputs: Mapping[str, InputSizes]) -> Graph:
     """Put requirements in the metadata of those of `inputs` that the graph has."""
-    value_notes = dict(graph.value_notes)
     for name in (name for name in graph.inputs if name in inputs):
         text = json.dumps({key: x for key, x in asdict(inputs[name]).items() if x})
-        notes = value_notes.get(name, Notes())
-        value_notes[name] = replace(notes, metadata={**notes.metadata, METADATA_KEY: text})
-    return replace(graph, value_notes=value_notes)
+        graph = graph.with_metadata(name, METADATA_KEY, text)
+    return graph

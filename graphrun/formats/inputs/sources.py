@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from graphrun.errors import GraphrunError, located
-from graphrun.formats.inputs.feeds import as_value, check_input_name
+from graphrun.formats.inputs.feeds import as_input, check_input_name
 from graphrun.formats.inputs.tensor_files import (
     SUFFIXES,
     images_in,
@@ -85,7 +85,7 @@ def _read_named(name: str, text: str, graph: Graph) -> dict[str, Value]:
             refuse_unused_scaling(graph)
         if _is_json(text):
             value = input_from_json(parse_json(text), declared, TableInputs.one(graph, name))
-            return {name: as_value(value, declared)}
+            return {name: as_input(graph, name, value)}
         if not text or ("," in text and not os.path.lexists(text) and _is_json(f"[{text}]")):
             raise GraphrunError(f"give a file, or JSON in brackets, as in {name}=[1,2,3].")
         return {name: read_input(path, graph, name)}

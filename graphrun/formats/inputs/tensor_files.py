@@ -15,7 +15,7 @@ from graphrun.formats.inputs.features import (
     table_feeds,
     with_features_joined,
 )
-from graphrun.formats.inputs.feeds import as_value, check_input_name
+from graphrun.formats.inputs.feeds import as_input, as_value, check_input_name
 from graphrun.formats.inputs.images import IMAGE_SUFFIXES, read_images, takes_images
 from graphrun.formats.onnx.values import read_value_proto, stored_name
 from graphrun.formats.storage.atomic import AnyPath
@@ -27,6 +27,7 @@ from graphrun.formats.tables.columns import NameMatcher, TableInputs
 from graphrun.formats.tables.csv_file import read_csv
 from graphrun.formats.tables.frames import read_parquet
 from graphrun.formats.tables.named import columns_of
+from graphrun.formats.tables.thresholds import unrounded_type
 from graphrun.formats.tensors.json_values import is_tensor_object, value_from_json
 from graphrun.formats.tensors.numpy_files import read_npy, read_npz
 from graphrun.formats.tensors.raw import from_raw, raw_size
@@ -75,37 +76,39 @@ def read_values(path: AnyPath, graph: Graph, given: Iterable[str] = ()) -> dict[
 
 def read_input(path: AnyPath, graph: Graph, name: str) -> Value:
     """One input of a graph. If it has names for its columns, those of the file are matched."""
-    return _read_value(path, graph.types.get(name), name, TableInputs.one(graph, name))
+    with reading(os.fspath(path)):
+        value = _read_value(path, graph.types.get(name), name, TableInputs.one(graph, name))
+        return as_input(graph, name, value)
 
 
 def read_value(path: AnyPath, declared: Type | None, name: str = "") -> Value:
     """One value of the declared type. `name` picks it from a file that holds several."""
-    return _read_value(path, declared, name, TableInputs.of_type(name, declared))
+    with reading(os.fspath(path)):
+        value = _read_value(path, declared, name, TableInputs.of_type(name, declared))
+        return as_value(value, declared)
 
 
 def _read_value(path: AnyPath, declared: Type | None, name: str, wanted: TableInputs) -> Value:
-    with reading(os.fspath(path)):
-        if images := [Path(path)] if is_image(path) else images_in(Path(path)):
-            return as_value(read_images(images, declared), declared)
-        data, kind = _data_and_format(Path(path))
-        if kind == ".json":
-            document = parse_json(_text(data))
-            if _is_by_name(document, declared, name) and (name in document or not wanted.columns):
-                document = _pick(document, name)
-            value = input_from_json(document, declared, wanted)
-        elif kind in _TABLES:
-            value = _read_table(data, kind, wanted)[name]
-        elif kind in _ONE_VALUE:
-            value = _read_one(data, kind, declared, Path(path))
-        else:
-            value = _pick(_read_archive(data, kind), name)
-        return as_value(value, declared)
+    if images := [Path(path)] if is_image(path) else images_in(Path(path)):
+        return read_images(images, declared)
+    data, kind = _data_and_format(Path(path))
+    if kind == ".json":
+        document = parse_json(_text(data))
+        if _is_by_name(document, declared, name) and (name in document or not wanted.columns):
+            document = _pick(document, name)
+        return input_from_json(document, declared, wanted)
+    if kind in _TABLES:
+        return _read_table(data, kind, wanted)[name]
+    if kind in _ONE_VALUE:
+        return _read_one(data, kind, declared, Path(path))
+    return _pick(_read_archive(data, kind), name)
 
 
 def input_from_json(document: object, declared: Type | None, wanted: TableInputs) -> Value:
     """One input's value from parsed JSON, which may be its features or records."""
     matched = document if is_tensor_object(document) else matrix_by_name(document, wanted)
-    return value_from_json(matched, declared)
+    graph = wanted.graph()
+    return value_from_json(matched, unrounded_type(graph, wanted.needed[0]) if graph else declared)
 
 
 def is_image(path: AnyPath) -> bool:
@@ -205,9 +208,9 @@ def only_input(graph: Graph) -> str:
 
 def _checked(graph: Graph, name: str, value: object, is_json: bool = False) -> Value:
     check_input_name(graph, name)
-    declared = graph.types.get(name)
     with located(f"input {name!r}"):
-        return as_value(value_from_json(value, declared) if is_json else value, declared)
+        value = value_from_json(value, unrounded_type(graph, name)) if is_json else value
+        return as_input(graph, name, value)
 
 
 def _is_by_name(document: object, declared: Type | None, name: str) -> bool:
@@ -313,7 +316,7 @@ def _read_folder(folder: Path, graph: Graph, given: Iterable[str]) -> dict[str, 
         )
     why = "as an input is read from the .npy, .pb, .raw or image file of its name"
     note_unread(folder, found.values(), why)
-    return {name: read_value(path, graph.types.get(name), name) for name, path in found.items()}
+    return {name: read_input(path, graph, name) for name, path in found.items()}
 
 
 def note_unread(folder: Path, read: Iterable[Path], why: str) -> None:

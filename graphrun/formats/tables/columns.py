@@ -12,6 +12,7 @@ from weakref import ref
 from graphrun.concurrency import cached_property
 from graphrun.errors import GraphrunError, listing, require, suggestion
 from graphrun.formats.tables.named import Columns, columns_of
+from graphrun.formats.tables.thresholds import unrounded_type
 from graphrun.ir import Graph, OptionalType, Tensor, TensorType, Type
 
 # For each input, the numbers of its columns.
@@ -41,7 +42,7 @@ class TableInputs:
     def one(cls, graph: Graph, name: str) -> "TableInputs":
         """A single input of a graph."""
         named = {key: columns for key, columns in columns_of(graph).items() if key == name}
-        return cls({name: _tensor_type(graph.types.get(name))}, (name,), named, ref(graph))
+        return cls({name: _tensor_type(unrounded_type(graph, name))}, (name,), named, ref(graph))
 
     @classmethod
     def by(cls, graph: Graph, given: Iterable[str] = ()) -> "TableInputs":
@@ -52,7 +53,7 @@ class TableInputs:
             return cls.one(graph, names[0])
         used = {*graph.consumers, *graph.outputs} if graph.outputs else set(names)
         needed = (used & set(graph.required_inputs)) - set(given)
-        types = {name: _tensor_type(kind) for name, kind in graph.input_types.items()}
+        types = {name: _tensor_type(unrounded_type(graph, name)) for name in graph.inputs}
         in_order = tuple(name for name in names if name in needed)
         return cls(types, in_order, columns_of(graph), ref(graph))
 

@@ -104,7 +104,13 @@ def _float_matrix(frame: Any, declared: TensorType) -> Tensor | None:
     if declared.dtype not in FLOATS or not hasattr(frame, "iloc"):
         return None
     matrix = frame.to_numpy()
-    return matrix if matrix.dtype.kind in "fiub" else None
+    return _widened(matrix, declared) if matrix.dtype.kind in "fiub" else None
+
+
+def _widened(table: Tensor, declared: TensorType) -> Tensor:
+    """Make integers float64 if that is wanted, so that they are then rounded as float64 is."""
+    is_wanted = declared.dtype == np.float64 and table.dtype.kind in "iu"
+    return table.astype(np.float64) if is_wanted else table
 
 
 def _from_rows(
@@ -168,7 +174,7 @@ def _table(
         columns.append(column)
     # NumPy would blur big integers that stand beside floats.
     is_mixed = is_whole_type(declared.dtype) and len({column.dtype for column in columns}) > 1
-    return np.concatenate(columns, axis=1, dtype=object if is_mixed else None)
+    return _widened(np.concatenate(columns, axis=1, dtype=object if is_mixed else None), declared)
 
 
 def _codes(column: Any, named: Columns, name: str) -> Tensor:

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -138,6 +138,4 @@ def _parsed(name: str, text: str) -> Columns:
 def with_columns(graph: Graph, name: str, columns: Columns) -> Graph:
     """Put the columns in the metadata of the input `name`."""
     text = json.dumps({key: value for key, value in asdict(columns).items() if value})
-    notes = graph.value_notes.get(name, Notes())
-    notes = replace(notes, metadata={**notes.metadata, METADATA_KEY: text})
-    return replace(graph, value_notes={**graph.value_notes, name: notes})
+    return graph.with_metadata(name, METADATA_KEY, text)

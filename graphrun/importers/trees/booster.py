@@ -34,7 +34,7 @@ class Tree:
 
     feature: Tensor
     view: Tensor  # 0 reads the input as it is, and n reads `Booster.views[n - 1]` of it.
-    threshold: Tensor  # float32
+    threshold: Tensor
     left: Tensor
     right: Tensor
     missing_goes_left: Tensor
@@ -60,6 +60,8 @@ class Booster:
     weights: Tensor | None = None  # [features, targets]
     columns: Columns | None = None
     missing: float | None = None  # A value that counts as NaN.
+    # For a library that compares in float64: each feature's numbers at which a decision changes.
+    thresholds: Mapping[int, list[float]] | None = None
 
     def __post_init__(self) -> None:
         for number, tree in enumerate(self.trees):

@@ -12,6 +12,7 @@ import numpy as np
 
 from graphrun.errors import listing, require
 from graphrun.formats.tables.named import with_columns
+from graphrun.formats.tables.thresholds import rounded_down, with_thresholds
 from graphrun.importers.converter import Converter
 from graphrun.importers.request import Request
 from graphrun.importers.trees.booster import Booster, Tree
@@ -37,7 +38,9 @@ def imported(booster: Booster, request: Request) -> Program:
         f"graphrun does not know {table.system}'s objective {booster.objective.op!r}. "
         f"It knows {listing(table.functions, len(table.functions))}.",
     )
-    b = Converter(table, {_INPUT: TensorType(_FLOAT, ("rows", booster.features))})
+    is_double = booster.thresholds is not None and request.dtypes.get(_INPUT, _FLOAT) == _DOUBLE
+    kind = TensorType(_DOUBLE if is_double else _FLOAT, ("rows", booster.features))
+    b = Converter(table, {_INPUT: kind})
     margin = _margin(b, booster, b.var(_INPUT))
     values = {**b.apply(booster.objective, margin), "margin": margin}
     usual = ("label", "probabilities") if "label" in values else ("prediction",)
@@ -45,6 +48,8 @@ def imported(booster: Booster, request: Request) -> Program:
     program = b.program({name: values[name] for name in names})
     if booster.columns:
         program = replace(program, graph=with_columns(program.graph, _INPUT, booster.columns))
+    if booster.thresholds and not is_double:
+        program = replace(program, graph=with_thresholds(program.graph, _INPUT, booster.thresholds))
     shapes = {name: shape for name, shape in request.shapes.items() if name not in request.inputs}
     return replace(request, shapes=shapes, inputs=()).applied(program)
 
@@ -72,7 +77,12 @@ def _ensemble(b: Builder, booster: Booster, x: Var, trees: Sequence[Tree], base:
         columns = tree.feature + booster.features * np.searchsorted(used, tree.view)
         for name, values in _tree_attributes(replace(tree, feature=columns), number).items():
             parts.setdefault(name, []).append(values)
+    thresholds = np.concatenate(parts.pop("nodes_values"))
     attributes: dict[str, Any] = {k: tuple(np.concatenate(v).tolist()) for k, v in parts.items()}
+    if x.dtype == _DOUBLE:
+        attributes["nodes_values_as_tensor"] = thresholds
+    else:
+        attributes["nodes_values"] = tuple(rounded_down(thresholds).tolist())
     attributes["n_targets"] = len(base)
     features = b.Concat(*views, axis=1) if views[1:] else views[0]
     outputs = (b.fresh_name("trees"),)
@@ -104,7 +114,7 @@ def _tree_attributes(tree: Tree, number: int) -> dict[str, Tensor]:
     voters, targets = np.nonzero(is_vote)
     # With the leaves last and reversed, a negative child indexes this too.
     ids = np.concatenate([starts, tests + np.arange(leaves)[::-1]])
-    modes, thresholds = np.full(tests, _AT_MOST), tree.threshold[owner].astype(_FLOAT)
+    modes, thresholds = np.full(tests, _AT_MOST), tree.threshold[owner].astype(_DOUBLE)
     for at, members in sets.items():
         chain = slice(starts[at], starts[at] + len(members))
         modes[chain], thresholds[chain] = _EQUAL, members

@@ -1,5 +1,6 @@
 """Read the text that LightGBM's `save_model` writes: a header, then a block for each tree."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -21,8 +22,9 @@ from graphrun.limits import check_deadline, reserve
 # The bits of a branch's `decision_type`.
 _CATEGORICAL, _DEFAULT_LEFT, _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 2, 4, 8
 # LightGBM reads any value up to this size as zero.
-_ZERO = np.float32(1e-35)
-_DOWN = np.float32(-np.inf)
+_ZERO = float(np.float32(1e-35))
+_BELOW_ZERO = math.nextafter(-_ZERO, -math.inf)
+_CATEGORY_VIEW, _ZERO_VIEW = 1, 2
 
 
 class _TextSection:
@@ -66,10 +68,15 @@ def read_booster(data: memoryview) -> Booster:
         _tree(_TextSection(text, f"tree {at}"), at % targets, scale)
         for at, text in enumerate(blocks)
     ]
-    views = _as_category, _zero_as_missing
-    columns = _columns(header, tail, features)
     return Booster(
-        LIGHTGBM, _objective(header), features, np.zeros(targets), trees, views, columns=columns
+        LIGHTGBM,
+        _objective(header),
+        features,
+        np.zeros(targets),
+        trees,
+        views=(_as_category, _zero_as_missing),
+        columns=_columns(header, tail, features),
+        thresholds=_thresholds(trees),
     )
 
 
@@ -79,7 +86,7 @@ def _as_category(b: Builder, x: Var) -> Var:
 
 
 def _zero_as_missing(b: Builder, x: Var) -> Var:
-    return b.Where(abs(x) <= float(_ZERO), np.nan, x)
+    return b.Where(abs(x) <= _ZERO, np.nan, x)
 
 
 def _objective(header: _TextSection) -> SourceNode:
@@ -104,11 +111,13 @@ def _tree(block: _TextSection, target: int, scale: float) -> Tree:
     has_default = kind & (_ZERO_IS_MISSING | _NAN_IS_MISSING) != 0
     # With no default side, NaN counts as zero.
     missing_goes_left = np.where(has_default, kind & _DEFAULT_LEFT != 0, limits >= 0) & ~is_set
+    # What counts as zero goes the way that zero does.
+    around_zero = np.where(limits < 0, _BELOW_ZERO, _ZERO)
     is_linear = block.fields.get("is_linear", "0").strip() != "0"
     return Tree(
         feature=feature,
-        view=np.select([is_set, kind & _ZERO_IS_MISSING != 0], [1, 2]),
-        threshold=_as_float32(limits),
+        view=np.select([is_set, kind & _ZERO_IS_MISSING != 0], [_CATEGORY_VIEW, _ZERO_VIEW]),
+        threshold=np.where(abs(limits) <= _ZERO, around_zero, limits),
         left=left,
         right=right,
         missing_goes_left=missing_goes_left,
@@ -119,13 +128,21 @@ def _tree(block: _TextSection, target: int, scale: float) -> Tree:
     )
 
 
-def _as_float32(limits: Tensor) -> Tensor:
-    """Thresholds that part float32 values as these do, and keep what counts as zero with zero."""
-    with np.errstate(all="ignore"):
-        nearest = limits.astype(np.float32)
-        below = np.where(nearest > limits, np.nextafter(nearest, _DOWN), nearest)
-    around_zero = np.where(limits < 0, np.nextafter(-_ZERO, _DOWN), _ZERO)
-    return np.where(abs(below) <= _ZERO, around_zero, below)
+def _thresholds(trees: Iterable[Tree]) -> dict[int, list[float]]:
+    """For each feature, the greatest values that go one way where the next go another."""
+    found: dict[int, set[float]] = {}
+    for tree in trees:
+        branches = zip(
+            *(x.tolist() for x in (tree.feature, tree.view, tree.threshold)), strict=True
+        )
+        for at, (feature, view, threshold) in enumerate(branches):
+            values = found.setdefault(feature, set())
+            if view == _CATEGORY_VIEW:
+                ends = np.append(tree.categories[at], tree.categories[at] + 1)
+                values.update(np.where(ends, np.nextafter(ends, -np.inf), -1).tolist())
+            else:
+                values.update([threshold, _BELOW_ZERO, _ZERO] if view else [threshold])
+    return {at: sorted(filter(math.isfinite, found[at])) for at in sorted(found)}
 
 
 def _category_sets(block: _TextSection, branches: Tensor, numbers: Tensor) -> dict[int, Tensor]:

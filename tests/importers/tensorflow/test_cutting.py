@@ -112,14 +112,16 @@ def test_a_nodes_outputs_stay_apart_inside_a_function(op, first, second, ports):
 
     g, names = Graph(), [f"parsed:{at}" for at in ports]
     g.PartitionedCall(g.input("text", [], object), f=g.function("f", "text", difference), name="y")
-    results = g.load(inputs=names).run(dict(zip(names, X, strict=True)))
+    model = g.load(inputs=names, dtypes=dict.fromkeys(names, np.float32))
+    results = model.run(dict(zip(names, X, strict=True)))
     assert_array_equal(results["y:0"], X[0] - X[1])
 
 
 def test_state_behind_the_cut_stays():
     g = Graph()
     g.Neg(g.AssignAdd(g.constant(X, name="total"), g.DecodeRaw(X, name="x")), name="y")
-    assert_array_equal(g.load(inputs=["x:0"]).run({"x:0": X})["total.next"], 2 * X)
+    model = g.load(inputs=["x:0"], dtypes={"x:0": np.float32})
+    assert_array_equal(model.run({"x:0": X})["total.next"], 2 * X)
 
 
 def test_state_in_front_of_the_cut_is_dropped():
@@ -127,7 +129,8 @@ def test_state_in_front_of_the_cut_is_dropped():
     noise = g.RandomUniform(g.Shape(g.DecodeRaw("file")), dtype=np.float32, seed=1)
     g.input("file", [], object)
     g.Relu(g.Neg(noise, name="x"), name="y")
-    assert list(g.load(inputs=["x:0"], shapes={"x:0": [2]}).outputs) == ["y:0"]
+    model = g.load(inputs=["x:0"], shapes={"x:0": [2]}, dtypes={"x:0": np.float32})
+    assert list(model.outputs) == ["y:0"]
 
 
 def test_a_saved_model_is_cut_inside_its_function(tmp_path):
