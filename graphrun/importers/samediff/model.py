@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from graphrun.importers.converter import converted
+from graphrun.importers.assertions import FIRST_TOKEN, assertion_node, converted_with_assertions
 from graphrun.importers.request import ModelFile, Request
 from graphrun.importers.samediff.ops import TABLE
 from graphrun.importers.samediff.ops.lists import READS, WRITES
@@ -22,24 +22,45 @@ def imported(file: ModelFile, request: Request) -> Program:
     graph = _with_free_time(replace(graph, nodes=list(_reads_after_writes(nodes))))
     losses = [node for node in graph.nodes if "loss" in node.op]
     labels += [name for node in losses for name in node.inputs[2:] if name in graph.inputs]
-    outputs = request.outputs or graph.outputs or _predictions(graph, losses, labels)
-    read = {*outputs, *(name for node in graph.needed(outputs) for name in node.inputs)}
+    training = _training_nodes(graph, losses, labels)
+    outputs = (not request.outputs and graph.outputs) or _predictions(graph, training)
+    wanted = request.outputs or outputs
+    read = {*wanted, *(name for node in graph.needed(wanted) for name in node.inputs)}
     inputs = {n: kind for n, kind in graph.inputs.items() if n in read or n not in labels}
-    return converted(replace(graph, inputs=inputs, outputs=outputs), TABLE, request)
+    checks = [_check(x) for x in graph.nodes if x.op == "Assert" and x.inputs and x not in training]
+    graph = replace(graph, nodes=[*graph.nodes, *checks], inputs=inputs, outputs=outputs)
+    return converted_with_assertions(graph, [x.outputs[0] for x in checks], TABLE, request)
 
 
-def _predictions(graph: SourceGraph, losses: list[SourceNode], labels: list[str]) -> list[str]:
-    """The results of the last nodes, once the loss and all that reads a label are gone."""
+def _check(node: SourceNode) -> SourceNode:
+    return assertion_node(node.name, node.inputs[0], FIRST_TOKEN, node.name + FIRST_TOKEN)
+
+
+def _readers(nodes: Iterable[SourceNode]) -> dict[str, list[SourceNode]]:
     readers: dict[str, list[SourceNode]] = {}
-    for node in graph.nodes:
+    for node in nodes:
         for name in node.inputs:
             readers.setdefault(name, []).append(node)
+    return readers
+
+
+def _training_nodes(
+    graph: SourceGraph, losses: list[SourceNode], labels: list[str]
+) -> set[SourceNode]:
+    """The losses, and all that depends on one of them or on a label."""
+    readers = _readers(graph.nodes)
     training = set(losses)
     reached = [*labels, *(name for node in losses for name in node.outputs)]
     while reached:
         for node in set(readers.get(reached.pop(), ())) - training:
             training.add(node)
             reached += node.outputs
+    return training
+
+
+def _predictions(graph: SourceGraph, training: set[SourceNode]) -> list[str]:
+    """The results of the last nodes, once the `training` nodes are gone."""
+    readers = _readers(graph.nodes)
     last = (
         node
         for node in graph.nodes

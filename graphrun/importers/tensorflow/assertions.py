@@ -1,32 +1,23 @@
 """Assertions, which reach a TensorFlow graph's outputs only through control edges.
 
-ONNX has no such edges, and runtimes drop a node that no output needs. So each assertion gets a
-token: a constant True that it passes on, or else fails. `variables.py` carries the token out of
-branches and loops as it does a variable, and the outputs are passed through the last one.
+Each gets a token, as `importers/assertions.py` describes. `variables.py` carries the token out of
+branches and loops as it does a variable.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Container, Iterable, Sequence
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 
-from graphrun.importers.source import SourceGraph, SourceNode, with_nested
+from graphrun.importers.assertions import ASSERTION, MUST_HOLD, bodies_of
+from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.importers.tensorflow.dataflow import Dataflow, node_name
 from graphrun.importers.tensorflow.routing import Frames, Router
 from graphrun.importers.tensorflow.switches import SwitchBranch, guards
-from graphrun.ir import Graph, Notes
-from graphrun.ir.names import Names
-from graphrun.ops.binding import ASSERTS_KEY
 
 # The attribute of an If that only runs an Assert when its condition is false, as in `tf.Assert`.
 GUARDS_ASSERT = "^assert"
-# The attribute of a node that passes on a token. It has the assertion's name in the file.
-ASSERTION = "^assertion"
-# In the name of the node that fails, which any runtime's error gives.
-_MUST_HOLD = "condition must hold"
 CHECKS = ("Assert", "CheckNumerics")
 # The attributes of the Const that a token starts as.
 TOKEN = {"value": lambda: np.array(True), "^token": True}
@@ -48,7 +39,7 @@ class Tokens:
         if [(origin(x), side) for x, side in surroundings[-1:]] == [(origin(inputs[0]), 0)]:
             inputs = [surroundings.pop()[0]]
         op = node.op if node.op in CHECKS else "Assert"
-        check = self._router.add(op, f"{node.name}/{_MUST_HOLD}", inputs, {ASSERTION: node.name})
+        check = self._router.add(op, f"{node.name}/{MUST_HOLD}", inputs, {ASSERTION: node.name})
         inputs.append(self._routed(node, self._new(node), f"{check}:0", surroundings))
 
     def passed_on(self, node: SourceNode, token: str, result: str) -> str:
@@ -88,23 +79,6 @@ class Tokens:
         return inside
 
 
-def with_checked_outputs(
-    nodes: Sequence[SourceNode], token: str, outputs: Iterable[str]
-) -> list[SourceNode]:
-    """Make each of `outputs` that a node computes depend on the `token`."""
-    names = Names(made := {name for node in nodes for name in node.outputs})
-    early = {name: names.fresh(f"{name}/unchecked") for name in outputs if name in made}
-
-    def renamed(node: SourceNode) -> SourceNode:
-        inputs, results = ([early.get(x, x) for x in side] for side in (node.inputs, node.outputs))
-        return replace(node, inputs=inputs, outputs=results)
-
-    return [
-        *map(renamed, nodes),
-        *(SourceNode("Assert", f"{x}/checked", [token, value], [x]) for x, value in early.items()),
-    ]
-
-
 def behind_removed_inputs(
     nodes: Sequence[SourceNode], outputs: Iterable[str], cuts: Iterable[str], ops: Container[str]
 ) -> set[str]:
@@ -138,59 +112,3 @@ def assertions_among(names: set[str], nodes: Sequence[SourceNode]) -> set[str]:
     checks += (node for node in nodes if GUARDS_ASSERT in node.attributes)
     nested = (in_body(body) for node in nodes for body in bodies_of(node))
     return names and (names & {node.name for node in checks}).union(*nested)
-
-
-def without_assertions(graph: SourceGraph, names: Collection[str]) -> SourceGraph:
-    """Let the assertions of these names, in bodies too, pass on their token unchecked."""
-
-    def in_attribute(value: Any) -> Any:
-        if isinstance(value, list):
-            return [*map(in_attribute, value)]
-        return in_graph(value) if isinstance(value, SourceGraph) else value
-
-    def in_node(node: SourceNode) -> SourceNode:
-        if node.attributes.get(ASSERTION) in names:
-            return SourceNode("Identity", node.name, node.inputs[1:], node.outputs)
-        return replace(node, attributes={k: in_attribute(x) for k, x in node.attributes.items()})
-
-    @cache
-    def in_graph(part: SourceGraph) -> SourceGraph:
-        return replace(part, nodes=[*map(in_node, part.nodes)])
-
-    return in_graph(graph) if names else graph
-
-
-def assertions_to_blame(graph: SourceGraph, is_faulty: Callable[[SourceNode], bool]) -> list[str]:
-    """The assertions that need a faulty node. There are none if the outputs need one as well."""
-
-    def has_fault(part: SourceGraph, outputs: Sequence[str]) -> bool:
-        return any(map(is_faulty, with_nested(part.needed(outputs))))
-
-    @cache
-    def blamed(part: SourceGraph) -> list[str]:
-        names = []
-        for node in part.needed(part.outputs):
-            if ASSERTION in node.attributes and has_fault(part, node.inputs[:1]):
-                names.append(node.attributes[ASSERTION])
-            names += (name for body in bodies_of(node) for name in blamed(body))
-        return list(dict.fromkeys(names))
-
-    names = blamed(graph)
-    return [] if has_fault(without_assertions(graph, names), graph.outputs) else names
-
-
-def bodies_of(node: SourceNode) -> Iterator[SourceGraph]:
-    """A node's branches, or its loop's condition and body."""
-    values = [*node.attributes.values(), *node.attributes.get("branches", ())]
-    return (value for value in values if isinstance(value, SourceGraph))
-
-
-def with_worded_failures(graph: Graph) -> Graph:
-    """Mark each node that fails for an assertion, so that its error can say so."""
-    nodes = (
-        replace(node, notes=Notes(metadata={ASSERTS_KEY: name}))
-        if node.op == "Gather" and (name := node.label.rpartition(f"/{_MUST_HOLD}")[0])
-        else node
-        for node in graph.nodes
-    )
-    return replace(graph, nodes=tuple(nodes))

@@ -1,25 +1,22 @@
 """From flat nodes to a program: which values are its inputs, outputs and state, and their names."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
 
-from graphrun.errors import GraphrunError, counted, listing, located, require, suggestion
+from graphrun.errors import GraphrunError, located, require, suggestion
 from graphrun.formats.storage.external import ExternalFiles
-from graphrun.importers.converter import NodeError, converted
-from graphrun.importers.request import Request
-from graphrun.importers.source import SourceGraph, SourceNode, with_nested
-from graphrun.importers.tensorflow.assertions import (
-    assertions_among,
-    assertions_to_blame,
-    behind_removed_inputs,
+from graphrun.importers.assertions import (
+    converted_with_checks,
+    refuse_unknown_ops_of_assertions,
     with_checked_outputs,
-    with_worded_failures,
     without_assertions,
 )
+from graphrun.importers.request import Request
+from graphrun.importers.source import SourceGraph, SourceNode
+from graphrun.importers.tensorflow.assertions import assertions_among, behind_removed_inputs
 from graphrun.importers.tensorflow.dataflow import Dataflow, node_name
 from graphrun.importers.tensorflow.declared_types import declared_type
 from graphrun.importers.tensorflow.functions import value_name
@@ -114,25 +111,18 @@ class _Importer:
             nodes = self._wired(outputs, state)
         graph = without_assertions(SourceGraph(nodes, types, list(outputs)), self._removed)
         whole = replace(graph, inputs=types | dict.fromkeys([*state, *self._cuts]))
-        _refuse_unknown_ops_of_assertions(whole)
+        refuse_unknown_ops_of_assertions(whole, TABLE)
         initial = {name: _initial_value(self._flow, x) for name, x in state.items()}
         if state:  # First, as an op that cannot be imported may write to something with no type.
             TABLE.check(whole.needed(outputs))
         for name, value in state.items():
             types[name] = _state_type(self._flow.nodes[node_name(value)], initial[name])
         defaults = {name: value for name, value in initial.items() if value is not None}
-        try:
-            result = converted(
-                replace(graph, constants=defaults, declared=self._type), TABLE, request
-            )
-        except NodeError as error:
-            failed = error.node_name
-            if blamed := assertions_to_blame(whole, lambda node: node.name == failed):
-                raise GraphrunError(f"{error} {_way_out(blamed)}") from error
-            raise
+        graph = replace(graph, constants=defaults, declared=self._type)
+        result = converted_with_checks(graph, whole, TABLE, request)
         for name in result.graph.outputs:
             _check_output(name, result.graph.types.get(name))
-        return replace(result, graph=result.graph.map_graphs(with_worded_failures))
+        return result
 
     def _wired(self, outputs: Mapping[str, str], state: Mapping[str, str]) -> list[SourceNode]:
         """The nodes that `outputs` need, with the model's own names on the values at its edges."""
@@ -155,23 +145,6 @@ class _Importer:
 
     def _type(self, name: str) -> Type | None:
         return declared_type(self._flow, self._cuts.get(name, name))
-
-
-def _refuse_unknown_ops_of_assertions(graph: SourceGraph) -> None:
-    """Refuse ops that cannot be imported, if only assertions need them."""
-    needed = with_nested(graph.needed(graph.outputs))
-    if unknown := {node.op for node in needed} - TABLE.functions.keys():
-        blamed = assertions_to_blame(graph, lambda node: node.op in unknown)
-        require(
-            not blamed,
-            f"it uses {counted(len(unknown), 'TensorFlow op')} that graphrun cannot import: "
-            f"{listing(sorted(unknown))}. {_way_out(blamed)}",
-        )
-
-
-def _way_out(assertions: Sequence[str]) -> str:
-    flags = shlex.join(part for name in assertions for part in ("--input", name))
-    return f"Only assertions need that. To import the model without them, cut them off: {flags!r}."
 
 
 def _as_input(node: SourceNode, name: str) -> SourceNode:

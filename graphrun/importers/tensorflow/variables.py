@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphrun.errors import require
+from graphrun.importers.assertions import bodies_of
 from graphrun.importers.source import SourceGraph, SourceNode
-from graphrun.importers.tensorflow.assertions import CHECKS, GUARDS_ASSERT, TOKEN, Tokens, bodies_of
+from graphrun.importers.tensorflow.assertions import CHECKS, GUARDS_ASSERT, TOKEN, Tokens
 from graphrun.importers.tensorflow.dataflow import Dataflow, waited_for
 from graphrun.importers.tensorflow.routing import Router
 from graphrun.importers.tensorflow.switches import LOOPS

@@ -5,12 +5,14 @@ QUANTIZE, which is the form that ONNX runtimes fuse.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from graphrun.errors import GraphrunError, require
 from graphrun.formats.onnx.reader import check_depth
+from graphrun.importers.assertions import FIRST_TOKEN, assertion_node, with_checked_outputs
 from graphrun.importers.source import SourceGraph, SourceNode
 from graphrun.importers.tflite.reader import Operator, Subgraph
 from graphrun.importers.tflite.scales import applied_scales
@@ -25,6 +27,8 @@ _BODIES = {
     "STABLEHLO_COMPOSITE": ("decomposition",),
 }
 
+ASSERT = "FlexAssert"
+
 BodiesByKey = dict[tuple[int, tuple[str | None, ...]], SourceGraph]
 
 
@@ -37,6 +41,8 @@ class OperatorReader:
     """Turns one subgraph's operators into SourceNodes.
 
     The `variables` follow the subgraph's own inputs, and their last values follow its outputs.
+    If `FIRST_TOKEN` is the last of them, it carries assertions out of bodies. In the main subgraph
+    each operator takes it anew, so that it can be cut off alone, and adds its result to `tokens`.
     """
 
     def __init__(
@@ -64,20 +70,25 @@ class OperatorReader:
         self._handles: dict[TfliteTensor | None, str] = {}
         self._dequantized: dict[tuple[str, Quantization], str] = {}
         self._nodes: list[SourceNode] = []
+        self.tokens: list[str] = []
 
     def graph(self, handles: Sequence[str | None] = ()) -> SourceGraph:
         """Build the graph. `handles` names, for each input, the variable that it refers to."""
         own = self._own
         self._handles |= {x: name for x, name in zip(own.inputs, handles, strict=False) if name}
-        inputs = [*self._named(own.inputs), *self._variables]
+        variables = [name for name in self._variables if self._depth or name != FIRST_TOKEN]
+        inputs = [*self._named(own.inputs), *variables]
         states = [x for x in own.tensors if x.is_state]
         require(not (states and self._depth), "a body holds a recurrent op with its own state.")
         self.state |= {self.names[x]: self.names[x] for x in states}
         for operator in own.operators:
             check_deadline()
             self._add(operator)
+            if not self._depth and self.state.get(FIRST_TOKEN, FIRST_TOKEN) != FIRST_TOKEN:
+                self.tokens.append(self.state[FIRST_TOKEN])
+                self.state[FIRST_TOKEN] = FIRST_TOKEN
         outputs = self._named(own.outputs)
-        for name in (*self._variables, *self._named(states)):
+        for name in (*variables, *self._named(states)):
             outputs.append(f"{name}.next")
             self._add_node("READ_VARIABLE", outputs[-1], [self.state[name]], outputs[-1:])
         constants = {self.names[x]: x.value for x in own.tensors if x.value is not None}
@@ -109,6 +120,10 @@ class OperatorReader:
             value = self._named(inputs[1:])
             require(len(value) == 1, "it assigns something other than one tensor to a variable.")
             self.state[self._variable(inputs[0])] = value[0]
+        elif operator.op == ASSERT and FIRST_TOKEN in self.state:
+            (condition,), token = self._named(inputs[:1]), self.state[FIRST_TOKEN]
+            after = self.state[FIRST_TOKEN] = self._names.fresh(FIRST_TOKEN)
+            self._nodes.append(assertion_node(f"{condition}/Assert", condition, token, after))
         elif operator.op in _BODIES:
             self._add_call(operator, name)
         elif operator.op in ("QUANTIZE", "DEQUANTIZE"):
@@ -134,6 +149,8 @@ class OperatorReader:
             require(len(operator.outputs) == len(handles), f"its loop {name!r} loses a value.")
             pairs = zip(operator.outputs, handles, strict=True)
             self._handles |= {x: variable for x, variable in pairs if variable}
+            if FIRST_TOKEN in self.state:
+                bodies["cond"], bodies["body"] = _with_checked_test(*bodies.values())
         inputs = [*self._named(operator.inputs), *(self.state[x] for x in self._variables)]
         after = {variable: self._names.fresh(variable) for variable in self._variables}
         self.state |= after
@@ -180,3 +197,16 @@ class OperatorReader:
         real = self._names.fresh(f"{name}/real")
         self._add_node("QUANTIZE", f"{name}/quantize", [real], [name], target=target)
         return real
+
+
+def _with_checked_test(test: SourceGraph, body: SourceGraph) -> tuple[SourceGraph, SourceGraph]:
+    """Make a loop's condition depend on the assertions in it, as it cannot pass on a token."""
+    *results, token = test.outputs
+    if all(node.op == "READ_VARIABLE" for node in test.needed([token])):
+        return test, body
+    nodes = with_checked_outputs(test.nodes, token, results[:1])
+    # The body's token changes too, so that the loop runs even if nothing reads its results.
+    return (
+        replace(test, nodes=nodes, outputs=[*results, FIRST_TOKEN]),
+        replace(body, nodes=with_checked_outputs(body.nodes, FIRST_TOKEN, body.outputs[-1:])),
+    )

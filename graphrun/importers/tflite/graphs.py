@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from graphrun.errors import require
-from graphrun.importers.converter import Converter, converted, fixed
+from graphrun.importers.assertions import FIRST_TOKEN, converted_with_assertions
+from graphrun.importers.converter import Converter, fixed
 from graphrun.importers.request import Request
 from graphrun.importers.source import SourceGraph
 from graphrun.importers.table import OpTable
-from graphrun.importers.tflite.dataflow import OperatorReader, variable_name
+from graphrun.importers.tflite.dataflow import ASSERT, OperatorReader, variable_name
 from graphrun.importers.tflite.metadata import read_notes
 from graphrun.importers.tflite.ops import TABLE
 from graphrun.importers.tflite.ops.lookups import with_filled_tables
@@ -30,7 +31,8 @@ def imported(data: memoryview, request: Request) -> Program:
     main = subgraphs[index]
     initial = _initial_values(subgraphs, main)
     variables = _variable_types(subgraphs, initial)
-    flow = OperatorReader(subgraphs, index, list(variables))
+    asserts = any(x.op == ASSERT for subgraph in subgraphs for x in subgraph.operators)
+    flow = OperatorReader(subgraphs, index, [*variables, *[FIRST_TOKEN] * asserts])
     graph = flow.graph()
     states = {flow.names[x]: x for x in main.tensors if x.is_state}
     inputs = _input_types(main) | variables | {name: x.type for name, x in states.items()}
@@ -39,7 +41,8 @@ def imported(data: memoryview, request: Request) -> Program:
     declared = {flow.names[x]: x.type for x in main.tensors if x.dtype is not None}
     constants = {**graph.constants, **defaults}
     graph = replace(graph, inputs=inputs, constants=constants, declared=declared.get)
-    program = replace(converted(graph, _table_for(subgraphs), request), notes=read_notes(data))
+    program = converted_with_assertions(graph, flow.tokens, _table_for(subgraphs), request)
+    program = replace(program, notes=read_notes(data))
     _check_outputs(main, program)
     if any(x.quantization and x.dtype == np.int8 for x in main.tensors):
         return replace(program, opsets={**program.opsets, "": _OPSET_FOR_INT8})

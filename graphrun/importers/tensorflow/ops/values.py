@@ -7,16 +7,16 @@ import numpy as np
 
 from graphrun.errors import GraphrunError, require
 from graphrun.importers import arrays
+from graphrun.importers.assertions import assertion, stopping_if
 from graphrun.importers.complex_values import Complex, part_dtype
 from graphrun.importers.converter import fixed
 from graphrun.importers.slicing import int64
 from graphrun.importers.source import SourceNode
 from graphrun.importers.tensorflow.ops.table import DT_FLOAT, DT_INT32, tf_op
 from graphrun.importers.tensorflow.schema import dtype_of
-from graphrun.ir import SequenceType, Tensor
+from graphrun.ir import Tensor
 from graphrun.ir.builder import Builder, Var
 from graphrun.ir.dtypes import STRING
-from graphrun.ops.portable import guarded
 
 
 @tf_op("Const", "HostConst")
@@ -37,19 +37,10 @@ def identity(b: Builder, x: Any, *_: Any) -> Any:
 def check_numerics(b: Builder, x: Var, token: Var | None = None) -> Var:
     """Pass `x` on or, if the node stands for a control edge, the token of an assertion."""
     faults = b.IsNaN(x) | b.IsInf(x)
-    return _stopping_if(b, faults, x if token is None else token, "values must be finite")
+    return stopping_if(b, faults, x if token is None else token, "values must be finite")
 
 
-@tf_op("Assert")
-def assertion(b: Builder, condition: Var, x: Var) -> Var:
-    """Pass `x` on. It is not TensorFlow's second input, but a token or an output of the model."""
-    is_tensor = isinstance(x, Var) and not isinstance(x.type, SequenceType)
-    return _stopping_if(b, ~condition, x, "Gather") if is_tensor else x
-
-
-def _stopping_if(b: Builder, flags: Var, x: Var, rule: str) -> Var:
-    counts = flags.astype(np.int64)
-    return guarded(b, x, counts if flags.rank == 0 else b.ReduceSum(counts, keepdims=0), rule)
+tf_op("Assert")(assertion)
 
 
 @tf_op("IdentityN")
