@@ -29,8 +29,9 @@ from graphrun.kernels.opcodes import (
 )
 from graphrun.kernels.system import call_system, words_at
 
-# Pages that are never touched cost nothing, so a chunk is generous.
-_FIRST_CHUNK, _LATER_CHUNK = 1 << 20, 64 << 20
+# Pages that are never touched cost nothing, but those of an outgrown chunk stay until the run ends.
+# So there are no sizes between these.
+_SMALL_CHUNK, _LARGE_CHUNK = 1 << 20, 64 << 20
 _MADV_HUGEPAGE = 14
 
 
@@ -153,7 +154,8 @@ class Arena:
         with loop_while(lambda: chunk.differs(0)):
             held += words_at(chunk)[Header.BYTES]
             chunk.set(words_at(chunk)[Header.NEXT])
-        ample = larger(larger(4 * size, 2 * held), where(held > 0, _LATER_CHUNK, _FIRST_CHUNK))
+        ample = larger(4 * size, 2 * held)
+        ample = where(ample > _SMALL_CHUNK, larger(ample, _LARGE_CHUNK), _SMALL_CHUNK)
         ample = smaller(ample, self._registers[Register.MEMORY_LIMIT]) & -HEADER_BYTES
         wanted = Variable(larger(ample, size))
         with loop_while(lambda: chunk.equals(0) & (wanted > 0)):

@@ -99,7 +99,7 @@ class CountingHost:
 
     def run(self, *inputs):
         """Return the status, and copies of the outputs, which are float32."""
-        for x, (address, sizes) in zip(inputs, self.image.inputs, strict=True):
+        for x, (address, _, sizes) in zip(inputs, self.image.inputs, strict=True):
             for register, value in zip((address, *sizes), (address_of(x), *x.shape), strict=True):
                 self.words[register] = value
         status, results = self.command(Command.START), []
@@ -193,6 +193,14 @@ def test_live_buffers_never_overlap_and_freed_ones_merge(steps):
     assert gaps == len(host.live)
     host.command(Command.FREE_ARENA)
     assert host.live == {}
+
+
+def test_a_run_s_first_large_buffers_share_one_chunk():
+    """The pages of an outgrown chunk would stay resident beside those of the next."""
+    body = [(Opcode.ALLOCATE, f"%{size}", size << 20) for size in (1, 3, 9, 20)]
+    host = CountingHost(link([Block(0, (), (*body, (Opcode.RETURN, 0)))], {}))
+    assert host.run() == (Status.DONE, []) and len(host.live) == 1
+    host.command(Command.FREE_ARENA)
 
 
 def declared(*nodes, outputs=("y",), dtype=FLOAT, **settings):
