@@ -110,7 +110,8 @@ class SystemFunction(IntEnum):
     ACQUIRE = 9  # (lock, 1)
     RELEASE = 10  # (lock)
     FREE_LOCK = 11  # (lock)
-    WORKER = 12  # `scheduler.serve`
+    FORGET_PAGES = 12  # (start, bytes) unmaps a constant's pages until they are read, or is 0.
+    WORKER = 13  # `scheduler.serve`
 
 
 class Output(IntEnum):

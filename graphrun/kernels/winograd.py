@@ -40,7 +40,9 @@ from graphrun.kernels.language import (
     where,
 )
 from graphrun.kernels.language.values import DType, as_value
+from graphrun.kernels.opcodes import SystemFunction
 from graphrun.kernels.subroutines import call_shared
+from graphrun.kernels.system import call_system, words_at
 from graphrun.kernels.task import Task
 from graphrun.kernels.tiles import MAX_TILE_ROWS, Panel, Tile, as_float, matrix_rows, multiply_into
 from graphrun.kernels.windows import Count, Sliding, TapTable, padded_row_size, unravel
@@ -72,12 +74,12 @@ class _Filters(NamedTuple):
 
 
 def winograd_weights(
-    task: Task, done: Pointer, channels: Value, part: Value, *, side: int, tile: Tile
+    task: Task, done: Pointer, system: Value, channels: Value, part: Value, *, side: int, tile: Tile
 ) -> None:
     """Transform one panel of weights, unless its flag in `done` says that a run has.
 
     Matrices: the transformed panels, and those of the direct method. Runs that do it at the same
-    time write the same values.
+    time write the same values. Few patches read the source again, so the host may unmap its pages.
     """
     target, source = (matrix.row(task.columns.start) for matrix in task.matrices)
     flag, matrix = done.to(INT) + task.columns.start // tile.columns, transforms(side).weights
@@ -92,6 +94,9 @@ def winograd_weights(
                 place = (position * channels + channel) * tile.columns + column
                 target[Span(place)] = value.to(FLOAT)
         flag.atomic("xchg", 1)
+        forget = words_at(system)[SystemFunction.FORGET_PAGES]
+        with when(forget.differs(0)):
+            call_system(forget, source.address, channels * 9 * tile.columns * source.dtype.itemsize)
 
 
 def winograd_conv(

@@ -16,7 +16,7 @@ from graphrun.ir import Tensor
 from graphrun.kernels import jit, machine, python_call
 from graphrun.kernels.compile_pool import CompilePool
 from graphrun.kernels.cpu import Cpu
-from graphrun.library.embedding import Embedder, is_stored
+from graphrun.library.embedding import Embedder, is_stored, source_of
 from graphrun.library.folder import WEIGHTS
 from graphrun.library.interface import LibraryInterface, is_lowered_plugin
 from graphrun.library.sources import C_SOURCES, SourceWriter
@@ -132,7 +132,10 @@ class LibraryBuilder:
             check_deadline()
             return stored.add(self._weights.value(recipe))
 
-        offsets = {recipe: offset(recipe) for recipe in recipes if recipe.function}
+        # What Winograd's weights are made from lies together, so its huge pages can be unmapped.
+        sources = {source_of(x) for image in images for x in image.constants if not is_stored(x)}
+        packed = sorted((x for x in recipes if x.function), key=sources.__contains__)
+        offsets = {recipe: offset(recipe) for recipe in packed}
         stored.start_cold_part()
         offsets |= {recipe: offset(recipe) for recipe in recipes if not recipe.function}
         self._weights.forget_recent()

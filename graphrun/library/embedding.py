@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from graphrun.compiler.program.blocks import Block, Kernel
 from graphrun.compiler.program.linking import Image, link
@@ -128,6 +128,12 @@ class Embedder:
 def is_stored(recipe: Recipe) -> bool:
     """Whether a constant lies in the weights file, and is not memory that a kernel fills."""
     return recipe.function is not zeroed
+
+
+def source_of(unstored: Recipe) -> Recipe:
+    """Return the constant from which a kernel fills that memory."""
+    _, (source, _) = unstored.arguments
+    return cast(Recipe, source)
 
 
 def _varints(words: Iterable[int]) -> bytes:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphrun import Model
+from graphrun import Limits, Model
 from graphrun.ir import Graph, Program
 from graphrun.model import profile
 from tests.compiler.support import assert_close, check, models, node, noise, rngs, threads
@@ -70,6 +70,17 @@ def test_a_fill_value_changes_only_its_own_windows(rng, size, fill, scale, fille
     np.testing.assert_allclose(actual, clean, rtol=0, atol=1e-4 * scale)
     ran = [each.runner for each in profile(compiled, feeds)]
     assert "winograd_conv" in ran and "numpy" not in ran
+
+
+def test_its_scratch_space_is_given_back_before_the_next_kernel():
+    nodes = [node("Conv", "x w", "z"), node("Expand", "z shape", "e"), node("Neg", "e")]
+    constants = {"w": noise(rng, 256, 256, 3, 3) / 48, "shape": np.array([64, 1, 1, 1])}
+    feeds, graph = {"x": noise(rng, 1, 256, 26, 26)}, Graph(tuple(nodes), ("x",), ("y",), constants)
+    # The output takes 36 MB, and the scratch space of eight threads over 10.
+    limits = Limits(max_memory=44 << 20)
+    model = Model(Program(graph, {"": 21}), engine="compiled", threads=8, limits=limits)
+    assert "winograd_conv" in [each.runner for each in profile(model, feeds)]
+    assert_close(model.run(feeds)["y"], models(nodes, ["x"], constants)[1].run(feeds)["y"], 1e-4)
 
 
 def uses_winograd(after, weights=WEIGHTS, exact=False):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -218,6 +219,25 @@ def test_a_branch_that_no_sample_takes_has_code_and_winograd_s_weights_are_not_s
     expected = graphrun.load(proto, engine="numpy").run(feeds)
     assert_close(imported(tmp_path / "branches").load().run(feeds), expected)
     assert (tmp_path / "branches/branches.weights").stat().st_size < 1.1 * weights.nbytes
+
+
+@on_linux
+def test_the_weights_that_winograd_has_transformed_are_not_kept_resident(tmp_path):
+    text = """g (float[1, 512, 12, 12] x) => (float[1, 512, 10, 10] y) { y = Conv(x, w) }"""
+    proto = model(text, w=(weights := normal(512, 512, 3, 3, scale=0.01)))
+    graphrun.compile(proto, tmp_path / "wide", cpu=LEVEL)
+    library, x = imported(tmp_path / "wide").load(), normal(1, 512, 12, 12)
+
+    def resident_bytes():
+        pattern = re.escape(str(tmp_path)) + r"/wide/wide\.weights\n.*?Rss: +(\d+)"
+        return 1024 * sum(map(int, re.findall(pattern, Path("/proc/self/smaps").read_text(), re.S)))
+
+    assert resident_bytes() > 0.8 * weights.nbytes
+    library.run({"x": x})
+    assert resident_bytes() < 0.3 * weights.nbytes
+    x[0, :, 0, 0] *= 1e9  # This patch needs the weights as they were.
+    expected = graphrun.load(proto, engine="numpy").run({"x": x})["y"]
+    np.testing.assert_allclose(library.run({"x": x})["y"][..., 1:], expected[..., 1:], atol=1e-3)
 
 
 def test_the_module_comes_with_bytecode_that_an_edit_overrides(lookup, tmp_path):

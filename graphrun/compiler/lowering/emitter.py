@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from graphrun.compiler.lowering.arrays import Array, Opaque
+from graphrun.compiler.lowering.guards import typical
 from graphrun.compiler.lowering.launches import BlockBuilder, Buffer, Launch, Strided
 from graphrun.compiler.program.blocks import (
     Argument,
@@ -22,9 +24,10 @@ from graphrun.errors import LimitError
 from graphrun.ir.dtypes import code_of_dtype
 from graphrun.ir.sizes import Size, maximum, round_up, surely_equal
 from graphrun.kernels.jit import compiled
-from graphrun.kernels.opcodes import HEADER_BYTES, Opcode
+from graphrun.kernels.opcodes import HEADER_BYTES, Opcode, Register
 from graphrun.ops.common import with_size
 
+_MOST_SHARED_SCRATCH = 512 << 10
 _OPCODES = {
     "+": Opcode.ADD,
     "*": Opcode.MULTIPLY,
@@ -49,6 +52,7 @@ class Emitter:
         self.handed_over: dict[Buffer, Array] = {}
         self._registers: dict[Size, Operand] = {}
         self._places: dict[Buffer, tuple[Operand, Operand]] = {}
+        self._scratch: dict[str, Operand] = {}
         self._count = 0
 
     def register(self) -> str:
@@ -165,21 +169,41 @@ class Emitter:
             else:
                 self.body.append((Opcode.RELEASE, f"{buffer.name}.owner"))
             self.assign(f"{buffer.name}.owner", 0)
-        scratch, scratch_owner = 0, None
+        shared = 0
         for needed in {each.scratch: 0 for each, _ in actions if type(each) is Launch}:
             # Each maximum gets its register at once, or a long chain of them would recurse deeply.
-            self.size(scratch := maximum(scratch, needed))
-        if not surely_equal(scratch := round_up(scratch, HEADER_BYTES), 0):
-            self.assign("$scratch_bytes", self.size(scratch))
-            scratch_owner = self._allocate_bytes("$scratch", self.size(scratch * builder.threads))
-        for at, (action, buffers) in enumerate(actions):
-            for buffer in buffers:
-                if buffer not in self._places:
-                    self._extend(buffer) if _is_extended(buffer) else self._allocate(buffer)
-            self._launch(action, keys[action.variant]) if type(action) is Launch else action.write()
-            ending = (each for each in buffers if last_uses[each] == at and each in counted)
-            self.body += [(Opcode.RELEASE, self.owner(buffer)) for buffer in ending]
-        self.body += [(Opcode.RELEASE, scratch_owner)] if scratch_owner else []
+            self.size(shared := maximum(shared, 0 if _is_large(needed) else needed))
+        with self._scratch_space(shared, builder.threads):
+            for at, (action, buffers) in enumerate(actions):
+                for buffer in buffers:
+                    if buffer not in self._places:
+                        self._extend(buffer) if _is_extended(buffer) else self._allocate(buffer)
+                if type(action) is Launch:
+                    own = action.scratch if _is_large(action.scratch) else 0
+                    with self._scratch_space(own, builder.threads):
+                        self._launch(action, keys[action.variant])
+                else:
+                    action.write()
+                ending = (each for each in buffers if last_uses[each] == at and each in counted)
+                self.body += [(Opcode.RELEASE, self.owner(buffer)) for buffer in ending]
+
+    @contextmanager
+    def _scratch_space(self, size: int, threads: int) -> Iterator[None]:
+        """Give each thread `size` bytes for the launches within, unless that is 0."""
+        if surely_equal(size, 0):
+            yield
+            return
+        size, address, outer = round_up(size, HEADER_BYTES), self.register(), self._scratch
+        owner = self._allocate_bytes(address, self.size(size * threads))
+        self._use_scratch({"$scratch": address, "$scratch_bytes": self.size(size)})
+        yield
+        self.body.append((Opcode.RELEASE, owner))
+        self._use_scratch(outer)
+
+    def _use_scratch(self, registers: dict[str, Operand]) -> None:
+        self._scratch = registers
+        for name, operand in registers.items():
+            self.assign(name, operand)
 
     def _extend(self, buffer: Buffer) -> None:
         """Emit the claim on a growing cache's next rows, which copies it if that fails."""
@@ -214,14 +238,27 @@ class Emitter:
         self.body.append((Opcode.ALLOCATE_OUTPUT, address, size, grows))
         return address
 
+    def _word(self, word: Strided | Register | int) -> Operand:
+        if isinstance(word, Strided):
+            return self.address(word)
+        return f"${word.name.lower()}" if isinstance(word, Register) else self.size(word)
+
     def _launch(self, launch: Launch, key: str) -> None:
-        words = [self.address(x) if isinstance(x, Strided) else self.size(x) for x in launch.words]
+        words = [self._word(x) for x in launch.words]
         sources = dict.fromkeys(node.source for node in launch.nodes)
         nodes = tuple([(node.label, node.full_op) for node in sources])
         kernel = Kernel(launch.variant.function.__name__, key, nodes)
         self.body.append(
             (Opcode.LAUNCH, kernel, self.size(launch.tasks), self.size(launch.cycles), *words)
         )
+
+
+def _is_large(scratch: int) -> bool:
+    """Whether scratch space is held for one launch only, so that it adds nothing to a later peak.
+
+    A block's other launches share theirs, which stays in the cache.
+    """
+    return typical(scratch) > _MOST_SHARED_SCRATCH
 
 
 def _is_extended(buffer: Buffer) -> bool:

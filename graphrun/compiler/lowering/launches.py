@@ -146,7 +146,8 @@ def launch(
 
     The first matrix gives the outer axes and, unless `size` does, the rows and columns. `cycles`
     estimates the whole launch's work, and `scratch` is the bytes that each task needs. Among the
-    `arguments`, a `float` arrives as a float32, and an `np.float64` as a float64.
+    `arguments`, a `float` arrives as a float32, an `np.float64` as a float64, and a `Register` as
+    its value.
     """
     *outer, rows, columns = matrices[0].shape
     rows, columns = size or (rows, columns)

@@ -16,6 +16,7 @@ from graphrun.compiler.lowering.products import (
 )
 from graphrun.compiler.program import recipes
 from graphrun.ir.sizes import ceil_div, maximum, minimum, round_up
+from graphrun.kernels.opcodes import Register
 from graphrun.kernels.tiles import MAX_TILE_ROWS
 from graphrun.kernels.windows import table_bytes
 from graphrun.kernels.winograd import plane_size, winograd_conv, winograd_weights
@@ -100,12 +101,14 @@ def _transformed(filters: Panels, inputs: int, part: int, side: int) -> Array:
     shape, flags = (count, (side + 2) ** 2 * inputs, width), round_up(2 * count, 16)
     like = ArraySpec(FLOAT, (flags + math.prod(shape),))
     # In a tuple, the recipe is only a name, and is not evaluated.
-    memory = derived(recipes.zeroed, 4 * like.shape[0], (filters.array.recipe, side), like=like)
+    origin = filters.array.buffer.recipe, side
+    memory = derived(recipes.zeroed, 4 * like.shape[0], origin, like=like)
     transformed = Panels(memory[flags:].reshape(shape), filters.tile).stack(())
     launch(
         winograd_weights,
         [transformed, filters.stack((1,))[0]],
         memory,
+        Register.SYSTEM,
         inputs,
         part,
         size=(1, count * width),

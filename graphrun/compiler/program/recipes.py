@@ -96,10 +96,11 @@ def _whole_panels(panels: Tensor, matrices: Tensor) -> tuple[Tensor, Tensor]:
     return panels[..., :whole, :, :], source.swapaxes(-2, -3)
 
 
-def zeroed(size: int, owner: object, empty: Callable[..., Tensor]) -> Tensor:
+def zeroed(size: int, origin: tuple[object, int], empty: Callable[..., Tensor]) -> Tensor:
     """Allocate `size` zero bytes, for kernels to fill when a run first needs them.
 
-    `owner` only tells buffers apart. A compiled library stores none of the bytes.
+    `origin` has the recipe that they fill it from, and a number for the way in which they do. A
+    compiled library stores none of the bytes.
     """
     memory = empty((size,), np.dtype(np.uint8))
     memory.fill(0)

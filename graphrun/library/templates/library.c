@@ -289,6 +289,7 @@ static status allocate_model(model *self) {
         [SYSTEM_ACQUIRE] = (word)acquire_lock,
         [SYSTEM_RELEASE] = (word)release_lock,
         [SYSTEM_FREE_LOCK] = (word)free_lock,
+        [SYSTEM_FORGET_PAGES] = (word)forget_pages,
         [SYSTEM_WORKER] = (word)(graphrun_machine_code + WORKER_OFFSET),
     };
     memcpy(self->system, system, sizeof self->system);

@@ -195,7 +195,12 @@ static const char *map_file(const char *path, word expected, word *size, char **
 }
 
 static void unmap_file(void *start, word bytes) { munmap(start, bytes); }
-static void forget_pages(void *start, word bytes) { madvise(start, bytes, MADV_DONTNEED); }
+
+/* Take a mapped file's pages out of resident memory. Reading them brings them back. */
+static void forget_pages(char *start, word bytes) {
+    word before = (word)start % sysconf(_SC_PAGESIZE);
+    madvise(start - before, before + bytes, MADV_DONTNEED);
+}
 
 /* Write the path of the library that holds `address`, or nothing if it is not known. */
 static void find_library(const void *address, char path[PATH_BYTES]) {
