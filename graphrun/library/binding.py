@@ -147,6 +147,12 @@ def _as_array(name: str, value: Any, info: ValueInfo) -> Any:
                 kept = np.isfinite(result) == np.isfinite(array) if is_float else result == array
                 if not kept.all():
                     raise ValueError(f"that cannot hold {array[~kept].flat[0]}")
+                is_exact = name in _MODEL["unrounded"] and array.dtype.name == "float64"
+                if is_exact and not np.array_equal(result, array, equal_nan=True):
+                    raise ValueError(
+                        "rounding this float64 could send a tree down another branch. Round it "
+                        f"yourself, or compile with --dtype {name}=float64"
+                    )
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"input {name!r}: it must be an array of {dtype}, but {error}.") from None
     if not rank and result.shape == (1,):

@@ -17,6 +17,7 @@ import jinja2
 
 from graphrun.errors import printable
 from graphrun.formats.inputs.dimensions import free_dims
+from graphrun.formats.tables.thresholds import has_thresholds
 from graphrun.inference import inferred
 from graphrun.ir import Dim, Tensor, TensorType
 from graphrun.ir.dtypes import DTYPES, DType, code_of_dtype, dtype_name, dtype_of_code
@@ -152,7 +153,7 @@ class SourceWriter:
 
     def _binding(self, fingerprint: int) -> str:
         """Return `binding.py`, with `python_api.py` for its import, and the model's facts."""
-        name, state = self._name, self._interface.state
+        name, (graph, _, state) = self._name, self._interface
         facts = {
             "name": name,
             "platform": str(self._platform),
@@ -163,6 +164,7 @@ class SourceWriter:
             "inputs": [(x.name, x.dtype.code, x.dims) for x in self._inputs],
             "outputs": [(x.name, x.dtype.code, x.dims) for x in self._outputs],
             "caches": {x.name: x.grows for x in self._inputs if x.grows >= 0},
+            "unrounded": [x.name for x in self._inputs if has_thresholds(graph, x.name)],
             "state": {
                 x.name: (x.first, state[x.name].nbytes, x.first_shape)
                 for x in self._inputs

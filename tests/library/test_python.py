@@ -15,6 +15,7 @@ import pytest
 import graphrun
 from graphrun.kernels.cpu import host_levels
 from graphrun.library.weights_file import CHUNK_BYTES
+from tests.importers.trees import test_float64 as trees
 from tests.library.support import (
     LEVEL,
     assert_close,
@@ -238,6 +239,19 @@ def test_the_weights_that_winograd_has_transformed_are_not_kept_resident(tmp_pat
     x[0, :, 0, 0] *= 1e9  # This patch needs the weights as they were.
     expected = graphrun.load(proto, engine="numpy").run({"x": x})["y"]
     np.testing.assert_allclose(library.run({"x": x})["y"][..., 1:], expected[..., 1:], atol=1e-3)
+
+
+def test_float64_is_not_rounded_across_lightgbm_s_thresholds(tmp_path):
+    def run(folder, rows):
+        return imported(tmp_path / folder).load().run({"input": rows})["prediction"][:, 0].tolist()
+
+    graphrun.compile(trees.MODEL, tmp_path / "narrow", cpu=LEVEL)
+    with pytest.raises(Exception, match=r"another branch.*--dtype input=float64"):
+        run("narrow", trees.ROWS)
+    assert run("narrow", [[0.0625, np.nan]]) == run("narrow", np.float32([[0.05, 0]])) == [7]
+    double = graphrun.load(trees.MODEL, dtypes={"input": "float64"})
+    graphrun.compile(double, tmp_path / "double", cpu=LEVEL)
+    assert run("double", trees.ROWS) == trees.WANTED
 
 
 def test_the_module_comes_with_bytecode_that_an_edit_overrides(lookup, tmp_path):
