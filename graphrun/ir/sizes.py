@@ -11,6 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from enum import IntEnum
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -36,6 +37,14 @@ class Undecided(Exception):
 
 # Wraps a check on sizes. A run and the compiler make the check, and inference lets it pass.
 if_decidable = suppress(Undecided)
+
+
+class Generality(IntEnum):
+    """How many sizes a compiled block has to serve."""
+
+    TUNED = 0  # It may take any guard that makes it faster.
+    GENERAL = 1  # It takes only those that change what an op means.
+    STEPWISE = 2  # It is one step, and broadcasts by formulas rather than by guards.
 
 
 class Size:
@@ -143,8 +152,7 @@ class Symbols:
 
     # Whether sizes are taken to be ordinary ones, which gives plainer formulas to show to people.
     is_nominal = False
-    # Whether the sizes are those of a block that serves all of them, so that guards must be few.
-    is_general = False
+    generality = Generality.TUNED
 
     def __init__(self) -> None:
         # Symbols, and the operations that a polynomial cannot express.
@@ -276,7 +284,21 @@ def larger(a: Any, b: Any) -> Any:
 
 def is_general(size: Any) -> bool:
     """Whether a longer formula is better for this size than a comparison."""
-    return type(size) is Size and size.symbols.is_general
+    return type(size) is Size and size.symbols.generality >= Generality.GENERAL
+
+
+def is_stepwise(size: Any) -> bool:
+    return type(size) is Size and size.symbols.generality == Generality.STEPWISE
+
+
+def is_not_one(size: Any) -> Any:
+    """`int(size != 1)`, as a formula."""
+    return minimum(abs(size - 1), 1)
+
+
+def fits(size: Any, new: Any) -> bool:
+    """Whether a size broadcasts to another. It is one question, where `in (new, 1)` is two."""
+    return bool(minimum(abs(size - 1), abs(size - new)) == 0)
 
 
 def total(sizes: Sequence[Any]) -> Any:

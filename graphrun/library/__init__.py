@@ -77,7 +77,7 @@ def build_library(
         builder = LibraryBuilder(name, interface, model.exact, progress)
         programs = builder.programs(platform, levels)
         samples = SampleFinder(interface, builder.caches)
-        samples.find(programs[levels[0]].examples, given)
+        samples.find(programs[levels[0]].examples + programs[levels[0]].left_out, given)
         builder.write(new, toolchain, programs, samples.cases[0].feeds)
 
         progress("Checking against the numpy engine", 0.8)

@@ -8,7 +8,7 @@ import numpy as np
 from graphrun.errors import GraphrunError, listing
 from graphrun.ir import Tensor
 from graphrun.ir.dtypes import STRING, DType
-from graphrun.ir.sizes import Undecided, if_decidable, surely_equal
+from graphrun.ir.sizes import Undecided, fits, if_decidable, is_not_one, is_stepwise, surely_equal
 from graphrun.limits import reserve
 
 T = TypeVar("T")
@@ -93,14 +93,22 @@ def joint_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
         try:
             if surely_equal(joint[axis], 1):
                 joint[axis] = size
-            elif not surely_equal(size, 1) and size not in (joint[axis], 1):
-                if joint[axis] != 1:
+            elif not surely_equal(size, 1):
+                if (both := _joint_size(joint[axis], size)) is None:
                     shapes = f"{list(first)} and {list(second)}"
                     raise GraphrunError(f"the shapes {shapes} do not broadcast")
-                joint[axis] = size
+                joint[axis] = both
         except Undecided as undecided:
             joint[axis] = undecided.args[0].symbols.broadcast(joint[axis], size)
     return tuple(joint)
+
+
+def _joint_size(a: int, b: int) -> int | None:
+    if is_stepwise(a) or is_stepwise(b):
+        a, b = (b, a) if type(b) is int else (a, b)
+        a += (b - a) * (1 - is_not_one(a))
+        return a if fits(b, a) else None
+    return a if b in (a, 1) else b if a == 1 else None
 
 
 def zero_of(dtype: DType) -> Tensor:

@@ -13,6 +13,7 @@ import pytest
 
 from graphrun import GraphrunError, Model
 from graphrun.compiler.ahead import all_blocks
+from graphrun.compiler.ahead.explorer import Explorer
 from graphrun.compiler.lowering import Compiler
 from graphrun.compiler.program import store
 from graphrun.compiler.program.weights import WeightStore
@@ -52,7 +53,7 @@ def runner(graph, program):
 
     def run(feeds):
         with (
-            mock.patch.object(store, "load", lambda _: program.blocks),
+            mock.patch.object(store, "load", lambda _: program.blocks[::-1]),
             mock.patch.object(store, "save"),
             mock.patch.object(Compiler, "block", side_effect=GraphrunError("no block")),
         ):
@@ -152,6 +153,29 @@ def test_slices_at_places_from_data_take_few_blocks():
     assert len(program.blocks) < 20
 
 
+def test_many_free_sizes_broadcast_in_every_way():
+    """There are far more ways than a position has room for."""
+    nodes = [node("Sub", "a b", "first"), node("Softmax", "first", "soft"), node("Mul", "soft c")]
+    graph = typed(nodes, dict.fromkeys("abc", (None,) * 4))
+    program, shapes = compiled(graph), (rng.choice([0, 1, 2, 3, 17], 4) for _ in range(60))
+    runs = [
+        {name: noise(rng, *np.where(rng.random(4) < 0.4, 1, shape)) for name in "abc"}
+        for shape in shapes
+    ]
+    assert_right(graph, program, runs)
+    assert not program.gaps
+    run = runner(graph, program)
+    for axis in range(4):
+        feeds = dict.fromkeys("ab", noise(rng, 3, 3, 3, 3))
+        with pytest.raises(GraphrunError, match=r"'y' \(Mul\) does not take"):
+            run(feeds | {"c": feeds["a"].take([0, 1], axis)})
+
+
+def test_sizes_are_found_where_the_usual_ones_are_too_large():
+    graph = typed([node("MaxPool", "x", kernel_shape=[2] * 4)], {"x": (None,) * 6})
+    assert_right(graph, compiled(graph), [{"x": noise(rng, 2, 3, 2, 3, 4, 5)}])
+
+
 def test_invalid_sizes_fail_at_the_node():
     graph = typed([node("Add", "a b", "sum")], {"a": ("n",), "b": ("m",)}, outputs="sum")
     run = runner(graph, compiled(graph))
@@ -206,10 +230,26 @@ def test_a_node_is_not_blamed_for_the_unknown_rank_of_its_input():
     assert "(Relu)" not in str(raised.value)
 
 
+def test_a_branch_that_runs_at_no_size_is_named():
+    branches = {
+        name: Graph((node(op, reads, name),), (), (name,))
+        for name, op, reads in [("then_branch", "Neg", "x"), ("else_branch", "MatMul", "x w")]
+    }
+    inputs = {"x": ("n", 3), "flag": (bool, ())}
+    graph = typed([node("If", "flag", **branches)], inputs, {"w": noise(rng, 4, 5)})
+    (gap,) = compiled(graph).gaps
+    assert "(MatMul) in node 'y' (If) has no code for any of the sizes" in gap
+
+
 def test_a_model_that_runs_at_no_size_is_refused():
     graph = typed([node("MatMul", "x w")], {"x": ("n", 3)}, {"w": noise(rng, 4, 5)})
     with pytest.raises(GraphrunError, match=r"no sizes were found.*'y' \(MatMul\)"):
         compiled(graph)
+
+
+def only_stepwise():
+    """Leave all sizes to the fallback."""
+    return mock.patch.object(Explorer, "_has_room", lambda self, *_: self.is_stepwise)
 
 
 def verdicts(seed):
@@ -225,20 +265,25 @@ def verdicts(seed):
     reference, found = Model(Program(graph, {"": 21}), engine="numpy", limits=LIMITS), []
     for feeds in (feeds_for(rng, graph, choices) for choices in SIZES * 3):
         actual, expected = outcome(run, feeds), outcome(reference, feeds)
-        if isinstance(expected, GraphrunError) and not (feeds["x"].size and feeds["other"].size):
-            found.append("empty and invalid")  # Empty outputs are given without a check.
-        elif program.gaps and isinstance(expected, dict) and not isinstance(actual, dict):
+        if isinstance(expected, dict) and "it runs no iteration" in str(actual):
+            assert any("it runs no iteration" in gap for gap in program.gaps)
             found.append("in a gap")
         else:
             found.append(verdict(actual, expected))
     return found
 
 
-@pytest.mark.parametrize("seed", [1, 14, 15])
+@pytest.mark.parametrize("seed", [1, 3, 15, 20])
 def test_random_graphs_are_right_at_all_sizes(seed):
     found = Counter(verdicts(seed))
     assert found["same result"] >= 12
     assert not found["in a gap"]
+
+
+@pytest.mark.parametrize("seed", [0, 2, 5, 6, 9, 10, 11, 13, 16, 17, 19, 21])
+def test_the_fallback_alone_is_right_at_all_sizes(seed):
+    with only_stepwise():
+        assert Counter(verdicts(seed))["same result"] >= 12
 
 
 if __name__ == "__main__":
@@ -246,5 +291,5 @@ if __name__ == "__main__":
     for seed in range(first, first + count):
         try:
             print(seed, dict(Counter(verdicts(seed))), flush=True)
-        except GraphrunError as error:
-            print(seed, error, flush=True)
+        except (GraphrunError, AssertionError) as error:
+            print(seed, repr(error), flush=True)

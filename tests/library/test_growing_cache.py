@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphrun
+from graphrun.compiler.ahead.explorer import Explorer
 from tests.library.support import LEVEL, assert_close, checked_output, decoder_model, imported
 from tests.validation.graphs import normal
 
@@ -107,3 +108,17 @@ def test_from_c(folder, tmp_path):
     assert plain_run.startswith("input 'keys': it must be dense here")
     assert other_input.startswith("input 'x': it must be dense here")
     assert resized == longer == "input 'keys': it has a capacity, but is not as a run gave it."
+
+
+def test_the_fallback_takes_a_cache_with_room(tmp_path, monkeypatch):
+    """Steps of one token have no fast block here, so the two programs take turns."""
+
+    def has_room(explorer, position, rarity):
+        return explorer.is_stepwise or not explorer.blocks[position]
+
+    monkeypatch.setattr(Explorer, "_has_room", has_room)
+    graphrun.compile(decoder_model(), tmp_path / "mixed", cpu=LEVEL, dims={"batch": (1, 8)})
+    with imported(tmp_path / "mixed").load() as library:
+        past = normal(1, 2, 2, 8), normal(1, 2, 2, 3)
+        for seed, count in enumerate([2, 2, 1, 1, 3, 2, 1, 2]):
+            past = step(library, past, count, seed)

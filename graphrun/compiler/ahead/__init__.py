@@ -1,6 +1,8 @@
 """Makes all of a program's blocks ahead of time, from the types of its inputs alone.
 
-Blocks are made as for a live run, but for examples that `explorer.py` makes up.
+Blocks are made as for a live run, but for examples that `explorer.py` makes up. Their number can
+grow with the product of the steps' cases. If so, a second, stepwise program is the fallback: it
+has blocks for each step alone, so it grows only with the sum.
 """
 
 from collections.abc import Mapping
@@ -15,29 +17,30 @@ from graphrun.compiler.ahead.summary import split_guards
 from graphrun.compiler.ahead.terms import Interval
 from graphrun.compiler.lowering import Compiler
 from graphrun.compiler.lowering.emitter import Emitter
-from graphrun.compiler.program.blocks import Block, RunFailure
+from graphrun.compiler.program.blocks import Block, Instruction, Position, RunFailure
 from graphrun.compiler.program.weights import WeightStore
 from graphrun.compiler.target import Target
 from graphrun.errors import GraphrunError
 from graphrun.ir import Graph
 from graphrun.kernels.compile_pool import CompilePool
+from graphrun.kernels.opcodes import Opcode
 from graphrun.limits import collector_paused
 
-# A step must have a kernel for sizes up to this rarity, unless an input is empty.
-_ORDINARY = 1.0
 _MOST_EXAMPLES, _MOST_LISTED = 4, 20
 
 
 class AheadProgram(NamedTuple):
     """A whole program. Its `blocks` are in the order in which a run tries them.
 
-    `examples` are shapes of the inputs that reach different blocks, the most usual first. `gaps`
-    describes the sizes, if any, that are valid but that the program refuses. `invalid` are
-    the blocks that refuse the inputs for their sizes alone.
+    `examples` are shapes of the inputs that reach different blocks, the most usual first. Those
+    `left_out` go to the fallback, and may be invalid. `gaps` describes the sizes, if any, that are
+    valid but that the program refuses. `invalid` are the blocks that refuse the inputs for their
+    sizes alone.
     """
 
     blocks: list[Block]
     examples: list[dict[str, tuple[int, ...]]]
+    left_out: list[dict[str, tuple[int, ...]]]
     gaps: list[str]
     invalid: list[AheadBlock]
 
@@ -58,24 +61,46 @@ def all_blocks(
     """
     inputs = FreeSizes(graph, dims, caches)
     with collector_paused(), np.errstate(over="ignore"):
-        explorer = Explorer(Compiler(graph, target, weights, compile_pool), inputs)
+        compiler = Compiler(graph, target, weights, compile_pool)
+        explorer = Explorer(compiler, inputs)
         explorer.blocks[0] += like.invalid if like else []
         _explore(explorer, inputs)
-    made = [each for blocks in explorer.blocks.values() for each in blocks]
-    made.sort(key=lambda each: (each.block.position, each.refusal is not None))
+        examples, last = _examples(explorer, inputs), explorer
+        if explorer.needs_fallback:
+            last = Explorer(compiler, inputs, is_stepwise=True)
+            last.lowered |= explorer.lowered
+            _explore(last, inputs)
     invalid = [
         each
         for each in explorer.blocks[0]
         if each.refusal and each.refusal.is_invalid
         if inputs.ranges.keys() >= set(each.summary.conditions.symbols)
     ]
-    finishing = [each for each in made if each.summary.target is None and not each.refusal]
-    if not finishing:
-        last = max((each.refusal for each in made if each.refusal), default=None)
-        cause = f" {last.node or 'It'} fails: {last.reason.rstrip('.')}." if last else ""
-        raise GraphrunError(f"no sizes were found for which it runs.{cause} Try --dim NAME=N.")
-    examples, gaps = _examples(finishing, inputs), _gaps(made, explorer.missed, inputs)
-    return AheadProgram(list(map(_finished, made)), examples, gaps, invalid)
+    blocks, gaps = list(map(_finished, last.in_order())), _gaps(last, inputs)
+    if last is not explorer:
+        fast = [_finished(each) for each in explorer.in_order() if not each.refusal]
+        blocks = _joined(fast, blocks, len(compiler.schedule.steps) + 1)
+    left_out = list(map(inputs.shapes, explorer.missed[:_MOST_EXAMPLES]))
+    return AheadProgram(blocks, examples, left_out, gaps, invalid)
+
+
+def _joined(fast: list[Block], stepwise: list[Block], start: int) -> list[Block]:
+    """Join two programs. A run that finds no block in the first starts again in the second,
+    whose positions count from `start`. What the run holds by then is freed when it ends."""
+
+    def target(block: Block) -> int | None:
+        opcode, *operands = block.body[-1]
+        return operands[0].step if opcode == Opcode.JUMP else None
+
+    def jump(position: int) -> Instruction:
+        return Opcode.JUMP, Position(start + position)
+
+    def moved(block: Block) -> Block:
+        last = block.body[-1] if (to := target(block)) is None else jump(to)
+        return Block(start + block.position, block.guards, (*block.body[:-1], last))
+
+    positions = sorted({0, *filter(None, map(target, fast))})
+    return [*fast, *(Block(at, (), (jump(0),)) for at in positions), *map(moved, stepwise)]
 
 
 def _explore(explorer: Explorer, inputs: FreeSizes) -> None:
@@ -88,7 +113,7 @@ def _explore(explorer: Explorer, inputs: FreeSizes) -> None:
             for each in reversed(blocks)
             if (refusal := each.refusal) and not refusal.is_invalid
             if refusal.position not in explorer.lowered
-            or (each.rarity <= _ORDINARY and not refusal.has_empty_input)
+            or (each.is_ordinary and not refusal.has_empty_input)
         }
         behind = {x.position: state for x, state in explorer.blocked[::-1] if x.position in refused}
         explorer.blocked.clear()
@@ -122,25 +147,43 @@ def _finished(made: AheadBlock) -> Block:
     return Block(made.block.position, tuple(checks), tuple(emitter.body))
 
 
-def _examples(finishing: list[AheadBlock], inputs: FreeSizes) -> list[dict[str, tuple[int, ...]]]:
+def _examples(explorer: Explorer, inputs: FreeSizes) -> list[dict[str, tuple[int, ...]]]:
     """Return usual shapes at which a run ends well, each with its 0s and 1s in other places."""
+    made = explorer.in_order()
+    finishing = [each for each in made if each.summary.target is None and not each.refusal]
+    if not finishing and not explorer.missed:
+        last = max((each.refusal for each in made if each.refusal), default=None)
+        cause = f"{last.node}: {last.reason}".removeprefix(": ") if last else explorer.over_limit
+        raise GraphrunError(
+            f"no sizes were found for which it can be compiled. {cause.rstrip('.')}. "
+            "If it takes only certain sizes, give them with --dim NAME=N."
+        )
     samples = ({name: each.sample[name] for name in inputs.usual()} for each in finishing)
     distinct = sorted({str(sample): sample for sample in samples}.values(), key=inputs.rarity_of)
     kinds = list(map(inputs.kind_of, distinct))
     order = sorted(range(len(kinds)), key=lambda at: kinds[at] in kinds[:at])
-    return [inputs.shapes(distinct[at]) for at in order[:_MOST_EXAMPLES]]
+    chosen = [distinct[at] for at in order[:_MOST_EXAMPLES]] or [inputs.usual()]
+    return list(map(inputs.shapes, chosen))
 
 
-def _gaps(made: list[AheadBlock], missed: list[Sample], inputs: FreeSizes) -> list[str]:
-    gaps = {
-        each.refusal.position: f"{each.refusal.node} has no code for some sizes, such as "
-        f"{inputs.described(each.sample) or 'some that come from data'}: {each.refusal.reason}"
-        for each in reversed(made)
-        if each.refusal and not each.refusal.is_invalid
-    }
-    crowded = [
-        f"it needs too many variants, so some sizes have no code, such as {inputs.described(x)}. "
-        "Fix or bound the sizes with --dim"
-        for x in missed[:1]
-    ]
-    return [*gaps.values(), *crowded]
+def _gaps(explorer: Explorer, inputs: FreeSizes) -> list[str]:
+    """Describe the steps that lack a kernel for valid sizes, or that took no sizes at all."""
+
+    def some_sizes(sample: Sample) -> str:
+        # A step alone does not know which inputs lead to its sizes.
+        described = "" if explorer.is_stepwise else inputs.described(sample)
+        return f"some sizes, such as {described}" if described else "some sizes"
+
+    gaps = {}
+    for each in reversed(explorer.in_order()):
+        if (refusal := each.refusal) is None or not refusal.node:
+            continue
+        if not refusal.is_invalid:
+            sizes = some_sizes(each.sample)
+        elif refusal.position not in explorer.lowered:
+            sizes = "any of the sizes that were tried"
+        else:
+            continue
+        gaps[refusal.position] = f"{refusal.node} has no code for {sizes}: {refusal.reason}"
+    crowded = "a node needs too many variants, so some sizes have no code. Bound them with --dim"
+    return [*gaps.values(), *[crowded] * bool(explorer.missed)]

@@ -26,13 +26,15 @@ from graphrun.compiler.lowering.walk import Walk, places_of
 from graphrun.compiler.program.blocks import Block, Placement
 from graphrun.errors import GraphrunError, LimitError, listing
 from graphrun.formats.inputs.size_guards import SizeGuards
-from graphrun.ir import Dim
+from graphrun.ir import Dim, Node
 from graphrun.ir.dtypes import DType, dtype_name
-from graphrun.ir.sizes import INT32_MAX, Expression, written
+from graphrun.ir.sizes import INT32_MAX, Expression, Generality, written
 from graphrun.limits import MOST_THREADS
 from graphrun.ops.binding import failed_assertion
 
 _FIRST_ELEMENT = 16
+# An input's smaller sizes get blocks of their own.
+_LEAST_FREE = {Generality.TUNED: 2, Generality.GENERAL: 1, Generality.STEPWISE: 0}
 
 
 @dataclass
@@ -45,7 +47,7 @@ class MadeUpExample:
     inputs: FreeSizes
     state: RunState
     sample: Sample
-    is_general: bool
+    generality: Generality
     loaded: dict[str, Interval] = field(default_factory=dict)
 
     def placement(self, name: str) -> Placement:
@@ -61,7 +63,7 @@ class MadeUpExample:
         if alias not in self.inputs.ranges:
             low, high = self.state.known.get(alias, ANY)
             return (size, size, size) if low == high else (size, 0, INT32_MAX)
-        least = 1 if self.is_general else 2
+        least = _LEAST_FREE[self.generality]
         return size, *overlap(
             self.inputs.ranges[alias], (least, INT32_MAX) if size >= least else (size, size)
         )
@@ -71,7 +73,10 @@ class MadeUpExample:
             self.loaded[symbol] = 1, MOST_THREADS
             self.sample.setdefault(symbol, 2)
         value, low, high = with_range(self.sample[symbol])
-        return value, max(low, 0) if self.state.known.get(symbol, ANY)[0] >= 0 else low, high
+        least, greatest = self.state.known.get(symbol, ANY)
+        if least == greatest and self.generality == Generality.STEPWISE:
+            return value, value, value
+        return value, max(low, 0) if least >= 0 else low, high
 
     def element(self, symbol: str, name: str, place: int, dtype: DType) -> tuple[int, int, int]:
         if dtype.kind == "b":
@@ -84,7 +89,9 @@ class MadeUpExample:
         return self.number(symbol)
 
     def pin(self, what: Expression, value: int, choices: int) -> None:
-        if choices > MOST_VALUES:
+        # A step alone does not know that a list of axes, say, always has the same length.
+        is_few = self.generality == Generality.STEPWISE and 0 <= value < MOST_VALUES
+        if choices > MOST_VALUES and not is_few:
             raise Unsupported(f"its code depends on the very value of {written(what)}")
 
 
@@ -115,6 +122,7 @@ class AheadWalk(Walk):
         self._check_caches = made_up.inputs.check_caches
         self.refusal: Refusal | None = None
         self.lowered: set[int] = set()
+        self._without_kernel: set[Node] = set()
 
     def block(self) -> Block:
         try:
@@ -158,11 +166,12 @@ class AheadWalk(Walk):
         result = super()._attempt(step, values, is_first)
         if isinstance(result, Unsupported) and not (parts(step.node) or step.node.subgraphs):
             with suppress(GraphrunError):
-                return on_empty_inputs(step.node, values, self._sample) or result
+                result = on_empty_inputs(step.node, values, self._sample) or result
+                self._without_kernel.add(step.node)
         return result
 
     def _advance(self, position: int, following: int, outputs: Mapping[str, Any]) -> None:
-        if self.refusal is None:
+        if self.refusal is None and self._steps[position].node not in self._without_kernel:
             is_fused = parts(self._steps[position].node)
             self.lowered.update(range(position, following if is_fused else position + 1))
         super()._advance(position, following, outputs)
@@ -185,6 +194,7 @@ class AheadWalk(Walk):
         if lacks_only_shapes(values, self._compiler.graph):
             reason = ""
         is_empty = any(isinstance(x, Array) and not example(x.size) for x in values.values())
+        is_empty |= bool(step.node.subgraphs)  # It is a loop with no iteration.
         self.refusal = Refusal(position, node, reason, is_invalid=False, has_empty_input=is_empty)
         self._advance(position, step.following, outputs)
         self._leave()

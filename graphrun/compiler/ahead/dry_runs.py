@@ -78,7 +78,7 @@ def _stand_in(value: Array | Opaque, sample: Sample) -> Value:
     shape = tuple(map(example, value.shape))
     if min(shape, default=0) < 0:
         raise GraphrunError("a size is negative")
-    reserve(shape, value.dtype.itemsize)
+    reserve(filter(None, shape), value.dtype.itemsize)  # NumPy bounds an empty array too.
     zeros = np.zeros(shape, value.dtype)
     for place in range(min(zeros.size, MOST_SIZES)):
         zeros.reshape(-1)[place] = sample.get(f"{value.buffer.name}[{place}]", 0)

@@ -19,24 +19,35 @@ from graphrun.compiler.ahead.terms import Interval, Term
 from graphrun.compiler.lowering import Compiler
 from graphrun.compiler.program.blocks import Block
 from graphrun.errors import LimitError
+from graphrun.ir import Tensor
+from graphrun.ir.sizes import Generality
 from graphrun.limits import check_deadline
 
+# Rarities. Rare sizes are left to the fallback, if there has to be one. A single empty axis, as in
+# a decoder's first step, is not that rare.
+_ORDINARY, _RARE = 1.0, 7.0
 # Sizes up to this rarity get blocks that are tuned for them. A position has so many for each kind
 # of sizes, such as a decoder's single token, or more if they are short.
 _WORTH_TUNING, _MOST_TUNED, _FEW_INSTRUCTIONS = 2.2, 8, 512
 # At one position. Rare sizes come last, so it is they that go without.
-_MOST_BLOCKS, _MOST_REFUSALS, _MOST_STATES = 128, 256, 256
+_MOST_BLOCKS, _MOST_STATES = 128, 256
+# With a fallback, so many are enough.
+_MANY_BLOCKS = 32
+_FEW_STEPS = 256
 
 
 @dataclass(eq=False)
 class AheadBlock:
-    """A block, and the sample that it was made for. It fails if it has a `refusal`."""
+    """A block, and the sample that it was made for. It fails if it has a `refusal`.
+
+    If the sample `is_ordinary`, each step must have a kernel for it, unless an input is empty.
+    """
 
     block: Block
     summary: BlockSummary
     sample: Sample
-    rarity: float
-    is_general: bool
+    is_ordinary: bool
+    generality: Generality
     refusal: Refusal | None
 
 
@@ -45,13 +56,15 @@ class Explorer:
 
     `blocks` has them by position, in the order in which a run tries them. `lowered` are the steps
     that some block computes, and `missed` are samples for which there was no room for a block.
+    `over_limit` is the error of the last sample that was too large.
     """
 
-    def __init__(self, compiler: Compiler, inputs: FreeSizes) -> None:
+    def __init__(self, compiler: Compiler, inputs: FreeSizes, is_stepwise: bool = False) -> None:
         self.blocks: dict[int, list[AheadBlock]] = defaultdict(list)
         self.lowered: set[int] = set()
         self.missed: list[Sample] = []
-        self._compiler, self._inputs = compiler, inputs
+        self.over_limit = ""
+        self._compiler, self._inputs, self.is_stepwise = compiler, inputs, is_stepwise
         steps = compiler.schedule.steps
         self._deaths = {name: at for at, step in enumerate(steps) for name in step.finished}
         self._rng = np.random.default_rng(0)
@@ -79,6 +92,19 @@ class Explorer:
                 else:
                     self.reach(following)
 
+    @property
+    def needs_fallback(self) -> bool:
+        """Whether some sizes have no block. Among many cases the search may also overlook one, so
+        a graph that is short enough for a cheap fallback then gets one too."""
+        is_short = len(self._compiler.schedule.steps) <= _FEW_STEPS
+        count = sum(map(len, self.blocks.values())) if is_short else 0
+        return bool(self.missed) or count > _MANY_BLOCKS
+
+    def in_order(self) -> list[AheadBlock]:
+        """Return all blocks. At each position, those that fail come last."""
+        made = [each for blocks in self.blocks.values() for each in blocks]
+        return sorted(made, key=lambda each: (each.block.position, each.refusal is not None))
+
     def reach(self, state: RunState) -> None:
         """Queue a state, unless one that covers it has been seen."""
         states = self._states[state.position]
@@ -100,7 +126,7 @@ class Explorer:
         def is_live(name: str) -> bool:
             return births[name] < position <= self._deaths.get(name, position)
 
-        return state.after(block, sample, is_live, symbols)
+        return state.after(block, sample, is_live, symbols, relate=not self.is_stepwise)
 
     def _cover(self, state: RunState) -> dict[AheadBlock, Sample]:
         """Make the blocks that a state lacks, and return a sample for each that it can enter."""
@@ -110,18 +136,20 @@ class Explorer:
         while True:
             check_deadline()
             samples, known = self._possible(parts, state, blocks)
-            values, rarities = samples.values(), self._inputs.rarity(samples)
+            values, rarities = samples.values(), self._rarity(samples)
             parts, is_left = [], np.ones(samples.count, bool)
             for block in blocks:
                 enters = is_left & block.summary.conditions.hold(values)
                 is_left &= ~enters
                 if block not in entered and enters.any():
                     entered[block] = samples.row(int(np.where(enters, rarities, np.inf).argmin()))
-                    parts += neighbours(entered[block], block.summary.conditions, known, self._rng)
+                    solve = not self.is_stepwise or all(each.refusal for each in blocks)
+                    guards = block.summary.conditions
+                    parts += neighbours(entered[block], guards, known, self._rng, solve=solve)
             left, rarities = samples.where(is_left), rarities[is_left]
             if not parts and left.count:
                 sample, rarity = left.row(int(rarities.argmin())), float(rarities.min())
-                if self._is_full(state.position):
+                if not self._has_room(state.position, rarity):
                     self.missed.append(sample)
                     return entered
                 if made := self._new_block(state, sample, rarity):
@@ -129,13 +157,23 @@ class Explorer:
                     parts.append(SampleTable.repeating(made.sample))
                 else:
                     left = left.where(_bulk(left) < _bulk(SampleTable.repeating(sample)))
+                    halved = {name: x // 2 if x > 2 else x for name, x in sample.items()}
+                    if halved != sample and all(each.refusal for each in entered):
+                        parts.append(SampleTable.repeating(halved))
             if not parts and not left.count:
                 return entered
             parts.append(left)
 
-    def _is_full(self, position: int) -> bool:
+    def _rarity(self, samples: SampleTable) -> Tensor:
+        """A step alone cannot tell what is usual, so it keeps to the samples that came first."""
+        return np.arange(samples.count) if self.is_stepwise else self._inputs.rarity(samples)
+
+    def _has_room(self, position: int, rarity: float) -> bool:
         refusals = sum(each.refusal is not None for each in self.blocks[position])
-        return refusals >= _MOST_REFUSALS or len(self.blocks[position]) - refusals >= _MOST_BLOCKS
+        others, most = len(self.blocks[position]) - refusals, _MOST_BLOCKS
+        if not self.is_stepwise and self.needs_fallback:
+            most = _MANY_BLOCKS if rarity < _RARE else 0
+        return others < most and refusals < 2 * most
 
     def _possible(
         self, parts: list[SampleTable], state: RunState, blocks: list[AheadBlock]
@@ -151,35 +189,41 @@ class Explorer:
     def _new_block(self, state: RunState, sample: Sample, rarity: float) -> AheadBlock | None:
         """Make a block for a sample and add it to the program. Return None if that is too large."""
         blocks = self.blocks[state.position]
-        kind = self._inputs.kind_of(sample)
-        alike = (each for each in blocks if self._inputs.kind_of(each.sample) == kind)
-        tuned = [len(each.block.body) for each in alike if not each.is_general]
-        has_room = len(tuned) < _MOST_TUNED or sum(tuned) < _FEW_INSTRUCTIONS
         try:
-            made = self._attempt(state, sample, rarity, not (has_room and rarity <= _WORTH_TUNING))
-            if made.refusal and not made.is_general:  # One block can fail for many sizes.
-                made = self._attempt(state, sample, rarity, is_general=True)
-        except LimitError:
+            made = self._attempt(state, sample, rarity, self._generality(blocks, sample, rarity))
+            if made.refusal and made.generality == Generality.TUNED:
+                # One block can fail for many sizes.
+                made = self._attempt(state, sample, rarity, Generality.GENERAL)
+        except LimitError as error:
             check_deadline()
-            if state.position == 0 and not blocks:
-                raise
+            self.over_limit = str(error)
             return None
         if not made.summary.conditions.hold(SampleTable.repeating(made.sample).values()):
             return None  # Its sizes overflow.
         blocks.append(made)
         return made
 
+    def _generality(self, blocks: list[AheadBlock], sample: Sample, rarity: float) -> Generality:
+        if self.is_stepwise:
+            return Generality.STEPWISE
+        kind = self._inputs.kind_of(sample)
+        alike = (each for each in blocks if self._inputs.kind_of(each.sample) == kind)
+        tuned = [len(each.block.body) for each in alike if each.generality == Generality.TUNED]
+        has_room = len(tuned) < _MOST_TUNED or sum(tuned) < _FEW_INSTRUCTIONS
+        return Generality.TUNED if has_room and rarity <= _WORTH_TUNING else Generality.GENERAL
+
     def _attempt(
-        self, state: RunState, sample: Sample, rarity: float, is_general: bool
+        self, state: RunState, sample: Sample, rarity: float, generality: Generality
     ) -> AheadBlock:
-        example = MadeUpExample(self._inputs, state, dict(sample), is_general)
+        example = MadeUpExample(self._inputs, state, dict(sample), generality)
         walk = AheadWalk(self._compiler, example)
         block = walk.block()
         self.lowered |= walk.lowered
         self._loaded.update(example.loaded.items())
         self._defaults = {name: example.sample[name] for name in example.loaded} | self._defaults
         summary = summary_of(block, self._inputs.aliases)
-        return AheadBlock(block, summary, example.sample, rarity, is_general, walk.refusal)
+        is_ordinary = rarity <= _ORDINARY and not self.is_stepwise
+        return AheadBlock(block, summary, example.sample, is_ordinary, generality, walk.refusal)
 
 
 def _bulk(samples: SampleTable) -> Any:

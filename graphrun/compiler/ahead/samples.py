@@ -57,9 +57,18 @@ class SampleTable:
 
 
 def neighbours(
-    sample: Sample, guards: Conditions, known: Mapping[Term, Interval], rng: np.random.Generator
+    sample: Sample,
+    guards: Conditions,
+    known: Mapping[Term, Interval],
+    rng: np.random.Generator,
+    *,
+    solve: bool,
 ) -> list[SampleTable]:
-    """Return samples around one that passes `guards`, of which some will fail each guard."""
+    """Return samples around one that passes `guards`, of which some will fail each guard.
+
+    It is slow to `solve` the guards' equations. For those of a single step it is enough to try
+    small values, and to vary equal symbols together.
+    """
     guards = guards.beyond(known)
     ranges = {name: overlap(known.get(name, ANY), (-_LARGEST, _LARGEST)) for name in sample}
     free = [name for name in guards.symbols if ranges[name][0] < ranges[name][1]]
@@ -72,6 +81,8 @@ def neighbours(
         choices = [drawn.columns[name], rng.choice(values, _DRAWS), rng.choice(small, _DRAWS)]
         drawn.columns[name] = np.choose(rng.integers(3, size=_DRAWS), choices)
     lines = SampleTable.joined(list(_lines(tried, rng)), sample)
+    if not solve:
+        return [lines, drawn, _in_groups(sample, tried, rng)]
     equations = [(x, low) for x, (low, high) in {**known, **guards.ranges}.items() if low == high]
     equations = [(term, value) for term, value in equations if len(symbols_of(term)) > 1]
     found = [lines, drawn]
@@ -98,6 +109,21 @@ def _lines(tried: Mapping[str, Tensor], rng: np.random.Generator) -> Iterator[Sa
     for name, values in tried.items():
         values = values[(abs(values) < 4) | (rng.random(len(values)) < share)]
         yield SampleTable({name: values}, len(values))
+
+
+def _in_groups(
+    sample: Sample, tried: Mapping[str, Tensor], rng: np.random.Generator
+) -> SampleTable:
+    """Give symbols that are equal in `sample` one new value, but a few of them a small one."""
+    table, shared = SampleTable.repeating(sample, count := 4 * _DRAWS), dict[int, Tensor]()
+    for name, values in tried.items():
+        small, old = values[np.argsort(abs(values), kind="stable")[:5]], table.columns[name]
+        if sample[name] not in shared:
+            choices = [old, rng.choice(values, count), rng.choice(small, count)]
+            shared[sample[name]] = np.choose(rng.integers(3, size=count), choices)
+        is_apart = rng.random(count) < 0.25
+        table.columns[name] = np.where(is_apart, rng.choice(small, count), shared[sample[name]])
+    return table
 
 
 def _solved(

@@ -47,9 +47,18 @@ class RunState:
         return all(type(mine(n)) is type(x) and mine(n) == x for n, x in block.reads.items())
 
     def after(
-        self, block: BlockSummary, sample: Sample, is_live: Callable[[str], bool], inputs: set[str]
+        self,
+        block: BlockSummary,
+        sample: Sample,
+        is_live: Callable[[str], bool],
+        inputs: set[str],
+        *,
+        relate: bool,
     ) -> RunState:
-        """Return the state in which the block leaves a run. `inputs` are the inputs' symbols."""
+        """Return the state in which the block leaves a run. `inputs` are the inputs' symbols.
+
+        Unless it is to `relate` them, only the range of each symbol is known afterwards.
+        """
         assert block.target is not None
         placements = {n: x for n, x in (self.placements | block.writes).items() if is_live(n)}
         known = dict(self.known)
@@ -69,6 +78,7 @@ class RunState:
         for size in (x for each in placements.values() for x in getattr(each, "shape", ())):
             if size in kept or size in assigns:
                 known[size] = overlap(known.get(size, ANY), (0, FAR))
+        known = {x: interval for x, interval in known.items() if relate or isinstance(x, str)}
         values = TermValues(sample)
         sample = {name: x for name, x in sample.items() if name in kept}
         sample |= {name: int(values[term]) for name, term in assigns.items()}

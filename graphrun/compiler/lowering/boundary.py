@@ -121,6 +121,22 @@ class Varying(NamedTuple):
     axes: tuple[int, ...]
 
 
+def in_one_form(value: Array | Opaque | Varying) -> Array | Opaque | Varying:
+    """Make an output's placement independent of the way in which the run has come here."""
+    array = value.value if isinstance(value, Varying) else value
+    if not isinstance(array, Array):
+        return value
+    if _fits_registers(array):
+        return Varying(array, ())
+    return (
+        value if value is array and array.is_constant else Varying(array, tuple(range(array.ndim)))
+    )
+
+
+def _fits_registers(array: Array) -> bool:
+    return array.is_known and array.dtype.kind in "ib" and array.size <= _MOST_IN_REGISTERS
+
+
 def leaving(values: Mapping[str, Array | Opaque | Varying], emitter: Emitter) -> Action:
     """The action that puts the values where later blocks look for them."""
     symbols: dict[str, Any] = {}
@@ -159,12 +175,7 @@ def _placed(
         value = Varying(value, tuple(range(value.ndim)))
     if isinstance(value, Varying):
         array, axes = value
-        if (
-            array.is_known
-            and array.dtype.kind in "ib"
-            and array.size <= _MOST_IN_REGISTERS
-            and not axes
-        ):
+        if _fits_registers(array) and not axes:
             elements = [named(f"{name}[{at}]", x) for at, x in enumerate(array.elements.ravel())]
             return InRegisters(array.dtype, array.shape, tuple(elements)), None
         shape = [

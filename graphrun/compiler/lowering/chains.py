@@ -114,7 +114,8 @@ class Elementwise:
 
 
 def _sample_size(size: int) -> int:
-    return int(size) if speculate(lambda: size <= 1) else 2
+    """An empty axis counts as a long one, so that it fits a size that may turn out to be 1."""
+    return 1 if speculate(lambda: size <= 1) and size == 1 else 2
 
 
 def _operands(each: _ElementwisePass, values: dict[str, Array]) -> list[Array]:

@@ -10,7 +10,7 @@ from graphrun.compiler.program.blocks import Placement
 from graphrun.compiler.runtime.registers import Registers
 from graphrun.ir import Dim
 from graphrun.ir.dtypes import DType
-from graphrun.ir.sizes import INT32_MAX, LARGEST, Expression
+from graphrun.ir.sizes import INT32_MAX, LARGEST, Expression, Generality
 
 # A rule that needs a size's very value gets a block for each, but only for so many.
 MOST_VALUES = 8
@@ -22,11 +22,10 @@ class Example(Protocol):
     """The values at a block's start: those of a live run, or made up ahead of time.
 
     Each symbol comes as its value, and the least and the greatest that the block is to serve.
-    A block that `is_general` takes no guard that only makes it faster.
     """
 
     @property
-    def is_general(self) -> bool: ...
+    def generality(self) -> Generality: ...
 
     def placement(self, name: str) -> Placement:
         """Return where the value of that name lies."""
@@ -47,7 +46,7 @@ class Example(Protocol):
 class LiveRun:
     """A run that needs another block. `pins` has the values that a program's blocks have met."""
 
-    is_general = False
+    generality = Generality.TUNED
 
     def __init__(self, registers: Registers, pins: dict[Expression, set[int]]) -> None:
         self._registers, self._pins = registers, pins

@@ -10,6 +10,7 @@ from typing import Any
 
 from graphrun.ir.sizes import (
     Expression,
+    Generality,
     Size,
     Symbols,
     Undecided,
@@ -41,10 +42,10 @@ class Guards(Symbols):
         self,
         emit: Callable[..., None],
         pin: Callable[[Expression, int, int], None],
-        is_general: bool = False,
+        generality: Generality = Generality.TUNED,
     ) -> None:
         super().__init__()
-        self._emit, self._pin, self.is_general = emit, pin, is_general
+        self._emit, self._pin, self.generality = emit, pin, generality
         self._ranges: dict[Size, tuple[int, int]] = {}
         self._excluded: set[tuple[Size, int]] = set()
         # Atoms that a guard has shown to equal something simpler, by their places.
@@ -118,7 +119,7 @@ class Guards(Symbols):
         return self._ranges.get(base) or (base.low, base.high)
 
     def _guard(self, opcode: Opcode, base: Size, *numbers: int) -> None:
-        if self.is_general and _is_speculating.get():
+        if self.generality >= Generality.GENERAL and _is_speculating.get():
             raise Undecided(base)
         self._emit(opcode, base, *numbers)
 

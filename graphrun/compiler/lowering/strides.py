@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from graphrun.compiler.lowering.guards import example, speculate, typical
-from graphrun.ir.sizes import all_surely_equal, maximum, surely_equal
+from graphrun.ir.sizes import all_surely_equal, fits, is_not_one, is_stepwise, maximum, surely_equal
 
 Ints: TypeAlias = tuple[int, ...]
 # An axis that several arrays share: its size, and each array's stride.
@@ -78,6 +78,11 @@ def broadcast_strides(shape: Ints, strides: Ints, new_shape: Ints) -> Ints | Non
         return None
     steps = [0] * added
     for size, step, new in zip(shape, strides, new_shape[added:], strict=True):
+        if is_stepwise(size) and not surely_equal(size, new):
+            if not fits(size, new):
+                return None
+            steps.append(step * is_not_one(size))
+            continue
         is_kept = not surely_equal(size, 1) and size == new
         if not (is_kept or size == 1):
             return None

@@ -12,7 +12,7 @@ import numpy as np
 from graphrun.compiler.fusion.nodes import DOMAIN, is_internal, leaves, parts
 from graphrun.compiler.lowering import contents
 from graphrun.compiler.lowering.arrays import Array, Opaque, constant, made_by
-from graphrun.compiler.lowering.boundary import BlockInputs, is_heavy, leaving
+from graphrun.compiler.lowering.boundary import BlockInputs, in_one_form, is_heavy, leaving
 from graphrun.compiler.lowering.emitter import Action, Emitter
 from graphrun.compiler.lowering.examples import Example
 from graphrun.compiler.lowering.failures import trap_check
@@ -24,7 +24,7 @@ from graphrun.compiler.lowering.schedule import Step
 from graphrun.compiler.program.blocks import Block, Fallback, Position
 from graphrun.errors import GraphrunError, LimitError
 from graphrun.ir import Node, SparseTensor
-from graphrun.ir.sizes import surely_equal
+from graphrun.ir.sizes import Generality, surely_equal
 from graphrun.kernels.opcodes import RANDOM_REGISTERS, Opcode
 from graphrun.limits import MOST_THREADS, check_deadline
 from graphrun.ops import is_random
@@ -43,7 +43,8 @@ class Walk:
         self._compiler, self._start = compiler, start
         self._steps, self._births = compiler.schedule.steps, compiler.schedule.births
         self._emitter = emitter = Emitter()
-        guards = Guards(emitter.guard, example.pin, example.is_general)
+        self._is_stepwise = example.generality == Generality.STEPWISE
+        guards = Guards(emitter.guard, example.pin, example.generality)
         self._inputs = BlockInputs(example, guards, emitter, compiler.graph)
         shared = compiler.target, compiler.weights, compiler.context, compiler.prepared
         threads = guards.symbol("$threads", 1, MOST_THREADS, example.number("$threads")[0])
@@ -95,7 +96,7 @@ class Walk:
                 following, result = step.otherwise if is_exit else position + 1, result.outputs
                 names = step.passed or names
             self._advance(position, following, dict(zip(names, result, strict=False)))
-            ends = any(type(x) is Array and is_heavy(x) for x in result)
+            ends = self._is_stepwise or any(type(x) is Array and is_heavy(x) for x in result)
             position = following
             ends |= position < len(self._steps) and self._steps[position].starts_block
             ends |= position - self._start > _LONG_BLOCK and len(self._made) <= _FEW_VALUES
@@ -228,7 +229,8 @@ class Walk:
         self._name_last_copies()
         for name in self._compiler.outputs.keys() & self._made:
             self._made[name] = self._handed_over(self._made[name])
-        self._builder.actions.append(leaving(self._made, self._emitter))
+        values = {n: in_one_form(x) if self._is_stepwise else x for n, x in self._made.items()}
+        self._builder.actions.append(leaving(values, self._emitter))
 
     def _return(self) -> None:
         self._name_last_copies()

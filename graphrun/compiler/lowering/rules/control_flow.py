@@ -17,7 +17,7 @@ from graphrun.compiler.lowering.rules.registry import Goto, Values, own_rule, ru
 from graphrun.compiler.lowering.strides import Ints
 from graphrun.errors import GraphrunError, require
 from graphrun.ir import Graph, TensorType
-from graphrun.ir.sizes import maximum, minimum
+from graphrun.ir.sizes import is_stepwise, maximum, minimum
 from graphrun.ops.common import normal_axis
 from graphrun.ops.control_flow import counter_shapes
 
@@ -155,7 +155,7 @@ def continue_with(counter: Array, condition: Any, *values: Any, stacks: int) -> 
     state = [_carried(counter, ()), _carried(condition or constant(True), ())]
     for x, start in zip(values[:count], values[count + stacks :], strict=True):
         first = start.elements.tolist()
-        if isinstance(x, Array) and len(first) == x.ndim:
+        if isinstance(x, Array) and len(first) == x.ndim and not any(map(is_stepwise, x.shape)):
             axes = tuple(axis for axis, size in enumerate(x.shape) if size != first[axis])
             shape = tuple((x.shape if axis in axes else first)[axis] for axis in range(x.ndim))
             state.append(_carried(x.view(shape, x.strides), axes))
