@@ -211,7 +211,9 @@ def _trees_used(attributes: _Attributes, model: _SavedModel, targets: int) -> in
 
 def _missing_value(attributes: _Attributes) -> float | None:
     """An estimator's `missing`, unless that is NaN. Only XGBoost 1 saves it."""
-    found = re.search(r'"missing": (-?\d+(\.\d*)?(e[+-]?\d+)?)', attributes.scikit_learn or "")
+    found = re.search(
+        r'"missing": (-?(Infinity|\d+(\.\d*)?(e[+-]?\d+)?))', attributes.scikit_learn or ""
+    )
     return float(found[1]) if found else None
 
 

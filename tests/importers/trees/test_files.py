@@ -112,3 +112,12 @@ def test_a_damaged_file_runs_or_is_refused(name):
 def test_other_files_get_the_line_that_saves_the_model(data, message):
     with pytest.raises(graphrun.GraphrunError, match=message):
         graphrun.load(data)
+
+
+@pytest.mark.parametrize("marker", [np.inf, -np.inf, -999, 1e-7])
+def test_any_marker_that_xgboost_1_saved_counts_as_missing(marker):
+    document = json.loads(CASES["xgboost categories"].model)
+    document["learner"]["attributes"]["scikit_learn"] = json.dumps({"missing": marker})
+    model = graphrun.load(json.dumps(document).encode(), outputs=["margin"], engine="numpy")
+    marked, absent = (model.run({"input": np.full((1, 5), x)}) for x in (marker, np.nan))
+    np.testing.assert_equal(marked, absent)
