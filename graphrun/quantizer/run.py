@@ -20,6 +20,7 @@ from graphrun.quantizer.samples import SampleBatch, Samples, read_batches, split
 from graphrun.quantizer.speed import Timer
 from graphrun.quantizer.trials import Trial, Trials
 from graphrun.quantizer.tuning import Tuned, Tuner
+from graphrun.validation.diagnose.saturation import saturation_notes
 from graphrun.validation.given import Inputs
 
 # The search leaves some of each bound unused, since other samples and other CPUs give other errors.
@@ -110,6 +111,7 @@ class _QuantizationRun:
                 f"the time budget of {self._clock.budget:g} s cut the search short. The result "
                 "meets the bounds, but more time may give a smaller or faster one."
             )
+        self._warnings += (note.message for note in saturation_notes(tuned.graph()))
         seconds = self._timer.seconds(tuned) if timed else {}
         report = report_of(
             self._bounds, self._trials, tuned, tuner.errors, check, self._held_out, seconds

@@ -33,6 +33,7 @@ from graphrun.validation.compare.distance import Tolerance
 from graphrun.validation.diagnose.first_run import FirstRun
 from graphrun.validation.diagnose.lowerings import mistyped_op
 from graphrun.validation.diagnose.reproducer import check_folder
+from graphrun.validation.diagnose.saturation import saturation_notes
 from graphrun.validation.given import Inputs, model_for
 from graphrun.validation.progress import Progress, ProgressCallback
 from graphrun.validation.references.deploy import Deployment, deployed
@@ -139,6 +140,8 @@ def validate(
                 is_asked_for = is_chosen or is_only_reference
                 checks.append(RuntimeCheck(deployment(), context, folder, is_asked_for))
         _run(checks, sampler, context, model if outputs_only else None)
+        if uses_runtime and chosen is ONNXRUNTIME and not report.findings:
+            report.notes += saturation_notes(source.graph)
     return report
 
 

@@ -36,7 +36,8 @@ def test_activations_are_quantized_where_the_bound_leaves_room():
     def ops(bound):
         return models.ops(quantize(source, feeds, to="int8", max_error=bound))
 
-    assert {"QuantizeLinear", "MatMulInteger"} <= ops(0.1)
+    with pytest.warns(UserWarning, match=r"without VNNI, ([2-9]|\d\d+) int8 products can saturate"):
+        assert {"QuantizeLinear", "MatMulInteger"} <= ops(0.1)
     assert "MatMulInteger" not in ops(0.002)
 
 
