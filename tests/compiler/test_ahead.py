@@ -14,6 +14,7 @@ import pytest
 from graphrun import GraphrunError, Model
 from graphrun.compiler.ahead import all_blocks
 from graphrun.compiler.ahead.explorer import Explorer
+from graphrun.compiler.ahead.terms import FAR
 from graphrun.compiler.lowering import Compiler
 from graphrun.compiler.program import store
 from graphrun.compiler.program.weights import WeightStore
@@ -150,7 +151,8 @@ def test_slices_at_places_from_data_take_few_blocks():
     program, ends = compiled(graph), [np.array([end]) for end in (-9, -5, -1, 0, 2, 5, 9)]
     runs = ({"x": noise(rng, n), "start": a, "stop": b} for n in (0, 5) for a in ends for b in ends)
     assert_right(graph, program, runs)
-    assert len(program.blocks) < 20
+    open_ends = {(Opcode.WITHIN, f"{name}[0]", FAR, FAR) for name in ("start", "stop")}
+    assert sum(open_ends.isdisjoint(block.guards) for block in program.blocks) < 20
 
 
 def test_many_free_sizes_broadcast_in_every_way():
@@ -174,6 +176,18 @@ def test_many_free_sizes_broadcast_in_every_way():
 def test_sizes_are_found_where_the_usual_ones_are_too_large():
     graph = typed([node("MaxPool", "x", kernel_shape=[2] * 4)], {"x": (None,) * 6})
     assert_right(graph, compiled(graph), [{"x": noise(rng, 2, 3, 2, 3, 4, 5)}])
+
+
+def test_an_input_may_say_to_the_end():
+    """Exporters write the largest int64 for a slice's open end, and for a loop with no count."""
+    nodes = node("Neg", "state", "next"), node("Less", "i two", "again")
+    body = Graph(nodes, ("i", "go", "state"), ("again", "next"))
+    nodes = node("Slice", "x one stop", "part"), node("Loop", "count yes part", body=body)
+    inputs = {"x": ("n",), "stop": (np.int64, (1,)), "count": (np.int64, ())}
+    graph = typed(nodes, inputs, {"one": [1], "two": np.int64(2), "yes": True})
+    ends = 2, np.iinfo(np.int64).max
+    runs = ({"x": noise(rng, 5), "stop": [a], "count": b} for a in ends for b in ends)
+    assert_right(graph, compiled(graph), runs)
 
 
 def test_invalid_sizes_fail_at_the_node():
@@ -250,6 +264,19 @@ def test_a_model_that_runs_at_no_size_is_refused():
 def only_stepwise():
     """Leave all sizes to the fallback."""
     return mock.patch.object(Explorer, "_has_room", lambda self, *_: self.is_stepwise)
+
+
+def test_the_fallback_keeps_many_sizes_in_registers():
+    names = [f"area{at}" for at in range(12)]
+    nodes = [node("Shape", "x", "h", end=1), node("Shape", "x", "w", start=1)]
+    for name in names:
+        nodes += node("Add", f"w {name}_more", f"{name}_w"), node("Mul", f"h {name}_w", name)
+    margins = {f"{name}_more": [at + 1] for at, name in enumerate(names)}
+    graph = typed([*nodes, node("Concat", " ".join(names), axis=0)], {"x": ("h", "w")}, margins)
+    with only_stepwise():
+        program = compiled(graph)
+    assert not program.gaps
+    assert_right(graph, program, [{"x": noise(rng, 3, 5)}])
 
 
 def verdicts(seed):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -33,6 +33,7 @@ from graphrun.limits import MOST_THREADS
 from graphrun.ops.binding import failed_assertion
 
 _FIRST_ELEMENT = 16
+_ARITHMETIC = "Add", "Sub", "Mul", "Div", "Mod", "ReduceProd", "ReduceSum"
 # An input's smaller sizes get blocks of their own.
 _LEAST_FREE = {Generality.TUNED: 2, Generality.GENERAL: 1, Generality.STEPWISE: 0}
 
@@ -122,6 +123,7 @@ class AheadWalk(Walk):
         self._check_caches = made_up.inputs.check_caches
         self.refusal: Refusal | None = None
         self.lowered: set[int] = set()
+        self._overflows = False
         self._without_kernel: set[Node] = set()
 
     def block(self) -> Block:
@@ -164,10 +166,25 @@ class AheadWalk(Walk):
         if max(map(example, sizes), default=0) > INT32_MAX:
             raise LimitError(f"{step.node} would have over {INT32_MAX:,} elements.")
         result = super()._attempt(step, values, is_first)
+        if self._overflows:
+            reason = "it divides by 0, or its sizes do not fit in 32 bits"
+            self.refusal = Refusal(self._start, str(leaves(step.node)[0]), reason, is_invalid=True)
+            raise GraphrunError(reason)
         if isinstance(result, Unsupported) and not (parts(step.node) or step.node.subgraphs):
             with suppress(GraphrunError):
                 result = on_empty_inputs(step.node, values, self._sample) or result
                 self._without_kernel.add(step.node)
+        return result
+
+    def _known(self, step: Step, values: Values) -> Sequence[Any] | None:
+        """Note if a guard has left a stepwise block's arithmetic on sizes to a kernel.
+
+        The result would then have two placements, and each such value would double the states.
+        """
+        guards = len(self._emitter.guards)
+        result = super()._known(step, values)
+        if result is None and self._is_stepwise and step.node.op in _ARITHMETIC:
+            self._overflows = len(self._emitter.guards) > guards
         return result
 
     def _advance(self, position: int, following: int, outputs: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -15,7 +16,7 @@ from graphrun.compiler.ahead.free_sizes import FreeSizes
 from graphrun.compiler.ahead.samples import Sample, SampleTable, neighbours
 from graphrun.compiler.ahead.states import RunState
 from graphrun.compiler.ahead.summary import BlockSummary, Conditions, summary_of
-from graphrun.compiler.ahead.terms import Interval, Term
+from graphrun.compiler.ahead.terms import FAR, Interval, Term
 from graphrun.compiler.lowering import Compiler
 from graphrun.compiler.program.blocks import Block
 from graphrun.errors import LimitError
@@ -146,6 +147,7 @@ class Explorer:
                     solve = not self.is_stepwise or all(each.refusal for each in blocks)
                     guards = block.summary.conditions
                     parts += neighbours(entered[block], guards, known, self._rng, solve=solve)
+                    parts += self._with_open_ends(entered[block], guards)
             left, rarities = samples.where(is_left), rarities[is_left]
             if not parts and left.count:
                 sample, rarity = left.row(int(rarities.argmin())), float(rarities.min())
@@ -163,6 +165,12 @@ class Explorer:
             if not parts and not left.count:
                 return entered
             parts.append(left)
+
+    def _with_open_ends(self, sample: Sample, guards: Conditions) -> Iterator[SampleTable]:
+        """Try the largest int64 in the inputs, as it means "to the end" to slices and loops."""
+        for symbol in guards.symbols:
+            if symbol.rpartition("[")[0] in self._inputs.placements:
+                yield SampleTable.repeating(sample | {symbol: FAR})
 
     def _rarity(self, samples: SampleTable) -> Tensor:
         """A step alone cannot tell what is usual, so it keeps to the samples that came first."""

@@ -97,6 +97,7 @@ class FreeSizes:
         for symbol, values in samples.columns.items():
             if symbol not in self._axes:  # It comes from data, or counts a loop's iterations.
                 scores = 0.001 * abs(np.log2(np.maximum(values, 1) / _USUAL_LENGTH))
+                scores = np.where(values > INT32_MAX, 4, scores)
                 total += np.where(values > 0, scores, np.where(values < 0, 4, 0.01))
                 continue
             doublings = np.log2(np.maximum(values, 1) / self._usual(symbol))

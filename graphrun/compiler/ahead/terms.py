@@ -13,7 +13,7 @@ from graphrun.kernels.opcodes import Opcode
 
 # The least and the greatest value, of which the machine's integers hold any.
 Interval: TypeAlias = tuple[int, int]
-FAR = 1 << 62
+FAR = (1 << 63) - 1
 ANY: Interval = -FAR, FAR
 
 OPERATIONS: dict[Opcode, Any] = {
