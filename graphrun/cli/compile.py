@@ -103,7 +103,8 @@ def command(
     table(("File", "Bytes"), sizes, right=[1])
     say(
         f"On {counted(built.check.samples, 'sample')}, the code for "
-        f"{' and '.join(built.checked_levels)} agrees with the numpy engine."
+        f"{' and '.join(built.checked_levels)} agrees with the numpy engine"
+        f"{', except as the warnings say' * bool(built.check.gaps)}."
     )
     if built.check.sizes:
         rows = ((dim, ", ".join(map(str, values))) for dim, values in built.check.sizes.items())

@@ -22,11 +22,14 @@ from graphrun.library.samples import SampleFinder
 from graphrun.ops import Trait, has_trait, leaves_order_open
 from graphrun.validation.case import Case, downstream
 from graphrun.validation.compare.distance import INCOMPARABLE, Distance, Tolerance, distance, form
+from graphrun.validation.compare.metrics import relative_error
 from graphrun.validation.compare.sensitivity import MARGIN, Judge
 from graphrun.validation.compare.verdict import in_fixed_order, is_minor, verdict_on
 
 _NO_CODE = re.compile("has no (compiled )?code for")
 _MOST_LISTED = 6
+# An error that is larger could hide any bug, even if rounding explains it.
+_TOO_LOOSE = 0.1
 
 
 class CheckResult(NamedTuple):
@@ -155,3 +158,8 @@ def _compare(judge: Judge, result: list[Value] | str, level: str) -> Iterator[st
             )
         if status == "unchecked":
             yield f"The output {name!r} was not checked: {reason}."
+        elif relative_error(*ordered) > _TOO_LOOSE:
+            yield (
+                f"The output {name!r} could not be checked: it differs by over {_TOO_LOOSE:.0%}, "
+                "but rounding alone moves it that far. Run `graphrun validate` to check each node."
+            )

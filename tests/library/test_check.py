@@ -68,6 +68,16 @@ def test_int8_activations_pass_the_check_but_a_larger_error_does_not(tmp_path, m
         graphrun.compile(proto, tmp_path / "net", cpu=LEVEL)
 
 
+def test_an_output_that_rounding_scrambles_is_not_said_to_agree(tmp_path):
+    text = """g (float[8, 300] x) => (float[8, 40] y) {
+        sums = MatMul(x, w)
+        angles = Mul(sums, gain)
+        y = Sin(angles)
+    }"""
+    (gap,) = check_of(model(text, w=normal(300, 40), gain=np.float32(1e6)), tmp_path).gaps
+    assert "'y' could not be checked: it differs by over 10%" in gap
+
+
 @pytest.mark.parametrize("seed", ["", "<seed = 7.0>"])
 def test_an_output_that_depends_on_random_numbers_is_checked(tmp_path, monkeypatch, seed):
     text = f"""g (float[3, 40] x) => (float[3, 40] y) {{
