@@ -49,12 +49,15 @@ def compiled(graph, **dims):
 
 
 def runner(graph, program):
-    """A function that runs the graph on these blocks, and can make no other."""
-    model = Model(Program(graph, {"": 21}), engine="compiled", threads=1, limits=LIMITS)
+    """A function that runs the graph on these blocks, and can make no other.
+
+    Only a model's first run tries the blocks in their order, as a library does.
+    """
 
     def run(feeds):
+        model = Model(Program(graph, {"": 21}), engine="compiled", threads=1, limits=LIMITS)
         with (
-            mock.patch.object(store, "load", lambda _: program.blocks[::-1]),
+            mock.patch.object(store, "load", lambda _: program.blocks),
             mock.patch.object(store, "save"),
             mock.patch.object(Compiler, "block", side_effect=GraphrunError("no block")),
         ):
@@ -311,6 +314,39 @@ def test_random_graphs_are_right_at_all_sizes(seed):
 def test_the_fallback_alone_is_right_at_all_sizes(seed):
     with only_stepwise():
         assert Counter(verdicts(seed))["same result"] >= 12
+
+
+def only_fast_at_first(most):
+    """Leave to the fallback all that comes after so many fast blocks."""
+
+    def has_room(explorer, *_):
+        return explorer.is_stepwise or len(explorer.in_order()) < most
+
+    return mock.patch.object(Explorer, "_has_room", has_room)
+
+
+@pytest.mark.parametrize("seed", [0, 3, 5, 9, 13, 52])
+def test_the_fallback_takes_over_in_the_middle_of_a_run(seed):
+    with only_fast_at_first(12):
+        assert Counter(verdicts(seed))["same result"] >= 12
+
+
+def test_the_fallback_does_not_repeat_what_has_been_done():
+    nodes = [
+        node("MatMul", "x w", "product"),
+        node("Transpose", "product", "turned"),
+        node("NonZero", "turned", "places"),
+        node("Transpose", "places", "pairs"),
+        node("GatherND", "turned pairs"),
+    ]
+    graph = typed(nodes, {"x": ("n", 4)}, {"w": noise(rng, 4, 5)})
+    with only_fast_at_first(1):
+        program = compiled(graph)
+    # Without the stepwise program's first blocks, a run cannot start again.
+    restart = max(x.position for x in program.blocks if "'product'" in str(x.body))
+    program = program._replace(blocks=[x for x in program.blocks if x.position != restart])
+    assert restart
+    assert_right(graph, program, [{"x": noise(rng, 1, 4)}])
 
 
 if __name__ == "__main__":

@@ -11,19 +11,19 @@ from typing import NamedTuple
 import numpy as np
 
 from graphrun.compiler.ahead.explorer import AheadBlock, Explorer
+from graphrun.compiler.ahead.fallback import with_fallback
 from graphrun.compiler.ahead.free_sizes import FreeSizes
 from graphrun.compiler.ahead.samples import Sample
 from graphrun.compiler.ahead.summary import split_guards
 from graphrun.compiler.ahead.terms import Interval
 from graphrun.compiler.lowering import Compiler
 from graphrun.compiler.lowering.emitter import Emitter
-from graphrun.compiler.program.blocks import Block, Instruction, Position, RunFailure
+from graphrun.compiler.program.blocks import Block, RunFailure
 from graphrun.compiler.program.weights import WeightStore
 from graphrun.compiler.target import Target
 from graphrun.errors import GraphrunError
 from graphrun.ir import Graph
 from graphrun.kernels.compile_pool import CompilePool
-from graphrun.kernels.opcodes import Opcode
 from graphrun.limits import collector_paused
 
 _MOST_EXAMPLES, _MOST_LISTED = 4, 20
@@ -64,46 +64,27 @@ def all_blocks(
         compiler = Compiler(graph, target, weights, compile_pool)
         explorer = Explorer(compiler, inputs)
         explorer.blocks[0] += like.invalid if like else []
-        _explore(explorer, inputs)
-        examples, last = _examples(explorer, inputs), explorer
+        _explore(explorer)
+        examples, last = _examples(explorer), explorer
         if explorer.needs_fallback:
             last = Explorer(compiler, inputs, is_stepwise=True)
             last.lowered |= explorer.lowered
-            _explore(last, inputs)
+            _explore(last)
     invalid = [
         each
         for each in explorer.blocks[0]
         if each.refusal and each.refusal.is_invalid
         if inputs.ranges.keys() >= set(each.summary.conditions.symbols)
     ]
-    blocks, gaps = list(map(_finished, last.in_order())), _gaps(last, inputs)
+    blocks, gaps = list(map(_finished, last.in_order())), _gaps(last)
     if last is not explorer:
         fast = [_finished(each) for each in explorer.in_order() if not each.refusal]
-        blocks = _joined(fast, blocks, len(compiler.schedule.steps) + 1)
+        blocks = with_fallback(explorer, fast, last, blocks)
     left_out = list(map(inputs.shapes, explorer.missed[:_MOST_EXAMPLES]))
     return AheadProgram(blocks, examples, left_out, gaps, invalid)
 
 
-def _joined(fast: list[Block], stepwise: list[Block], start: int) -> list[Block]:
-    """Join two programs. A run that finds no block in the first starts again in the second,
-    whose positions count from `start`. What the run holds by then is freed when it ends."""
-
-    def target(block: Block) -> int | None:
-        opcode, *operands = block.body[-1]
-        return operands[0].step if opcode == Opcode.JUMP else None
-
-    def jump(position: int) -> Instruction:
-        return Opcode.JUMP, Position(start + position)
-
-    def moved(block: Block) -> Block:
-        last = block.body[-1] if (to := target(block)) is None else jump(to)
-        return Block(start + block.position, block.guards, (*block.body[:-1], last))
-
-    positions = sorted({0, *filter(None, map(target, fast))})
-    return [*fast, *(Block(at, (), (jump(0),)) for at in positions), *map(moved, stepwise)]
-
-
-def _explore(explorer: Explorer, inputs: FreeSizes) -> None:
+def _explore(explorer: Explorer) -> None:
     """Run the explorer. If a step cannot be compiled, look behind it too, and then raise."""
     while True:
         explorer.run()
@@ -121,7 +102,7 @@ def _explore(explorer: Explorer, inputs: FreeSizes) -> None:
             break
         for state in behind.values():
             explorer.reach(state)
-    if reasons := [*inputs.refusals, *filter(None, refused.values())]:
+    if reasons := [*explorer.inputs.refusals, *filter(None, refused.values())]:
         if (more := len(reasons) - _MOST_LISTED) > 0:
             reasons[_MOST_LISTED:] = [f"and {more} more"]
         raise GraphrunError(
@@ -147,9 +128,9 @@ def _finished(made: AheadBlock) -> Block:
     return Block(made.block.position, tuple(checks), tuple(emitter.body))
 
 
-def _examples(explorer: Explorer, inputs: FreeSizes) -> list[dict[str, tuple[int, ...]]]:
+def _examples(explorer: Explorer) -> list[dict[str, tuple[int, ...]]]:
     """Return usual shapes at which a run ends well, each with its 0s and 1s in other places."""
-    made = explorer.in_order()
+    made, inputs = explorer.in_order(), explorer.inputs
     finishing = [each for each in made if each.summary.target is None and not each.refusal]
     if not finishing and not explorer.missed:
         last = max((each.refusal for each in made if each.refusal), default=None)
@@ -166,12 +147,12 @@ def _examples(explorer: Explorer, inputs: FreeSizes) -> list[dict[str, tuple[int
     return list(map(inputs.shapes, chosen))
 
 
-def _gaps(explorer: Explorer, inputs: FreeSizes) -> list[str]:
+def _gaps(explorer: Explorer) -> list[str]:
     """Describe the steps that lack a kernel for valid sizes, or that took no sizes at all."""
 
     def some_sizes(sample: Sample) -> str:
         # A step alone does not know which inputs lead to its sizes.
-        described = "" if explorer.is_stepwise else inputs.described(sample)
+        described = "" if explorer.is_stepwise else explorer.inputs.described(sample)
         return f"some sizes, such as {described}" if described else "some sizes"
 
     gaps = {}

@@ -56,23 +56,24 @@ class Explorer:
     """Makes the blocks of one program.
 
     `blocks` has them by position, in the order in which a run tries them. `lowered` are the steps
-    that some block computes, and `missed` are samples for which there was no room for a block.
-    `over_limit` is the error of the last sample that was too large.
+    that some block computes, and `missed` are samples for which there was no room for a block,
+    at the `crowded` positions. `over_limit` is the error of the last sample that was too large.
     """
 
     def __init__(self, compiler: Compiler, inputs: FreeSizes, is_stepwise: bool = False) -> None:
         self.blocks: dict[int, list[AheadBlock]] = defaultdict(list)
         self.lowered: set[int] = set()
         self.missed: list[Sample] = []
+        self.crowded: set[int] = set()
         self.over_limit = ""
-        self._compiler, self._inputs, self.is_stepwise = compiler, inputs, is_stepwise
+        self.compiler, self.inputs, self.is_stepwise = compiler, inputs, is_stepwise
         steps = compiler.schedule.steps
         self._deaths = {name: at for at, step in enumerate(steps) for name in step.finished}
         self._rng = np.random.default_rng(0)
         # The range and the first value of each symbol that is loaded from memory.
         self._loaded: dict[Term, Interval] = {}
         self._defaults: Sample = {}
-        self._states: dict[int, dict[object, RunState]] = defaultdict(dict)
+        self.states: dict[int, dict[object, RunState]] = defaultdict(dict)
         self._queue: list[tuple[int, float, int, RunState]] = []
         self._queued: set[RunState] = set()
         self._order = count()
@@ -97,7 +98,7 @@ class Explorer:
     def needs_fallback(self) -> bool:
         """Whether some sizes have no block. Among many cases the search may also overlook one, so
         a graph that is short enough for a cheap fallback then gets one too."""
-        is_short = len(self._compiler.schedule.steps) <= _FEW_STEPS
+        is_short = len(self.compiler.schedule.steps) <= _FEW_STEPS
         count = sum(map(len, self.blocks.values())) if is_short else 0
         return bool(self.missed) or count > _MANY_BLOCKS
 
@@ -108,21 +109,22 @@ class Explorer:
 
     def reach(self, state: RunState) -> None:
         """Queue a state, unless one that covers it has been seen."""
-        states = self._states[state.position]
+        states = self.states[state.position]
         if (seen := states.get(state.key)) is None:
             if len(states) >= _MOST_STATES:
                 self.missed.append(state.samples[0])
+                self.crowded.add(state.position)
                 return
             states[state.key] = seen = state
         elif not seen.absorb(state, widen=seen not in self._queued) or seen in self._queued:
             return
-        rarity = self._inputs.rarity_of(state.samples[0])
+        rarity = self.inputs.rarity_of(state.samples[0])
         heapq.heappush(self._queue, (state.position, rarity, next(self._order), seen))
         self._queued.add(seen)
 
     def _after(self, state: RunState, block: BlockSummary, sample: Sample) -> RunState:
-        births, position = self._compiler.schedule.births, block.target or 0
-        symbols = {str(symbol) for symbol in self._inputs.ranges}
+        births, position = self.compiler.schedule.births, block.target or 0
+        symbols = {str(symbol) for symbol in self.inputs.ranges}
 
         def is_live(name: str) -> bool:
             return births[name] < position <= self._deaths.get(name, position)
@@ -153,6 +155,7 @@ class Explorer:
                 sample, rarity = left.row(int(rarities.argmin())), float(rarities.min())
                 if not self._has_room(state.position, rarity):
                     self.missed.append(sample)
+                    self.crowded.add(state.position)
                     return entered
                 if made := self._new_block(state, sample, rarity):
                     blocks.append(made)
@@ -169,12 +172,12 @@ class Explorer:
     def _with_open_ends(self, sample: Sample, guards: Conditions) -> Iterator[SampleTable]:
         """Try the largest int64 in the inputs, as it means "to the end" to slices and loops."""
         for symbol in guards.symbols:
-            if symbol.rpartition("[")[0] in self._inputs.placements:
+            if symbol.rpartition("[")[0] in self.inputs.placements:
                 yield SampleTable.repeating(sample | {symbol: FAR})
 
     def _rarity(self, samples: SampleTable) -> Tensor:
         """A step alone cannot tell what is usual, so it keeps to the samples that came first."""
-        return np.arange(samples.count) if self.is_stepwise else self._inputs.rarity(samples)
+        return np.arange(samples.count) if self.is_stepwise else self.inputs.rarity(samples)
 
     def _has_room(self, position: int, rarity: float) -> bool:
         refusals = sum(each.refusal is not None for each in self.blocks[position])
@@ -214,8 +217,8 @@ class Explorer:
     def _generality(self, blocks: list[AheadBlock], sample: Sample, rarity: float) -> Generality:
         if self.is_stepwise:
             return Generality.STEPWISE
-        kind = self._inputs.kind_of(sample)
-        alike = (each for each in blocks if self._inputs.kind_of(each.sample) == kind)
+        kind = self.inputs.kind_of(sample)
+        alike = (each for each in blocks if self.inputs.kind_of(each.sample) == kind)
         tuned = [len(each.block.body) for each in alike if each.generality == Generality.TUNED]
         has_room = len(tuned) < _MOST_TUNED or sum(tuned) < _FEW_INSTRUCTIONS
         return Generality.TUNED if has_room and rarity <= _WORTH_TUNING else Generality.GENERAL
@@ -223,13 +226,13 @@ class Explorer:
     def _attempt(
         self, state: RunState, sample: Sample, rarity: float, generality: Generality
     ) -> AheadBlock:
-        example = MadeUpExample(self._inputs, state, dict(sample), generality)
-        walk = AheadWalk(self._compiler, example)
+        example = MadeUpExample(self.inputs, state, dict(sample), generality)
+        walk = AheadWalk(self.compiler, example)
         block = walk.block()
         self.lowered |= walk.lowered
         self._loaded.update(example.loaded.items())
         self._defaults = {name: example.sample[name] for name in example.loaded} | self._defaults
-        summary = summary_of(block, self._inputs.aliases)
+        summary = summary_of(block, self.inputs.aliases)
         is_ordinary = rarity <= _ORDINARY and not self.is_stepwise
         return AheadBlock(block, summary, example.sample, is_ordinary, generality, walk.refusal)
 
