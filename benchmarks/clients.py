@@ -4,7 +4,7 @@
         faster-whisper
     python benchmarks/clients.py clients
 
-Each trial is a new process. It prints the table of docs/in-place-of-onnxruntime.md, and fails if a
+Each trial is a new process. It prints the table of benchmarks/README.md, and fails if a
 result differs.
 """
 

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 from graphrun.compiler.lowering.examples import LiveRun
 from graphrun.compiler.program import store
-from graphrun.ir.sizes import INT32_MAX
+from graphrun.ir.sizes import INT32_MAX, Generality
 from graphrun.model import profile
 from tests.compiler.support import assert_close, blocks, models
 
@@ -17,7 +17,9 @@ def count_general_blocks(nodes, all_feeds, constants=None, outputs="y", toleranc
         return run._registers[symbol], 0, INT32_MAX
 
     with (
-        patch.multiple(LiveRun, is_general=True, axis=axis, _is_steady=lambda *_: False),
+        patch.multiple(
+            LiveRun, generality=Generality.GENERAL, axis=axis, _is_steady=lambda *_: False
+        ),
         patch.multiple(store, load=lambda _: [], save=lambda *_: None),
     ):
         for feeds in all_feeds:

@@ -303,7 +303,7 @@ def verdicts(seed):
     return found
 
 
-@pytest.mark.parametrize("seed", [1, 3, 15, 20])
+@pytest.mark.parametrize("seed", [1, 3, 15, 20, 69])
 def test_random_graphs_are_right_at_all_sizes(seed):
     found = Counter(verdicts(seed))
     assert found["same result"] >= 12

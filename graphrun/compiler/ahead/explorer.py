@@ -233,7 +233,9 @@ class Explorer:
         self._loaded.update(example.loaded.items())
         self._defaults = {name: example.sample[name] for name in example.loaded} | self._defaults
         summary = summary_of(block, self.inputs.aliases)
-        is_ordinary = rarity <= _ORDINARY and not self.is_stepwise
+        # Made-up elements need not be ones that the steps before could give.
+        is_made_up = self.is_stepwise or any(name.endswith("]") for name in example.loaded)
+        is_ordinary = rarity <= _ORDINARY and not is_made_up
         return AheadBlock(block, summary, example.sample, is_ordinary, generality, walk.refusal)
 
 
