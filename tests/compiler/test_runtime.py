@@ -195,6 +195,19 @@ def test_live_buffers_never_overlap_and_freed_ones_merge(steps):
     assert host.live == {}
 
 
+def test_the_sticky_block_that_ran_last_is_tried_first():
+    def up_to(most, is_sticky):
+        body = (Opcode.ADD, "taken", most, 0), (Opcode.RETURN, 0)
+        return Block(0, ((Opcode.WITHIN, "size", most - 15, most),), body, is_sticky)
+
+    host = CountingHost(link([up_to(10, False), up_to(20, True), up_to(30, False)], {}))
+    size, taken = map(host.image.names.get, ("size", "taken"))
+    for host.words[size], most in [(7, 10), (17, 20), (7, 20), (2, 10), (25, 30), (17, 20)]:
+        assert host.run() == (Status.DONE, []) and host.words[taken] == most
+    host.words[size] = 99
+    assert host.run() == (Status.NO_BLOCK, [])
+
+
 def test_a_run_s_first_large_buffers_share_one_chunk():
     """The pages of an outgrown chunk would stay resident beside those of the next."""
     body = [(Opcode.ALLOCATE, f"%{size}", size << 20) for size in (1, 3, 9, 20)]

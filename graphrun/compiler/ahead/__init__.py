@@ -23,6 +23,7 @@ from graphrun.compiler.program.weights import WeightStore
 from graphrun.compiler.target import Target
 from graphrun.errors import GraphrunError
 from graphrun.ir import Graph
+from graphrun.ir.sizes import Generality
 from graphrun.kernels.compile_pool import CompilePool
 from graphrun.limits import collector_paused
 
@@ -115,11 +116,13 @@ def _explore(explorer: Explorer) -> None:
 def _finished(made: AheadBlock) -> Block:
     """Return a block to ship: if one of its steps cannot run, as one that only fails.
 
-    A run may try many blocks, so each does its checks before it computes other sizes.
+    A run may try many blocks, so each does its checks before it computes other sizes, and the
+    last one that ran comes first. That must not be a general one, which would hide faster ones.
     """
     checks, others = split_guards(made.block.guards)
     if (refusal := made.refusal) is None:
-        return made.block._replace(guards=(*checks, *others))
+        is_sticky = made.generality != Generality.GENERAL
+        return made.block._replace(guards=(*checks, *others), is_sticky=is_sticky)
     if refusal.is_invalid:
         message = f"{refusal.node} does not take inputs of these sizes." if refusal.node else ""
     else:

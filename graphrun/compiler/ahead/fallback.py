@@ -46,7 +46,7 @@ def _target(block: Block) -> int | None:
 
 def _moved(block: Block, by: int) -> Block:
     last = block.body[-1] if (target := _target(block)) is None else _jump(target + by)
-    return Block(block.position + by, block.guards, (*block.body[:-1], last))
+    return block._replace(position=block.position + by, body=(*block.body[:-1], last))
 
 
 def _convertible(stepwise: Explorer, position: int) -> dict[str, list[Placement]]:

@@ -39,11 +39,15 @@ class Position(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Straight-line code from one position. `guards` check and compute sizes, then `body` runs."""
+    """Straight-line code from one position. `guards` check and compute sizes, then `body` runs.
+
+    Once a block that `is_sticky` has run, it is tried before the others of its position.
+    """
 
     position: int
     guards: tuple[Instruction, ...]
     body: tuple[Instruction, ...]
+    is_sticky: bool = False
 
 
 class InMemory(NamedTuple):

@@ -29,6 +29,7 @@ from graphrun.kernels.opcodes import (
     Status,
 )
 
+_WORDS_OF_A_JUMP = 2  # As many as for `OTHERWISE`.
 _DETAIL = ("$detail",)
 _FAILURES = {
     Status.OUT_OF_MEMORY: RunFailure(f"there is no memory left for {INTEGER_MARK} bytes.", _DETAIL),
@@ -98,10 +99,11 @@ class BlockLinker:
         self.entry(0)
 
     def entry(self, position: int) -> int:
-        """Return the register that points at a position's first block."""
+        """Return the register that points at the block to try next at a position."""
         if position not in self._entries:
             self._entries[position] = entry = self._registers.new(0) if position else Register.ENTRY
-            self._registers.words[entry] = len(self.code)
+            first = self._registers.number(f"$first:{position}")
+            self._registers.words[entry] = self._registers.words[first] = len(self.code)
             self._append([(Opcode.MISSING, position)], {})
         return self._entries[position]
 
@@ -110,9 +112,15 @@ class BlockLinker:
         words, entry = self._registers.words, self.entry(block.position)
         if block.body[-1][0] == Opcode.JUMP:
             self.entry(block.body[-1][1].step)
-        start, used = len(self.code), dict[Recipe, int]()
-        self._append([(Opcode.OTHERWISE, words[entry]), *block.guards, *block.body], used)
-        words[entry] = start
+        used, body, first = dict[Recipe, int](), block.body, f"$first:{block.position}"
+        if block.is_sticky:
+            # A run that enters here tries this block, and then all from the first.
+            body = (Opcode.ADD, Position(block.position), len(self.code), 0), *body
+            guards = len(self.code) + 3 * _WORDS_OF_A_JUMP
+            self._append([(Opcode.OTHERWISE, first), (Opcode.JUMP, guards)], used)
+        start = len(self.code)
+        self._append([(Opcode.OTHERWISE, self._registers[first]), *block.guards, *body], used)
+        words[entry] = words[self._registers.number(first)] = start
         return used
 
     def _append(self, instructions: Iterable[Instruction], used: dict[Recipe, int]) -> None:
